@@ -1,0 +1,1 @@
+"""How a job starts and stops: the svface command, its ranks and their signals."""

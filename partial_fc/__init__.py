@@ -1,0 +1,1 @@
+"""A class-sharded softmax head."""

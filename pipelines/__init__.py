@@ -1,0 +1,1 @@
+"""What a job does. Everything here works from Python, without the command."""

@@ -1,0 +1,1 @@
+"""Measurements of speed and memory, side by side with a baseline."""

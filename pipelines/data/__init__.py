@@ -1,0 +1,1 @@
+"""Face data sets on disk, and the loaders that turn them into batches."""

@@ -1,0 +1,1 @@
+"""Evaluation protocols and the files that define them."""

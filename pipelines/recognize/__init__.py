@@ -1,0 +1,1 @@
+"""Face recognition: the training task, its config, and embedding."""

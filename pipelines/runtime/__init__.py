@@ -1,0 +1,1 @@
+"""What every pipeline needs: its place in the job, errors, safe writes and progress."""

@@ -1,0 +1,13 @@
+"""Failures that svface can explain. The command prints their message without a traceback."""
+
+
+class SvfaceError(Exception):
+    """The job cannot go on, and the message says why and what to do."""
+
+    exit_code = 1
+
+
+class InputError(SvfaceError):
+    """A file, key or flag is wrong. The message names it, the cause and the remedy."""
+
+    exit_code = 2
