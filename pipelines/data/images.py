@@ -1,0 +1,122 @@
+"""Finding, decoding and resizing image files, one way for the whole project."""
+
+import io
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from ..runtime.errors import InputError
+
+MAX_PIXELS = 128_000_000
+MAX_BYTES = 256 << 20
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".pgm", ".ppm")
+JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
+JPEG_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+
+
+class BrokenImage(InputError):
+    """An image or its record cannot be used. The message is the cause; the caller knows the file."""
+
+
+def decode_image(encoded: bytes) -> np.ndarray:
+    """An image file's pixels as height x width x 3 uint8 RGB, turned upright by its EXIF orientation."""
+    check_header(encoded)
+    try:
+        image = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR)
+    except cv2.error:
+        image = None
+    if image is None:
+        raise BrokenImage("the image is damaged or cut short")
+    return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
+
+
+def check_header(encoded: bytes) -> tuple[int, int]:
+    """Refuse what can be seen to be broken or too large without decoding; give the stored height, width."""
+    if not encoded:
+        raise BrokenImage("the image is empty")
+    height, width = _jpeg_size(encoded) if encoded.startswith(JPEG_START) else _other_size(encoded)
+    if height * width > MAX_PIXELS:
+        raise BrokenImage(f"the image has {width}x{height} pixels, over the limit of {MAX_PIXELS:,}")
+    return height, width
+
+
+def _jpeg_size(encoded: bytes) -> tuple[int, int]:
+    # Pillow would do, but this runs for every training sample and Pillow takes a third of a decode.
+    at, end = 2, encoded.rfind(JPEG_END)
+    while 0 <= (at := encoded.find(b"\xff", at)) < end - 8:
+        marker = encoded[at + 1]
+        if marker in JPEG_FRAME_MARKERS:
+            return struct.unpack_from(">HH", encoded, at + 5)
+        is_filler = marker in (0x00, 0xFF)
+        at += 1 if is_filler else 2 + (encoded[at + 2] << 8 | encoded[at + 3])
+    raise BrokenImage("the JPEG is cut short or its header is damaged")
+
+
+def _other_size(encoded: bytes) -> tuple[int, int]:
+    try:
+        with Image.open(io.BytesIO(encoded), formats=("PNG", "WEBP", "BMP", "TIFF", "PPM")) as image:
+            return image.height, image.width
+    except Image.DecompressionBombError as error:
+        raise BrokenImage(f"the image is over the limit of {MAX_PIXELS:,} pixels") from error
+    except (OSError, ValueError, TypeError) as error:
+        raise BrokenImage("not a JPEG, PNG, WebP, BMP, TIFF or PPM image") from error
+
+
+def read_image_file(path: Path | str | bytes) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            if os.fstat(file.fileno()).st_size > MAX_BYTES:
+                raise BrokenImage(f"the file is over the limit of {MAX_BYTES >> 20} MiB")
+            return file.readall()
+    except OSError as error:
+        raise BrokenImage(f"the file cannot be read ({error.strerror})") from error
+
+
+def resize(image: np.ndarray, side: int, window: np.ndarray | None = None) -> np.ndarray:
+    """Scale an image to a square, or only its `window`: top, left, bottom, right as shares of its sides.
+
+    The filter is DALI's antialiased bilinear one, which OpenCV lacks, so a model is shown the same
+    picture in training and afterwards.
+    """
+    height, width = image.shape[:2]
+    if window is None and height == width == side:
+        return image
+    top, left, bottom, right = (0, 0, 1, 1) if window is None else window.tolist()
+    box = left * width, top * height, right * width, bottom * height
+    return np.array(Image.fromarray(image).resize((side, side), Image.Resampling.BILINEAR, box))
+
+
+def find_images(folder: Path) -> list[Path]:
+    """Every image file under a folder, sorted, without hidden files and what archivers leave behind."""
+    return [Path(entry.path) for entry in walk_images(folder)]
+
+
+def walk_images(folder: Path | str, above: tuple[str, ...] = ()) -> Iterator[os.DirEntry[str]]:
+    real = os.path.realpath(folder)
+    if real in above:  # a symbolic link back to a parent
+        return
+    for entry in visible_entries(folder):
+        if entry.is_dir():
+            yield from walk_images(entry.path, (*above, real))
+        elif is_image_name(entry.name):
+            yield entry
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def visible_entries(folder: Path | str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            visible = [entry for entry in entries if entry.name[0] != "." and entry.name != "__MACOSX"]
+    except OSError as error:
+        raise InputError(
+            f"{folder}: cannot be listed ({error.strerror}). Give a folder that you may read."
+        ) from error
+    return sorted(visible, key=lambda entry: entry.name)

@@ -1,0 +1,60 @@
+"""The `data` section of a config. It imports nothing heavy, so that a config error is quick."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from ..runtime.settings import OneOrMany, Settings, UserPaths
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def has_dali() -> bool:
+    return find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None
+
+
+def exclusion_entry(entry: Any) -> Any:
+    """An identity as text, or the absolute path of a list of them."""
+    if isinstance(entry, Path) or (isinstance(entry, str) and ("/" in entry or entry.endswith(".txt"))):
+        return str(Path(entry).expanduser().absolute())
+    return str(entry) if type(entry) is int else entry
+
+
+class AugmentSettings(Settings):
+    flip: Share = 0.5
+    """The probability of a left-right mirror image."""
+    crop: float = Field(1.0, gt=0, le=1)
+    """Show a random window of the face, down to this share of its side, resized back. 1 is off."""
+    brightness: Share = 0.0
+    """Scale the brightness by a random factor within 1 ± this."""
+    contrast: Share = 0.0
+    """Scale the distance from mid-grey by a random factor within 1 ± this."""
+    saturation: Share = 0.0
+    """Scale the colourfulness by a random factor within 1 ± this."""
+    erase: Share = 0.0
+    """The probability of one grey rectangle, each side of it 15% to 50% of the image's."""
+
+    @property
+    def changes_colour(self) -> bool:
+        return bool(self.brightness or self.contrast or self.saturation)
+
+
+class DataSettings(Settings):
+    train: UserPaths
+    """One training set or a list: RecordIO (its folder or the .rec file), or a folder a person."""
+    val: UserPaths = Field(default_factory=list)
+    """Verification .bin files to score during the run."""
+    exclude: Annotated[list[Annotated[str, BeforeValidator(exclusion_entry)]], OneOrMany] = Field(
+        default_factory=list
+    )
+    """Identities to leave out: names, RecordIO labels, text files of them, or folders of people."""
+    loader: Literal["dali", "torch"] = Field(default_factory=lambda: "dali" if has_dali() else "torch")
+    """Who decodes and augments: DALI wherever it is installed, or OpenCV on the CPU."""
+    threads: int | None = Field(None, ge=1, le=256)
+    """Decoding threads on each rank. By default 4 beside a GPU, and 1 where the CPU also trains."""
+    max_broken: Share = 0.01
+    """Stop when more than this share of the samples had to be replaced because they are broken."""
+    augment: AugmentSettings = AugmentSettings()
+    """Random changes to each training image."""
