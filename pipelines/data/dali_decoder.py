@@ -1,0 +1,80 @@
+"""The default decoder: DALI, on the GPU where the job has one."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from nvidia.dali import Pipeline, fn, types
+
+from .augment import GREY, Draws, Look
+from .images import BrokenImage
+
+
+class DaliDecoder:
+    batches_at_once = 1  # DALI spreads each batch over its own threads
+
+    def __init__(self, look: Look, device: torch.device, threads: int) -> None:
+        self.look, self.device, self.threads = look, device, threads
+        self._gpu = None
+        if device.type == "cuda":
+            self._gpu = torch.cuda.current_device() if device.index is None else device.index
+        self._pipelines: dict[bool, Any] = {}
+
+    def decode(self, files: list[bytes], sizes: set[tuple[int, int]], draws: Draws) -> Any:
+        """Run in a worker thread. Raises `BrokenImage` if DALI fails, which does not say on which file."""
+        augment, side = self.look.augment, self.look.side
+        resizes = augment.crop < 1 or sizes != {(side, side)}  # DALI charges for a resize to the same size
+        inputs = {"files": [np.frombuffer(file, np.uint8) for file in files], "flip": draws.flip}
+        if augment.crop < 1:
+            inputs |= {"start": draws.window[:, :2].copy(), "end": draws.window[:, 2:].copy()}
+        if augment.changes_colour:
+            inputs |= {"colour": draws.colour}
+        if augment.erase:
+            inputs |= {"anchor": draws.erased[:, :2].copy(), "shape": draws.erased[:, 2:].copy()}
+        if resizes not in self._pipelines:
+            self._pipelines[resizes] = self._build(len(files), list(inputs), resizes)
+        try:
+            # Given no stream, `run` returns when the images are complete, so any stream may read them.
+            (images,) = self._pipelines[resizes].run(**inputs)
+        except (RuntimeError, ValueError, IndexError) as error:
+            del self._pipelines[resizes]  # DALI declares it invalid
+            raise BrokenImage(f"DALI failed: {error}") from error
+        return images.as_tensor()
+
+    def hand_over(self, images: Any) -> torch.Tensor:
+        """Run in the training thread, so that DLPack ties the memory to the stream that will read it.
+
+        As in DALI's own PyTorch plugin there is no copy: the dynamic executor gives its outputs away.
+        """
+        with self.device:
+            return torch.from_dlpack(images)
+
+    def _build(self, batch: int, input_names: list[str], resizes: bool) -> Any:
+        look = self.look
+        pipeline = Pipeline(batch, self.threads, self._gpu, prefetch_queue_depth=1, exec_dynamic=True)
+        with pipeline:
+            given = {name: fn.external_source(name=name) for name in input_names}
+            images = fn.decoders.image(
+                given["files"],
+                device="cpu" if self._gpu is None else "mixed",
+                output_type=types.RGB,
+                jpeg_fancy_upsampling=True,  # on a GPU, treat chroma as the CPU decoders do
+            )
+            if resizes:
+                window = {}
+                if "start" in given:
+                    window = {"roi_start": given["start"], "roi_end": given["end"], "roi_relative": True}
+                images = fn.resize(images, size=(look.side, look.side), antialias=True, **window)
+            if "colour" in given:
+                images = fn.coord_transform(images, MT=given["colour"], dtype=types.UINT8)
+            if "anchor" in given:
+                images = fn.erase(
+                    images, anchor=given["anchor"], shape=given["shape"], axes=(0, 1), fill_value=GREY
+                )
+            pipeline.set_outputs(
+                fn.crop_mirror_normalize(
+                    images, mirror=given["flip"], mean=look.mean, std=look.std, output_layout="CHW"
+                )
+            )
+        pipeline.build()
+        return pipeline

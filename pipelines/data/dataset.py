@@ -1,0 +1,107 @@
+"""One or more sets on disk, seen as one run of images with dense labels."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..runtime.errors import InputError
+from .exclusion import excluded_classes
+from .settings import exclusion_entry
+from .sources import Source, open_source
+
+log = logging.getLogger(__name__)
+
+
+class Record(NamedTuple):
+    """Where one image is. `label` is its class in the whole data set, or -1 if it is known to be broken."""
+
+    source: Source
+    row: int
+    offset: int
+    size: int
+    label: int
+
+    def read(self) -> bytes:
+        """The image file's bytes, or `BrokenImage`."""
+        return self.source.read(self.offset, self.size, self.label)
+
+    def explain(self, cause: Exception) -> str:
+        return f"{self.source.describe(self.row)}: {cause}"
+
+
+class _Member:
+    """One set without its excluded classes, its labels counted from `first_label`."""
+
+    def __init__(self, source: Source, excluded: list[int], first_label: int) -> None:
+        self.source = source
+        # The extra last entry serves the label -1: broken records stay, so that they are counted and named.
+        is_kept = np.ones(len(source.index.identities) + 1, bool)
+        is_kept[excluded] = False
+        self.num_classes = int(is_kept.sum()) - 1
+        self.labels = np.cumsum(is_kept, dtype=np.int32) + (first_label - 1)
+        self.labels[-1] = -1
+        self.rows = np.flatnonzero(is_kept[source.index.rows["label"]]) if excluded else None
+        self.size = len(source.index.rows if self.rows is None else self.rows)
+        lost = np.flatnonzero(~is_kept).astype("<i8")
+        self.digest = hashlib.sha256(source.index.digest.tobytes() + lost.tobytes()).digest()
+
+    def records(self, indices: np.ndarray) -> list[Record]:
+        rows = indices if self.rows is None else self.rows[indices]
+        found = self.source.index.rows[rows]
+        columns = rows, found["offset"], found["size"], self.labels[found["label"]]
+        return [Record(self.source, *values) for values in np.stack(columns, axis=1).tolist()]
+
+
+class Dataset:
+    """Made by `open_dataset`. Its length includes broken records, which the loader replaces."""
+
+    def __init__(self, paths: Sequence[Path], exclude: Sequence[str]) -> None:
+        self.paths, self._exclude = list(paths), list(exclude)
+        self.sources = [open_source(path) for path in paths]
+        self.num_classes = 0
+        self._members = []
+        for source, excluded in zip(self.sources, excluded_classes(self.sources, exclude), strict=True):
+            self._members.append(_Member(source, excluded, self.num_classes))
+            self.num_classes += self._members[-1].num_classes
+        self._starts = np.cumsum([0] + [member.size for member in self._members])
+        self.fingerprint = hashlib.sha256(b"".join(member.digest for member in self._members)).hexdigest()
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dataset, (self.paths, self._exclude)  # the other process maps the cached index itself
+
+    def records(self, indices: np.ndarray) -> list[Record]:
+        owners = np.searchsorted(self._starts, indices, side="right") - 1
+        found = {
+            owner: iter(self._members[owner].records(indices[owners == owner] - self._starts[owner]))
+            for owner in set(owners.tolist())
+        }
+        return [next(found[owner]) for owner in owners.tolist()]
+
+
+def open_dataset(paths: Sequence[Path], exclude: Sequence[str | int | Path] = ()) -> Dataset:
+    """Open RecordIO sets and folders of people as one; each set's labels follow those of the set before."""
+    if not paths:
+        raise InputError("data.train: names no data. Give a RecordIO set or a folder a person.")
+    dataset = Dataset([Path(path).absolute() for path in paths], list(map(exclusion_entry, exclude)))
+    seen = set()
+    for source in dataset.sources:
+        if (digest := source.index.digest.tobytes()) in seen:
+            log.warning("%s: is in data.train twice, so each person in it is two classes", source.path)
+        seen.add(digest)
+        if not len(source.index.identities):
+            raise InputError(
+                f"{source.path}: has no sound record with a label. Run `svface inspect` on it for the causes."
+            )
+        if len(notes := source.index.notes):
+            more = f" (and {len(notes) - 1:,} more: run `svface inspect`)" if len(notes) > 1 else ""
+            log.warning("%s: %s%s", source.path, notes[0], more)
+    if not dataset.num_classes:
+        raise InputError("data.exclude: leaves no identity to train on. Exclude fewer.")
+    return dataset

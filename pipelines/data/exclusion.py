@@ -1,0 +1,82 @@
+"""Turning `data.exclude` into the classes that each set loses."""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ..runtime.errors import InputError
+from .recordio import NAMES_FILE, read_names
+from .sources import RecordFile, Source, people_in
+
+log = logging.getLogger(__name__)
+
+
+def excluded_classes(sources: Sequence[Source], entries: Sequence[str]) -> list[list[int]]:
+    """For each set, the classes to leave out. An entry is an identity, or the absolute path of a list."""
+    lists = {entry: _read_list(Path(entry)) for entry in entries if entry.startswith("/")}
+    if written_out := [entry for entry in entries if entry not in lists]:
+        lists["data.exclude"] = written_out
+    classes = [_classes_by_identity(source) for source in sources] if lists else []
+    excluded: list[list[int]] = [[] for _ in sources]
+    for origin, identities in lists.items():
+        unique = dict.fromkeys(map(_normal, identities))
+        unmatched = []
+        for identity in unique:
+            matches = _matches(identity, classes, origin)
+            for number, label in matches:
+                excluded[number].append(label)
+            if not matches:
+                unmatched.append(identity)
+        examples = ", ".join(map(repr, unmatched[:3])) + (" ..." if len(unmatched) > 3 else "")
+        if len(unmatched) == len(unique):
+            raise InputError(
+                f"{origin}: none of its {len(unique):,} identities ({examples}) is in data.train, which has "
+                f"such ones as {next(iter(classes[0]), '')!r}. Correct it or take it out of data.exclude; "
+                "write a file or folder with a slash, as in ./test."
+            )
+        log.log(
+            logging.WARNING if unmatched else logging.INFO,
+            f"{origin}: {len(unique) - len(unmatched):,} of its {len(unique):,} identities are left out"
+            + (f"; the others are not in data.train ({examples})" if unmatched else ""),
+        )
+    return excluded
+
+
+def _matches(identity: str, classes: list[dict[str, int]], origin: str) -> list[tuple[int, int]]:
+    numbers: Iterable[int] = range(len(classes))
+    if prefixed := re.fullmatch(r"set([0-9]{1,9}):\s*(.+)", identity):
+        numbers, identity = [number for number in numbers if number + 1 == int(prefixed[1])], prefixed[2]
+    matches = [(number, classes[number][identity]) for number in numbers if identity in classes[number]]
+    if len(matches) > 1 and identity.isdigit():
+        choices = " or ".join(f"set{number + 1}:{identity}" for number, _ in matches)
+        raise InputError(f"{origin}: {identity} is another person in each of several sets. Write {choices}.")
+    return matches
+
+
+def _classes_by_identity(source: Source) -> dict[str, int]:
+    classes = {_normal(name): label for label, name in enumerate(source.names())}
+    # Where names are numbers, a label beside them would stand for somebody else.
+    if isinstance(source, RecordFile) and not any(map(str.isdigit, classes)):
+        classes |= {str(stored): label for label, stored in enumerate(source.index.identities.tolist())}
+    return classes
+
+
+def _read_list(path: Path) -> list[str]:
+    try:
+        if (path / NAMES_FILE).exists():
+            return read_names(path / NAMES_FILE)
+        if path.is_dir():
+            return [name for name, _ in people_in(path)]
+        lines = path.read_text("utf-8-sig").splitlines()
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Correct data.exclude.") from error
+    except UnicodeDecodeError as error:
+        line_number = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}: line {line_number} is not UTF-8 text. Save the file as UTF-8.") from error
+    return [line for line in map(str.strip, lines) if line and not line.startswith("#")]
+
+
+def _normal(name: str) -> str:
+    return unicodedata.normalize("NFC", name.strip())  # macOS stores accents apart from their letters

@@ -1,0 +1,99 @@
+"""A set's index: a few arrays, built once, cached and memory-mapped."""
+
+import hashlib
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from filelock import FileLock
+
+from ..runtime.errors import InputError
+from ..runtime.files import atomic
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+ROW = np.dtype([("offset", "<i8"), ("size", "<u4"), ("label", "<i4")])
+
+
+class Index(NamedTuple):
+    rows: np.ndarray
+    """A `ROW` an image: where to find it, and its class from 0, or -1 if it is known to be broken."""
+    keys: np.ndarray
+    """RecordIO: each row's key. Folders: the bytes of all relative paths, which the rows point into."""
+    identities: np.ndarray
+    """Each class's label in the .rec file, or the name of its folder as bytes."""
+    digest: np.ndarray
+    """SHA-256 over the contents. Checkpoints store it, so its recipe must never change."""
+    notes: np.ndarray
+    """Oddities that belong to no single record, as text."""
+
+
+def make_index(
+    rows: np.ndarray, keys: np.ndarray, identities: np.ndarray, checksums: np.ndarray, notes: list[str]
+) -> Index:
+    digest = hashlib.sha256()
+    for part in rows["label"], checksums, identities:
+        digest.update(np.ascontiguousarray(part, part.dtype.newbyteorder("<")).data)
+    return Index(rows, keys, identities, np.frombuffer(digest.digest(), np.uint8), np.array(notes, str))
+
+
+def file_stamp(file: Path | os.DirEntry[str]) -> bytes:
+    """Changes whenever the file does. The change time catches copies that keep the modification time."""
+    try:
+        status = file.stat()
+    except OSError:
+        return b"missing"
+    return b"%d,%d,%d;" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def cached_index(source: Path, stamp: bytes, build: Callable[[], Index]) -> Index:
+    """The index of `source` in the state `stamp`. One process builds it while the others wait."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    shelf = home / "svface" / f"index-v{VERSION}" / _short_hash(os.fsencode(source.resolve()))
+    folder = shelf / _short_hash(stamp)
+    if index := _load(folder):
+        return index
+    try:
+        shelf.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(shelf.with_suffix(".lock")).acquire()
+    except (OSError, NotImplementedError) as error:
+        _warn_uncached(source, error)
+        return build()
+    with lock:
+        if index := _load(folder):
+            return index
+        index = build()
+        try:
+            shutil.rmtree(shelf, ignore_errors=True)  # older states of this set, and dead builders' drafts
+            with atomic(folder) as draft:
+                draft.mkdir()
+                for name, array in index._asdict().items():
+                    np.save(draft / f"{name}.npy", array)
+        except InputError as error:
+            _warn_uncached(source, error.__cause__)
+        return _load(folder) or index
+
+
+def _load(folder: Path) -> Index | None:
+    with suppress(OSError, ValueError, EOFError):
+        return Index(*(np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in Index._fields))
+    return None
+
+
+def _short_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]
+
+
+def _warn_uncached(source: Path, cause: BaseException | None) -> None:
+    log.warning(
+        "%s: its index cannot be cached (%s), so each start builds it again. "
+        "Set XDG_CACHE_HOME to a folder that you may write.",
+        source,
+        cause,
+    )

@@ -1,0 +1,144 @@
+"""Indexing a .rec file at the speed of its storage: whole windows of records at a time."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ..runtime.errors import InputError
+from ..runtime.progress import progress
+from .images import MAX_BYTES, BrokenImage
+from .index import ROW, Index, make_index
+from .recordio import FIRST, HEADER, LENGTH_BITS, MAGIC, PART, parse_record
+
+WINDOW = 32 << 20
+# A size of 0 marks a record whose framing is damaged.
+FACTS = np.dtype([("size", "<u4"), ("label", "<f4"), ("checksum", "<u4"), ("is_metadata", "?")])
+
+
+def index_recordio(rec: Path) -> Index:
+    idx, file_size = rec.with_suffix(".idx"), rec.stat().st_size
+    if idx.exists():
+        keys, offsets = _read_idx(idx)
+    else:
+        offsets = _find_records(rec, file_size)
+        keys = np.arange(len(offsets))
+    facts = _examine(rec, file_size, offsets)
+
+    notes = []
+    unlisted = file_size - int(facts["size"].sum())
+    if unlisted > 0 and facts["size"].all():
+        notes.append(
+            f"{unlisted:,} bytes belong to no record of {idx.name}. If that is not meant, delete {idx.name}"
+            if idx.exists()
+            else f"{unlisted:,} bytes are damaged, and the records in them are lost"
+        )
+
+    is_image = ~facts["is_metadata"]
+    keys, offsets, facts = keys[is_image], offsets[is_image], facts[is_image]
+    is_sound = (facts["size"] > 0) & is_class(facts["label"])
+    identities = np.unique(facts["label"][is_sound])
+    rows = np.empty(len(keys), ROW)
+    rows["offset"], rows["size"] = offsets, facts["size"]
+    rows["label"] = np.where(is_sound, np.searchsorted(identities, facts["label"]), -1)
+    return make_index(rows, keys, identities.astype(np.int64), facts["checksum"], notes)
+
+
+def is_class(labels: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return (labels >= 0) & (labels < 2.0**63) & (labels == np.floor(labels))
+
+
+def _read_idx(idx: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Keys and offsets, in the order of the keys."""
+    remedy = "Mend the file, or delete it: svface finds the records without it."
+    try:
+        with warnings.catch_warnings(action="ignore"):  # an empty file is reported below
+            table = np.loadtxt(idx, np.int64, encoding="utf-8-sig", ndmin=2, comments=None)
+        if table.shape[1] != 2 or table.min() < 0:
+            raise ValueError
+    except ValueError as error:
+        raise InputError(f"{idx}: {_first_bad_line(idx)}. {remedy}") from error
+    for name, column in zip(("key", "offset"), table.T, strict=True):
+        ordered = np.sort(column)
+        if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
+            raise InputError(f"{idx}: the {name} {repeated[0]} is listed twice. {remedy}")
+    keys, offsets = table[np.argsort(table[:, 0], kind="stable")].T
+    return keys, offsets
+
+
+def _first_bad_line(idx: Path) -> str:
+    with idx.open(encoding="utf-8-sig", errors="replace") as lines:
+        for number, line in enumerate(lines, 1):
+            if not re.fullmatch(r"\s*([0-9]{1,18}\s+[0-9]{1,18}\s*)?", line):
+                return f"line {number} is {line.strip()[:40]!r}, not a key and an offset"
+    return "it lists no record"
+
+
+def _find_records(rec: Path, file_size: int) -> np.ndarray:
+    """The format keeps the magic out of payloads, so this also finds the records after a damaged one."""
+    found = [np.empty(0, np.int64)]
+    with progress(f"Scanning {rec.name} (MiB)", file_size >> 20) as advance:
+        for start in range(0, file_size, WINDOW):
+            words = _words(_map(rec, start, min(start + WINDOW + 4, file_size)))
+            parts = np.flatnonzero(words[:-1] == MAGIC)
+            found.append(start + 4 * parts[words[parts + 1] >> LENGTH_BITS <= FIRST])
+            advance(len(words) >> 18)
+    return np.concatenate(found)
+
+
+def _examine(rec: Path, file_size: int, offsets: np.ndarray) -> np.ndarray:
+    facts = np.zeros(len(offsets), FACTS)
+    with progress(f"Indexing {rec.name}", len(offsets)) as advance:
+        for members in _windows(offsets, file_size):
+            start, last = offsets[members[[0, -1]]].tolist()
+            data = _map(rec, start, min(last + MAX_BYTES, file_size))
+            facts[members] = _examine_window(data, offsets[members] - start)
+            advance(len(members))
+    return facts
+
+
+def _windows(offsets: np.ndarray, file_size: int) -> Iterator[np.ndarray]:
+    """Groups of records that lie close together, in file order, without those that cannot be records."""
+    members = np.flatnonzero((offsets % 4 == 0) & (offsets <= file_size - PART.size - HEADER.size))
+    members = members[np.argsort(offsets[members], kind="stable")]
+    if len(members):
+        yield from np.split(members, np.flatnonzero(np.diff(offsets[members] // WINDOW)) + 1)
+
+
+def _examine_window(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    words, at = _words(data), offsets // 4
+    length, extra_labels = words[at + 1].astype(np.int64), words[at + 2].astype(np.int64)
+    image_size = length - HEADER.size - 4 * extra_labels
+    size = PART.size + length + -length % 4
+    # The kind shares a word with the length, so a record in parts fails the limit too.
+    is_plain = (words[at] == MAGIC) & (size <= MAX_BYTES) & (image_size >= 0) & (offsets + size <= len(data))
+
+    facts = np.zeros(len(at), FACTS)
+    facts["size"] = np.where(is_plain, size, 0)
+    facts["label"] = words.view("<f4")[at + np.where(is_plain & (extra_labels > 0), 8, 3)]
+    facts["is_metadata"] = is_plain & (extra_labels > 0) & (image_size == 0)
+    for row in np.flatnonzero(~is_plain):
+        try:
+            label, image, stored_size = parse_record(data[offsets[row] :].data)
+        except BrokenImage:
+            continue
+        facts[row] = stored_size, label, 0, image is None
+
+    # The sum of a record's words sees any changed byte, and costs no more than reading them.
+    ends = np.clip(at + facts["size"] // 4, at + 1, len(words))
+    edges = np.stack([at, np.minimum(ends, len(words) - 1)], axis=1).ravel()
+    sums = np.add.reduceat(words[: edges.max() + 1], edges, dtype=np.uint32)[::2]
+    sums[ends == len(words)] += words[-1]  # reduceat takes no edge past the last word
+    facts["checksum"] = sums
+    return facts
+
+
+def _map(rec: Path, start: int, stop: int) -> np.ndarray:
+    return np.asarray(np.memmap(rec, np.uint8, "r", start, (stop - start,)))
+
+
+def _words(data: np.ndarray) -> np.ndarray:
+    return data[: len(data) // 4 * 4].view("<u4")
