@@ -1,0 +1,55 @@
+"""The residual networks of ArcFace (Deng et al. 2019). Layer names are arcface_torch's, so weights fit."""
+
+import math
+from collections import OrderedDict
+
+from torch import Tensor, nn
+
+WIDTHS = (64, 128, 256, 512)
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.bn1 = nn.BatchNorm2d(inputs)
+        self.conv1 = _conv(inputs, width, 3)
+        self.bn2 = nn.BatchNorm2d(width)
+        self.prelu = nn.PReLU(width)
+        self.conv2 = _conv(width, width, 3, stride)
+        self.bn3 = nn.BatchNorm2d(width)
+        self.downsample: nn.Module = nn.Identity()
+        if stride > 1:
+            self.downsample = nn.Sequential(_conv(inputs, width, 1, stride), nn.BatchNorm2d(width))
+
+    def forward(self, maps: Tensor) -> Tensor:
+        hidden = self.prelu(self.bn2(self.conv1(self.bn1(maps))))
+        return self.bn3(self.conv2(hidden)) + self.downsample(maps)
+
+
+def iresnet(dim: int, side: int, dropout: float, depths: tuple[int, ...]) -> nn.Module:
+    """Four stages of `depths` blocks, each halving the side, then a linear layer over the whole map."""
+    inputs = WIDTHS[0]
+    layers: OrderedDict[str, nn.Module] = OrderedDict(
+        conv1=_conv(3, inputs, 3), bn1=nn.BatchNorm2d(inputs), prelu=nn.PReLU(inputs)
+    )
+    for stage, (width, depth) in enumerate(zip(WIDTHS, depths, strict=True), start=1):
+        first = Block(inputs, width, stride=2)
+        layers[f"layer{stage}"] = nn.Sequential(first, *(Block(width, width, 1) for _ in range(depth - 1)))
+        inputs = width
+    layers.update(
+        bn2=nn.BatchNorm2d(inputs),
+        flatten=nn.Flatten(),
+        dropout=nn.Dropout(dropout),
+        fc=nn.Linear(inputs * math.ceil(side / 16) ** 2, dim),
+        features=nn.BatchNorm1d(dim),
+    )
+    network = nn.Sequential(layers)
+    network.get_parameter("features.weight").requires_grad_(False)  # the published recipe holds it at 1
+    return network
+
+
+def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+    # Before BatchNorm a weight's scale sets its effective learning rate; published rates assume this one.
+    nn.init.normal_(conv.weight, std=0.1)
+    return conv

@@ -1,0 +1,32 @@
+"""The `model` section of a config. It travels inside every model file."""
+
+from difflib import get_close_matches
+
+from pydantic import Field, field_validator
+
+from ..runtime.settings import Settings
+from .registry import NETWORKS
+
+
+class ModelSettings(Settings):
+    name: str = "r50"
+    """The network: r18, r34, r50, r100, r200, mbf or mbf_large as in arcface_torch; small or tiny on CPUs."""
+    dim: int = Field(default=512, ge=2, le=16384)
+    """The length of an embedding."""
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """The share of features dropped before the last linear layer in training."""
+    side: int = Field(default=112, ge=16, le=1024)
+    """The side of the network's square input, in pixels. Crops of another size are resized."""
+    mean: float = 127.5
+    """The network sees (x - mean) / std for RGB values x from 0 to 255."""
+    std: float = Field(default=127.5, gt=0)
+    """The divisor in that scaling."""
+
+    @field_validator("name")
+    @classmethod
+    def _registered(cls, name: str) -> str:
+        if name not in NETWORKS:
+            nearest = get_close_matches(name.lower(), NETWORKS, n=1, cutoff=0.4)
+            hint = f" Did you mean {nearest[0]}?" if nearest else ""
+            raise ValueError(f"there is no network {name!r}.{hint} The networks are {', '.join(NETWORKS)}")
+        return name
