@@ -1,0 +1,17 @@
+"""onnxruntime, kept quiet and to the threads that torch may use."""
+
+from pathlib import Path
+
+import onnxruntime
+import torch
+
+
+def open_session(path: Path, device: torch.device) -> onnxruntime.InferenceSession:
+    """On `device` where the installed onnxruntime has CUDA, and otherwise on the CPU."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # errors still arrive as exceptions
+    providers: list[object] = ["CPUExecutionProvider"]
+    if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+        providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0, "use_tf32": 0}))
+    return onnxruntime.InferenceSession(path, options, providers=providers, enable_fallback=False)
