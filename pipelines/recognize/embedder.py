@@ -1,0 +1,64 @@
+"""A network with its preprocessing: aligned crops in, unit embeddings out."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..backbones.settings import ModelSettings
+from ..data.images import resize
+
+
+@dataclass(frozen=True)
+class Embedder:
+    network: Callable[[np.ndarray], np.ndarray]
+    """Scaled float32 NCHW images to raw embeddings."""
+    dim: int
+    side: int
+    mean: float
+    std: float
+    batch: int = 32
+    """How many images to give it at a time."""
+
+    def raw(self, images: Sequence[np.ndarray], *, flip: bool = True) -> np.ndarray:
+        """The network's output for RGB uint8 crops; with `flip`, plus its output for their mirrors."""
+        pixels = np.stack([resize(image, self.side) for image in images]).transpose(0, 3, 1, 2)
+        scaled = (pixels.astype(np.float32, order="C") - self.mean) / self.std
+        embeddings = self.network(scaled)
+        return embeddings + self.network(scaled[..., ::-1].copy()) if flip else embeddings
+
+    def __call__(self, images: Sequence[np.ndarray], *, flip: bool = True) -> np.ndarray:
+        """Unit embeddings. A row whose raw embedding is zero or not finite holds NaN."""
+        with np.errstate(all="ignore"):
+            raw = self.raw(images, flip=flip).astype(np.float64)
+            return (raw / np.linalg.norm(raw, axis=1, keepdims=True)).astype(np.float32)
+
+
+def torch_embedder(backbone: nn.Module, settings: ModelSettings, device: torch.device) -> Embedder:
+    """Takes over a float32 backbone in evaluation mode, and moves it to `device`."""
+    backbone.to(device)
+
+    def network(images: np.ndarray) -> np.ndarray:
+        with torch.inference_mode(), _full_precision(device):
+            return backbone(torch.from_numpy(images).to(device)).cpu().numpy()
+
+    batch = 128 if device.type == "cuda" else 32
+    return Embedder(network, settings.dim, settings.side, settings.mean, settings.std, batch)
+
+
+@contextmanager
+def _full_precision(device: torch.device) -> Iterator[None]:
+    """cuDNN convolves in TF32 unless told otherwise, and the caller may be under autocast."""
+    switches = [torch.backends.cudnn.conv, torch.backends.cuda.matmul] if device.type == "cuda" else []  # type: ignore[attr-defined]
+    before = [switch.fp32_precision for switch in switches]
+    try:
+        for switch in switches:
+            switch.fp32_precision = "ieee"
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for switch, precision in zip(switches, before, strict=True):
+            switch.fp32_precision = precision

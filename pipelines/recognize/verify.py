@@ -1,0 +1,33 @@
+"""Pair verification of a model file, or of a backbone in training."""
+
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from ..backbones.settings import ModelSettings
+from ..evaluate.pairs import PairSet, load_pairs
+from ..evaluate.verification import Verification, verify_pairs
+from ..export.weights import inference_copy
+from ..runtime.job import Job
+from .embed import embed_crops, open_embedder
+from .embedder import torch_embedder
+
+
+def verify_model(model: Path, file: Path, images: Path | None = None, *, flip: bool = True) -> Verification:
+    embedder = open_embedder(model)
+    pairs = load_pairs(file, images)
+    return _score(embed_crops(embedder, pairs.crops, flip=flip), pairs, flip)
+
+
+def verify_backbone(backbone: nn.Module, settings: ModelSettings, pairs: PairSet, job: Job) -> Verification:
+    """Call on every rank, with equal weights. Each embeds its share with a float32 copy of `backbone`."""
+    embedder = torch_embedder(inference_copy(backbone.state_dict(), settings), settings, job.device)
+    start, stop = (len(pairs.crops) * rank // job.world_size for rank in (job.rank, job.rank + 1))
+    shares = job.on_all(lambda: embed_crops(embedder, pairs.crops[start:stop], flip=True, show=False))
+    return _score(np.concatenate(shares), pairs, flip=True)
+
+
+def _score(embeddings: np.ndarray, pairs: PairSet, flip: bool) -> Verification:
+    first, second = embeddings[pairs.pairs.T]
+    return verify_pairs(first, second, pairs.same, pairs.folds, flip=flip)
