@@ -49,13 +49,13 @@ class Person:
     @classmethod
     def invent(cls, rng: np.random.Generator) -> Self:
         between = rng.uniform
-        skin = _mix((245, 208, 182), (112, 74, 54), between()) + rng.normal(0, 5, 3)
+        skin = _mix((245, 208, 182), (124, 84, 62), between()) + rng.normal(0, 5, 3)
         hair = _mix((32, 26, 24), rng.choice([(205, 170, 100), (170, 80, 40), (190, 190, 190)]), between())
         return cls(
             skin=skin,
             hair=hair,
             iris=_mix((50, 30, 20), rng.choice([(70, 130, 200), (80, 150, 90), (150, 100, 40)]), between()),
-            lips=_mix(0.8 * skin, (185, 45, 65), between(0.1, 0.8)),
+            lips=skin * _mix((0.85, 0.72, 0.72), (0.88, 0.4, 0.52), between()),
             face_width=between(34, 45),
             chin_y=between(106, 117),
             jaw_taper=between(-0.1, 0.35),
@@ -70,34 +70,35 @@ class Person:
             brow_slant=between(-0.3, 0.3),
             nose_width=between(5, 11.5),
             mouth_width=between(12, 17),
-            lip_height=between(2, 5.5),
+            lip_height=between(1.8, 4.8),
             beard=rng.random() < 0.2,
             moustache=rng.random() < 0.25,
             moles=between((-26, 62), (26, 84), (rng.integers(3), 2)),
         )
 
 
-@dataclass(frozen=True)
 class _Brush:
-    image: np.ndarray
-    placement: np.ndarray
-    turn: np.ndarray
-    """Yaw and pitch, in radians."""
+    """Paints flat shapes that stand at a depth on a head turned by (yaw, pitch) radians."""
 
-    def project(self, points: ArrayLike, depth: float = 0) -> np.ndarray:
+    def __init__(self, image: np.ndarray, placement: np.ndarray, turn: np.ndarray) -> None:
+        self.image = image
+        self.plane = (placement[:, :2] * (np.cos(turn[0]), 1)).T
+        self.origin = placement @ (MIDLINE, 0, 1)
+        self.parallax = placement[:, :2] @ np.sin(turn)
+
+    def project(self, points: ArrayLike, depth: float) -> np.ndarray:
         # The eyes are the pivot, as they are in an aligned photo.
-        turned = np.asarray(points) * (np.cos(self.turn[0]), 1) + (depth - EYE_DEPTH) * np.sin(self.turn)
-        return np.add(turned, (MIDLINE, 0)) @ self.placement[:, :2].T + self.placement[:, 2]
+        return np.dot(points, self.plane) + (self.origin + (depth - EYE_DEPTH) * self.parallax)
 
     def fill(self, outline: np.ndarray, colour: ArrayLike, depth: float = 0) -> None:
-        points = np.rint(self.project(outline, depth) * 2**SUBPIXEL_BITS).astype(np.int32)
+        points = (self.project(outline, depth) * 2**SUBPIXEL_BITS).astype(np.int32)
         cv2.fillPoly(self.image, [points], np.asarray(colour, float).tolist(), cv2.LINE_AA, SUBPIXEL_BITS)
 
     def oval(self, centre: ArrayLike, radii: ArrayLike, colour: ArrayLike, depth: float = 0) -> None:
         self.fill(CIRCLE * radii + centre, colour, depth)
 
     def band(self, x: np.ndarray, top: np.ndarray, low: np.ndarray, colour: ArrayLike, depth: float) -> None:
-        self.fill(np.column_stack([np.r_[x, x[::-1]], np.r_[top, low[::-1]]]), colour, depth)
+        self.fill(np.concatenate([(x, top), (x[::-1], low[::-1])], axis=1).T, colour, depth)
 
 
 def paint_face(

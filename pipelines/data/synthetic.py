@@ -1,0 +1,78 @@
+"""A data set of painted faces, for the demo and for tests. It shows that training works, and no more."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from ..evaluate.bin_file import write_bin
+from ..runtime.errors import InputError
+from ..runtime.progress import progress
+from .painting import Person, paint_face
+from .recordio import write_recordio
+
+SIDE = 112
+TRAINING, UNSEEN = 0, 1  # separate random streams, so that no one is in both sets
+
+
+def write_synthetic(
+    out: Path, *, people: int, images_each: int, pairs: int, seed: int = 0
+) -> tuple[Path, Path]:
+    """Write the RecordIO set `out/train`, and `out/synthetic.bin` with pairs of other people."""
+    if min(people, images_each) < 1 or pairs < 20 or pairs % 20:
+        raise InputError(
+            f"{out}: cannot render {people} people with {images_each} images each and {pairs} pairs. "
+            "Ask for at least one image, and for a multiple of 20 pairs, which fills ten balanced folds."
+        )
+    train, verification = out / "train", out / "synthetic.bin"
+    with progress("Rendering synthetic faces", people * images_each + 2 * pairs) as advance:
+
+        def shoot(person: Person, rng: np.random.Generator) -> bytes:
+            advance(1)
+            crop = cv2.cvtColor(render_crop(person, rng)[0], cv2.COLOR_RGB2BGR)
+            return cv2.imencode(".jpg", crop, [cv2.IMWRITE_JPEG_QUALITY, 90])[1].tobytes()
+
+        def records() -> Iterator[tuple[int, bytes]]:
+            for label in range(people):
+                rng = np.random.default_rng([seed, TRAINING, label])
+                person = Person.invent(rng)
+                yield from ((label, shoot(person, rng)) for _ in range(images_each))
+
+        write_recordio(train, records())
+        rng = np.random.default_rng([seed, UNSEEN])
+        same = [pair % 2 == 0 for pair in range(pairs)]
+        images = []
+        for genuine in same:
+            person = Person.invent(rng)
+            images += [shoot(person, rng), shoot(person if genuine else Person.invent(rng), rng)]
+        write_bin(verification, images, same)
+    return train, verification
+
+
+def render_crop(person: Person, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """An RGB crop and its five landmarks, off the template by about as much as a detector leaves them."""
+    image = backdrop(SIDE, SIDE, rng)
+    placement = cv2.getRotationMatrix2D((56, 72), rng.normal(0, 3), rng.uniform(0.95, 1.05))
+    placement[:, 2] += rng.normal(0, 1.2, 2)
+    landmarks = paint_face(image, person, placement, rng)
+    return photograph(image, rng), landmarks
+
+
+def backdrop(height: int, width: int, rng: np.random.Generator) -> np.ndarray:
+    """Patches of colour, out of focus."""
+    cells = rng.integers(2, 7)
+    patches = (
+        rng.uniform(0, 255, 3) + rng.normal(0, 45, (cells, cells, 1)) + rng.normal(0, 20, (cells, cells, 3))
+    )
+    return cv2.resize(patches.clip(0, 255).astype(np.uint8), (width, height), interpolation=cv2.INTER_CUBIC)
+
+
+def photograph(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Add what light and a camera do: shadows, exposure, a colour cast, haze, blur and noise."""
+    exposure = rng.uniform(0.65, 1.1) * rng.normal(1, 0.06, 3)
+    light = (rng.uniform(0.65, 1.3, (3, 3, 1)) * exposure).astype(np.float32)
+    lit = image * cv2.resize(light, image.shape[1::-1], interpolation=cv2.INTER_CUBIC) + rng.uniform(-15, 30)
+    blurred = cv2.GaussianBlur(lit, (5, 5), rng.uniform(0.3, 1.3))
+    noise = (rng.random(image.shape, np.float32) - 0.5) * rng.uniform(4, 24)
+    return (blurred + noise).clip(0, 255).astype(np.uint8)
