@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from nvidia import nvimgcodec
 from nvidia.dali import Pipeline, fn, types
 
 from .augment import GREY, Draws, Look
@@ -22,6 +23,7 @@ class DaliDecoder:
 
     def decode(self, files: list[bytes], sizes: set[tuple[int, int]], draws: Draws) -> Any:
         """Run in a worker thread. Raises `BrokenImage` if DALI fails, which does not say on which file."""
+        _parse_headers(files)
         augment, side = self.look.augment, self.look.side
         resizes = augment.crop < 1 or sizes != {(side, side)}  # DALI charges for a resize to the same size
         inputs = {"files": [np.frombuffer(file, np.uint8) for file in files], "flip": draws.flip}
@@ -78,3 +80,12 @@ class DaliDecoder:
             )
         pipeline.build()
         return pipeline
+
+
+def _parse_headers(files: list[bytes]) -> None:
+    """Try DALI's own parser first. If it fails inside a pipeline, DALI 2.4 can crash the process."""
+    try:
+        if not all(nvimgcodec.CodeStream(file).height for file in files):
+            raise BrokenImage("DALI finds no pixels in an image")
+    except RuntimeError as error:
+        raise BrokenImage(f"DALI cannot parse an image: {error}") from error

@@ -44,7 +44,10 @@ class _Member:
         self.num_classes = int(is_kept.sum()) - 1
         self.labels = np.cumsum(is_kept, dtype=np.int32) + (first_label - 1)
         self.labels[-1] = -1
-        self.rows = np.flatnonzero(is_kept[source.index.rows["label"]]) if excluded else None
+        self.rows = None
+        if excluded:
+            rows = np.flatnonzero(is_kept[source.index.rows["label"]])
+            self.rows = rows.astype(np.min_scalar_type(len(source.index.rows)))
         self.size = len(source.index.rows if self.rows is None else self.rows)
         lost = np.flatnonzero(~is_kept).astype("<i8")
         self.digest = hashlib.sha256(source.index.digest.tobytes() + lost.tobytes()).digest()

@@ -22,6 +22,8 @@ def excluded_classes(sources: Sequence[Source], entries: Sequence[str]) -> list[
     excluded: list[list[int]] = [[] for _ in sources]
     for origin, identities in lists.items():
         unique = dict.fromkeys(map(_normal, identities))
+        if not unique:
+            raise InputError(f"{origin}: lists no identity. Fill it, or take it out of data.exclude.")
         unmatched = []
         for identity in unique:
             matches = _matches(identity, classes, origin)

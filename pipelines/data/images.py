@@ -16,6 +16,7 @@ MAX_PIXELS = 128_000_000
 MAX_BYTES = 256 << 20
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".pgm", ".ppm")
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
+JPEG_OR_PNG = JPEG_START, b"\x89PNG"
 JPEG_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 
 
@@ -40,6 +41,8 @@ def check_header(encoded: bytes) -> tuple[int, int]:
     if not encoded:
         raise BrokenImage("the image is empty")
     height, width = _jpeg_size(encoded) if encoded.startswith(JPEG_START) else _other_size(encoded)
+    if min(height, width) < 1:
+        raise BrokenImage("the image's header is damaged")
     if height * width > MAX_PIXELS:
         raise BrokenImage(f"the image has {width}x{height} pixels, over the limit of {MAX_PIXELS:,}")
     return height, width

@@ -1,7 +1,7 @@
 """Training batches: planned by position, read ahead in many threads, decoded in the background."""
 
 import itertools
-import logging
+import math
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,13 +16,12 @@ from ..runtime.errors import InputError, SvfaceError
 from ..runtime.job import Job
 from .augment import Draws, Look, draw
 from .dataset import Dataset, Record
-from .images import BrokenImage, check_header, decode_image
+from .images import JPEG_OR_PNG, BrokenImage, check_header, decode_image
 from .opencv_decoder import OpenCvDecoder
 from .order import replacements, sample_indices
 from .settings import DataSettings, has_dali
 from .sources import READ_THREADS
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PLANNED_AT_ONCE = 4096
@@ -81,7 +80,8 @@ def batches(
             reads = [read_pool.submit(reader.read, task) for task in tasks]
             yield decode_pool.submit(_decode, decoder, reader, reads, draws)
 
-    depth = max(decoder.batches_at_once + 1, READ_THREADS * READS_A_TASK // local)
+    # Enough batches under way to keep every decoder and every reading thread busy.
+    depth = max(decoder.batches_at_once + 1, READ_THREADS // math.ceil(local / READS_A_TASK))
     try:
         for pending in _ahead(start_batches(), depth):
             images, samples = pending.result()
@@ -163,6 +163,8 @@ class _Reader(NamedTuple):
         for position, record in places:
             try:
                 file = record.read()
+                if not file.startswith(JPEG_OR_PNG):
+                    decode_image(file)  # DALI takes some damaged BMP and TIFF files that OpenCV refuses
                 samples.append(_Sample(position, record, file, check_header(file)))
             except BrokenImage as cause:
                 samples.append(self.replace(position, record.explain(cause)))

@@ -10,7 +10,7 @@ import cv2
 
 from ..runtime.errors import InputError
 from ..runtime.progress import progress
-from .images import JPEG_START, BrokenImage, decode_image, read_image_file
+from .images import JPEG_OR_PNG, BrokenImage, decode_image, read_image_file
 from .recordio import write_recordio
 from .sources import loose_images, people_in
 
@@ -67,6 +67,6 @@ def _read_portable(path: str) -> tuple[bytes, str]:
     """A JPEG or PNG as it is, anything else as PNG, which every reader of RecordIO takes; and its size."""
     encoded = read_image_file(path)
     image = decode_image(encoded)
-    if not encoded.startswith((JPEG_START, b"\x89PNG")):
+    if not encoded.startswith(JPEG_OR_PNG):
         encoded = cv2.imencode(".png", image[..., ::-1])[1].tobytes()
     return encoded, f"{image.shape[1]}x{image.shape[0]}"

@@ -25,7 +25,7 @@ def exclusion_entry(entry: Any) -> Any:
 class AugmentSettings(Settings):
     flip: Share = 0.5
     """The probability of a left-right mirror image."""
-    crop: float = Field(1.0, gt=0, le=1)
+    crop: float = Field(default=1.0, gt=0, le=1)
     """Show a random window of the face, down to this share of its side, resized back. 1 is off."""
     brightness: Share = 0.0
     """Scale the brightness by a random factor within 1 ± this."""
@@ -52,7 +52,7 @@ class DataSettings(Settings):
     """Identities to leave out: names, RecordIO labels, text files of them, or folders of people."""
     loader: Literal["dali", "torch"] = Field(default_factory=lambda: "dali" if has_dali() else "torch")
     """Who decodes and augments: DALI wherever it is installed, or OpenCV on the CPU."""
-    threads: int | None = Field(None, ge=1, le=256)
+    threads: int | None = Field(default=None, ge=1, le=256)
     """Decoding threads on each rank. By default 4 beside a GPU, and 1 where the CPU also trains."""
     max_broken: Share = 0.01
     """Stop when more than this share of the samples had to be replaced because they are broken."""

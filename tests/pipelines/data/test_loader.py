@@ -1,0 +1,237 @@
+import itertools
+import os
+import subprocess
+import sys
+import threading
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
+from PIL import Image, ImageEnhance
+
+from support.datasets import encode, face_records, picture, recordio_set, write_records
+from svface.pipelines.data import augment
+from svface.pipelines.data.dataset import open_dataset
+from svface.pipelines.data.images import decode_image, find_images
+from svface.pipelines.data.loader import Batch, batches, check_decoder
+from svface.pipelines.data.settings import AugmentSettings, DataSettings, has_dali
+from svface.pipelines.runtime.errors import InputError, SvfaceError
+from svface.pipelines.runtime.job import Job
+
+CPU = torch.device("cpu")
+EVERYTHING = {"crop": 0.7, "brightness": 0.3, "contrast": 0.3, "saturation": 0.5, "erase": 0.5}
+needs_dali = pytest.mark.skipif(not has_dali(), reason="needs DALI")
+
+
+@pytest.fixture(params=[pytest.param("dali", marks=needs_dali), "torch"])
+def loader(request):
+    return request.param
+
+
+def load(folder, loader, steps, batch, *, ranks=1, start=0, side=32, seed=0, mean=0, std=1, **augment):
+    """The samples of all ranks, joined in the order of the run."""
+    dataset, shards = open_dataset([folder]), []
+    settings = DataSettings(train=folder, loader=loader, augment=augment, threads=ranks)
+    for rank in range(ranks):
+        job = Job(rank, ranks, CPU)
+        stream = batches(
+            dataset, settings, job, side=side, mean=mean, std=std, seed=seed, batch=batch, start=start
+        )
+        with closing(stream):
+            shards.append(list(itertools.islice(stream, steps)))
+    images, labels, broken = zip(*itertools.chain(*zip(*shards, strict=True)), strict=True)
+    return Batch(torch.cat(images), torch.cat(labels), list(itertools.chain(*broken)))
+
+
+def pixels(batch):
+    return batch.images.permute(0, 2, 3, 1).numpy()
+
+
+def damaged_records():
+    records = face_records(people=12, shots=1)
+    sound = records[2][1]
+    records[2] = 2, sound[: len(sound) // 2]
+    records[5] = 5, sound.replace(b"\xff\xda", b"\xff\xc4")  # only decoding shows this one
+    records[7] = 7, b""
+    records[11] = -1, sound
+    return records
+
+
+def test_epochs_show_each_image_once_with_its_label(tmp_path, loader):
+    write_records(tmp_path, face_records(people=10, shots=1, format="PNG"))
+    found = load(tmp_path, loader, steps=5, batch=4, flip=0, mean=127.5, std=64)
+    first, second = found.labels.reshape(2, 10).tolist()
+    assert sorted(first) == sorted(second) == list(range(10)) and first != second
+    assert (found.images.dtype, found.labels.dtype, found.broken) == (torch.float32, torch.int64, [])
+    expected = np.stack([picture(label) for label in first + second])
+    np.testing.assert_allclose(pixels(found), (expected - 127.5) / 64, atol=1e-5)
+
+
+def test_samples_depend_on_the_position_alone(tmp_path, loader):
+    write_records(tmp_path, damaged_records())
+    whole = load(tmp_path, loader, steps=1, batch=36, **EVERYTHING)
+    for ranks, batch, start in (2, 4, 0), (3, 6, 18), (1, 1, 29):
+        part = load(tmp_path, loader, (36 - start) // batch, batch, ranks=ranks, start=start, **EVERYTHING)
+        assert torch.equal(part.labels, whole.labels[start:])
+        assert torch.equal(part.images, whole.images[start:])
+    assert not torch.equal(load(tmp_path, loader, 1, 36, seed=1).labels, whole.labels)
+
+
+def test_a_long_run_equals_its_resumption(tmp_path):
+    recordio_set(tmp_path, people=11, shots=1, side=8)
+    whole = load(tmp_path, "torch", steps=5, batch=1000, side=8)
+    resumed = load(tmp_path, "torch", steps=1, batch=2000, side=8, start=3000)
+    assert torch.equal(resumed.images, whole.images[3000:])
+
+
+@needs_dali
+@pytest.mark.parametrize(
+    ("side", "augment"), [(64, {}), (32, {}), (80, {}), (64, EVERYTHING), (48, EVERYTHING)]
+)
+def test_both_loaders_agree(tmp_path, side, augment):
+    write_records(tmp_path, [*face_records(side=64), (4, encode(picture(4, side=64)[:50])), (5, b"junk")])
+    dali, opencv = (load(tmp_path, name, 7, 4, side=side, **augment) for name in ("dali", "torch"))
+    assert torch.equal(dali.labels, opencv.labels) and dali.broken == opencv.broken
+    gap = (dali.images - opencv.images).abs()
+    assert gap[..., 1:-1, 1:-1].max() <= 3 and gap.mean() < 0.5  # rounding; the filters' edges differ
+
+
+def test_broken_records_are_replaced_and_named_in_place(tmp_path, loader):
+    sound = load(write_records(tmp_path / "sound", face_records(people=12, shots=1)), loader, 6, 4, flip=0)
+    found = load(write_records(tmp_path / "bad", damaged_records()), loader, 6, 4, flip=0)
+    was_broken = torch.isin(sound.labels, torch.tensor([2, 5, 7, 11]))
+    assert torch.equal(found.labels[~was_broken], sound.labels[~was_broken])
+    image_of = dict(zip(sound.labels.tolist(), sound.images, strict=True))
+    assert torch.equal(found.images, torch.stack([image_of[label] for label in found.labels.tolist()]))
+    causes = {2: "cut short", 5: "damaged", 7: "empty", 11: "label is -1"}
+    for message, key in zip(found.broken, sound.labels[was_broken].tolist(), strict=True):
+        assert f"bad/train.rec, key {key} at offset " in message and causes[key] in message
+
+
+@needs_dali
+@hypothesis_settings(max_examples=30)
+@given(st.sampled_from(["JPEG", "PNG", "BMP"]), st.integers(0, 700), st.integers(1, 255))
+def test_both_loaders_replace_the_same_damaged_files(tmp_path_factory, format, at, bits):
+    file = bytearray(encode(picture(9), format))
+    file[at % len(file)] ^= bits
+    folder = write_records(tmp_path_factory.mktemp("set"), [*face_records(3, 1), (3, bytes(file))])
+    dali, opencv = (load(folder, name, 1, 4) for name in ("dali", "torch"))
+    assert torch.equal(dali.labels, opencv.labels) and dali.broken == opencv.broken
+
+
+@needs_dali
+def test_a_header_that_dali_cannot_parse_never_reaches_a_pipeline(tmp_path, monkeypatch):
+    from nvidia.dali import Pipeline
+
+    run, fed = Pipeline.run, set()
+
+    def recording_run(pipeline, **inputs):
+        fed.update(map(bytes, inputs["files"]))
+        return run(pipeline, **inputs)
+
+    monkeypatch.setattr(Pipeline, "run", recording_run)
+    sound = encode(picture(0))
+    stray_bytes = sound.replace(b"\xff\xc0", b"??\xff\xc0")  # libjpeg skips them
+    found = load(write_records(tmp_path, [(0, stray_bytes)]), "dali", 1, 4, flip=0)
+    assert fed and stray_bytes not in fed and not found.broken
+    assert (pixels(found) == decode_image(sound)).all()
+
+
+def test_a_set_with_nothing_sound_is_an_error(tmp_path, loader):
+    with pytest.raises(InputError, match="none of the 3 records"):
+        load(write_records(tmp_path, [(0, b"junk")] * 3), loader, 1, 4)
+
+
+def test_every_kind_of_image_file_comes_out_upright(real_data, tmp_path, loader):
+    files = [path.read_bytes() for path in find_images(real_data / "formats/images/readable")]
+    found = load(write_records(tmp_path, list(enumerate(files))), loader, 1, 14, side=250, flip=0)
+    assert sorted(found.labels.tolist()) == list(range(14))
+    np.testing.assert_allclose(pixels(found), [decode_image(files[label]) for label in found.labels], atol=1)
+
+
+class TestAugmentation:
+    image = picture(0) // 2 + 40
+
+    @pytest.fixture
+    def folder(self, tmp_path):
+        return write_records(tmp_path, [(0, encode(self.image, "PNG"))])
+
+    def test_about_half_are_mirrored(self, folder, loader):
+        images = pixels(load(folder, loader, 1, 200))
+        same, mirrored = (
+            (images == image).all(axis=(1, 2, 3)) for image in (self.image, self.image[:, ::-1])
+        )
+        assert (same ^ mirrored).all() and 75 < mirrored.sum() < 125
+
+    def test_erasing_greys_one_rectangle(self, folder, loader):
+        erased = 0
+        for image in pixels(load(folder, loader, 1, 100, flip=0, erase=0.3)):
+            rows, columns = np.nonzero((image != self.image).any(axis=2))
+            if len(rows):
+                erased += 1
+                patch = image[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
+                assert (patch == 128).all() and all(5 <= extent <= 16 for extent in patch.shape[:2])
+        assert 15 < erased < 45
+
+    def test_a_crop_is_a_square_window_inside_the_image(self, tmp_path, loader):
+        rows, columns = np.mgrid[:256, :256].astype(np.uint8)
+        write_records(tmp_path, [(0, encode(np.dstack([rows, columns, rows]), "PNG"))])
+        images = pixels(load(tmp_path, loader, 1, 60, side=64, flip=0, crop=0.5))
+        corners = images[:, 0, 0, :2]
+        heights, widths = (images[:, -1, -1, :2] - corners).T * 64 / 63 / 256
+        np.testing.assert_allclose(heights, widths, atol=0.02)
+        assert 0.49 < widths.min() < 0.6 and widths.max() > 0.9
+        assert np.abs(corners[:, 0] - corners[:, 1]).max() > 40
+
+    @pytest.mark.parametrize("name", ["brightness", "contrast", "saturation"])
+    def test_colour_jitter_equals_pillows(self, folder, loader, monkeypatch, name):
+        monkeypatch.setattr(augment, "uniforms", lambda _, at, count: np.full((count, len(at)), 0.75))
+        image = Image.fromarray(self.image)
+        expected = {
+            "brightness": ImageEnhance.Brightness(image).enhance(1.4),
+            "contrast": Image.blend(Image.new("RGB", image.size, "#808080"), image, 1.4),
+            "saturation": ImageEnhance.Color(image).enhance(1.4),
+        }[name]
+        found = load(folder, loader, 1, 1, flip=0, **{name: 0.8})
+        np.testing.assert_allclose(pixels(found)[0], np.array(expected), atol=1)
+
+
+def test_slow_reads_overlap_and_closing_ends_the_threads(tmp_path, loader, monkeypatch):
+    before, pread, meeting = threading.active_count(), os.pread, threading.Barrier(16)
+    arrivals = itertools.count()
+
+    def slow_read(*arguments):
+        if next(arrivals) < meeting.parties:
+            meeting.wait(timeout=30)
+        return pread(*arguments)
+
+    monkeypatch.setattr(os, "pread", slow_read)
+    assert len(load(recordio_set(tmp_path), loader, 2, 8).labels) == 16
+    assert threading.active_count() == before
+
+
+@needs_dali
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_decoder_check_passes_dali_and_catches_swapped_channels(tmp_path, monkeypatch, device):
+    from nvidia.dali import fn, types
+
+    settings = DataSettings(train=tmp_path, augment=AugmentSettings(**EVERYTHING))
+    arguments = open_dataset([recordio_set(tmp_path, side=112)]), settings, Job(device=torch.device(device))
+    check_decoder(*arguments, side=112)
+
+    decode = fn.decoders.image
+    monkeypatch.setattr(fn.decoders, "image", lambda x, **kw: decode(x, **kw | {"output_type": types.BGR}))
+    with pytest.raises(SvfaceError, match=r"data\.loader=torch"):
+        check_decoder(*arguments, side=112)
+
+
+def test_the_settings_import_nothing_heavy():
+    code = (
+        "import sys; from svface.pipelines.data.settings import DataSettings; DataSettings(train='x');"
+        "assert not {'torch', 'numpy', 'cv2', 'nvidia.dali'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-P", "-c", code], check=True)
