@@ -1,0 +1,43 @@
+"""Networks that train on a CPU. Both shrink the image in their first layer, where most work would be."""
+
+from torch import nn
+
+
+def small(dim: int, side: int, dropout: float) -> nn.Module:
+    """Six convolutions: enough to learn real faces in minutes."""
+    return nn.Sequential(
+        nn.AvgPool2d(2),
+        *_convolution(3, 16, stride=2),
+        nn.ReLU(inplace=True),
+        *_convolution(16, 32, stride=2),
+        nn.ReLU(inplace=True),
+        *_convolution(32, 32),
+        nn.ReLU(inplace=True),
+        *_convolution(32, 64, stride=2),
+        nn.ReLU(inplace=True),
+        *_convolution(64, 64),
+        nn.ReLU(inplace=True),
+        *_convolution(64, 64),
+        nn.Flatten(),
+        nn.Dropout(dropout),
+        nn.Linear(64 * ((side // 2 + 7) // 8) ** 2, dim, bias=False),
+        nn.BatchNorm1d(dim),
+    )
+
+
+def tiny(dim: int, side: int, dropout: float) -> nn.Module:
+    """Two convolutions, for smoke tests. It has no BatchNorm, so the number of ranks changes nothing."""
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 8, stride=8, bias=False),
+        nn.GroupNorm(4, 16),
+        nn.ReLU(),
+        nn.Conv2d(16, 16, 3, stride=2, padding=1, bias=False),
+        nn.GroupNorm(4, 16),
+        nn.Flatten(),
+        nn.Dropout(dropout),
+        nn.Linear(16 * ((side // 8 + 1) // 2) ** 2, dim),
+    )
+
+
+def _convolution(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), nn.BatchNorm2d(outputs)]
