@@ -20,10 +20,10 @@ def write_synthetic(
     out: Path, *, people: int, images_each: int, pairs: int, seed: int = 0
 ) -> tuple[Path, Path]:
     """Write the RecordIO set `out/train`, and `out/synthetic.bin` with pairs of other people."""
-    if min(people, images_each) < 1 or pairs < 20 or pairs % 20:
+    if min(people, images_each) < 1 or pairs < 20:
         raise InputError(
             f"{out}: cannot render {people} people with {images_each} images each and {pairs} pairs. "
-            "Ask for at least one image, and for a multiple of 20 pairs, which fills ten balanced folds."
+            "Ask for at least one image and at least 20 pairs: one of each kind in each of ten folds."
         )
     train, verification = out / "train", out / "synthetic.bin"
     with progress("Rendering synthetic faces", people * images_each + 2 * pairs) as advance:
@@ -54,7 +54,7 @@ def render_crop(person: Person, rng: np.random.Generator) -> tuple[np.ndarray, n
     """An RGB crop and its five landmarks, off the template by about as much as a detector leaves them."""
     image = backdrop(SIDE, SIDE, rng)
     placement = cv2.getRotationMatrix2D((56, 72), rng.normal(0, 3), rng.uniform(0.95, 1.05))
-    placement[:, 2] += rng.normal(0, 1.2, 2)
+    placement[:, 2] = placement[:, 2] + rng.normal(0, 1.2, 2)
     landmarks = paint_face(image, person, placement, rng)
     return photograph(image, rng), landmarks
 
@@ -72,7 +72,8 @@ def photograph(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Add what light and a camera do: shadows, exposure, a colour cast, haze, blur and noise."""
     exposure = rng.uniform(0.65, 1.1) * rng.normal(1, 0.06, 3)
     light = (rng.uniform(0.65, 1.3, (3, 3, 1)) * exposure).astype(np.float32)
-    lit = image * cv2.resize(light, image.shape[1::-1], interpolation=cv2.INTER_CUBIC) + rng.uniform(-15, 30)
+    lit = cv2.multiply(image, cv2.resize(light, image.shape[1::-1]), dtype=cv2.CV_8U)
     blurred = cv2.GaussianBlur(lit, (5, 5), rng.uniform(0.3, 1.3))
-    noise = (rng.random(image.shape, np.float32) - 0.5) * rng.uniform(4, 24)
-    return (blurred + noise).clip(0, 255).astype(np.uint8)
+    noise = rng.integers(0, 256, image.shape, np.uint8)
+    grain, haze = rng.uniform(0.015, 0.09), rng.uniform(-15, 30)
+    return cv2.addWeighted(blurred, 1, noise, grain, haze - 128 * grain)

@@ -73,11 +73,11 @@ def _lfw(file: Path, header: _Row, rows: list[_Row]) -> PairList:
 def _two_lines_a_pair(file: Path, rows: list[_Row]) -> PairList:
     images, labels = [], []
     for row in rows:
-        *words, label = row.cells
-        if not words or not _is_number(label):
+        *words, last = row.cells
+        if not words or not _is_number(last):
             raise _bad_row(file, row, "`image.jpg label`, with 0 for two people and 1 or more for one")
         images.append(Mention(" ".join(words).replace("\\", "/"), row.line))
-        labels.append(int(label))
+        labels.append(int(last))
     for row, label, partner in zip(rows[1::2], labels[1::2], labels[::2], strict=False):
         if bool(label) != bool(partner):
             raise _bad_row(file, row, f"label {partner}, as in the row before, since two rows make a pair")

@@ -75,7 +75,8 @@ def embed_crops(embedder: Embedder, crops: Sequence[Crop], *, flip: bool, show: 
             advance(len(images))
     if unusual and show:
         log.warning(
-            "%d images were resized to %dx%d. Photos that are not aligned face crops give poor embeddings.",
-            *(unusual, embedder.side, embedder.side),
+            "%d of %d images have an unusual size and were resized. They should be aligned face crops.",
+            unusual,
+            len(crops),
         )
     return embeddings

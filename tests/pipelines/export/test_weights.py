@@ -1,0 +1,67 @@
+import pickle
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import safetensors.torch
+import torch
+
+from support.models import settled_model
+from svface.pipelines.export.metadata import describe
+from svface.pipelines.export.weights import load_model, save_model
+from svface.pipelines.runtime.errors import InputError
+
+STORED = Path(__file__).parent / "model_v1.safetensors"
+
+
+def test_a_finished_run_loads_with_its_settings(tmp_path):
+    backbone, settings = settled_model("mbf", mean=120, std=128, dropout=0.25)
+    save_model(backbone.to(memory_format=torch.channels_last), settings, tmp_path / "model.safetensors")
+    loaded, loaded_settings = load_model(tmp_path)
+    assert loaded_settings == settings
+    assert not loaded.training
+    torch.testing.assert_close(loaded.state_dict(), backbone.state_dict(), rtol=0, atol=0)
+
+
+def test_an_unfinished_run_gives_its_checkpoint_and_says_so(tmp_path, monkeypatch, caplog):
+    backbone, settings = settled_model()
+    saved = {tmp_path: (backbone.state_dict(), {"model": settings.model_dump()})}
+    monkeypatch.setitem(
+        sys.modules, "svface.pipelines.train.checkpoint", SimpleNamespace(load_backbone=saved.get)
+    )
+    torch.testing.assert_close(load_model(tmp_path)[0].state_dict(), backbone.state_dict())
+    assert "newest checkpoint" in caplog.text
+
+
+def test_a_version_1_file_still_gives_its_embedding():
+    backbone, settings = load_model(STORED)
+    assert (settings.name, settings.side, settings.mean, settings.std) == ("tiny", 16, 127.5, 128)
+    embedding = backbone(torch.linspace(-1, 1, 768).reshape(1, 3, 16, 16))
+    assert embedding[0].tolist() == pytest.approx([-0.26716, -1.37186, 0.29761, -0.12254], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"svface_format": "2"}, "format 2.*Upgrade"),
+        ({"svface_format": ""}, "not a model that svface wrote"),
+        ({"name": "r9000"}, "no network 'r9000'"),
+        ({"dim": "17"}, "do not fit"),
+    ],
+)
+def test_wrong_metadata_is_explained(tmp_path, change, message):
+    backbone, settings = settled_model()
+    path = tmp_path / "m.safetensors"
+    safetensors.torch.save_file(backbone.state_dict(), path, describe(settings) | change)
+    with pytest.raises(InputError, match=f"m.safetensors.*{message}"):
+        load_model(path)
+
+
+@pytest.mark.parametrize("kind", ["missing", "empty", "cut", "pickle"])
+def test_other_files_are_refused_by_name(tmp_path, kind):
+    contents = {"empty": b"", "cut": STORED.read_bytes()[:-9], "pickle": pickle.dumps({"fc.weight": [1.0]})}
+    if kind in contents:
+        (tmp_path / "model.pt").write_bytes(contents[kind])
+    with pytest.raises(InputError, match=r"model\.pt: "):
+        load_model(tmp_path / "model.pt")

@@ -1,0 +1,68 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from support.models import pairs_bin, settled_model
+from svface.pipelines.evaluate.pairs import load_pairs
+from svface.pipelines.export.weights import save_model
+from svface.pipelines.recognize.verify import verify_backbone, verify_model
+from svface.pipelines.runtime.errors import InputError
+from svface.pipelines.runtime.job import Job
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("flip", [True, False])
+def test_a_model_file_is_scored_on_the_right_pairs(tmp_path, flip):
+    backbone, settings = settled_model()
+    save_model(backbone, settings, tmp_path / "model.safetensors")
+    pixels, same = pairs_bin(tmp_path / "set.bin")
+    result = verify_model(tmp_path, tmp_path / "set.bin", None, flip=flip)
+
+    images = torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2) / 127.5 - 1
+    raw = (backbone.eval()(images) + (backbone(images.flip(3)) if flip else 0)).detach()
+    cosines = torch.cosine_similarity(raw[::2], raw[1::2]).numpy()
+    genuine, impostor = cosines[same], cosines[np.logical_not(same)]
+    assert (result.genuine_pairs, result.impostor_pairs, result.flip) == (10, 10, flip)
+    assert result.auc == pytest.approx((genuine[:, None] > impostor).mean())
+    assert result.tar_at_far[0].threshold == pytest.approx(sorted(impostor)[-2], abs=1e-5)
+
+
+def test_validation_is_float32_and_changes_no_training_state(tmp_path):
+    backbone, settings = settled_model("mbf", dropout=0.5)
+    backbone.bfloat16()
+    pairs_bin(tmp_path / "set.bin")
+    before, random_state = copy.deepcopy(backbone.state_dict()), torch.get_rng_state()
+    with torch.autocast("cpu"):
+        result = verify_backbone(backbone, settings, load_pairs(tmp_path / "set.bin"), Job(device=CPU))
+    assert backbone.training and torch.equal(random_state, torch.get_rng_state())
+    torch.testing.assert_close(backbone.state_dict(), before, rtol=0, atol=0)
+
+    save_model(backbone, settings, tmp_path / "model.safetensors")
+    expected = verify_model(tmp_path, tmp_path / "set.bin")
+    assert result.tar_at_far[0].threshold == pytest.approx(expected.tar_at_far[0].threshold, abs=1e-5)
+
+
+def test_ranks_agree_with_one_process_and_fail_together(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    pairs_bin(tmp_path / "set.bin")
+    torch.multiprocessing.start_processes(_compare_on_a_rank, (tmp_path,), nprocs=2, start_method="fork")
+
+
+def _compare_on_a_rank(rank, folder):
+    dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2)
+    backbone, settings = settled_model()
+    pairs, job = load_pairs(folder / "set.bin"), Job(rank, 2, CPU)
+    shared = verify_backbone(backbone, settings, pairs, job)
+    alone = verify_backbone(backbone, settings, pairs, Job(device=CPU))
+    assert (shared.accuracy, shared.auc) == (alone.accuracy, alone.auc)
+    assert shared.tar_at_far[0].threshold == pytest.approx(alone.tar_at_far[0].threshold, abs=1e-5)
+
+    if rank == 1:
+        next(backbone.parameters()).data.fill_(float("nan"))
+    with pytest.raises(InputError, match=r"image \d+ .*not finite"):
+        verify_backbone(backbone, settings, pairs, job)
+    dist.destroy_process_group()
