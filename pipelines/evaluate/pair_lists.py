@@ -96,6 +96,9 @@ def _read_rows(file: Path) -> list[_Row]:
         raise InputError(
             f"{file}: is not UTF-8 text. Save a pairs list as UTF-8; end a pickled set's name in .bin."
         ) from error
+    for row in rows:
+        if any("\0" in cell for cell in row.cells):
+            raise _bad_row(file, row, "text without NUL characters")
     return [row for row in rows if row.cells]
 
 
@@ -104,7 +107,8 @@ def _split(line: str) -> list[str]:
     line = line.strip().strip(SEPARATORS + " ")
     separator = next((mark for mark in SEPARATORS if mark in line), " ")
     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=separator != " "))
-    return [cell.strip() for cell in cells if cell.strip()]
+    # Tables with ragged rows come back from pandas with 1.0 for 1.
+    return [re.sub(r"^(\d+)\.0+$", r"\1", cell.strip()) for cell in cells if cell.strip()]
 
 
 def _is_number(cell: str) -> bool:

@@ -12,7 +12,7 @@ from svface.pipelines.evaluate.pair_lists import read_pair_list
 from svface.pipelines.evaluate.pairs import load_pairs
 from svface.pipelines.runtime.errors import InputError
 
-LFW = [["2", "1"], ["Zoë", "1", "2"], ["Zoë", "1", "Bo", "12"], ["Bo", "12", "3"], ["Bo", "3", "Zoë", "2"]]
+LFW = [["2", "1"], ["Zoë", "1", "2"], ["Zoë", "1", "Bo", "12"], ["Bo", "12", "3.0"], ["Bo", "3", "Zoë", "2"]]
 LFW_IMAGES = ["Zoë_0001", "Zoë_0002", "Zoë_0001", "Bo_0012", "Bo_0012", "Bo_0003", "Bo_0003", "Zoë_0002"]
 LFW_PATHS = [f"{name[:-5]}/{name}.jpg" for name in LFW_IMAGES]
 CALFW = [["a 1.jpg", "7"], ["a_2.jpg", "7"], ["a_2.jpg", "0"], ["b_1.jpg", "0"]]
@@ -60,6 +60,7 @@ def test_lists_as_people_save_them(file, separator, newline, title, encoding, pa
         ([*LFW[:2], ["Bo", "one", "2"], *LFW[3:]], "line 3: found 'Bo one 2'"),
         (LFW[1:], "line 1: this is not the start"),
         ([], "line 1: this is not the start"),
+        ([*CALFW, ["a\0.jpg", "0"]], "line 5: .*NUL"),
         (CALFW[:-1], "line 3: has no partner"),
         (CALFW[1:], "line 2: .*label 7"),
         ([["a.jpg"], *CALFW], "line 1: found 'a.jpg'"),
