@@ -1,1 +1,23 @@
-"""A class-sharded softmax head."""
+"""A class-sharded softmax head for millions of classes, with margins, mining and support vectors.
+
+The public names are those below, `partial_fc.reference.loss` and `partial_fc.check.check_kernels`.
+"""
+
+from . import reference
+from .head import PartialFC
+from .losses import AM, Arc, Combined, Focal, Hard, Loss, Sphere
+from .optim import SGD, AdamW
+
+__all__ = [
+    "AM",
+    "SGD",
+    "AdamW",
+    "Arc",
+    "Combined",
+    "Focal",
+    "Hard",
+    "Loss",
+    "PartialFC",
+    "Sphere",
+    "reference",
+]

@@ -1,0 +1,314 @@
+"""The sharded head: its rows, its exchanges with other ranks, and its place in autograd."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Self
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn.parallel import DistributedDataParallel
+
+from .kernels import Boost, Kernels, Lag, Tile
+from .losses import Loss
+from .ranks import Ranks
+from .sampling import Sample, choose, seeded
+from .tiles import Bench, Pending, Scores, weight_gradients
+from .torch_kernels import TorchKernels, write
+from .workspace import Scratch, Workspace
+
+if TYPE_CHECKING:
+    from .optim import FusedOptimizer
+
+# A CPU's tiles should stay in its cache; a GPU's should outlast the Python that launches them.
+TILE_ROWS_ON_CPU, TILE_ROWS_ON_GPU = 2048, 32768
+ROWS_PER_SEED = 4096
+
+
+class Stats(NamedTuple):
+    """About the last global batch, as tensors on the head's device."""
+
+    accuracy: Tensor  # the share of samples closer to their own centre than to any other sampled one
+    support_share: Tensor  # the share of other classes' logits that were boosted; 0 when t is 1
+
+
+class PartialFC(nn.Module):
+    """A softmax classifier whose class centres are shared out between the ranks of a process group.
+
+    Call it like a loss, on all ranks together, with batches of one size. Keep it outside DDP and DeepSpeed.
+
+    Args:
+        num_classes: the number of classes on all ranks together.
+        dim: the length of an embedding.
+        loss: margin, support vectors and mining. The default is plain softmax.
+        sample_rate: the share of each rank's classes that a step uses. Those in the batch always are.
+        compute_dtype: the type of the matrix products. Everything else has the weights' type.
+        workspace_mb: MiB for logits kept from the forward pass; the rest are computed again in the update,
+            with the same result. The default is a quarter of the free memory.
+        seed: sets the first centres, which are the same for any number of ranks, and the sampling.
+        group: the process group. The default is the default group, or none if there is none.
+        kernels: "auto" is Triton for float32 weights on CUDA, and torch operations elsewhere.
+        tile_rows: classes in a tile. The default suits the device.
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        dim: int,
+        loss: Loss | None = None,
+        sample_rate: float = 1.0,
+        *,
+        compute_dtype: torch.dtype | None = None,
+        workspace_mb: float | None = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        seed: int = 0,
+        group: dist.ProcessGroup | None = None,
+        kernels: Literal["auto", "torch", "triton"] = "auto",
+        tile_rows: int | None = None,
+    ) -> None:
+        super().__init__()
+        if num_classes < 1 or dim < 1 or (tile_rows is not None and tile_rows < 1):
+            raise ValueError(
+                f"num_classes, dim and tile_rows must be positive: {num_classes}, {dim}, {tile_rows}"
+            )
+        if not 0 < sample_rate <= 1:
+            raise ValueError(f"sample_rate must be above 0 and at most 1, not {sample_rate}")
+        if compute_dtype not in (None, torch.bfloat16, torch.float32, torch.float64):
+            raise ValueError(
+                f"compute_dtype {compute_dtype} would lose small probabilities: use bfloat16 or float32"
+            )
+        if workspace_mb is not None and not workspace_mb >= 0:
+            raise ValueError(f"workspace_mb must be 0 or more, not {workspace_mb}")
+        if kernels not in ("auto", "torch", "triton"):
+            raise ValueError(f"kernels must be 'auto', 'torch' or 'triton', not {kernels!r}")
+
+        self._ranks = Ranks(group)
+        self.num_classes, self.dim, self.loss, self.seed = num_classes, dim, loss or Loss(), int(seed)
+        self.classes = self._ranks.shard(num_classes)
+        self.steps = 0  # optimiser steps so far: the clock of sampling, t's ramp and Sphere's annealing
+        self.stats: Stats | None = None
+        self._sample_rate, self._compute_dtype = sample_rate, compute_dtype
+        self._workspace_mb, self._kernels, self._tile_rows = workspace_mb, kernels, tile_rows
+        self._bench: Bench | None = None
+        self._sample: Sample | None = None
+        self._optimizer: FusedOptimizer | None = None
+        self.weight = nn.Parameter(torch.empty(len(self.classes), dim, device=device, dtype=dtype))
+        self._draw_centers()
+
+    @property
+    def sample_rate(self) -> float:
+        return self._sample_rate
+
+    @property
+    def sampled(self) -> Tensor:
+        """The ids of this rank's classes that the last forward pass used, ascending."""
+        if self._sample is None:
+            raise RuntimeError("nothing is sampled before the first forward pass")
+        size, ids, active, *_ = self._sample
+        if ids is None:
+            ids = torch.arange(size, device=self.weight.device)
+        return (ids if active is None else ids[active]).sort().values + self.classes.start
+
+    def centers(self) -> Tensor:
+        """An up-to-date copy of this rank's rows. Under sampling, rows of `weight` itself can lag."""
+        return self._optimizer._centers() if self._optimizer else self.weight.detach().clone()
+
+    @torch.no_grad()
+    def load_centers(self, rows: Tensor) -> None:
+        """Set this rank's rows. Momentum is kept, and a pending gradient is dropped."""
+        if rows.shape != self.weight.shape:
+            raise ValueError(
+                f"this rank holds classes {self.classes.start} to {self.classes.stop - 1}, "
+                f"so it needs rows of shape {tuple(self.weight.shape)}, not {tuple(rows.shape)}"
+            )
+        if self._optimizer:
+            self._optimizer.catch_up()
+        self.weight.copy_(rows)
+
+    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        """The mean loss of the global batch, given this rank's embeddings, of any norm, and labels."""
+        self._check_call(embeddings, labels)
+        own = F.normalize(embeddings.to(self.weight.dtype))
+        cosine, total, peak = _Softmax.apply(own, self.weight, labels, self, torch.is_grad_enabled())
+        # The cross-entropy, arranged to keep its precision when the target is the peak.
+        gap = peak - self.loss._target_logit(cosine, self.steps)
+        return self.loss._mean(gap + torch.log1p(total + torch.expm1(-gap)))
+
+    def _check_call(self, embeddings: Tensor, labels: Tensor) -> None:
+        wrapper = DistributedDataParallel._get_active_ddp_module()
+        if wrapper and any(parameter is self.weight for parameter in wrapper._module_parameters):
+            _refuse_wrapping("DistributedDataParallel")
+        self._ranks.require_equal_batches(embeddings)
+        if embeddings.dim() != 2 or embeddings.shape[1] != self.dim or not len(embeddings):
+            raise ValueError(f"embeddings must have shape (batch, {self.dim}), not {tuple(embeddings.shape)}")
+        if labels.is_floating_point() or labels.dtype == torch.bool:
+            raise TypeError(f"labels must be integers, not {labels.dtype}")
+        if labels.shape not in (embeddings.shape[:1], (len(embeddings), 1)):
+            raise ValueError(
+                f"{len(embeddings)} embeddings need as many labels, not shape {tuple(labels.shape)}"
+            )
+        if self.weight.dtype not in (torch.float32, torch.float64):
+            raise TypeError(
+                f"{self.weight.dtype} weights would round updates away: set compute_dtype instead"
+            )
+
+    def _gather_labels(self, labels: Tensor) -> Tensor:
+        """The global batch's labels, counted from this rank's first class. All ranks fail together."""
+        labels = self._ranks.gather(labels.flatten().to(self.weight.device, torch.int64))
+        known = (labels >= 0) & (labels < self.num_classes)
+        rule = f"labels must be from 0 to {self.num_classes - 1}"
+        if not labels.is_cpu:
+            torch._assert_async(known.all(), rule)
+        elif not known.all():
+            raise ValueError(f"label {labels[~known][0]} is out of range: {rule}")
+        return labels - self.classes.start
+
+    def _targets(self, rows: Tensor) -> Tensor:
+        """Each label's unit centre in full precision, or zeros where another rank owns it."""
+        centers = self.weight.new_zeros(len(rows), self.dim)
+        if not self.classes:
+            return centers
+        nearest = rows.clamp(0, len(self.classes) - 1)
+        self._tools().kernels.gather(self.weight, self._lag(), Tile(0, len(rows), nearest), centers)
+        return centers.masked_fill_((nearest != rows)[:, None], 0)
+
+    def _scores(self, unit: Tensor, rows: Tensor, cosine: Tensor) -> Scores:
+        generator = seeded(unit.device, "sample", self.seed, self._ranks.rank, offset=self.steps)
+        self._sample = choose(rows, len(self.classes), int(self.sample_rate * len(self.classes)), generator)
+        loss, extra = self.loss, self.loss.t_after(self.steps) - 1
+        boost = Boost(0 if loss.fixed else extra, loss.scale * extra) if loss.t != 1 else None
+        bar = loss._target_logit(cosine, self.steps)
+        return Scores(
+            self._tools(), self.weight.detach(), self._lag(), self._sample, unit, loss.scale, bar, boost
+        )
+
+    def _record(self, pending: Pending) -> Tensor | None:
+        """Hand a gradient to the fused optimiser, or without one, form it in full."""
+        if self._optimizer:
+            self._optimizer._pending.append(pending)
+            return None
+        self.steps += 1
+        dense, kernels = torch.zeros_like(self.weight), TorchKernels(self.weight.device)
+        for tile, unit_grad in weight_gradients([pending]):
+            write(dense, tile, kernels.row_gradient(kernels.read(self.weight, tile, "weight"), unit_grad))
+        pending.scores.kept.clear()
+        return dense
+
+    def _lag(self) -> Lag | None:
+        return self._optimizer._lag() if self._optimizer else None
+
+    def _tools(self) -> Bench:
+        """Made at the first use, when the device, the type and the free memory are known."""
+        if self._bench is None:
+            device, double = self.weight.device, self.weight.dtype == torch.float64
+            kernels: Kernels = TorchKernels(device)
+            suits_triton = device.type == "cuda" and self._kernels == "auto" and find_spec("triton")
+            if not double and (suits_triton or self._kernels == "triton"):
+                from .triton_kernels import TritonKernels
+
+                kernels = TritonKernels()
+            dtype = (
+                torch.bfloat16 if self._compute_dtype == torch.bfloat16 and not double else self.weight.dtype
+            )
+            tile_rows = self._tile_rows or (TILE_ROWS_ON_CPU if device.type == "cpu" else TILE_ROWS_ON_GPU)
+            self._bench = Bench(
+                kernels, Scratch(device), Workspace(self._workspace_mb, device), dtype, tile_rows
+            )
+        return self._bench
+
+    @torch.no_grad()
+    def _draw_centers(self) -> None:
+        """Blocks of classes have their own seeds, so a class starts alike on any number of ranks."""
+        start, stop = self.classes.start, self.classes.stop
+        block = self.weight.new_empty(min(ROWS_PER_SEED, self.num_classes), self.dim, dtype=torch.float32)
+        for first in range(start - start % ROWS_PER_SEED, stop, ROWS_PER_SEED):
+            block.normal_(
+                0, 0.01, generator=seeded(block.device, "centers", self.seed, offset=first // ROWS_PER_SEED)
+            )
+            low, high = max(first, start), min(first + ROWS_PER_SEED, stop)
+            self.weight[low - start : high - start] = block[low - first : high - first]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Behind `to` and `double`: the optimiser's state follows the weights."""
+        super()._apply(fn, recurse)
+        self._bench = None
+        if self._optimizer:
+            self._optimizer._follow_weight()
+        return self
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.steps)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.steps = int(state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_bench": None}
+
+    def extra_repr(self) -> str:
+        return f"{self.classes} of {self.num_classes}, dim={self.dim}, sample_rate={self.sample_rate}, {self.loss}"
+
+    # DDP and DeepSpeed reach for these two just before they copy rank 0's weights over everyone's.
+    @property
+    def _ddp_params_and_buffers_to_ignore(self) -> NoReturn:
+        _refuse_wrapping("DistributedDataParallel")
+
+    def set_deepspeed_parallelism(self, *_: object) -> NoReturn:
+        _refuse_wrapping("DeepSpeed")
+
+
+def _refuse_wrapping(wrapper: str) -> NoReturn:
+    raise RuntimeError(f"{wrapper} would overwrite PartialFC's shards with rank 0's. Wrap only the backbone.")
+
+
+class _Softmax(torch.autograd.Function):
+    """For each sample of the global batch: the target's cosine, the sum over the other classes of
+    exp(logit - peak), and that peak, which counts as a constant."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, own: Tensor, weight: Tensor, labels: Tensor, head: PartialFC, training: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ranks = head._ranks
+        unit, rows = ranks.gather(own.detach()), head._gather_labels(labels)
+        # The target comes first, because every rank's mask depends on it.
+        targets = head._targets(rows)
+        cosine = ranks.sum((unit * targets).sum(1))
+
+        scores = head._scores(unit, rows, cosine)
+        running, pulled = scores.forward(
+            pull=training and own.requires_grad, keep=training and weight.requires_grad
+        )
+
+        peak, hardest = ranks.max(torch.stack([running.peak, running.hardest])).unbind()
+        rescale = (running.peak - peak).exp_()
+        sample = scores.sample
+        used = torch.full_like(running.boosted, sample.size) if sample.active is None else sample.active.sum()
+        sums = (running.total * rescale).double(), running.boosted.double(), used.double().expand_as(peak)
+        total, boosted, classes = ranks.sum(torch.stack(sums)).unbind()
+        correct = cosine * scores.scale > hardest
+        head.stats = Stats(correct.float().mean(), (boosted / (classes - 1).clamp_min(1)).mean().float())
+
+        peak = peak.clone()
+        ctx.mark_non_differentiable(peak)
+        ctx.save_for_backward(weight, peak, targets, pulled, rescale)  # autograd notices a changed weight
+        ctx.head, ctx.scores = head, scores
+        return cosine, total.to(cosine.dtype, copy=True), peak
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, cosine_grad: Tensor, total_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        _, peak, targets, pulled, rescale = ctx.saved_tensors
+        own_grad = weight_grad = None
+        if ctx.needs_input_grad[0]:
+            ranks = ctx.head._ranks
+            share = pulled * (total_grad * rescale * ctx.scores.scale)[:, None]
+            share.addcmul_(targets, cosine_grad[:, None])
+            # DDP and DeepSpeed divide the backbone's gradient by the number of ranks.
+            own_grad = ranks.sum_and_scatter(share).mul_(ranks.size)
+        if ctx.needs_input_grad[1]:
+            weight_grad = ctx.head._record(Pending(ctx.scores, peak, total_grad, cosine_grad))
+        return own_grad, weight_grad, None, None, None

@@ -1,0 +1,98 @@
+"""The passes over one tile, as an interface. torch_kernels.py and triton_kernels.py implement it.
+
+A tile is some rows of the shard against the whole batch. Its logits have a row for each sample.
+"""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+# Stands for a logit that takes no part. It is finite, because a mask of zeros multiplies it.
+ABSENT = -1e30
+# The least norm that is divided by, as in torch.nn.functional.normalize.
+LEAST_NORM = 1e-12
+
+
+class Tile(NamedTuple):
+    start: int  # its first slot in the sample
+    size: int
+    ids: Tensor | None = None  # its rows of the shard; None when they are start, start + 1, ...
+    active: Tensor | None = None  # rows that are false here are neither scored nor written, and may repeat
+
+    @property
+    def rows(self) -> Tensor | slice:
+        return slice(self.start, self.start + self.size) if self.ids is None else self.ids
+
+
+class Lag(NamedTuple):
+    """What brings a row up to date: the 2x2 matrix ring[last[row] % len(ring)] on its (weight, momentum)."""
+
+    momentum: Tensor
+    last: Tensor
+    ring: Tensor
+
+
+class Boost(NamedTuple):
+    """A support vector's logit z becomes z + gain z + offset."""
+
+    gain: float
+    offset: float
+
+
+class Running(NamedTuple):
+    """Each sample's statistics over the other classes so far."""
+
+    hardest: Tensor  # the largest logit before any boost
+    peak: Tensor  # the largest logit after it, or the target's if that is larger
+    total: Tensor  # the sum of exp(logit - peak)
+    boosted: Tensor  # the number of support vectors
+
+
+class SgdRule(NamedTuple):
+    lr: float
+    momentum: float
+    weight_decay: float
+
+
+class AdamRule(NamedTuple):
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+
+
+class Kernels(Protocol):
+    def gather(self, weight: Tensor, lag: Lag | None, tile: Tile, out: Tensor) -> None:
+        """Write the tile's rows to `out`, up to date and of length 1. The shard is left as it is."""
+
+    def exponentiate(
+        self, logits: Tensor, tile: Tile, targets: Tensor, bar: Tensor, boost: Boost | None, running: Running
+    ) -> Tensor:
+        """Add a tile to `running`, boosting the logits above `bar` and leaving out the slots `targets`.
+
+        Each logit is replaced by the derivative of `running.total` with respect to it. Returns the factor
+        that takes sums over the earlier tiles to the new peak.
+        """
+
+    def logit_gradient(
+        self, slopes: Tensor, tile: Tile, factor: Tensor, targets: Tensor, target_grad: Tensor, out: Tensor
+    ) -> None:
+        """Write each sample's `slopes` times its `factor` to `out`, with `target_grad` in the slots `targets`."""
+
+    def sgd(
+        self, weight: Tensor, momentum: Tensor, lag: Lag | None, tile: Tile, unit_grad: Tensor, rule: SgdRule
+    ) -> None:
+        """Bring the tile's rows up to date and step them, given the gradient of their unit vectors."""
+
+    def adamw(
+        self,
+        weight: Tensor,
+        mean: Tensor,
+        square: Tensor,
+        steps: Tensor,
+        tile: Tile,
+        unit_grad: Tensor,
+        rule: AdamRule,
+    ) -> None:
+        """Step the tile's rows. `steps` holds how many each row has had, and the caller counts this one."""

@@ -1,0 +1,196 @@
+"""Optimisers that form each tile's weight gradient and apply it at once, so no dense gradient exists."""
+
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from . import lazy
+from .head import PartialFC
+from .kernels import AdamRule, Lag, SgdRule, Tile
+from .tiles import Pending, weight_gradients
+from .torch_kernels import write
+
+Gradients = Iterator[tuple[Tile, Tensor]]
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """Once one is made for a head, `backward` leaves its gradient here and not in `weight.grad`."""
+
+    def __init__(self, head: PartialFC, defaults: dict[str, Any]) -> None:
+        if not isinstance(head, PartialFC):
+            raise TypeError(f"pass the PartialFC head itself, not {type(head).__name__}")
+        for name, value in defaults.items():
+            if name != "betas" and not value >= 0:
+                raise ValueError(f"{name} must be 0 or more, not {value}")
+        super().__init__([head.weight], defaults)
+        if head._optimizer:
+            head._optimizer.catch_up()
+        head._optimizer, self._head = self, head
+        self._pending: list[Pending] = []
+
+    @torch.no_grad()
+    def step(self, grad_scale: Tensor | float | None = None, skip: Tensor | bool | None = None) -> None:  # type: ignore[override]
+        """Apply the gradients of the `backward` calls since the last step, and drop them.
+
+        Args:
+            grad_scale: what the loss was multiplied by, as by a GradScaler. Gradients are divided by it.
+            skip: if true, nothing is applied. It must be the same on all ranks. A tensor on a GPU is never
+                read by the host, so then `head.steps` counts the step although no weight or state changes.
+        """
+        head = self._head
+        if head._optimizer is not self:
+            raise RuntimeError("a newer partial_fc optimiser has taken over this head")
+        go = None
+        if isinstance(skip, Tensor) and not skip.is_cpu:
+            go, skip = skip.reshape(()) == 0, False
+        if self._pending and not skip:
+            gradients = weight_gradients(self._pending, 1.0 if grad_scale is None else grad_scale)
+            self._update(gradients if go is None else _only_if(go, gradients), go)
+            torch.autograd.graph.increment_version(head.weight)  # Triton's writes are not counted
+            head.steps += 1
+        self._drop_pending()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._drop_pending()
+        super().zero_grad(set_to_none)
+
+    def catch_up(self) -> None:
+        """Bring every row of `head.weight` and of the state up to date in place, and drop pending gradients.
+
+        It changes rounding, so a run that calls it does not match one that does not bit for bit.
+        """
+        self._drop_pending()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, but in place, and without rounding counters and the ring to the weights' type."""
+        state, saved = self._state, state_dict["state"].get(0, {})
+        ours, theirs = ({name: tuple(value.shape) for name, value in s.items()} for s in (state, saved))
+        if ours != theirs:
+            raise ValueError(
+                f"the saved state {theirs} is for another optimiser, shard or sampling than {ours}"
+            )
+        super().load_state_dict({**state_dict, "state": {}})
+        self.state[self._head.weight] = {name: value.copy_(saved[name]) for name, value in state.items()}
+        self._drop_pending()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self.param_groups:
+            raise ValueError("this optimiser steps only the head: give other parameters their own")
+        super().add_param_group(param_group)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_head": self._head, "_pending": []}
+
+    @property
+    def _step_supports_amp_scaling(self) -> NoReturn:
+        raise RuntimeError(
+            "GradScaler is for the backbone. Step the head with step(grad_scale=..., skip=...)."
+        )
+
+    @property
+    def _state(self) -> dict[str, Tensor]:
+        return self.state[self._head.weight]
+
+    def _update(self, gradients: Gradients, go: Tensor | None) -> None:
+        raise NotImplementedError
+
+    def _lag(self) -> Lag | None:
+        return None
+
+    def _centers(self) -> Tensor:
+        weight, lag = self._head.weight.detach(), self._lag()
+        return lazy.current_weight(weight, lag) if lag else weight.clone()
+
+    def _follow_weight(self) -> None:
+        weight = self._head.weight
+        for name, value in self._state.items():
+            self._state[name] = value.to(weight.device, weight.dtype if value.dim() == 2 else value.dtype)
+
+    def _drop_pending(self) -> None:
+        for pending in self._pending:
+            pending.scores.kept.clear()  # the caller's `loss` may keep the scores alive for another step
+        self._pending.clear()
+
+
+class SGD(FusedOptimizer):
+    """torch.optim.SGD with momentum and weight decay, including what that does to unsampled rows.
+
+    Those rows catch up when they are next sampled or read through `head.centers()`.
+    """
+
+    def __init__(self, head: PartialFC, lr: float, momentum: float = 0.0, weight_decay: float = 0.0) -> None:
+        super().__init__(head, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+        weight = head.weight
+        self._state["momentum_buffer"] = torch.zeros_like(weight)
+        if head.sample_rate < 1:
+            self._state.update(
+                last=weight.new_zeros(len(weight), dtype=torch.int32),
+                ring=lazy.identity_ring(weight.device),
+                clock=weight.new_zeros((), dtype=torch.int64),
+            )
+
+    @torch.no_grad()
+    def catch_up(self) -> None:
+        super().catch_up()
+        if lag := self._lag():
+            lazy.settle_all(self._head.weight, lag, self._state["clock"])
+
+    def _lag(self) -> Lag | None:
+        state = self._state
+        return Lag(state["momentum_buffer"], state["last"], state["ring"]) if "ring" in state else None
+
+    def _update(self, gradients: Gradients, go: Tensor | None) -> None:
+        group, weight, lag = self.param_groups[0], self._head.weight.detach(), self._lag()
+        rule = SgdRule(float(group["lr"]), group["momentum"], group["weight_decay"])
+        stamp = (self._state["clock"] + 1).int() if lag else None
+        for tile, unit_grad in gradients:
+            self._head._tools().kernels.sgd(
+                weight, self._state["momentum_buffer"], lag, tile, unit_grad, rule
+            )
+            if lag and stamp is not None:
+                write(lag.last, tile, stamp.expand(tile.size))
+        if lag:
+            lazy.advance(weight, lag, self._state["clock"], rule, go)
+
+
+class AdamW(FusedOptimizer):
+    """torch.optim.AdamW for each row, over the steps in which that row is sampled.
+
+    An unsampled row does not move or decay, its moments stay, and its bias correction does not count the
+    step. At a sample rate of 1 that is torch.optim.AdamW.
+    """
+
+    def __init__(
+        self,
+        head: PartialFC,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+    ) -> None:
+        if not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"betas must be from 0 to below 1, not {betas}")
+        super().__init__(head, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        self._state.update(
+            exp_avg=torch.zeros_like(head.weight),
+            exp_avg_sq=torch.zeros_like(head.weight),
+            row_steps=head.weight.new_zeros(len(head.weight), dtype=torch.int32),
+        )
+
+    def _update(self, gradients: Gradients, go: Tensor | None) -> None:
+        group, weight, state = self.param_groups[0], self._head.weight.detach(), self._state
+        beta1, beta2 = group["betas"]
+        rule = AdamRule(float(group["lr"]), beta1, beta2, group["eps"], group["weight_decay"])
+        kernels, steps = self._head._tools().kernels, state["row_steps"]
+        for tile, unit_grad in gradients:
+            kernels.adamw(weight, state["exp_avg"], state["exp_avg_sq"], steps, tile, unit_grad, rule)
+            write(steps, tile, steps[tile.rows] + 1)
+
+
+def _only_if(go: Tensor, gradients: Gradients) -> Gradients:
+    """The same tiles, with no active row unless `go`."""
+    for (start, size, ids, active), unit_grad in gradients:
+        ids = torch.arange(start, start + size, device=go.device) if ids is None else ids
+        yield Tile(start, size, ids, go.repeat(size) if active is None else active & go), unit_grad

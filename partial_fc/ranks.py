@@ -1,0 +1,56 @@
+"""Which classes a rank owns, and the collectives between ranks. With one rank these do nothing."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# Newer versions of torch renamed these two, and warn about the older names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+class Ranks:
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.group = group
+        self.rank = dist.get_rank(group) if dist.is_initialized() else 0
+        self.size = dist.get_world_size(group) if dist.is_initialized() else 1
+
+    def shard(self, num_classes: int) -> range:
+        """Consecutive classes; the first ranks take one more when the count does not divide."""
+        each, left_over = divmod(num_classes, self.size)
+        start = self.rank * each + min(self.rank, left_over)
+        return range(start, start + each + (self.rank < left_over))
+
+    def gather(self, rows: Tensor) -> Tensor:
+        if self.size == 1:
+            return rows
+        everything = rows.new_empty(self.size * len(rows), *rows.shape[1:])
+        _all_gather(everything, rows.contiguous(), group=self.group)
+        return everything
+
+    def sum(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(values, group=self.group)
+        return values
+
+    def max(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(values, dist.ReduceOp.MAX, group=self.group)
+        return values
+
+    def sum_and_scatter(self, rows: Tensor) -> Tensor:
+        if self.size == 1:
+            return rows
+        own = rows.new_empty(len(rows) // self.size, *rows.shape[1:])
+        _reduce_scatter(own, rows, group=self.group)
+        return own
+
+    def require_equal_batches(self, batch: Tensor) -> None:
+        """Only on CPU: on a GPU, reading the other ranks' sizes would stall the stream."""
+        if self.size > 1 and batch.is_cpu:
+            sizes = self.gather(torch.tensor([len(batch)])).tolist()
+            if len(set(sizes)) > 1:
+                raise ValueError(
+                    f"every rank must bring an equal batch, but their sizes are {sizes}. "
+                    "Drop or fill up the last batch of an epoch."
+                )

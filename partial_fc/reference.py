@@ -1,0 +1,67 @@
+"""The textbook formula under autograd, in one process. Every fast path is tested against it."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .losses import AM, COSINE_LIMIT, Arc, Combined, Focal, Hard, Loss, Margin, Sphere
+
+
+def loss(
+    embeddings: Tensor,
+    centers: Tensor,
+    labels: Tensor,
+    spec: Loss,
+    *,
+    sampled: Tensor | None = None,
+    steps: int = 0,
+) -> Tensor:
+    """The loss of a global batch against all centres, or those in `sampled`, after `steps` optimiser steps."""
+    if sampled is not None:
+        sampled = sampled.sort().values
+        centers, labels = centers[sampled], torch.searchsorted(sampled, labels)
+    cosines = F.normalize(embeddings) @ F.normalize(centers).T
+    cosines = cosines.to(centers.dtype)  # autocast narrows only the product
+    target = _with_margin(cosines.gather(1, labels[:, None]), spec.margin, steps)
+
+    if spec.t != 1:
+        t = 1 + (spec.t - 1) * min(1, steps / spec.t_ramp) if spec.t_ramp else spec.t
+        boosted = (cosines if spec.fixed else t * cosines) + t - 1
+        cosines = torch.where(cosines > target, boosted, cosines)
+    logits = spec.scale * cosines.scatter(1, labels[:, None], target)
+    losses = F.cross_entropy(logits, labels, reduction="none")
+
+    match spec.mining:
+        case Focal(gamma):
+            losses = (1 - torch.exp(-losses)).clamp_min(1e-30) ** gamma * losses
+        case Hard(keep):
+            hardest = losses.argsort(descending=True, stable=True)
+            losses = losses[hardest[: max(1, math.floor(keep * len(losses) + 1e-9))]]
+    return losses.mean()
+
+
+def _with_margin(cosine: Tensor, margin: Margin | None, steps: int) -> Tensor:
+    theta = cosine.clamp(-COSINE_LIMIT, COSINE_LIMIT).acos()
+    match margin:
+        case AM(m):
+            return cosine - m
+        case Arc(m):
+            return torch.where(theta + m <= math.pi, torch.cos(theta + m), cosine - m * math.sin(m))
+        case Combined(m1, m2, m3):
+            e = math.pi - (math.pi - m3) / m1
+            return (
+                torch.where(m1 * theta + m3 <= math.pi, torch.cos(m1 * theta + m3), cosine - e * math.sin(e))
+                - m2
+            )
+        case Sphere(m, start, least, decay):
+            # cos(m θ) as the real part of (cos θ + i sin θ)^m, which needs no clamp.
+            terms = range(int(m) // 2 + 1)
+            multiple = sum(
+                math.comb(int(m), 2 * k) * (cosine**2 - 1) ** k * cosine ** (m - 2 * k) for k in terms
+            )
+            j = torch.floor(m * theta.detach() / math.pi)
+            blend = max(least, start / (1 + decay * (steps + 1)) ** 2)
+            return (blend * cosine + (-1) ** j * multiple - 2 * j) / (1 + blend)
+    return cosine

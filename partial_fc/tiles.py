@@ -1,0 +1,180 @@
+"""The algorithm on one rank: a batch's scores tile by tile, and then each tile's weight gradient.
+
+With g the logit gradient, x the unit embeddings and w a tile's unit rows, a step is three products:
+the logits x wᵀ and the embedding gradient g w in the forward pass, the weight gradient gᵀ x in the update.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .kernels import ABSENT, Boost, Kernels, Lag, Running, Tile
+from .sampling import Sample, first_occurrence
+from .workspace import Scratch, Workspace
+
+# Matrix products and loads are fastest on rows that start at a multiple of so many numbers.
+ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Where tiles are worked on: the kernels, their memory and the type of the products."""
+
+    kernels: Kernels
+    scratch: Scratch
+    workspace: Workspace
+    dtype: torch.dtype
+    tile_rows: int
+
+
+class Scores:
+    """One global batch against one sample of a shard."""
+
+    def __init__(
+        self,
+        bench: Bench,
+        weight: Tensor,
+        lag: Lag | None,
+        sample: Sample,
+        unit: Tensor,
+        scale: float,
+        bar: Tensor,
+        boost: Boost | None,
+    ) -> None:
+        self.bench, self.weight, self.lag, self.sample = bench, weight, lag, sample
+        self.scale, self.bar, self.boost = scale, bar, boost
+        self.scaled = (unit * scale).to(bench.dtype)
+        self.tiles = _cut(sample, bench.tile_rows)
+        self.kept: dict[int, tuple[Tensor, Tensor]] = {}  # first slot -> slopes, and the peak they refer to
+
+    def forward(self, *, pull: bool, keep: bool) -> tuple[Running, Tensor | None]:
+        """The statistics, and if `pull`, the derivative of their total by the scaled embeddings."""
+        running = self._start()
+        pulled = torch.zeros_like(self.scaled, dtype=self.bar.dtype) if pull else None
+        for tile in self.tiles:
+            loan = self.bench.workspace.lend(self._padded(tile), self.bench.dtype) if keep else None
+            slopes = self._spare(tile) if loan is None else loan[:, : tile.size]
+            rows, rescale = self._score(tile, running, slopes)
+            if loan is not None:
+                self.kept[tile.start] = loan, running.peak.clone()
+            if pulled is not None:
+                product = torch.mm(slopes, rows, out=self.bench.scratch("pull", pulled.shape, rows.dtype))
+                torch.addcmul(product, pulled, rescale[:, None], out=pulled)
+        return running, pulled
+
+    def gradients(self, peak: Tensor, total_grad: Tensor, cosine_grad: Tensor) -> Iterator[Tensor]:
+        """The gradient of each tile's unit rows in turn, in a buffer that the next one overwrites.
+
+        A tile that was not kept is scored again from the same peak, which gives the same bits.
+        """
+        running = self._start()
+        target_grad = cosine_grad / self.scale
+        for tile in self.tiles:
+            grad = self._spare(tile)
+            if tile.start in self.kept:
+                loan, running_peak = self.kept[tile.start]
+                slopes = loan[:, : tile.size]
+                running.peak.copy_(running_peak)
+            else:
+                slopes = grad
+                self._score(tile, running, slopes)
+            factor = (running.peak - peak).exp_().mul_(total_grad)
+            self.bench.kernels.logit_gradient(slopes, tile, factor, self.sample.targets, target_grad, grad)
+            yield torch.mm(grad.T, self.scaled, out=self._rows(tile))
+
+    def _score(self, tile: Tile, running: Running, out: Tensor) -> tuple[Tensor, Tensor]:
+        rows, kernels = self._rows(tile), self.bench.kernels
+        kernels.gather(self.weight, self.lag, tile, rows)
+        torch.mm(self.scaled, rows.T, out=out)
+        return rows, kernels.exponentiate(out, tile, self.sample.targets, self.bar, self.boost, running)
+
+    def _start(self) -> Running:
+        bar = self.bar
+        counts = torch.zeros_like(bar, dtype=torch.int64)
+        return Running(torch.full_like(bar, ABSENT), bar.clone(), torch.zeros_like(bar), counts)
+
+    def _padded(self, tile: Tile) -> tuple[int, int]:
+        return len(self.scaled), tile.size + -tile.size % ALIGNMENT
+
+    def _spare(self, tile: Tile) -> Tensor:
+        return self.bench.scratch("logits", self._padded(tile), self.bench.dtype)[:, : tile.size]
+
+    def _rows(self, tile: Tile) -> Tensor:
+        return self.bench.scratch("rows", (tile.size, self.weight.shape[1]), self.bench.dtype)
+
+
+class Pending(NamedTuple):
+    """What `backward` leaves for the optimiser: the scores, and the gradients of their two results."""
+
+    scores: Scores
+    peak: Tensor
+    total_grad: Tensor
+    cosine_grad: Tensor
+
+
+def weight_gradients(
+    pending: Sequence[Pending], grad_scale: Tensor | float = 1.0
+) -> Iterator[tuple[Tile, Tensor]]:
+    """Tiles that hold each sampled row once, with the gradient of their unit rows summed over `pending`.
+
+    The caller may update a tile's rows as soon as it has them: nothing later depends on those rows.
+    """
+    streams = [
+        p.scores.gradients(p.peak, p.total_grad / grad_scale, p.cosine_grad / grad_scale) for p in pending
+    ]
+    batches = [p.scores for p in pending]
+    if len(batches) == 1:
+        yield from zip(batches[0].tiles, streams[0], strict=True)
+        return
+
+    # The micro-batches of a step draw the same rows, so all but their last tiles line up.
+    bench, weight = batches[0].bench, batches[0].weight
+    shared = min(scores.sample.shared for scores in batches)
+    common = 0
+    for tiles in zip(*(scores.tiles for scores in batches), strict=False):
+        if any(tile.size != tiles[0].size or tile.start + tile.size > shared for tile in tiles):
+            break
+        total = bench.scratch("sum", (tiles[0].size, weight.shape[1]), weight.dtype).zero_()
+        for stream in streams:
+            total.add_(next(stream))
+        yield tiles[0], total
+        common += 1
+    rest = [
+        (tile, stream)
+        for scores, stream in zip(batches, streams, strict=True)
+        for tile in scores.tiles[common:]
+    ]
+    if rest:
+        yield from _merged(rest, weight, bench.tile_rows)
+
+
+def _merged(
+    parts: list[tuple[Tile, Iterator[Tensor]]], weight: Tensor, tile_rows: int
+) -> Iterator[tuple[Tile, Tensor]]:
+    """Add up tiles that may have rows in common."""
+    ids = torch.cat([tile.ids for tile, _ in parts if tile.ids is not None])
+    active = torch.cat(
+        [ids.new_ones(t.size, dtype=torch.bool) if t.active is None else t.active for t, _ in parts]
+    )
+    first = first_occurrence(torch.where(active, ids, -1))
+    total = weight.new_zeros(len(ids), weight.shape[1])
+    for (_, stream), places in zip(parts, first.split([tile.size for tile, _ in parts]), strict=True):
+        total.index_add_(0, places, next(stream).to(total.dtype))
+    active &= first == torch.arange(len(ids), device=ids.device)
+    for tile in _cut(Sample(len(ids), ids, active, 0, first), tile_rows):
+        yield tile, total[tile.start : tile.start + tile.size]
+
+
+def _cut(sample: Sample, tile_rows: int) -> list[Tile]:
+    """Tiles over the sample's slots. None holds both shared slots and others."""
+    edges = [*range(0, sample.shared, tile_rows), *range(sample.shared, sample.size, tile_rows), sample.size]
+    return [
+        Tile(
+            start, stop - start, *(None if x is None else x[start:stop] for x in (sample.ids, sample.active))
+        )
+        for start, stop in pairwise(edges)
+    ]

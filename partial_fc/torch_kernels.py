@@ -1,0 +1,169 @@
+"""The tile kernels in torch operations, for any device. kernels.py says what each one does."""
+
+import torch
+from torch import Tensor
+
+from .kernels import ABSENT, LEAST_NORM, AdamRule, Boost, Lag, Running, SgdRule, Tile
+from .workspace import Scratch
+
+# Subnormal numbers slow a CPU's exp and matrix products a hundredfold, so exponents stop here. Each term
+# is then off by less than 1e-10 of the type's precision, against a sum of at least 1.
+LEAST_EXPONENT = {torch.float32: -40.0, torch.float64: -80.0}
+
+
+class TorchKernels:
+    def __init__(self, device: torch.device) -> None:
+        self._scratch = Scratch(device)
+
+    def gather(self, weight: Tensor, lag: Lag | None, tile: Tile, out: Tensor) -> None:
+        rows = self.read(weight, tile, "weight")
+        if lag:
+            carry = carries(lag, tile)
+            rows.mul_(carry[:, 0, 0]).addcmul_(self.read(lag.momentum, tile, "momentum"), carry[:, 0, 1])
+        unit = self._wide(out, weight.dtype, "spare")
+        out.copy_(torch.mul(rows, _inverse_norms(rows), out=unit))
+
+    def exponentiate(
+        self, logits: Tensor, tile: Tile, targets: Tensor, bar: Tensor, boost: Boost | None, running: Running
+    ) -> Tensor:
+        z = self._wide(logits, bar.dtype, "logits").copy_(logits)
+        if tile.active is not None:
+            z.add_(torch.where(tile.active, 0.0, ABSENT))
+        _put(z, targets - tile.start, ABSENT)
+
+        # The boost keeps the order of a sample's logits, so the largest stays the largest.
+        largest = z.amax(1)
+        torch.maximum(running.hardest, largest, out=running.hardest)
+        if boost:
+            largest = torch.where(largest > bar, largest * (1 + boost.gain) + boost.offset, largest)
+            mask = torch.gt(z, bar[:, None], out=self._scratch("mask", z.shape, z.dtype))
+            running.boosted.add_(mask.sum(1).long())
+            _steepen(z, mask, boost.gain).add_(mask, alpha=boost.offset)
+        peak = torch.maximum(running.peak, largest)
+        rescale = (running.peak - peak).exp_()
+        running.peak.copy_(peak)
+
+        z.sub_(peak[:, None]).clamp_min_(LEAST_EXPONENT[z.dtype]).exp_()
+        running.total.mul_(rescale).add_(z.sum(1))
+        logits.copy_(_steepen(z, mask, boost.gain) if boost else z)
+        return rescale
+
+    def logit_gradient(
+        self, slopes: Tensor, tile: Tile, factor: Tensor, targets: Tensor, target_grad: Tensor, out: Tensor
+    ) -> None:
+        if slopes.dtype == factor.dtype:
+            torch.mul(slopes, factor[:, None], out=out)
+        else:  # a mixed product would allocate two temporary tiles
+            out.copy_(self._wide(slopes, factor.dtype, "logits").copy_(slopes).mul_(factor[:, None]))
+        _put(out, targets - tile.start, target_grad.to(out.dtype))
+
+    def sgd(
+        self, weight: Tensor, momentum: Tensor, lag: Lag | None, tile: Tile, unit_grad: Tensor, rule: SgdRule
+    ) -> None:
+        rows, velocity = self.read(weight, tile, "weight"), self.read(momentum, tile, "momentum")
+        if lag:
+            carry = carries(lag, tile)
+            stale, rows = rows, torch.mul(rows, carry[:, 0, 0], out=self._like(rows, "current"))
+            rows.addcmul_(velocity, carry[:, 0, 1])
+            velocity.mul_(carry[:, 1, 1] * rule.momentum).addcmul_(stale, carry[:, 1, 0], value=rule.momentum)
+        else:
+            velocity.mul_(rule.momentum)
+        grad, stretch, along = self._through_norm(rows, unit_grad)
+        velocity.addcmul_(grad, stretch).addcmul_(rows, along + rule.weight_decay)
+        rows.add_(velocity, alpha=-rule.lr)
+        write(weight, tile, rows)
+        write(momentum, tile, velocity)
+
+    def adamw(
+        self,
+        weight: Tensor,
+        mean: Tensor,
+        square: Tensor,
+        steps: Tensor,
+        tile: Tile,
+        unit_grad: Tensor,
+        rule: AdamRule,
+    ) -> None:
+        rows = self.read(weight, tile, "weight")
+        grad = self.row_gradient(rows, unit_grad)
+        first = self.read(mean, tile, "momentum").lerp_(grad, 1 - rule.beta1)
+        second = self.read(square, tile, "square").mul_(rule.beta2).addcmul_(grad, grad, value=1 - rule.beta2)
+        rate, unbias = adam_corrections(steps, tile, rule, rows.dtype)
+        spread = torch.sqrt(second, out=grad).mul_(unbias[:, None]).add_(rule.eps)
+        rows.mul_(1 - rule.lr * rule.weight_decay).addcmul_(
+            torch.div(first, spread, out=spread), -rate[:, None]
+        )
+        write(weight, tile, rows)
+        write(mean, tile, first)
+        write(square, tile, second)
+
+    def row_gradient(self, rows: Tensor, unit_grad: Tensor) -> Tensor:
+        """The gradient of rows, given that of their unit vectors. It may overwrite the latter."""
+        grad, stretch, along = self._through_norm(rows, unit_grad)
+        return grad.mul_(stretch).addcmul_(rows, along)
+
+    def _through_norm(self, rows: Tensor, unit_grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """(g, a, b), with a and b for each row, such that the gradient of rows is a g + b rows."""
+        grad = self._wide(unit_grad, rows.dtype, "grad").copy_(unit_grad)
+        stretch = _inverse_norms(rows)
+        overlap = torch.mul(grad, rows, out=self._like(rows, "spare")).sum(1, keepdim=True)
+        return grad, stretch, -overlap * stretch * stretch * stretch
+
+    def read(self, table: Tensor, tile: Tile, name: str) -> Tensor:
+        """A view of consecutive rows, or a copy of scattered ones."""
+        if tile.ids is None:
+            return table[tile.rows]
+        rows = self._scratch(name, (tile.size, table.shape[1]), table.dtype)
+        return torch.index_select(table, 0, tile.ids, out=rows)
+
+    def _like(self, tensor: Tensor, name: str) -> Tensor:
+        return self._scratch(name, tensor.shape, tensor.dtype)
+
+    def _wide(self, tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+        """Where to work on a tensor in `dtype`: itself if it has that type, and then copies are free."""
+        return tensor if tensor.dtype == dtype else self._scratch(name, tensor.shape, dtype)
+
+
+def carries(lag: Lag, tile: Tile) -> Tensor:
+    """Each row's catch-up matrix, shaped [rows, 2, 2, 1] to multiply rows with."""
+    return lag.ring.index_select(0, lag.last[tile.rows] % len(lag.ring)).to(lag.momentum.dtype)[..., None]
+
+
+def adam_corrections(steps: Tensor, tile: Tile, rule: AdamRule, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each row's rate and the factor on its root mean square, both corrected for the moments' bias."""
+    count = steps[tile.rows].double() + 1
+    return (rule.lr / (1 - rule.beta1**count)).to(dtype), (1 - rule.beta2**count).rsqrt().to(dtype)
+
+
+def write(table: Tensor, tile: Tile, values: Tensor) -> None:
+    """Store the values of the tile's active rows."""
+    if tile.ids is None:
+        table[tile.rows] = values
+        return
+    ids = tile.ids
+    if tile.active is not None:
+        # To keep the shapes fixed, each inactive slot repeats an active one.
+        source = torch.where(
+            tile.active, torch.arange(tile.size, device=ids.device), tile.active.int().argmax()
+        )
+        ids = ids[source]
+        values = torch.where(tile.active.any(), values[source], table[ids])
+    if table.is_cpu and table.dim() == 2 and table.stride(0) * table.itemsize % 16 == 0:
+        # The CPU copies one element at a time, so give it the widest type there is.
+        table, values = table.view(torch.complex128), values.view(torch.complex128)
+    table.index_copy_(0, ids, values)
+
+
+def _inverse_norms(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_min_(LEAST_NORM).reciprocal_()
+
+
+def _steepen(values: Tensor, mask: Tensor, gain: float) -> Tensor:
+    return values.addcmul_(values, mask, value=gain) if gain else values
+
+
+def _put(matrix: Tensor, columns: Tensor, values: Tensor | float) -> None:
+    """Set one entry in each row whose column is in range."""
+    nearest = columns.clamp(0, matrix.shape[1] - 1)
+    entries = torch.where(nearest == columns, values, matrix.gather(1, nearest[:, None])[:, 0])
+    matrix.scatter_(1, nearest[:, None], entries[:, None])

@@ -1,0 +1,248 @@
+"""The tile kernels in Triton, for CUDA. kernels.py says what each one does.
+
+One program handles one row, so there are no atomics and results do not vary from run to run. Row numbers
+are widened to 64 bits before they meet a stride: a shard can hold more than 2^31 numbers.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import kernels
+from .kernels import AdamRule, Boost, Lag, Running, SgdRule, Tile
+from .torch_kernels import adam_corrections
+
+ABSENT = tl.constexpr(kernels.ABSENT)
+LEAST_NORM = tl.constexpr(kernels.LEAST_NORM)
+LOGITS_AT_ONCE = 2048
+WARPS_FOR_LOGITS = 8
+
+
+class TritonKernels:
+    def gather(self, weight: Tensor, lag: Lag | None, tile: Tile, out: Tensor) -> None:
+        momentum, last, ring = lag or (None, None, None)
+        _over_rows(gather, weight, tile, momentum, last, ring, len(ring) if ring is not None else 0, out)
+
+    def exponentiate(
+        self, logits: Tensor, tile: Tile, targets: Tensor, bar: Tensor, boost: Boost | None, running: Running
+    ) -> Tensor:
+        rescale = torch.empty_like(bar)
+        gain, offset = boost or (0, 0)
+        with _on_device(logits):
+            exponentiate[len(logits),](
+                logits, logits.stride(0), tile.start, tile.size, tile.active, targets, bar,
+                float(gain), float(offset), *running, rescale,
+                BOOST=boost is not None, BLOCK=LOGITS_AT_ONCE, num_warps=WARPS_FOR_LOGITS,
+            )  # fmt: skip
+        return rescale
+
+    def logit_gradient(
+        self, slopes: Tensor, tile: Tile, factor: Tensor, targets: Tensor, target_grad: Tensor, out: Tensor
+    ) -> None:
+        with _on_device(slopes):
+            logit_gradient[len(slopes), triton.cdiv(tile.size, LOGITS_AT_ONCE)](
+                slopes, slopes.stride(0), tile.start, tile.size, factor, targets, target_grad, out, out.stride(0),
+                BLOCK=LOGITS_AT_ONCE, num_warps=WARPS_FOR_LOGITS,
+            )  # fmt: skip
+
+    def sgd(
+        self, weight: Tensor, momentum: Tensor, lag: Lag | None, tile: Tile, unit_grad: Tensor, rule: SgdRule
+    ) -> None:
+        _, last, ring = lag or (None, None, None)
+        ring_size = len(ring) if ring is not None else 0
+        _over_rows(
+            sgd, weight, tile, tile.active, momentum, last, ring, ring_size, unit_grad, *map(float, rule)
+        )
+
+    def adamw(
+        self,
+        weight: Tensor,
+        mean: Tensor,
+        square: Tensor,
+        steps: Tensor,
+        tile: Tile,
+        unit_grad: Tensor,
+        rule: AdamRule,
+    ) -> None:
+        rate, unbias = adam_corrections(steps, tile, rule, weight.dtype)
+        # Scalars arrive as float32, so the differences from 1 are taken here.
+        scalars = 1 - rule.beta1, 1 - rule.beta2, rule.eps, rule.lr * rule.weight_decay
+        _over_rows(
+            adamw, weight, tile, tile.active, mean, square, rate, unbias, unit_grad, *map(float, scalars)
+        )
+
+
+def _over_rows(kernel: Any, weight: Tensor, tile: Tile, *arguments: object) -> None:
+    dim = weight.shape[1]
+    block = triton.next_power_of_2(dim)
+    with _on_device(weight):
+        kernel[tile.size,](
+            weight,
+            dim,
+            tile.start,
+            tile.ids,
+            *arguments,
+            BLOCK=block,
+            num_warps=min(max(block // 256, 1), 16),
+        )
+
+
+def _on_device(tensor: Tensor) -> AbstractContextManager[object]:
+    """Triton launches on the current device, wherever its arguments are."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+
+
+@triton.jit
+def _row(start, ids):
+    slot = tl.program_id(0).to(tl.int64)
+    row = start + slot
+    if ids is not None:
+        row = tl.load(ids + slot)
+    return slot, row
+
+
+@triton.jit
+def _writable(active, slot, inside):
+    if active is not None:
+        inside = inside & (tl.load(active + slot) != 0)
+    return inside
+
+
+@triton.jit
+def _caught_up(w, v, row, last, ring, ring_size):
+    carry = ring + tl.load(last + row) % ring_size * 4
+    ww, wv = tl.load(carry).to(tl.float32), tl.load(carry + 1).to(tl.float32)
+    vw, vv = tl.load(carry + 2).to(tl.float32), tl.load(carry + 3).to(tl.float32)
+    return ww * w + wv * v, vw * w + vv * v
+
+
+@triton.jit
+def _inverse_norm(w):
+    return 1.0 / tl.maximum(tl.sqrt(tl.sum(w * w, 0)), LEAST_NORM)
+
+
+@triton.jit
+def _row_gradient(w, unit_grad):
+    stretch = _inverse_norm(w)
+    unit = w * stretch
+    return (unit_grad - tl.sum(unit_grad * unit, 0) * unit) * stretch
+
+
+@triton.jit
+def _negatives(row, columns, size, active, target):
+    z = tl.load(row + columns, columns < size, other=0.0).to(tl.float32)
+    counts = (columns < size) & (columns != target)
+    if active is not None:
+        counts = counts & (tl.load(active + columns, columns < size, other=0) != 0)
+    return tl.where(counts, z, ABSENT)
+
+
+@triton.jit(do_not_specialize=["start"])
+def gather(weight, dim, start, ids, momentum, last, ring, ring_size, out, BLOCK: tl.constexpr):
+    slot, row = _row(start, ids)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < dim
+    w = tl.load(weight + row * dim + columns, inside, other=0.0)
+    if ring is not None:
+        v = tl.load(momentum + row * dim + columns, inside, other=0.0)
+        w, v = _caught_up(w, v, row, last, ring, ring_size)
+    tl.store(out + slot * dim + columns, (w * _inverse_norm(w)).to(out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["start"])
+def exponentiate(
+    logits, stride, start, size, active, targets, bars, gain, offset,
+    hardest, peaks, totals, boosted, rescales, BOOST: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    sample = tl.program_id(0).to(tl.int64)
+    row = logits + sample * stride
+    target = tl.load(targets + sample) - start
+    bar = tl.load(bars + sample)
+    old_hardest, old_peak = tl.load(hardest + sample), tl.load(peaks + sample)
+    old_total, old_boosted = tl.load(totals + sample), tl.load(boosted + sample)
+
+    tops = tl.full([BLOCK], ABSENT, tl.float32)
+    for first in range(0, size, BLOCK):
+        tops = tl.maximum(tops, _negatives(row, first + tl.arange(0, BLOCK), size, active, target))
+    largest = tl.max(tops, 0)
+    peak = largest
+    if BOOST:
+        peak = tl.where(largest > bar, largest + gain * largest + offset, largest)
+    peak = tl.maximum(peak, old_peak)
+
+    sums = tl.zeros([BLOCK], tl.float32)
+    counts = tl.zeros([BLOCK], tl.int32)
+    for first in range(0, size, BLOCK):
+        columns = first + tl.arange(0, BLOCK)
+        z = _negatives(row, columns, size, active, target)
+        if BOOST:
+            mask = z > bar
+            counts += mask.to(tl.int32)
+            term = tl.exp(tl.where(mask, z + gain * z + offset, z) - peak)
+            slope = tl.where(mask, term + gain * term, term)
+        else:
+            term = tl.exp(z - peak)
+            slope = term
+        sums += term
+        tl.store(row + columns, slope.to(logits.dtype.element_ty), columns < size)
+
+    rescale = tl.exp(old_peak - peak)
+    tl.store(hardest + sample, tl.maximum(old_hardest, largest))
+    tl.store(peaks + sample, peak)
+    tl.store(totals + sample, old_total * rescale + tl.sum(sums, 0))
+    tl.store(boosted + sample, old_boosted + tl.sum(counts, 0))
+    tl.store(rescales + sample, rescale)
+
+
+@triton.jit(do_not_specialize=["start"])
+def logit_gradient(
+    slopes, stride, start, size, factors, targets, target_grads, out, out_stride, BLOCK: tl.constexpr
+):
+    sample = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < size
+    grad = tl.load(slopes + sample * stride + columns, inside).to(tl.float32) * tl.load(factors + sample)
+    grad = tl.where(columns == tl.load(targets + sample) - start, tl.load(target_grads + sample), grad)
+    tl.store(out + sample * out_stride + columns, grad.to(out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["start"])
+def sgd(
+    weight, dim, start, ids, active, momentum, last, ring, ring_size, unit_grad,
+    lr, mu, weight_decay, BLOCK: tl.constexpr,
+):  # fmt: skip
+    slot, row = _row(start, ids)
+    columns = tl.arange(0, BLOCK)
+    live = _writable(active, slot, columns < dim)
+    at = row * dim + columns
+    w, v = tl.load(weight + at, live, other=0.0), tl.load(momentum + at, live, other=0.0)
+    if ring is not None:
+        w, v = _caught_up(w, v, row, last, ring, ring_size)
+    grad = _row_gradient(w, tl.load(unit_grad + slot * dim + columns, live, other=0.0).to(tl.float32))
+    v = mu * v + weight_decay * w + grad
+    tl.store(momentum + at, v, live)
+    tl.store(weight + at, w - lr * v, live)
+
+
+@triton.jit(do_not_specialize=["start"])
+def adamw(
+    weight, dim, start, ids, active, mean, square, rates, unbiases, unit_grad,
+    mean_share, square_share, eps, shrink, BLOCK: tl.constexpr,
+):  # fmt: skip
+    slot, row = _row(start, ids)
+    columns = tl.arange(0, BLOCK)
+    live = _writable(active, slot, columns < dim)
+    at = row * dim + columns
+    w = tl.load(weight + at, live, other=0.0)
+    first, second = tl.load(mean + at, live, other=0.0), tl.load(square + at, live, other=0.0)
+    grad = _row_gradient(w, tl.load(unit_grad + slot * dim + columns, live, other=0.0).to(tl.float32))
+    first += mean_share * (grad - first)
+    second += square_share * (grad * grad - second)
+    step = tl.load(rates + slot) * first / (tl.sqrt(second) * tl.load(unbiases + slot) + eps)
+    tl.store(mean + at, first, live)
+    tl.store(square + at, second, live)
+    tl.store(weight + at, w - shrink * w - step, live)

@@ -1,0 +1,75 @@
+"""Memory that is reused from step to step, because fresh pages cost more than a pass over them."""
+
+import math
+import os
+import re
+import weakref
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+MIB = 1 << 20
+# A CPU job's memory limit is often far below what the machine has free, and recomputing costs little.
+MOST_BY_DEFAULT_ON_CPU = 2048 * MIB
+
+
+class Scratch:
+    """Named buffers. Asking for a name again hands out the same memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
+
+    def __call__(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape)
+        buffer = self._buffers.get((name, dtype))
+        if buffer is None or len(buffer) < size:
+            with torch.inference_mode(False):  # training may write to it later
+                buffer = self._buffers[name, dtype] = torch.empty(size, dtype=dtype, device=self.device)
+        return buffer[:size].view(shape)
+
+
+class Workspace:
+    """Lends memory for kept tiles, up to a budget. A loan ends when its tensor is dropped."""
+
+    def __init__(self, megabytes: float | None, device: torch.device) -> None:
+        self.device = device
+        self._room = _default_bytes(device) if megabytes is None else int(megabytes * MIB)
+        self._idle: defaultdict[int, list[Tensor]] = defaultdict(list)
+
+    def lend(self, shape: tuple[int, int], dtype: torch.dtype) -> Tensor | None:
+        size = math.prod(shape) * dtype.itemsize
+        if self._idle[size]:
+            buffer = self._idle[size].pop()
+        elif self._make_room(size):
+            self._room -= size
+            buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
+        else:
+            return None
+        loan = buffer.view(dtype).view(shape)
+        weakref.finalize(loan, self._idle[size].append, buffer)
+        return loan
+
+    def _make_room(self, size: int) -> bool:
+        """Free idle buffers of other sizes, but only if that is enough."""
+        if self._room + sum(other * len(idle) for other, idle in self._idle.items()) < size:
+            return False
+        for other, idle in self._idle.items():
+            while idle and self._room < size:
+                idle.pop()
+                self._room += other
+        return True
+
+
+def _default_bytes(device: torch.device) -> int:
+    """A quarter of the free memory."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] // 4
+    meminfo = Path("/proc/meminfo")
+    available = re.search(r"MemAvailable:\s*(\d+) kB", meminfo.read_text()) if meminfo.exists() else None
+    if not available:
+        return MOST_BY_DEFAULT_ON_CPU // 2
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(int(available[1]) * 1024 // 4 // local_ranks, MOST_BY_DEFAULT_ON_CPU)

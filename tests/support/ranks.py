@@ -1,0 +1,31 @@
+"""Runs a function on several real processes joined by gloo."""
+
+import multiprocessing
+import os
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+
+def on_ranks(world_size, function, *arguments):
+    """Call an importable `function` on every rank. A failure on any rank fails the caller."""
+    multiprocessing.set_forkserver_preload(["torch", "torch._dynamo"])
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(
+            _join_and_call,
+            (world_size, (Path(folder) / "store").as_uri(), function, arguments),
+            nprocs=world_size,
+            start_method="forkserver",
+        )
+
+
+def _join_and_call(rank, world_size, store, function, arguments):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size, rank)
+    function(*arguments)
+    dist.barrier()
+    dist.destroy_process_group()
