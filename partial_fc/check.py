@@ -37,7 +37,8 @@ def check_kernels(
     ]:
         head = PartialFC(
             CLASSES, DIM, Loss(AM(0.35), t=1.2, scale=16.0), sample_rate, compute_dtype=compute_dtype,
-            workspace_mb=0.005, device=device, dtype=torch.float32, group=alone, kernels=kernels, tile_rows=75,
+            device=device, dtype=torch.float32, group=alone, kernels=kernels,
+            tile_rows=75, workspace_mb=0.005,  # some tiles are kept, and some recomputed
         )  # fmt: skip
         head.load_centers(head.centers() * 20)
         centers = head.centers().to("cpu", torch.float64).requires_grad_()

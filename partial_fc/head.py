@@ -249,7 +249,8 @@ class PartialFC(nn.Module):
         return {**super().__getstate__(), "_bench": None}
 
     def extra_repr(self) -> str:
-        return f"{self.classes} of {self.num_classes}, dim={self.dim}, sample_rate={self.sample_rate}, {self.loss}"
+        shard = f"{self.classes} of {self.num_classes}"
+        return f"{shard}, dim={self.dim}, sample_rate={self.sample_rate}, {self.loss}"
 
     # DDP and DeepSpeed reach for these two just before they copy rank 0's weights over everyone's.
     @property

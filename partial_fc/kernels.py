@@ -78,7 +78,7 @@ class Kernels(Protocol):
     def logit_gradient(
         self, slopes: Tensor, tile: Tile, factor: Tensor, targets: Tensor, target_grad: Tensor, out: Tensor
     ) -> None:
-        """Write each sample's `slopes` times its `factor` to `out`, with `target_grad` in the slots `targets`."""
+        """Write each sample's `slopes` times its `factor`, with `target_grad` in the slots `targets`."""
 
     def sgd(
         self, weight: Tensor, momentum: Tensor, lag: Lag | None, tile: Tile, unit_grad: Tensor, rule: SgdRule

@@ -20,7 +20,7 @@ def identity_ring(device: torch.device) -> Tensor:
 
 
 def advance(weight: Tensor, lag: Lag, clock: Tensor, rule: SgdRule, go: Tensor | None) -> None:
-    """End a step whose sampled rows already have `last` = `clock` + 1. Nothing changes where `go` is false."""
+    """End a step whose sampled rows already have `last` = `clock` + 1. If `go` is false, do nothing."""
     ring = lag.ring.clone()
     ring[:, 1].mul_(rule.momentum).add_(ring[:, 0], alpha=rule.weight_decay)
     ring[:, 0].add_(ring[:, 1], alpha=-rule.lr)

@@ -18,7 +18,7 @@ def loss(
     sampled: Tensor | None = None,
     steps: int = 0,
 ) -> Tensor:
-    """The loss of a global batch against all centres, or those in `sampled`, after `steps` optimiser steps."""
+    """A global batch's loss against all centres, or those in `sampled`, after `steps` optimiser steps."""
     if sampled is not None:
         sampled = sampled.sort().values
         centers, labels = centers[sampled], torch.searchsorted(sampled, labels)

@@ -45,8 +45,8 @@ class TritonKernels:
     ) -> None:
         with _on_device(slopes):
             logit_gradient[len(slopes), triton.cdiv(tile.size, LOGITS_AT_ONCE)](
-                slopes, slopes.stride(0), tile.start, tile.size, factor, targets, target_grad, out, out.stride(0),
-                BLOCK=LOGITS_AT_ONCE, num_warps=WARPS_FOR_LOGITS,
+                slopes, slopes.stride(0), tile.start, tile.size, factor, targets, target_grad,
+                out, out.stride(0), BLOCK=LOGITS_AT_ONCE, num_warps=WARPS_FOR_LOGITS,
             )  # fmt: skip
 
     def sgd(

@@ -119,8 +119,12 @@ def check_decoder(dataset: Dataset, settings: DataSettings, job: Job, *, side: i
         )
 
 
+def decoding_threads(settings: DataSettings, device: torch.device) -> int:
+    return settings.threads or (4 if device.type == "cuda" else 1)
+
+
 def _decoder(settings: DataSettings, look: Look, device: torch.device) -> Decoder:
-    threads = settings.threads or (4 if device.type == "cuda" else 1)
+    threads = decoding_threads(settings, device)
     if settings.loader == "torch":
         return OpenCvDecoder(look, device, threads)
     if not has_dali():

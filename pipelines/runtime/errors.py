@@ -11,3 +11,9 @@ class InputError(SvfaceError):
     """A file, key or flag is wrong. The message names it, the cause and the remedy."""
 
     exit_code = 2
+
+
+class Stopped(SvfaceError):
+    """The job was told to stop and lost nothing: the same command goes on with it."""
+
+    exit_code = 75  # EX_TEMPFAIL

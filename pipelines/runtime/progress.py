@@ -15,8 +15,13 @@ SECONDS_BETWEEN_LINES = 30
 
 
 @contextmanager
-def progress(title: str, total: int, *, done: int = 0, show: bool = True) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with each amount of work finished."""
+def progress(
+    title: str, total: int, *, done: int = 0, show: bool = True, lines: bool = True
+) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call with each amount of work finished.
+
+    `lines=False` is for callers that log lines of their own.
+    """
     if show and console.is_terminal:
         columns = TextColumn(title, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
         with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
@@ -29,7 +34,7 @@ def progress(title: str, total: int, *, done: int = 0, show: bool = True) -> Ite
     def advance(amount: int) -> None:
         nonlocal done, last_line
         done += amount
-        if show and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+        if show and lines and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
             log.info("%s: %s of %s", title, f"{done:,}", f"{total:,}")
 

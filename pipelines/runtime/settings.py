@@ -21,3 +21,4 @@ def _as_list(value: Any) -> Any:
 OneOrMany = BeforeValidator(_as_list)
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 UserPaths = Annotated[list[UserPath], OneOrMany]
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)

@@ -99,8 +99,10 @@ def follows_reference(case):
             assert len(used) == len(set(used)) == max(len(positives), int(case.rate * len(head.classes)))
             sampled = torch.cat(everyones(head.sampled.cpu()))
             touched |= set(sampled.tolist())
+            # A head cannot see a torch optimiser's steps, so there it counts the calls of backward.
+            steps = step * len(case.batches) + index if case.optimizer == "dense" else step
             expected = reference.loss(
-                exact, torch.cat(centers), labels, case.loss, sampled=sampled, steps=step
+                exact, torch.cat(centers), labels, case.loss, sampled=sampled, steps=steps
             )
             weight = 1 / (index + 1)
             (weight * loss).backward()

@@ -1,0 +1,104 @@
+"""The `svface bench` commands."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from . import works
+from .launch import launch
+from .options import AsJson, Config, Nproc, Overrides, face_config, new_app
+from .output import plain, show, stdout_kept_clean, table
+
+if TYPE_CHECKING:
+    from ..pipelines.bench.head import HeadBench, Row
+
+app = new_app("Measure speed and memory beside a baseline.")
+
+
+@app.command()
+def head(
+    classes: Annotated[int, typer.Option(min=1, help="Identities on all ranks together.")] = 200_000,
+    sample_rate: Annotated[float, typer.Option(help="The share of them used in a step.")] = 1.0,
+    batch: Annotated[int, typer.Option(min=1, help="The global batch.")] = 512,
+    dim: Annotated[int, typer.Option(min=1, help="The length of an embedding.")] = 512,
+    t: Annotated[float, typer.Option("--t", min=1, help="The support-vector boost; 1 is off.")] = 1.2,
+    workspace_mb: Annotated[float | None, typer.Option(min=0, help="Memory for kept tiles.")] = None,
+    nproc: Nproc = 1,
+    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads for each rank.")] = None,
+    steps: Annotated[int, typer.Option(min=1, help="Timed steps, of which the median counts.")] = 5,
+    baseline: Annotated[bool, typer.Option(help="Also time Partial FC as published, at one rank.")] = True,
+    bfloat16: Annotated[bool | None, typer.Option(help="By default, where the device has it.")] = None,
+    peer: Annotated[
+        Path | None, typer.Option(help="Also run the head of this arcface_torch checkout.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time a whole step of the head (forward, backward, SGD), with its peak memory and the machine's floor."""
+    with stdout_kept_clean():
+        from ..pipelines.bench.head import Case, bench_head
+        from ..pipelines.runtime.progress import console
+
+        case = Case(classes, sample_rate, batch, dim, t, workspace_mb, nproc, threads, steps)
+        with console.status("Timing each head in a process of its own"):
+            result = bench_head(case, baseline=baseline, peer=peer, bfloat16=bfloat16)
+    show(plain(result), as_json, *_head_lines(result))
+
+
+@app.command()
+def loader(
+    config: Config,
+    overrides: Overrides = None,
+    images: Annotated[int, typer.Option(min=1, help="Images for each loader in a round.")] = 10_000,
+    as_json: AsJson = False,
+) -> None:
+    """Time DALI, the torch loader and bare decoding on a config's data and augmentation."""
+    settings = face_config(config, overrides)
+    with stdout_kept_clean():
+        from ..pipelines.bench.loader import bench_loader
+
+        result = bench_loader(settings, images)
+    rows = [(name, f"{rate:,.0f}") for name, rate in result.images_per_second.items()]
+    show(plain(result), as_json, f"Decoding threads: {result.threads}", table(["loader", "images/s"], rows))
+
+
+@app.command()
+def train(
+    config: Config,
+    overrides: Overrides = None,
+    nproc: Nproc = 1,
+    steps: Annotated[int, typer.Option(min=1, help="Timed steps.")] = 30,
+    as_json: AsJson = False,
+) -> None:
+    """Split a config's training step into data, backbone, head and waiting. Nothing is written."""
+    with stdout_kept_clean():
+        result = launch(partial(works.bench_train, face_config(config, overrides), steps), nproc)
+    whole = sum(result["seconds"].values())
+    rows = [
+        (part, f"{1000 * spent:,.1f}", f"{spent / whole:.0%}") for part, spent in result["seconds"].items()
+    ]
+    pace = f"{result['samples_per_second']:,.0f} samples/s"
+    show(result, as_json, pace, table(["part", "ms a step", "share"], rows))
+
+
+def _head_lines(result: HeadBench) -> Iterable[str]:
+    case = result.case
+    yield f"{case.classes:,} classes at rate {case.sample_rate:g}, batch {case.batch}, dimension {case.dim}"
+    yield f"{result.device}; ranks: {case.ranks}; threads a rank: {case.threads}"
+    titles = ["head", "type", "ms a step", "speed-up", "peak MiB", "over products", "over floor"]
+    yield table(titles, [_head_cells(row) for row in result.rows])
+    yield "Peak memory is beyond weights and momentum. The floor adds one pass over those to the products."
+
+
+def _head_cells(row: Row) -> Sequence[str]:
+    if row.seconds is None:
+        return row.head, row.dtype, "out of memory"
+    ratios = [
+        f"{row.seconds / bound:.2f}x" if bound else "" for bound in (row.products_seconds, row.floor_seconds)
+    ]
+    speedup = f"{row.speedup:.2f}x" if row.speedup else ""
+    return row.head, row.dtype, f"{1000 * row.seconds:,.1f}", speedup, f"{row.peak_mib:,.0f}", *ratios

@@ -1,0 +1,181 @@
+"""The svface command: parse, call, print. Each command imports its pipeline late, to keep --help quick."""
+
+import os
+import sys
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..pipelines.runtime.errors import InputError, SvfaceError
+from . import bench_cli, works
+from .launch import launch
+from .options import AsJson, Config, Model, NoFlip, Nproc, Overrides, face_config, new_app
+from .output import plain, show, start_logging, stdout_kept_clean
+
+app = new_app("Train face recognition models on millions of identities.")
+evaluate = new_app("Score a model by a benchmark's protocol.")
+app.add_typer(evaluate, name="eval")
+app.add_typer(bench_cli.app, name="bench")
+
+PROBLEMS_SHOWN = 20
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"svface {version('svface')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    start_logging()
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, typer.Option(help="Where the faces and the run go.")] = Path("runs/demo"),
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Render synthetic faces, train on two ranks, verify, and export a checked ONNX model."""
+    with stdout_kept_clean():
+        from ..pipelines.recognize.demo import prepare_demo
+
+        config, nproc = prepare_demo(out, overrides or [])
+        result = launch(partial(works.train, config), nproc)
+    scores = [
+        f"Accuracy on synthetic faces of unseen people: {score:.4f}" for score in result["val"].values()
+    ]
+    show(result, as_json, *scores, f"ONNX model: {result['onnx']}")
+
+
+@app.command()
+def inspect(
+    data: Annotated[Path, typer.Argument(help="A RecordIO set or a folder of people.")],
+    as_json: AsJson = False,
+) -> None:
+    """Check every record of a data set."""
+    with stdout_kept_clean():
+        from ..pipelines.data.inspect import inspect_data
+
+        found = inspect_data(data)
+    sizes = ", ".join(f"{size} ({count:,})" for size, count in found.sizes.items())
+    summary = (
+        f"{found.images:,} usable images of {found.identities:,} identities",
+        f"Sizes: {sizes or 'none'}",
+    )
+    show(plain(found), as_json, *summary, *_listed("Problems", found.problems))
+
+
+@app.command()
+def pack(
+    folder: Annotated[Path, typer.Argument(help="Aligned crops, in a folder for each person.")],
+    out: Annotated[Path, typer.Argument(help="A new folder for the RecordIO set.")],
+    as_json: AsJson = False,
+) -> None:
+    """Pack a folder of people into train.rec, train.idx and property."""
+    with stdout_kept_clean():
+        from ..pipelines.data.pack import pack
+
+        packed = pack(folder, out)
+    summary = f"Packed {packed.images:,} images of {packed.identities:,} identities into {out}"
+    show(plain(packed), as_json, summary, *_listed("Skipped", packed.skipped))
+
+
+@app.command()
+def train(config: Config, overrides: Overrides = None, nproc: Nproc = 1, as_json: AsJson = False) -> None:
+    """Train a model, or resume the run in the config's `out`."""
+    with stdout_kept_clean():
+        result = launch(partial(works.train, face_config(config, overrides)), nproc)
+    scores = [f"Accuracy on {name}: {score:.4f}" for name, score in result["val"].items()]
+    show(result, as_json, f"Finished at step {result['step']}", *scores, f"ONNX model: {result['onnx']}")
+
+
+@evaluate.command()
+def pairs(
+    model: Model,
+    file: Annotated[Path, typer.Argument(help="A verification .bin or a pairs list.")],
+    images: Annotated[Path | None, typer.Option(help="The aligned crops that a list names.")] = None,
+    no_flip: NoFlip = False,
+    as_json: AsJson = False,
+) -> None:
+    """Ten-fold pair accuracy, as on LFW, CFP-FP, AgeDB, CALFW and CPLFW."""
+    with stdout_kept_clean():
+        from ..pipelines.recognize.verify import verify_model
+
+        found = verify_model(model, file, images, flip=not no_flip)
+    show(
+        plain(found),
+        as_json,
+        f"Accuracy {found.accuracy:.4f}, standard deviation over the folds {found.accuracy_std:.4f}",
+        f"{found.genuine_pairs:,} genuine and {found.impostor_pairs:,} impostor pairs, "
+        f"{'with' if found.flip else 'without'} flip fusion",
+        f"Cosine threshold {found.threshold:.3f}, AUC {found.auc:.4f}, EER {found.eer:.4f}",
+        *(
+            f"TAR at FAR {point.far:g}: {'too few impostors' if point.tar is None else f'{point.tar:.4f}'}"
+            for point in found.tar_at_far
+        ),
+    )
+
+
+@app.command()
+def export(
+    model: Model,
+    out: Annotated[Path, typer.Argument(help="The .onnx or .safetensors file to write.")],
+    as_json: AsJson = False,
+) -> None:
+    """Export a model, and check an ONNX file against torch."""
+    with stdout_kept_clean():
+        from ..pipelines.export.onnx import export_model
+
+        exported = export_model(model, out)
+    show(
+        plain(exported),
+        as_json,
+        f"Wrote {exported.path}; largest error against torch {exported.max_error:.1e}",
+    )
+
+
+@app.command()
+def embed(
+    model: Model,
+    images: Annotated[Path, typer.Argument(help="A folder of images, searched at any depth.")],
+    out: Annotated[Path, typer.Argument(help="The .npz file to write.")],
+    aligned: Annotated[bool, typer.Option("--aligned", help="The images are aligned face crops.")] = False,
+    no_flip: NoFlip = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a unit embedding for every image."""
+    if not aligned:
+        raise InputError(f"{images}: svface embeds only aligned face crops. If these are, add --aligned.")
+    with stdout_kept_clean():
+        from ..pipelines.recognize.embed import embed_folder
+
+        embedded = embed_folder(model, images, out, flip=not no_flip)
+    show(plain(embedded), as_json, f"Wrote {embedded.images:,} embeddings of length {embedded.dim} to {out}")
+
+
+def _listed(title: str, entries: list[str]) -> list[str]:
+    more = [f"... and {len(entries) - PROBLEMS_SHOWN:,} more; --json lists them"] * (
+        len(entries) > PROBLEMS_SHOWN
+    )
+    return [
+        f"{title}: {len(entries) or 'none'}",
+        *(f"  {entry}" for entry in entries[:PROBLEMS_SHOWN] + more),
+    ]
+
+
+def main() -> None:
+    try:
+        app()
+    except SvfaceError as error:
+        rank = f"Rank {os.environ['RANK']}: " if int(os.environ.get("RANK", 0)) else ""
+        print(f"{rank}{error}", file=sys.stderr)
+        sys.exit(error.exit_code)

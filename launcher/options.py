@@ -1,0 +1,31 @@
+"""The arguments and options that several commands share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from ..pipelines.recognize.config import FaceConfig
+
+Config = Annotated[str, typer.Argument(help="A preset's name or a YAML file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=0.05.")
+]
+Model = Annotated[Path, typer.Argument(help="A run folder, a .safetensors file or an .onnx file.")]
+Nproc = Annotated[int, typer.Option(min=1, help="Ranks to start on this machine: one for each GPU.")]
+NoFlip = Annotated[bool, typer.Option("--no-flip", help="Do not add the embedding of the mirror image.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+
+def new_app(description: str) -> typer.Typer:
+    return typer.Typer(help=description, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def face_config(source: str, overrides: list[str] | None) -> FaceConfig:
+    from ..pipelines.recognize.config import FaceConfig
+    from ..pipelines.runtime.config import load_config
+
+    return load_config(FaceConfig, source, overrides or [])

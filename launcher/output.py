@@ -1,0 +1,66 @@
+"""Results go to standard output, and everything else to standard error."""
+
+import dataclasses
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+
+
+class _Lines(logging.Handler):
+    """Writes to whatever sys.stderr is now, so that a progress bar can keep lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + self.format(record), file=sys.stderr, flush=True)
+
+
+def start_logging(rank: int = 0) -> None:
+    """All ranks would say the same, so only the first speaks."""
+    logger = logging.getLogger("svface")
+    logger.handlers, logger.propagate = [_Lines()], False
+    logger.setLevel(logging.INFO if rank == 0 else logging.ERROR)
+
+
+@contextmanager
+def stdout_kept_clean() -> Iterator[None]:
+    """Send to standard error what libraries and child processes print: DeepSpeed logs to standard output."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
+
+
+def plain(result: Any) -> dict[str, Any]:
+    """A dataclass as JSON's types, which another process can read without importing its module."""
+    return json.loads(json.dumps(dataclasses.asdict(result), default=str))
+
+
+def show(result: dict[str, Any], as_json: bool, *lines: str) -> None:
+    """Print the result once, however many ranks another launcher has started."""
+    if not int(os.environ.get("RANK", 0)):
+        text = json.dumps(result) if as_json else "\n".join(lines)
+        print(text.encode(errors="backslashreplace").decode())  # a file's name need not be valid text
+
+
+def table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Names in the first column, and figures to the right."""
+    columns = [Column(title, justify="right" if index else "left") for index, title in enumerate(titles)]
+    grid = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        grid.add_row(*row)
+    console = Console(width=200, color_system=None, markup=False)
+    with console.capture() as text:
+        console.print(grid)
+    return text.get().rstrip()

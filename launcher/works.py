@@ -1,0 +1,23 @@
+"""The work that commands hand to their ranks. Only a rank imports what the work needs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from .output import plain
+
+if TYPE_CHECKING:
+    from ..pipelines.recognize.config import FaceConfig
+    from ..pipelines.runtime.job import Job
+
+
+def train(config: FaceConfig, job: Job) -> dict[str, Any]:
+    from ..pipelines.recognize.run import train_faces
+
+    return plain(train_faces(config, job))
+
+
+def bench_train(config: FaceConfig, steps: int, job: Job) -> dict[str, Any]:
+    from ..pipelines.bench.train import bench_train
+
+    return plain(bench_train(config, steps, job))

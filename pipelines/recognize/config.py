@@ -1,0 +1,77 @@
+"""The config of a face recognition run. It imports nothing heavy, so that an error in it is quick."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from ..backbones.settings import ModelSettings
+from ..data.settings import DataSettings
+from ..runtime.settings import AnyCase, Settings
+from ..train.settings import RunConfig, Span
+
+OTHER_NAMES = {None: "none", "softmax": "none", "cosface": "am", "arcface": "arc", "sphereface": "sphere"}
+
+
+def _usual_name(name: Any) -> Any:
+    return OTHER_NAMES.get(name, name) if isinstance(name, str | None) else name
+
+
+Named = BeforeValidator(_usual_name)
+
+
+class LossSettings(Settings):
+    margin: Annotated[Literal["none", "am", "arc", "sphere", "combined"], Named, AnyCase] = "am"
+    """The margin on the target: AM-Softmax (CosFace), ArcFace, A-Softmax, or cos(m1 θ + m3) - m2."""
+    m: float | None = None
+    """The size of the margin. By default 0.35 for `am`, 0.5 for `arc` and 4 for `sphere`."""
+    m1: float = 1.0
+    """The factor on the angle in `combined`."""
+    m2: float = 0.2
+    """What `combined` takes off the cosine. It is arcface_torch's third margin."""
+    m3: float = 0.3
+    """What `combined` adds to the angle. It is arcface_torch's second margin."""
+    scale: float = Field(default=30.0, gt=0)
+    """The factor s from cosines to logits."""
+    t: float = Field(default=1.2, ge=1)
+    """How much support vectors are boosted. 1 turns them off."""
+    t_ramp: Span = 0
+    """t rises from 1 over so many steps or, below 1, over this share of the run."""
+    fixed: bool = False
+    """Boost a support vector's cosine c to c + t - 1, not to t c + t - 1."""
+    mining: Annotated[Literal["none", "focal", "hard"], Named, AnyCase] = "none"
+    """How samples are weighted: equally, by focal loss, or by keeping only the hardest of a micro-batch."""
+    gamma: float = Field(default=2.0, ge=0)
+    """The exponent of `focal`."""
+    keep: float = Field(default=0.9, gt=0, le=1)
+    """The share of samples that `hard` keeps."""
+
+
+class HeadSettings(Settings):
+    sample_rate: float = Field(default=1.0, gt=0, le=1)
+    """The share of each rank's classes used in a step. Classes in the batch always are."""
+    workspace_mb: float | None = Field(default=None, ge=0)
+    """MiB a rank for logits kept between passes; the rest are recomputed. Default: by the free memory."""
+    kernels: Annotated[Literal["auto", "torch"], AnyCase] = "auto"
+    """`auto` uses Triton on a GPU. `torch` is the plain path, and what a CPU always uses."""
+
+
+class FaceConfig(RunConfig):
+    HARMLESS = (
+        *RunConfig.HARMLESS, "head.workspace_mb", "head.kernels", "data.val", "data.loader", "data.threads",
+        "data.max_broken", "data.train", "data.exclude",  # the fingerprint decides about these two
+    )  # fmt: skip
+    BINDING = (*RunConfig.BINDING, "model", "head.sample_rate")
+
+    data: DataSettings
+    model: ModelSettings = ModelSettings()
+    loss: LossSettings = LossSettings()
+    head: HeadSettings = HeadSettings()
+
+    @model_validator(mode="after")
+    def _validation_sets_have_their_own_names(self) -> Self:
+        if len({path.stem for path in self.data.val}) < len(self.data.val):
+            raise ValueError("data.val: scores go by file name, and two files have the same. Rename one")
+        return self
+
+    def spans(self) -> list[float]:
+        return [*super().spans(), self.loss.t_ramp]

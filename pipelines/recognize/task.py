@@ -1,0 +1,138 @@
+"""Face recognition as a Task: crops through a backbone into the sharded head."""
+
+from collections.abc import Callable, Generator
+
+import torch
+from torch import Tensor
+
+import partial_fc
+from partial_fc.check import check_kernels
+
+from ..backbones.registry import build_backbone
+from ..data.dataset import Dataset
+from ..data.loader import Batch, batches, check_decoder
+from ..evaluate.pairs import load_pairs
+from ..runtime.errors import InputError, SvfaceError
+from ..runtime.job import Job
+from ..runtime.precision import compute_dtype
+from ..train.settings import TrainSettings, in_steps
+from ..train.task import TaskState
+from .config import FaceConfig, LossSettings
+from .verify import verify_backbone
+
+SHARED_STATE = ("ring", "clock")
+
+
+class FaceTask:
+    def __init__(self, config: FaceConfig, dataset: Dataset, job: Job) -> None:
+        self._config, self._dataset, self._job = config, dataset, job
+        self.samples_per_epoch, self.fingerprint = len(dataset), dataset.fingerprint
+        self.max_broken = config.data.max_broken
+        loss = build_loss(config.loss, config.train.total_steps(len(dataset)))
+        self._validation = {path.stem: load_pairs(path) for path in config.data.val}
+
+        torch.manual_seed(config.seed)
+        self.network = build_backbone(config.model).to(job.device)
+        self._dtype = compute_dtype(config.train.precision, job.device)
+        self.head = partial_fc.PartialFC(
+            dataset.num_classes,
+            config.model.dim,
+            loss,
+            config.head.sample_rate,
+            compute_dtype=self._dtype,
+            workspace_mb=config.head.workspace_mb,
+            device=job.device,
+            seed=config.seed,
+            kernels=config.head.kernels,
+        )
+        self.optimizers = [_head_optimizer(self.head, config.train)]
+
+    def check_device(self) -> None:
+        """On all ranks, compare the head's kernels with the reference, and a DALI batch with the CPU's."""
+        config, job, failure = self._config, self._job, None
+        try:
+            check_kernels(job.device, self._dtype, config.head.kernels)
+        except Exception as error:  # also a kernel that does not compile on this machine
+            plain = config.head.kernels == "torch"
+            remedy = (
+                "Check the GPU and its driver." if plain else "Set head.kernels=torch to use the plain path."
+            )
+            failure = f"The head failed its check on rank {job.rank}: {error}. {remedy}"
+        if failures := [text for text in job.gather(failure) if text]:
+            raise SvfaceError(failures[0])
+        job.on_all(lambda: check_decoder(self._dataset, config.data, job, side=config.model.side))
+
+    def batches(self, size: int, start: int) -> Generator[Batch, None, None]:
+        config, model = self._config, self._config.model
+        look = {"mean": model.mean, "std": model.std}
+        return batches(
+            self._dataset,
+            config.data,
+            self._job,
+            side=model.side,
+            **look,
+            seed=config.seed,
+            batch=size,
+            start=start,
+        )
+
+    def loss(self, network: Callable[[Tensor], Tensor], batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        # Convolutions follow their input's layout, and this one is faster on CPUs and tensor cores.
+        embeddings = network(batch.images.contiguous(memory_format=torch.channels_last))
+        loss = self.head(embeddings, batch.labels)
+        assert self.head.stats is not None
+        return loss, self.head.stats._asdict()
+
+    def validate(self) -> dict[str, float]:
+        return {
+            name: verify_backbone(self.network, self._config.model, pairs, self._job).accuracy
+            for name, pairs in self._validation.items()
+        }
+
+    def state(self) -> TaskState:
+        tables = dict(self._optimizer_state(), weight=self.head.weight.detach())
+        shared = {name: tables.pop(name) for name in SHARED_STATE if name in tables}
+        return TaskState({**shared, "steps": torch.tensor(self.head.steps)}, self.head.classes, tables)
+
+    def restore(self, shared: dict[str, Tensor], resharded: bool) -> None:
+        self.head.steps = int(shared["steps"])
+        for name in shared.keys() & SHARED_STATE:
+            self._optimizer_state()[name].copy_(shared[name])
+        if resharded:  # the sweep that bounds a row's lag follows the old shards
+            self.optimizers[0].catch_up()
+
+    def _optimizer_state(self) -> dict[str, Tensor]:
+        return self.optimizers[0].state[self.head.weight]
+
+
+def build_loss(settings: LossSettings, total_steps: int) -> partial_fc.Loss:
+    sized: dict[str, Callable[..., partial_fc.losses.Margin]] = {
+        "am": partial_fc.AM,
+        "arc": partial_fc.Arc,
+        "sphere": partial_fc.Sphere,
+    }
+    margin = None
+    try:
+        if settings.margin in sized:
+            margin = sized[settings.margin](*([] if settings.m is None else [settings.m]))
+        elif settings.margin == "combined":
+            margin = partial_fc.Combined(settings.m1, settings.m2, settings.m3)
+    except ValueError as error:
+        keys = "loss.m" if settings.margin in sized else "loss.m1, loss.m2, loss.m3"
+        raise InputError(f"{keys}: {error}. Change it, or leave it at its default.") from None
+    minings: dict[str, partial_fc.losses.Mining] = {
+        "focal": partial_fc.Focal(settings.gamma),
+        "hard": partial_fc.Hard(settings.keep),
+    }
+    ramp = in_steps(settings.t_ramp, total_steps)
+    return partial_fc.Loss(
+        margin, settings.t, settings.scale, minings.get(settings.mining), ramp, settings.fixed
+    )
+
+
+def _head_optimizer(head: partial_fc.PartialFC, settings: TrainSettings) -> partial_fc.SGD | partial_fc.AdamW:
+    if settings.optimizer == "adamw":
+        return partial_fc.AdamW(
+            head, settings.lr, (settings.momentum, 0.999), weight_decay=settings.weight_decay
+        )
+    return partial_fc.SGD(head, settings.lr, settings.momentum, settings.weight_decay)

@@ -1,0 +1,162 @@
+"""Reads a config: a preset or a YAML file, then key=value overrides, checked against a schema."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from .errors import InputError
+from .settings import Settings
+
+S = TypeVar("S", bound=Settings)
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 8
+NOTHING = ("", "~", "null", "Null", "NULL")
+
+
+def presets() -> dict[str, Path]:
+    folder = Path(str(files("svface.configs")))
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_config(schema: type[S], source: str | Path, overrides: Sequence[str] = ()) -> S:
+    """`source` is a preset's name or a file. Relative paths start from the current folder."""
+    known = dict(fields(schema))
+    entries = {key: (value, place) for key, value, place in _read(source)}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise InputError(
+                f"{override}: is not an override. Write key=value with no spaces, as in train.lr=0.1."
+            )
+        value = _parse(text, override) if text.startswith(("[", "{")) else yaml.ScalarNode("", text)
+        entries.update({name: (plain, "") for name, plain, _ in _flatten(key.strip(), value, override)})
+
+    nested: dict[str, Any] = {}
+    for key, (value, place) in entries.items():
+        if key not in known:
+            if value is None and any(name.startswith(f"{key}.") for name in known):
+                continue  # an empty section
+            raise InputError(f"{place}{key}: {_unknown(key, list(known))}")
+        *sections, name = key.split(".")
+        section = nested
+        for part in sections:
+            section = section.setdefault(part, {})
+        section[name] = value
+    try:
+        return schema.model_validate(nested)
+    except ValidationError as error:
+        raise InputError("\n".join(_explain(problem, entries, known) for problem in error.errors())) from None
+
+
+def fields(schema: type[Settings], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every key of a schema, dotted."""
+    for name, field in schema.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+            yield from fields(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A nested config as one mapping with dotted keys."""
+    flat = {}
+    for name, value in config.items():
+        flat.update(
+            dotted(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+        )
+    return flat
+
+
+def _read(source: str | Path) -> list[tuple[str, Any, str]]:
+    path = presets().get(str(source)) or Path(source).expanduser()
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(
+            f"{source}: is no preset and cannot be read as a file ({error.strerror}). "
+            f"Give a YAML file or one of {', '.join(presets())}."
+        ) from None
+    if len(content) > MAX_BYTES:
+        raise InputError(
+            f"{source}: is over {MAX_BYTES >> 20} MiB, too large for a config. Give a YAML file."
+        )
+    root = _parse(content, str(source))
+    if root is None:
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{source}: is not a config. Write YAML with a `key: value` on each line.")
+    entries = {}
+    for key, value, line in _flatten("", root, str(source)):
+        if key in entries:
+            raise InputError(f"{source}, line {line}: {key} is set twice. Keep one of them.")
+        entries[key] = key, value, f"{source}, line {line}: "
+    return list(entries.values())
+
+
+def _parse(text: str | bytes, place: str) -> yaml.Node | None:
+    """Values stay text, so that the schema and not YAML decides what `1e-4`, `010` or `no` is."""
+    try:
+        depth = 0
+        for event in yaml.parse(text, yaml.BaseLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise InputError(
+                    f"{place}: is nested more than {MAX_DEPTH} deep, which no setting is. Check it."
+                )
+            if isinstance(event, yaml.AliasEvent):
+                raise InputError(f"{place}: uses the YAML alias *{event.anchor}. Write the value out.")
+        return yaml.compose(text, yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(
+            f"{place}{line}: is not valid YAML ({error.problem}). Check its colons, quotes and brackets, "
+            "and indent with spaces."
+        ) from None
+    except yaml.YAMLError:
+        raise InputError(f"{place}: is not readable text. Save it as UTF-8.") from None
+
+
+def _flatten(key: str, node: yaml.Node | None, place: str) -> Iterator[tuple[str, Any, int]]:
+    """Dotted keys with their values and lines."""
+    assert node is not None
+    line = node.start_mark.line + 1 if node.start_mark else 1
+    if isinstance(node, yaml.MappingNode):
+        for name, value in node.value:
+            yield from _flatten(f"{key}.{name.value}".removeprefix("."), value, place)
+    elif isinstance(node, yaml.ScalarNode):
+        yield key, None if node.value in NOTHING and not node.style else node.value, line
+    elif all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        yield key, [item.value for item in node.value], line
+    else:
+        raise InputError(f"{place}, line {line}: {key} has a list of lists or sections. List plain values.")
+
+
+def _unknown(key: str, known: list[str]) -> str:
+    if inside := [name for name in known if name.startswith(f"{key}.")]:
+        return f"is a section. Set one of its keys: {', '.join(inside)}."
+    wanted = key.lower().lstrip("-")
+    same_ending = [name for name in known if name.rsplit(".")[-1] == wanted.rsplit(".")[-1]]
+    return f"is not a config key. Did you mean {get_close_matches(wanted, same_ending or known, 1, 0)[0]}?"
+
+
+def _explain(problem: Any, entries: Mapping[str, tuple[Any, str]], known: Mapping[str, FieldInfo]) -> str:
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    cause = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    if problem["type"] == "missing":
+        key = next(
+            name for name, field in known.items() if f"{name}.".startswith(f"{key}.") and field.is_required()
+        )
+        return f"{key}: is not set. Add {key}=... to the command. {known[key].description}"
+    if key not in entries:
+        return f"{cause}."  # a rule between keys, which names them itself
+    value, place = entries[key]
+    given = "an empty value" if value is None else repr(value)
+    return f"{place}{key}: {given} will not do. {cause[0].upper()}{cause[1:]}."

@@ -1,0 +1,64 @@
+"""A run's numbers, as metrics.jsonl, TensorBoard events and lines for people."""
+
+import json
+import logging
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from ..runtime.config import dotted
+from ..runtime.files import writing
+
+log = logging.getLogger(__name__)
+
+SHOWN = {
+    "epoch": "epoch {:.2f}",
+    "loss": "loss {:.3f}",
+    "accuracy": "accuracy {:.1%}",
+    "support_share": "support vectors {:.1%}",
+    "lr": "lr {:.3g}",
+    "samples_per_second": "{:,.0f} samples/s",
+}
+
+
+class Metrics:
+    """For rank 0. Opening it drops what an earlier attempt logged after `step`."""
+
+    def __init__(self, run: Path, step: int, total: int) -> None:
+        self._path, self._total = run / "metrics.jsonl", total
+        with writing(self._path):
+            _truncate(self._path, step)
+            self._board = SummaryWriter(run / "tensorboard", purge_step=step + 1)
+
+    def write(self, step: int, values: dict[str, Any]) -> None:
+        values = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
+        with writing(self._path), self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, **values}) + "\n")
+        for name, value in dotted(values).items():
+            if value is not None:
+                self._board.add_scalar(name.replace(".", "/", 1), value, step)
+
+        shown = [text.format(values[name]) for name, text in SHOWN.items() if values.get(name) is not None]
+        shown += [f"{name} {score:.4f}" for name, score in values.get("val", {}).items()]
+        log.info("step %d/%d  %s", step, self._total, "  ".join(shown))
+
+    def flush(self) -> None:
+        self._board.flush()
+
+    def close(self) -> None:
+        self._board.close()
+
+
+def _truncate(path: Path, step: int) -> None:
+    path.touch()
+    kept = 0
+    with path.open("rb") as file, suppress(ValueError, KeyError, TypeError):  # a killed run's last line
+        for line in file:
+            if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                break
+            kept += len(line)
+    os.truncate(path, kept)

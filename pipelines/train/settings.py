@@ -1,0 +1,122 @@
+"""The parts of a config that every training run has."""
+
+import math
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from ..runtime.settings import AnyCase, OneOrMany, Settings, UserPath
+
+
+def _check_span(span: float) -> float:
+    if span >= 1 and not span.is_integer():
+        raise ValueError("give a whole number of steps, or a share of the run below 1")
+    return span
+
+
+Span = Annotated[float, Field(ge=0), AfterValidator(_check_span)]
+
+
+def in_steps(span: float, total: int) -> int:
+    """A span below 1 is a share of the run."""
+    return round(span * total if span < 1 else span)
+
+
+class TrainSettings(Settings):
+    batch: int = Field(default=512, ge=1, le=1 << 20)
+    """Samples in one optimiser step, over all ranks and micro-batches."""
+    accumulate: int = Field(default=1, ge=1)
+    """Micro-batches that a step is split into, to save memory."""
+    epochs: float = Field(default=20, gt=0)
+    """The length of the run in passes over the data."""
+    steps: int | None = Field(default=None, ge=1)
+    """The length of the run in steps. It overrides `train.epochs`."""
+    optimizer: Annotated[Literal["sgd", "adamw"], AnyCase] = "sgd"
+    """For the backbone and the head alike."""
+    lr: float = Field(default=0.1, ge=0)
+    """The learning rate after the warm-up."""
+    momentum: float = Field(default=0.9, ge=0, lt=1)
+    """SGD's momentum, or AdamW's first beta."""
+    weight_decay: float = Field(default=5e-4, ge=0)
+    """Applied to every parameter."""
+    warmup: Span = 0
+    """The rate rises linearly over so many steps or, below 1, over this share of the run."""
+    schedule: Annotated[Literal["poly", "cosine", "step", "constant"], AnyCase] = "poly"
+    """How the rate falls after the warm-up. `poly` and `cosine` reach 0 at the end."""
+    power: float = Field(default=1.0, gt=0)
+    """The exponent of `poly`. 1 is a straight line."""
+    milestones: Annotated[list[Span], OneOrMany] = Field(default_factory=list)
+    """Where `step` lowers the rate: steps or, below 1, shares of the run."""
+    gamma: float = Field(default=0.1, gt=0)
+    """What `step` multiplies the rate by at each milestone."""
+    clip: float = Field(default=5.0, ge=0)
+    """The largest norm of the backbone's gradient. 0 is off."""
+    precision: Annotated[Literal["auto", "float32", "bfloat16"], AnyCase] = "auto"
+    """The type of matrix products; weights stay float32. `auto` is bfloat16 where the device has it."""
+    zero: int = Field(default=0, ge=0, le=2)
+    """DeepSpeed's ZeRO stage: 1 shards the backbone's optimiser state, and 2 its gradients too."""
+    max_skipped: int = Field(default=10, ge=1)
+    """Stop after so many non-finite steps in a row."""
+
+    @model_validator(mode="after")
+    def _milestones_go_with_step(self) -> Self:
+        if (self.schedule == "step") != bool(self.milestones):
+            raise ValueError("train.schedule=step and train.milestones go together: set both or neither")
+        return self
+
+    def total_steps(self, samples_per_epoch: int) -> int:
+        return self.steps or math.ceil(self.epochs * samples_per_epoch / self.batch)
+
+    def rate(self, step: int, total: int) -> float:
+        """The learning rate after `step` of `total` steps."""
+        warmup = in_steps(self.warmup, total)
+        if step < warmup:
+            return self.lr * (step + 1) / warmup
+        done = (step - warmup) / (total - warmup)
+        match self.schedule:
+            case "poly":
+                return self.lr * (1 - done) ** self.power
+            case "cosine":
+                return self.lr * (1 + math.cos(math.pi * done)) / 2
+        return self.lr * self.gamma ** sum(
+            step >= in_steps(milestone, total) for milestone in self.milestones
+        )
+
+
+class CheckpointSettings(Settings):
+    every: int = Field(default=2000, ge=1)
+    """Steps between checkpoints. One is also saved at the end and when the run is told to stop."""
+    keep: int = Field(default=3, ge=1)
+    """How many of the newest checkpoints stay."""
+    allow: Annotated[list[str], OneOrMany] = Field(default_factory=list)
+    """Keys that you mean to change in resuming, such as `train.lr`. Any other change is refused."""
+
+
+class LogSettings(Settings):
+    every: int = Field(default=50, ge=1)
+    """Steps between lines of metrics. The last step is always logged."""
+    validate_every: int = Field(default=2000, ge=1)
+    """Steps between validations. The last step is always validated."""
+
+
+class RunConfig(Settings):
+    # Keys and sections that a resumed run may change freely, and those that its checkpoint cannot follow.
+    HARMLESS: ClassVar[tuple[str, ...]] = (
+        "out", "checkpoint", "log", "train.accumulate", "train.precision", "train.zero", "train.max_skipped",
+    )  # fmt: skip
+    BINDING: ClassVar[tuple[str, ...]] = ("seed", "train.optimizer")
+
+    out: UserPath
+    """The run folder. The same command with the same folder resumes."""
+    seed: int = Field(default=0, ge=0, lt=1 << 32)
+    """Sets the first weights, the sample order, augmentation, dropout and class sampling."""
+    train: TrainSettings = TrainSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    log: LogSettings = LogSettings()
+
+    def spans(self) -> list[float]:
+        """Every setting that can be a share of the run."""
+        return [self.train.warmup, *self.train.milestones]
+
+    def depends_on_length(self) -> bool:
+        return self.train.schedule in ("poly", "cosine") or any(0 < span < 1 for span in self.spans())

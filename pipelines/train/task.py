@@ -1,0 +1,56 @@
+"""What the training loop needs from the thing it trains."""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+
+class TaskState(NamedTuple):
+    """What a checkpoint holds besides the network and its optimiser."""
+
+    shared: dict[str, Tensor]
+    """The same on every rank."""
+    rows: range
+    """This rank's part of the tables in `sharded`."""
+    sharded: dict[str, Tensor]
+    """The live tensors, with an entry for each of `rows`. Loading fills them in place."""
+
+
+class Task(Protocol):
+    @property
+    def network(self) -> nn.Module:
+        """The engine trains this, the same on all ranks."""
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        """For parameters outside the network. They follow its learning rate, and skip the steps it skips."""
+
+    @property
+    def samples_per_epoch(self) -> int: ...
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the training data or its labels do."""
+
+    @property
+    def max_broken(self) -> float:
+        """The share of broken samples past which the run stops."""
+
+    def batches(self, size: int, start: int) -> Generator[Any, None, None]:
+        """This rank's part of endless global batches, after `start` samples.
+
+        Each has an attribute `broken`, with a message for every sample that had to be replaced.
+        """
+
+    def loss(self, network: Callable[..., Any], batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss and other measures. The loop averages both over ranks and micro-batches."""
+
+    def validate(self) -> dict[str, float]:
+        """A score for each validation set. All ranks call it, and it changes no training state."""
+
+    def state(self) -> TaskState: ...
+
+    def restore(self, shared: dict[str, Tensor], resharded: bool) -> None:
+        """Finish loading, once the sharded tensors are filled. `resharded`: the rank count has changed."""
