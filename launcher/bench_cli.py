@@ -38,7 +38,7 @@ def head(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time a whole step of the head (forward, backward, SGD), with its peak memory and the machine's floor."""
+    """Time the head's forward, backward and SGD step, with its peak memory and the machine's floor."""
     with stdout_kept_clean():
         from ..pipelines.bench.head import Case, bench_head
         from ..pipelines.runtime.progress import console

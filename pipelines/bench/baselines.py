@@ -49,7 +49,7 @@ def find_peer(checkout: Path) -> Path:
 def peer_head(folder: Path, classes: int, dim: int, sample_rate: float, device: torch.device) -> nn.Module:
     """PartialFC_V2 with CosFace. It runs the checkout's code and patches torch: use a process of its own."""
     if device.type == "cpu":
-        torch.Tensor.cuda = lambda self, *_: self  # type: ignore[method-assign,assignment]
+        torch.Tensor.cuda = lambda self, *_: self  # type: ignore[method-assign]
     margin = _load(folder / "losses.py").CombinedMarginLoss(SCALE, 1.0, 0.0, MARGIN)
     return _load(folder / "partial_fc_v2.py").PartialFC_V2(margin, dim, classes, sample_rate)
 

@@ -49,7 +49,7 @@ class DaliDecoder:
         As in DALI's own PyTorch plugin there is no copy: the dynamic executor gives its outputs away.
         """
         with self.device:
-            return torch.from_dlpack(images)
+            return torch.from_dlpack(images).permute(0, 3, 1, 2)
 
     def _build(self, batch: int, input_names: list[str], resizes: bool) -> Any:
         look = self.look
@@ -75,7 +75,7 @@ class DaliDecoder:
                 )
             pipeline.set_outputs(
                 fn.crop_mirror_normalize(
-                    images, mirror=given["flip"], mean=look.mean, std=look.std, output_layout="CHW"
+                    images, mirror=given["flip"], mean=look.mean, std=look.std, output_layout="HWC"
                 )
             )
         pipeline.build()

@@ -32,7 +32,10 @@ MAX_DECODER_GAP = 6.0  # mean difference of one image, of 255: above rounding, f
 
 class Batch(NamedTuple):
     images: torch.Tensor
-    """float32 NCHW RGB on the job's device, as (x - mean) / std."""
+    """float32 NCHW RGB on the job's device, as (x - mean) / std.
+
+    In memory the channels come last. Convolutions follow their input's layout, and are faster in this one.
+    """
     labels: torch.Tensor
     """int64 on the job's device."""
     broken: list[str]

@@ -16,7 +16,7 @@ class OpenCvDecoder:
     def decode(self, files: list[bytes], sizes: set[tuple[int, int]], draws: Draws) -> torch.Tensor:
         """Run in a worker thread. Raises `BrokenImage` if a file does not decode."""
         augment, side = self.look.augment, self.look.side
-        images = np.empty((len(files), 3, side, side), np.uint8)
+        images = np.empty((len(files), side, side, 3), np.uint8)
         for row, file in enumerate(files):
             image = resize(decode_image(file), side, draws.window[row] if augment.crop < 1 else None)
             if augment.changes_colour:
@@ -24,11 +24,11 @@ class OpenCvDecoder:
             if augment.erase:
                 top, left, height, width = map(int, draws.erased[row])
                 image[top : top + height, left : left + width] = GREY
-            cv2.split(cv2.flip(image, 1) if draws.flip[row] else image, list(images[row]))
+            images[row] = cv2.flip(image, 1) if draws.flip[row] else image
         return torch.from_numpy(images)
 
     def hand_over(self, images: torch.Tensor) -> torch.Tensor:
         """Run in the training thread. Bytes cross to a GPU, a quarter of the size of floats."""
         if self.device.type == "cuda":
             images = images.pin_memory().to(self.device, non_blocking=True)
-        return images.float().sub_(self.look.mean).div_(self.look.std)
+        return images.float().sub_(self.look.mean).div_(self.look.std).permute(0, 3, 1, 2)

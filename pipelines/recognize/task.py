@@ -77,9 +77,7 @@ class FaceTask:
         )
 
     def loss(self, network: Callable[[Tensor], Tensor], batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        # Convolutions follow their input's layout, and this one is faster on CPUs and tensor cores.
-        embeddings = network(batch.images.contiguous(memory_format=torch.channels_last))
-        loss = self.head(embeddings, batch.labels)
+        loss = self.head(network(batch.images), batch.labels)
         assert self.head.stats is not None
         return loss, self.head.stats._asdict()
 
