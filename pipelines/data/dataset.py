@@ -27,7 +27,7 @@ class Record(NamedTuple):
 
     def read(self) -> bytes:
         """The image file's bytes, or `BrokenImage`."""
-        return self.source.read(self.offset, self.size, self.label)
+        return self.source.read(self.row, self.offset, self.size, self.label)
 
     def explain(self, cause: Exception) -> str:
         return f"{self.source.describe(self.row)}: {cause}"

@@ -55,8 +55,8 @@ def file_stamp(file: Path | os.DirEntry[str]) -> bytes:
 def cached_index(source: Path, stamp: bytes, build: Callable[[], Index]) -> Index:
     """The index of `source` in the state `stamp`. One process builds it while the others wait."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    shelf = home / "svface" / f"index-v{VERSION}" / _short_hash(os.fsencode(source.resolve()))
-    folder = shelf / _short_hash(stamp)
+    shelf = home / "svface" / f"index-v{VERSION}" / short_hash(os.fsencode(source.resolve()))
+    folder = shelf / short_hash(stamp)
     if index := _load(folder):
         return index
     try:
@@ -86,7 +86,7 @@ def _load(folder: Path) -> Index | None:
     return None
 
 
-def _short_hash(data: bytes) -> str:
+def short_hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:24]
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ..runtime.settings import OneOrMany, Settings, UserPaths
+from ..runtime.settings import OneOrMany, Settings, UserPath, UserPaths
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -54,6 +54,8 @@ class DataSettings(Settings):
     """Who decodes and augments: DALI wherever it is installed, or OpenCV on the CPU."""
     threads: int | None = Field(default=None, ge=1, le=256)
     """Decoding threads on each rank. By default 4 beside a GPU, and 1 where the CPU also trains."""
+    stage: UserPath | None = None
+    """A folder on each node's own disk. The training sets are copied there once, and read from there."""
     max_broken: Share = 0.01
     """Stop when more than this share of the samples had to be replaced because they are broken."""
     augment: AugmentSettings = AugmentSettings()

@@ -7,6 +7,7 @@ import zlib
 from array import array
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -19,22 +20,34 @@ from .rec_index import index_recordio
 from .recordio import LENGTH_MASK, NAMES_FILE, PART, parse_record, read_names
 
 READ_THREADS = 32
+COPY_BLOCK = 16 << 20
 
 
 class RecordFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        stamp = file_stamp(path) + file_stamp(path.with_suffix(".idx"))
+        self.stamp, self.size = self.survey()
         try:
-            self._descriptor = os.open(path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor)
-            self.index = cached_index(path, stamp, lambda: index_recordio(path))
+            self._descriptor = _open_for(self, path)
+            self.index = cached_index(path, self.stamp, lambda: index_recordio(path))
         except OSError as error:
             raise InputError(
                 f"{error.filename or path}: cannot be read ({error.strerror}). Check its permissions."
             ) from error
 
-    def read(self, offset: int, size: int, label: int) -> bytes:
+    def survey(self) -> tuple[bytes, int]:
+        """A stamp that changes whenever the set does, and its size in bytes."""
+        return file_stamp(self.path) + file_stamp(self.path.with_suffix(".idx")), _size(self.path)
+
+    def contents(self) -> Iterator[bytes]:
+        """The pieces of the one file that `read_from` takes."""
+        for offset in range(0, self.size, COPY_BLOCK):
+            yield os.pread(self._descriptor, COPY_BLOCK, offset)
+
+    def read_from(self, copy: Path) -> None:
+        self._descriptor = _open_for(self, copy)
+
+    def read(self, row: int, offset: int, size: int, label: int) -> bytes:
         """The image file of one row of the index. It is safe in threads and after a fork."""
         try:
             data = os.pread(self._descriptor, size, offset) if size else self._read_damaged(offset)
@@ -71,14 +84,37 @@ class PeopleFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._prefix = os.fsencode(path).rstrip(b"/") + b"/"
-        stamp, count = hashlib.sha256(repr(loose_images(path)).encode()), 0
-        for _, files in people_in(path):
+        self._copy: tuple[int, np.ndarray] | None = None
+        self.stamp, self.size = self.survey()
+        self.index = cached_index(path, self.stamp, self._build_index)
+
+    def survey(self) -> tuple[bytes, int]:
+        stamp, size = hashlib.sha256(repr(loose_images(self.path)).encode()), 0
+        for _, files in people_in(self.path):
             for file in files:
                 stamp.update(self._relative(file) + b"\0" + file_stamp(file))
-            count += len(files)
-        self.index = cached_index(path, stamp.digest(), lambda: self._build_index(count))
+                size += _size(file)
+        return stamp.digest(), size
 
-    def read(self, offset: int, size: int, label: int) -> bytes:
+    def contents(self) -> Iterator[bytes]:
+        """All images end to end, then where each starts: one file is quick to write and to remove."""
+        edges = array("q", [0])
+        for file in _read_all(self._prefix, self.index.keys, self.index.rows):
+            edges.append(edges[-1] + len(file))
+            yield file
+        yield edges.tobytes()
+
+    def read_from(self, copy: Path) -> None:
+        table_start = copy.stat().st_size - 8 * (len(self.index.rows) + 1)
+        self._copy = _open_for(self, copy), np.asarray(np.memmap(copy, np.int64, "r", table_start))
+
+    def read(self, row: int, offset: int, size: int, label: int) -> bytes:
+        if self._copy:
+            descriptor, edges = self._copy
+            start, stop = edges[row : row + 2].tolist()
+            with suppress(OSError):
+                if file := os.pread(descriptor, stop - start, start):
+                    return file
         return read_image_file(self._prefix + self.index.keys[offset : offset + size].tobytes())
 
     def describe(self, row: int) -> str:
@@ -91,7 +127,7 @@ class PeopleFolder:
     def _relative(self, file: os.DirEntry[str]) -> bytes:
         return os.fsencode(file.path).removeprefix(self._prefix)
 
-    def _build_index(self, count: int) -> Index:
+    def _build_index(self) -> Index:
         paths, sizes, labels, names = bytearray(), array("I"), array("i"), list[bytes]()
         for name, files in people_in(self.path):
             for path in map(self._relative, files):
@@ -103,20 +139,12 @@ class PeopleFolder:
         rows["size"], rows["label"] = sizes, labels
         rows["offset"] = np.cumsum(rows["size"], dtype=np.int64) - rows["size"]
 
-        def checksum(offset: int, size: int, _: int) -> int:
-            try:
-                return zlib.crc32(read_image_file(self._prefix + paths[offset : offset + size]))
-            except BrokenImage:
-                return 0
-
-        checksums = array("I")
-        chunks = (rows[start : start + 256] for start in range(0, len(rows), 256))
-        with ThreadPoolExecutor(READ_THREADS) as pool, progress(f"Indexing {self.path}", count) as advance:
-            for done in pool.map(lambda chunk: [checksum(*row) for row in chunk.tolist()], chunks):
-                checksums.extend(done)
-                advance(len(done))
+        keys, checksums = np.frombuffer(paths, np.uint8), array("I")
+        with progress(f"Indexing {self.path}", len(rows)) as advance:
+            for file in _read_all(self._prefix, keys, rows):
+                checksums.append(zlib.crc32(file))
+                advance(1)
         notes = [f"{name} is in no person's folder, and is not used" for name in loose_images(self.path)]
-        keys = np.frombuffer(paths, np.uint8)
         return make_index(rows, keys, np.array(names, bytes), np.asarray(checksums), notes)
 
 
@@ -152,3 +180,31 @@ def people_in(folder: Path) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
 
 def loose_images(folder: Path) -> list[str]:
     return [entry.name for entry in visible_entries(folder) if is_image_name(entry.name) and entry.is_file()]
+
+
+def _read_all(prefix: bytes, keys: np.ndarray, rows: np.ndarray) -> Iterator[bytes]:
+    """Each row's file in turn, or no bytes if it cannot be read. Threads hide the storage's latency."""
+
+    def read(offset: int, size: int) -> bytes:
+        try:
+            return read_image_file(prefix + keys[offset : offset + size].tobytes())
+        except BrokenImage:
+            return b""
+
+    with ThreadPoolExecutor(READ_THREADS) as pool:
+        for start in range(0, len(rows), 8 * READ_THREADS):
+            chunk = rows[start : start + 8 * READ_THREADS]
+            yield from pool.map(read, chunk["offset"].tolist(), chunk["size"].tolist())
+
+
+def _open_for(owner: Source, path: Path) -> int:
+    descriptor = os.open(path, os.O_RDONLY)
+    weakref.finalize(owner, os.close, descriptor)
+    return descriptor
+
+
+def _size(file: Path | os.DirEntry[str]) -> int:
+    try:
+        return file.stat().st_size
+    except OSError:
+        return 0

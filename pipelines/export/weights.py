@@ -1,6 +1,5 @@
 """A backbone with its settings, as one safetensors file."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,8 +13,6 @@ from ..backbones.settings import ModelSettings
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
 from .metadata import describe, read_settings
-
-log = logging.getLogger(__name__)
 
 MODEL_FILE = "model.safetensors"
 
@@ -69,8 +66,7 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], ModelSettings]:
 
 
 def _read_checkpoint(run: Path) -> tuple[dict[str, Tensor], ModelSettings]:
-    from ..train.checkpoint import load_backbone  # a finished model needs none of the training code
+    from ..train.history import load_backbone  # a finished model needs none of the training code
 
     state, config = load_backbone(run)
-    log.warning("%s has not finished: using its newest checkpoint.", run)
     return state, ModelSettings.model_validate(config["model"])

@@ -58,7 +58,8 @@ class HeadSettings(Settings):
 class FaceConfig(RunConfig):
     HARMLESS = (
         *RunConfig.HARMLESS, "head.workspace_mb", "head.kernels", "data.val", "data.loader", "data.threads",
-        "data.max_broken", "data.train", "data.exclude",  # the fingerprint decides about these two
+        "data.stage", "data.max_broken",
+        "data.train", "data.exclude",  # the fingerprint decides about these two
     )  # fmt: skip
     BINDING = (*RunConfig.BINDING, "model", "head.sample_rate")
 

@@ -2,15 +2,18 @@
 
 import logging
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-from ..data.dataset import open_dataset
+from ..data.dataset import Dataset, open_dataset
+from ..data.settings import DataSettings
+from ..data.stage import stage
 from ..evaluate.report import write_report
 from ..export.onnx import export_onnx
 from ..export.weights import MODEL_FILE, save_model
 from ..runtime.errors import InputError
 from ..runtime.job import Job
-from ..train import run_folder
+from ..train import history, run_folder
 from ..train.loop import train
 from ..train.trainer import micro_batch
 from .config import FaceConfig
@@ -29,13 +32,31 @@ class Trained:
     skipped: int
     broken: int
     onnx: Path
+    best: Path | None
+    """The checkpoint with the best validation."""
 
 
 def train_faces(config: FaceConfig, job: Job | None = None) -> Trained:
     """Train or resume, on all ranks of `job`, and write the model and the report to `config.out`."""
     job = job or Job()
+    run_folder.require_free(config.out, job)
+    task = open_task(config, job)
+    with run_folder.claim(config.out, job):
+        progress = train(task, config, job)
+        job.on_main(lambda: _write_results(task, config))
+    best = history.best_folder(config.out, progress)
+    if best and not best.exists():  # a damaged checkpoint took the run back past it
+        best = None
+    if best and best != history.folder_of(config.out, progress.step):
+        log.info("An earlier checkpoint validated better than the last: %s", best)
+    onnx = config.out / "model.onnx"
+    return Trained(progress.step, progress.loss, progress.val, progress.skipped, progress.broken, onnx, best)
+
+
+def open_task(config: FaceConfig, job: Job) -> FaceTask:
+    """On all ranks, check the config against the data and the devices. Nothing is written to `config.out`."""
     each = micro_batch(config.train, job.world_size) // job.world_size
-    dataset = open_dataset(config.data.train, config.data.exclude)
+    dataset = _open_same_data(config.data, job)
     if dataset.num_classes < 2:
         raise InputError(
             "data.train: has one identity, so there is nothing to tell apart. Give at least two."
@@ -47,23 +68,25 @@ def train_faces(config: FaceConfig, job: Job | None = None) -> Trained:
         )
     if job.device.type == "cuda":
         task.check_device()
+    if config.data.stage:
+        stage(dataset, config.data.stage, job)
+    log.info(
+        "Training %s on %s images of %s identities, on %d x %s.",
+        config.model.name, f"{len(dataset):,}", f"{dataset.num_classes:,}", job.world_size, job.device.type,
+    )  # fmt: skip
+    return task
 
-    with run_folder.claim(config.out, job):
-        log.info(
-            "Training %s on %s images of %s identities, on %d x %s.",
-            config.model.name, f"{len(dataset):,}", f"{dataset.num_classes:,}",
-            job.world_size, job.device.type,
-        )  # fmt: skip
-        progress = train(task, config, job)
-        job.on_main(lambda: _write_results(task, config))
-    return Trained(
-        progress.step,
-        progress.loss,
-        progress.val,
-        progress.skipped,
-        progress.broken,
-        config.out / "model.onnx",
-    )
+
+def _open_same_data(settings: DataSettings, job: Job) -> Dataset:
+    """A path can be missing on one node, or lead to other data there."""
+    own = cache(lambda: open_dataset(settings.train, settings.exclude))
+    fingerprints = job.on_all(lambda: own().fingerprint)
+    if others := [rank for rank, each in enumerate(fingerprints) if each != fingerprints[0]]:
+        raise InputError(
+            f"data.train: rank {others[0]} finds other images or labels there than rank 0. "
+            "Give a path that all nodes share, or copy the data to each again."
+        )
+    return own()
 
 
 def _write_results(task: FaceTask, config: FaceConfig) -> None:

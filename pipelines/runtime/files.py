@@ -1,5 +1,6 @@
 """Writes that become visible only when whole."""
 
+import glob
 import os
 import shutil
 import uuid
@@ -28,6 +29,11 @@ def atomic(target: Path) -> Iterator[Path]:
                 shutil.rmtree(draft)
             else:
                 draft.unlink(missing_ok=True)
+
+
+def drafts_of(target: Path) -> list[Path]:
+    """What `atomic` has under way, or left behind when its process was killed."""
+    return list(target.parent.glob(f".{glob.escape(target.stem)}.????????.partial{target.suffix}"))
 
 
 def publish(draft: Path, target: Path) -> None:

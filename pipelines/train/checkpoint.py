@@ -1,19 +1,18 @@
-"""Checkpoints: safetensors files and a manifest, written by all ranks and loadable by any number of them.
+"""A checkpoint: safetensors files and a manifest, written by all ranks and loadable by any number of them.
 
 docs/training.md describes the format. Every later release must open what this one writes.
 """
 
-import logging
+import json
 import shutil
 import zlib
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -23,12 +22,17 @@ from ..runtime.files import publish, sync
 from ..runtime.job import Job
 from .task import TaskState
 
-log = logging.getLogger(__name__)
-
 FORMAT = 1
 MANIFEST, NETWORK, OPTIMIZER, SHARED = "manifest.json", "backbone", "optimizer", "shared"
 MAX_FILE_BYTES = 256 << 20
 HEADER_BYTES = 4096
+
+
+class Best(BaseModel):
+    """The validation with the highest mean score so far."""
+
+    step: int
+    val: dict[str, float]
 
 
 class Progress(BaseModel):
@@ -40,6 +44,15 @@ class Progress(BaseModel):
     broken: int = 0
     loss: float | None = None
     val: dict[str, float] = {}
+    best: Best | None = None
+
+    def record(self, scores: dict[str, float]) -> bool:
+        """Note a validation, and return whether it is the best. Scores on other sets do not compete."""
+        self.val, rival = scores, self.best.val if self.best else {}
+        if not scores or (rival.keys() == scores.keys() and sum(scores.values()) < sum(rival.values())):
+            return False
+        self.best = Best(step=self.step, val=scores)
+        return True
 
 
 class Part(BaseModel):
@@ -50,11 +63,8 @@ class Part(BaseModel):
     rows: tuple[int, int] | None = None
 
 
-class Versioned(BaseModel):
-    format: int
-
-
-class Manifest(Versioned):
+class Manifest(BaseModel):
+    format: int = FORMAT
     progress: Progress
     config: dict[str, Any]
     fingerprint: str
@@ -73,35 +83,29 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
+        path = folder / MANIFEST
+        with _reading(path):
+            text = path.read_bytes()
         try:
-            text = (folder / MANIFEST).read_bytes()
-            if (version := Versioned.model_validate_json(text).format) > FORMAT:
+            fields = json.loads(text)
+            if fields.pop("crc32") != _fields_crc32(fields):
+                raise Damaged(f"{path} does not match its checksum")
+            if fields["format"] > FORMAT:
                 raise InputError(
-                    f"{folder}: has format {version}, and this svface reads {FORMAT}. Upgrade svface."
+                    f"{folder}: has format {fields['format']}, and this svface reads {FORMAT}. "
+                    "Upgrade svface."
                 )
-            checkpoint = cls(folder, Manifest.model_validate_json(text))
-        except (FileNotFoundError, ValidationError) as error:
-            raise Damaged(f"{folder / MANIFEST} is missing or cannot be parsed") from error
-        except OSError as error:
-            raise InputError(
-                f"{folder / MANIFEST}: cannot be read ({error.strerror}). Check its access."
-            ) from error
-        return checkpoint
+            return cls(folder, Manifest.model_validate(fields))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Damaged(f"{path} cannot be parsed") from error
 
     def verify(self, rows: range) -> None:
         """Check every file that a rank with these rows reads."""
         for part in self.manifest.parts:
             if part.rows is None or _overlap(part.rows, rows):
-                path = _file(self.folder, part.name)
-                try:
+                with _reading(path := _file(self.folder, part.name)):
                     if _crc32(path) != part.crc32:
                         raise Damaged(f"{path} does not match its checksum")
-                except FileNotFoundError as error:
-                    raise Damaged(f"{path} is missing") from error
-                except OSError as error:
-                    raise InputError(
-                        f"{path}: cannot be read ({error.strerror}). Check its access."
-                    ) from error
 
     def read(self, name: str) -> dict[str, Tensor]:
         return load_file(_file(self.folder, name))
@@ -118,94 +122,44 @@ class Checkpoint:
 
 
 def save(
-    run: Path, manifest: Manifest, whole: dict[str, dict[str, Tensor]], state: TaskState, job: Job
+    folder: Path, manifest: Manifest, whole: dict[str, dict[str, Tensor]], state: TaskState, job: Job
 ) -> None:
     """Rank 0 writes the files in `whole`, and each rank its rows. The folder appears once all are on disk."""
-    target = run / "checkpoints" / f"step-{manifest.progress.step:09}"
-    draft = target.with_name(f".{target.name}.partial")
+    draft = draft_of(folder)
 
+    @_writing(folder)
     def write_own() -> list[Part]:
-        row_bytes = sum(table.shape[1:].numel() * table.itemsize for table in state.sharded.values())
-        each = max(1, (MAX_FILE_BYTES - HEADER_BYTES) // max(1, row_bytes))
+        draft.mkdir(parents=True, exist_ok=True)
         parts = [_write(draft, name, tensors) for name, tensors in whole.items() if job.is_main]
-        for at in range(0, len(state.rows), each):
-            rows = state.rows[at : at + each]
-            tables = {name: table[at : at + each] for name, table in state.sharded.items()}
-            parts.append(
-                _write(draft, f"rows-{rows.start:09}-{rows.stop:09}", tables, (rows.start, rows.stop))
-            )
-        return parts
+        return parts + list(_write_rows(draft, state))
 
-    def finish(parts: list[Part]) -> None:
-        (draft / MANIFEST).write_text(manifest.model_copy(update={"parts": parts}).model_dump_json(indent=1))
-        publish(draft, target)
-
-    def guarded(work: Any) -> Any:
-        try:
-            return work()
-        except (OSError, SafetensorError) as error:
-            raise SvfaceError(
-                f"{target}: cannot be written ({error}). Older checkpoints are intact. "
-                "Free some space or check the file system, and run the same command again."
-            ) from error
+    @_writing(folder)
+    def finish() -> None:
+        fields = manifest.model_copy(update={"parts": parts}).model_dump(mode="json")
+        (draft / MANIFEST).write_text(json.dumps({**fields, "crc32": _fields_crc32(fields)}, indent=1) + "\n")
+        publish(draft, folder)
 
     try:
-        job.on_main(partial(guarded, partial(draft.mkdir, parents=True)))
-        parts = [part for own in job.on_all(partial(guarded, write_own)) for part in own]
-        job.on_main(partial(guarded, partial(finish, parts)))
+        parts = [part for own in job.on_all(write_own) for part in own]
+        job.on_main(finish)
     except SvfaceError:
-        job.on_main(partial(shutil.rmtree, draft, ignore_errors=True))
+        job.on_main(lambda: shutil.rmtree(draft, ignore_errors=True))
         raise
 
 
-def tidy(run: Path, keep: int) -> None:
-    """Remove all but the newest checkpoints, and what killed runs left half done."""
-    for folder in saved(run)[keep:]:
-        folder.rename(folder.with_name(f".{folder.name}.old.partial"))  # it must not be seen half removed
-    for draft in (run / "checkpoints").glob(".step-*.partial"):
-        shutil.rmtree(draft, ignore_errors=True)
+def draft_of(folder: Path) -> Path:
+    """A checkpoint's name while it is not whole."""
+    return folder.with_name(f".{folder.name}.partial")
 
 
-def saved(run: Path) -> list[Path]:
-    """Newest first."""
-    return sorted((run / "checkpoints").glob("step-" + "[0-9]" * 9), reverse=True)
-
-
-def newest_sound(run: Path, rows: range, job: Job) -> tuple[Checkpoint | None, list[Path]]:
-    """The newest checkpoint that all ranks can load, if there is any, and the damaged ones after it."""
-    folders, causes = job.on_main(partial(saved, run)), []
-    for index, folder in enumerate(folders):
-        try:
-            checkpoint = job.on_main(partial(Checkpoint.open, folder))
-            job.on_all(partial(checkpoint.verify, rows))
-        except Damaged as cause:
-            causes.append(str(cause))
-        else:
-            for text in causes:
-                log.warning("%s: using the older %s.", text, folder.name)
-            return checkpoint, folders[:index]
-    if causes:
-        raise InputError(
-            f"{run}: has no sound checkpoint ({causes[0]}). Restore one, or train in another folder."
-        )
-    return None, []
-
-
-def set_aside(folders: Iterable[Path]) -> None:
-    """Keep damaged checkpoints for inspection, under names that the run will not need again."""
-    for folder in folders:
-        aside = folder.with_name(f"{folder.name}.damaged")
-        with suppress(FileNotFoundError):
-            shutil.rmtree(aside)
-        folder.rename(aside)
-
-
-def load_backbone(run: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The network's state and the config in a run's newest sound checkpoint."""
-    checkpoint, _ = newest_sound(run, range(0), Job())
-    if checkpoint is None:
-        raise InputError(f"{run}: holds no model and no checkpoint. Give a run folder or an exported model.")
-    return checkpoint.read(NETWORK), checkpoint.manifest.config
+def _write_rows(folder: Path, state: TaskState) -> Iterator[Part]:
+    """From views of the live tensors. A GPU's pass through the host one file at a time."""
+    row_bytes = sum(table.shape[1:].numel() * table.itemsize for table in state.sharded.values())
+    each = max(1, (MAX_FILE_BYTES - HEADER_BYTES) // max(1, row_bytes))
+    for at in range(0, len(state.rows), each):
+        rows = state.rows[at : at + each]
+        tables = {name: table[at : at + each] for name, table in state.sharded.items()}
+        yield _write(folder, f"rows-{rows.start:09}-{rows.stop:09}", tables, (rows.start, rows.stop))
 
 
 def _write(folder: Path, name: str, tensors: dict[str, Tensor], rows: tuple[int, int] | None = None) -> Part:
@@ -214,6 +168,28 @@ def _write(folder: Path, name: str, tensors: dict[str, Tensor], rows: tuple[int,
     path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask, and hides files from the group
     sync(path)  # here, because on a network file system rank 0 cannot flush another node's writes
     return Part(name=name, crc32=_crc32(path), rows=rows)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """A file that is there but cannot be read may be sound, so the run must not pass over it."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise Damaged(f"{path} is missing") from error
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Check its access.") from error
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise SvfaceError(
+            f"{folder}: cannot be written ({error}). Older checkpoints are intact. "
+            "Free some space or check the file system, and run the same command again."
+        ) from error
 
 
 def _file(folder: Path, name: str) -> Path:
@@ -226,6 +202,10 @@ def _crc32(path: Path) -> int:
         while block := file.read(1 << 20):
             checksum = zlib.crc32(block, checksum)
     return checksum
+
+
+def _fields_crc32(fields: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
 
 
 def _overlap(first: tuple[int, int], second: range) -> range:

@@ -1,6 +1,7 @@
 """DeepSpeed around a network: gradient averaging, ZeRO, precision, accumulation and clipping."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +18,7 @@ MOMENTS = {"sgd": ("momentum_buffer",), "adamw": ("exp_avg", "exp_avg_sq")}
 
 
 class Engine:
-    """Call it like the network. A step is `train.accumulate` calls of `backward`, then `step`."""
+    """Call it like the network. A step is `train.accumulate` calls of `backward`, `clip`, then `step`."""
 
     def __init__(self, network: nn.Module, settings: TrainSettings, job: Job) -> None:
         self._settings, self._job = settings, job
@@ -33,23 +34,29 @@ class Engine:
         return self._engine(*inputs)
 
     def backward(self, loss: Tensor) -> None:
-        # A non-finite loss must reach the gradients, which decide for all ranks whether a step counts.
-        self._engine.backward(loss * torch.where(loss.isfinite(), 1.0, torch.nan))
+        # Trouble on any rank must reach the gradients, which decide for all whether a step counts.
+        # A running variance can overflow while the loss stays finite.
+        statistics = [buffer for buffer in self._buffers.live if buffer.is_floating_point()]
+        sound = loss.isfinite() & nn.utils.get_total_norm(statistics, 1).isfinite()
+        self._engine.backward(loss * torch.where(sound, 1.0, torch.nan))
         if not self._engine.is_gradient_accumulation_boundary():
             self._engine.step()  # it only counts the micro-batch
 
-    def step(self, lr: float) -> bool:
+    def clip(self) -> Tensor:
+        """Clip the gradients, and return whether they are spoilt, without waiting for the device."""
+        if self._settings.zero:  # the later stages check and clip their shards in `step`
+            return torch.zeros((), dtype=torch.bool, device=self._job.device)
+        limit = self._settings.clip or torch.inf
+        return ~nn.utils.clip_grad_norm_(self._parameters.values(), limit).isfinite()
+
+    def step(self, lr: float, spoilt: bool = False) -> bool:
         """Apply the gradients. If they are not finite, undo the step on all ranks and return False."""
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        finite = True
-        if not self._settings.zero:  # the later stages check and clip their shards themselves
-            limit = self._settings.clip or torch.inf
-            finite = bool(nn.utils.clip_grad_norm_(self._parameters.values(), limit).isfinite())
-            if not finite:
-                self._engine.zero_grad()
+        if spoilt:
+            self._engine.zero_grad()
         self._engine.step()
-        if finite and self._engine.was_step_applied():
+        if not spoilt and self._engine.was_step_applied():
             self._buffers.save()
             return True
         self._buffers.restore()
@@ -80,7 +87,7 @@ class Engine:
         return state
 
     def load_optimizer_state(self, state: dict[str, Tensor]) -> None:
-        if not state:
+        if not state or (self._settings.optimizer == "sgd" and not self._settings.momentum):
             return
         # ZeRO's state can be set only once it exists, and a step at rate 0 makes it without moving a weight.
         for _ in range(self._settings.accumulate):
@@ -136,7 +143,10 @@ def _config(settings: TrainSettings, job: Job) -> dict[str, Any]:
         "torch_autocast": {
             "enabled": compute_dtype(settings.precision, job.device) == torch.bfloat16,
             "dtype": "bfloat16",
+            "lower_precision_safe_modules": [],  # or ZeRO 1 and 2, unlike 0, would sum gradients in bfloat16
         },
+        "timers": {"throughput": {"enabled": False}},  # it waits for the GPU twice in every micro-batch
+        "log_level": "error",
     }
 
 
@@ -150,4 +160,5 @@ def _import_deepspeed(job: Job) -> Any:
     import deepspeed
 
     deepspeed.ops.__compatible_ops__ = {}  # or it compiles a shared-memory collective for 40 s at each start
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # its calls
     return deepspeed

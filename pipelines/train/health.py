@@ -1,4 +1,4 @@
-"""Counts what goes wrong in a run, and stops it when that is too much. All ranks decide alike."""
+"""Counts what goes wrong in a run, and says when that is too much. All ranks decide alike."""
 
 import logging
 from pathlib import Path
@@ -7,11 +7,12 @@ from ..runtime.errors import InputError, SvfaceError
 from ..runtime.files import writing
 from ..runtime.job import Job
 from .checkpoint import Progress
+from .trainer import Step
 
 log = logging.getLogger(__name__)
 
-# Fewer samples say little about a share.
-LEAST_SAMPLES = 1000
+# The share of broken samples is taken of at least so many, or bad luck in the first steps would stop a run.
+LEAST_SAMPLES = 10_000
 NAMED_IN_THE_LOG = 20
 
 
@@ -22,35 +23,43 @@ class Health:
         self._streak = 0
         self._named: set[str] = set()
         if job.is_main and self._list.exists():
-            self._named.update(self._list.read_text("utf-8", "replace").splitlines())
+            self._named.update(self._list.read_text("utf-8", "surrogateescape").splitlines())
 
-    def count_broken(self, progress: Progress, own: list[str]) -> None:
-        """Call on all ranks, after a step in which any of them replaced a sample."""
-        messages = [message for each in self._job.gather(own) for message in each]
+    def count(self, step: Step, progress: Progress) -> SvfaceError | None:
+        """Call on all ranks after every step. It returns the reason to stop, if there is one."""
+        return self._count_broken(step, progress) or self._count_skipped(step, progress)
+
+    def _count_broken(self, step: Step, progress: Progress) -> SvfaceError | None:
+        if not step.any_broken:
+            return None
+        messages = [message for each in self._job.gather(step.own_broken) for message in each]
         progress.broken += len(messages)
+        self._job.on_main(lambda: self._name(messages))
+        if progress.broken <= self._max_broken * max(progress.samples, LEAST_SAMPLES):
+            return None
+        return InputError(
+            f"data.train: {progress.broken:,} of the first {progress.samples:,} samples were broken "
+            f"({progress.broken / progress.samples:.1%}), and data.max_broken is {self._max_broken:g}. "
+            f"{self._list} names them. Repair the data and set another out, or raise data.max_broken."
+        )
+
+    def _name(self, messages: list[str]) -> None:
         for message in messages:
-            if self._job.is_main and message not in self._named:
+            if message not in self._named:
                 self._named.add(message)
-                with writing(self._list), self._list.open("a", encoding="utf-8", errors="replace") as file:
-                    print(message, file=file)
+                with writing(self._list), self._list.open("ab") as file:
+                    file.write(f"{message}\n".encode(errors="surrogateescape"))
                 if len(self._named) <= NAMED_IN_THE_LOG:
                     log.warning("Replaced a broken sample: %s", message)
-        if progress.samples >= LEAST_SAMPLES and progress.broken > self._max_broken * progress.samples:
-            raise InputError(
-                f"data.train: {progress.broken:,} of the first {progress.samples:,} samples were broken "
-                f"({progress.broken / progress.samples:.1%}), and data.max_broken is {self._max_broken:g}. "
-                f"{self._list} names them. Repair the data, or raise data.max_broken."
-            )
 
-    def count_step(self, progress: Progress, applied: bool) -> None:
-        self._streak = 0 if applied else self._streak + 1
-        if applied:
-            return
-        progress.skipped += 1
-        log.warning("Skipped step %d: its loss or gradient is not finite.", progress.step)
-        if self._streak >= self._max_skipped:
-            raise SvfaceError(
-                f"The loss or its gradient was not finite in {self._streak} steps in a row, up to step "
-                f"{progress.step}. Those steps changed nothing, and the checkpoints are as they were. "
-                "Lower train.lr, lengthen train.warmup, or set train.precision=float32."
-            )
+    def _count_skipped(self, step: Step, progress: Progress) -> SvfaceError | None:
+        self._streak = 0 if step.applied else self._streak + 1
+        if self._streak:
+            log.warning("Skipped step %d: its loss or gradient is not finite.", progress.step)
+        if self._streak < self._max_skipped:
+            return None
+        return SvfaceError(
+            f"The loss or its gradient was not finite in {self._streak} steps in a row, up to step "
+            f"{progress.step}. Those steps changed nothing, and the checkpoints are as they were. "
+            "Lower train.lr, lengthen train.warmup, or set train.precision=float32."
+        )

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 
 from ..runtime.config import dotted
-from ..runtime.files import writing
+from ..runtime.files import sync, writing
+from ..runtime.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -26,17 +28,38 @@ SHOWN = {
 
 
 class Metrics:
-    """For rank 0. Opening it drops what an earlier attempt logged after `step`."""
+    """All ranks call it and rank 0 writes, so a failure to write ends them all with its cause.
 
-    def __init__(self, run: Path, step: int, total: int) -> None:
-        self._path, self._total = run / "metrics.jsonl", total
-        with writing(self._path):
-            _truncate(self._path, step)
-            self._board = SummaryWriter(run / "tensorboard", purge_step=step + 1)
+    Opening it drops what an earlier attempt logged after `step`.
+    """
+
+    def __init__(self, run: Path, step: int, total: int, job: Job) -> None:
+        self._run, self._total, self._job = run, total, job
+        self._path = run / "metrics.jsonl"
+        self._on_main(lambda: self._open(step))
 
     def write(self, step: int, values: dict[str, Any]) -> None:
         values = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
-        with writing(self._path), self._path.open("a", encoding="utf-8") as file:
+        self._on_main(lambda: self._write(step, values))
+
+    def flush(self) -> None:
+        """Call before a checkpoint, or a node that dies could leave a gap in the steps before it."""
+        self._on_main(self._flush)
+
+    def close(self) -> None:
+        if self._job.is_main:
+            with suppress(OSError):  # it would hide the failure that ends the run
+                self._board.close()
+
+    def _on_main(self, work: Callable[[], None]) -> None:
+        self._job.on_main(writing(self._run)(work))
+
+    def _open(self, step: int) -> None:
+        _truncate(self._path, step)
+        self._board = SummaryWriter(self._run / "tensorboard", purge_step=step + 1)
+
+    def _write(self, step: int, values: dict[str, Any]) -> None:
+        with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **values}) + "\n")
         for name, value in dotted(values).items():
             if value is not None:
@@ -46,11 +69,9 @@ class Metrics:
         shown += [f"{name} {score:.4f}" for name, score in values.get("val", {}).items()]
         log.info("step %d/%d  %s", step, self._total, "  ".join(shown))
 
-    def flush(self) -> None:
+    def _flush(self) -> None:
+        sync(self._path)
         self._board.flush()
-
-    def close(self) -> None:
-        self._board.close()
 
 
 def _truncate(path: Path, step: int) -> None:

@@ -1,20 +1,23 @@
 """The run folder: who may write to it, and whether a config may go on with what is there."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import yaml
 from filelock import FileLock, Timeout
+from pydantic import ValidationError
 
 from ..runtime.config import dotted
 from ..runtime.errors import InputError
-from ..runtime.files import atomic, writing
+from ..runtime.files import atomic, drafts_of, writing
 from ..runtime.job import Job
 from .checkpoint import Manifest
 from .settings import RunConfig
+from .task import Task
 
-CONFIG = "config.yaml"
+CONFIG, LOCK = "config.yaml", ".lock"
 HEADER = "# The resolved config of an svface run."
 RESULTS = ("model.safetensors", "model.onnx", "report.html")
 CONTENTS = (CONFIG, "metrics.jsonl", "broken.txt", "checkpoints", "tensorboard", *RESULTS)
@@ -30,7 +33,7 @@ def claim(run: Path, job: Job) -> Iterator[None]:
                 _refuse_foreign(run)
                 run.mkdir(parents=True, exist_ok=True)
                 try:
-                    held.enter_context(FileLock(run / ".lock", timeout=2))
+                    held.enter_context(FileLock(run / LOCK, timeout=2))
                 except Timeout:
                     raise InputError(
                         f"{run}: another job is training there. Stop it, or set another out."
@@ -40,25 +43,57 @@ def claim(run: Path, job: Job) -> Iterator[None]:
         yield
 
 
-def write_config(config: RunConfig) -> None:
+def require_free(run: Path, job: Job) -> None:
+    """Refuse a second job at once, before it takes memory from the first. It makes no folder."""
+    if job.on_main(lambda: os.path.lexists(run / LOCK)):
+        with claim(run, job):
+            pass
+
+
+def prepare(config: RunConfig, goes_on: bool) -> None:
+    """Write the config. Remove what a killed export left, and results that the run is about to outdate."""
+    run = config.out
+    with writing(run):
+        for name in CONFIG, *RESULTS:
+            for draft in drafts_of(run / name):
+                draft.unlink()
+        for name in RESULTS if goes_on else ():
+            (run / name).unlink(missing_ok=True)
     text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-    with atomic(config.out / CONFIG) as draft:
+    with atomic(run / CONFIG) as draft:
         draft.write_text(f"{HEADER}\n{text}", encoding="utf-8")
 
 
-def remove_results(run: Path) -> None:
-    """They would be older than the checkpoints of a run that goes on."""
-    for name in RESULTS:
-        (run / name).unlink(missing_ok=True)
+def check_no_results(run: Path) -> None:
+    """For a run about to start from nothing: people delete checkpoints and keep the model."""
+    if taken := [name for name in RESULTS if (run / name).exists()]:
+        raise InputError(
+            f"{run}: has a finished run's {taken[0]} and no checkpoint, so training would start afresh "
+            "and overwrite it. Set another out."
+        )
 
 
-def check_resumable(config: RunConfig, fingerprint: str, total_steps: int, saved: Manifest) -> None:
+def check_resumable(config: RunConfig, task: Task, saved: Manifest) -> None:
     """Refuse, naming the cause, to go on from a checkpoint of another experiment."""
     remedy = "To start afresh, set another out."
-    before, now = (
-        dotted(c.model_dump(mode="json")) for c in (type(config).model_validate(saved.config), config)
-    )
-    free = [*config.HARMLESS, *([] if config.depends_on_length() else ["train.steps", "train.epochs"])]
+    try:
+        earlier = type(config).model_validate(saved.config)
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise InputError(
+            f"{config.out}: holds a run whose {key} this svface does not know. Upgrade svface. {remedy}"
+        ) from None
+    if task.fingerprint != saved.fingerprint:
+        raise InputError(
+            f"{config.out}: was trained on other data: the images or labels of data.train, "
+            f"or data.exclude, have changed. {remedy}"
+        )
+
+    total, earlier_total = (each.train.total_steps(task.samples_per_epoch) for each in (config, earlier))
+    free = list(config.HARMLESS)
+    if total == earlier_total or not config.depends_on_length():
+        free += ["train.steps", "train.epochs"]
+    before, now = (dotted(each.model_dump(mode="json")) for each in (earlier, config))
     changed = [key for key in now if now[key] != before[key] and not _among(key, free)]
     binding = [key for key in changed if _among(key, config.BINDING)]
     if refused := [key for key in changed if key in binding or not _among(key, config.checkpoint.allow)]:
@@ -66,14 +101,9 @@ def check_resumable(config: RunConfig, fingerprint: str, total_steps: int, saved
         if not binding:
             remedy += f" To go on with the change, add 'checkpoint.allow=[{','.join(changed)}]'."
         raise InputError(f"{config.out}: holds a run with another config: {changes}. {remedy}")
-    if fingerprint != saved.fingerprint:
+    if total < saved.progress.step:
         raise InputError(
-            f"{config.out}: was trained on other data: the images or labels of data.train, "
-            f"or data.exclude, have changed. {remedy}"
-        )
-    if total_steps < saved.progress.step:
-        raise InputError(
-            f"{config.out}: is at step {saved.progress.step}, past the {total_steps} that train.steps "
+            f"{config.out}: is at step {saved.progress.step}, past the {total} that train.steps "
             f"or train.epochs now asks for. {remedy}"
         )
 

@@ -86,8 +86,10 @@ class TrainSettings(Settings):
 class CheckpointSettings(Settings):
     every: int = Field(default=2000, ge=1)
     """Steps between checkpoints. One is also saved at the end and when the run is told to stop."""
+    minutes: float | None = Field(default=30, gt=0)
+    """Also save when so many minutes have passed since the last checkpoint. `null` is never."""
     keep: int = Field(default=3, ge=1)
-    """How many of the newest checkpoints stay."""
+    """How many of the newest checkpoints stay. The one with the best validation stays too."""
     allow: Annotated[list[str], OneOrMany] = Field(default_factory=list)
     """Keys that you mean to change in resuming, such as `train.lr`. Any other change is refused."""
 

@@ -1,6 +1,7 @@
 """One optimiser step of a Task, and everything that a step depends on, to save and to restore."""
 
 import hashlib
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from ..runtime.errors import InputError
 from ..runtime.job import Job
-from . import checkpoint
+from . import checkpoint, history
 from .checkpoint import NETWORK, OPTIMIZER, SHARED, Checkpoint, Manifest, Progress
 from .engine import Engine
 from .settings import RunConfig, TrainSettings
@@ -19,14 +20,16 @@ from .task import Task
 
 
 class Step(NamedTuple):
-    """What a step did. All but `own_broken` is the same on every rank."""
+    """What a step did. All but `own_broken` and `seconds` is the same on every rank."""
 
     measures: dict[str, float]
     applied: bool
     stop: bool
+    save_due: bool
     any_broken: bool
     own_broken: list[str]
-    seconds_waiting: float  # for data, averaged over the ranks
+    seconds: float
+    seconds_waiting: float  # for data, on the rank that waited longest, which holds up the others
 
 
 def micro_batch(settings: TrainSettings, world_size: int) -> int:
@@ -52,39 +55,37 @@ class Trainer:
         self.engine = Engine(task.network.train(), config.train, job)
         if resumed:
             self.engine.load_optimizer_state(resumed.read(OPTIMIZER))
+        self._saved_step, self._saved_at = self.progress.step, time.monotonic()
 
     def step(self, batches: Iterator[Any]) -> Step:
-        settings, job = self.config.train, self.job
-        self._seed_dropout()
-        sums: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=job.device))
-        broken, waited = [], 0.0
-        for _ in range(settings.accumulate):
-            asked = time.perf_counter()
-            batch = next(batches)
-            waited += time.perf_counter() - asked
-            loss, measures = self.task.loss(self.engine, batch)
-            self.engine.backward(loss)
-            broken += batch.broken
-            for name, value in {"loss": loss, **measures}.items():
-                sums[name] += value.detach() / settings.accumulate
+        started, progress, saving = time.perf_counter(), self.progress, self.config.checkpoint
+        measures, broken, waited = self._accumulate(batches)
 
-        # The step's one wait for the device.
-        flags = torch.tensor([job.should_stop(), len(broken), waited]).to(job.device, non_blocking=True)
-        shared = job.sum(torch.cat([flags, torch.stack(list(sums.values()))])) / job.world_size
-        stop, any_broken, waited, *means = shared.tolist()
+        # One exchange tells every rank what the others know. It is the step's one wait for the device.
+        overdue = saving.minutes is not None and time.monotonic() - self._saved_at >= 60 * saving.minutes
+        waits = [waited * (rank == self.job.rank) for rank in range(self.job.world_size)]
+        flags = torch.tensor([self.job.should_stop(), overdue, len(broken), *waits])
+        on_device = torch.stack([self.engine.clip().float(), *measures.values()])
+        summed = self.job.sum(torch.cat([flags.to(self.job.device, non_blocking=True), on_device])).tolist()
+        (stop, overdue, any_broken, *waits), (spoilt, *sums) = summed[: len(flags)], summed[len(flags) :]
+        means = {name: total / self.job.world_size for name, total in zip(measures, sums, strict=True)}
 
-        lr = settings.rate(self.progress.step, self.total_steps)
-        applied = self.engine.step(lr)
-        for optimizer in self.task.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = lr
-            if applied:
-                optimizer.step()
-            optimizer.zero_grad()
-        self.progress.step += 1
-        self.progress.samples += settings.batch
+        lr = self.config.train.rate(progress.step, self.total_steps)
+        applied = self._apply(lr, spoilt > 0)
+        progress.step += 1
+        progress.samples += self.config.train.batch
+        progress.skipped += not applied
+        if math.isfinite(means["loss"]):
+            progress.loss = means["loss"]
         return Step(
-            dict(zip(sums, means, strict=True), lr=lr), applied, stop > 0, any_broken > 0, broken, waited
+            measures={**means, "lr": lr},
+            applied=applied,
+            stop=stop > 0,
+            save_due=overdue > 0 or progress.step // saving.every > self._saved_step // saving.every,
+            any_broken=any_broken > 0,
+            own_broken=broken,
+            seconds=time.perf_counter() - started,
+            seconds_waiting=max(waits),
         )
 
     def validate(self) -> dict[str, float]:
@@ -92,24 +93,47 @@ class Trainer:
             return self.task.validate()
 
     def save(self) -> None:
-        state = self.task.state()
+        run, state = self.config.out, self.task.state()
         manifest = Manifest(
-            format=checkpoint.FORMAT,
             progress=self.progress,
             config=self.config.model_dump(mode="json"),
             fingerprint=self.task.fingerprint,
             world_size=self.job.world_size,
         )
         whole = {
-            # Under ZeRO the weights are views of one buffer, which safetensors would refuse.
-            NETWORK: {
-                name: value.to("cpu", copy=True) for name, value in self.task.network.state_dict().items()
-            },
+            NETWORK: self.task.network.state_dict(),
             OPTIMIZER: self.engine.optimizer_state(),
             SHARED: state.shared,
         }
-        checkpoint.save(self.config.out, manifest, whole, state, self.job)
-        self.job.on_main(lambda: checkpoint.tidy(self.config.out, self.config.checkpoint.keep))
+        checkpoint.save(history.folder_of(run, self.progress.step), manifest, whole, state, self.job)
+        self.job.on_main(lambda: history.tidy(run, self.config.checkpoint.keep, self.progress))
+        self._saved_step, self._saved_at = self.progress.step, time.monotonic()
+
+    def _accumulate(self, batches: Iterator[Any]) -> tuple[dict[str, Tensor], list[str], float]:
+        """All micro-batches of a step: their mean measures, broken samples and seconds of waiting."""
+        self._seed_dropout()
+        count, broken, waited = self.config.train.accumulate, [], 0.0
+        means: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.job.device))
+        for _ in range(count):
+            asked = time.perf_counter()
+            batch = next(batches)
+            waited += time.perf_counter() - asked
+            loss, measures = self.task.loss(self.engine, batch)
+            self.engine.backward(loss)
+            broken += batch.broken
+            for name, value in {"loss": loss, **measures}.items():
+                means[name] += value.detach() / count
+        return means, broken, waited
+
+    def _apply(self, lr: float, spoilt: bool) -> bool:
+        applied = self.engine.step(lr, spoilt)
+        for optimizer in self.task.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            if applied:
+                optimizer.step()
+            optimizer.zero_grad()
+        return applied
 
     def _seed_dropout(self) -> None:
         """So a checkpoint needs no generator's state."""

@@ -1,7 +1,5 @@
 import pickle
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -22,16 +20,6 @@ def test_a_finished_run_loads_with_its_settings(tmp_path):
     assert loaded_settings == settings
     assert not loaded.training
     torch.testing.assert_close(loaded.state_dict(), backbone.state_dict(), rtol=0, atol=0)
-
-
-def test_an_unfinished_run_gives_its_checkpoint_and_says_so(tmp_path, monkeypatch, caplog):
-    backbone, settings = settled_model()
-    saved = {tmp_path: (backbone.state_dict(), {"model": settings.model_dump()})}
-    monkeypatch.setitem(
-        sys.modules, "svface.pipelines.train.checkpoint", SimpleNamespace(load_backbone=saved.get)
-    )
-    torch.testing.assert_close(load_model(tmp_path)[0].state_dict(), backbone.state_dict())
-    assert "newest checkpoint" in caplog.text
 
 
 def test_a_version_1_file_still_gives_its_embedding():

@@ -1,0 +1,70 @@
+"""`data.stage`: a copy of each training set on the node's own disk, made once and shared by its ranks."""
+
+import errno
+import logging
+import os
+import shutil
+from functools import partial
+from pathlib import Path
+
+from filelock import FileLock
+
+from ..runtime.errors import InputError, Stopped
+from ..runtime.files import publish
+from ..runtime.job import Job
+from ..runtime.progress import progress
+from .dataset import Dataset
+from .index import short_hash
+from .sources import Source
+
+log = logging.getLogger(__name__)
+
+
+def stage(dataset: Dataset, folder: Path, job: Job) -> None:
+    """On all ranks, make the dataset read from copies under `folder`. A node without room reads the sets."""
+    for source in dataset.sources:
+        causes = job.on_all(partial(_try_staging, source, folder, job))
+        if failed := [rank for rank, cause in enumerate(causes) if cause]:
+            log.warning(
+                "data.stage: %s cannot take a copy of %s on rank %d (%s), so %d of %d ranks read the set "
+                "where it is. Free some space there, or choose another folder.",
+                folder, source.path, failed[0], causes[failed[0]], len(failed), job.world_size,
+            )  # fmt: skip
+
+
+def _try_staging(source: Source, folder: Path, job: Job) -> str | None:
+    """The cause of a failure, if any."""
+    shelf = folder / f"svface-{os.getuid()}" / short_hash(os.fsencode(source.path.resolve()))
+    copy = shelf / short_hash(source.stamp)
+    try:
+        shelf.parent.mkdir(0o700, parents=True, exist_ok=True)  # faces are private, and the disk is shared
+        if shelf.parent.lstat().st_uid != os.getuid():
+            return f"{shelf.parent} is another user's"
+        with FileLock(shelf.with_suffix(".lock")):
+            if not copy.exists():
+                # An older state of the set, or a killed copy. A job that still reads it holds it open.
+                shutil.rmtree(shelf, ignore_errors=True)
+                _copy(source, copy, job)
+            source.read_from(copy)
+    except OSError as error:
+        return error.strerror or str(error)
+    return None
+
+
+def _copy(source: Source, copy: Path, job: Job) -> None:
+    copy.parent.mkdir()
+    if (free := shutil.disk_usage(copy.parent).free) < source.size:
+        raise OSError(errno.ENOSPC, f"it needs {source.size:,} bytes, and {free:,} are free")
+    log.info("Copying %s to %s.", source.path, copy.parent)
+    draft = copy.with_suffix(".partial")
+    try:
+        with draft.open("wb") as file, progress("Copying (bytes)", source.size, show=job.is_main) as advance:
+            for piece in source.contents():
+                if job.should_stop():
+                    raise Stopped("Stopped while copying the data. The same command starts again.")
+                advance(file.write(piece))
+        if source.survey()[0] != source.stamp:
+            raise InputError(f"{source.path}: changed while it was being copied. Start again once it rests.")
+        publish(draft, copy)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,58 @@
+"""How fast a run goes, and a warning when the data holds it back. Validating and saving do not count."""
+
+import logging
+from dataclasses import dataclass
+
+from .trainer import Step
+
+log = logging.getLogger(__name__)
+
+MAX_WAIT_SHARE = 0.1
+# The share is judged over stretches of at least this length, so that one hiccup raises no alarm.
+JUDGED_STEPS, JUDGED_SECONDS = 20, 5.0
+
+
+@dataclass
+class _Stretch:
+    steps: int = 0
+    seconds: float = 0.0
+    waiting: float = 0.0
+
+    def add(self, step: Step) -> None:
+        self.steps += 1
+        self.seconds += step.seconds
+        self.waiting += min(step.seconds_waiting, step.seconds)
+
+
+class Pace:
+    def __init__(self, batch: int) -> None:
+        self._batch, self._warned = batch, False
+        self._reported = _Stretch()
+        self._judged: _Stretch | None = None
+
+    def add(self, step: Step) -> None:
+        self._reported.add(step)
+        if self._judged is None:  # the first step also waits for the loader to start
+            self._judged = _Stretch()
+            return
+        self._judged.add(step)
+        if self._judged.steps >= JUDGED_STEPS and self._judged.seconds >= JUDGED_SECONDS:
+            self._judge(self._judged.waiting / self._judged.seconds)
+            self._judged = _Stretch()
+
+    def report(self) -> dict[str, float]:
+        """About the steps since the last report."""
+        stretch, self._reported = self._reported, _Stretch()
+        return {
+            "samples_per_second": stretch.steps * self._batch / stretch.seconds,
+            "data_wait": stretch.waiting / stretch.seconds,
+        }
+
+    def _judge(self, share: float) -> None:
+        if share > MAX_WAIT_SHARE and not self._warned:
+            self._warned = True
+            log.warning(
+                "The run waits for data %.0f%% of the time. If the storage is slow, set data.stage to a "
+                "folder on a local disk; if decoding is, raise data.threads.",
+                100 * share,
+            )
