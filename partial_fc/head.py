@@ -17,13 +17,13 @@ from .ranks import Ranks
 from .sampling import Sample, choose, seeded
 from .tiles import Bench, Pending, Scores, weight_gradients
 from .torch_kernels import TorchKernels, write
-from .workspace import Scratch, Workspace
+from .workspace import Scratch, Workspace, new_table
 
 if TYPE_CHECKING:
     from .optim import FusedOptimizer
 
-# A CPU's tiles should stay in its cache; a GPU's should outlast the Python that launches them.
-TILE_ROWS_ON_CPU, TILE_ROWS_ON_GPU = 2048, 32768
+# Tiles should outlast the Python that launches them, and on a CPU also stay in its cache.
+TILE_ROWS_ON_CPU, TILE_ROWS_ON_GPU = 4096, 32768
 ROWS_PER_SEED = 4096
 
 
@@ -95,7 +95,8 @@ class PartialFC(nn.Module):
         self._bench: Bench | None = None
         self._sample: Sample | None = None
         self._optimizer: FusedOptimizer | None = None
-        self.weight = nn.Parameter(torch.empty(len(self.classes), dim, device=device, dtype=dtype))
+        like = torch.empty(0, device=device, dtype=dtype)  # fills in torch's defaults
+        self.weight = nn.Parameter(new_table(len(self.classes), dim, like.dtype, like.device))
         self._draw_centers()
 
     @property
@@ -193,7 +194,7 @@ class PartialFC(nn.Module):
         self.steps += 1
         dense, kernels = torch.zeros_like(self.weight), TorchKernels(self.weight.device)
         for tile, unit_grad in weight_gradients([pending]):
-            write(dense, tile, kernels.row_gradient(kernels.read(self.weight, tile, "weight"), unit_grad))
+            write(dense, tile, kernels.row_gradient(self.weight, tile, unit_grad)[1])
         pending.scores.kept.clear()
         return dense
 

@@ -11,6 +11,7 @@ from .head import PartialFC
 from .kernels import AdamRule, Lag, SgdRule, Tile
 from .tiles import Pending, weight_gradients
 from .torch_kernels import write
+from .workspace import new_table
 
 Gradients = Iterator[tuple[Tile, Tensor]]
 
@@ -93,6 +94,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _state(self) -> dict[str, Tensor]:
         return self.state[self._head.weight]
 
+    def _new_table(self) -> Tensor:
+        head = self._head
+        return new_table(len(head.classes), head.dim, head.weight.dtype, head.weight.device)
+
     def _update(self, gradients: Gradients, go: Tensor | None) -> None:
         raise NotImplementedError
 
@@ -123,7 +128,7 @@ class SGD(FusedOptimizer):
     def __init__(self, head: PartialFC, lr: float, momentum: float = 0.0, weight_decay: float = 0.0) -> None:
         super().__init__(head, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
         weight = head.weight
-        self._state["momentum_buffer"] = torch.zeros_like(weight)
+        self._state["momentum_buffer"] = self._new_table()
         if head.sample_rate < 1:
             self._state.update(
                 last=weight.new_zeros(len(weight), dtype=torch.int32),
@@ -174,8 +179,8 @@ class AdamW(FusedOptimizer):
             raise ValueError(f"betas must be from 0 to below 1, not {betas}")
         super().__init__(head, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
         self._state.update(
-            exp_avg=torch.zeros_like(head.weight),
-            exp_avg_sq=torch.zeros_like(head.weight),
+            exp_avg=self._new_table(),
+            exp_avg_sq=self._new_table(),
             row_steps=head.weight.new_zeros(len(head.weight), dtype=torch.int32),
         )
 

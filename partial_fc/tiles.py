@@ -53,7 +53,7 @@ class Scores:
 
     def forward(self, *, pull: bool, keep: bool) -> tuple[Running, Tensor | None]:
         """The statistics, and if `pull`, the derivative of their total by the scaled embeddings."""
-        running = self._start()
+        running, scratch = self._start(), self.bench.scratch
         pulled = torch.zeros_like(self.scaled, dtype=self.bar.dtype) if pull else None
         for tile in self.tiles:
             loan = self.bench.workspace.lend(self._padded(tile), self.bench.dtype) if keep else None
@@ -62,7 +62,9 @@ class Scores:
             if loan is not None:
                 self.kept[tile.start] = loan, running.peak.clone()
             if pulled is not None:
-                product = torch.mm(slopes, rows, out=self.bench.scratch("pull", pulled.shape, rows.dtype))
+                product = torch.mm(slopes, rows, out=scratch("pull", pulled.shape, rows.dtype))
+                if product.is_cpu:  # there a sum of mixed types would allocate its own wider copy
+                    product = scratch("pull", pulled.shape, pulled.dtype).copy_(product)
                 torch.addcmul(product, pulled, rescale[:, None], out=pulled)
         return running, pulled
 

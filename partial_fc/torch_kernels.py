@@ -1,5 +1,7 @@
 """The tile kernels in torch operations, for any device. kernels.py says what each one does."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -9,24 +11,27 @@ from .workspace import Scratch
 # Subnormal numbers slow a CPU's exp and matrix products a hundredfold, so exponents stop here. Each term
 # is then off by less than 1e-10 of the type's precision, against a sum of at least 1.
 LEAST_EXPONENT = {torch.float32: -40.0, torch.float64: -80.0}
+LOG2_E = math.log2(math.e)
 
 
 class TorchKernels:
+    """All kernels work in the same four buffers, A to D, so that those stay in a CPU's cache."""
+
     def __init__(self, device: torch.device) -> None:
         self._scratch = Scratch(device)
 
     def gather(self, weight: Tensor, lag: Lag | None, tile: Tile, out: Tensor) -> None:
-        rows = self.read(weight, tile, "weight")
+        rows = self._read(weight, tile, "A")
         if lag:
             carry = carries(lag, tile)
-            rows.mul_(carry[:, 0, 0]).addcmul_(self.read(lag.momentum, tile, "momentum"), carry[:, 0, 1])
-        unit = self._wide(out, weight.dtype, "spare")
+            rows.mul_(carry[:, 0, 0]).addcmul_(self._read(lag.momentum, tile, "B"), carry[:, 0, 1])
+        unit = self._wide(out, weight.dtype, "A")
         out.copy_(torch.mul(rows, _inverse_norms(rows), out=unit))
 
     def exponentiate(
         self, logits: Tensor, tile: Tile, targets: Tensor, bar: Tensor, boost: Boost | None, running: Running
     ) -> Tensor:
-        z = self._wide(logits, bar.dtype, "logits").copy_(logits)
+        z = self._wide(logits, bar.dtype, "A").copy_(logits)
         if tile.active is not None:
             z.add_(torch.where(tile.active, 0.0, ABSENT))
         _put(z, targets - tile.start, ABSENT)
@@ -36,14 +41,16 @@ class TorchKernels:
         torch.maximum(running.hardest, largest, out=running.hardest)
         if boost:
             largest = torch.where(largest > bar, largest * (1 + boost.gain) + boost.offset, largest)
-            mask = torch.gt(z, bar[:, None], out=self._scratch("mask", z.shape, z.dtype))
+            mask = torch.gt(z, bar[:, None], out=self._like(z, "B"))
             running.boosted.add_(mask.sum(1).long())
             _steepen(z, mask, boost.gain).add_(mask, alpha=boost.offset)
         peak = torch.maximum(running.peak, largest)
         rescale = (running.peak - peak).exp_()
         running.peak.copy_(peak)
 
-        z.sub_(peak[:, None]).clamp_min_(LEAST_EXPONENT[z.dtype]).exp_()
+        # Powers of two, because torch's exp is four times slower than its exp2 on AMD's CPUs.
+        torch.add(peak[:, None] * -LOG2_E, z, alpha=LOG2_E, out=z)
+        z.clamp_min_(LEAST_EXPONENT[z.dtype] * LOG2_E).exp2_()
         running.total.mul_(rescale).add_(z.sum(1))
         logits.copy_(_steepen(z, mask, boost.gain) if boost else z)
         return rescale
@@ -51,24 +58,21 @@ class TorchKernels:
     def logit_gradient(
         self, slopes: Tensor, tile: Tile, factor: Tensor, targets: Tensor, target_grad: Tensor, out: Tensor
     ) -> None:
-        if slopes.dtype == factor.dtype:
-            torch.mul(slopes, factor[:, None], out=out)
-        else:  # a mixed product would allocate two temporary tiles
-            out.copy_(self._wide(slopes, factor.dtype, "logits").copy_(slopes).mul_(factor[:, None]))
+        torch.mul(slopes, factor.to(slopes.dtype)[:, None], out=out)
         _put(out, targets - tile.start, target_grad.to(out.dtype))
 
     def sgd(
         self, weight: Tensor, momentum: Tensor, lag: Lag | None, tile: Tile, unit_grad: Tensor, rule: SgdRule
     ) -> None:
-        rows, velocity = self.read(weight, tile, "weight"), self.read(momentum, tile, "momentum")
+        rows, velocity = self._read(weight, tile, "A"), self._read(momentum, tile, "B")
         if lag:
             carry = carries(lag, tile)
-            stale, rows = rows, torch.mul(rows, carry[:, 0, 0], out=self._like(rows, "current"))
+            stale, rows = rows, torch.mul(rows, carry[:, 0, 0], out=self._like(rows, "C"))
             rows.addcmul_(velocity, carry[:, 0, 1])
             velocity.mul_(carry[:, 1, 1] * rule.momentum).addcmul_(stale, carry[:, 1, 0], value=rule.momentum)
         else:
             velocity.mul_(rule.momentum)
-        grad, stretch, along = self._through_norm(rows, unit_grad)
+        grad, stretch, along = self._through_norm(rows, unit_grad, spare="A" if lag else "C")
         velocity.addcmul_(grad, stretch).addcmul_(rows, along + rule.weight_decay)
         rows.add_(velocity, alpha=-rule.lr)
         write(weight, tile, rows)
@@ -84,10 +88,9 @@ class TorchKernels:
         unit_grad: Tensor,
         rule: AdamRule,
     ) -> None:
-        rows = self.read(weight, tile, "weight")
-        grad = self.row_gradient(rows, unit_grad)
-        first = self.read(mean, tile, "momentum").lerp_(grad, 1 - rule.beta1)
-        second = self.read(square, tile, "square").mul_(rule.beta2).addcmul_(grad, grad, value=1 - rule.beta2)
+        rows, grad = self.row_gradient(weight, tile, unit_grad)
+        first = self._read(mean, tile, "B").lerp_(grad, 1 - rule.beta1)
+        second = self._read(square, tile, "C").mul_(rule.beta2).addcmul_(grad, grad, value=1 - rule.beta2)
         rate, unbias = adam_corrections(steps, tile, rule, rows.dtype)
         spread = torch.sqrt(second, out=grad).mul_(unbias[:, None]).add_(rule.eps)
         rows.mul_(1 - rule.lr * rule.weight_decay).addcmul_(
@@ -97,19 +100,20 @@ class TorchKernels:
         write(mean, tile, first)
         write(square, tile, second)
 
-    def row_gradient(self, rows: Tensor, unit_grad: Tensor) -> Tensor:
-        """The gradient of rows, given that of their unit vectors. It may overwrite the latter."""
-        grad, stretch, along = self._through_norm(rows, unit_grad)
-        return grad.mul_(stretch).addcmul_(rows, along)
+    def row_gradient(self, weight: Tensor, tile: Tile, unit_grad: Tensor) -> tuple[Tensor, Tensor]:
+        """A tile's rows and their gradient, given that of their unit vectors, which it may overwrite."""
+        rows = self._read(weight, tile, "A")
+        grad, stretch, along = self._through_norm(rows, unit_grad, spare="C")
+        return rows, grad.mul_(stretch).addcmul_(rows, along)
 
-    def _through_norm(self, rows: Tensor, unit_grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _through_norm(self, rows: Tensor, unit_grad: Tensor, spare: str) -> tuple[Tensor, Tensor, Tensor]:
         """(g, a, b), with a and b for each row, such that the gradient of rows is a g + b rows."""
-        grad = self._wide(unit_grad, rows.dtype, "grad").copy_(unit_grad)
+        grad = self._wide(unit_grad, rows.dtype, "D").copy_(unit_grad)
         stretch = _inverse_norms(rows)
-        overlap = torch.mul(grad, rows, out=self._like(rows, "spare")).sum(1, keepdim=True)
+        overlap = torch.mul(grad, rows, out=self._like(rows, spare)).sum(1, keepdim=True)
         return grad, stretch, -overlap * stretch * stretch * stretch
 
-    def read(self, table: Tensor, tile: Tile, name: str) -> Tensor:
+    def _read(self, table: Tensor, tile: Tile, name: str) -> Tensor:
         """A view of consecutive rows, or a copy of scattered ones."""
         if tile.ids is None:
             return table[tile.rows]
@@ -165,5 +169,6 @@ def _steepen(values: Tensor, mask: Tensor, gain: float) -> Tensor:
 def _put(matrix: Tensor, columns: Tensor, values: Tensor | float) -> None:
     """Set one entry in each row whose column is in range."""
     nearest = columns.clamp(0, matrix.shape[1] - 1)
-    entries = torch.where(nearest == columns, values, matrix.gather(1, nearest[:, None])[:, 0])
-    matrix.scatter_(1, nearest[:, None], entries[:, None])
+    # Not scatter_, which on a CPU copies a whole bfloat16 matrix to float32 and back.
+    places = torch.arange(len(matrix), device=matrix.device), nearest
+    matrix[places] = torch.where(nearest == columns, values, matrix[places])

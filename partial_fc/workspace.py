@@ -1,10 +1,12 @@
 """Memory that is reused from step to step, because fresh pages cost more than a pass over them."""
 
 import math
+import mmap
 import os
 import re
 import weakref
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -13,6 +15,19 @@ from torch import Tensor
 MIB = 1 << 20
 # A CPU job's memory limit is often far below what the machine has free, and recomputing costs little.
 MOST_BY_DEFAULT_ON_CPU = 2048 * MIB
+HUGE_PAGES_FROM = 32 * MIB
+
+
+def new_table(rows: int, dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Zeros. On a CPU a large table asks for huge pages, which makes scattered rows quicker to reach."""
+    size = rows * dim * dtype.itemsize
+    if device.type == "cpu" and size >= HUGE_PAGES_FROM:
+        with suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
+            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            # Writing the zeros claims the memory now, and not hours into a run.
+            return torch.frombuffer(memory, dtype=dtype).view(rows, dim).zero_().detach()
+    return torch.zeros(rows, dim, dtype=dtype, device=device)
 
 
 class Scratch:
