@@ -6,8 +6,8 @@ from torch import nn
 def small(dim: int, side: int, dropout: float) -> nn.Module:
     """Six convolutions: enough to learn real faces in minutes."""
     return nn.Sequential(
-        nn.AvgPool2d(2),
-        *_convolution(3, 16, stride=2),
+        nn.Conv2d(3, 16, 6, stride=4, padding=1, bias=False),
+        nn.BatchNorm2d(16),
         nn.ReLU(inplace=True),
         *_convolution(16, 32, stride=2),
         nn.ReLU(inplace=True),
@@ -20,7 +20,7 @@ def small(dim: int, side: int, dropout: float) -> nn.Module:
         *_convolution(64, 64),
         nn.Flatten(),
         nn.Dropout(dropout),
-        nn.Linear(64 * ((side // 2 + 7) // 8) ** 2, dim, bias=False),
+        nn.Linear(64 * ((side // 4 + 3) // 4) ** 2, dim, bias=False),
         nn.BatchNorm1d(dim),
     )
 
