@@ -15,15 +15,13 @@ from .kernels import Boost, Kernels, Lag, Tile
 from .losses import Loss
 from .ranks import Ranks
 from .sampling import Sample, choose, seeded
-from .tiles import Bench, Pending, Scores, weight_gradients
+from .tiles import Bench, Pending, Scores, default_tile_rows, weight_gradients
 from .torch_kernels import TorchKernels, write
 from .workspace import Scratch, Workspace, new_table
 
 if TYPE_CHECKING:
     from .optim import FusedOptimizer
 
-# Tiles should outlast the Python that launches them, and on a CPU also stay in its cache.
-TILE_ROWS_ON_CPU, TILE_ROWS_ON_GPU = 4096, 32768
 ROWS_PER_SEED = 4096
 
 
@@ -50,7 +48,7 @@ class PartialFC(nn.Module):
         seed: sets the first centres, which are the same for any number of ranks, and the sampling.
         group: the process group. The default is the default group, or none if there is none.
         kernels: "auto" is Triton for float32 weights on CUDA, and torch operations elsewhere.
-        tile_rows: classes in a tile. The default suits the device.
+        tile_rows: classes in a tile. The default suits the device and the size of the first batch.
     """
 
     def __init__(
@@ -173,7 +171,7 @@ class PartialFC(nn.Module):
         if not self.classes:
             return centers
         nearest = rows.clamp(0, len(self.classes) - 1)
-        self._tools().kernels.gather(self.weight, self._lag(), Tile(0, len(rows), nearest), centers)
+        self._tools(len(rows)).kernels.gather(self.weight, self._lag(), Tile(0, len(rows), nearest), centers)
         return centers.masked_fill_((nearest != rows)[:, None], 0)
 
     def _scores(self, unit: Tensor, rows: Tensor, cosine: Tensor) -> Scores:
@@ -182,9 +180,8 @@ class PartialFC(nn.Module):
         loss, extra = self.loss, self.loss.t_after(self.steps) - 1
         boost = Boost(0 if loss.fixed else extra, loss.scale * extra) if loss.t != 1 else None
         bar = loss._target_logit(cosine, self.steps)
-        return Scores(
-            self._tools(), self.weight.detach(), self._lag(), self._sample, unit, loss.scale, bar, boost
-        )
+        bench = self._tools(len(unit))
+        return Scores(bench, self.weight.detach(), self._lag(), self._sample, unit, loss.scale, bar, boost)
 
     def _record(self, pending: Pending) -> Tensor | None:
         """Hand a gradient to the fused optimiser, or without one, form it in full."""
@@ -201,8 +198,8 @@ class PartialFC(nn.Module):
     def _lag(self) -> Lag | None:
         return self._optimizer._lag() if self._optimizer else None
 
-    def _tools(self) -> Bench:
-        """Made at the first use, when the device, the type and the free memory are known."""
+    def _tools(self, batch: int) -> Bench:
+        """Made at the first use, when the device, the type, the batch and the free memory are known."""
         if self._bench is None:
             device, double = self.weight.device, self.weight.dtype == torch.float64
             kernels: Kernels = TorchKernels(device)
@@ -214,7 +211,7 @@ class PartialFC(nn.Module):
             dtype = (
                 torch.bfloat16 if self._compute_dtype == torch.bfloat16 and not double else self.weight.dtype
             )
-            tile_rows = self._tile_rows or (TILE_ROWS_ON_CPU if device.type == "cpu" else TILE_ROWS_ON_GPU)
+            tile_rows = self._tile_rows or default_tile_rows(batch, on_cpu=device.type == "cpu")
             self._bench = Bench(
                 kernels, Scratch(device), Workspace(self._workspace_mb, device), dtype, tile_rows
             )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import lazy
 from .head import PartialFC
-from .kernels import AdamRule, Lag, SgdRule, Tile
+from .kernels import AdamRule, Kernels, Lag, SgdRule, Tile
 from .tiles import Pending, weight_gradients
 from .torch_kernels import write
 from .workspace import new_table
@@ -48,7 +48,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             go, skip = skip.reshape(()) == 0, False
         if self._pending and not skip:
             gradients = weight_gradients(self._pending, 1.0 if grad_scale is None else grad_scale)
-            self._update(gradients if go is None else _only_if(go, gradients), go)
+            kernels = self._pending[0].scores.bench.kernels
+            self._update(kernels, gradients if go is None else _only_if(go, gradients), go)
             torch.autograd.graph.increment_version(head.weight)  # Triton's writes are not counted
             head.steps += 1
         self._drop_pending()
@@ -98,7 +99,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         head = self._head
         return new_table(len(head.classes), head.dim, head.weight.dtype, head.weight.device)
 
-    def _update(self, gradients: Gradients, go: Tensor | None) -> None:
+    def _update(self, kernels: Kernels, gradients: Gradients, go: Tensor | None) -> None:
         raise NotImplementedError
 
     def _lag(self) -> Lag | None:
@@ -146,14 +147,12 @@ class SGD(FusedOptimizer):
         state = self._state
         return Lag(state["momentum_buffer"], state["last"], state["ring"]) if "ring" in state else None
 
-    def _update(self, gradients: Gradients, go: Tensor | None) -> None:
+    def _update(self, kernels: Kernels, gradients: Gradients, go: Tensor | None) -> None:
         group, weight, lag = self.param_groups[0], self._head.weight.detach(), self._lag()
         rule = SgdRule(float(group["lr"]), group["momentum"], group["weight_decay"])
         stamp = (self._state["clock"] + 1).int() if lag else None
         for tile, unit_grad in gradients:
-            self._head._tools().kernels.sgd(
-                weight, self._state["momentum_buffer"], lag, tile, unit_grad, rule
-            )
+            kernels.sgd(weight, self._state["momentum_buffer"], lag, tile, unit_grad, rule)
             if lag and stamp is not None:
                 write(lag.last, tile, stamp.expand(tile.size))
         if lag:
@@ -184,11 +183,11 @@ class AdamW(FusedOptimizer):
             row_steps=head.weight.new_zeros(len(head.weight), dtype=torch.int32),
         )
 
-    def _update(self, gradients: Gradients, go: Tensor | None) -> None:
+    def _update(self, kernels: Kernels, gradients: Gradients, go: Tensor | None) -> None:
         group, weight, state = self.param_groups[0], self._head.weight.detach(), self._state
         beta1, beta2 = group["betas"]
         rule = AdamRule(float(group["lr"]), beta1, beta2, group["eps"], group["weight_decay"])
-        kernels, steps = self._head._tools().kernels, state["row_steps"]
+        steps = state["row_steps"]
         for tile, unit_grad in gradients:
             kernels.adamw(weight, state["exp_avg"], state["exp_avg_sq"], steps, tile, unit_grad, rule)
             write(steps, tile, steps[tile.rows] + 1)

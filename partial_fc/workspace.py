@@ -51,7 +51,10 @@ class Workspace:
 
     def __init__(self, megabytes: float | None, device: torch.device) -> None:
         self.device = device
-        self._room = _default_bytes(device) if megabytes is None else int(megabytes * MIB)
+        if megabytes is None:
+            self._room = default_workspace(_free_bytes(device), device.type == "cpu")
+        else:
+            self._room = int(megabytes * MIB)
         self._idle: defaultdict[int, list[Tensor]] = defaultdict(list)
 
     def lend(self, shape: tuple[int, int], dtype: torch.dtype) -> Tensor | None:
@@ -78,13 +81,16 @@ class Workspace:
         return True
 
 
-def _default_bytes(device: torch.device) -> int:
-    """A quarter of the free memory."""
+def default_workspace(free_bytes: int, on_cpu: bool) -> int:
+    return min(free_bytes // 4, MOST_BY_DEFAULT_ON_CPU) if on_cpu else free_bytes // 4
+
+
+def _free_bytes(device: torch.device) -> int:
+    """On a CPU, this rank's share of them."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] // 4
+        return torch.cuda.mem_get_info(device)[0]
     meminfo = Path("/proc/meminfo")
     available = re.search(r"MemAvailable:\s*(\d+) kB", meminfo.read_text()) if meminfo.exists() else None
     if not available:
-        return MOST_BY_DEFAULT_ON_CPU // 2
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return min(int(available[1]) * 1024 // 4 // local_ranks, MOST_BY_DEFAULT_ON_CPU)
+        return 2 * MOST_BY_DEFAULT_ON_CPU
+    return int(available[1]) * 1024 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

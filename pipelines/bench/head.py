@@ -80,7 +80,7 @@ def bench_head(
     if baseline and case.ranks == 1:
         wanted[:0] = [("baseline", dtype) for dtype in (dtypes if device.type == "cuda" else dtypes[:1])]
 
-    rows = [_in_fresh_processes(case, Row(*names), peer) for names in wanted]
+    rows = [measure_alone(case, Row(*names), peer) for names in wanted]
     if rows[0].head == "baseline" and (plain := rows[0].seconds):
         rows = [replace(row, speedup=plain / row.seconds) if row.seconds else row for row in rows]
     name = torch.cuda.get_device_name() if device.type == "cuda" else torch.cpu.get_capabilities()["cpu_name"]
@@ -98,7 +98,8 @@ def _check(case: Case, device: torch.device) -> None:
         raise InputError("--nproc: each rank needs a GPU of its own. Start fewer.")
 
 
-def _in_fresh_processes(case: Case, row: Row, peer: Path | None) -> Row:
+def measure_alone(case: Case, row: Row, peer: Path | None = None) -> Row:
+    """Fill in the row of one head and type, in fresh processes."""
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(case.ranks, spawn) as pool:
         store = (Path(folder) / "store").as_uri()

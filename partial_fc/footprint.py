@@ -1,0 +1,73 @@
+"""What a head holds and sends on one rank, worked out from its shapes without allocating anything."""
+
+from dataclasses import dataclass
+
+from .tiles import default_tile_rows
+
+FLOAT, INDEX = 4, 8
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes on the rank with the most classes, for float32 weights and a fused optimiser."""
+
+    num_classes: int
+    dim: int
+    batch: int  # of one forward pass, on all ranks together
+    ranks: int = 1
+    sample_rate: float = 1.0
+    micro_batches: int = 1
+    compute_bytes: int = FLOAT
+    adam: bool = False
+    support_vectors: bool = True
+    on_cpu: bool = False
+    triton: bool = True
+
+    @property
+    def state(self) -> int:
+        """Centres, the optimiser's moments, and a counter for each row where one is needed."""
+        tables = 3 if self.adam else 2
+        return self._classes * FLOAT * (tables * self.dim + (self.adam or self._sampling))
+
+    @property
+    def all_logits(self) -> int:
+        """The workspace that keeps every tile. A smaller one costs time, not correctness."""
+        return self.micro_batches * self.batch * self._sampled * self.compute_bytes
+
+    @property
+    def scratch(self) -> int:
+        """Tiles under way, and everything of the batch's size."""
+        tile = min(self._sampled, default_tile_rows(self.batch, on_cpu=self.on_cpu))
+        logits, rows, batch = tile * self.batch, tile * self.dim, self.batch * self.dim
+        total = (logits + rows + (1 + self.micro_batches) * batch) * self.compute_bytes + 5 * batch * FLOAT
+        if self._sampling:
+            total += 12 * self._sampled * INDEX
+        if self.micro_batches > 1:
+            positives = self.micro_batches * min(self.batch, self._classes) if self._sampling else 0
+            total += (rows + positives * self.dim) * FLOAT
+        if self.on_cpu or not self.triton:
+            narrow, copied = self.compute_bytes < FLOAT, rows * self._sampling
+            first = max(copied, batch, narrow * max(logits, rows))
+            second = max(copied, self.support_vectors * logits)
+            total += (first + second + rows + narrow * rows) * FLOAT
+        return total
+
+    @property
+    def sent(self) -> int:
+        """In a step, with ring collectives: a gather or a scatter sends its tensor once, and a sum twice."""
+        gathered, scattered = self.dim * FLOAT + INDEX, self.dim * FLOAT
+        reduced = FLOAT + 2 * FLOAT + 3 * INDEX  # the target, two maxima and three sums
+        per_sample = gathered + scattered + 2 * reduced
+        return self.micro_batches * self.batch * per_sample * (self.ranks - 1) // self.ranks
+
+    @property
+    def _classes(self) -> int:
+        return -(-self.num_classes // self.ranks)
+
+    @property
+    def _sampling(self) -> bool:
+        return self.sample_rate < 1
+
+    @property
+    def _sampled(self) -> int:
+        return max(int(self.sample_rate * self._classes), min(self.batch, self._classes))
