@@ -1,6 +1,8 @@
-"""The two loaders beside bare decoding, on the same images."""
+"""The two loaders beside bare decoding on the same images, and with slow storage."""
 
+import copy
 import statistics
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -21,6 +23,7 @@ from . import meters
 ROUNDS = 5
 WARM_UP_BATCHES = 10
 BATCH = 128
+LATENCY = 0.002  # seconds, as of a network file system
 
 
 @dataclass(frozen=True)
@@ -34,15 +37,28 @@ def bench_loader(config: FaceConfig, images: int = 10_000) -> LoaderBench:
     """With the config's data, augmentation and threads, for about so many images a round."""
     dataset, job = open_dataset(config.data.train, config.data.exclude), Job()
     threads, count = decoding_threads(config.data, job.device), -(-images // BATCH)
+    storages = {"": dataset, f", {1000 * LATENCY:g} ms a read": _with_latency(dataset)}
     contenders: dict[str, Callable[[], float]] = {
-        name: partial(_loader_rate, name, dataset, config, job, count)
+        name + note: partial(_loader_rate, name, storage, config, job, count)
         for name in (["dali", "torch"] if has_dali() else ["torch"])
+        for note, storage in storages.items()
     }
     contenders["bare decoding"] = partial(_bare_rate, _some_files(dataset), threads, job, count)
     rounds = [{name: rate() for name, rate in contenders.items()} for _ in range(ROUNDS)]
     return LoaderBench(
         threads, {name: statistics.median(each[name] for each in rounds) for name in contenders}
     )
+
+
+def _with_latency(dataset: Dataset) -> Dataset:
+    def delayed(read: Callable[..., bytes], *place: int) -> bytes:
+        time.sleep(LATENCY)
+        return read(*place)
+
+    slow = copy.copy(dataset)  # it opens the sets anew
+    for source in slow.sources:
+        source.read = partial(delayed, source.read)  # type: ignore[method-assign]
+    return slow
 
 
 def _loader_rate(name: str, dataset: Dataset, config: FaceConfig, job: Job, count: int) -> float:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ..runtime.errors import InputError, Stopped
+from ..runtime.errors import InputError
 from ..runtime.files import publish
 from ..runtime.job import Job
 from ..runtime.progress import progress
@@ -60,8 +60,6 @@ def _copy(source: Source, copy: Path, job: Job) -> None:
     try:
         with draft.open("wb") as file, progress("Copying (bytes)", source.size, show=job.is_main) as advance:
             for piece in source.contents():
-                if job.should_stop():
-                    raise Stopped("Stopped while copying the data. The same command starts again.")
                 advance(file.write(piece))
         if source.survey()[0] != source.stamp:
             raise InputError(f"{source.path}: changed while it was being copied. Start again once it rests.")

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from .errors import SvfaceError
+from .pulse import Pulse
 
 T = TypeVar("T")
 
@@ -24,6 +25,8 @@ class Job:
     world_size: int = 1
     device: torch.device = field(default_factory=default_device)
     should_stop: Callable[[], bool] = lambda: False
+    """Until the work first calls it there is nothing to save, and a signal ends the job at once."""
+    pulse: Pulse = field(default_factory=Pulse)
 
     @property
     def is_main(self) -> bool:
@@ -32,7 +35,8 @@ class Job:
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         """Add a tensor on this job's device up over the ranks, in place."""
         if self.world_size > 1:
-            dist.all_reduce(values)
+            with self.pulse.timed():
+                dist.all_reduce(values)
         return values
 
     def gather(self, value: T) -> list[T]:
@@ -40,7 +44,8 @@ class Job:
         if self.world_size == 1:
             return [value]
         values: list[Any] = [None] * self.world_size
-        dist.all_gather_object(values, value)
+        with self.pulse.timed():
+            dist.all_gather_object(values, value)
         return values
 
     def on_all(self, work: Callable[[], T]) -> list[T]:

@@ -67,7 +67,8 @@ def _take_steps(trainer: Trainer) -> None:
         progress_bar("Training", total, done=progress.step, show=job.is_main, lines=False) as advance,
     ):
         while progress.step < total:
-            step = trainer.step(batches)
+            with job.pulse.timed():
+                step = trainer.step(batches)
             failure = health.count(step, progress)
             pace.add(step)
             advance(1)

@@ -1,10 +1,11 @@
 """One optimiser step of a Task, and everything that a step depends on, to save and to restore."""
 
 import hashlib
+import logging
 import math
-import time
 from collections import defaultdict
 from collections.abc import Iterator
+from time import monotonic, perf_counter
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,8 @@ from .checkpoint import NETWORK, OPTIMIZER, SHARED, Checkpoint, Manifest, Progre
 from .engine import Engine
 from .settings import RunConfig, TrainSettings
 from .task import Task
+
+log = logging.getLogger(__name__)
 
 
 class Step(NamedTuple):
@@ -55,14 +58,14 @@ class Trainer:
         self.engine = Engine(task.network.train(), config.train, job)
         if resumed:
             self.engine.load_optimizer_state(resumed.read(OPTIMIZER))
-        self._saved_step, self._saved_at = self.progress.step, time.monotonic()
+        self._saved_step, self._saved_at = self.progress.step, monotonic()
 
     def step(self, batches: Iterator[Any]) -> Step:
-        started, progress, saving = time.perf_counter(), self.progress, self.config.checkpoint
+        started, progress, saving = perf_counter(), self.progress, self.config.checkpoint
         measures, broken, waited = self._accumulate(batches)
 
         # One exchange tells every rank what the others know. It is the step's one wait for the device.
-        overdue = saving.minutes is not None and time.monotonic() - self._saved_at >= 60 * saving.minutes
+        overdue = saving.minutes is not None and monotonic() - self._saved_at >= 60 * saving.minutes
         waits = [waited * (rank == self.job.rank) for rank in range(self.job.world_size)]
         flags = torch.tensor([self.job.should_stop(), overdue, len(broken), *waits])
         on_device = torch.stack([self.engine.clip().float(), *measures.values()])
@@ -84,7 +87,7 @@ class Trainer:
             save_due=overdue > 0 or progress.step // saving.every > self._saved_step // saving.every,
             any_broken=any_broken > 0,
             own_broken=broken,
-            seconds=time.perf_counter() - started,
+            seconds=perf_counter() - started,
             seconds_waiting=max(waits),
         )
 
@@ -93,7 +96,7 @@ class Trainer:
             return self.task.validate()
 
     def save(self) -> None:
-        run, state = self.config.out, self.task.state()
+        run, state, started = self.config.out, self.task.state(), monotonic()
         manifest = Manifest(
             progress=self.progress,
             config=self.config.model_dump(mode="json"),
@@ -107,7 +110,8 @@ class Trainer:
         }
         checkpoint.save(history.folder_of(run, self.progress.step), manifest, whole, state, self.job)
         self.job.on_main(lambda: history.tidy(run, self.config.checkpoint.keep, self.progress))
-        self._saved_step, self._saved_at = self.progress.step, time.monotonic()
+        self._saved_step, self._saved_at = self.progress.step, monotonic()
+        log.info("Saved step %d in %.1f s.", self._saved_step, self._saved_at - started)
 
     def _accumulate(self, batches: Iterator[Any]) -> tuple[dict[str, Tensor], list[str], float]:
         """All micro-batches of a step: their mean measures, broken samples and seconds of waiting."""
@@ -115,9 +119,9 @@ class Trainer:
         count, broken, waited = self.config.train.accumulate, [], 0.0
         means: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.job.device))
         for _ in range(count):
-            asked = time.perf_counter()
+            asked = perf_counter()
             batch = next(batches)
-            waited += time.perf_counter() - asked
+            waited += perf_counter() - asked
             loss, measures = self.task.loss(self.engine, batch)
             self.engine.backward(loss)
             broken += batch.broken

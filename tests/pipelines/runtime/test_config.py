@@ -1,0 +1,145 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from svface.pipelines.recognize.config import FaceConfig
+from svface.pipelines.runtime.config import dotted, fields, load_config, presets
+from svface.pipelines.runtime.errors import InputError
+
+ROOT = Path(__file__).parents[3]
+KEYS = [key for key, _ in fields(FaceConfig)]
+PLAIN = "out: /run\ndata:\n  train: /faces\ntrain:\n  lr: 0.0001\n  batch: 10\n"
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    def load(*overrides, text=PLAIN):
+        path = tmp_path_factory.mktemp("config") / "my.yaml"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_config(FaceConfig, path, overrides)
+
+    return load
+
+
+@pytest.mark.parametrize("name", presets())
+def test_every_preset_needs_only_its_data_and_folder(name):
+    load_config(FaceConfig, name, ["data.train=faces", "out=run"])
+
+
+def test_overrides_beat_the_file_and_the_last_one_wins(load):
+    config = load(
+        "train.lr=0.5", "train.lr=0.25", "loss={t: 1.1, margin: ArcFace}", "data.val=[a.bin, 'b, c.bin']"
+    )
+    assert (config.train.lr, config.train.batch, config.train.momentum) == (0.25, 10, 0.9)
+    assert (config.loss.t, config.loss.margin) == (1.1, "arc")
+    assert config.data.val == [Path.cwd() / "a.bin", Path.cwd() / "b, c.bin"]
+
+
+@pytest.mark.parametrize("name", ["010", "no", "a b", "a=b", "$HOME", "it's #1", "a: b", "1e3", "é"])
+def test_an_override_stays_the_text_that_was_typed(load, name):
+    config = load(f"out={name}", f"data.exclude={name}")
+    assert (config.out, config.data.exclude) == (Path.cwd() / name, [name])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN.replace("0.0001", "1e-4"),  # text to YAML 1.1
+        PLAIN.replace("10\n", "010\n"),  # 8 to YAML 1.1
+        PLAIN.replace("10\n", "'10'  # a comment\n"),
+        PLAIN.replace("/faces", "\n    - /faces"),
+        PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
+        PLAIN.encode("utf-16"),
+        f"---\n{PLAIN}loss:\nhead:\n  # sample_rate: 0.1\n  workspace_mb: null\n...\n",
+        "out: /run\ndata.train: /faces\ntrain.lr: .0001\ntrain: {batch: 10, optimizer: SGD}",
+        '{"out": "/run", "data": {"train": ["/faces"]}, "train": {"lr": 1e-4, "batch": 10}}',
+    ],
+)
+def test_yaml_as_people_type_it(load, text):
+    assert load(text=text) == FaceConfig(
+        out="/run", data={"train": "/faces"}, train={"lr": 1e-4, "batch": 10}
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.learning_rate=1", "is not a config key"),
+        ("lr=1", "Did you mean train.lr?"),
+        ("--train.lr=1", "Did you mean train.lr?"),
+        ("train.sample_rate=1", "Did you mean head.sample_rate?"),
+        ("loss=arc", "loss: is a section"),
+        ("train.lr", "Write key=value"),
+        ("train.lr=fast", "train.lr: 'fast' will not do"),
+        ("train.lr=nan", "train.lr: 'nan' will not do"),
+        ("train.lr=0,1", "train.lr: '0,1' will not do"),
+        ("train.batch=", "train.batch: an empty value"),
+        ("train.warmup=2.5", "a whole number of steps"),
+        ("train.schedule=step", "train.milestones go together"),
+        ("model.name=resnet50", "Did you mean r50?"),
+        ("data.val=[a/x.bin,b/x.bin]", "two files have the same"),
+        ("data.val=[a", "is not valid YAML"),
+    ],
+)
+def test_a_bad_override_is_explained(load, override, message):
+    with pytest.raises(InputError) as caught:
+        load(override)
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            PLAIN + "  epoch: 3\n",
+            "my.yaml, line 7: train.epoch: is not a config key. Did you mean train.epochs?",
+        ),
+        (PLAIN + "  zero: 3\n", "my.yaml, line 7: train.zero: '3' will not do"),
+        (PLAIN + "train.lr: 1\n", "line 7: train.lr is set twice"),
+        (PLAIN.replace("  lr", "\tlr"), "line 5: is not valid YAML"),
+        (PLAIN + "a: &a [1]\nb: *a\n", "alias"),
+        ("out: /run", "data.train: is not set"),
+        ("config.lr = 0.1", "is not a config"),
+        ("[" * 5000, "nested more than"),
+        (b"out: caf\xe9", "Save it as UTF-8"),
+    ],
+)
+def test_a_bad_file_is_explained(load, text, message):
+    with pytest.raises(InputError) as caught:
+        load(text=text)
+    assert message in str(caught.value)
+
+
+def test_a_missing_file_lists_the_presets():
+    with pytest.raises(InputError, match=r"smok: is no preset .* smoke"):
+        load_config(FaceConfig, "smok")
+
+
+@given(st.sampled_from([key for key in KEYS if len(key.rsplit(".")[-1]) > 3]), st.integers(0, 40))
+def test_a_doubled_letter_gets_its_key_back(load, key, at):
+    at %= len(key)
+    with pytest.raises(InputError, match=f"Did you mean {key}"):
+        load(f"{key[:at]}{key[at]}{key[at:]}=1")
+
+
+@given(st.sampled_from(KEYS), st.text("01.-e[]{},:'\" a~\n", max_size=6))
+def test_any_value_is_explained_or_survives_being_saved(load, key, value):
+    try:
+        config = load(f"{key}={value}")
+    except InputError:
+        return
+    assert load(text=yaml.safe_dump(config.model_dump(mode="json"))) == config
+
+
+def test_the_manual_lists_every_key_as_the_schema_has_it():
+    script = subprocess.run(
+        [sys.executable, "-P", ROOT / "scripts" / "config-docs"], capture_output=True, check=True
+    )
+    assert (ROOT / "docs" / "configuration.md").read_bytes() == script.stdout, "scripts/config-docs renews it"
+    every_key = dotted(FaceConfig(out="run", data={"train": "faces"}).model_dump())
+    assert all(f"| `{key}` |".encode() in script.stdout for key in every_key)

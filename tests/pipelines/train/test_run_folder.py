@@ -1,0 +1,121 @@
+"""Who may use a run folder, and what may change when a run goes on."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support.datasets import face_records, write_records
+from support.training import Run, assert_identical, checkpoints, configured, losses, metrics, run_all
+from svface.pipelines.recognize.run import train_faces
+from svface.pipelines.runtime.errors import InputError
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+@pytest.fixture(scope="module")
+def begun(faces, tmp_path_factory):
+    run_all(1, Run(configured(faces, out := tmp_path_factory.mktemp("run")), stop_at=4))
+    return out
+
+
+def test_a_changed_config_or_data_set_is_refused_by_name_and_changes_nothing(faces, begun, tmp_path):
+    records = face_records(people=41, shots=2, side=16)
+    swapped = [({0: 1, 1: 0}.get(label, label), file) for label, file in records]
+    other_image = [(0, records[1][1]), *records[1:]]
+    refusals = [
+        (faces, ["train.lr=0.5"], "train.lr was 0.002 and is now 0.5"),
+        (faces, ["loss.t=1.1", "data.augment.flip=0"], "'checkpoint.allow=[data.augment.flip,loss.t]'"),
+        (faces, ["train.steps=20"], "train.steps was 10 and is now 20"),  # the schedule would change
+        (faces, ["model.dim=4", "checkpoint.allow=model.dim"], "model.dim was 8 and is now 4"),
+        (faces, ["seed=1", "checkpoint.allow=seed"], "seed was 7"),
+        (faces, ["train.steps=3", "checkpoint.allow=train.steps"], "is at step 4, past the 3"),
+        (faces, ["data.exclude=3"], "other data"),
+        (faces, ["train.batch=13"], "13 samples do not split evenly over 2 ranks"),
+        (write_records(tmp_path / "swapped", swapped), [], "other data"),
+        (write_records(tmp_path / "other", other_image), [], "other data"),
+        (write_records(tmp_path / "fewer", records[:-2]), [], "other data"),
+    ]
+    before = contents(begun)
+    outcomes = run_all(2, *(Run(configured(data, begun, *overrides)) for data, overrides, _ in refusals))
+    for (_, _, message), outcome in zip(refusals, outcomes, strict=True):
+        assert message in outcome.error(InputError)
+    assert contents(begun) == before
+
+
+def test_harmless_and_allowed_changes_go_on(faces, pairs, begun, tmp_path):
+    changes = {
+        "same": [],
+        "moved": [f"data.train={shutil.copytree(faces, tmp_path / 'copy')}", "checkpoint.every=3"],
+        "staged": [f"data.stage={tmp_path / 'local'}", "data.threads=2", "head.workspace_mb=100"],
+        "watched": [f"data.val={pairs}", "log.every=5", "train.epochs=3"],
+        "slower": ["train.lr=0.001", "train.momentum=0", "checkpoint.allow=[train.lr,train.momentum]"],
+    }
+    works = [
+        Run(configured(faces, shutil.copytree(begun, tmp_path / name), *overrides))
+        for name, overrides in changes.items()
+    ]
+    assert all("from step 4" in outcome.log and outcome.value for outcome in run_all(1, *works))
+    assert_identical(tmp_path / "moved", tmp_path / "same")
+    assert_identical(tmp_path / "staged", tmp_path / "same")
+    assert [line["step"] for line in metrics(tmp_path / "watched")] == [1, 2, 3, 4, 5, 10]
+    assert metrics(tmp_path / "slower")[-1]["lr"] == metrics(tmp_path / "same")[-1]["lr"] / 2
+
+
+def test_a_run_whose_schedule_has_no_end_can_be_lengthened(faces, tmp_path):
+    lengths = [("long", 6), ("lengthened", 3), ("lengthened", 6)]
+    constant = "train.schedule=constant", "train.warmup=2"
+    run_all(
+        1,
+        *(
+            Run(configured(faces, tmp_path / name, *constant, f"train.steps={steps}"))
+            for name, steps in lengths
+        ),
+    )
+    assert_identical(tmp_path / "lengthened", tmp_path / "long")
+
+
+def test_a_half_written_line_of_metrics_is_dropped(faces, begun, tmp_path):
+    config = configured(faces, shutil.copytree(begun, tmp_path / "run"))
+    with (config.out / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "loss": 1.0}\n{"step": 6, "lo')
+    run_all(1, Run(config))
+    assert [line["step"] for line in metrics(config.out)] == list(range(1, 11)) and 1.0 not in losses(
+        config.out
+    )
+
+
+class SecondJob(Run):
+    def __call__(self, job):
+        return train_faces(self.config, job)
+
+
+def test_a_second_job_is_refused_until_the_first_is_dead(faces, begun, tmp_path):
+    config = configured(faces, shutil.copytree(begun, tmp_path / "run"))
+    first_job = (
+        "import filelock, sys; lock = filelock.FileLock(sys.argv[1]); lock.acquire(); print(); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-uc", first_job, config.out / ".lock"], **pipes) as first:
+        first.stdout.readline()
+        (refused,) = run_all(2, SecondJob(config))
+        first.kill()
+    assert "another job is training there" in refused.error(InputError) and not refused.log
+    assert checkpoints(config.out) == [4]
+    assert run_all(2, Run(config))[0].value.step == 10
+
+
+def test_files_that_no_checkpoint_could_bring_back_are_never_overwritten(faces, begun, tmp_path):
+    foreign, pruned = tmp_path / "foreign", shutil.copytree(begun, tmp_path / "pruned")
+    foreign.mkdir()
+    (foreign / "config.yaml").write_text("mine: 1")
+    shutil.rmtree(pruned / "checkpoints")
+    (pruned / "model.safetensors").write_text("days of work")
+    before = contents(tmp_path)
+    first, second = run_all(1, Run(configured(faces, foreign)), Run(configured(faces, pruned)))
+    assert "is not a run folder" in first.error(InputError)
+    assert "model.safetensors and no checkpoint" in second.error(InputError)
+    assert contents(tmp_path) == before
