@@ -1,0 +1,69 @@
+import re
+
+import pytest
+import torch
+
+from support.footprints import Meter, face_config, sends_as_planned, step_head
+from support.ranks import on_ranks
+from svface.pipelines.backbones.registry import build_backbone
+from svface.pipelines.bench.plan import GIB, Cluster, plan
+
+R100 = "model.name=r100", "model.dim=512", "train.precision=auto"
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        ["head.workspace_mb=4", "loss.t=1"],
+        ["head.sample_rate=0.3", "train.precision=bfloat16"],
+        ["head.sample_rate=0.2", "train.accumulate=2", "train.optimizer=adamw"],
+        ["head.sample_rate=0.001", "train.batch=1024"],
+    ],
+)
+def test_head_memory_is_what_real_steps_hold(overrides):
+    config = face_config("model.dim=48", "train.batch=128", "train.precision=float32", *overrides)
+    with Meter() as meter:
+        step_head(config, 20_000)
+    assert plan(config, 20_000, Cluster(1, on_cpu=True)).head_bytes == pytest.approx(meter.peak, rel=0.1)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_activations_are_what_a_real_forward_pass_holds(precision):
+    config = face_config("model.name=mbf", "model.side=48", "train.batch=16", f"train.precision={precision}")
+    network = build_backbone(config.model)
+    with Meter() as meter, torch.autocast("cpu", enabled=precision == "bfloat16"):
+        network(torch.randn(16, 3, 48, 48))
+    planned = plan(config, 1000, Cluster(1)).memory["backbone_activations"]
+    assert planned == pytest.approx(meter.peak, rel=0.1)
+
+
+def test_traffic_is_what_real_ranks_send():
+    cases = [
+        [f"train.zero={stage}", f"train.precision={precision}", f"train.accumulate={parts}"]
+        for stage in (0, 1, 2)
+        for precision, parts in (("float32", 2), ("bfloat16", 1))
+    ]
+    on_ranks(2, sends_as_planned, cases)
+
+
+def test_a_hundred_million_identities_on_a_thousand_gpus():
+    config = face_config(*R100, "train.batch=131072", "head.sample_rate=0.1")
+    result = plan(config, 100_000_000, Cluster(1024))
+    assert result.fits and not result.advice
+    assert result.memory["head_state"] == 97_657 * (2 * 512 * 4 + 4)
+
+
+def test_each_piece_of_advice_is_enough():
+    settings = [*R100, "train.batch=2048", "head.workspace_mb=4096"]
+    result = plan(face_config(*settings), 20_000_000, Cluster(8, 28 * GIB))
+    assert not result.fits and len(result.advice) == 4
+    for line in result.advice:
+        gpus = int(found[1]) if (found := re.match(r"Use (\d+) GPUs", line)) else 8
+        changed = face_config(*settings, *re.findall(r"\w+\.\w+=\w+", line))
+        assert plan(changed, 20_000_000, Cluster(gpus, 28 * GIB)).fits, line
+
+
+def test_a_hopeless_card_and_an_uneven_batch_get_advice_too():
+    result = plan(face_config(*R100, "train.batch=100"), 1000, Cluster(8, GIB))
+    assert "train.batch=104" in result.advice[0] and result.advice[1].startswith("Use GPUs of")
