@@ -1,6 +1,5 @@
 """The svface command: parse, call, print. Each command imports its pipeline late, to keep --help quick."""
 
-import os
 import sys
 from functools import partial
 from importlib.metadata import version
@@ -10,15 +9,21 @@ from typing import Annotated
 import typer
 
 from ..pipelines.runtime.errors import InputError, SvfaceError
-from . import bench_cli, works
-from .launch import launch
+from . import advice_cli, bench_cli, submit_cli, works
+from .across_ranks import rank_command
+from .launch import exit_with, launch, leave_rank_0_time
 from .options import AsJson, Config, Model, NoFlip, Nproc, Overrides, face_config, new_app
 from .output import plain, show, start_logging, stdout_kept_clean
+from .place import own_rank
+from .signals import hold_stop_signals
 
 app = new_app("Train face recognition models on millions of identities.")
 evaluate = new_app("Score a model by a benchmark's protocol.")
 app.add_typer(evaluate, name="eval")
 app.add_typer(bench_cli.app, name="bench")
+app.command()(submit_cli.submit)
+app.command()(advice_cli.plan)
+app.command()(advice_cli.doctor)
 
 PROBLEMS_SHOWN = 20
 
@@ -35,7 +40,7 @@ def _common(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    start_logging()
+    start_logging(own_rank())
 
 
 @app.command()
@@ -173,9 +178,17 @@ def _listed(title: str, entries: list[str]) -> list[str]:
 
 
 def main() -> None:
+    # The deepspeed launcher puts --local_rank first, and sets LOCAL_RANK as well.
+    sys.argv[1:] = [word for word in sys.argv[1:] if not word.startswith("--local_rank=")]
+    if across_ranks := rank_command(sys.argv[1:]):
+        hold_stop_signals()
     try:
-        app()
+        sys.exit(app(standalone_mode=own_rank() == 0))
+    except typer.TyperException as error:  # a wrong flag, which rank 0 explains
+        leave_rank_0_time()
+        sys.exit(error.exit_code)
     except SvfaceError as error:
-        rank = f"Rank {os.environ['RANK']}: " if int(os.environ.get("RANK", 0)) else ""
-        print(f"{rank}{error}", file=sys.stderr)
+        if across_ranks:
+            exit_with(error)
+        print(f"Rank {own_rank()}: {error}" if own_rank() else error, file=sys.stderr)
         sys.exit(error.exit_code)

@@ -1,95 +1,103 @@
-"""Runs a job's work in this process, or on several ranks of this machine."""
+"""Runs a job's work: in this process, on several ranks of this machine, or as a rank of another launcher."""
 
 from __future__ import annotations
 
+import faulthandler
+import logging
 import os
-import pickle
-import queue
-import signal
-import subprocess
 import sys
-import tempfile
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from ..pipelines.runtime.errors import InputError, SvfaceError
-from .signals import on_stop_signal
+from .local import on_local_ranks
+from .place import Place, find_place, own_rank
+from .signals import INTERRUPTED, STACK_SIGNAL, follow_deepspeed, on_stop_signal
+from .timeouts import Timeouts
 
 if TYPE_CHECKING:
     from ..pipelines.runtime.job import Job
+    from .ending import Verdict
 
 T = TypeVar("T")
 
-WORK, RESULT, FAILURE, STOP, STORE = "work", "result", "failure", "stop", "store"
-SECONDS_TO_FOLLOW = 3  # how long the other ranks get to end by themselves after one has failed
+log = logging.getLogger(__name__)
 
 
 def launch(work: Callable[[Job], T], nproc: int = 1) -> T:
-    """Return rank 0's result, or raise the first failure. For several ranks `work` must be picklable."""
+    """Return rank 0's result, or raise the first failure. For `nproc` ranks `work` must be picklable.
+
+    Under another launcher each rank gets its own result, and a failure is printed once and exits them all.
+    """
+    Timeouts.from_environment()  # a mistake in them shows before anything starts
+    _quieten_torch()
+    place = _own_place()
+    if place.world_size == 1:
+        _warn_of_idle_nodes(place, nproc)
+    elif nproc > 1:
+        raise InputError(
+            f"--nproc: {place.world_size} ranks have been started already, and each would start a run of its "
+            "own in the same folder. Drop --nproc, and have the launcher start one task a GPU."
+        )
     if nproc > 1:
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise InputError(
-                "--nproc: a launcher has started the ranks already (WORLD_SIZE is set). Drop --nproc."
-            )
-        with tempfile.TemporaryDirectory(prefix="svface-") as folder:
-            return _on_local_ranks(work, nproc, Path(folder))
+        return on_local_ranks(work, nproc)
     stop = threading.Event()
-    with on_stop_signal(stop.set):
+    if place.launcher == "deepspeed":
+        follow_deepspeed(stop.set)
+    faulthandler.register(STACK_SIGNAL, file=2)
+    with on_stop_signal(stop.set, _quit if place.world_size == 1 else None):
         from .rank import run_as_rank  # torch takes seconds to load, and a launcher of others never needs it
 
-        return run_as_rank(work, stop.is_set)
+        return run_as_rank(work, place, stop.is_set, _tell)
 
 
-def _on_local_ranks(work: Callable[[Job], T], nproc: int, folder: Path) -> T:
-    """The ranks meet in a private folder, so two jobs on one machine cannot collide."""
-    (folder / WORK).write_bytes(pickle.dumps(work))
-    ended: queue.SimpleQueue[tuple[int, int]] = queue.SimpleQueue()
-    ranks: list[subprocess.Popen[bytes]] = []
-    # A file, unlike a signal, also reaches a rank that is still starting.
-    with on_stop_signal((folder / STOP).touch):
-        try:
-            for rank in range(nproc):
-                ranks.append(_start(rank, nproc, folder))
-                threading.Thread(target=lambda r=rank: ended.put((r, ranks[r].wait())), daemon=True).start()
-            failed = _first_failed(ended, nproc)
-        finally:
-            for process in ranks:
-                process.kill()
-                process.wait()
-    if failed is None:
-        return pickle.loads((folder / RESULT).read_bytes())
-    rank, code = failed
-    if code < 0:
-        hint = " That often means too little memory." if code == -signal.SIGKILL else ""
-        raise SvfaceError(f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint}")
-    if (folder / FAILURE).exists():
-        raise pickle.loads((folder / FAILURE).read_bytes())
-    raise SvfaceError(f"Rank {rank} ended with exit code {code}.")
+def exit_with(error: SvfaceError) -> NoReturn:
+    """For an error from `launch` or before it. Most likely every rank has it, and one says so."""
+    with suppress(InputError):
+        if (place := _own_place()).world_size > 1:
+            _quieten_torch()
+            from .rank import fail_as_rank
+
+            fail_as_rank(error, place, _tell)
+    if own_rank() == 0:
+        print(error, file=sys.stderr)
+    leave_rank_0_time()
+    sys.exit(error.exit_code)
 
 
-def _first_failed(ended: queue.SimpleQueue[tuple[int, int]], nproc: int) -> tuple[int, int] | None:
-    failed = None
-    for _ in range(nproc):
-        try:
-            rank, code = ended.get(timeout=SECONDS_TO_FOLLOW if failed else None)
-        except queue.Empty:
-            break
-        if code and not failed:
-            failed = rank, code
-    return failed
+def leave_rank_0_time() -> None:
+    """To say what is wrong: a launcher kills all ranks once one has failed."""
+    if own_rank():
+        time.sleep(2)
 
 
-def _start(rank: int, nproc: int, folder: Path) -> subprocess.Popen[bytes]:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    defaults = {"OMP_NUM_THREADS": str(max(1, cores // nproc))}
-    if sys.platform == "linux":
-        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": nproc, "LOCAL_WORLD_SIZE": nproc}
-    return subprocess.Popen(
-        # -P keeps the user's folder, which may hold its own modules, off sys.path.
-        [sys.executable, "-P", "-m", f"{__package__}.worker", folder],
-        env=defaults | dict(os.environ) | {name: str(value) for name, value in place.items()},
-        stdin=subprocess.PIPE,  # it closes when this process dies, and the rank then follows
-    )
+def _own_place() -> Place:
+    return find_place(os.environ, ascii([Path.cwd(), *sys.argv[1:]]))
+
+
+def _warn_of_idle_nodes(place: Place, nproc: int) -> None:
+    nodes, tasks = (os.environ.get(name, "") for name in ("SLURM_JOB_NUM_NODES", "SLURM_NTASKS"))
+    more = (nodes.isdecimal() and int(nodes) > 1) or (nproc == 1 and tasks.isdecimal() and int(tasks) > 1)
+    if more and place.launcher == "none":
+        log.warning(
+            "This runs on %d rank(s) of this node alone, and SLURM has granted more. "
+            "To use it all, put srun in front and drop --nproc.",
+            nproc,
+        )
+
+
+def _quieten_torch() -> None:
+    """Before it loads. Every rank would log C++ stacks about a lost store, above the cause."""
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+
+
+def _tell(verdict: Verdict) -> None:
+    print(verdict.message, file=sys.stderr, flush=True)
+
+
+def _quit() -> None:
+    os._exit(INTERRUPTED)

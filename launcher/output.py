@@ -12,6 +12,8 @@ from typing import Any
 from rich.console import Console
 from rich.table import Column, Table
 
+from .place import own_rank
+
 
 class _Lines(logging.Handler):
     """Writes to whatever sys.stderr is now, so that a progress bar can keep lines above itself."""
@@ -49,7 +51,7 @@ def plain(result: Any) -> dict[str, Any]:
 
 def show(result: dict[str, Any], as_json: bool, *lines: str) -> None:
     """Print the result once, however many ranks another launcher has started."""
-    if not int(os.environ.get("RANK", 0)):
+    if own_rank() == 0:
         text = json.dumps(result) if as_json else "\n".join(lines)
         print(text.encode(errors="backslashreplace").decode())  # a file's name need not be valid text
 

@@ -1,43 +1,148 @@
-"""Turns this process into one rank of a job: its device, its process group and its signals."""
+"""Turns this process into one rank of a job: its device, its threads, its process group and its watch."""
 
 import os
-from collections.abc import Callable
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from datetime import timedelta
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from ..pipelines.runtime.errors import InputError
+from ..pipelines.runtime.errors import Stopped, SvfaceError
 from ..pipelines.runtime.job import Job, default_device
+from .addresses import interface_advice, locate
+from .ending import Ending, Verdict
+from .meeting import meet
 from .output import start_logging
+from .place import Place
+from .roster import Card, check_devices, named, neighbours, own_card, thread_share
+from .timeouts import JOIN, Timeouts
+from .watch import STOPPED_EARLY, Watch
 
 T = TypeVar("T")
 
-# Long enough for rank 0 to write a large checkpoint or export a model while the others wait.
-COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+# The watch finds hangs. This is only for what it takes for work, and must outlast copying a data set.
+COLLECTIVE_TIMEOUT = timedelta(hours=6)
+SECONDS_TO_SHARE_ERROR = 20
 
 
-def run_as_rank(work: Callable[[Job], T], should_stop: Callable[[], bool], rendezvous: str = "env://") -> T:
-    """The place in the job comes from torchrun's variables, and is rank 0 of 1 without them."""
-    rank, world_size, local_rank = (
-        int(os.environ.get(name, default))
-        for name, default in [("RANK", 0), ("WORLD_SIZE", 1), ("LOCAL_RANK", 0)]
-    )
-    start_logging(rank)
-    device = default_device(local_rank)
-    if device.type == "cuda":
-        if local_rank >= (gpus := torch.cuda.device_count()):
-            raise InputError(
-                f"--nproc: each rank needs a GPU of its own, and this machine shows {gpus}. "
-                "Start fewer ranks, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
-            )
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
-    if world_size > 1:
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, rendezvous, COLLECTIVE_TIMEOUT, world_size, rank)
-    result = work(Job(rank, world_size, device, should_stop))
+def run_as_rank(
+    work: Callable[[Job], T], place: Place, signalled: Callable[[], bool], tell: Callable[[Verdict], None]
+) -> T:
+    """A lone rank raises what `work` raises. Any other failure goes to `tell`, on one rank, and exits."""
+    start_logging(place.rank)
+    timeouts, ending = Timeouts.from_environment(), Ending(place, tell)
+    if place.world_size == 1:
+        device, card = _claim_device(place)
+        ending.cards = [card]
+        _share_machine(ending.cards, 0)
+        with closing(Watch(dist.HashStore(), place, ending, signalled, timeouts.hang)) as alone:
+            result = work(Job(0, 1, device, alone.should_stop, alone.pulse))
+    else:
+        watch = None
+        try:
+            place, store, device = _meet(place, ending, timeouts.join, signalled)
+            watch = Watch(store, place, ending, signalled, timeouts.hang)
+            check_devices(ending.cards)
+            _share_machine(ending.cards, place.rank)
+            _join_group(place, store, device, ending, timeouts)
+            result = work(Job(place.rank, place.world_size, device, watch.should_stop, watch.pulse))
+            watch.finish()
+        except SvfaceError as error:
+            ending.fail(Stopped(STOPPED_EARLY) if signalled() and not watch else error)
+        except BaseException as error:
+            if watch and _is_broken_connection(error):
+                watch.blame_lost_rank()
+            cause, trace = _first_line(traceback.format_exception_only(error)[0]), traceback.format_exc()
+            ending.end(Verdict(f"{ending.name(place.rank)} failed: {cause}\n{trace.rstrip()}"))
     if dist.is_initialized():
         dist.destroy_process_group()
     return result
+
+
+def fail_as_rank(error: SvfaceError, place: Place, tell: Callable[[Verdict], None]) -> NoReturn:
+    """Meet the others only to end with them, so that an error is told once, whichever ranks have it."""
+    ending = Ending(place, tell)
+    with suppress(SvfaceError):
+        _meet(place, ending, SECONDS_TO_SHARE_ERROR, lambda: False)
+    ending.fail(error)
+
+
+def _claim_device(place: Place) -> tuple[torch.device, Card]:
+    # Where SLURM binds GPUs to tasks, each sees only its own. check_devices finds ranks that truly share.
+    device = default_device(place.local_rank % max(1, torch.cuda.device_count()))
+    if device.type != "cuda":
+        return device, own_card(None)
+    torch.cuda.set_device(device)
+    torch.backends.cudnn.benchmark = True
+    return device, own_card(str(torch.cuda.get_device_properties(device).uuid))
+
+
+def _meet(
+    place: Place, ending: Ending, seconds: float, signalled: Callable[[], bool]
+) -> tuple[Place, dist.Store, torch.device]:
+    late = f"Not all {place.world_size} ranks of {place.launcher} came within {seconds:g} s ({JOIN})."
+    with ending.within(seconds, lambda: late):
+        place = locate(place)
+    device, card = _claim_device(place)
+    try:
+        store, cards = meet(place, card, seconds, signalled)
+    except dist.DistError as error:
+        raise SvfaceError(f"Rank 0 was lost before all ranks had met ({_first_line(error)}).") from None
+    ending.store = store
+    if missing := [rank for rank, card in enumerate(cards) if not card]:
+        raise SvfaceError(
+            f"Of {place.world_size} ranks, {named(missing)} did not come to {place.host} within "
+            f"{seconds:g} s. Look for their errors, and check MASTER_ADDR and the firewall. "
+            f"If they are only slow to start, raise {JOIN}."
+        )
+    ending.cards = [card for card in cards if card]
+    return place, store, device
+
+
+def _share_machine(cards: Sequence[Card], rank: int) -> None:
+    os.environ["LOCAL_WORLD_SIZE"] = str(len(neighbours(cards, rank)))
+    if "OMP_NUM_THREADS" not in os.environ:
+        granted = int(os.environ.get("SLURM_CPUS_PER_TASK") or torch.get_num_threads())
+        torch.set_num_threads(min(thread_share(cards, rank), granted, torch.get_num_threads()))
+
+
+def _join_group(
+    place: Place, store: dist.Store, device: torch.device, ending: Ending, timeouts: Timeouts
+) -> None:
+    """With a first collective, since NCCL connects only then, and waits for ever on a wrong interface."""
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    variable = f"{backend.upper()}_SOCKET_IFNAME"
+    if len(neighbours(ending.cards, place.rank)) == place.world_size and sys.platform == "linux":
+        for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+            os.environ.setdefault(name, "lo")
+    # Libraries look for these, whoever the launcher was.
+    os.environ.update(
+        RANK=str(place.rank), WORLD_SIZE=str(place.world_size), LOCAL_RANK=str(place.local_rank)
+    )
+
+    def explain(cause: str) -> str:
+        return f"The ranks met, but their first collective {cause}. {interface_advice(variable, place.host)}"
+
+    with ending.within(timeouts.join, lambda: explain(f"did not end within {timeouts.join:g} s ({JOIN})")):
+        try:
+            dist.init_process_group(
+                backend, timeout=max(COLLECTIVE_TIMEOUT, timedelta(seconds=2 * timeouts.hang)),
+                world_size=place.world_size, rank=place.rank,
+                store=store.clone(),  # a connection of its own, or its waits would hold up the watch
+            )  # fmt: skip
+            Job(place.rank, place.world_size, device).sum(torch.ones(1, device=device)).item()
+        except RuntimeError as error:
+            raise SvfaceError(explain(f"failed ({_first_line(error)})")) from None
+
+
+def _is_broken_connection(error: BaseException) -> bool:
+    """gloo has no error type of its own."""
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))
+
+
+def _first_line(error: object) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,45 +1,43 @@
-"""The program that each local rank runs. Its one argument is the folder that the launcher made."""
+"""The program that each rank of `--nproc` runs. Its arguments are the launcher's folder and the rank."""
 
+from __future__ import annotations
+
+import faulthandler
 import os
 import pickle
-import signal
 import sys
 import threading
-import traceback
-from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..pipelines.runtime.errors import SvfaceError
-from .launch import FAILURE, RESULT, STOP, STORE, WORK
-from .signals import STOP_SIGNALS
+from ..pipelines.runtime.errors import InputError, Stopped, SvfaceError
+from .local import FAILURE, RESULT, STACKS, WORK
+from .signals import STACK_SIGNAL, on_stop_signal
+
+if TYPE_CHECKING:
+    from .ending import Verdict
+
+ERRORS = {kind.exit_code: kind for kind in (SvfaceError, InputError, Stopped)}
 
 
-def main(folder: Path) -> int:
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: (folder / STOP).touch())
+def main(folder: Path, rank: int) -> None:
+    def tell(verdict: Verdict) -> None:
+        draft = folder / f"{FAILURE}-{rank}"
+        draft.write_bytes(pickle.dumps(ERRORS.get(verdict.exit_code, SvfaceError)(verdict.message)))
+        draft.replace(folder / FAILURE)
+
     threading.Thread(target=_follow_launcher, daemon=True).start()
-    rank = os.environ["RANK"]
-    try:
+    stop = threading.Event()
+    with on_stop_signal(stop.set), (folder / STACKS).open("a") as stacks:
+        faulthandler.register(STACK_SIGNAL, stacks)
         from .rank import run_as_rank
 
-        work = pickle.loads((folder / WORK).read_bytes())
-        result = run_as_rank(work, (folder / STOP).exists, (folder / STORE).as_uri())
-    except SvfaceError as error:
-        return _report(folder, rank, error)
-    except Exception:
-        return _report(folder, rank, SvfaceError(f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"))
-    if rank == "0":
-        (folder / RESULT).write_bytes(pickle.dumps(result))
-    return 0
-
-
-def _report(folder: Path, rank: str, error: SvfaceError) -> int:
-    """Only the first failure is kept: those of the other ranks repeat it, or follow from it."""
-    own = folder / f"{FAILURE}-{rank}"
-    own.write_bytes(pickle.dumps(error))
-    with suppress(FileExistsError):
-        (folder / FAILURE).symlink_to(own)
-    return error.exit_code
+        places, work = pickle.loads((folder / WORK).read_bytes())
+        result = run_as_rank(lambda job: pickle.loads(work)(job), places[rank], stop.is_set, tell)
+        if rank == 0:
+            (folder / RESULT).write_bytes(pickle.dumps(result))
+        sys.stdout.flush()
+        os._exit(0)  # unloading torch takes a second, and a late signal would count as a failure
 
 
 def _follow_launcher() -> None:
@@ -48,6 +46,4 @@ def _follow_launcher() -> None:
 
 
 if __name__ == "__main__":
-    code = main(Path(sys.argv[1]))
-    sys.stdout.flush()
-    os._exit(code)  # a process group whose peers are gone can hang or abort in an orderly exit
+    main(Path(sys.argv[1]), int(sys.argv[2]))

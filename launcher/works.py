@@ -21,3 +21,9 @@ def bench_train(config: FaceConfig, steps: int, job: Job) -> dict[str, Any]:
     from ..pipelines.bench.train import bench_train
 
     return plain(bench_train(config, steps, job))
+
+
+def doctor(job: Job) -> list[dict[str, Any]]:
+    from ..pipelines.bench.doctor import examine
+
+    return [plain(finding) for finding in examine(job)]

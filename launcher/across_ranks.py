@@ -1,0 +1,45 @@
+"""The commands that run across ranks, each with what `svface submit` checks before it queues one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .options import face_config
+
+Arguments = Mapping[str, Any]
+
+
+class RankCommand(NamedTuple):
+    """Both functions get the command's parsed arguments."""
+
+    folder: Callable[[Arguments], Path]
+    """Checks the arguments alone, and returns where the job's log belongs."""
+    check_data: Callable[[Arguments, int], None]
+    """For so many ranks."""
+
+
+def _run_folder(arguments: Arguments) -> Path:
+    return face_config(arguments["config"], arguments["overrides"]).out
+
+
+def _current_folder(arguments: Arguments) -> Path:
+    _run_folder(arguments)
+    return Path.cwd()
+
+
+def _check_faces(arguments: Arguments, ranks: int) -> None:
+    from ..pipelines.recognize.preflight import check_run
+
+    check_run(face_config(arguments["config"], arguments["overrides"]), ranks)
+
+
+ACROSS_RANKS: dict[tuple[str, ...], RankCommand] = {
+    ("train",): RankCommand(_run_folder, _check_faces),
+    ("bench", "train"): RankCommand(_current_folder, _check_faces),
+    ("doctor",): RankCommand(lambda _: Path.cwd(), lambda *_: None),
+}
+
+
+def rank_command(words: Sequence[str]) -> tuple[str, ...]:
+    """The name of the one that a command line starts with, if any."""
+    return next((name for name in ACROSS_RANKS if tuple(words[: len(name)]) == name), ())

@@ -1,0 +1,67 @@
+"""Imports point down, and a wheel holds everything under the right names."""
+
+import ast
+import shutil
+import subprocess
+import sys
+import zipfile
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+FOLDERS = {
+    "partial_fc": "partial_fc",
+    **{name: f"svface/{name}" for name in ("pipelines", "launcher", "configs")},
+}
+
+
+def imports(path):
+    package = ".".join(("svface", *path.relative_to(ROOT).parent.parts)).replace("svface.partial", "partial")
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def importers(folder, prefix):
+    paths = (ROOT / folder).rglob("*.py")
+    return {path.name for path in paths if any(f"{name}.".startswith(f"{prefix}.") for name in imports(path))}
+
+
+def test_the_head_imports_only_torch_and_triton():
+    used = {name.split(".")[0] for path in (ROOT / "partial_fc").glob("*.py") for name in imports(path)}
+    assert used - sys.stdlib_module_names == {"partial_fc", "torch", "triton"}
+
+
+def test_pipelines_know_nothing_of_the_launcher():
+    assert importers("launcher", "svface.pipelines") and not importers("pipelines", "svface.launcher")
+
+
+def test_only_the_engine_imports_deepspeed():
+    assert importers("pipelines", "deepspeed") | importers("launcher", "deepspeed") == {"engine.py"}
+
+
+@pytest.mark.parametrize("package", ["partial_fc", "svface.pipelines.recognize", "svface.pipelines.data"])
+def test_the_loop_knows_no_faces(package):
+    assert not importers("pipelines/train", package)
+
+
+def test_a_wheel_holds_every_file_under_its_installed_name(tmp_path):
+    source = tmp_path / "source"
+    for folder in FOLDERS:
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in "pyproject.toml", "README.md":
+        shutil.copy(ROOT / name, source)
+    expected = {
+        f"{installed}/{path.relative_to(source / folder)}"
+        for folder, installed in FOLDERS.items()
+        for path in (source / folder).rglob("*.*")
+    }
+    build = f"import setuptools.build_meta as backend; backend.build_wheel({str(tmp_path)!r})"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
