@@ -40,8 +40,8 @@ def choose(labels: Tensor, population: int, count: int, generator: torch.Generat
     drawn = draw(size, population, generator, labels.device)
 
     # In order of precedence: the draws that no batch can crowd out, the labels, the other draws.
-    # The first kind is sorted, because memory is read faster in order.
-    queue = torch.cat([drawn[:shared].sort().values, labels, drawn[shared:]])
+    # The first kind stays unsorted, so that micro-batches of any size have the same rows in those slots.
+    queue = torch.cat([drawn[:shared], labels, drawn[shared:]])
     in_shard = (queue >= 0) & (queue < population)
     first = first_occurrence(queue)
     admitted = in_shard & (first == torch.arange(len(queue), device=queue.device))

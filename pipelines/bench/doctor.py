@@ -133,7 +133,10 @@ def _mpi(_: Job) -> str:
 NETWORK_REMEDY = "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to an interface that joins the nodes."
 CHECKS: dict[str, tuple[Callable[[Job], str], str]] = {
     "libraries": (_libraries, "Install the library again with pip install --force-reinstall."),
-    "device": (_device, "Install a build of torch for the CUDA version that nvidia-smi shows, or an older one."),
+    "device": (
+        _device,
+        "Install a build of torch for the CUDA version that nvidia-smi shows, or an older one.",
+    ),
     "collective": (_collective, f"Run svface doctor under your launcher, on two nodes. {NETWORK_REMEDY}"),
     "kernels": (_kernels, "Triton needs a C compiler and Python's headers. Or set head.kernels=torch."),
     "DALI": (_dali, "Install nvidia-dali-cuda120 or -cuda130, to match torch. Or set data.loader=torch."),

@@ -109,11 +109,9 @@ class _Run:
     def sent(self) -> dict[str, int]:
         train, gpus = self.config.train, self.cluster.gpus
         network = _trace(self.config.model, self.dtype)
-        if train.zero:  # gradients are summed in the compute type, and the new weights gathered
-            sums = train.accumulate if train.zero == 2 else 1
-            each = 2 * sums * self.dtype.itemsize + FLOAT
-        else:
-            each = 2 * FLOAT
+        # A sum sends the gradients twice, and ZeRO then gathers the new weights.
+        sums = train.accumulate if train.zero == 2 else 1
+        each = FLOAT * (2 * sums + (train.zero > 0))
         return {"backbone": network.parameters * each * (gpus - 1) // gpus, "head": self.head.sent}
 
     def changed(self, section: str, **values: Any) -> "_Run":

@@ -119,9 +119,11 @@ def test_a_wrong_interface_is_named_with_the_right_one(tmp_path):
 
 def test_a_taken_port_is_bad_input(tmp_path):
     places = by_hand(2)
-    with socket.create_server(("127.0.0.1", places[0]["MASTER_PORT"])):
-        with forked_ranks(tmp_path, "steps", places[:1]) as ranks:
-            assert ranks.finish() == [2]
+    with (
+        socket.create_server(("127.0.0.1", places[0]["MASTER_PORT"])),
+        forked_ranks(tmp_path, "steps", places[:1]) as ranks,
+    ):
+        assert ranks.finish() == [2]
     assert ranks.said(0).startswith(f"MASTER_PORT: {places[0]['MASTER_PORT']} is taken")
 
 

@@ -62,7 +62,9 @@ def step_head(config, classes, ranks=1, steps=2):
 def sends_as_planned(cases):
     job = Job(dist.get_rank(), dist.get_world_size())
     for overrides in cases:
-        config = face_config("model.name=small", "model.side=32", "model.dim=64", "train.batch=24", *overrides)
+        config = face_config(
+            "model.name=small", "model.side=32", "model.dim=64", "train.batch=24", *overrides
+        )
         planned = plan(config, 1000, Cluster(job.world_size, on_cpu=True)).sent
         with Meter() as head:
             step_head(config, 1000, job.world_size, steps=1)

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 BIN = Path(sys.executable).parent
+TESTS = Path(__file__).parents[1]
 PATIENCE = 240  # seconds; only a failing test waits that long
 
 
@@ -21,7 +22,8 @@ def environment(**variables):
     kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     own = {
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": str(Path(__file__).parents[1]),
+        # The root comes first, or tests/partial_fc would pass for the package.
+        "PYTHONPATH": f"{TESTS.parent}{os.pathsep}{TESTS}",
         "CUDA_VISIBLE_DEVICES": "",
     }
     return kept | own | {name: str(value) for name, value in variables.items()}

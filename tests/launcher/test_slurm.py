@@ -1,0 +1,85 @@
+"""Jobs on a real SLURM of two nodes."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support.datasets import recordio_set
+from support.light_job import COMMAND
+from support.processes import environment, run, wait_until
+from support.training import BASE, NOISY, Run, assert_identical, configured, run_all
+
+CLUSTER = Path(__file__).parents[2] / "scripts" / "slurm-cluster"
+UNAVAILABLE = 77
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    """Runs a command on the cluster, which lasts until its standard input closes."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    hold = [CLUSTER, "bash", "-c", 'echo "$SLURM_CONF"; cat']
+    with subprocess.Popen(hold, env=environment(), text=True, **pipes) as cluster:
+        if not (conf := cluster.stdout.readline().strip()):
+            reason = cluster.stderr.read().strip()
+            assert cluster.wait() == UNAVAILABLE, reason
+            pytest.skip(f"a private SLURM {reason}")
+
+        def call(*command, folder="/", code=0):
+            done = run(["nsenter", "--net", "--target", cluster.pid, *command], folder, SLURM_CONF=conf)
+            assert done.returncode == code, done.stderr
+            return done
+
+        yield call
+        cluster.communicate()
+
+
+def test_a_job_goes_on_after_its_time_limit_and_after_pre_emption(slurm, tmp_path):
+    folder = tmp_path / 'it\'s "$HOME" 100%j'
+    faces, out = recordio_set(folder / "faces", people=41, shots=2, side=16), folder / "run"
+    settings = *NOISY, "train.steps=300", "checkpoint.every=1000"
+    submit = "svface", "submit", BASE, f"data.train={faces}", f"out={out}", *settings, "--nodes", 2, "--json"
+    queued = json.loads(slurm(*submit, "--time", 30, folder=folder).stdout)
+    job, log = queued["job_id"], Path(queued["log"])
+
+    def said():
+        return log.read_text() if log.exists() else ""
+
+    def state():
+        return re.search(r"JobState=(\w+)", slurm("scontrol", "show", "job", job).stdout)[1]
+
+    def wait_for_steps(start):
+        def stepping():
+            assert state() != "FAILED", said()
+            return "".join(said().split("Training small")[start:]).count("loss") > 1
+
+        wait_until(stepping)
+
+    wait_for_steps(start=1)
+    slurm("scancel", "--signal=USR1", job)  # what SLURM sends before the time limit
+    wait_for_steps(start=2)
+    slurm("scancel", "--signal=STOP", job)  # so that it cannot finish first; pre-emption sends SIGCONT
+    slurm("srun", "--partition=urgent", "--nodes=2", "--exclusive", "true")
+    wait_until(lambda: state() in ("COMPLETED", "FAILED"))
+
+    assert state() == "COMPLETED", said()
+    assert "Restarts=2" in slurm("scontrol", "show", "job", job).stdout and "PREEMPTION" in said()
+    stops = re.findall(r"Stopped and saved at step (\d+)", said())
+    assert len(stops) == 2 and stops == re.findall(r"Resuming from step (\d+)", said())
+    assert (out / "model.onnx").exists()
+    run_all(2, Run(configured(faces, tmp_path / "undisturbed", *settings)))
+    assert_identical(out, tmp_path / "undisturbed")
+
+
+@pytest.mark.parametrize("pmi", ["none", "pmi2"])
+def test_srun_joins_its_tasks_with_or_without_pmi(slurm, tmp_path, pmi):
+    done = slurm("srun", "--nodes=2", f"--mpi={pmi}", *COMMAND, "steps", folder=tmp_path)
+    assert json.loads(done.stdout)["sum"] == 1 + 2
+
+
+def test_tasks_that_would_each_start_a_run_are_refused_once(slurm, tmp_path):
+    done = slurm("srun", "--nodes=2", *COMMAND, "steps", 2, folder=tmp_path, code=2)
+    assert done.stderr.count("--nproc: 2 ranks have been started already") == 1
+    assert not list(tmp_path.iterdir())
