@@ -183,4 +183,5 @@ def _own_stack() -> Stack:
     frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
     start = next((at + 1 for at, frame in enumerate(frames) if frame.name == "run_as_rank"), 0)
     text = "".join(traceback.format_list(frames[start:])).rstrip()
-    return Stack(sum(group._get_sequence_number_for_group() for group in groups), text)
+    entered = sum(group._get_sequence_number_for_group() for group in groups)  # type: ignore[attr-defined]
+    return Stack(entered, text)

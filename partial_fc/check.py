@@ -1,6 +1,7 @@
 """A quick test of a device's kernels against the reference, to run before trusting them with a long job."""
 
-from typing import Literal
+from itertools import product
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,14 @@ from .optim import SGD, AdamW
 # probability by 6%; over a batch that averages out to about 1%. TF32 products are 8 times as precise.
 TOLERANCE = {torch.float32: 5e-3, torch.bfloat16: 4e-2}
 
-CLASSES, DIM, BATCH, STEPS = 203, 45, 19, 3
+BATCH, STEPS = 19, 3
+# Classes, dimension and rows in a tile. Triton compiles other code for odd sizes than for the usual ones.
+SHAPES = [(203, 45, 75), (4608, 512, 2560)]
+OPTIMIZERS: list[tuple[Any, Any, float, dict[str, float]]] = [
+    (SGD, torch.optim.SGD, 0.5, {"lr": 0.5, "momentum": 0.9, "weight_decay": 0.005}),
+    # A large eps keeps Adam from magnifying the rounding of gradients near zero.
+    (AdamW, torch.optim.AdamW, 1.0, {"lr": 0.1, "eps": 0.1, "weight_decay": 0.02}),
+]
 
 
 def check_kernels(
@@ -30,17 +38,13 @@ def check_kernels(
     """
     alone = dist.new_subgroups(1)[0] if dist.is_initialized() and dist.get_world_size() > 1 else None
     errors = []
-    for fused, plain, sample_rate, options in [
-        (SGD, torch.optim.SGD, 0.5, {"lr": 0.5, "momentum": 0.9, "weight_decay": 0.05}),
-        # A large eps keeps Adam from magnifying the rounding of gradients near zero.
-        (AdamW, torch.optim.AdamW, 1.0, {"lr": 0.1, "eps": 0.1, "weight_decay": 0.1}),
-    ]:
+    for (classes, dim, tile_rows), (fused, plain, sample_rate, options) in product(SHAPES, OPTIMIZERS):
         head = PartialFC(
-            CLASSES, DIM, Loss(AM(0.35), t=1.2, scale=16.0), sample_rate, compute_dtype=compute_dtype,
+            classes, dim, Loss(AM(0.35), t=1.2, scale=16.0), sample_rate, compute_dtype=compute_dtype,
             device=device, dtype=torch.float32, group=alone, kernels=kernels,
-            tile_rows=75, workspace_mb=0.005,  # some tiles are kept, and some recomputed
+            tile_rows=tile_rows, workspace_mb=0.005,  # some tiles are kept, and some recomputed
         )  # fmt: skip
-        head.load_centers(head.centers() * 20)
+        head.load_centers(F.normalize(head.centers()) * 1.3)
         centers = head.centers().to("cpu", torch.float64).requires_grad_()
         errors += _compare(head, fused(head, **options), centers, plain([centers], **options))
     if alone:
@@ -61,10 +65,10 @@ def _compare(
     generator, device, start = torch.Generator().manual_seed(0), head.weight.device, centers.detach().clone()
     errors = []
     for _ in range(STEPS):
-        labels = torch.randint(CLASSES, (BATCH,), generator=generator)
+        labels = torch.randint(head.num_classes, (BATCH,), generator=generator)
         # Near or opposite its centre, a sample has no logit at the mask's edge, where rounding would flip it.
         side = torch.where(torch.arange(BATCH) % 3 == 0, 1.0, -1.0)[:, None]
-        noise = 0.03 * torch.randn(BATCH, DIM, generator=generator)
+        noise = 0.03 * torch.randn(BATCH, head.dim, generator=generator)
         exact = (side * F.normalize(centers.detach()[labels]) + noise).requires_grad_()
         embeddings = exact.detach().to(device, torch.float32).requires_grad_()
 

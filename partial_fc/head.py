@@ -127,6 +127,10 @@ class PartialFC(nn.Module):
             self._optimizer.catch_up()
         self.weight.copy_(rows)
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        (self._optimizer or super()).zero_grad(set_to_none)
+
+    @torch.compiler.disable
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         """The mean loss of the global batch, given this rank's embeddings, of any norm, and labels."""
         self._check_call(embeddings, labels)
@@ -237,6 +241,12 @@ class PartialFC(nn.Module):
             self._optimizer._follow_weight()
         return self
 
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        """The lag of the old rows must not be applied to the new ones, unless it was loaded for them."""
+        if self._optimizer and not self._optimizer._just_loaded:
+            self._optimizer.catch_up()
+        super()._load_from_state_dict(*arguments, **keywords)
+
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.steps)
 
@@ -310,4 +320,6 @@ class _Softmax(torch.autograd.Function):
             own_grad = ranks.sum_and_scatter(share).mul_(ranks.size)
         if ctx.needs_input_grad[1]:
             weight_grad = ctx.head._record(Pending(ctx.scores, peak, total_grad, cosine_grad))
+        else:  # no optimiser counts for frozen centres, and their sample must still change
+            ctx.head.steps += 1
         return own_grad, weight_grad, None, None, None

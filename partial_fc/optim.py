@@ -30,6 +30,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             head._optimizer.catch_up()
         head._optimizer, self._head = self, head
         self._pending: list[Pending] = []
+        self._just_loaded = False
 
     @torch.no_grad()
     def step(self, grad_scale: Tensor | float | None = None, skip: Tensor | bool | None = None) -> None:  # type: ignore[override]
@@ -42,7 +43,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """
         head = self._head
         if head._optimizer is not self:
-            raise RuntimeError("a newer partial_fc optimiser has taken over this head")
+            raise RuntimeError("this optimiser was detached, or a newer one has taken over its head")
         go = None
         if isinstance(skip, Tensor) and not skip.is_cpu:
             go, skip = skip.reshape(()) == 0, False
@@ -52,6 +53,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._update(kernels, gradients if go is None else _only_if(go, gradients), go)
             torch.autograd.graph.increment_version(head.weight)  # Triton's writes are not counted
             head.steps += 1
+            self._just_loaded = False
         self._drop_pending()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -65,6 +67,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         """
         self._drop_pending()
 
+    def detach(self) -> None:
+        """Catch up and let go of the head, so that one of torch's optimisers can take over."""
+        if self._head._optimizer is self:
+            self.catch_up()
+            self._head._optimizer = None
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but in place, and without rounding counters and the ring to the weights' type."""
         state, saved = self._state, state_dict["state"].get(0, {})
@@ -75,6 +83,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
         super().load_state_dict({**state_dict, "state": {}})
         self.state[self._head.weight] = {name: value.copy_(saved[name]) for name, value in state.items()}
+        self._just_loaded = True
         self._drop_pending()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -83,7 +92,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_head": self._head, "_pending": []}
+        return {**super().__getstate__(), "_head": self._head, "_pending": [], "_just_loaded": False}
 
     @property
     def _step_supports_amp_scaling(self) -> NoReturn:

@@ -53,7 +53,7 @@ class Row:
     floor_seconds: float | None = None
     """The products, and one read and write of the sampled weights and momentum."""
     speedup: float | None = None
-    """Over the float32 baseline."""
+    """Over the baseline: on a GPU that of the same type, and on a CPU that in float32."""
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,10 @@ def bench_head(
         wanted[:0] = [("baseline", dtype) for dtype in (dtypes if device.type == "cuda" else dtypes[:1])]
 
     rows = [measure_alone(case, Row(*names), peer) for names in wanted]
-    if rows[0].head == "baseline" and (plain := rows[0].seconds):
-        rows = [replace(row, speedup=plain / row.seconds) if row.seconds else row for row in rows]
+    plain = {row.dtype: row.seconds for row in rows if row.head == "baseline"}
+    for index, row in enumerate(rows):
+        if row.seconds and (seconds := plain.get(row.dtype, plain.get("float32"))):
+            rows[index] = replace(row, speedup=seconds / row.seconds)
     name = torch.cuda.get_device_name() if device.type == "cuda" else torch.cpu.get_capabilities()["cpu_name"]
     return HeadBench(case, name, rows)
 

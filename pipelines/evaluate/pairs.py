@@ -48,7 +48,7 @@ def _from_list(file: Path, images: Path) -> PairSet:
     same = np.array(listed.same, dtype=bool)
     paths = [_locate(images / mention.path) for mention in listed.images]
     crops = (Crop(f"line {m.line}, {path}", path) for m, path in zip(listed.images, paths, strict=True))
-    remedy = "Restore them, or name the folder that holds them with --images."
+    remedy = "Restore them, put the list beside them, or in `svface eval` name their folder with --images."
     return _checked(file, crops, same, balanced_folds(same, listed.folds), listed.folds, remedy)
 
 

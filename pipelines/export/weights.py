@@ -28,9 +28,14 @@ def save_model(backbone: nn.Module, settings: ModelSettings, path: Path) -> None
 
 def load_model(path: Path) -> tuple[nn.Module, ModelSettings]:
     """The network in a safetensors file or a run folder: float32, on the CPU, in evaluation mode."""
-    if (path / MODEL_FILE).exists():
-        path = path / MODEL_FILE
-    state, settings = _read_checkpoint(path) if path.is_dir() else _read_file(path)
+    try:
+        if (path / MODEL_FILE).exists():
+            path = path / MODEL_FILE
+        state, settings = _read_checkpoint(path) if path.is_dir() else _read_file(path)
+    except OSError as error:
+        raise InputError(
+            f"{path}: cannot be read ({error.strerror}). Check the path and its access."
+        ) from error
     try:
         return inference_copy(state, settings), settings
     except RuntimeError as error:
@@ -54,6 +59,8 @@ def inference_copy(state: Mapping[str, Tensor], settings: ModelSettings) -> nn.M
 def _read_file(path: Path) -> tuple[dict[str, Tensor], ModelSettings]:
     if not path.exists():
         raise InputError(f"{path}: no such file or folder. Give a run folder or an exported model.")
+    if path.suffix.lower() == ".onnx":
+        raise InputError(f"{path}: is ONNX already. Give its run folder or its {MODEL_FILE}.")
     try:
         with safe_open(path, "pt") as file:
             settings = read_settings(file.metadata() or {}, path)

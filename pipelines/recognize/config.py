@@ -10,6 +10,12 @@ from ..runtime.settings import AnyCase, Settings
 from ..train.settings import RunConfig, Span
 
 OTHER_NAMES = {None: "none", "softmax": "none", "cosface": "am", "arcface": "arc", "sphereface": "sphere"}
+READ_BY = {
+    "m": {"am", "arc", "sphere"},
+    **{key: {"combined"} for key in ("m1", "m2", "m3")},
+    "gamma": {"focal"},
+    "keep": {"hard"},
+}
 
 
 def _usual_name(name: Any) -> Any:
@@ -44,6 +50,15 @@ class LossSettings(Settings):
     """The exponent of `focal`."""
     keep: float = Field(default=0.9, gt=0, le=1)
     """The share of samples that `hard` keeps."""
+
+    def unused(self) -> list[str]:
+        """Keys that are not at their default, and belong to another margin or mining."""
+        return [
+            f"loss.{key}"
+            for key, readers in READ_BY.items()
+            if {self.margin, self.mining}.isdisjoint(readers)
+            and getattr(self, key) != LossSettings.model_fields[key].default
+        ]
 
 
 class HeadSettings(Settings):

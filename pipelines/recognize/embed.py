@@ -34,7 +34,7 @@ class Embedded:
 def open_embedder(model: Path, device: torch.device | str | None = None) -> Embedder:
     """`model` is a run folder, a .safetensors file or an .onnx file. The default device is a GPU, if any."""
     device = default_device() if device is None else torch.device(device)
-    if model.suffix.lower() == ".onnx" and model.is_file():
+    if model.suffix.lower() == ".onnx" and os.path.isfile(model):  # noqa: PTH113 (Path's can raise)
         return onnx_embedder(model, device)
     return torch_embedder(*load_model(model), device)
 
@@ -43,7 +43,7 @@ def embed_folder(model: Path, images: Path, out: Path, *, flip: bool = True) -> 
     """Write the arrays `paths`, relative to `images`, and unit `embeddings` for every crop below it."""
     if out.suffix.lower() != ".npz":
         raise InputError(f"{out}: embeddings are written as a NumPy archive. End the name in .npz.")
-    paths = find_images(images) if images.is_dir() else []
+    paths = find_images(images) if os.path.isdir(images) else []  # noqa: PTH112
     if not paths:
         raise InputError(f"{images}: is not a folder with images. Give a folder of aligned face crops.")
     embedder = open_embedder(model)

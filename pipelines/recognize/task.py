@@ -1,5 +1,6 @@
 """Face recognition as a Task: crops through a backbone into the sharded head."""
 
+import logging
 from collections.abc import Callable, Generator
 
 import torch
@@ -19,6 +20,8 @@ from ..train.settings import TrainSettings, in_steps
 from ..train.task import TaskState
 from .config import FaceConfig, LossSettings
 from .verify import verify_backbone
+
+log = logging.getLogger(__name__)
 
 SHARED_STATE = ("ring", "clock")
 
@@ -109,6 +112,8 @@ def build_loss(settings: LossSettings, total_steps: int) -> partial_fc.Loss:
         "arc": partial_fc.Arc,
         "sphere": partial_fc.Sphere,
     }
+    if unused := settings.unused():
+        log.warning("The chosen loss.margin and loss.mining do not use %s.", ", ".join(unused))
     margin = None
     try:
         if settings.margin in sized:

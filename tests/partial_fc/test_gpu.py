@@ -19,10 +19,11 @@ def test_self_check(kernels, dtype):
 def test_kernels_follow_the_reference():
     from support import interpreted
 
-    wide = {"device": "cuda", "tile_rows": 5000}
+    wide, in_triton = {"device": "cuda", "tile_rows": 5000}, {"dtype": torch.float32, "tolerance": 1e-3}
     for case in [
         *interpreted.cases("cuda"),
         *(Case(loss, rate=0.5, options={"device": "cuda"}) for loss in EVERY_LOSS),
+        *(Case(loss, rate=0.5, options={"device": "cuda"}, **in_triton) for loss in EVERY_LOSS),
         Case(partial_fc.Loss(), 40_003, 512, (67,), 0.3, options=wide, dtype=torch.float32, tolerance=1e-4),
     ]:
         follows_reference(case)

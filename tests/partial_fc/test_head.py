@@ -59,6 +59,21 @@ def test_state_dict_resumes_bit_for_bit(rate, kind):
     assert_same(snapshot(*resumed), snapshot(head, optimizer))
 
 
+def test_a_head_that_has_trained_on_takes_back_its_earlier_state():
+    head, optimizer = build(0.2)
+    train(head, optimizer, range(5))
+    lagging, centers = copy.deepcopy([optimizer.state_dict(), head.state_dict()]), head.centers()
+    optimizer.catch_up()
+    settled = copy.deepcopy(head.state_dict())
+
+    both = list(zip((optimizer, head), lagging, strict=True))
+    for loads in both, [(head, settled)], both[::-1]:
+        train(head, optimizer, range(5, 12))
+        for part, state in loads:
+            part.load_state_dict(state)
+        assert_same(head.centers(), centers)
+
+
 def test_a_state_of_another_kind_is_refused():
     with pytest.raises(ValueError, match="another optimiser, shard or sampling"):
         build(1.0)[1].load_state_dict(build(0.3)[1].state_dict())
@@ -76,9 +91,10 @@ def test_only_a_step_changes_state(rate, kind):
         with mode():
             head(*batch(head, 9, size=50))
     optimizer.step()
-    head(embeddings, labels).backward()
-    optimizer.zero_grad()
-    optimizer.step()
+    for either in optimizer, head:
+        head(embeddings, labels).backward()
+        either.zero_grad()
+        optimizer.step()
     for skip in True, torch.tensor(1.0):
         head(embeddings * torch.nan, labels).backward()
         optimizer.step(skip=skip)
@@ -187,6 +203,9 @@ def test_frozen_embeddings_or_frozen_centres():
     idle.step()
     assert embeddings.grad.abs().sum() > 0
     assert_same(frozen.centers(), before)
+    first = frozen.sampled
+    frozen(embeddings, labels)
+    assert not torch.equal(frozen.sampled, first)
 
 
 def test_lagging_rows_survive_copies_loads_and_a_new_optimiser():
@@ -201,6 +220,19 @@ def test_lagging_rows_survive_copies_loads_and_a_new_optimiser():
     torch.testing.assert_close(converted.double().centers().float(), centers)
     partial_fc.AdamW(replaced)
     assert_same(replaced.centers(), centers)
+
+    optimizer.detach()
+    assert_same(head.weight.detach(), centers)
+    train(head, torch.optim.SGD(head.parameters(), lr=0.1), [6])
+    assert not torch.equal(head.weight, centers)
+
+
+def test_a_compiled_step_leaves_the_head_as_it_is():
+    (head, optimizer), plain = build(), build()
+    train(*plain, [0])
+    torch.compile(head, backend="eager")(*batch(head, 0)).backward()
+    optimizer.step()
+    assert_same(head.centers(), plain[0].centers())
 
 
 def test_double_overrides_the_compute_type():

@@ -53,3 +53,10 @@ def test_other_files_are_refused_by_name(tmp_path, kind):
         (tmp_path / "model.pt").write_bytes(contents[kind])
     with pytest.raises(InputError, match=r"model\.pt: "):
         load_model(tmp_path / "model.pt")
+
+
+def test_an_onnx_file_and_a_path_that_cannot_be_examined_are_explained(tmp_path):
+    (tmp_path / "m.onnx").touch()
+    for name, message in ("m.onnx", "is ONNX already"), ("m" * 300, "File name too long"):
+        with pytest.raises(InputError, match=message):
+            load_model(tmp_path / name)

@@ -115,6 +115,18 @@ def test_a_bad_file_is_explained(load, text, message):
     assert message in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("overrides", "unused"),
+    [
+        (["loss.margin=combined", "loss.m=0.5", "loss.m3=0.2"], ["loss.m"]),
+        (["loss.margin=arc", "loss.m=0.5", "loss.m3=0.2", "loss.gamma=1"], ["loss.m3", "loss.gamma"]),
+        (["loss.mining=hard", "loss.keep=0.5"], []),
+    ],
+)
+def test_keys_of_another_loss_are_noticed(load, overrides, unused):
+    assert load(*overrides).loss.unused() == unused
+
+
 def test_a_missing_file_lists_the_presets():
     with pytest.raises(InputError, match=r"smok: is no preset .* smoke"):
         load_config(FaceConfig, "smok")
