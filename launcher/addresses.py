@@ -19,8 +19,7 @@ def locate(place: Place) -> Place:
         return _through_mpi(place)
     if place.launcher == "srun":
         place = replace(place, host=_node_address(place.host))
-    torchrun_listens = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if place.rank or place.listener is not None or (place.launcher == "torchrun" and torchrun_listens):
+    if place.rank or place.listener is not None or place.launcher_holds_store:
         return place
     return listen(place)
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 from ..pipelines.runtime.errors import InputError, SvfaceError
 from .local import on_local_ranks
 from .place import Place, find_place, own_rank
-from .signals import INTERRUPTED, STACK_SIGNAL, follow_deepspeed, on_stop_signal
+from .signals import INTERRUPTED, STACK_SIGNAL, follow_launcher, on_stop_signal
 from .timeouts import Timeouts
 
 if TYPE_CHECKING:
@@ -46,8 +46,8 @@ def launch(work: Callable[[Job], T], nproc: int = 1) -> T:
     if nproc > 1:
         return on_local_ranks(work, nproc)
     stop = threading.Event()
-    if place.launcher == "deepspeed":
-        follow_deepspeed(stop.set)
+    if place.launcher in ("deepspeed", "torchrun"):
+        follow_launcher(stop.set)
     faulthandler.register(STACK_SIGNAL, file=2)
     with on_stop_signal(stop.set, _quit if place.world_size == 1 else None):
         from .rank import run_as_rank  # torch takes seconds to load, and a launcher of others never needs it

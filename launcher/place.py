@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+import psutil
+
 from ..pipelines.runtime.errors import InputError
 
 Environment = Mapping[str, str]
@@ -38,6 +40,7 @@ class Place:
     """Tells the job from others that try the same ports."""
     listener: int | None = None
     """The descriptor of a socket that is bound for rank 0 already."""
+    launcher_holds_store: bool = False
 
     @property
     def speaks_for_rank_0(self) -> bool:
@@ -92,8 +95,12 @@ def _task(env: Environment) -> Place | None:
 
 
 def _typed_in_srun_shell(env: Environment) -> bool:
-    """`srun --pty bash` makes the shell its first task, and no other task runs what is typed there."""
-    return "SLURM_PTY_PORT" in env and env.get("SLURM_PROCID") == "0" and os.getsid(0) != os.getpid()
+    """`srun --pty bash` makes the shell its first task, and no other task runs what is typed there.
+
+    Jobs and steps that are started from that shell inherit its variable, but not its terminal.
+    """
+    first_task = "SLURM_PTY_PORT" in env and env.get("SLURM_PROCID") == "0"
+    return first_task and os.getsid(0) != os.getpid() and psutil.Process().terminal() is not None
 
 
 def _from_srun(env: Environment) -> Place:
@@ -116,7 +123,8 @@ def _from_variables(env: Environment, command: str) -> Place:
         )
     host, port = env.get("MASTER_ADDR", LOOPBACK), _port(env) if world_size > 1 else 0
     if "TORCHELASTIC_RUN_ID" in env:
-        return Place("torchrun", rank, world_size, local_rank, host, (port,))
+        holds = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        return Place("torchrun", rank, world_size, local_rank, host, (port,), launcher_holds_store=holds)
     if env.get("CROSS_SIZE") == "1":  # it gives every job the port 29500, and no name
         return Place("deepspeed", rank, world_size, local_rank, host, _ports_from(port), command)
     return Place(

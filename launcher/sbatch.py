@@ -21,7 +21,11 @@ SECONDS_TO_FOLLOW = 60  # then srun kills the ranks that are left, such as a fro
 ENDING = f"""\
 # {Stopped.exit_code} is stopped with nothing lost. A job that SLURM has cancelled or requeued is not RUNNING.
 if [[ $status == {Stopped.exit_code} && $(squeue -h -j "$SLURM_JOB_ID" -o %T) == RUNNING ]]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    if [[ $(saved) == "$saved_before" ]]; then
+        echo "Nothing was saved, so the job is not requeued. It may need more --time." >&2
+    else
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
 fi
 exit "$status"
 """
@@ -44,6 +48,8 @@ class Request:
     name: str = "svface"
     sbatch: Sequence[str] = ()
     setup: Sequence[str] = ()
+    run: Path | None = None
+    """The run folder, if it is not `logs`."""
 
     @property
     def tasks_per_node(self) -> int:
@@ -73,6 +79,9 @@ def script(request: Request) -> str:
         "",
         f"cd {shlex.quote(str(Path.cwd()))} || exit",
         *(f"{line}\n(( $? == 0 )) || exit 1" for line in request.setup),
+        "",
+        f"saved() {{ ls {shlex.quote(str((request.run or request.logs) / 'checkpoints'))} 2>/dev/null; }}",
+        "saved_before=$(saved)",
         "",
         "# Signals are for the ranks: this shell outlives them. srun does not inherit --cpus-per-task.",
         "trap : TERM USR1",
@@ -154,6 +163,8 @@ def _extra(option: str) -> str:
         raise InputError(
             f"--sbatch: {option!r} will not do. Give one long option, as in --sbatch=--qos=high."
         )
+    if found[1] == "--time":
+        raise InputError("--sbatch: the signal depends on the time limit. Use submit's own --time.")
     return found[1] if found[2] is None else f"{found[1]}={_quoted('--sbatch', found[2])}"
 
 

@@ -13,7 +13,7 @@ import psutil
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 STACK_SIGNAL = signal.SIGUSR2
 INTERRUPTED = 128 + signal.SIGINT
-DEEPSPEED_PROGRAMS = {"deepspeed", "ds", "deepspeed.launcher.launch"}
+LAUNCHER_PROGRAMS = {"deepspeed", "ds", "deepspeed.launcher.launch", "torchrun", "torch.distributed.run"}
 
 
 def hold_stop_signals() -> None:
@@ -62,12 +62,12 @@ def on_stop_signal(
         os.close(writer)
 
 
-def follow_deepspeed(ask_to_stop: Callable[[], None]) -> None:
-    """On one node a signal kills the deepspeed command, which passes nothing on. Take its end for one."""
+def follow_launcher(ask_to_stop: Callable[[], None]) -> None:
+    """Some signals kill torchrun or the deepspeed command, which pass nothing on. Take their end for one."""
     launchers = []
     for process in psutil.Process().parents():
         with suppress(psutil.Error):
-            if {Path(word).name for word in process.cmdline()[:4]} & DEEPSPEED_PROGRAMS:
+            if {Path(word).name for word in process.cmdline()[:4]} & LAUNCHER_PROGRAMS:
                 launchers.append(process.pid)
 
     def follow() -> None:

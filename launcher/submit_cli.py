@@ -65,7 +65,7 @@ def submit(
     folder = command.folder(arguments)
     request = sbatch.Request(
         words, logs.expanduser().absolute() if logs else folder, nodes, gpus_per_node, ranks_per_node,
-        cpus_per_rank, partition, account, time, signal_seconds, name, extra or (), setup or (),
+        cpus_per_rank, partition, account, time, signal_seconds, name, extra or (), setup or (), folder,
     )  # fmt: skip
     script = sbatch.script(request)
     if check_data:

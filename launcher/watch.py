@@ -25,6 +25,7 @@ ROUND = 0.5
 BUSY_SHARE = 0.03  # of one core; the threads of an idle rank take about 1%
 JUDGES = 2  # the second is for when rank 0 is lost
 STACKS_SHOWN = 3
+SECONDS_TO_SAVE = 120
 STOPPED_EARLY = "Stopped while starting, with nothing to save. The same command goes on."
 WHY_SILENT = "It was killed, often for want of memory, or it is frozen, or its node is down."
 
@@ -43,7 +44,7 @@ class Watch:
         self._store, self._place, self._ending = store, place, ending
         self._signalled, self._seconds, self._limit = signalled, seconds, seconds / ROUND
         self._life = _Life(self.pulse, BUSY_SHARE * seconds)
-        self._rounds, self._work_can_stop = 0, False
+        self._rounds, self._work_can_stop, self._orphaned = 0, False, False
         self._closed = threading.Event()
         self._threads = [threading.Thread(target=run, daemon=True) for run in (self._run, self._guard_store)]
         for rank in range(place.world_size) if place.rank < JUDGES else ():
@@ -53,7 +54,7 @@ class Watch:
 
     def should_stop(self) -> bool:
         self._work_can_stop = True
-        return self._signalled()
+        return self._signalled() or self._orphaned
 
     def finish(self) -> None:
         """Wait until the work of all ranks has ended well."""
@@ -121,7 +122,15 @@ class Watch:
                 self._lose_store()
 
     def _lose_store(self) -> None:
-        self._ending.end_without_store(self._lost([0], ""))
+        if not self._place.launcher_holds_store:
+            self._ending.end_without_store(self._lost([0], ""))
+        if threading.current_thread() is not threading.main_thread():
+            # The ranks may all be well, and can still save.
+            self._orphaned = True
+            time.sleep(min(self._seconds, SECONDS_TO_SAVE))
+        self._ending.end_without_store(
+            Verdict(f"No answer from torchrun on {self._place.host}. {WHY_SILENT}")
+        )
 
     def _pulses(self) -> list[list[bytes]]:
         keys = [f"pulse/{rank}" for rank in range(self._place.world_size)]

@@ -98,9 +98,16 @@ def _dali(job: Job) -> str:
 
 
 def _deepspeed(job: Job) -> str:
-    from ..train.engine import Engine
+    from ..train.engine import Engine, import_deepspeed
     from ..train.settings import TrainSettings
 
+    try:
+        import_deepspeed(job)
+    except Exception:
+        job.gather(False)
+        raise
+    if not all(job.gather(True)):  # the engine would wait for that rank
+        raise Absent("another rank cannot load it")
     network = torch.nn.Linear(1, 1, bias=False, device=job.device)
     torch.nn.init.zeros_(network.weight)
     engine = Engine(network, TrainSettings(batch=job.world_size, precision="float32", clip=0), job)

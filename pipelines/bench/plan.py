@@ -20,7 +20,6 @@ MIB, GIB = 1 << 20, 1 << 30
 # An allowance for CUDA itself, NCCL, cuDNN's workspace, DALI and gaps in torch's allocator.
 RUNTIME = 3 * GIB
 BATCHES_IN_THE_LOADER = 4
-MOST_GPUS_ADVISED = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -106,6 +105,10 @@ class _Run:
     def fits(self) -> bool:
         return sum(self.memory().values()) <= self.cluster.gpu_bytes
 
+    def splits(self) -> bool:
+        train = self.config.train
+        return train.batch % (train.accumulate * self.cluster.gpus) == 0 and self.own_batch >= 2
+
     def sent(self) -> dict[str, int]:
         train, gpus = self.config.train, self.cluster.gpus
         network = _trace(self.config.model, self.dtype)
@@ -122,7 +125,7 @@ class _Run:
 def _batch_advice(run: _Run) -> Iterator[str]:
     train = run.config.train
     parts = train.accumulate * run.cluster.gpus
-    if train.batch % parts or run.own_batch < 2:
+    if not run.splits():
         yield (
             f"train.batch={train.batch} does not give each of {run.cluster.gpus} GPUs an equal batch of 2 or "
             f"more. Set a multiple of {parts}, such as train.batch={parts * max(2, run.own_batch)}."
@@ -135,6 +138,10 @@ def _memory_advice(run: _Run) -> Iterator[str]:
         return
     train, gpus = run.config.train, run.cluster.gpus
     doublings = [1 << power for power in range(1, 15)]
+
+    def works(other: _Run) -> bool:
+        return other.fits() and (other.splits() or not run.splits())
+
     remedies: list[dict[str, _Run]] = [
         {"Set head.workspace_mb=null, to size it by the free memory": run.changed("head", workspace_mb=None)},
         {"Set train.precision=auto": run.changed("train", precision="auto")},
@@ -142,12 +149,10 @@ def _memory_advice(run: _Run) -> Iterator[str]:
         {
             f"Set train.accumulate={parts}": run.changed("train", accumulate=parts)
             for parts in (train.accumulate * factor for factor in doublings)
-            if train.batch % (parts * gpus) == 0 and train.batch >= 2 * parts * gpus
         },
         {
             f"Use {count:,} GPUs": replace(run, cluster=replace(run.cluster, gpus=count))
             for count in (gpus * factor for factor in doublings)
-            if count <= MOST_GPUS_ADVISED
         },
         {
             f"Set model.dim={dim}, at some cost in accuracy": run.changed("model", dim=dim)
@@ -155,7 +160,7 @@ def _memory_advice(run: _Run) -> Iterator[str]:
             if dim < run.config.model.dim
         },
     ]
-    found = [next((text for text, other in options.items() if other.fits()), None) for options in remedies]
+    found = [next((text for text, other in options.items() if works(other)), None) for options in remedies]
     yield from (f"{text}." for text in found if text)
     if not any(found):
         needed = sum(run.memory().values()) / GIB

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import shutil
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -13,10 +14,11 @@ import numpy as np
 from filelock import FileLock
 
 from ..runtime.errors import InputError
-from ..runtime.files import atomic
+from ..runtime.files import atomic, drafts_of
 
 log = logging.getLogger(__name__)
 
+KEPT_SECONDS = 30 * 86400
 VERSION = 1
 ROW = np.dtype([("offset", "<i8"), ("size", "<u4"), ("label", "<i4")])
 
@@ -58,10 +60,12 @@ def cached_index(source: Path, stamp: bytes, build: Callable[[], Index]) -> Inde
     shelf = home / "svface" / f"index-v{VERSION}" / short_hash(os.fsencode(source.resolve()))
     folder = shelf / short_hash(stamp)
     if index := _load(folder):
+        with suppress(OSError):
+            os.utime(folder)
         return index
     try:
         shelf.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(shelf.with_suffix(".lock")).acquire()
+        lock = FileLock(folder.with_suffix(".lock")).acquire()
     except (OSError, NotImplementedError) as error:
         _warn_uncached(source, error)
         return build()
@@ -70,7 +74,7 @@ def cached_index(source: Path, stamp: bytes, build: Callable[[], Index]) -> Inde
             return index
         index = build()
         try:
-            shutil.rmtree(shelf, ignore_errors=True)  # older states of this set, and dead builders' drafts
+            _clear(folder)
             with atomic(folder) as draft:
                 draft.mkdir()
                 for name, array in index._asdict().items():
@@ -78,6 +82,17 @@ def cached_index(source: Path, stamp: bytes, build: Callable[[], Index]) -> Inde
         except InputError as error:
             _warn_uncached(source, error.__cause__)
         return _load(folder) or index
+
+
+def _clear(folder: Path) -> None:
+    """Other states of the set stay a while: a running job, or a node with its own copy, may map one."""
+    unused = []
+    for other in folder.parent.glob("*/"):
+        with suppress(OSError):
+            if time.time() - other.stat().st_mtime > KEPT_SECONDS:
+                unused.append(other)
+    for path in folder, *drafts_of(folder), *unused:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _load(folder: Path) -> Index | None:

@@ -1,7 +1,12 @@
 """What can be checked of a face run without its ranks and devices, such as before it is queued."""
 
-from ..data.dataset import open_dataset
+import torch
+
+from ..backbones.registry import build_backbone
+from ..data.dataset import Dataset, open_dataset
 from ..evaluate.pairs import load_pairs
+from ..runtime.errors import InputError
+from ..train import run_folder
 from ..train.trainer import micro_batch
 from .config import FaceConfig
 from .task import build_loss
@@ -9,8 +14,28 @@ from .task import build_loss
 
 def check_run(config: FaceConfig, ranks: int) -> None:
     """Raise the `InputError` that the run would. It also leaves the data's index in the cache."""
-    micro_batch(config.train, ranks)
+    check_batch(config, ranks)
     dataset = open_dataset(config.data.train, config.data.exclude)
+    check_identities(dataset)
     build_loss(config.loss, config.train.total_steps(len(dataset)))
     for path in config.data.val:
         load_pairs(path)
+    run_folder.check_usable(config, dataset.fingerprint, len(dataset))
+
+
+def check_batch(config: FaceConfig, ranks: int) -> None:
+    if micro_batch(config.train, ranks) > ranks:
+        return
+    with torch.device("meta"):
+        network = build_backbone(config.model)
+    if any(name.endswith("running_mean") for name, _ in network.named_buffers()):
+        raise InputError(
+            "train.batch: leaves a rank one sample at a time, and BatchNorm needs two. Raise it."
+        )
+
+
+def check_identities(dataset: Dataset) -> None:
+    if dataset.num_classes < 2:
+        raise InputError(
+            "data.train: has one identity, so there is nothing to tell apart. Give at least two."
+        )

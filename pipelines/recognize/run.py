@@ -11,15 +11,22 @@ from ..data.stage import stage
 from ..evaluate.report import write_report
 from ..export.onnx import export_onnx
 from ..export.weights import MODEL_FILE, save_model
+from ..runtime.config import dotted
 from ..runtime.errors import InputError
 from ..runtime.job import Job
 from ..train import history, run_folder
 from ..train.loop import train
-from ..train.trainer import micro_batch
 from .config import FaceConfig
+from .preflight import check_batch, check_identities
 from .task import FaceTask
 
 log = logging.getLogger(__name__)
+
+# What may differ from node to node.
+LOCAL_KEYS = {
+    "out", "data.train", "data.exclude", "data.stage", "data.loader", "data.threads",
+    "head.workspace_mb",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -55,17 +62,11 @@ def train_faces(config: FaceConfig, job: Job | None = None) -> Trained:
 
 def open_task(config: FaceConfig, job: Job) -> FaceTask:
     """On all ranks, check the config against the data and the devices. Nothing is written to `config.out`."""
-    each = micro_batch(config.train, job.world_size) // job.world_size
+    _require_same_config(config, job)
+    check_batch(config, job.world_size)
     dataset = _open_same_data(config.data, job)
-    if dataset.num_classes < 2:
-        raise InputError(
-            "data.train: has one identity, so there is nothing to tell apart. Give at least two."
-        )
+    check_identities(dataset)
     task = FaceTask(config, dataset, job)
-    if each == 1 and any(name.endswith("running_mean") for name, _ in task.network.named_buffers()):
-        raise InputError(
-            "train.batch: leaves a rank one sample at a time, and BatchNorm needs two. Raise it."
-        )
     if job.device.type == "cuda":
         task.check_device()
     if config.data.stage:
@@ -75,6 +76,18 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
         config.model.name, f"{len(dataset):,}", f"{dataset.num_classes:,}", job.world_size, job.device.type,
     )  # fmt: skip
     return task
+
+
+def _require_same_config(config: FaceConfig, job: Job) -> None:
+    """With torchrun, each node has a command line of its own."""
+    own = dotted(config.model_dump(mode="json")) | dict.fromkeys(LOCAL_KEYS)
+    first, *others = job.gather(own | {"data.val": [path.name for path in config.data.val]})
+    for rank, other in enumerate(others, 1):
+        if key := next((key for key in first if other.get(key) != first[key]), None):
+            raise InputError(
+                f"{key}: is {first[key]} on rank 0 and {other.get(key)} on rank {rank}. "
+                "Give all nodes the same config."
+            )
 
 
 def _open_same_data(settings: DataSettings, job: Job) -> Dataset:

@@ -24,7 +24,7 @@ class Engine:
         self._settings, self._job = settings, job
         self._parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
         self._optimizer = _optimizer(list(self._parameters.values()), settings)
-        self._deepspeed = _import_deepspeed(job)
+        self._deepspeed = import_deepspeed(job)
         self._engine, *_ = self._deepspeed.initialize(
             model=network, optimizer=self._optimizer, config=_config(settings, job)
         )
@@ -150,10 +150,11 @@ def _config(settings: TrainSettings, job: Job) -> dict[str, Any]:
     }
 
 
-def _import_deepspeed(job: Job) -> Any:
+def import_deepspeed(job: Job) -> Any:
     """Without a process group DeepSpeed would look for MPI, so a lone rank gets one of its own."""
     os.environ["DS_ACCELERATOR"] = job.device.type
     os.environ["LOCAL_RANK"] = str(job.device.index or 0)  # it takes this for the number of its GPU
+    os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)  # which it would require to be the same
     if not dist.is_initialized():
         backend = "nccl" if job.device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

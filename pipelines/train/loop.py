@@ -41,7 +41,7 @@ def train(task: Task, config: RunConfig, job: Job) -> Progress:
 def _resume_or_start(task: Task, config: RunConfig, job: Job) -> Trainer:
     resumed, damaged = history.newest_sound(config.out, task.state().rows, job)
     if resumed:
-        run_folder.check_resumable(config, task, resumed.manifest)
+        run_folder.check_resumable(config, task.fingerprint, task.samples_per_epoch, resumed.manifest)
         log.info("Resuming from step %d.", resumed.manifest.progress.step)
     else:
         job.on_main(lambda: run_folder.check_no_results(config.out))

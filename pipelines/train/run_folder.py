@@ -2,22 +2,22 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import yaml
-from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from ..runtime.config import dotted
 from ..runtime.errors import InputError
 from ..runtime.files import atomic, drafts_of, writing
 from ..runtime.job import Job
-from .checkpoint import Manifest
+from . import history
+from .checkpoint import Checkpoint, Damaged, Manifest
+from .lock import LOCK, locked
 from .settings import RunConfig
-from .task import Task
 
-CONFIG, LOCK = "config.yaml", ".lock"
+CONFIG = "config.yaml"
 HEADER = "# The resolved config of an svface run."
 RESULTS = ("model.safetensors", "model.onnx", "report.html")
 CONTENTS = (CONFIG, "metrics.jsonl", "broken.txt", "checkpoints", "tensorboard", *RESULTS)
@@ -25,21 +25,9 @@ CONTENTS = (CONFIG, "metrics.jsonl", "broken.txt", "checkpoints", "tensorboard",
 
 @contextmanager
 def claim(run: Path, job: Job) -> Iterator[None]:
-    """Hold the folder for this job. The lock dies with its process, so a killed job blocks nothing."""
-    with ExitStack() as held:
-
-        def lock() -> None:
-            with writing(run):
-                _refuse_foreign(run)
-                run.mkdir(parents=True, exist_ok=True)
-                try:
-                    held.enter_context(FileLock(run / LOCK, timeout=2))
-                except Timeout:
-                    raise InputError(
-                        f"{run}: another job is training there. Stop it, or set another out."
-                    ) from None
-
-        job.on_main(lock)
+    """Hold the folder for this job."""
+    job.on_main(lambda: _refuse_foreign(run))
+    with locked(run, job):
         yield
 
 
@@ -64,6 +52,15 @@ def prepare(config: RunConfig, goes_on: bool) -> None:
         draft.write_text(f"{HEADER}\n{text}", encoding="utf-8")
 
 
+def check_usable(config: RunConfig, fingerprint: str, samples_per_epoch: int) -> None:
+    """Refuse now what the run would refuse at its start. It reads no tensors, and writes nothing."""
+    _refuse_foreign(config.out)
+    for folder in history.saved(config.out):
+        with suppress(Damaged):
+            return check_resumable(config, fingerprint, samples_per_epoch, Checkpoint.open(folder).manifest)
+    return check_no_results(config.out)
+
+
 def check_no_results(run: Path) -> None:
     """For a run about to start from nothing: people delete checkpoints and keep the model."""
     if taken := [name for name in RESULTS if (run / name).exists()]:
@@ -73,7 +70,7 @@ def check_no_results(run: Path) -> None:
         )
 
 
-def check_resumable(config: RunConfig, task: Task, saved: Manifest) -> None:
+def check_resumable(config: RunConfig, fingerprint: str, samples_per_epoch: int, saved: Manifest) -> None:
     """Refuse, naming the cause, to go on from a checkpoint of another experiment."""
     remedy = "To start afresh, set another out."
     try:
@@ -83,13 +80,13 @@ def check_resumable(config: RunConfig, task: Task, saved: Manifest) -> None:
         raise InputError(
             f"{config.out}: holds a run whose {key} this svface does not know. Upgrade svface. {remedy}"
         ) from None
-    if task.fingerprint != saved.fingerprint:
+    if fingerprint != saved.fingerprint:
         raise InputError(
             f"{config.out}: was trained on other data: the images or labels of data.train, "
             f"or data.exclude, have changed. {remedy}"
         )
 
-    total, earlier_total = (each.train.total_steps(task.samples_per_epoch) for each in (config, earlier))
+    total, earlier_total = (each.train.total_steps(samples_per_epoch) for each in (config, earlier))
     free = list(config.HARMLESS)
     if total == earlier_total or not config.depends_on_length():
         free += ["train.steps", "train.epochs"]
@@ -114,11 +111,13 @@ def _among(key: str, keys_and_sections: Iterable[str]) -> bool:
 
 def _refuse_foreign(run: Path) -> None:
     config = run / CONFIG
-    if any(run.glob("checkpoints/step-*/manifest.json")):
-        return
-    if config.is_file() and config.read_bytes().startswith(HEADER.encode()):
-        return
-    if taken := [name for name in CONTENTS if (run / name).exists()]:
+    with writing(run):
+        if any(run.glob("checkpoints/step-*/manifest.json")):
+            return
+        if config.is_file() and config.read_bytes().startswith(HEADER.encode()):
+            return
+        taken = [name for name in CONTENTS if (run / name).exists()]
+    if taken:
         raise InputError(
             f"{run}: is not a run folder, and a run would overwrite its {taken[0]}. Set another out."
         )

@@ -64,7 +64,7 @@ def test_the_deepspeed_launcher_runs_bench_train(tmp_path):
     people_folder(tmp_path / "people")
     launcher = "deepspeed", "--num_accelerators=2", f"--master_port={free_port()}", "--no_python"
     words = BIN / "svface", "bench", "train", "smoke", "data.train=people", "--steps", 2, "--json"
-    done = run([*launcher, *words], tmp_path)
+    done = run([*launcher, *words], tmp_path, OMPI_COMM_WORLD_LOCAL_RANK=1)  # as if mpirun had started it
     assert done.returncode == 0, done.stderr
     (line,) = [line for line in done.stdout.splitlines() if line.startswith("{")]
     assert list(json.loads(line)["seconds"]) == ["data", "backbone", "head", "waiting"]

@@ -72,6 +72,16 @@ def test_two_torchrun_nodes_start_again_after_a_rank_dies(tmp_path):
     check_two_ranks(nodes[0].stdout + nodes[1].stdout)
 
 
+def test_ranks_save_when_a_signal_kills_torchrun(tmp_path):
+    command = ["torchrun", "--nproc-per-node=2", f"--master-port={free_port()}", "--no-python", *COMMAND]
+    with Running([*command, "endless"], tmp_path) as job:
+        job.wait_until(lambda: len(rank_pids(tmp_path)) == 2)
+        job.process.send_signal(signal.SIGUSR1)
+        wait_until(lambda: all(map(is_gone, rank_pids(tmp_path))))
+        said = job.finish().stderr
+    assert f"Stopped at step {(tmp_path / 'saved-1').read_text()}.\n" in said and "No answer" not in said
+
+
 @needs_mpi
 def test_mpirun_joins_its_ranks(tmp_path):
     done = run(["mpirun", "-n", 2, *COMMAND, "steps"], tmp_path)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def slurm():
 def test_a_job_goes_on_after_its_time_limit_and_after_pre_emption(slurm, tmp_path):
     folder = tmp_path / 'it\'s "$HOME" 100%j'
     faces, out = recordio_set(folder / "faces", people=41, shots=2, side=16), folder / "run"
-    settings = *NOISY, "train.steps=300", "checkpoint.every=1000"
+    settings = *NOISY, "train.steps=200", "checkpoint.every=1000"
     submit = "svface", "submit", BASE, f"data.train={faces}", f"out={out}", *settings, "--nodes", 2, "--json"
     queued = json.loads(slurm(*submit, "--time", 30, folder=folder).stdout)
     job, log = queued["job_id"], Path(queued["log"])
@@ -77,6 +78,14 @@ def test_a_job_goes_on_after_its_time_limit_and_after_pre_emption(slurm, tmp_pat
 def test_srun_joins_its_tasks_with_or_without_pmi(slurm, tmp_path, pmi):
     done = slurm("srun", "--nodes=2", f"--mpi={pmi}", *COMMAND, "steps", folder=tmp_path)
     assert json.loads(done.stdout)["sum"] == 1 + 2
+
+
+def test_an_interactive_shell_runs_alone_but_a_step_started_from_it_does_not(slurm, tmp_path):
+    job = shlex.join([*COMMAND, "steps"])
+    typed = f"(( SLURM_PROCID )) || {{ {job} > alone; srun --overlap {job} > joined; true; }}"
+    shell = "srun", "--nodes=2", "--pty", "bash", "-c", typed
+    slurm("script", "--quiet", "--return", "--command", shlex.join(shell), "/dev/null", folder=tmp_path)
+    assert [json.loads((tmp_path / name).read_text())["sum"] for name in ("alone", "joined")] == [1, 1 + 2]
 
 
 def test_tasks_that_would_each_start_a_run_are_refused_once(slurm, tmp_path):

@@ -44,6 +44,7 @@ def test_a_short_job_gets_its_signal_a_quarter_before_the_end(time, seconds):
         ({"gpus_per_node": "a100"}, "--gpus-per-node: 'a100' will not do"),
         ({"gpus_per_node": "2", "ranks_per_node": 4}, "--ranks-per-node: is more"),
         ({"name": "a\ntouch b"}, "has a line break"),
+        ({"sbatch": ["--time=4"]}, "Use submit's own --time"),
         ({"sbatch": ["-p gpu"]}, "--sbatch: '-p gpu' will not do"),
     ],
 )
@@ -67,6 +68,14 @@ def test_arguments_reach_the_ranks_as_typed(words):
 def test_a_set_up_line_that_fails_ends_the_job():
     done = in_bash(Request(["doctor"], Path("/logs"), setup=["echo one # a remark", "false", "echo two"]))
     assert (done.returncode, done.stdout) == (1, b"one\n")
+
+
+@pytest.mark.parametrize(("saves", "said"), [(True, b"requeue 7\n"), (False, b"")])
+def test_a_stopped_job_requeues_itself_only_after_progress(tmp_path, saves, said):
+    save = f"mkdir -p {tmp_path}/checkpoints/step-1" if saves else ":"
+    slurm = f"SLURM_JOB_ID=7; srun() {{ {save}; return 75; }}; squeue() {{ echo RUNNING; }}"
+    done = in_bash(Request(["train"], tmp_path, setup=[slurm, 'scontrol() { echo "$@"; }']))
+    assert (done.returncode, done.stdout) == (75, said)
 
 
 def test_a_dry_run_prints_the_script_and_writes_nothing(tmp_path):

@@ -64,6 +64,11 @@ def test_each_piece_of_advice_is_enough():
         assert plan(changed, 20_000_000, Cluster(gpus, 28 * GIB)).fits, line
 
 
+def test_no_more_gpus_are_advised_than_the_batch_splits_over():
+    result = plan(face_config(*R100, "train.batch=48"), 100_000_000, Cluster(8, 16 * GIB))
+    assert not result.fits and not any(re.match(r"Use \d+ GPUs", line) for line in result.advice)
+
+
 def test_a_hopeless_card_and_an_uneven_batch_get_advice_too():
     result = plan(face_config(*R100, "train.batch=100"), 1000, Cluster(8, GIB))
     assert "train.batch=104" in result.advice[0] and result.advice[1].startswith("Use GPUs of")

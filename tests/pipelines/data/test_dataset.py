@@ -221,11 +221,16 @@ def test_one_opener_builds_the_index_for_all(tmp_path, builds):
 def test_a_stale_or_damaged_cache_is_replaced(tmp_path, monkeypatch, builds):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     open_dataset([recordio_set(tmp_path / "set", people=2)])
+    (oldest,) = (tmp_path / "cache").rglob("rows.npy")
+    open_dataset([recordio_set(tmp_path / "set", people=3)])
+    (in_use,) = set((tmp_path / "cache").rglob("rows.npy")) - {oldest}
+    os.utime(oldest.parent, (0, 0))
     assert open_dataset([recordio_set(tmp_path / "set", people=4)]).num_classes == 4
-    (rows,) = (tmp_path / "cache").rglob("rows.npy")
+    assert in_use.exists() and not oldest.exists()
+    (rows,) = set((tmp_path / "cache").rglob("rows.npy")) - {in_use}
     os.truncate(rows, 140)
     assert contents(open_dataset([tmp_path / "set"])) == face_records()
-    assert len(builds) == 3
+    assert len(builds) == 4
 
 
 def test_an_unwritable_cache_only_warns(tmp_path, monkeypatch, caplog):

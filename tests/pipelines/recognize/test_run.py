@@ -78,6 +78,7 @@ class OwnData:
 def test_bad_input_is_refused_on_all_ranks_before_the_folder_is_made(faces, tmp_path):
     out, alone = tmp_path / "run", recordio_set(tmp_path / "alone", people=1)
     refusals = {
+        "seed: is 7 on rank 0 and 8 on rank 1": [configured(faces, out), configured(faces, out, "seed=8")],
         "has one identity": [configured(alone, out)] * 2,
         "BatchNorm needs two": [configured(faces, out, "model.name=small", "train.batch=2")] * 2,
         "loss.m: ": [configured(faces, out, "loss.margin=sphere")] * 2,

@@ -1,15 +1,22 @@
 """Who may use a run folder, and what may change when a run goes on."""
 
+import os
 import shutil
 import subprocess
 import sys
+import threading
+from functools import partial
 
 import pytest
+from filelock import FileLock
 
 from support.datasets import face_records, write_records
 from support.training import Run, assert_identical, checkpoints, configured, losses, metrics, run_all
+from svface.pipelines.recognize.preflight import check_run
 from svface.pipelines.recognize.run import train_faces
 from svface.pipelines.runtime.errors import InputError
+from svface.pipelines.runtime.job import Job
+from svface.pipelines.train import lock, run_folder
 
 
 def contents(folder):
@@ -106,6 +113,37 @@ def test_a_second_job_is_refused_until_the_first_is_dead(faces, begun, tmp_path)
     assert "another job is training there" in refused.error(InputError) and not refused.log
     assert checkpoints(config.out) == [4]
     assert run_all(2, Run(config))[0].value.step == 10
+
+
+def claim_own_folder(folder, job):
+    lock.SECONDS_TO_APPEAR = 1
+    with run_folder.claim(folder / str(job.rank), job):
+        pass
+
+
+def test_a_folder_that_the_ranks_do_not_share_is_refused(tmp_path):
+    (outcome,) = run_all(2, partial(claim_own_folder, tmp_path))
+    assert "is not the same folder for rank 1" in outcome.error(InputError)
+
+
+def test_the_lock_of_another_node_is_waited_for_and_then_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "SECONDS_FOR_A_PROCESS", 0)
+    monkeypatch.setattr(lock, "SECONDS_FOR_A_NODE", 1)
+    (tmp_path / ".owner").write_text("process 7 on gpu03\n")
+    dead_node = FileLock(tmp_path / ".lock", thread_local=False)
+    dead_node.acquire()
+    with pytest.raises(InputError, match=r"process 7 on gpu03.*delete"), run_folder.claim(tmp_path, Job()):
+        pass
+    monkeypatch.setattr(lock, "SECONDS_FOR_A_NODE", 120)
+    threading.Timer(0.3, dead_node.release).start()
+    with run_folder.claim(tmp_path, Job()):
+        assert f"process {os.getpid()} " in (tmp_path / ".owner").read_text()
+
+
+def test_a_run_is_checked_against_its_folder_before_it_is_queued(faces, begun):
+    check_run(configured(faces, begun), 3)
+    with pytest.raises(InputError, match=r"train\.lr was 0\.002 and is now 0\.3"):
+        check_run(configured(faces, begun, "train.lr=0.3"), 3)
 
 
 def test_files_that_no_checkpoint_could_bring_back_are_never_overwritten(faces, begun, tmp_path):

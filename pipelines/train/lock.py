@@ -1,0 +1,77 @@
+"""One job at a time in a run folder, and the same folder on all its nodes."""
+
+import logging
+import os
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ..runtime.errors import InputError
+from ..runtime.files import writing
+from ..runtime.job import Job
+
+log = logging.getLogger(__name__)
+
+LOCK, OWNER = ".lock", ".owner"
+SECONDS_FOR_A_PROCESS = 2
+SECONDS_FOR_A_NODE = 120  # NFS 4 keeps a dead node's locks for a lease of 90 s
+SECONDS_TO_APPEAR = 70  # an NFS client may remember for a minute that a file is missing
+
+
+@contextmanager
+def locked(run: Path, job: Job) -> Iterator[None]:
+    """The lock dies with its process, so a killed job blocks nothing."""
+    with ExitStack() as held:
+        owner = job.on_main(lambda: held.enter_context(_own(run)))
+        job.on_all(lambda: _find(run, owner, job.rank))
+        yield
+
+
+@contextmanager
+def _own(run: Path) -> Iterator[str]:
+    lock, host = FileLock(run / LOCK), socket.gethostname()
+    owner = f"process {os.getpid()} on {host}\n{secrets.token_hex(8)}"
+    with writing(run):
+        run.mkdir(parents=True, exist_ok=True)
+        holder = _read_owner(run).partition("\n")[0]
+        elsewhere = holder and not holder.endswith(f" on {host}")
+        if elsewhere:
+            log.info("%s was last held by %s. Waiting for its lock, in case that node died.", run, holder)
+        try:
+            lock.acquire(SECONDS_FOR_A_NODE if elsewhere else SECONDS_FOR_A_PROCESS)
+        except Timeout:
+            raise InputError(
+                f"{run}: another job is training there{holder and f' ({holder})'}. Stop it, or set another "
+                f"out. If its node has crashed, delete {run / LOCK}."
+            ) from None
+    try:
+        with writing(run):
+            (run / OWNER).write_text(owner)
+        yield owner
+    finally:
+        with suppress(OSError):
+            (run / OWNER).unlink()
+        lock.release()
+
+
+def _find(run: Path, owner: str, rank: int) -> None:
+    deadline = time.monotonic() + SECONDS_TO_APPEAR
+    while _read_owner(run) != owner:
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"{run}: is not the same folder for rank {rank} on {socket.gethostname()} as for rank 0, "
+                "so no checkpoint would be whole. Set out to a folder that all nodes share."
+            )
+        time.sleep(0.2)
+
+
+def _read_owner(run: Path) -> str:
+    try:
+        return (run / OWNER).read_text(errors="replace")
+    except OSError:
+        return ""
