@@ -128,7 +128,9 @@ class PartialFC(nn.Module):
         self.weight.copy_(rows)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        (self._optimizer or super()).zero_grad(set_to_none)
+        super().zero_grad(set_to_none)
+        if self._optimizer:
+            self._optimizer.zero_grad(set_to_none)
 
     @torch.compiler.disable
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
