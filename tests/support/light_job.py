@@ -34,14 +34,15 @@ def work(plot, job):
         with job.pulse.timed():
             if step == 3 and victim == str(job.rank):
                 EVENTS[event]()
-            stop, ranks = job.sum(torch.tensor([job.should_stop(), job.rank + 1])).tolist()
+            waits = event == "endless" or (event == "until_told" and not Path("go").exists())
+            stop, waits, ranks = job.sum(torch.tensor([job.should_stop(), waits, job.rank + 1])).tolist()
         if step == 1:
             Path(f".pid-{job.rank}").write_text(str(os.getpid()))
             Path(f".pid-{job.rank}").rename(f"pid-{job.rank}")
         if stop:
             job.on_all(partial(Path(f"saved-{job.rank}").write_text, str(step)))
             raise Stopped(f"Stopped at step {step}.")
-        if step >= 5 and event != "endless" and not (event == "until_told" and not Path("go").exists()):
+        if step >= 5 and not waits:
             break
         time.sleep(0.02)
     own = {"threads": torch.get_num_threads(), "local": int(os.environ["LOCAL_WORLD_SIZE"])}
