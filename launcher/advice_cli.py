@@ -10,7 +10,7 @@ import typer
 
 from ..pipelines.runtime.errors import InputError, Stopped, SvfaceError
 from . import works
-from .launch import launch
+from .launch import launch, quieten_torch
 from .options import AsJson, Config, Overrides, face_config
 from .output import plain, show, stdout_kept_clean, table
 from .place import find_place
@@ -76,6 +76,7 @@ def _plan_lines(result: Plan, unit: str) -> Iterator[str]:
 
 
 def _findings(nproc: int | None) -> list[dict[str, Any]]:
+    quieten_torch()
     try:
         import torch
     except (ImportError, OSError) as error:

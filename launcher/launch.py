@@ -34,7 +34,7 @@ def launch(work: Callable[[Job], T], nproc: int = 1) -> T:
     Under another launcher each rank gets its own result, and a failure is printed once and exits them all.
     """
     Timeouts.from_environment()  # a mistake in them shows before anything starts
-    _quieten_torch()
+    quieten_torch()
     place = _own_place()
     if place.world_size == 1:
         _warn_of_idle_nodes(place, nproc)
@@ -59,7 +59,7 @@ def exit_with(error: SvfaceError) -> NoReturn:
     """For an error from `launch` or before it. Most likely every rank has it, and one says so."""
     with suppress(InputError):
         if (place := _own_place()).world_size > 1:
-            _quieten_torch()
+            quieten_torch()
             from .rank import fail_as_rank
 
             fail_as_rank(error, place, _tell)
@@ -90,7 +90,7 @@ def _warn_of_idle_nodes(place: Place, nproc: int) -> None:
         )
 
 
-def _quieten_torch() -> None:
+def quieten_torch() -> None:
     """Before it loads. Every rank would log C++ stacks about a lost store, above the cause."""
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 

@@ -90,6 +90,6 @@ def _parse(context: typer.Context, words: list[str]) -> dict[str, Any]:
     for word in name:
         command = command.commands[word]
     arguments = command.make_context(" ".join(name), words[len(name) :], context.find_root()).params
-    if arguments.get("nproc", 1) > 1:
+    if (arguments.get("nproc") or 1) > 1:
         raise InputError("--nproc: SLURM starts the ranks. Use submit's --gpus-per-node or --ranks-per-node.")
     return arguments

@@ -70,6 +70,13 @@ def test_the_deepspeed_launcher_runs_bench_train(tmp_path):
     assert list(json.loads(line)["seconds"]) == ["data", "backbone", "head", "waiting"]
 
 
+def test_the_demo_ends_with_its_accuracy_and_its_model(tmp_path):
+    done = run(["svface", "demo", "--out", "here", "train.steps=3"], tmp_path)
+    accuracy, model = done.stdout.splitlines()
+    assert accuracy.endswith(f"unseen people: {metrics(tmp_path / 'here')[-1]['val']['synthetic']:.4f}")
+    assert model == f"ONNX model: {tmp_path}/here/model.onnx" and (tmp_path / "here/model.onnx").is_file()
+
+
 def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path):
     done = run(["svface", "train", "smoke", "data.train=gone", "--nproc", 2, "--json"], tmp_path)
     assert (done.returncode, done.stdout) == (2, "")

@@ -78,12 +78,11 @@ def test_a_stopped_job_requeues_itself_only_after_progress(tmp_path, saves, said
     assert (done.returncode, done.stdout) == (75, said)
 
 
-def test_a_dry_run_prints_the_script_and_writes_nothing(tmp_path):
+@pytest.mark.parametrize("command", ["bench train smoke data.train=faces", "doctor"])
+def test_a_dry_run_prints_the_script_and_writes_nothing(tmp_path, command):
     recordio_set(tmp_path / "faces")
-    done = run(
-        ["svface", "submit", "--dry-run", "--", "bench", "train", "smoke", "data.train=faces"], tmp_path
-    )
-    assert done.stdout.startswith("#!/bin/bash\n") and " bench train smoke data.train=faces\n" in done.stdout
+    done = run(["svface", "submit", "--dry-run", "--", *command.split()], tmp_path)
+    assert done.stdout.startswith("#!/bin/bash\n") and f" {command}\n" in done.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["faces"]
 
 
