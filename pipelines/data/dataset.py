@@ -10,6 +10,7 @@ import numpy as np
 
 from ..runtime.errors import InputError
 from .exclusion import excluded_classes
+from .index import offsets_of
 from .settings import exclusion_entry
 from .sources import Source, open_source
 
@@ -55,7 +56,7 @@ class _Member:
     def records(self, indices: np.ndarray) -> list[Record]:
         rows = indices if self.rows is None else self.rows[indices]
         found = self.source.index.rows[rows]
-        columns = rows, found["offset"], found["size"], self.labels[found["label"]]
+        columns = rows, offsets_of(found), found["size"], self.labels[found["label"]]
         return [Record(self.source, *values) for values in np.stack(columns, axis=1).tolist()]
 
 

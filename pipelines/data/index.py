@@ -19,8 +19,9 @@ from ..runtime.files import atomic, drafts_of
 log = logging.getLogger(__name__)
 
 KEPT_SECONDS = 30 * 86400
-VERSION = 1
-ROW = np.dtype([("offset", "<i8"), ("size", "<u4"), ("label", "<i4")])
+VERSION = 2
+# An offset has 48 bits, for files of up to 256 TiB.
+ROW = np.dtype([("low", "<u4"), ("high", "<u2"), ("size", "<u4"), ("label", "<i4")])
 
 
 class Index(NamedTuple):
@@ -34,6 +35,17 @@ class Index(NamedTuple):
     """SHA-256 over the contents. Checkpoints store it, so its recipe must never change."""
     notes: np.ndarray
     """Oddities that belong to no single record, as text."""
+
+
+def make_rows(offsets: np.ndarray, sizes: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    rows = np.empty(len(offsets), ROW)
+    rows["high"], rows["low"] = np.divmod(np.minimum(offsets, (1 << 48) - 1), 1 << 32)
+    rows["size"], rows["label"] = sizes, labels
+    return rows
+
+
+def offsets_of(rows: np.ndarray) -> np.ndarray:
+    return rows["high"].astype(np.int64) << 32 | rows["low"]
 
 
 def make_index(

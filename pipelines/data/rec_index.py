@@ -10,7 +10,7 @@ import numpy as np
 from ..runtime.errors import InputError
 from ..runtime.progress import progress
 from .images import MAX_BYTES, BrokenImage
-from .index import ROW, Index, make_index
+from .index import Index, make_index, make_rows
 from .recordio import FIRST, HEADER, LENGTH_BITS, MAGIC, PART, parse_record
 
 WINDOW = 32 << 20
@@ -40,9 +40,8 @@ def index_recordio(rec: Path) -> Index:
     keys, offsets, facts = keys[is_image], offsets[is_image], facts[is_image]
     is_sound = (facts["size"] > 0) & is_class(facts["label"])
     identities = np.unique(facts["label"][is_sound])
-    rows = np.empty(len(keys), ROW)
-    rows["offset"], rows["size"] = offsets, facts["size"]
-    rows["label"] = np.where(is_sound, np.searchsorted(identities, facts["label"]), -1)
+    labels = np.where(is_sound, np.searchsorted(identities, facts["label"]), -1)
+    rows = make_rows(offsets, facts["size"], labels)
     return make_index(rows, keys, identities.astype(np.int64), facts["checksum"], notes)
 
 

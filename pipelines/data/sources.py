@@ -15,7 +15,7 @@ import numpy as np
 from ..runtime.errors import InputError
 from ..runtime.progress import progress
 from .images import MAX_BYTES, BrokenImage, is_image_name, read_image_file, visible_entries, walk_images
-from .index import ROW, Index, cached_index, file_stamp, make_index
+from .index import Index, cached_index, file_stamp, make_index, make_rows, offsets_of
 from .rec_index import index_recordio
 from .recordio import LENGTH_MASK, NAMES_FILE, PART, parse_record, read_names
 
@@ -67,7 +67,7 @@ class RecordFile:
         return os.pread(self._descriptor, PART.size + length, offset) if length < MAX_BYTES else head
 
     def describe(self, row: int) -> str:
-        return f"{self.path}, key {self.index.keys[row]} at offset {self.index.rows[row]['offset']}"
+        return f"{self.path}, key {self.index.keys[row]} at offset {offsets_of(self.index.rows[row])}"
 
     def names(self) -> list[str]:
         """Each class's name, or nothing if the set has only labels."""
@@ -118,7 +118,7 @@ class PeopleFolder:
         return read_image_file(self._prefix + self.index.keys[offset : offset + size].tobytes())
 
     def describe(self, row: int) -> str:
-        offset, size, _ = self.index.rows[row].item()
+        offset, size = offsets_of(self.index.rows[row]), self.index.rows[row]["size"]
         return os.fsdecode(self._prefix + self.index.keys[offset : offset + size].tobytes())
 
     def names(self) -> list[str]:
@@ -135,9 +135,7 @@ class PeopleFolder:
                 sizes.append(len(path))
                 labels.append(len(names))
             names.append(os.fsencode(name))
-        rows = np.empty(len(sizes), ROW)
-        rows["size"], rows["label"] = sizes, labels
-        rows["offset"] = np.cumsum(rows["size"], dtype=np.int64) - rows["size"]
+        rows = make_rows(np.cumsum(sizes, dtype=np.int64) - sizes, np.asarray(sizes), np.asarray(labels))
 
         keys, checksums = np.frombuffer(paths, np.uint8), array("I")
         with progress(f"Indexing {self.path}", len(rows)) as advance:
@@ -194,7 +192,7 @@ def _read_all(prefix: bytes, keys: np.ndarray, rows: np.ndarray) -> Iterator[byt
     with ThreadPoolExecutor(READ_THREADS) as pool:
         for start in range(0, len(rows), 8 * READ_THREADS):
             chunk = rows[start : start + 8 * READ_THREADS]
-            yield from pool.map(read, chunk["offset"].tolist(), chunk["size"].tolist())
+            yield from pool.map(read, offsets_of(chunk).tolist(), chunk["size"].tolist())
 
 
 def _open_for(owner: Source, path: Path) -> int:

@@ -233,6 +233,16 @@ def test_a_stale_or_damaged_cache_is_replaced(tmp_path, monkeypatch, builds):
     assert len(builds) == 4
 
 
+def test_a_record_past_4_gib_is_found(tmp_path):
+    first, second = face_records(people=2, shots=1)
+    far, folder = (5 << 30) + 4, write_records(tmp_path / "set", [first])
+    with (folder / "train.rec").open("r+b") as rec:  # a hole takes no room
+        rec.seek(far)
+        rec.write((write_records(tmp_path / "other", [second]) / "train.rec").read_bytes())
+    (folder / "train.idx").write_text(f"0\t0\n1\t{far}\n")
+    assert contents(open_dataset([folder])) == [first, second]
+
+
 def test_an_unwritable_cache_only_warns(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
     assert contents(open_dataset([recordio_set(tmp_path)])) == face_records()
