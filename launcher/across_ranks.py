@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .options import face_config
+from .options import detector_config, face_config
+from .photos_cli import align_options
 
 Arguments = Mapping[str, Any]
 
@@ -33,8 +34,26 @@ def _check_faces(arguments: Arguments, ranks: int) -> None:
     check_run(face_config(arguments["config"], arguments["overrides"]), ranks)
 
 
+def _detector_folder(arguments: Arguments) -> Path:
+    return detector_config(arguments["config"], arguments["overrides"]).out
+
+
+def _check_detector(arguments: Arguments, ranks: int) -> None:
+    from ..pipelines.detect.run import check_run
+
+    check_run(detector_config(arguments["config"], arguments["overrides"]), ranks)
+
+
+def _check_alignment(arguments: Arguments, ranks: int) -> None:
+    from ..pipelines.align.run import check_alignment
+
+    check_alignment(align_options(arguments))
+
+
 ACROSS_RANKS: dict[tuple[str, ...], RankCommand] = {
     ("train",): RankCommand(_run_folder, _check_faces),
+    ("detector", "train"): RankCommand(_detector_folder, _check_detector),
+    ("align",): RankCommand(lambda arguments: align_options(arguments).out.absolute(), _check_alignment),
     ("bench", "train"): RankCommand(_current_folder, _check_faces),
     ("doctor",): RankCommand(lambda _: Path.cwd(), lambda *_: None),
 }

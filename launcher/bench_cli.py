@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..pipelines.detect.choice import DEFAULT, SIDE, DetectorChoice
 from . import works
 from .launch import launch
-from .options import AsJson, Config, Nproc, Overrides, face_config, new_app
+from .options import AsJson, Config, Detector, DetectSide, LandmarkCnn, Nproc, Overrides, face_config, new_app
 from .output import plain, show, stdout_kept_clean, table
 
 if TYPE_CHECKING:
@@ -83,6 +85,29 @@ def train(
     ]
     pace = f"{result['samples_per_second']:,.0f} samples/s"
     show(result, as_json, pace, table(["part", "ms a step", "share"], rows))
+
+
+@app.command()
+def detect(
+    images: Annotated[Path, typer.Argument(help="A folder of photos, searched at any depth.")],
+    yunet: Annotated[Path | None, typer.Option(help="Also time this YuNet .onnx file in OpenCV.")] = None,
+    photos: Annotated[int, typer.Option(min=1, help="The most photos to use.")] = 500,
+    detector: Detector = DEFAULT,
+    landmark_cnn: LandmarkCnn = None,
+    detect_side: DetectSide = SIDE,
+    as_json: AsJson = False,
+) -> None:
+    """Time detection and the whole of alignment beside YuNet, on the same photos and threads."""
+    with stdout_kept_clean():
+        logging.getLogger("svface.pipelines.align").setLevel(logging.WARNING)
+        from ..pipelines.bench.detect import bench_detect
+
+        result = bench_detect(images, DetectorChoice(detector, landmark_cnn, detect_side), yunet, photos)
+    own = result.photos_per_second["svface"]
+    rows = [(name, f"{rate:,.1f}", f"{own / rate:.2f}x") for name, rate in result.photos_per_second.items()]
+    lines = [f"{result.photos:,} photos on {result.device}; threads: {result.threads}"]
+    lines.append(table(["", "photos/s", "time over svface's"], rows))
+    show(plain(result), as_json, *lines, *["To compare with YuNet, give --yunet."] * (not yunet))
 
 
 def _head_lines(result: HeadBench) -> Iterable[str]:

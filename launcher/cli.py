@@ -8,11 +8,25 @@ from typing import Annotated
 
 import typer
 
+from ..pipelines.detect.choice import DEFAULT, MIN_SCORE, SIDE, DetectorChoice
 from ..pipelines.runtime.errors import InputError, SvfaceError
-from . import advice_cli, bench_cli, submit_cli, works
+from . import advice_cli, bench_cli, detector_cli, photos_cli, submit_cli, works
 from .across_ranks import rank_command
 from .launch import exit_with, launch, leave_rank_0_time
-from .options import AsJson, Config, Model, NoFlip, Nproc, Overrides, face_config, new_app
+from .options import (
+    AsJson,
+    Config,
+    Detector,
+    DetectSide,
+    LandmarkCnn,
+    MinScore,
+    Model,
+    NoFlip,
+    Nproc,
+    Overrides,
+    face_config,
+    new_app,
+)
 from .output import plain, show, start_logging, stdout_kept_clean
 from .place import own_rank
 from .signals import hold_stop_signals
@@ -21,6 +35,9 @@ app = new_app("Train face recognition models on millions of identities.")
 evaluate = new_app("Score a model by a benchmark's protocol.")
 app.add_typer(evaluate, name="eval")
 app.add_typer(bench_cli.app, name="bench")
+app.add_typer(detector_cli.app, name="detector")
+app.command()(photos_cli.detect)
+app.command()(photos_cli.align)
 app.command()(submit_cli.submit)
 app.command()(advice_cli.plan)
 app.command()(advice_cli.doctor)
@@ -46,18 +63,24 @@ def _common(
 @app.command()
 def demo(
     out: Annotated[Path, typer.Option(help="Where the faces and the run go.")] = Path("runs/demo"),
+    photos: Annotated[
+        Path | None, typer.Option(help="A folder a person, to use instead of synthetic photos.")
+    ] = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Render synthetic faces, train on two ranks, verify, and export a checked ONNX model."""
+    """From photos to a checked ONNX model: detect, align, train on two ranks, verify and export."""
     with stdout_kept_clean():
         from ..pipelines.recognize.demo import prepare_demo
 
-        config, nproc = prepare_demo(out, overrides or [])
-        result = launch(partial(works.train, config), nproc)
-    scores = [
-        f"Accuracy on synthetic faces of unseen people: {score:.4f}" for score in result["val"].values()
-    ]
+        steps = prepare_demo(out, overrides or [], photos)
+        if steps.alignment:
+            aligned = launch(partial(works.align, steps.alignment), steps.nproc)
+            print(*photos_cli.alignment_lines(aligned), sep="\n", flush=True)
+            steps.hold_out()
+        result = launch(partial(works.train, steps.config), steps.nproc)
+    faces = "faces" if photos else "synthetic faces"
+    scores = [f"Accuracy on {faces} of unseen people: {score:.4f}" for score in result["val"].values()]
     show(result, as_json, *scores, f"ONNX model: {result['onnx']}")
 
 
@@ -81,11 +104,11 @@ def inspect(
 
 @app.command()
 def pack(
-    folder: Annotated[Path, typer.Argument(help="Aligned crops, in a folder for each person.")],
+    folder: Annotated[Path, typer.Argument(help="What `align` wrote, or crops in a folder a person.")],
     out: Annotated[Path, typer.Argument(help="A new folder for the RecordIO set.")],
     as_json: AsJson = False,
 ) -> None:
-    """Pack a folder of people into train.rec, train.idx and property."""
+    """Pack aligned crops into one train.rec, train.idx and property."""
     with stdout_kept_clean():
         from ..pipelines.data.pack import pack
 
@@ -155,16 +178,25 @@ def embed(
     out: Annotated[Path, typer.Argument(help="The .npz file to write.")],
     aligned: Annotated[bool, typer.Option("--aligned", help="The images are aligned face crops.")] = False,
     no_flip: NoFlip = False,
+    detector: Detector = DEFAULT,
+    landmark_cnn: LandmarkCnn = None,
+    detect_side: DetectSide = SIDE,
+    min_score: MinScore = MIN_SCORE,
     as_json: AsJson = False,
 ) -> None:
-    """Write a unit embedding for every image."""
-    if not aligned:
-        raise InputError(f"{images}: svface embeds only aligned face crops. If these are, add --aligned.")
+    """Write a unit embedding for the subject of every photo, or for every aligned crop."""
+    choice = DetectorChoice(detector, landmark_cnn, detect_side, min_score)
+    if aligned and choice != DetectorChoice():
+        raise InputError("--aligned: skips detection, so the detector's options have no use. Drop one.")
     with stdout_kept_clean():
-        from ..pipelines.recognize.embed import embed_folder
+        from ..pipelines.recognize.embed import embed_folder, embed_photos
 
-        embedded = embed_folder(model, images, out, flip=not no_flip)
-    show(plain(embedded), as_json, f"Wrote {embedded.images:,} embeddings of length {embedded.dim} to {out}")
+        work = embed_folder if aligned else partial(embed_photos, detector=choice)
+        embedded = work(model, images, out, flip=not no_flip)
+    summary = f"Wrote {embedded.images:,} embeddings of length {embedded.dim} to {out}"
+    show(
+        plain(embedded), as_json, summary, *(_listed("Skipped", embedded.skipped) if embedded.skipped else [])
+    )
 
 
 def _listed(title: str, entries: list[str]) -> list[str]:

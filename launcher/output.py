@@ -52,8 +52,11 @@ def plain(result: Any) -> dict[str, Any]:
 def show(result: dict[str, Any], as_json: bool, *lines: str) -> None:
     """Print the result once, however many ranks another launcher has started."""
     if own_rank() == 0:
-        text = json.dumps(result) if as_json else "\n".join(lines)
-        print(text.encode(errors="backslashreplace").decode())  # a file's name need not be valid text
+        say(json.dumps(result) if as_json else "\n".join(lines))
+
+
+def say(text: str) -> None:
+    print(text.encode(errors="backslashreplace").decode())  # a file's name need not be valid text
 
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

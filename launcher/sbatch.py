@@ -80,7 +80,7 @@ def script(request: Request) -> str:
         f"cd {shlex.quote(str(Path.cwd()))} || exit",
         *(f"{line}\n(( $? == 0 )) || exit 1" for line in request.setup),
         "",
-        f"saved() {{ ls {shlex.quote(str((request.run or request.logs) / 'checkpoints'))} 2>/dev/null; }}",
+        f"saved() {{ ls {shlex.quote(str(request.run or request.logs))}/{{checkpoints,parts}} 2>/dev/null; }}",
         "saved_before=$(saved)",
         "",
         "# Signals are for the ranks: this shell outlives them. srun does not inherit --cpus-per-task.",

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 from .output import plain
 
 if TYPE_CHECKING:
+    from ..pipelines.align.options import AlignOptions
+    from ..pipelines.detect.config import DetectorConfig
     from ..pipelines.recognize.config import FaceConfig
     from ..pipelines.runtime.job import Job
 
@@ -15,6 +17,18 @@ def train(config: FaceConfig, job: Job) -> dict[str, Any]:
     from ..pipelines.recognize.run import train_faces
 
     return plain(train_faces(config, job))
+
+
+def train_detector(config: DetectorConfig, job: Job) -> dict[str, Any]:
+    from ..pipelines.detect.run import train_detector
+
+    return plain(train_detector(config, job))
+
+
+def align(options: AlignOptions, job: Job) -> dict[str, Any]:
+    from ..pipelines.align.run import align
+
+    return plain(align(options, job))
 
 
 def bench_train(config: FaceConfig, steps: int, job: Job) -> dict[str, Any]:

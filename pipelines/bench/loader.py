@@ -14,8 +14,8 @@ import numpy as np
 
 from ..data.dataset import Dataset, open_dataset
 from ..data.images import BrokenImage
-from ..data.loader import batches, decoding_threads
-from ..data.settings import has_dali
+from ..data.loader import batches
+from ..data.settings import decoding_threads, has_dali
 from ..recognize.config import FaceConfig
 from ..runtime.job import Job
 from . import meters
@@ -36,7 +36,7 @@ class LoaderBench:
 def bench_loader(config: FaceConfig, images: int = 10_000) -> LoaderBench:
     """With the config's data, augmentation and threads, for about so many images a round."""
     dataset, job = open_dataset(config.data.train, config.data.exclude), Job()
-    threads, count = decoding_threads(config.data, job.device), -(-images // BATCH)
+    threads, count = decoding_threads(config.data.threads, job.device.type), -(-images // BATCH)
     storages = {"": dataset, f", {1000 * LATENCY:g} ms a read": _with_latency(dataset)}
     contenders: dict[str, Callable[[], float]] = {
         name + note: partial(_loader_rate, name, storage, config, job, count)

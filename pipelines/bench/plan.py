@@ -79,7 +79,7 @@ class _Run:
         return Footprint(
             self.identities, config.model.dim, self.own_batch * cluster.gpus, cluster.gpus,
             config.head.sample_rate, config.train.accumulate, self.dtype.itemsize,
-            adam=config.train.optimizer == "adamw", support_vectors=config.loss.t != 1,
+            adam=config.train.optimizer != "sgd", support_vectors=config.loss.t != 1,
             on_cpu=cluster.on_cpu, triton=config.head.kernels == "auto",
         )  # fmt: skip
 

@@ -1,9 +1,10 @@
 """Finding, decoding and resizing image files, one way for the whole project."""
 
 import io
+import math
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import cv2
@@ -14,7 +15,21 @@ from ..runtime.errors import InputError
 
 MAX_PIXELS = 128_000_000
 MAX_BYTES = 256 << 20
+MAX_WARP_SIDE = 4096
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".pgm", ".ppm")
+PHOTO_SUFFIXES = (
+    *SUFFIXES,
+    ".jpe",
+    ".heic",
+    ".heif",
+    ".avif",
+    ".jxl",
+    ".gif",
+    ".dng",
+    ".cr2",
+    ".nef",
+    ".arw",
+)
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 JPEG_OR_PNG = JPEG_START, b"\x89PNG"
 JPEG_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
@@ -34,6 +49,13 @@ def decode_image(encoded: bytes) -> np.ndarray:
     if image is None:
         raise BrokenImage("the image is damaged or cut short")
     return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
+
+
+def encode_jpeg(image: np.ndarray) -> bytes:
+    """RGB, at the quality of insightface's sets."""
+    return cv2.imencode(".jpg", cv2.cvtColor(image, cv2.COLOR_RGB2BGR), [cv2.IMWRITE_JPEG_QUALITY, 95])[
+        1
+    ].tobytes()
 
 
 def check_header(encoded: bytes) -> tuple[int, int]:
@@ -94,32 +116,84 @@ def resize(image: np.ndarray, side: int, window: np.ndarray | None = None) -> np
     return np.array(Image.fromarray(image).resize((side, side), Image.Resampling.BILINEAR, box))
 
 
+def halved(image: np.ndarray) -> np.ndarray:
+    """The mean of every 2 x 2 pixels. An odd last row or column is dropped."""
+    height, width = image.shape[0] // 2, image.shape[1] // 2
+    return cv2.resize(image[: 2 * height, : 2 * width], (width, height), interpolation=cv2.INTER_AREA)
+
+
+def shrunk(image: np.ndarray, scale: float) -> np.ndarray:
+    """An image at `scale`, if that is below 1. Halving first lets every pixel count, and is quick."""
+    if scale >= 1:
+        return image
+    height, width = (max(round(side * scale), 1) for side in image.shape[:2])
+    while image.shape[0] >= 2 * height and image.shape[1] >= 2 * width:
+        image = cv2.resize(image, ((image.shape[1] + 1) // 2, (image.shape[0] + 1) // 2))
+    return cv2.resize(image, (width, height))
+
+
+def warped(image: np.ndarray, matrix: np.ndarray, side: int) -> np.ndarray:
+    """The square that a similarity [2, 3] maps an image onto, with black beyond the image.
+
+    Where it shrinks much, bilinear samples would skip pixels. It is then taken at a multiple
+    of its size and averaged down.
+    """
+    scale = math.hypot(matrix[0, 0], matrix[0, 1])
+    if scale >= 0.7:
+        return cv2.warpAffine(image, matrix, (side, side))
+    factor = min(math.ceil(0.7 / scale), MAX_WARP_SIDE // side)
+    finer = matrix * factor + ((0, 0, (factor - 1) / 2),)
+    large = cv2.warpAffine(image, finer, (side * factor, side * factor))
+    return cv2.resize(large, (side, side), interpolation=cv2.INTER_AREA)
+
+
 def find_images(folder: Path) -> list[Path]:
     """Every image file under a folder, sorted, without hidden files and what archivers leave behind."""
     return [Path(entry.path) for entry in walk_images(folder)]
 
 
-def walk_images(folder: Path | str, above: tuple[str, ...] = ()) -> Iterator[os.DirEntry[str]]:
-    real = os.path.realpath(folder)
-    if real in above:  # a symbolic link back to a parent
-        return
-    for entry in visible_entries(folder):
-        if entry.is_dir():
-            yield from walk_images(entry.path, (*above, real))
-        elif is_image_name(entry.name):
-            yield entry
+def find_photos(folder: Path) -> list[Path]:
+    """Also those in formats that svface cannot read, so that they are named and not passed over."""
+    found = walk_images(folder, wanted=is_photo_name) if os.path.isdir(folder) else ()  # noqa: PTH112
+    if not (paths := [Path(entry.path) for entry in found]):
+        raise InputError(f"{folder}: is not a folder with photos. Check the path.")
+    return paths
 
 
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
+def is_photo_name(name: str) -> bool:
+    return name.lower().endswith(PHOTO_SUFFIXES)
+
+
+def walk_images(
+    folder: Path | str,
+    above: tuple[str, ...] = (),
+    wanted: Callable[[str], bool] = is_image_name,
+    ordered: bool = True,
+) -> Iterator[os.DirEntry[str]]:
+    """Not `ordered`, it holds no folder's listing in memory."""
+    real = os.path.realpath(folder)
+    if real in above:  # a symbolic link back to a parent
+        return
+    for entry in visible_entries(folder) if ordered else _scan(folder):
+        if entry.is_dir():
+            yield from walk_images(entry.path, (*above, real), wanted, ordered)
+        elif wanted(entry.name):
+            yield entry
+
+
 def visible_entries(folder: Path | str) -> list[os.DirEntry[str]]:
+    return sorted(_scan(folder), key=lambda entry: entry.name)
+
+
+def _scan(folder: Path | str) -> Iterator[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            visible = [entry for entry in entries if entry.name[0] != "." and entry.name != "__MACOSX"]
+            yield from (entry for entry in entries if entry.name[0] != "." and entry.name != "__MACOSX")
     except OSError as error:
         raise InputError(
             f"{folder}: cannot be listed ({error.strerror}). Give a folder that you may read."
         ) from error
-    return sorted(visible, key=lambda entry: entry.name)

@@ -2,11 +2,10 @@
 
 import itertools
 import math
-from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import cv2
 import numpy as np
@@ -14,15 +13,14 @@ import torch
 
 from ..runtime.errors import InputError, SvfaceError
 from ..runtime.job import Job
+from ..runtime.threads import ahead
 from .augment import Draws, Look, draw
 from .dataset import Dataset, Record
 from .images import JPEG_OR_PNG, BrokenImage, check_header, decode_image
 from .opencv_decoder import OpenCvDecoder
 from .order import replacements, sample_indices
-from .settings import DataSettings, has_dali
+from .settings import DataSettings, decoding_threads, has_dali
 from .sources import READ_THREADS
-
-T = TypeVar("T")
 
 PLANNED_AT_ONCE = 4096
 READS_A_TASK = 16
@@ -86,7 +84,7 @@ def batches(
     # Enough batches under way to keep every decoder and every reading thread busy.
     depth = max(decoder.batches_at_once + 1, READ_THREADS // math.ceil(local / READS_A_TASK))
     try:
-        for pending in _ahead(start_batches(), depth):
+        for pending in ahead(start_batches(), depth):
             images, samples = pending.result()
             labels = torch.tensor([sample.record.label for sample in samples])
             if job.device.type == "cuda":
@@ -122,12 +120,8 @@ def check_decoder(dataset: Dataset, settings: DataSettings, job: Job, *, side: i
         )
 
 
-def decoding_threads(settings: DataSettings, device: torch.device) -> int:
-    return settings.threads or (4 if device.type == "cuda" else 1)
-
-
 def _decoder(settings: DataSettings, look: Look, device: torch.device) -> Decoder:
-    threads = decoding_threads(settings, device)
+    threads = decoding_threads(settings.threads, device.type)
     if settings.loader == "torch":
         return OpenCvDecoder(look, device, threads)
     if not has_dali():
@@ -152,13 +146,6 @@ def _plan(
                 list(zip(positions[rows].tolist(), dataset.records(indices[rows]), strict=True)),
                 draws.rows(rows),
             )
-
-
-def _ahead(items: Iterator[T], depth: int) -> Iterator[T]:
-    waiting = deque(itertools.islice(items, depth))
-    for item in items:
-        waiting.append(item)
-        yield waiting.popleft()
 
 
 class _Reader(NamedTuple):

@@ -1,4 +1,4 @@
-"""A folder of aligned crops a person, to RecordIO."""
+"""A folder of aligned crops a person, or a set from `svface align`, to one RecordIO file."""
 
 import logging
 from collections import Counter
@@ -7,14 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import cv2
+import numpy as np
 
 from ..runtime.errors import InputError
+from ..runtime.files import require_unused
 from ..runtime.progress import progress
-from .images import JPEG_OR_PNG, BrokenImage, decode_image, read_image_file
+from .aligned import is_aligned_set
+from .dataset import open_dataset
+from .images import JPEG_OR_PNG, BrokenImage, check_header, decode_image, read_image_file
 from .recordio import write_recordio
 from .sources import loose_images, people_in
 
 log = logging.getLogger(__name__)
+
+RECORDS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,8 @@ class Packed:
 
 def pack(folder: Path, out: Path) -> Packed:
     """Write train.rec, train.idx, property and the people's names to the new folder `out`."""
+    if is_aligned_set(folder):
+        return _merge(folder, out)
     skipped = [f"{folder / name}: is in no person's folder" for name in loose_images(folder)]
     names: list[str] = []
     sizes = Counter[str]()
@@ -61,6 +69,26 @@ def pack(folder: Path, out: Path) -> Packed:
             ", ".join(f"{count:,} of {size}" for size, count in sizes.most_common(3)),
         )
     return Packed(images, len(names), skipped)
+
+
+def _merge(folder: Path, out: Path) -> Packed:
+    """Its crops stay as they are. Labels close up over the people who got none."""
+    require_unused(out)
+    dataset, skipped = open_dataset([folder]), list[str]()
+
+    def records() -> Iterator[tuple[int, bytes]]:
+        with progress(f"Packing {folder}", len(dataset)) as advance:
+            for start in range(0, len(dataset), RECORDS_AT_ONCE):
+                for record in dataset.records(np.arange(start, min(start + RECORDS_AT_ONCE, len(dataset)))):
+                    advance(1)
+                    try:
+                        check_header(image := record.read())
+                    except BrokenImage as cause:
+                        skipped.append(record.explain(cause))
+                    else:
+                        yield record.label, image
+
+    return Packed(write_recordio(out, records(), dataset.sources[0].names()), dataset.num_classes, skipped)
 
 
 def _read_portable(path: str) -> tuple[bytes, str]:

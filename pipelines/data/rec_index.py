@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,16 +23,37 @@ def index_recordio(rec: Path) -> Index:
     if idx.exists():
         keys, offsets = _read_idx(idx)
     else:
-        offsets = _find_records(rec, file_size)
+        with progress(f"Scanning {rec.name} (MiB)", file_size >> 20) as advance:
+            offsets = _find_records(rec, file_size, advance)
         keys = np.arange(len(offsets))
-    facts = _examine(rec, file_size, offsets)
+    with progress(f"Indexing {rec.name}", len(offsets)) as advance:
+        facts = _examine(rec, file_size, offsets, advance)
+    return _index(keys, offsets, facts, file_size, idx if idx.exists() else None)
 
+
+def index_parts(parts: Sequence[Path], name: str) -> Index:
+    """Of .rec files that are read as one, end to end."""
+    found, start = [], 0
+    with progress(f"Indexing {name} (parts)", len(parts)) as advance:
+        for part in parts:
+            size = part.stat().st_size
+            own = _find_records(part, size, lambda _: None)
+            found.append((start + own, _examine(part, size, own, lambda _: None)))
+            start += size
+            advance(1)
+    offsets, facts = map(np.concatenate, zip(*found, strict=True))
+    return _index(np.arange(len(offsets)), offsets, facts, start, None)
+
+
+def _index(
+    keys: np.ndarray, offsets: np.ndarray, facts: np.ndarray, file_size: int, idx: Path | None
+) -> Index:
     notes = []
     unlisted = file_size - int(facts["size"].sum())
     if unlisted > 0 and facts["size"].all():
         notes.append(
             f"{unlisted:,} bytes belong to no record of {idx.name}. If that is not meant, delete {idx.name}"
-            if idx.exists()
+            if idx
             else f"{unlisted:,} bytes are damaged, and the records in them are lost"
         )
 
@@ -76,26 +97,24 @@ def _first_bad_line(idx: Path) -> str:
     return "it lists no record"
 
 
-def _find_records(rec: Path, file_size: int) -> np.ndarray:
+def _find_records(rec: Path, file_size: int, advance: Callable[[int], None]) -> np.ndarray:
     """The format keeps the magic out of payloads, so this also finds the records after a damaged one."""
     found = [np.empty(0, np.int64)]
-    with progress(f"Scanning {rec.name} (MiB)", file_size >> 20) as advance:
-        for start in range(0, file_size, WINDOW):
-            words = _words(_map(rec, start, min(start + WINDOW + 4, file_size)))
-            parts = np.flatnonzero(words[:-1] == MAGIC)
-            found.append(start + 4 * parts[words[parts + 1] >> LENGTH_BITS <= FIRST])
-            advance(len(words) >> 18)
+    for start in range(0, file_size, WINDOW):
+        words = _words(_map(rec, start, min(start + WINDOW + 4, file_size)))
+        parts = np.flatnonzero(words[:-1] == MAGIC)
+        found.append(start + 4 * parts[words[parts + 1] >> LENGTH_BITS <= FIRST])
+        advance(len(words) >> 18)
     return np.concatenate(found)
 
 
-def _examine(rec: Path, file_size: int, offsets: np.ndarray) -> np.ndarray:
+def _examine(rec: Path, file_size: int, offsets: np.ndarray, advance: Callable[[int], None]) -> np.ndarray:
     facts = np.zeros(len(offsets), FACTS)
-    with progress(f"Indexing {rec.name}", len(offsets)) as advance:
-        for members in _windows(offsets, file_size):
-            start, last = offsets[members[[0, -1]]].tolist()
-            data = _map(rec, start, min(last + MAX_BYTES, file_size))
-            facts[members] = _examine_window(data, offsets[members] - start)
-            advance(len(members))
+    for members in _windows(offsets, file_size):
+        start, last = offsets[members[[0, -1]]].tolist()
+        data = _map(rec, start, min(last + MAX_BYTES, file_size))
+        facts[members] = _examine_window(data, offsets[members] - start)
+        advance(len(members))
     return facts
 
 

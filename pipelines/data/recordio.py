@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..runtime.errors import InputError
-from ..runtime.files import atomic, writing
+from ..runtime.files import atomic, require_unused
 from .images import MAX_BYTES, BrokenImage, check_header
 
 MAGIC = 0xCED7230A
@@ -70,9 +70,7 @@ def write_recordio(out: Path, records: Iterable[tuple[int, bytes]], names: Seque
 
     `names[label]` is kept for `data.exclude`. It is read last, so it may grow as records are yielded.
     """
-    with writing(out):
-        if out.exists() and (not out.is_dir() or any(out.iterdir())):
-            raise InputError(f"{out}: already exists. Choose a new or empty folder.")
+    require_unused(out)
     with atomic(out) as draft:
         draft.mkdir()
         count = classes = 0
@@ -93,12 +91,20 @@ def write_recordio(out: Path, records: Iterable[tuple[int, bytes]], names: Seque
             raise InputError(f"{out}: there is no image to write. Give at least one.")
         (draft / "property").write_text(f"{classes},{height},{width}\n")
         if names:
-            (draft / NAMES_FILE).write_text(json.dumps({"version": NAMES_VERSION, "names": list(names)}))
+            write_names(draft / NAMES_FILE, names)
     return count
 
 
+def write_names(path: Path, names: Iterable[str]) -> None:
+    """A name at a time, since there can be millions."""
+    with path.open("w") as file:
+        file.write(f'{{"version": {NAMES_VERSION}, "names": [')
+        file.writelines(", " * (label > 0) + json.dumps(name) for label, name in enumerate(names))
+        file.write("]}")
+
+
 def read_names(path: Path) -> list[str]:
-    """The name of each label, as `write_recordio` stored them."""
+    """The name of each label, as `write_names` stored them."""
     try:
         stored = json.loads(path.read_bytes())
         if stored["version"] > NAMES_VERSION:

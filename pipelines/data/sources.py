@@ -1,6 +1,8 @@
-"""The two kinds of training set on disk: a RecordIO file, and a folder a person."""
+"""The kinds of training set on disk: RecordIO, the parts that `align` writes, and a folder a person."""
 
+import bisect
 import hashlib
+import itertools
 import os
 import weakref
 import zlib
@@ -14,9 +16,10 @@ import numpy as np
 
 from ..runtime.errors import InputError
 from ..runtime.progress import progress
+from .aligned import is_aligned_set, part_file, read_manifest
 from .images import MAX_BYTES, BrokenImage, is_image_name, read_image_file, visible_entries, walk_images
 from .index import Index, cached_index, file_stamp, make_index, make_rows, offsets_of
-from .rec_index import index_recordio
+from .rec_index import index_parts, index_recordio
 from .recordio import LENGTH_MASK, NAMES_FILE, PART, parse_record, read_names
 
 READ_THREADS = 32
@@ -50,7 +53,7 @@ class RecordFile:
     def read(self, row: int, offset: int, size: int, label: int) -> bytes:
         """The image file of one row of the index. It is safe in threads and after a fork."""
         try:
-            data = os.pread(self._descriptor, size, offset) if size else self._read_damaged(offset)
+            data = self._bytes(size, offset) if size else self._read_damaged(offset)
         except OSError as error:
             raise BrokenImage(f"the file cannot be read ({error.strerror})") from error
         stored_label, image, _ = parse_record(data)
@@ -60,11 +63,14 @@ class RecordFile:
             raise BrokenImage(f"its label is {stored_label:g}, not a whole number from 0")
         return image or b""
 
+    def _bytes(self, size: int, offset: int) -> bytes:
+        return os.pread(self._descriptor, size, offset)
+
     def _read_damaged(self, offset: int) -> bytes:
         """Enough for the parser to name the cause."""
-        head = os.pread(self._descriptor, PART.size, offset)
+        head = self._bytes(PART.size, offset)
         length = int.from_bytes(head[4:], "little") & LENGTH_MASK
-        return os.pread(self._descriptor, PART.size + length, offset) if length < MAX_BYTES else head
+        return self._bytes(PART.size + length, offset) if length < MAX_BYTES else head
 
     def describe(self, row: int) -> str:
         return f"{self.path}, key {self.index.keys[row]} at offset {offsets_of(self.index.rows[row])}"
@@ -72,12 +78,54 @@ class RecordFile:
     def names(self) -> list[str]:
         """Each class's name, or nothing if the set has only labels."""
         path = self.path.with_name(NAMES_FILE)
-        if self.path.name != "train.rec" or not path.exists():
-            return []
+        return self._names_in(path) if self.path.name == "train.rec" and path.exists() else []
+
+    def _names_in(self, path: Path) -> list[str]:
         names = read_names(path)
         if self.index.identities.max(initial=0) >= len(names):
             raise InputError(f"{path}: has fewer names than {self.path.name} has labels. Pack the set again.")
         return [names[label] for label in self.index.identities]
+
+
+class AlignedSet(RecordFile):
+    """Its parts, end to end, read as one RecordIO file. There can be too many to keep open."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._descriptor = path, -1
+        sizes = read_manifest(path).part_sizes
+        self._parts = [part_file(path, part) for part in range(len(sizes))]
+        self._starts = list(itertools.accumulate(sizes, initial=0))
+        for part, size in zip(self._parts, sizes, strict=True):
+            if not os.access(part, os.R_OK) or _size(part) != size:
+                raise InputError(
+                    f"{part}: is missing, unreadable or not of its {size:,} bytes. Copy the set again."
+                )
+        self.stamp, self.size = self.survey()
+        self.index = cached_index(path, self.stamp, lambda: index_parts(self._parts, path.name))
+
+    def survey(self) -> tuple[bytes, int]:
+        return b"".join(map(file_stamp, self._parts)), self._starts[-1]
+
+    def contents(self) -> Iterator[bytes]:
+        return (part.read_bytes() for part in self._parts)
+
+    def describe(self, row: int) -> str:
+        part, offset = self._locate(int(offsets_of(self.index.rows[row])))
+        return f"{part} at offset {offset}"
+
+    def names(self) -> list[str]:
+        return self._names_in(self.path / NAMES_FILE)
+
+    def _bytes(self, size: int, offset: int) -> bytes:
+        if self._descriptor >= 0:  # a staged copy
+            return super()._bytes(size, offset)
+        part, offset = self._locate(offset)
+        with part.open("rb", buffering=0) as file:
+            return os.pread(file.fileno(), size, offset)
+
+    def _locate(self, offset: int) -> tuple[Path, int]:
+        part = bisect.bisect(self._starts, offset) - 1
+        return self._parts[part], offset - self._starts[part]
 
 
 class PeopleFolder:
@@ -155,6 +203,8 @@ def open_source(path: Path) -> Source:
     source: Source
     if os.path.lexists(path / "train.rec"):
         source = RecordFile(path / "train.rec")
+    elif is_aligned_set(path):
+        source = AlignedSet(path)
     elif os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises under a folder that may not be entered)
         source = PeopleFolder(path)
     elif not os.path.lexists(path):

@@ -9,10 +9,11 @@ import numpy as np
 from ..evaluate.bin_file import write_bin
 from ..runtime.errors import InputError
 from ..runtime.progress import progress
+from .images import encode_jpeg
 from .painting import Person, paint_face
 from .recordio import write_recordio
 
-SIDE = 112
+SIDE, PHOTO_SIDE = 112, 160
 TRAINING, UNSEEN = 0, 1  # separate random streams, so that no one is in both sets
 
 
@@ -48,6 +49,27 @@ def write_synthetic(
             images += [shoot(person, rng), shoot(person if genuine else Person.invent(rng), rng)]
         write_bin(verification, images, same)
     return train, verification
+
+
+def write_photos(out: Path, *, people: int, photos_each: int, seed: int = 0) -> None:
+    """Write a folder a person, of photos that still need aligning."""
+    with progress("Rendering synthetic photos", people) as advance:
+        for label in range(people):
+            rng = np.random.default_rng([seed, TRAINING, label])
+            person, folder = Person.invent(rng), out / f"person_{label:04}"
+            folder.mkdir(parents=True)
+            for shot in range(photos_each):
+                (folder / f"{shot}.jpg").write_bytes(encode_jpeg(render_photo(person, rng)[0]))
+            advance(1)
+
+
+def render_photo(person: Person, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """An RGB photo with a face of any size, tilt and place, and its five landmarks."""
+    image = backdrop(PHOTO_SIDE, PHOTO_SIDE, rng)
+    placement = cv2.getRotationMatrix2D((56, 72), rng.normal(0, 9), rng.uniform(0.6, 1.0))
+    placement[:, 2] = placement[:, 2] + PHOTO_SIDE / 2 - (56, 66) + rng.uniform(-22, 22, 2)
+    landmarks = paint_face(image, person, placement, rng)
+    return photograph(image, rng), landmarks
 
 
 def render_crop(person: Person, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -1,15 +1,14 @@
 """Pairs lists in LFW's layout, and in the one that CALFW and CPLFW share."""
 
-import csv
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from ..runtime.errors import InputError
+from ..runtime.rows import Row, bad_row, read_rows
 from .verification import FOLDS
 
-SEPARATORS = "\t;,"
 TITLE_ROWS = 5
 IMAGE_NAME = re.compile(r"\.(jpe?g|png|bmp|webp)\b", re.IGNORECASE)
 
@@ -29,14 +28,9 @@ class PairList:
     folds: int
 
 
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-
 def read_pair_list(file: Path) -> PairList:
     """The first row that is not a title tells the layout."""
-    rows = _read_rows(file)
+    rows = list(read_rows(file, remedy="Save a pairs list as UTF-8; end a pickled set's name in .bin."))
     for start, row in enumerate(rows[: TITLE_ROWS + 1]):
         if len(row.cells) <= 2 and all(map(_is_number, row.cells)):
             return _lfw(file, row, rows[start + 1 :])
@@ -48,7 +42,7 @@ def read_pair_list(file: Path) -> PairList:
     )
 
 
-def _lfw(file: Path, header: _Row, rows: list[_Row]) -> PairList:
+def _lfw(file: Path, header: Row, rows: list[Row]) -> PairList:
     images, same = [], []
     for row in rows:
         match row.cells:
@@ -57,7 +51,7 @@ def _lfw(file: Path, header: _Row, rows: list[_Row]) -> PairList:
             case [name, i, other, j] if _is_number(i) and _is_number(j) and other != name:
                 pass
             case _:
-                raise _bad_row(file, row, "`name i j` for one person or `name1 i name2 j` for two")
+                raise bad_row(file, row, "`name i j` for one person or `name1 i name2 j` for two")
         images += [Mention(f"{who}/{who}_{int(n):04d}.jpg", row.line) for who, n in ((name, i), (other, j))]
         same.append(name == other)
     # LFW's development lists state no folds: they have all genuine pairs, then all impostors.
@@ -70,17 +64,17 @@ def _lfw(file: Path, header: _Row, rows: list[_Row]) -> PairList:
     return PairList(images, same, folds if folds > 1 and size else FOLDS)
 
 
-def _two_lines_a_pair(file: Path, rows: list[_Row]) -> PairList:
+def _two_lines_a_pair(file: Path, rows: list[Row]) -> PairList:
     images, labels = [], []
     for row in rows:
         *words, last = row.cells
         if not words or not _is_number(last):
-            raise _bad_row(file, row, "`image.jpg label`, with 0 for two people and 1 or more for one")
+            raise bad_row(file, row, "`image.jpg label`, with 0 for two people and 1 or more for one")
         images.append(Mention(" ".join(words).replace("\\", "/"), row.line))
         labels.append(int(last))
     for row, label, partner in zip(rows[1::2], labels[1::2], labels[::2], strict=False):
         if bool(label) != bool(partner):
-            raise _bad_row(file, row, f"label {partner}, as in the row before, since two rows make a pair")
+            raise bad_row(file, row, f"label {partner}, as in the row before, since two rows make a pair")
     if len(rows) % 2:
         raise InputError(
             f"{file}, line {rows[-1].line}: has no partner. Two rows make a pair: add the other."
@@ -88,33 +82,5 @@ def _two_lines_a_pair(file: Path, rows: list[_Row]) -> PairList:
     return PairList(images, [label != 0 for label in labels[::2]], FOLDS)
 
 
-def _read_rows(file: Path) -> list[_Row]:
-    try:
-        lines = file.read_text(encoding="utf-8-sig").split("\n")
-        rows = [_Row(number, _split(line)) for number, line in enumerate(lines, start=1)]
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(
-            f"{file}: is not UTF-8 text. Save a pairs list as UTF-8; end a pickled set's name in .bin."
-        ) from error
-    for row in rows:
-        if any("\0" in cell for cell in row.cells):
-            raise _bad_row(file, row, "text without NUL characters")
-    return [row for row in rows if row.cells]
-
-
-def _split(line: str) -> list[str]:
-    """Spaces separate only where nothing else does, so that names can hold them."""
-    line = line.strip().strip(SEPARATORS + " ")
-    separator = next((mark for mark in SEPARATORS if mark in line), " ")
-    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=separator != " "))
-    # Tables with ragged rows come back from pandas with 1.0 for 1.
-    return [re.sub(r"^(\d+)\.0+$", r"\1", cell.strip()) for cell in cells if cell.strip()]
-
-
 def _is_number(cell: str) -> bool:
     return cell.isdecimal() and len(cell) < 10
-
-
-def _bad_row(file: Path, row: _Row, expected: str) -> InputError:
-    found = " ".join(row.cells)[:120]
-    return InputError(f"{file}, line {row.line}: found {found!r}. Expected {expected}.")

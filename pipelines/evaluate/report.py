@@ -20,6 +20,8 @@ from ..runtime.files import atomic
 MEASURES = {
     "loss": ("Loss", ".4g"),
     "accuracy": ("Training accuracy", ".4f"),
+    "iou": ("IoU of the boxes", ".3f"),
+    "landmark_loss": ("Landmark error, by the face's size", ".3f"),
     "lr": ("Learning rate", ".3g"),
     "support_share": ("Share of logits that are support vectors", ".3g"),
     "samples_per_second": ("Samples a second", ",.0f"),
@@ -48,7 +50,7 @@ def write_report(run: Path) -> Path:
         raise InputError(
             f"{error.filename}: cannot be read ({error.strerror}). Give a run folder."
         ) from error
-    panels = [_panel(f"Verification accuracy on {name}", ".4f", curve) for name, curve in validations.items()]
+    panels = [_panel(f"Validation: {name}", ".4f", curve) for name, curve in validations.items()]
     panels += [_panel(*MEASURES[key], measures[key]) for key in MEASURES if key in measures]
     title = escape(run.resolve().name)
     page = (

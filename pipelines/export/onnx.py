@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..backbones.settings import ModelSettings
 from ..runtime.errors import InputError, SvfaceError
@@ -22,6 +22,8 @@ CHECKED_BATCHES = (1, 2, 4)
 # Float32 sums in another order differ by about 1e-6 of an embedding's length, and by more in the deepest
 # networks. An error of 1e-3 moves no cosine by more than 0.002, under half a step of the threshold grid.
 TOLERANCE = 1e-3
+
+Axes = dict[str, dict[int, str]]
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def export_model(model: Path, out: Path) -> Exported:
     backbone, settings = load_model(model)
     if kind == ".onnx":
         return Exported(out, export_onnx(backbone, settings, out))
-    _require_finite(backbone, out)
+    require_finite(backbone, out)
     save_model(backbone, settings, out)
     return Exported(out, 0.0)
 
@@ -47,12 +49,13 @@ def export_model(model: Path, out: Path) -> Exported:
 def export_onnx(backbone: nn.Module, settings: ModelSettings, path: Path) -> float:
     """Write `path`, and return the largest distance from torch's embedding as a share of its length."""
     network = inference_copy(backbone.state_dict(), settings)
-    _require_finite(network, path)
+    require_finite(network, path)
     shape = max(CHECKED_BATCHES), 3, settings.side, settings.side
     pixels = np.random.default_rng(0).integers(0, 256, shape)
     images = ((pixels - settings.mean) / settings.std).astype(np.float32)
     with atomic(path) as draft:
-        draft.write_bytes(_convert(network, settings, images[:1]).SerializeToString())
+        axes = {"images": {0: "batch"}}, {"embeddings": {0: "batch"}}
+        draft.write_bytes(traced(network, torch.from_numpy(images[:1]), *axes, describe(settings)))
         error = _largest_error(draft, network, images)
         if not np.isfinite(error):
             raise SvfaceError(
@@ -67,7 +70,7 @@ def export_onnx(backbone: nn.Module, settings: ModelSettings, path: Path) -> flo
     return error
 
 
-def _require_finite(network: nn.Module, path: Path) -> None:
+def require_finite(network: nn.Module, path: Path) -> None:
     for key, value in network.state_dict().items():
         if not value.isfinite().all():
             raise InputError(
@@ -76,22 +79,25 @@ def _require_finite(network: nn.Module, path: Path) -> None:
             )
 
 
-def _convert(network: nn.Module, settings: ModelSettings, example: np.ndarray) -> onnx.ModelProto:
+def traced(
+    network: nn.Module, example: Tensor, inputs: Axes, outputs: Axes, metadata: dict[str, str]
+) -> bytes:
+    """A network as ONNX. `inputs` and `outputs` give each tensor's name and its dynamic axes."""
     buffer = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             network,
-            (torch.from_numpy(example),),
+            (example,),
             buffer,  # type: ignore[arg-type]
-            dynamo=False,  # tracing is several times quicker, and backbones have no data-dependent branch
+            dynamo=False,  # tracing is several times quicker, and no network has a data-dependent branch
             opset_version=OPSET,
-            input_names=["images"],
-            output_names=["embeddings"],
-            dynamic_axes={"images": {0: "batch"}, "embeddings": {0: "batch"}},
+            input_names=list(inputs),
+            output_names=list(outputs),
+            dynamic_axes=inputs | outputs,
         )
     model = onnx.load_from_string(buffer.getvalue())
-    onnx.helper.set_model_props(model, describe(settings))
-    return model
+    onnx.helper.set_model_props(model, metadata)
+    return model.SerializeToString()
 
 
 def _largest_error(path: Path, network: nn.Module, images: np.ndarray) -> float:

@@ -6,12 +6,14 @@ import onnxruntime
 import torch
 
 
-def open_session(path: Path, device: torch.device) -> onnxruntime.InferenceSession:
+def open_session(
+    model: Path | bytes, device: torch.device, threads: int | None = None
+) -> onnxruntime.InferenceSession:
     """On `device` where the installed onnxruntime has CUDA, and otherwise on the CPU."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
+    options.intra_op_num_threads = threads or torch.get_num_threads()
     options.log_severity_level = 4  # errors still arrive as exceptions
     providers: list[object] = ["CPUExecutionProvider"]
     if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0, "use_tf32": 0}))
-    return onnxruntime.InferenceSession(path, options, providers=providers, enable_fallback=False)
+    return onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False)

@@ -1,28 +1,88 @@
-"""The demo's data and config."""
+"""The demo: photos to crops, some people held out as pairs, and the config that trains on the rest."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from ..data.synthetic import write_synthetic
+from ..align.options import AlignOptions
+from ..data.dataset import open_dataset
+from ..data.synthetic import write_photos
+from ..evaluate.bin_file import write_bin
 from ..runtime.config import load_config
+from ..runtime.errors import InputError
 from ..runtime.files import atomic
 from .config import FaceConfig
 
 log = logging.getLogger(__name__)
 
-PEOPLE, IMAGES_EACH, PAIRS = 600, 8, 600
+PEOPLE, PHOTOS_EACH, PAIRS = 660, 8, 600
+MOST_HELD_OUT, HELD_OUT_SHARE = 60, 1 / 4
 
 
-def prepare_demo(out: Path, overrides: Sequence[str] = ()) -> tuple[FaceConfig, int]:
-    """Render synthetic faces into `out`, unless they are there. Return the config and its number of ranks."""
-    faces = out.expanduser().absolute() / "synthetic-faces"
-    places = [f"out={faces.parent}", f"data.train={faces / 'train'}", f"data.val={faces / 'synthetic.bin'}"]
-    config = load_config(FaceConfig, "demo", [*places, *overrides])
-    if not faces.exists():
-        log.info("Rendering %d synthetic people. They show that svface works, not how well.", PEOPLE)
-        with atomic(faces) as draft:
-            write_synthetic(draft, people=PEOPLE, images_each=IMAGES_EACH, pairs=PAIRS)
-    return config, 1 if torch.cuda.device_count() == 1 else 2  # ranks cannot share a GPU
+@dataclass(frozen=True)
+class Demo:
+    config: FaceConfig
+    nproc: int
+    pairs: Path
+    alignment: AlignOptions | None
+
+    def hold_out(self) -> None:
+        """After the alignment: pairs of a few people, whom training leaves out."""
+        if self.alignment and not self.pairs.exists():
+            _write_pairs(self.alignment, self.pairs.with_name("held-out.txt"), self.pairs)
+
+
+def prepare_demo(out: Path, overrides: Sequence[str] = (), photos: Path | None = None) -> Demo:
+    """Without `photos`, it renders synthetic ones into `out`, unless they are there."""
+    out, nproc = out.expanduser().absolute(), 1 if torch.cuda.device_count() == 1 else 2  # one a GPU
+
+    def config(*places: str) -> FaceConfig:
+        return load_config(FaceConfig, "demo", [f"out={out}", *places, *overrides])
+
+    if (
+        not photos and (faces := out / "synthetic-faces").exists()
+    ):  # an older demo's run, which began with crops
+        pairs = faces / "synthetic.bin"
+        return Demo(config(f"data.train={faces}/train", f"data.val={pairs}"), nproc, pairs, None)
+    pairs = out / ("held-out.bin" if photos else "synthetic.bin")
+    checked = config(f"data.train={out}/crops", f"data.val={pairs}", f"data.exclude={out}/held-out.txt")
+    if not photos and not (out / "photos").exists():
+        log.info(
+            "Rendering photos of %d synthetic people. They show that svface works, not how well.", PEOPLE
+        )
+        with atomic(out / "photos") as draft:
+            write_photos(draft, people=PEOPLE, photos_each=PHOTOS_EACH)
+    return Demo(checked, nproc, pairs, AlignOptions(photos or out / "photos", out / "crops"))
+
+
+def _write_pairs(alignment: AlignOptions, names_file: Path, pairs_file: Path) -> None:
+    dataset, rng = open_dataset([alignment.out]), np.random.default_rng(0)
+    labels, names = dataset.sources[0].index.rows["label"], dataset.sources[0].names()
+    repeated = [label for label in np.flatnonzero(np.bincount(labels) > 1) if _can_be_listed(names[label])]
+    count = min(max(round(HELD_OUT_SHARE * dataset.num_classes), 2), MOST_HELD_OUT, len(repeated))
+    if count < 2 or dataset.num_classes < count + 2:
+        raise InputError(
+            f"{alignment.photos}: has too few people to train on some and test on others. "
+            "Give at least four, two of them with two photos or more."
+        )
+    people, crops = rng.choice(repeated, count, replace=False), defaultdict(list)
+    for record in dataset.records(np.flatnonzero(np.isin(labels, people))):
+        crops[record.label].append(record)
+    same, images = [pair % 2 == 0 for pair in range(PAIRS)], []
+    for genuine in same:
+        one, other = (crops[label] for label in rng.choice(people, 2, replace=False))
+        first, second = rng.choice(len(one), 2, replace=False)
+        images += [one[first].read(), (one[second] if genuine else other[rng.integers(len(other))]).read()]
+    with atomic(names_file) as draft:
+        draft.write_text("".join(f"{names[label]}\n" for label in people), encoding="utf-8")
+    write_bin(pairs_file, images, same)
+
+
+def _can_be_listed(name: str) -> bool:
+    """In a file for `data.exclude`."""
+    return name.isprintable() and not name.startswith("#")

@@ -1,21 +1,27 @@
-"""Embeddings of aligned crops, from any kind of model file."""
+"""Embeddings of photos and of aligned crops, from any kind of model file."""
 
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from ..data.images import find_images
+from ..align.cropping import Skip, crop_subjects
+from ..data.images import find_images, find_photos
+from ..detect.choice import DetectorChoice
+from ..detect.opening import open_detector
+from ..detect.stream import in_batches, working_threads
 from ..evaluate.crops import Crop, check_crops
 from ..export.weights import load_model
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
 from ..runtime.job import default_device
 from ..runtime.progress import progress
+from ..runtime.threads import batched
 from .embedder import Embedder, torch_embedder
 from .onnx_embedder import onnx_embedder
 
@@ -29,6 +35,8 @@ class Embedded:
     path: Path
     images: int
     dim: int
+    skipped: list[str] = field(default_factory=list)
+    """Each photo that gave no face, with the cause."""
 
 
 def open_embedder(model: Path, device: torch.device | str | None = None) -> Embedder:
@@ -41,8 +49,7 @@ def open_embedder(model: Path, device: torch.device | str | None = None) -> Embe
 
 def embed_folder(model: Path, images: Path, out: Path, *, flip: bool = True) -> Embedded:
     """Write the arrays `paths`, relative to `images`, and unit `embeddings` for every crop below it."""
-    if out.suffix.lower() != ".npz":
-        raise InputError(f"{out}: embeddings are written as a NumPy archive. End the name in .npz.")
+    _require_npz(out)
     paths = find_images(images) if os.path.isdir(images) else []  # noqa: PTH112
     if not paths:
         raise InputError(f"{images}: is not a folder with images. Give a folder of aligned face crops.")
@@ -55,6 +62,35 @@ def embed_folder(model: Path, images: Path, out: Path, *, flip: bool = True) -> 
     return Embedded(out, len(crops), embedder.dim)
 
 
+def embed_photos(
+    model: Path, images: Path, out: Path, *, flip: bool = True, detector: DetectorChoice | None = None
+) -> Embedded:
+    """As `embed_folder`, for the subject of every photo that has one."""
+    _require_npz(out)
+    paths, embedder = find_photos(images), open_embedder(model)
+    cropper = partial(crop_subjects, open_detector(detector, landmarks=True), side=embedder.side, min_face=0)
+    names, skipped, embeddings = list[str](), [], []
+    with atomic(out) as draft, draft.open("wb") as file, progress("Embedding", len(paths)) as advance:
+        crops = in_batches(cropper, paths, working_threads(default_device()))
+        for batch in batched(zip(paths, crops, strict=True), embedder.batch):
+            skipped += [
+                f"{path}: {crop.reason}: {crop.detail}" for path, crop in batch if isinstance(crop, Skip)
+            ]
+            if found := {
+                os.path.relpath(path, images): crop for path, crop in batch if not isinstance(crop, Skip)
+            }:
+                embeddings.append(_embed(embedder, list(found), list(found.values()), flip))
+                names += found
+            advance(len(batch))
+        if not names:
+            raise InputError(
+                f"{images}: none of its {len(paths):,} photos gave a face ({skipped[0]}). "
+                "If they are aligned crops, add --aligned."
+            )
+        np.savez(file, paths=np.array(names), embeddings=np.concatenate(embeddings))
+    return Embedded(out, len(names), embedder.dim, skipped)
+
+
 def embed_crops(embedder: Embedder, crops: Sequence[Crop], *, flip: bool, show: bool = True) -> np.ndarray:
     """Unit embeddings, with one batch of pixels in memory at a time. `show` allows progress and notices."""
     embeddings = np.empty((len(crops), embedder.dim), np.float32)
@@ -65,13 +101,7 @@ def embed_crops(embedder: Embedder, crops: Sequence[Crop], *, flip: bool, show: 
             rows = slice(start, start + embedder.batch)
             images = [crop.read() for crop in crops[rows]]
             unusual += sum(image.shape[:2] not in usual_sizes for image in images)
-            embeddings[rows] = embedder(images, flip=flip)
-            finite = np.isfinite(embeddings[rows]).all(axis=1)
-            if not finite.all():
-                raise InputError(
-                    f"The model's embedding of {crops[start + int(finite.argmin())].name} is zero or not "
-                    "finite. Its training diverged or has hardly begun: lower train.lr, or train for longer."
-                )
+            embeddings[rows] = _embed(embedder, [crop.name for crop in crops[rows]], images, flip)
             advance(len(images))
     if unusual and show:
         log.warning(
@@ -80,3 +110,18 @@ def embed_crops(embedder: Embedder, crops: Sequence[Crop], *, flip: bool, show: 
             len(crops),
         )
     return embeddings
+
+
+def _embed(embedder: Embedder, names: list[str], images: list[np.ndarray], flip: bool) -> np.ndarray:
+    embeddings = embedder(images, flip=flip)
+    if not (finite := np.isfinite(embeddings).all(axis=1)).all():
+        raise InputError(
+            f"The model's embedding of {names[int(finite.argmin())]} is zero or not "
+            "finite. Its training diverged or has hardly begun: lower train.lr, or train for longer."
+        )
+    return embeddings
+
+
+def _require_npz(out: Path) -> None:
+    if out.suffix.lower() != ".npz":
+        raise InputError(f"{out}: embeddings are written as a NumPy archive. End the name in .npz.")

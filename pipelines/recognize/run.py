@@ -5,16 +5,14 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from ..data.dataset import Dataset, open_dataset
-from ..data.settings import DataSettings
+from ..data.dataset import open_dataset
 from ..data.stage import stage
 from ..evaluate.report import write_report
 from ..export.onnx import export_onnx
 from ..export.weights import MODEL_FILE, save_model
-from ..runtime.config import dotted
-from ..runtime.errors import InputError
 from ..runtime.job import Job
 from ..train import history, run_folder
+from ..train.agreement import require_same_config, require_same_data
 from ..train.loop import train
 from .config import FaceConfig
 from .preflight import check_batch, check_identities
@@ -62,9 +60,11 @@ def train_faces(config: FaceConfig, job: Job | None = None) -> Trained:
 
 def open_task(config: FaceConfig, job: Job) -> FaceTask:
     """On all ranks, check the config against the data and the devices. Nothing is written to `config.out`."""
-    _require_same_config(config, job)
+    require_same_config(config, LOCAL_KEYS, job, {"data.val": [path.name for path in config.data.val]})
     check_batch(config, job.world_size)
-    dataset = _open_same_data(config.data, job)
+    opened = cache(lambda: open_dataset(config.data.train, config.data.exclude))
+    require_same_data(lambda: opened().fingerprint, job)
+    dataset = opened()
     check_identities(dataset)
     task = FaceTask(config, dataset, job)
     if job.device.type == "cuda":
@@ -76,30 +76,6 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
         config.model.name, f"{len(dataset):,}", f"{dataset.num_classes:,}", job.world_size, job.device.type,
     )  # fmt: skip
     return task
-
-
-def _require_same_config(config: FaceConfig, job: Job) -> None:
-    """With torchrun, each node has a command line of its own."""
-    own = dotted(config.model_dump(mode="json")) | dict.fromkeys(LOCAL_KEYS)
-    first, *others = job.gather(own | {"data.val": [path.name for path in config.data.val]})
-    for rank, other in enumerate(others, 1):
-        if key := next((key for key in first if other.get(key) != first[key]), None):
-            raise InputError(
-                f"{key}: is {first[key]} on rank 0 and {other.get(key)} on rank {rank}. "
-                "Give all nodes the same config."
-            )
-
-
-def _open_same_data(settings: DataSettings, job: Job) -> Dataset:
-    """A path can be missing on one node, or lead to other data there."""
-    own = cache(lambda: open_dataset(settings.train, settings.exclude))
-    fingerprints = job.on_all(lambda: own().fingerprint)
-    if others := [rank for rank, each in enumerate(fingerprints) if each != fingerprints[0]]:
-        raise InputError(
-            f"data.train: rank {others[0]} finds other images or labels there than rank 0. "
-            "Give a path that all nodes share, or copy the data to each again."
-        )
-    return own()
 
 
 def _write_results(task: FaceTask, config: FaceConfig) -> None:

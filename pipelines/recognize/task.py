@@ -134,7 +134,7 @@ def build_loss(settings: LossSettings, total_steps: int) -> partial_fc.Loss:
 
 
 def _head_optimizer(head: partial_fc.PartialFC, settings: TrainSettings) -> partial_fc.SGD | partial_fc.AdamW:
-    if settings.optimizer == "adamw":
+    if settings.optimizer != "sgd":
         return partial_fc.AdamW(
             head, settings.lr, (settings.momentum, 0.999), weight_decay=settings.weight_decay
         )

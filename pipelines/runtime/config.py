@@ -20,15 +20,15 @@ MAX_DEPTH = 8
 NOTHING = ("", "~", "null", "Null", "NULL")
 
 
-def presets() -> dict[str, Path]:
-    folder = Path(str(files("svface.configs")))
+def presets(kind: str = "") -> dict[str, Path]:
+    folder = Path(str(files("svface.configs"))) / kind
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def load_config(schema: type[S], source: str | Path, overrides: Sequence[str] = ()) -> S:
     """`source` is a preset's name or a file. Relative paths start from the current folder."""
     known = dict(fields(schema))
-    entries = {key: (value, place) for key, value, place in _read(source)}
+    entries = {key: (value, place) for key, value, place in _read(source, presets(schema.PRESETS))}
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
@@ -74,15 +74,15 @@ def dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _read(source: str | Path) -> list[tuple[str, Any, str]]:
-    path = presets().get(str(source)) or Path(source).expanduser()
+def _read(source: str | Path, named: Mapping[str, Path]) -> list[tuple[str, Any, str]]:
+    path = named.get(str(source)) or Path(source).expanduser()
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(
             f"{source}: is no preset and cannot be read as a file ({error.strerror}). "
-            f"Give a YAML file or one of {', '.join(presets())}."
+            f"Give a YAML file or one of {', '.join(named)}."
         ) from None
     if len(content) > MAX_BYTES:
         raise InputError(

@@ -31,6 +31,12 @@ def atomic(target: Path) -> Iterator[Path]:
                 draft.unlink(missing_ok=True)
 
 
+def require_unused(folder: Path) -> None:
+    with writing(folder):
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise InputError(f"{folder}: already exists. Choose a new or empty folder.")
+
+
 def drafts_of(target: Path) -> list[Path]:
     """What `atomic` has under way, or left behind when its process was killed."""
     return list(target.parent.glob(f".{glob.escape(target.stem)}.????????.partial{target.suffix}"))

@@ -16,11 +16,11 @@ SECONDS_BETWEEN_LINES = 30
 
 @contextmanager
 def progress(
-    title: str, total: int, *, done: int = 0, show: bool = True, lines: bool = True
-) -> Iterator[Callable[[int], None]]:
+    title: str, total: int | None, *, done: int = 0, show: bool = True, lines: bool = True
+) -> Iterator[Callable[[float], None]]:
     """Yield a function to call with each amount of work finished.
 
-    `lines=False` is for callers that log lines of their own.
+    `total` is None if unknown. `lines=False` is for callers that log lines of their own.
     """
     if show and console.is_terminal:
         columns = TextColumn(title, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
@@ -29,13 +29,13 @@ def progress(
             yield lambda amount: bar.advance(task, amount)
         return
 
-    last_line = time.monotonic()
+    last_line, so_far = time.monotonic(), float(done)
 
-    def advance(amount: int) -> None:
-        nonlocal done, last_line
-        done += amount
+    def advance(amount: float) -> None:
+        nonlocal so_far, last_line
+        so_far += amount
         if show and lines and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            log.info("%s: %s of %s", title, f"{done:,}", f"{total:,}")
+            log.info("%s: %s%s", title, f"{so_far:,.0f}", "" if total is None else f" of {total:,}")
 
     yield advance

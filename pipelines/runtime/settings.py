@@ -1,7 +1,7 @@
 """The base of every section of a config."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
@@ -10,6 +10,7 @@ class Settings(BaseModel):
     """Immutable, with no unknown keys. The docstring under a field is its entry in the manual."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    PRESETS: ClassVar[str] = ""  # their folder below configs
 
 
 def _as_list(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,9 +13,10 @@ from torch import Tensor, nn
 
 from ..runtime.job import Job
 from ..runtime.precision import compute_dtype
+from .muon import Muon
 from .settings import TrainSettings
 
-MOMENTS = {"sgd": ("momentum_buffer",), "adamw": ("exp_avg", "exp_avg_sq")}
+MOMENTS = {"sgd": ("momentum_buffer",), **dict.fromkeys(("adamw", "muon"), ("exp_avg", "exp_avg_sq"))}
 
 
 class Engine:
@@ -74,7 +76,7 @@ class Engine:
 
     def optimizer_state(self) -> dict[str, Tensor]:
         """Whole moments by parameter name, whatever the ZeRO stage. All ranks call it; rank 0 gets them."""
-        any_state: dict[str, Tensor] = next(iter(self._optimizer.state.values()), {})
+        any_state: dict[str, Tensor] = dict(ChainMap(*self._optimizer.state.values()))
         state = {"step": any_state["step"].cpu()} if "step" in any_state else {}
         for moment in MOMENTS[self._settings.optimizer]:
             for name, parameter in self._parameters.items() if moment in any_state else ():
@@ -97,7 +99,8 @@ class Engine:
             moment, _, name = key.partition("/")
             if moment == "step":
                 for each in self._optimizer.state.values():
-                    each["step"].copy_(value)
+                    if "step" in each:  # Muon's matrices need none
+                        each["step"].copy_(value)
             elif self._settings.zero:
                 whole = value.to(self._job.device)
                 self._deepspeed.utils.safe_set_full_optimizer_state(self._parameters[name], whole, moment)
@@ -125,10 +128,10 @@ class _Backup:
 
 
 def _optimizer(parameters: list[nn.Parameter], settings: TrainSettings) -> torch.optim.Optimizer:
-    if settings.optimizer == "adamw":
-        betas = settings.momentum, 0.999
-        return torch.optim.AdamW(parameters, settings.lr, betas, weight_decay=settings.weight_decay)
-    return torch.optim.SGD(parameters, settings.lr, settings.momentum, weight_decay=settings.weight_decay)
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(parameters, settings.lr, settings.momentum, weight_decay=settings.weight_decay)
+    kind = Muon if settings.optimizer == "muon" else torch.optim.AdamW
+    return kind(parameters, settings.lr, (settings.momentum, 0.999), weight_decay=settings.weight_decay)
 
 
 def _config(settings: TrainSettings, job: Job) -> dict[str, Any]:

@@ -22,6 +22,7 @@ SHOWN = {
     "loss": "loss {:.3f}",
     "accuracy": "accuracy {:.1%}",
     "support_share": "support vectors {:.1%}",
+    "iou": "IoU {:.3f}",
     "lr": "lr {:.3g}",
     "samples_per_second": "{:,.0f} samples/s",
 }

@@ -12,9 +12,9 @@ from ..runtime.config import dotted
 from ..runtime.errors import InputError
 from ..runtime.files import atomic, drafts_of, writing
 from ..runtime.job import Job
+from ..runtime.lock import LOCK, locked
 from . import history
 from .checkpoint import Checkpoint, Damaged, Manifest
-from .lock import LOCK, locked
 from .settings import RunConfig
 
 CONFIG = "config.yaml"
@@ -27,7 +27,7 @@ CONTENTS = (CONFIG, "metrics.jsonl", "broken.txt", "checkpoints", "tensorboard",
 def claim(run: Path, job: Job) -> Iterator[None]:
     """Hold the folder for this job."""
     job.on_main(lambda: _refuse_foreign(run))
-    with locked(run, job):
+    with locked(run, job, "training"):
         yield
 
 

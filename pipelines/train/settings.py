@@ -31,12 +31,12 @@ class TrainSettings(Settings):
     """The length of the run in passes over the data."""
     steps: int | None = Field(default=None, ge=1)
     """The length of the run in steps. It overrides `train.epochs`."""
-    optimizer: Annotated[Literal["sgd", "adamw"], AnyCase] = "sgd"
-    """For the backbone and the head alike."""
+    optimizer: Annotated[Literal["sgd", "adamw", "muon"], AnyCase] = "sgd"
+    """For the network and the head alike. `muon` leaves the head, vectors and thin matrices to AdamW."""
     lr: float = Field(default=0.1, ge=0)
     """The learning rate after the warm-up."""
     momentum: float = Field(default=0.9, ge=0, lt=1)
-    """SGD's momentum, or AdamW's first beta."""
+    """SGD's momentum, or the first beta of AdamW and Muon."""
     weight_decay: float = Field(default=5e-4, ge=0)
     """Applied to every parameter."""
     warmup: Span = 0
@@ -62,6 +62,12 @@ class TrainSettings(Settings):
     def _milestones_go_with_step(self) -> Self:
         if (self.schedule == "step") != bool(self.milestones):
             raise ValueError("train.schedule=step and train.milestones go together: set both or neither")
+        return self
+
+    @model_validator(mode="after")
+    def _muon_needs_whole_matrices(self) -> Self:
+        if self.optimizer == "muon" and self.zero:
+            raise ValueError("train.optimizer=muon needs whole matrices, which ZeRO splits. Set train.zero=0")
         return self
 
     def total_steps(self, samples_per_epoch: int) -> int:

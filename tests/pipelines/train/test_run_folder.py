@@ -14,9 +14,10 @@ from support.datasets import face_records, write_records
 from support.training import Run, assert_identical, checkpoints, configured, losses, metrics, run_all
 from svface.pipelines.recognize.preflight import check_run
 from svface.pipelines.recognize.run import train_faces
+from svface.pipelines.runtime import lock
 from svface.pipelines.runtime.errors import InputError
 from svface.pipelines.runtime.job import Job
-from svface.pipelines.train import lock, run_folder
+from svface.pipelines.train import run_folder
 
 
 def contents(folder):

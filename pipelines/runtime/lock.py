@@ -1,4 +1,4 @@
-"""One job at a time in a run folder, and the same folder on all its nodes."""
+"""One job at a time in a folder, and the same folder on all its nodes."""
 
 import logging
 import os
@@ -11,9 +11,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..runtime.errors import InputError
-from ..runtime.files import writing
-from ..runtime.job import Job
+from .errors import InputError
+from .files import writing
+from .job import Job
 
 log = logging.getLogger(__name__)
 
@@ -24,16 +24,16 @@ SECONDS_TO_APPEAR = 70  # an NFS client may remember for a minute that a file is
 
 
 @contextmanager
-def locked(run: Path, job: Job) -> Iterator[None]:
+def locked(run: Path, job: Job, doing: str) -> Iterator[None]:
     """The lock dies with its process, so a killed job blocks nothing."""
     with ExitStack() as held:
-        owner = job.on_main(lambda: held.enter_context(_own(run)))
+        owner = job.on_main(lambda: held.enter_context(_own(run, doing)))
         job.on_all(lambda: _find(run, owner, job.rank))
         yield
 
 
 @contextmanager
-def _own(run: Path) -> Iterator[str]:
+def _own(run: Path, doing: str) -> Iterator[str]:
     lock, host = FileLock(run / LOCK), socket.gethostname()
     owner = f"process {os.getpid()} on {host}\n{secrets.token_hex(8)}"
     with writing(run):
@@ -46,7 +46,7 @@ def _own(run: Path) -> Iterator[str]:
             lock.acquire(SECONDS_FOR_A_NODE if elsewhere else SECONDS_FOR_A_PROCESS)
         except Timeout:
             raise InputError(
-                f"{run}: another job is training there{holder and f' ({holder})'}. Stop it, or set another "
+                f"{run}: another job is {doing} there{holder and f' ({holder})'}. Stop it, or set another "
                 f"out. If its node has crashed, delete {run / LOCK}."
             ) from None
     try:
@@ -65,7 +65,7 @@ def _find(run: Path, owner: str, rank: int) -> None:
         if time.monotonic() > deadline:
             raise InputError(
                 f"{run}: is not the same folder for rank {rank} on {socket.gethostname()} as for rank 0, "
-                "so no checkpoint would be whole. Set out to a folder that all nodes share."
+                "so nothing written there would be whole. Set out to a folder that all nodes share."
             )
         time.sleep(0.2)
 

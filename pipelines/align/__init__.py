@@ -1,0 +1,1 @@
+"""From photos to aligned crops, across ranks."""

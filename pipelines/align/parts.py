@@ -1,0 +1,95 @@
+"""The unit of work: a fixed stretch of the plan, written whole or not at all."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel
+
+from ..data.aligned import UNFINISHED, part_file
+from ..data.images import BrokenImage, encode_jpeg
+from ..data.recordio import HEADER, frame
+from ..detect.detector import Detector
+from ..detect.stream import read_photo
+from ..runtime.files import atomic
+from .cropping import NO_FACE, UNREADABLE, Skip, crop_at, crop_subjects
+from .plan import POINTS, Photo
+
+FEWEST_PHOTOS, MOST_PHOTOS, USUAL_PARTS = 32, 8192, 256
+ON_THE_SHEET = 96
+NO_PERSON = Skip("no person", "it is in no person's folder")
+
+Outcome = tuple[Photo, bytes | Skip]
+
+
+class Receipt(BaseModel):
+    """What became of a part's photos. Its file is the sign that the part is done."""
+
+    size: int = 0
+    labels: list[int] = []
+    skipped: list[tuple[int, str, str]] = []
+    """Each photo's number, reason and detail."""
+    samples: list[tuple[int, int, int]] = []
+    """Records for the contact sheet: each one's place on it, start and end."""
+
+
+def stretches(photos: int) -> list[range]:
+    """They depend on nothing else, so any number of ranks can finish what another began."""
+    size = min(max(photos // USUAL_PARTS, FEWEST_PHOTOS), MOST_PHOTOS)
+    return [range(start, min(start + size, photos)) for start in range(0, photos, size)]
+
+
+def receipt_file(out: Path, part: int) -> Path:
+    return out / UNFINISHED / f"{part:06}.json"
+
+
+@dataclass(frozen=True)
+class Cropper:
+    root: bytes
+    detector: Detector | None
+    side: int
+    min_face: int
+
+    def __call__(self, photos: list[Photo]) -> Iterator[Outcome]:
+        crops = self._crops([photo for photo in photos if photo.label is not None])
+        for photo in photos:
+            crop = NO_PERSON if photo.label is None else next(crops)
+            yield photo, crop if isinstance(crop, Skip) else encode_jpeg(crop)
+
+    def _crops(self, photos: list[Photo]) -> Iterator[np.ndarray | Skip]:
+        paths = [os.path.join(self.root, photo.path) for photo in photos]  # noqa: PTH118
+        if self.detector:
+            return crop_subjects(self.detector, paths, self.side, self.min_face)
+        return map(self._by_landmarks, paths, photos)
+
+    def _by_landmarks(self, path: bytes, photo: Photo) -> np.ndarray | Skip:
+        if isinstance(pixels := read_photo(path), BrokenImage):
+            return Skip(UNREADABLE, str(pixels))
+        if photo.points is None:
+            return Skip(NO_FACE, "it is not in the list of landmarks")
+        return crop_at(pixels, np.reshape(POINTS.unpack(photo.points), (5, 2)), self.side, self.min_face)
+
+
+def write_part(
+    out: Path, part: int, outcomes: Iterable[Outcome], photos_in_all: int, each: Callable[[], None]
+) -> None:
+    """`each` is called for every photo, and may raise to give the part up."""
+    receipt, sheet_stride, sampled = Receipt(), -(-photos_in_all // ON_THE_SHEET), -1
+    with atomic(part_file(out, part)) as draft, draft.open("wb") as records:
+        for photo, crop in outcomes:
+            each()
+            if isinstance(crop, Skip):
+                receipt.skipped.append((photo.number, *crop))
+                continue
+            start = records.tell()
+            records.write(frame(HEADER.pack(0, photo.label, photo.number, 0) + crop))
+            if photo.label is not None and [photo.label] != receipt.labels[-1:]:
+                receipt.labels.append(photo.label)
+            if photo.number // sheet_stride > sampled:
+                sampled = photo.number // sheet_stride
+                receipt.samples.append((sampled, start, records.tell()))
+        receipt.size = records.tell()
+    with atomic(receipt_file(out, part)) as draft:
+        draft.write_text(receipt.model_dump_json())

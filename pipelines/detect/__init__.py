@@ -1,0 +1,1 @@
+"""Face detection: box losses, the networks and their training, and finding faces in photos."""

@@ -1,0 +1,85 @@
+"""The faces in a photo or a folder of photos, as plain values and as pictures."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from ..data.images import BrokenImage, encode_jpeg, find_photos
+from ..runtime.errors import InputError
+from ..runtime.files import atomic, require_unused
+from ..runtime.job import default_device
+from ..runtime.progress import progress
+from .choice import DetectorChoice
+from .faces import Faces
+from .opening import open_detector
+from .stream import in_batches, look, working_threads
+
+GREEN, YELLOW = (0, 230, 0), (255, 230, 0)
+
+
+def find_faces(
+    images: Path,
+    choice: DetectorChoice | None = None,
+    draw: Path | None = None,
+    *,
+    show_progress: bool = True,
+) -> Iterator[dict[str, Any]]:
+    """For each photo its `path` and `faces`, and the `error` if it cannot be read.
+
+    `draw` is a new folder for copies with the faces marked.
+    """
+    alone = os.path.isfile(images)  # noqa: PTH113 (Path's can raise)
+    root, paths = (images.parent, [images]) if alone else (images, find_photos(images))
+    if draw:
+        require_unused(draw)
+    detector = open_detector(choice)
+
+    def work(batch: list[Path]) -> Iterator[dict[str, Any]]:
+        for path, seen in zip(batch, look(detector, batch), strict=True):
+            name = os.path.relpath(path, root)
+            if isinstance(seen, BrokenImage):
+                if alone:
+                    raise InputError(f"{images}: {seen}. Give a photo, or a folder of photos.")
+                yield {"path": name, "faces": [], "error": str(seen)}
+                continue
+            if draw:
+                is_jpeg = path.suffix.lower() in (".jpg", ".jpeg")
+                with atomic(draw / (name if is_jpeg else f"{name}.jpg")) as draft:
+                    draft.write_bytes(encode_jpeg(marked(*seen)))
+            yield {"path": name, "faces": _plain(seen[1])}
+
+    with progress("Detecting", len(paths), show=show_progress) as advance:
+        for result in in_batches(work, paths, working_threads(default_device())):
+            yield result
+            advance(1)
+
+
+def marked(photo: np.ndarray, faces: Faces) -> np.ndarray:
+    picture = photo.copy()
+    for box, score, points, side in zip(*faces, faces.sides, strict=True):
+        weight, (left, top, right, bottom) = max(round(side / 100), 1), box.round().astype(int).tolist()
+        cv2.rectangle(picture, (left, top), (right, bottom), GREEN, weight)
+        if side < 30:  # marks would hide the face
+            continue
+        place, size = (left, top - 3 * weight), 0.4 * weight
+        cv2.putText(
+            picture, f"{score:.2f}", place, cv2.FONT_HERSHEY_SIMPLEX, size, GREEN, weight, cv2.LINE_AA
+        )
+        for point in points[np.isfinite(points).all(1)].round().astype(int).tolist():
+            cv2.circle(picture, point, weight + 1, YELLOW, cv2.FILLED, cv2.LINE_AA)
+    return picture
+
+
+def _plain(faces: Faces) -> list[dict[str, Any]]:
+    return [
+        {
+            "box": box.round(2).tolist(),
+            "score": float(score),
+            "landmarks": points.round(2).tolist() if np.isfinite(points).all() else None,
+        }
+        for box, score, points in zip(*faces, strict=True)
+    ]

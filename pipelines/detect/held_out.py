@@ -1,0 +1,67 @@
+"""Scores during training, on the photos that were kept from it. Higher is better in all of them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..data.images import BrokenImage, decode_image, read_image_file
+from ..evaluate.average_precision import HIT_IOU, Scored, pixel_iou, precision_and_recall
+from ..evaluate.landmark_error import landmark_error
+from ..runtime.job import Job
+from .crops import has_landmarks
+from .detector import Detector
+from .faces import Faces
+from .in_torch import TorchLandmarker, TorchProposer
+from .labels import Labelled
+from .landmark_cnn import LandmarkCnn
+from .weights import Network
+
+LOW_SCORE = 0.05  # a higher one would cut off recall
+LEAST_HEIGHTS = {"ap": 10, "ap_large": 40}  # in the photo's pixels: near WIDER FACE's hard and medium sets
+
+
+def score(network: Network, photos: list[Labelled], job: Job) -> dict[str, float]:
+    """All ranks call it, and share the photos."""
+    own = list(_find(network, photos[job.rank :: job.world_size], job))
+    results = [result for part in job.gather(own) for result in part]
+    if not results:
+        return {}
+    scores = {}
+    for name, height in {} if isinstance(network, LandmarkCnn) else LEAST_HEIGHTS.items():
+        scored = [
+            Scored(
+                *faces[:2], photo.boxes, ~photo.ignored & (photo.boxes[:, 3] - photo.boxes[:, 1] >= height)
+            )
+            for photo, faces in results
+        ]
+        scores[name] = precision_and_recall(scored).average_precision
+    parts = [
+        (found_landmarks(photo, faces)[rows], photo.landmarks[rows], photo.boxes[rows])
+        for photo, faces in results
+        for rows in [has_landmarks(photo)]
+    ]
+    if (error := landmark_error(*map(np.concatenate, zip(*parts, strict=True))).mean_by_box) is not None:
+        scores["landmarks"] = 1 - error
+    return scores
+
+
+def found_landmarks(photo: Labelled, faces: Faces) -> np.ndarray:
+    """For each labelled face, those of the best-scored box that hits it, or NaN."""
+    found = np.full_like(photo.landmarks, np.nan)
+    if len(faces.boxes):
+        hits = pixel_iou(photo.boxes, faces.boxes) >= HIT_IOU
+        found[hits.any(1)] = faces.landmarks[hits.argmax(1)[hits.any(1)]]
+    return found
+
+
+def _find(network: Network, photos: list[Labelled], job: Job) -> Iterator[tuple[Labelled, Faces]]:
+    for photo in photos:
+        try:
+            pixels = decode_image(read_image_file(photo.path))
+        except BrokenImage:
+            continue  # the same photos are left out each time, so the scores still compare
+        if not isinstance(network, LandmarkCnn):
+            yield photo, Detector(TorchProposer(network, job.device), min_score=LOW_SCORE).detect([pixels])[0]
+        elif len(boxes := photo.boxes[has_landmarks(photo)]):
+            points = TorchLandmarker(network.to(job.device), job.device)(pixels, boxes)
+            yield photo, Faces(boxes, np.ones(len(boxes)), points)

@@ -1,0 +1,151 @@
+"""Label files in the layouts of WIDER FACE, RetinaFace and SCRFD."""
+
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..data.images import SUFFIXES
+from ..data.photo_lists import TITLE_ROWS, numbers, split_at_photo
+from ..runtime.errors import InputError
+from ..runtime.rows import SEPARATORS, Row, bad_row, read_rows
+
+WIDER_INVALID = 7  # the column
+# `path`, `# path` or `# path width height`
+HEADING = re.compile(
+    rf"(?P<mark>#\s*)?(?P<path>.+(?:{'|'.join(map(re.escape, SUFFIXES))}))(?P<size> \d+ \d+)?", re.IGNORECASE
+)
+
+
+class Labelled(NamedTuple):
+    """A photo and its faces."""
+
+    path: Path
+    boxes: np.ndarray
+    """[faces, 4] as x1, y1, x2, y2."""
+    landmarks: np.ndarray
+    """[faces, 5, 2], NaN where there are none."""
+    ignored: np.ndarray
+    """Faces that are marked invalid or have no area."""
+
+
+def read_labels(file: Path, images: Path | None = None) -> list[Labelled]:
+    """Paths start from `images`, by default the folder of that name beside the file."""
+    images = images or file.parent / "images"
+    photos = [_photo(file, images, *block) for block in _blocks(file)]
+    if not photos:
+        raise InputError(
+            f"{file}: names no photo. Give labels in the layout of WIDER FACE, RetinaFace or SCRFD."
+        )
+    return photos
+
+
+def require_photos(paths: Sequence[Path], option: str) -> None:
+    if missing := [path for path in paths if not os.path.isfile(path)]:  # noqa: PTH113 (Path's can raise)
+        raise InputError(
+            f"{missing[0]}: no such file, and {len(missing):,} of the {len(paths):,} labelled photos are "
+            f"missing. Set {option} to the folder that the labels' paths start from."
+        )
+
+
+def _split(line: str) -> list[str]:
+    """A path that stands alone stays whole, whatever it holds."""
+    whole = line.strip().strip(SEPARATORS + " ")
+    return (
+        [whole]
+        if whole.lower().endswith(SUFFIXES) and "\t" not in whole and whole[:2] not in ("#,", "#;")
+        else split_at_photo(line)
+    )
+
+
+def _blocks(file: Path) -> Iterator[tuple[Row, re.Match[str], list[Row]]]:
+    """Each photo's heading, with the rows below it."""
+    block: tuple[Row, re.Match[str], list[Row]] | None = None
+    for index, row in enumerate(read_rows(file, _split)):
+        if heading := _heading(row):
+            if block:
+                yield block
+            block = row, heading, []
+        elif block:
+            block[2].append(row)
+        elif index >= TITLE_ROWS or _numbers(row):
+            raise bad_row(file, row, "a photo's path above its faces")
+    if block:
+        yield block
+
+
+def _heading(row: Row) -> re.Match[str] | None:
+    return None if _numbers(row) else HEADING.fullmatch(" ".join(row.cells))
+
+
+def _numbers(row: Row) -> list[float]:
+    return numbers([word for cell in row.cells for word in cell.split()])
+
+
+def _photo(file: Path, images: Path, top: Row, heading: re.Match[str], rows: list[Row]) -> Labelled:
+    if heading["size"]:
+        faces = [_scrfd(file, row) for row in rows]
+    elif heading["mark"]:
+        faces = [_retinaface(file, row) for row in rows]
+    else:
+        faces = [_wider(file, row) for row in _counted(file, top, rows)]
+    table = np.array(faces, np.float32).reshape(-1, 15)
+    boxes, landmarks = table[:, :4], table[:, 4:14].reshape(-1, 5, 2)
+    ignored = (table[:, 14] > 0) | (boxes[:, 2:] <= boxes[:, :2]).any(1)
+    return Labelled(images / heading["path"].replace("\\", "/"), boxes, landmarks, ignored)
+
+
+def _counted(file: Path, top: Row, rows: list[Row]) -> list[Row]:
+    count = _numbers(rows[0]) if rows else []
+    if len(count) != 1:
+        raise bad_row(
+            file, rows[0] if rows else top, "a photo's path and, on the next line, its count of faces"
+        )
+    faces = rows[1:]
+    if count == [0] and len(faces) == 1 and _numbers(faces[0]) and not any(_numbers(faces[0])):
+        return []  # WIDER FACE puts a row of zeros under a count of 0
+    if count != [len(faces)]:
+        raise InputError(
+            f"{file}, line {rows[0].line}: announces {count[0]:g} faces, and {len(faces)} rows follow. "
+            "Restore the file or mend the count."
+        )
+    return faces
+
+
+def _wider(file: Path, row: Row) -> list[float]:
+    values = _numbers(row)
+    if len(values) not in (4, 10):
+        raise bad_row(file, row, "`x y w h`, alone or with WIDER FACE's six attributes")
+    return [*_from_size(values), *_landmarks([]), len(values) == 10 and values[WIDER_INVALID]]
+
+
+def _retinaface(file: Path, row: Row) -> list[float]:
+    values = _numbers(row)
+    if len(values) not in (4, 19, 20):
+        raise bad_row(file, row, "`x y w h`, alone or with five times `x y flag` and one more number")
+    return [*_from_size(values), *_landmarks(values[4:19]), False]
+
+
+def _scrfd(file: Path, row: Row) -> list[float]:
+    values = _numbers(row)
+    if len(values) not in (4, 5, 19):
+        raise bad_row(file, row, "`x1 y1 x2 y2`, alone, with an ignore flag, or with five times `x y flag`")
+    if len(values) == 5:
+        return [*values[:4], *_landmarks([]), values[4]]
+    return [*values[:4], *_landmarks(values[4:]), False]
+
+
+def _from_size(values: list[float]) -> list[float]:
+    x, y, width, height = values[:4]
+    return [x, y, x + width, y + height]
+
+
+def _landmarks(triples: list[float]) -> list[float]:
+    if not triples or min(triples[2::3]) < 0:
+        return [math.nan] * 10
+    return list(itertools.chain.from_iterable(zip(triples[::3], triples[1::3], strict=True)))

@@ -1,0 +1,48 @@
+"""What the detectors' networks have in common."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+MEAN, STD = 127.5, 128.0
+
+
+class Proposals(NamedTuple):
+    """A face for every anchor of every image, in the input's pixels."""
+
+    scores: Tensor
+    """[images, anchors], from 0 to 1."""
+    boxes: Tensor
+    """[images, anchors, 4] as x1, y1, x2, y2."""
+    landmarks: Tensor | None
+    """[images, anchors, 5, 2]."""
+
+
+def network_input(pixels: Tensor) -> Tensor:
+    """uint8 NHWC RGB as scaled NCHW. In memory the channels stay last, where convolutions are faster."""
+    return pixels.permute(0, 3, 1, 2).float().sub_(MEAN).div_(STD)
+
+
+def unit(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, relu: bool = True) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), *[nn.ReLU(inplace=True)] * relu)
+
+
+def by_anchor(maps: Tensor, numbers: int) -> Tensor:
+    """A head's output as [images, anchors, numbers], with cells running row by row."""
+    return maps.permute(0, 2, 3, 1).reshape(maps.shape[0], -1, numbers)
+
+
+def cell_corners(height: int, width: int, stride: int, device: torch.device) -> Tensor:
+    """The x and y of every cell's top left corner, row by row."""
+    rows, columns = (torch.arange(0, side, stride, device=device) for side in (height, width))
+    return torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1).reshape(-1, 2).float()
+
+
+def corners(centres: Tensor, sizes: Tensor) -> Tensor:
+    return torch.cat([centres - sizes / 2, centres + sizes / 2], -1)
+
+
+def centres_and_sizes(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    return (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]

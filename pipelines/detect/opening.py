@@ -1,0 +1,49 @@
+"""From a user's choice to a detector that is ready on a device."""
+
+import os
+
+import torch
+
+from ..runtime.errors import InputError
+from ..runtime.job import default_device
+from .choice import DetectorChoice
+from .compact import Compact
+from .detector import Detector, Proposer
+from .export import as_onnx
+from .in_onnx import open_onnx
+from .in_torch import TorchLandmarker, TorchProposer
+from .landmark_cnn import LandmarkCnn
+from .weights import load_network, locate
+
+
+def open_detector(
+    choice: DetectorChoice | None = None, device: torch.device | str | None = None, *, landmarks: bool = False
+) -> Detector:
+    """By default the shipped one, on a GPU if there is any. `landmarks` refuses one that finds none."""
+    choice, device = choice or DetectorChoice(), default_device() if device is None else torch.device(device)
+    proposer, landmarker = _proposer(str(choice.detector), device), None
+    if choice.landmark_cnn:
+        network, architecture = load_network(choice.landmark_cnn)
+        if not isinstance(network, LandmarkCnn):
+            raise InputError(
+                f"--landmark-cnn: {choice.landmark_cnn} is the {architecture.name} detector. "
+                "Give a run of `svface detector train landmarks`."
+            )
+        landmarker = TorchLandmarker(network.to(device), device)
+    elif landmarks and not proposer.has_landmarks:
+        raise InputError(
+            f"{choice.detector}: finds no landmarks, and alignment needs them. "
+            "Add --landmark-cnn with a run of `svface detector train landmarks`."
+        )
+    return Detector(proposer, landmarker, choice.side, choice.min_score)
+
+
+def _proposer(name: str, device: torch.device) -> Proposer:
+    if name.lower().endswith(".onnx") and os.path.isfile(locate(name)):  # noqa: PTH113 (Path's can raise)
+        return open_onnx(locate(name), name, device)
+    network, _ = load_network(name)
+    if isinstance(network, LandmarkCnn):
+        raise InputError(f"{name}: is a landmark CNN, and finds no faces. Give it as --landmark-cnn.")
+    if isinstance(network, Compact) and device.type == "cpu":  # where onnxruntime is the faster
+        return open_onnx(as_onnx(network, for_package=False), name, device)
+    return TorchProposer(network, device)

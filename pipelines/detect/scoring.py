@@ -1,0 +1,134 @@
+"""A detector's scores on WIDER FACE, on any label file, or on a list of portraits with landmarks."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from ..data.images import BrokenImage
+from ..data.photo_lists import TITLE_ROWS, numbers, read_landmarks, split_at_photo
+from ..evaluate.average_precision import Curve, Scored, precision_and_recall
+from ..evaluate.landmark_error import LandmarkError, landmark_error
+from ..evaluate.wider import SUBSETS, read_ground_truth
+from ..runtime.errors import InputError
+from ..runtime.files import atomic
+from ..runtime.job import default_device
+from ..runtime.progress import progress
+from ..runtime.rows import read_rows
+from .choice import DetectorChoice
+from .faces import Faces
+from .held_out import LOW_SCORE, found_landmarks
+from .labels import read_labels, require_photos
+from .opening import open_detector
+from .stream import faces_in, working_threads
+
+CURVE_FORMATS = ".png", ".svg", ".pdf"
+
+
+@dataclass(frozen=True)
+class DetectorScores:
+    photos: int
+    side: int
+    ap: dict[str, float] = field(default_factory=dict)
+    """`easy`, `medium` and `hard` on WIDER FACE; `all` on a label file."""
+    found: float | None = None
+    """On portraits: the share with a box that reaches the least score and holds the landmarks' centre."""
+    landmarks: LandmarkError | None = None
+
+
+def score_detector(
+    choice: DetectorChoice, labels: Path, images: Path | None = None, curves: Path | None = None
+) -> DetectorScores:
+    """`curves` is a picture to write, of precision against recall."""
+    is_wider = os.path.isdir(labels)  # noqa: PTH112 (Path's can raise)
+    if not is_wider and _lists_portraits(labels):
+        if curves:
+            raise InputError(f"--curves: {labels} has landmarks and no boxes, so there is no curve. Drop it.")
+        return _on_portraits(choice, labels, images or labels.parent)
+    if curves and curves.suffix.lower() not in CURVE_FORMATS:
+        raise InputError(f"{curves}: svface cannot draw this kind. End it in {', '.join(CURVE_FORMATS)}.")
+    measure = _on_wider if is_wider else _on_labels
+    count, drawn, landmarks = measure(choice, labels, images or labels.parent / "images")
+    if curves:
+        _draw(drawn, curves)
+    ap = {name: curve.average_precision for name, curve in drawn.items()}
+    return DetectorScores(count, choice.side, ap, landmarks=landmarks)
+
+
+def _lists_portraits(file: Path) -> bool:
+    rows = itertools.islice(read_rows(file, split=split_at_photo), TITLE_ROWS + 1)
+    return any(len(numbers(row.cells[-10:])) == 10 and not numbers(row.cells) for row in rows)
+
+
+def _on_wider(choice: DetectorChoice, folder: Path, images: Path) -> tuple[int, dict[str, Curve], None]:
+    photos = read_ground_truth(folder)
+    found = _detect(replace(choice, min_score=LOW_SCORE), [images / photo.path for photo in photos])
+    pairs = list(zip(photos, found, strict=True))
+    curves = {
+        subset: precision_and_recall(
+            [Scored(*faces[:2], true.boxes, true.counted[subset]) for true, faces in pairs]
+        )
+        for subset in SUBSETS
+    }
+    return len(photos), curves, None
+
+
+def _on_labels(
+    choice: DetectorChoice, file: Path, images: Path
+) -> tuple[int, dict[str, Curve], LandmarkError | None]:
+    photos = read_labels(file, images)
+    found = _detect(replace(choice, min_score=LOW_SCORE), [photo.path for photo in photos])
+    pairs = list(zip(photos, found, strict=True))
+    curve = precision_and_recall([Scored(*faces[:2], true.boxes, ~true.ignored) for true, faces in pairs])
+    parts = [
+        [part[~true.ignored] for part in (found_landmarks(true, sure), true.landmarks, true.boxes)]
+        for true, faces in pairs
+        for sure in [faces.rows(faces.scores >= choice.min_score)]
+    ]
+    error = landmark_error(*map(np.concatenate, zip(*parts, strict=True)))
+    return len(photos), {"all": curve}, error if error.faces else None
+
+
+def _on_portraits(choice: DetectorChoice, file: Path, images: Path) -> DetectorScores:
+    marked = list(read_landmarks(file))
+    true = np.array([row.points for row in marked]).reshape(-1, 5, 2)
+    points, hits = np.full_like(true, np.nan), 0
+    for index, faces in enumerate(_detect(choice, [images / row.path for row in marked])):
+        centre = true[index].mean(0)
+        holds = ((faces.boxes[:, :2] <= centre) & (centre <= faces.boxes[:, 2:])).all(1)
+        if holds.any():
+            points[index], hits = faces.landmarks[holds.argmax()], hits + 1
+    error = landmark_error(points, true)
+    return DetectorScores(len(true), choice.side, {}, hits / len(true), error if error.faces else None)
+
+
+def _detect(choice: DetectorChoice, paths: Sequence[Path]) -> list[Faces]:
+    require_photos(paths, "--images")
+    found, detector = [], open_detector(choice)
+    with progress("Detecting", len(paths)) as advance:
+        for path, faces in zip(
+            paths, faces_in(detector, paths, working_threads(default_device())), strict=True
+        ):
+            if isinstance(faces, BrokenImage):
+                raise InputError(f"{path}: {faces}. Without it the scores would be wrong: fetch it again.")
+            found.append(faces)
+            advance(1)
+    return found
+
+
+def _draw(curves: dict[str, Curve], path: Path) -> None:
+    figure = Figure(figsize=(5, 4), layout="constrained")
+    axes = figure.add_subplot(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.01))
+    for name, curve in curves.items():
+        shown = curve.recall > 0
+        axes.plot(
+            curve.recall[shown], curve.precision[shown], label=f"{name}: AP {curve.average_precision:.3f}"
+        )
+    axes.legend(loc="lower left")
+    axes.grid(alpha=0.25)
+    with atomic(path) as draft:
+        figure.savefig(draft)

@@ -1,0 +1,69 @@
+"""Photo files through a detector: in batches, in threads, in order and in bounded memory."""
+
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import cv2
+import numpy as np
+import torch
+
+from ..data.images import BrokenImage, decode_image, read_image_file
+from ..data.settings import decoding_threads
+from ..runtime.threads import batched, in_order
+from .detector import Detector
+from .faces import Faces
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+PHOTOS_A_BATCH, PIXELS_A_BATCH = 16, 16_000_000
+
+Seen = tuple[np.ndarray, Faces] | BrokenImage
+
+
+def working_threads(device: torch.device) -> int:
+    return max(torch.get_num_threads(), decoding_threads(None, device.type))
+
+
+def in_batches(work: Callable[[list[T]], Iterable[R]], items: Iterable[T], threads: int) -> Generator[R]:
+    """One result an item. Each thread takes whole batches, so OpenCV's own threads would only compete."""
+    before = cv2.getNumThreads()
+    cv2.setNumThreads(1)
+    try:
+        batches = in_order(lambda batch: list(work(batch)), batched(items, PHOTOS_A_BATCH), threads)
+        yield from itertools.chain.from_iterable(batches)
+    finally:
+        cv2.setNumThreads(before)
+
+
+def read_photo(path: Path | bytes) -> np.ndarray | BrokenImage:
+    try:
+        return decode_image(read_image_file(path))
+    except BrokenImage as cause:
+        return cause
+
+
+def look(detector: Detector, paths: Iterable[Path | bytes]) -> Iterator[Seen]:
+    """Each file's pixels and faces, or why it cannot be read."""
+    photos = map(read_photo, paths)
+    while batch := list(_while_they_fit(photos)):
+        found = iter(detector.detect([photo for photo in batch if isinstance(photo, np.ndarray)]))
+        yield from (photo if isinstance(photo, BrokenImage) else (photo, next(found)) for photo in batch)
+
+
+def faces_in(detector: Detector, paths: Iterable[Path], threads: int) -> Generator[Faces | BrokenImage]:
+    def work(batch: list[Path]) -> Iterator[Faces | BrokenImage]:
+        return (seen if isinstance(seen, BrokenImage) else seen[1] for seen in look(detector, batch))
+
+    return in_batches(work, paths, threads)
+
+
+def _while_they_fit(photos: Iterator[np.ndarray | BrokenImage]) -> Iterator[np.ndarray | BrokenImage]:
+    pixels = 0
+    for photo in photos:
+        yield photo
+        pixels += 0 if isinstance(photo, BrokenImage) else photo.shape[0] * photo.shape[1]
+        if pixels >= PIXELS_A_BATCH:
+            return

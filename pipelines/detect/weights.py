@@ -1,0 +1,93 @@
+"""A detector's network with its architecture, as one safetensors file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..runtime.errors import InputError
+from ..runtime.files import atomic
+from .choice import DEFAULT
+from .compact import Compact
+from .config import Architecture, DetectorConfig
+from .faceboxes import FaceBoxes
+from .landmark_cnn import LandmarkCnn
+
+SHIPPED = Path(__file__).with_name("default.safetensors")
+MODEL_FILE = "model.safetensors"
+VERSION_KEY, VERSION = "svface_detector_format", 1
+
+Network = Compact | FaceBoxes | LandmarkCnn
+
+
+def locate(name: str | Path) -> Path:
+    return SHIPPED if str(name) == DEFAULT else Path(name).expanduser()
+
+
+def build_network(architecture: Architecture) -> Network:
+    if architecture.name == "compact":
+        return Compact(architecture.bins)
+    return FaceBoxes() if architecture.name == "faceboxes" else LandmarkCnn()
+
+
+def inference_copy(state: Mapping[str, Tensor], architecture: Architecture) -> Network:
+    """float32, on the CPU, without the engine's hooks. It draws no random number from the run."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        network = build_network(architecture)
+    network.load_state_dict(state)
+    return network.eval()
+
+
+def save_network(network: Network, architecture: Architecture, path: Path, half: bool = False) -> None:
+    """`half` keeps the convolutions' weights, which are nearly all, in float16."""
+    state = {
+        key: (value.half() if half and value.ndim > 1 else value).cpu().contiguous().clone()
+        for key, value in network.state_dict().items()
+    }
+    metadata = {VERSION_KEY: str(VERSION), "architecture": architecture.model_dump_json()}
+    with atomic(path) as draft:
+        draft.write_bytes(safetensors.torch.save(state, metadata))
+
+
+def load_network(name: str | Path) -> tuple[Network, Architecture]:
+    """From a run folder, a safetensors file, or `default`."""
+    path = locate(name)
+    if (path / MODEL_FILE).is_file():
+        path /= MODEL_FILE
+    try:
+        state, architecture = _read_checkpoint(path) if path.is_dir() else _read_file(path)
+        return inference_copy(state, architecture), architecture
+    except (ValidationError, RuntimeError) as error:
+        raise InputError(
+            f"{path}: holds no detector that this svface knows. Give a run of `svface detector train`."
+        ) from error
+
+
+def _read_file(path: Path) -> tuple[dict[str, Tensor], Architecture]:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+        version = metadata.get(VERSION_KEY, "")
+        if version.isdecimal() and int(version) > VERSION:
+            raise InputError(
+                f"{path}: has detector format {version}, and this svface reads up to {VERSION}. "
+                "Upgrade svface."
+            )
+        architecture = Architecture.model_validate_json(metadata.get("architecture", ""))
+        return safetensors.torch.load_file(path), architecture
+    except (SafetensorError, OSError) as error:
+        raise InputError(
+            f"{path}: cannot be read as a detector's weights ({error}). "
+            f"Give a detector's run folder, its {MODEL_FILE}, or `default`."
+        ) from error
+
+
+def _read_checkpoint(run: Path) -> tuple[dict[str, Tensor], Architecture]:
+    from ..train.history import load_backbone  # a finished model needs none of the training code
+
+    state, config = load_backbone(run)
+    return state, DetectorConfig.model_validate(config).architecture()

@@ -1,0 +1,68 @@
+"""Text files of rows, as editors and spreadsheets save them, read a line at a time."""
+
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from .errors import InputError
+
+SEPARATORS = "\t;,"
+WHOLE_NUMBER = re.compile(r"^(\d+)\.0+$")
+MAX_LINE = 1 << 16
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def split_cells(line: str, separator: str | None = None) -> list[str]:
+    """By default, spaces separate only where nothing else does, so that names can hold them."""
+    line = line.strip().strip(SEPARATORS + " ")
+    separator = separator or next((mark for mark in SEPARATORS if mark in line), " ")
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    # Tables with ragged rows come back from pandas with 1.0 for 1.
+    return [WHOLE_NUMBER.sub(r"\1", text) if ".0" in text else text for text in map(str.strip, cells) if text]
+
+
+def split_around(suffixes: Iterable[str]) -> Callable[[str], list[str]]:
+    """For rows with one path, which can hold any separator. The true one is the one that follows it."""
+    ending = re.compile(rf"({'|'.join(map(re.escape, suffixes))})(?: *([{SEPARATORS}])| |$)", re.IGNORECASE)
+
+    def split(line: str) -> list[str]:
+        line = line.strip().strip(SEPARATORS + " ")
+        if not (found := ending.search(line)) or found.end() == len(line):
+            return split_cells(line, "\t" if "\t" in line else None)
+        if found[2]:
+            return split_cells(line, found[2])
+        return [line[: found.end(1)], *split_cells(line[found.end(1) :])]
+
+    return split
+
+
+def read_rows(
+    file: Path, split: Callable[[str], list[str]] = split_cells, remedy: str = "Save it as UTF-8."
+) -> Iterator[Row]:
+    """The rows that are not empty. `remedy` is for a file that is no text."""
+    try:
+        with file.open(encoding="utf-8-sig") as text:
+            for number, line in enumerate(iter(partial(text.readline, MAX_LINE), ""), start=1):
+                if len(line) == MAX_LINE:
+                    raise InputError(f"{file}, line {number}: is over {MAX_LINE:,} characters long. {remedy}")
+                row = Row(number, split(line))
+                if "\0" in line:
+                    raise bad_row(file, row, "text without NUL characters")
+                if row.cells:
+                    yield row
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise InputError(f"{file}: is not UTF-8 text. {remedy}") from error
+    except OSError as error:
+        raise InputError(f"{file}: cannot be read ({error.strerror}). Check the path.") from error
+
+
+def bad_row(file: Path, row: Row, expected: str) -> InputError:
+    found = " ".join(row.cells)[:120]
+    return InputError(f"{file}, line {row.line}: found {found!r}. Expected {expected}.")

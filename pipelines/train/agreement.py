@@ -1,0 +1,33 @@
+"""Checks that all ranks were given the same run. With torchrun, each node has a command line of its own."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from ..runtime.config import dotted
+from ..runtime.errors import InputError
+from ..runtime.job import Job
+from .settings import RunConfig
+
+
+def require_same_config(
+    config: RunConfig, local_keys: Iterable[str], job: Job, instead: Mapping[str, Any] | None = None
+) -> None:
+    """`local_keys` may differ from node to node, and `instead` gives what to compare for other keys."""
+    own = dotted(config.model_dump(mode="json")) | dict.fromkeys(local_keys) | dict(instead or {})
+    first, *others = job.gather(own)
+    for rank, other in enumerate(others, 1):
+        if key := next((key for key in first if other.get(key) != first[key]), None):
+            raise InputError(
+                f"{key}: is {first[key]} on rank 0 and {other.get(key)} on rank {rank}. "
+                "Give all nodes the same config."
+            )
+
+
+def require_same_data(fingerprint: Callable[[], str], job: Job) -> None:
+    """A path can be missing on one node, or lead to other data there."""
+    fingerprints = job.on_all(fingerprint)
+    if others := [rank for rank, each in enumerate(fingerprints) if each != fingerprints[0]]:
+        raise InputError(
+            f"data.train: rank {others[0]} finds other images or labels there than rank 0. "
+            "Give a path that all nodes share, or copy the data to each again."
+        )

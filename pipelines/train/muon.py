@@ -1,0 +1,49 @@
+"""Muon (Jordan et al. 2024): momentum, made orthogonal for each weight matrix.
+
+torch's own takes no convolutions, and multiplies in bfloat16, which most CPUs only emulate.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
+ROUNDS = 5
+LEAST_SIDE = 16  # thinner matrices are mostly output layers, whose rows differ in scale
+ADAMW_STEP_SIZE = 0.2  # root mean square (Liu et al. 2025), so that one rate and decay serve both
+
+
+class Muon(torch.optim.AdamW):
+    """Vectors and thin matrices are left to AdamW."""
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            momentum = group["betas"][0]
+            for weight in group["params"]:
+                if weight.grad is None or weight.ndim < 2 or min(weight.flatten(1).shape) < LEAST_SIDE:
+                    continue
+                if "exp_avg" not in (state := self.state[weight]):
+                    state["exp_avg"] = torch.zeros_like(weight)
+                ahead = weight.grad.lerp(state["exp_avg"].lerp_(weight.grad, 1 - momentum), momentum)
+                direction = orthogonal(ahead.flatten(1))
+                size = group["lr"] * ADAMW_STEP_SIZE * math.sqrt(max(direction.shape))
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(direction.reshape(weight.shape), alpha=size)
+                weight.grad = None
+        super().step()
+
+
+def orthogonal(matrix: Tensor) -> Tensor:
+    """The matrix with its singular values brought near 1."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonal(matrix.T).T
+    first, third, fifth = NEWTON_SCHULZ
+    matrix = matrix / (matrix.norm() + 1e-12)
+    for _ in range(ROUNDS):
+        gram = matrix @ matrix.T
+        matrix = torch.addmm(
+            matrix, torch.addmm(gram, gram, gram, beta=third, alpha=fifth), matrix, beta=first
+        )
+    return matrix

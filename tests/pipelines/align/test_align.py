@@ -1,0 +1,201 @@
+import csv
+import itertools
+import json
+import os
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support.datasets import encode, picture
+from support.photos import portraits, scene
+from support.training import CPU, run_all
+from svface.pipelines.align import plan
+from svface.pipelines.align.options import AlignOptions
+from svface.pipelines.align.run import align
+from svface.pipelines.data.dataset import open_dataset
+from svface.pipelines.data.images import decode_image
+from svface.pipelines.data.inspect import inspect_data
+from svface.pipelines.data.pack import pack
+from svface.pipelines.data.stage import stage
+from svface.pipelines.runtime.errors import InputError, Stopped
+from svface.pipelines.runtime.job import Job
+
+NAMES = ["2", "10", "=cmd", "Ada, King", "José 王"]  # in the order of their labels
+SHOTS = 21  # so people span parts, and the last part is short
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    portraits(folder := tmp_path_factory.mktemp("source") / "photos", NAMES, SHOTS)
+    return folder
+
+
+@pytest.fixture
+def options(photos, tmp_path):
+    return AlignOptions(photos, tmp_path / "out", landmarks=photos.with_name("landmarks.txt"))
+
+
+@pytest.fixture(scope="module")
+def undisturbed(photos, tmp_path_factory):
+    align(
+        AlignOptions(
+            photos, out := tmp_path_factory.mktemp("out"), landmarks=photos.with_name("landmarks.txt")
+        )
+    )
+    return out
+
+
+def files(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def contents(folder):
+    """Each image's person and file."""
+    dataset = open_dataset([folder])
+    names = dataset.sources[0].names()
+    return [(names[record.label], record.read()) for record in dataset.records(np.arange(len(dataset)))]
+
+
+@dataclass
+class Align:
+    options: AlignOptions
+    stop_after: int | None = None
+
+    def __call__(self, job):
+        asked, is_last = itertools.count(), job.rank == job.world_size - 1
+        return align(
+            self.options, replace(job, should_stop=lambda: is_last and next(asked) == self.stop_after)
+        )
+
+
+def test_the_set_holds_each_photo_once_under_its_person(undisturbed):
+    found = contents(undisturbed)
+    assert [name for name, _ in found] == [name for name in NAMES for _ in range(SHOTS)]
+    assert len({file for _, file in found}) == len(found)
+    assert inspect_data(undisturbed).sizes == {"112x112": len(found)}
+    assert decode_image((undisturbed / "contact-sheet.jpg").read_bytes()).shape[1] == 12 * 112
+    assert open_dataset([undisturbed], ["Ada, King"]).num_classes == len(NAMES) - 1
+
+
+def test_ranks_and_stops_change_no_byte(options, undisturbed):
+    (stopped,) = run_all(2, Align(options, stop_after=40))
+    assert "The same command goes on" in stopped.error(Stopped)
+    with pytest.raises(InputError, match="has not finished"):
+        open_dataset([options.out])
+    refused, finished, again = run_all(3, Align(replace(options, side=120)), Align(options), Align(options))
+    assert "--side was 112 and is now 120" in refused.error(InputError)
+    assert "Going on after 96 of the 105" in finished.log and "finished already" in again.log
+    assert finished.value == again.value and (again.value.images, again.value.identities) == (105, 5)
+    assert files(options.out) == files(undisturbed)
+
+
+def test_a_kill_at_any_rename_loses_nothing(options, undisturbed, tmp_path, monkeypatch):
+    """A copy of the folder just before or after a rename is what a kill then would leave."""
+    rename, copies = Path.replace, []
+
+    def copying(draft, target):
+        copies.append(shutil.copytree(options.out, tmp_path / f"copy-{len(copies)}"))
+        rename(draft, target)
+        copies.append(shutil.copytree(options.out, tmp_path / f"copy-{len(copies)}"))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", copying)
+        align(options)
+    assert len(copies) > 20
+    for copy in copies:
+        align(replace(options, out=copy))
+        assert files(copy) == files(undisturbed), copy.name
+
+
+def test_a_list_gives_what_its_folder_does(options, photos, undisturbed, tmp_path):
+    rows = [(path.relative_to(photos), path.parent.name) for path in photos.glob("*/*")]
+    with (tmp_path / "list.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file).writerows([("path", "person"), *rows[::-1], (photos / rows[0][0], rows[0][1])])
+    align(replace(options, photos=tmp_path / "list.csv", images=photos))
+    assert contents(options.out) == contents(undisturbed)
+
+
+def test_every_photo_is_written_or_has_a_reason(tmp_path, caplog):
+    caplog.set_level("INFO")
+    portraits(folder := tmp_path / "photos", ["a", "z"])
+    odd = os.fsdecode(b"caf\xe9.jpg")
+    more = {
+        "=b/blank.png": encode(np.zeros((90, 90, 3), np.uint8), "PNG"),
+        "=b/far.jpg": encode(scene((80, 80, 0.35))[0], quality=95),
+        f"a/{odd}": b"",
+        "a/phone.HEIC": b"\0\0\0\x18ftypheic",
+        "loose.jpg": encode(picture(0)),
+        **dict.fromkeys(["a/notes.txt", "a/._0.jpg", ".DS_Store", "__MACOSX/a/0.jpg"], b"junk"),
+    }
+    for name, content in more.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    options = AlignOptions(folder, tmp_path / "out", side=120, min_face=55)
+    done = align(options)
+    assert (done.images, done.identities, done.skipped) == (4, 2, 5)
+    assert caplog.text.count("non-commercial") == 1 and "--detector" in caplog.text
+    with done.skipped_list.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
+        assert {row["path"]: row["reason"] for row in csv.DictReader(file)} == {
+            "./=b/blank.png": "no face", "./=b/far.jpg": "too small", f"a/{odd}": "unreadable",
+            "a/phone.HEIC": "unreadable", "loose.jpg": "no person",
+        }  # fmt: skip
+
+    packed = pack(options.out, tmp_path / "packed")
+    assert (packed.images, packed.identities, packed.skipped) == (4, 2, [])
+    assert (tmp_path / "packed" / "property").read_text() == "2,120,120\n"  # with no gap for =b
+    assert contents(tmp_path / "packed") == contents(options.out)
+    shutil.copy(folder / "a" / "0.jpg", folder / "a" / "new.jpg")
+    with pytest.raises(InputError, match="before photos were added"):
+        align(options)
+
+
+@pytest.mark.parametrize(
+    ("people", "landmarks", "message"),
+    [
+        ("2/0.jpg a\n2/0.jpg b", None, r"lines 1 and 2: 2/0\.jpg is listed more than once"),
+        ("x/0.jpg a", "x/0.jpg" + " 1" * 10, r"none of its photos exists.*--images"),
+        ("2/0.jpg a", "x/0.jpg" + " 1" * 10, r"names none of the photos.*x/0\.jpg.*2/0\.jpg"),
+        ("2/0.jpg a", "2/0.jpg" + " 1" * 10, r"No photo gave a crop \(no face: 1\)"),
+        ("2/0.jpg a\n2/1.jpg b\n2/2.jpg c", None, r"has 3 people.*several sets"),
+    ],
+)
+def test_bad_input_is_explained_and_leaves_nothing(
+    options, tmp_path, monkeypatch, people, landmarks, message
+):
+    monkeypatch.setattr(plan, "MAX_LABEL", 2)
+    (tmp_path / "list.txt").write_text(people)
+    (tmp_path / "marks.txt").write_text(landmarks or "")
+    marks = tmp_path / "marks.txt" if landmarks else options.landmarks
+    with pytest.raises(InputError, match=message):
+        align(replace(options, photos=tmp_path / "list.txt", images=options.photos, landmarks=marks))
+    assert not options.out.exists()
+
+
+def test_a_folder_in_use_is_left_alone(options):
+    before = files(options.photos)
+    with pytest.raises(InputError, match="already exists, and is no alignment"):
+        align(replace(options, out=options.photos))
+    assert files(options.photos) == before
+
+
+def test_a_staged_copy_reads_the_same(undisturbed, tmp_path):
+    dataset = open_dataset([copy := shutil.copytree(undisturbed, tmp_path / "copy")])
+    stage(dataset, tmp_path / "local", Job(device=CPU))
+    shutil.rmtree(copy)
+    read = [record.read() for record in dataset.records(np.arange(len(dataset)))]
+    assert read == [file for _, file in contents(undisturbed)]
+
+
+def test_format_1_opens_and_damage_or_a_newer_format_is_named(tmp_path):
+    stored = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "set")
+    found = [(name, decode_image(file).shape) for name, file in contents(stored)]
+    assert found == [("a", (112, 112, 3)), ("é", (112, 112, 3))]
+    os.truncate(stored / "parts" / "000000.rec", 100)
+    with pytest.raises(InputError, match=r"000000\.rec: is missing"):
+        open_dataset([stored])
+    (stored / "aligned.json").write_text(json.dumps({"version": 2}))
+    with pytest.raises(InputError, match="Upgrade svface"):
+        open_dataset([stored])

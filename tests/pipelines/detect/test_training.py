@@ -1,0 +1,120 @@
+import itertools
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from support.photos import labelled_photos
+from support.training import CPU, metrics, run_all
+from svface.pipelines.detect.choice import DetectorChoice
+from svface.pipelines.detect.config import BoxLossName, DetectorConfig
+from svface.pipelines.detect.export import export_detector
+from svface.pipelines.detect.opening import open_detector
+from svface.pipelines.detect.run import train_detector
+from svface.pipelines.detect.scoring import score_detector
+from svface.pipelines.detect.task import DetectorTask, open_photos
+from svface.pipelines.detect.weights import load_network
+from svface.pipelines.runtime.config import load_config, presets
+from svface.pipelines.runtime.errors import InputError, Stopped
+from svface.pipelines.runtime.job import Job
+
+SMALL = "data.crop=64", "data.holdout=0.25", "train.batch=8", "train.warmup=2", "train.precision=float32"
+
+
+@pytest.fixture(scope="module")
+def labels(tmp_path_factory):
+    return labelled_photos(tmp_path_factory.mktemp("photos"), 40)
+
+
+def configured(labels, out, *overrides, preset="compact"):
+    return load_config(DetectorConfig, preset, [f"data.train={labels}", f"out={out}", *SMALL, *overrides])
+
+
+@dataclass
+class Run:
+    config: DetectorConfig
+    stop_at: int | None = None
+
+    def __call__(self, job):
+        asked = itertools.count(1)
+        return train_detector(
+            self.config, Job(job.rank, job.world_size, CPU, lambda: next(asked) == self.stop_at)
+        )
+
+
+def test_all_three_networks_learn_and_work_as_detectors(labels, tmp_path):
+    budgets = {
+        "compact": ["train.steps=100"],
+        "faceboxes": ["train.steps=160", "train.batch=16"],  # 21 anchors a cell take longer to tell apart
+        "landmarks": ["train.steps=150"],
+    }
+    assert budgets.keys() == presets("detectors").keys()
+    runs = [
+        Run(configured(labels, tmp_path / name, "data.crop=96", *budget, preset=name))
+        for name, budget in budgets.items()
+    ]
+    compact, faceboxes, landmarks = (outcome.value.val for outcome in run_all(1, *runs))
+    assert compact["held_out_ap"] > 0.7 and faceboxes["held_out_ap"] > 0.4
+    assert landmarks["held_out_landmarks"] > 0.93
+
+    both = DetectorChoice(tmp_path / "faceboxes", tmp_path / "landmarks")
+    assert score_detector(both, labels).landmarks.median < 0.3
+    with pytest.raises(InputError, match=r"finds no landmarks.*--landmark-cnn"):
+        open_detector(DetectorChoice(tmp_path / "faceboxes"), landmarks=True)
+    with pytest.raises(InputError, match="is a landmark CNN"):
+        open_detector(DetectorChoice(tmp_path / "landmarks"))
+    with pytest.raises(InputError, match="can hold only the compact one"):
+        export_detector(tmp_path / "faceboxes", tmp_path / "faceboxes.onnx")
+
+
+def test_a_stopped_run_ends_as_an_undisturbed_one(labels, tmp_path):
+    whole, broken_off = (configured(labels, tmp_path / name, "train.steps=6", "log.every=1") for name in "ab")
+    changed = configured(labels, tmp_path / "b", "train.steps=6", "loss.box=giou")
+    _, stopped, refused, _ = run_all(2, Run(whole), Run(broken_off, 3), Run(changed), Run(broken_off))
+    assert "step 3 of 6" in stopped.error(Stopped) and "loss.box was ciou" in refused.error(InputError)
+    weights = [load_network(config.out)[0].state_dict() for config in (whole, broken_off)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert metrics(whole.out) == metrics(broken_off.out)
+    assert all(line.keys() >= {"iou", "giou", "diou", "ciou", "alpha"} for line in metrics(whole.out))
+
+
+def test_a_run_can_start_from_the_shipped_weights(labels, tmp_path):
+    config = configured(labels, tmp_path / "a", "model.init=default", "train.steps=1", "train.lr=0")
+    wrong = configured(labels, tmp_path / "b", "model.init=default", preset="faceboxes")
+    done, refused = run_all(1, Run(config), Run(wrong))
+    assert torch.equal(*(load_network(name)[0].heads[0].weight for name in (done.value.model, "default")))
+    assert "model.init: default is a network with" in refused.error(InputError) and not wrong.out.exists()
+
+
+@pytest.mark.parametrize("loss", BoxLossName.__args__)
+@pytest.mark.parametrize("preset", ["compact", "faceboxes"])
+def test_every_box_loss_reaches_every_weight_under_autocast(labels, preset, loss):
+    if (preset, loss) == ("faceboxes", "dfl"):
+        with pytest.raises(InputError, match=r"dfl needs model\.name=compact"):
+            configured(labels, "-", f"loss.box={loss}", preset=preset)
+        return
+    config = configured(labels, "-", f"loss.box={loss}", preset=preset)
+    task = DetectorTask(config, open_photos(config), Job(device=CPU))
+    value, measures = task.loss(torch.autocast("cpu", torch.bfloat16)(task.network), next(task.batches(4, 0)))
+    value.backward()
+    assert measures["box_loss"] > 0 and measures["iou"] > 0
+    assert all(weight.grad.isfinite().all() for weight in task.network.parameters())
+
+
+def test_crops_depend_only_on_their_position(labels):
+    config = configured(labels, "-")
+
+    def images(job, size, start):
+        return next(DetectorTask(config, open_photos(config), job).batches(size, start)).images
+
+    assert torch.equal(images(Job(device=CPU), 8, 0)[6:], images(Job(1, 2, CPU), 4, 4))
+
+
+def test_broken_photos_are_replaced_and_missing_ones_refused(tmp_path):
+    labels = labelled_photos(tmp_path, 8)
+    (tmp_path / "images" / "0.jpg").write_text("<html>")
+    (outcome,) = run_all(1, Run(configured(labels, tmp_path / "run", "train.steps=3")))
+    assert outcome.value.broken and "0.jpg: not a JPEG" in (tmp_path / "run" / "broken.txt").read_text()
+    (tmp_path / "images" / "0.jpg").unlink()
+    with pytest.raises(InputError, match=r"0\.jpg: no such file, and 1 of the 8 .* data\.images"):
+        open_photos(configured(labels, "-"))
