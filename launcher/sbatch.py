@@ -73,6 +73,7 @@ class Request:
 def script(request: Request) -> str:
     """It runs this interpreter in this folder, so the job needs no environment to be activated."""
     svface = shlex.join([sys.executable, "-P", "-m", __package__, *request.command])
+    folder = shlex.quote(str(request.run or request.logs))
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH {option}" for option in _options(request)),
@@ -80,7 +81,7 @@ def script(request: Request) -> str:
         f"cd {shlex.quote(str(Path.cwd()))} || exit",
         *(f"{line}\n(( $? == 0 )) || exit 1" for line in request.setup),
         "",
-        f"saved() {{ ls {shlex.quote(str(request.run or request.logs))}/{{checkpoints,parts}} 2>/dev/null; }}",
+        f"saved() {{ ls {folder}/{{checkpoints,parts}} 2>/dev/null; }}",
         "saved_before=$(saved)",
         "",
         "# Signals are for the ranks: this shell outlives them. srun does not inherit --cpus-per-task.",

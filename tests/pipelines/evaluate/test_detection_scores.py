@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -31,10 +33,7 @@ def by_counting_pixels(photos):
         found = len(set(kept) - {None})
         points.append((found / faces, found / max(len(kept), 1)))
     levels = sorted({0, *(recall for recall, _ in points)})
-    return sum(
-        (high - low) * max(p for r, p in points if r >= high)
-        for low, high in zip(levels, levels[1:], strict=False)
-    )
+    return sum((high - low) * max(p for r, p in points if r >= high) for low, high in pairwise(levels))
 
 
 @given(st.integers(0, 10_000))
