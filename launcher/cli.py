@@ -62,7 +62,9 @@ def _common(
 
 @app.command()
 def demo(
-    out: Annotated[Path, typer.Option(help="Where the faces and the run go.")] = Path("runs/demo"),
+    out: Annotated[
+        Path | None, typer.Option(help="Where the crops and the run go: runs/demo, or runs/demo-photos.")
+    ] = None,
     photos: Annotated[
         Path | None, typer.Option(help="A folder a person, to use instead of synthetic photos.")
     ] = None,
@@ -73,7 +75,9 @@ def demo(
     with stdout_kept_clean():
         from ..pipelines.recognize.demo import prepare_demo
 
-        steps = prepare_demo(out, overrides or [], photos)
+        steps = prepare_demo(
+            out or Path("runs/demo-photos" if photos else "runs/demo"), overrides or [], photos
+        )
         if steps.alignment:
             aligned = launch(partial(works.align, steps.alignment), steps.nproc)
             print(*photos_cli.alignment_lines(aligned), sep="\n", flush=True)

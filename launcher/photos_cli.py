@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 from collections.abc import Mapping
 from functools import partial
@@ -67,7 +68,7 @@ def align(
 
 def align_options(arguments: Mapping[str, Any]) -> AlignOptions:
     def path(name: str) -> Any:
-        return arguments[name] and Path(arguments[name]).expanduser()
+        return arguments[name] and Path(os.path.expanduser(arguments[name]))  # noqa: PTH111
 
     choice = DetectorChoice(
         arguments["detector"], path("landmark_cnn"), arguments["detect_side"], arguments["min_score"]

@@ -1,4 +1,4 @@
-"""One photo's aligned crop: whose face it shows, and the similarity onto the usual template."""
+"""One photo's aligned crop: whose face it shows, and why it may give none."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -7,22 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ..data.images import BrokenImage, shrunk, warped
+from ..data.template import fit, similarity
 from ..detect.detector import Detector
 from ..detect.faces import Faces
 from ..detect.stream import look
 from ..evaluate.average_precision import pixel_iou
 
-TEMPLATE_SIDE = 112
-TEMPLATE = np.array(
-    [(38.2946, 51.6963), (73.5318, 51.5014), (56.0252, 71.7366), (41.5493, 92.3655), (70.7299, 92.2041)]
-)
-LEAST_FIT = 0.35  # the share of the template's variance that the points explain; a full profile has 0.6
+LEAST_FIT = 0.35
 OFF_CENTRE = 6.0  # halfway to an edge, a face must be 1.5 times as large to win
 BLURRED_FACE, CLOSE_FACE = 48, 80  # sides in the detector's view: too few for landmarks, and plenty
 UNREADABLE, NO_FACE, TOO_SMALL = "unreadable", "no face", "too small"
-
-_TARGET = TEMPLATE @ (1, 1j)
-_TARGET_CENTRE, _TARGET_SPREAD = _TARGET.mean(), _TARGET - _TARGET.mean()
 
 
 class Skip(NamedTuple):
@@ -30,25 +24,10 @@ class Skip(NamedTuple):
     detail: str
 
 
-def similarity(landmarks: np.ndarray, side: int = TEMPLATE_SIDE) -> np.ndarray | None:
-    """The least-squares map [2, 3] from five points onto the template, or None if they form no face."""
-    points = landmarks[:, 0] + 1j * landmarks[:, 1]
-    centre = points.sum() / 5
-    spread = points - centre
-    own, shared = np.vdot(spread, spread).real, np.vdot(spread, _TARGET_SPREAD)
-    if not abs(shared) ** 2 > LEAST_FIT * own * np.vdot(_TARGET_SPREAD, _TARGET_SPREAD).real:
-        return None
-    turn = shared / own
-    shift = _TARGET_CENTRE - turn * centre
-    return np.array([[turn.real, -turn.imag, shift.real], [turn.imag, turn.real, shift.imag]]) * (
-        side / TEMPLATE_SIDE
-    )
-
-
 def crop_at(photo: np.ndarray, landmarks: np.ndarray, side: int, min_face: float) -> np.ndarray | Skip:
-    matrix, (x, y) = similarity(landmarks, side), landmarks.sum(0) / 5
-    if matrix is None:
+    if fit(landmarks) < LEAST_FIT:
         return Skip(NO_FACE, "its landmarks do not form a face")
+    matrix, (x, y) = similarity(landmarks, side), landmarks.sum(0) / 5
     if not (0 <= x <= photo.shape[1] and 0 <= y <= photo.shape[0]):
         return Skip(NO_FACE, "its landmarks lie outside the photo")
     if (span := side / np.hypot(*matrix[0, :2])) < min_face:

@@ -1,7 +1,7 @@
 """The unit of work: a fixed stretch of the plan, written whole or not at all."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,7 +25,7 @@ Outcome = tuple[Photo, bytes | Skip]
 
 
 class Receipt(BaseModel):
-    """What became of a part's photos. Its file is the sign that the part is done."""
+    """What became of a part's photos. It is written after the part."""
 
     size: int = 0
     labels: list[int] = []
@@ -43,6 +43,14 @@ def stretches(photos: int) -> list[range]:
 
 def receipt_file(out: Path, part: int) -> Path:
     return out / UNFINISHED / f"{part:06}.json"
+
+
+def is_done(out: Path, part: int) -> bool:
+    try:
+        receipt = Receipt.model_validate_json(receipt_file(out, part).read_bytes())
+        return part_file(out, part).stat().st_size == receipt.size
+    except (OSError, ValueError):
+        return False
 
 
 @dataclass(frozen=True)
@@ -72,14 +80,10 @@ class Cropper:
         return crop_at(pixels, np.reshape(POINTS.unpack(photo.points), (5, 2)), self.side, self.min_face)
 
 
-def write_part(
-    out: Path, part: int, outcomes: Iterable[Outcome], photos_in_all: int, each: Callable[[], None]
-) -> None:
-    """`each` is called for every photo, and may raise to give the part up."""
+def write_part(out: Path, part: int, outcomes: Iterable[Outcome], photos_in_all: int) -> None:
     receipt, sheet_stride, sampled = Receipt(), -(-photos_in_all // ON_THE_SHEET), -1
     with atomic(part_file(out, part)) as draft, draft.open("wb") as records:
         for photo, crop in outcomes:
-            each()
             if isinstance(crop, Skip):
                 receipt.skipped.append((photo.number, *crop))
                 continue

@@ -1,7 +1,10 @@
 """Every photo of an alignment with its label, in a fixed order. SQLite sorts and joins them on disk."""
 
 import hashlib
+import itertools
+import logging
 import os
+import socket
 import sqlite3
 import struct
 import unicodedata
@@ -17,6 +20,9 @@ from ..runtime.errors import InputError
 from ..runtime.progress import progress
 from .options import AlignOptions
 
+log = logging.getLogger(__name__)
+
+WITNESSES = 32
 POINTS = struct.Struct("<10d")
 
 # Paths and names are bytes, since a file's name need not be text.
@@ -25,6 +31,7 @@ PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -32000;
 CREATE TEMP TABLE listed (path, key, person, line);
 CREATE TEMP TABLE marked (key, points, line);
 CREATE TABLE people (label INTEGER PRIMARY KEY, name);
+CREATE TABLE witnesses (path);
 CREATE TABLE photos (number INTEGER PRIMARY KEY, path, label, points);
 """
 ORDERING = """
@@ -65,6 +72,15 @@ class Plan:
     def name(self, label: int) -> str:
         return os.fsdecode(self._db.execute("SELECT name FROM people WHERE label = ?", [label]).fetchone()[0])
 
+    def require_in_reach(self, root: bytes) -> None:
+        """Or a lost mount would pass for so many missing photos."""
+        paths = [os.path.join(root, path) for (path,) in self._db.execute("SELECT path FROM witnesses")]  # noqa: PTH118
+        if not any(map(os.path.lexists, paths)):
+            raise InputError(
+                f"{os.fsdecode(paths[0])}: was there when the photos were listed, and is not on "
+                f"{socket.gethostname()} now. Make the photos reachable, and run the same command again."
+            )
+
     def digest(self) -> str:
         digest = hashlib.sha256()
         for row in self._db.execute("SELECT path, name, points FROM photos LEFT JOIN people USING (label)"):
@@ -77,13 +93,13 @@ def root_of(options: AlignOptions) -> Path:
     if os.path.isdir(options.photos):  # noqa: PTH112 (Path's can raise)
         if options.images:
             raise InputError(f"--images: is for a list of paths, and {options.photos} is a folder. Drop it.")
-        return options.photos.absolute()
-    if not os.path.lexists(options.photos) or is_photo_name(options.photos.name):
+        return _absolute(options.photos)
+    if not os.path.isfile(options.photos) or is_photo_name(options.photos.name):  # noqa: PTH113
         raise InputError(
             f"{options.photos}: is no folder and no list. Give a folder with a subfolder of photos a "
             "person, or a text file with a path and a person in each row."
         )
-    return (options.images or options.photos.parent).absolute()
+    return _absolute(options.images or options.photos.parent)
 
 
 def write_plan(options: AlignOptions, file: Path) -> None:
@@ -108,6 +124,10 @@ def write_plan(options: AlignOptions, file: Path) -> None:
         ) from error
 
 
+def _absolute(path: Path) -> Path:
+    return path.resolve() if ".." in path.parts else path.absolute()
+
+
 def _digits(name: bytes) -> int:
     """Names that are numbers come first, by value, so that a list's labels 0, 1, 2 ... stay as they are."""
     return len(name) if name.isdigit() else 1 << 30
@@ -128,11 +148,20 @@ def _listed(options: AlignOptions, root: Path) -> Iterator[tuple[bytes, bytes, b
 
 
 def _in_folders(prefix: str, out: Path) -> Iterator[tuple[str, str, int]]:
-    own = os.path.join(out.absolute(), "")  # noqa: PTH118
-    for entry in walk_images(prefix, wanted=is_photo_name, ordered=False):
-        if not entry.path.startswith(own):
-            path = entry.path.removeprefix(prefix)
+    own = os.path.join(_absolute(out), "")  # noqa: PTH118
+    others, example = 0, ""
+    for entry in walk_images(prefix, wanted=lambda _: True, ordered=False):
+        if entry.path.startswith(own):
+            continue
+        path = entry.path.removeprefix(prefix)
+        if is_photo_name(path):
             yield path, path.partition("/")[0] if "/" in path else "", 0
+        else:
+            others, example = others + 1, path
+    if others:
+        log.info(
+            "Ignored %s file(s) without the ending of a photo, such as %s.", f"{others:,}", ascii(example)
+        )
 
 
 def _marked(file: Path, root: Path) -> Iterator[tuple[bytes, bytes, int]]:
@@ -183,9 +212,11 @@ def _check(db: sqlite3.Connection, options: AlignOptions, root: Path) -> None:
             f"such as {ours}. Write them from {root}."
         )
     paths = db.execute("SELECT path FROM photos")
-    if not any(os.path.lexists(root / os.fsdecode(path)) for (path,) in paths):
+    existing = (row for row in paths if os.path.lexists(root / os.fsdecode(row[0])))
+    if not (witnesses := list(itertools.islice(existing, WITNESSES))):
         (path,) = db.execute("SELECT path FROM photos").fetchone()
         raise InputError(
             f"{options.photos}: none of its photos exists, such as {root / os.fsdecode(path)}. "
             "Set --images to the folder that its paths start from."
         )
+    db.executemany("INSERT INTO witnesses VALUES (?)", witnesses)

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -13,19 +14,20 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-from ..data.aligned import MANIFEST, PARTS, UNFINISHED, read_manifest
+from ..data.aligned import MANIFEST, PARTS, UNFINISHED, read_manifest, whole_parts
 from ..detect.choice import DEFAULT
 from ..detect.detector import Detector
 from ..detect.opening import open_detector
 from ..detect.stream import in_batches, working_threads
-from ..detect.weights import MODEL_FILE, locate
+from ..detect.weights import locate
+from ..export.weights import MODEL_FILE
 from ..runtime.errors import InputError, Stopped
 from ..runtime.files import atomic, writing
 from ..runtime.job import Job
 from ..runtime.lock import LOCK, OWNER, locked
 from ..runtime.progress import progress
 from .options import AlignOptions
-from .parts import Cropper, receipt_file, stretches, write_part
+from .parts import Cropper, Outcome, is_done, stretches, write_part
 from .plan import Plan, root_of, write_plan
 from .summary import SHEET_FILE, SKIPPED_FILE, NoFaces, summarise
 
@@ -54,8 +56,12 @@ def align(options: AlignOptions, job: Job | None = None) -> Aligned:
             os.fsencode(root_of(options)), _detector(options, job), options.side, options.min_face
         )
     )
-    job.on_all(lambda: bool(cropper()))
-    recipe, *others = job.on_all(lambda: _recipe(options))
+
+    def set_up() -> dict[str, str]:
+        cropper()
+        return _recipe(options)
+
+    recipe, *others = job.on_all(set_up)
     if any(other != recipe for other in others):
         raise InputError(f"{out}: the ranks were given different options or files. Give all nodes the same.")
     job.on_main(lambda: _refuse_foreign(out))
@@ -101,9 +107,11 @@ def _recipe(options: AlignOptions) -> dict[str, str]:
 
 
 def _checksum(path: Path) -> str:
-    if path.is_dir():  # a run, which may not have finished
+    if os.path.isdir(path):  # noqa: PTH112 (a run, which may not have finished)
         path = next(itertools.chain(path.glob(MODEL_FILE), sorted(path.glob("**/manifest.json"))[::-1]), path)
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # it is read twice
+            raise InputError(f"{path}: is no regular file. Save the list in one.")
         with path.open("rb") as file:
             return f"a file with SHA-256 {hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
     except OSError as error:
@@ -174,6 +182,7 @@ def _require_same(out: Path, earlier: dict[str, str], recipe: dict[str, str]) ->
 def _require_same_as_finished(options: AlignOptions, recipe: dict[str, str]) -> None:
     finished = read_manifest(options.out)
     _require_same(options.out, finished.recipe, recipe)
+    whole_parts(options.out, finished)
     with tempfile.TemporaryDirectory() as folder:
         write_plan(options, Path(folder) / "plan")
         with closing(Plan(Path(folder) / "plan")) as plan:
@@ -188,7 +197,7 @@ def _require_same_as_finished(options: AlignOptions, recipe: dict[str, str]) -> 
 def _write_parts(out: Path, plan: Plan, cropper: Cropper, job: Job) -> None:
     """In rounds of one part a rank. After each, all ranks learn of any rank's failure or stop."""
     parts = stretches(plan.size)
-    left = job.on_main(lambda: [part for part in range(len(parts)) if not receipt_file(out, part).exists()])
+    left = job.on_main(lambda: [part for part in range(len(parts)) if not is_done(out, part)])
     done = plan.size - sum(len(parts[part]) for part in left)
     if done:
         log.info(
@@ -197,14 +206,20 @@ def _write_parts(out: Path, plan: Plan, cropper: Cropper, job: Job) -> None:
     own = (photo for part in left[job.rank :: job.world_size] for photo in plan.photos(parts[part]))
 
     def write(turn: list[int], advance: Callable[[float], None]) -> None:
-        def each() -> None:
-            if job.should_stop():
-                raise Stopped("Stopped, and kept the finished parts. The same command goes on.")
-            advance(pace)
+        if job.rank >= len(turn):
+            return
+        size = len(parts[turn[job.rank]])
+        pace = sum(len(parts[part]) for part in turn) / size  # as if all ranks keep up
 
-        for part in turn[job.rank : job.rank + 1]:
-            pace = sum(len(parts[other]) for other in turn) / len(parts[part])  # as if all ranks keep up
-            write_part(out, part, itertools.islice(outcomes, len(parts[part])), plan.size, each)
+        def watched() -> Iterator[Outcome]:
+            for outcome in itertools.islice(outcomes, size):
+                if job.should_stop():
+                    raise Stopped("Stopped, and kept the finished parts. The same command goes on.")
+                advance(pace)
+                yield outcome
+            plan.require_in_reach(cropper.root)
+
+        write_part(out, turn[job.rank], watched(), plan.size)
 
     with (
         closing(in_batches(cropper, own, working_threads(job.device))) as outcomes,

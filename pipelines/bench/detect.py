@@ -38,12 +38,13 @@ class DetectBench:
 def bench_detect(
     images: Path, choice: DetectorChoice, yunet: Path | None = None, limit: int = 500
 ) -> DetectBench:
-    """On at most `limit` photos, spread over the folder. Each time includes loading the network."""
+    """On at most `limit` photos, spread over the folder. Only `align` is timed with its start-up."""
     paths, job = find_photos(images), Job()
     paths, threads = paths[:: -(-len(paths) // limit)], working_threads(job.device)
+    detector = open_detector(choice, job.device)
 
     def detect() -> None:
-        for _ in faces_in(open_detector(choice, job.device), paths, threads):
+        for _ in faces_in(detector, paths, threads):
             pass
 
     contenders: dict[str, Callable[[], None]] = {
@@ -54,7 +55,6 @@ def bench_detect(
         contenders["YuNet, a photo a thread"] = partial(_yunet_side_by_side, yunet, paths, choice, threads)
         contenders["YuNet, OpenCV's threads"] = partial(_yunet_in_turn, yunet, paths, choice, threads)
         _YuNet(yunet, choice)
-    open_detector(choice, job.device)  # what is loaded once a process is not timed
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     with progress("Timing", ROUNDS * len(contenders)) as advance:
         for name in ROUNDS * list(contenders):

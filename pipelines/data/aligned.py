@@ -32,6 +32,17 @@ def part_file(folder: Path, part: int) -> Path:
     return folder / PARTS / f"{part:06}.rec"
 
 
+def whole_parts(folder: Path, manifest: Manifest) -> list[Path]:
+    parts = [part_file(folder, part) for part in range(len(manifest.part_sizes))]
+    for part, size in zip(parts, manifest.part_sizes, strict=True):
+        if not os.access(part, os.R_OK) or part.stat().st_size != size:
+            raise InputError(
+                f"{part}: is missing, unreadable or not of its {size:,} bytes. "
+                "Copy the set again, or align into a new folder."
+            )
+    return parts
+
+
 def is_aligned_set(folder: Path) -> bool:
     return os.path.lexists(folder / MANIFEST) or os.path.lexists(folder / UNFINISHED)
 

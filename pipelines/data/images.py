@@ -18,18 +18,9 @@ MAX_BYTES = 256 << 20
 MAX_WARP_SIDE = 4096
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".pgm", ".ppm")
 PHOTO_SUFFIXES = (
-    *SUFFIXES,
-    ".jpe",
-    ".heic",
-    ".heif",
-    ".avif",
-    ".jxl",
-    ".gif",
-    ".dng",
-    ".cr2",
-    ".nef",
-    ".arw",
-)
+    *SUFFIXES, ".jpe", ".jpg_large", ".mpo", ".heic", ".heif", ".avif", ".jxl", ".jp2", ".gif",
+    ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2",
+)  # fmt: skip
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 JPEG_OR_PNG = JPEG_START, b"\x89PNG"
 JPEG_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
@@ -179,7 +170,7 @@ def walk_images(
     if real in above:  # a symbolic link back to a parent
         return
     for entry in visible_entries(folder) if ordered else _scan(folder):
-        if entry.is_dir():
+        if _is_folder(entry):
             yield from walk_images(entry.path, (*above, real), wanted, ordered)
         elif wanted(entry.name):
             yield entry
@@ -187,6 +178,13 @@ def walk_images(
 
 def visible_entries(folder: Path | str) -> list[os.DirEntry[str]]:
     return sorted(_scan(folder), key=lambda entry: entry.name)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link that leads in a circle, or where the user may not go
+        return False
 
 
 def _scan(folder: Path | str) -> Iterator[os.DirEntry[str]]:

@@ -1,15 +1,27 @@
 """Lists with a photo in each row: with its person, or with its five landmarks."""
 
+import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..runtime.errors import InputError
-from ..runtime.rows import Row, bad_row, read_rows, split_around
-from .images import PHOTO_SUFFIXES
+import numpy as np
 
-TITLE_ROWS = 5
+from ..runtime.errors import InputError
+from ..runtime.rows import TITLE_ROWS, Row, bad_row, read_rows, split_around
+from .images import PHOTO_SUFFIXES, is_photo_name
+from .template import fit
+
 LARGEST_NUMBER = 1e9
+COMMENT = re.compile(r"#(?!N/A)(\s|$|[^/.]*$)")  # but not a folder such as #1/
+PERSON_TITLES = "person", "identity", "label", "class", "subject", "name", "id"
+NOBODY = {"-1", "#N/A", "N/A", "NaN", "nan", "NULL"}
+# Where the points may start, by the count of numbers: a score, a label or a box can come with them.
+LANDMARKS_FROM = {10: (0,), 11: (0, 1), 14: (0, 4), 15: (0, 4, 5)}
+INTERLEAVED, PLANAR = np.arange(10).reshape(5, 2), np.arange(10).reshape(2, 5).T
+JUDGED_ROWS, LEAST_USUAL_FIT = 200, 0.65
+
 split_at_photo = split_around(PHOTO_SUFFIXES)
 
 
@@ -26,36 +38,61 @@ class Marked(NamedTuple):
     """x1, y1 to x5, y5."""
 
 
+class _PhotoRow(NamedTuple):
+    row: Row
+    path_at: int
+    titles: list[str]
+    """The last row above the list."""
+
+    @property
+    def path(self) -> str:
+        return self.row.cells[self.path_at].replace("\\", "/")
+
+    @property
+    def values(self) -> list[float]:
+        return numbers([word for cell in self.row.cells[self.path_at + 1 :] for word in cell.split()])
+
+
 def read_people(file: Path) -> Iterator[Listed]:
-    """`path person` in either order, or one of the two dialects of .lst."""
-    for row, before, path, after in _photo_rows(file):
-        match before, after:
-            case ([], [person]) | ([person], []) | ([_, person], []):
-                pass
-            case [first], [person, *rest] if first.isdecimal() and len(rest) in (0, 4, 14):
-                pass
-            case _:
-                raise bad_row(
-                    file,
-                    row,
-                    "a photo's path and its person. Quote a name with spaces, or separate with tabs",
-                )
-        yield Listed(row.line, path, person)
+    """The first row tells which cell is the person, and all others must be like it. Nobody is ""."""
+    first, rows = _peek(_photo_rows(file), 1)
+    person_at, size = _person_column(file, first[0]), len(first[0].row.cells)
+    # In insightface's .lst, only some rows have a box and landmarks.
+    sizes = (3, 7, 17) if (first[0].path_at, person_at) == (1, 2) and size in (3, 7, 17) else (size,)
+    for each in rows:
+        if each.path_at != first[0].path_at or len(each.row.cells) not in sizes:
+            raise bad_row(
+                file, each.row, f"the same cells as in line {first[0].row.line}, none of them empty"
+            )
+        person = each.row.cells[person_at]
+        yield Listed(each.row.line, each.path, "" if person in NOBODY else person)
 
 
 def read_landmarks(file: Path) -> Iterator[Marked]:
-    """`path x1 y1 .. x5 y5`, with IJB's score or not; or all x, then all y, as in MTFL and .lst files."""
-    for row, before, path, after in _photo_rows(file):
-        values = numbers([word for cell in after for word in cell.split()])
-        match len(before), len(values):
-            case (0, 10 | 11) | (1, 10):
-                points = values[:10]
-            case (0, 14) | (1, 15):
-                planar = values[-10:] if before else values[:10]
-                points = [value for pair in zip(planar[:5], planar[5:], strict=True) for value in pair]
-            case _:
-                raise bad_row(file, row, "a photo's path and five landmarks: `path x1 y1 .. x5 y5`")
-        yield Marked(row.line, path, points)
+    """The layouts differ only in the order of their numbers, so the one that gives faces is taken."""
+    first, rows = _peek(_photo_rows(file), JUDGED_ROWS)
+    count = len(first[0].values)
+    expected = "a photo's path and five landmarks: `path x1 y1 .. x5 y5`"
+    if count not in LANDMARKS_FROM:
+        raise bad_row(file, first[0].row, expected)
+    table = np.array([each.values for each in first if len(each.values) == count])
+    layouts = [start + order for start in LANDMARKS_FROM[count] for order in (INTERLEAVED, PLANAR)]
+    fits = [np.median([*filter(None, map(fit, table[:, layout]))] or [1]) for layout in layouts]
+    if max(fits) < LEAST_USUAL_FIT:
+        raise InputError(
+            f"{file}: its points do not form faces. Give `path x1 y1 .. x5 y5` with the eyes, the nose and "
+            "the mouth's corners, the picture's left first."
+        )
+    layout = layouts[np.argmax(fits)].ravel().tolist()
+    for each in rows:
+        if len(values := each.values) != count:
+            raise bad_row(file, each.row, f"{expected}, with {count} numbers as in line {first[0].row.line}")
+        yield Marked(each.row.line, each.path, [values[at] for at in layout])
+
+
+def lists_landmarks(file: Path) -> bool:
+    """Whether a file's first path has five points beside it, unlike one in a detector's label file."""
+    return len(next(_photo_rows(file, strict=False)).values) >= 10
 
 
 def numbers(cells: list[str]) -> list[float]:
@@ -67,15 +104,45 @@ def numbers(cells: list[str]) -> list[float]:
     return values if all(abs(value) < LARGEST_NUMBER for value in values) else []
 
 
-def _photo_rows(file: Path) -> Iterator[tuple[Row, list[str], str, list[str]]]:
-    """Each row, with the cells before its path, the path, and the cells after it."""
-    started = False
+def _person_column(file: Path, first: _PhotoRow) -> int:
+    cells, titles = first.row.cells, [title.lower() for title in first.titles]
+    if len(titles) + 1 == len(cells) and cells[0].isdecimal():  # pandas gives its index no title
+        titles.insert(0, "")
+    if len(titles) == len(cells) > 2:
+        named = [titles.index(title) for title in PERSON_TITLES if title in titles]
+        if columns := [at for at in named if at != first.path_at]:
+            return columns[0]
+    match first.path_at, len(cells):
+        case 0 | 1 as path_at, 2:
+            return 1 - path_at
+        case 2, 3 if numbers(cells[:2]):  # im2rec's .lst
+            return 1
+        case 1, 3 | 7 | 17 if cells[0].isdecimal():  # insightface's
+            return 2
+    raise bad_row(
+        file,
+        first.row,
+        "a path and its person. Quote a name with spaces; among more columns, title one `person`",
+    )
+
+
+def _peek(rows: Iterator[_PhotoRow], count: int) -> tuple[list[_PhotoRow], Iterator[_PhotoRow]]:
+    first = list(itertools.islice(rows, count))
+    return first, itertools.chain(first, rows)
+
+
+def _photo_rows(file: Path, strict: bool = True) -> Iterator[_PhotoRow]:
+    started, titles = False, list[str]()
     for index, row in enumerate(read_rows(file, split=split_at_photo)):
-        at = next((at for at, cell in enumerate(row.cells) if cell.lower().endswith(PHOTO_SUFFIXES)), None)
+        if strict and COMMENT.match(row.cells[0]):
+            continue
+        at = next((at for at, cell in enumerate(row.cells) if is_photo_name(cell)), None)
         if at is not None:
             started = True
-            yield row, row.cells[:at], row.cells[at].replace("\\", "/"), row.cells[at + 1 :]
-        elif (started or index >= TITLE_ROWS or "/" in row.cells[0]) and not row.cells[0].startswith("#"):
+            yield _PhotoRow(row, at, titles)
+        elif started or index >= TITLE_ROWS or "/" in row.cells[0]:
             raise bad_row(file, row, "a photo's path, with its ending such as .jpg")
+        else:
+            titles = row.cells
     if not started:
         raise InputError(f"{file}: names no photo. Give a list with a path, such as a/1.jpg, in each row.")

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..runtime.errors import InputError
 from ..runtime.progress import progress
-from .aligned import is_aligned_set, part_file, read_manifest
+from .aligned import is_aligned_set, read_manifest, whole_parts
 from .images import MAX_BYTES, BrokenImage, is_image_name, read_image_file, visible_entries, walk_images
 from .index import Index, cached_index, file_stamp, make_index, make_rows, offsets_of
 from .rec_index import index_parts, index_recordio
@@ -92,14 +92,9 @@ class AlignedSet(RecordFile):
 
     def __init__(self, path: Path) -> None:
         self.path, self._descriptor = path, -1
-        sizes = read_manifest(path).part_sizes
-        self._parts = [part_file(path, part) for part in range(len(sizes))]
-        self._starts = list(itertools.accumulate(sizes, initial=0))
-        for part, size in zip(self._parts, sizes, strict=True):
-            if not os.access(part, os.R_OK) or _size(part) != size:
-                raise InputError(
-                    f"{part}: is missing, unreadable or not of its {size:,} bytes. Copy the set again."
-                )
+        manifest = read_manifest(path)
+        self._parts = whole_parts(path, manifest)
+        self._starts = list(itertools.accumulate(manifest.part_sizes, initial=0))
         self.stamp, self.size = self.survey()
         self.index = cached_index(path, self.stamp, lambda: index_parts(self._parts, path.name))
 

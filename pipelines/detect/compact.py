@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .box_losses import expected_distances
-from .layers import Proposals, by_anchor, cell_corners, corners, unit
+from .layers import LARGEST_LOG_SIZE, Proposals, by_anchor, cell_corners, corners, unit
 
 STRIDES = 8, 16, 32
 WIDTHS = 48, 64, 96
 FIRST_SCORE, FIRST_SIZE = 0.01, 3.0  # before training; the size is in strides
-LARGEST_LOG_SIZE = 5.0
 
 
 class Residual(nn.Module):

@@ -15,13 +15,13 @@ import numpy as np
 from ..data.images import BrokenImage
 from ..runtime.errors import InputError
 from . import landmark_cnn
+from .choice import SIDE
 from .labels import Labelled
 from .photos import Photos
 
 NUMBERS_A_CROP = 128
 MIRRORED = [1, 0, 2, 4, 3]
 GREY = np.array([0.299, 0.587, 0.114])
-USUAL_SIDE = 640  # of a photo when faces are looked for
 LEAST_VISIBLE, LEAST_IGNORED = 0.5, 0.1  # shares of a face that a tile's edge leaves
 REPLACEMENT_TRIES = 100
 
@@ -106,7 +106,7 @@ def _sound_photo(photos: Photos, dice: Dice, broken: list[str]) -> tuple[Labelle
 
 def _view(photo: Labelled, whole: np.ndarray, size: np.ndarray, least_face: float, dice: Dice) -> np.ndarray:
     """The affine map from a photo into a tile: mostly near its usual scale, and mostly onto a face."""
-    scale = min(1.0, USUAL_SIDE / whole.max()) * dice.factor(0.55, 1.8)
+    scale = min(1.0, SIDE / whole.max()) * dice.factor(0.55, 1.8)
     target = whole * (dice.between(), dice.between())
     faces = np.flatnonzero(~photo.ignored)
     if len(faces) and dice.chance(0.8):

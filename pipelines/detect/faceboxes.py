@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .layers import Proposals, by_anchor, cell_corners, corners, unit
+from .layers import LARGEST_LOG_SIZE, Proposals, by_anchor, cell_corners, corners, unit
 
 # For each stride: the side of its square anchors, and their centres along a cell.
 ANCHORS: dict[int, dict[int, tuple[float, ...]]] = {
@@ -13,7 +13,6 @@ ANCHORS: dict[int, dict[int, tuple[float, ...]]] = {
     128: {512: (0.5,)},
 }
 CENTRE_UNIT, SIZE_UNIT = 0.1, 0.2
-LARGEST_LOG_SIZE = 5.0
 
 
 class CReLU(nn.Module):

@@ -8,7 +8,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from ..data.images import BrokenImage, encode_jpeg, find_photos
+from ..data.images import BrokenImage, encode_jpeg, find_photos, is_photo_name, shrunk
 from ..runtime.errors import InputError
 from ..runtime.files import atomic, require_unused
 from ..runtime.job import default_device
@@ -18,6 +18,7 @@ from .faces import Faces
 from .opening import open_detector
 from .stream import in_batches, look, working_threads
 
+MAX_JPEG_SIDE = 65_500
 GREEN, YELLOW = (0, 230, 0), (255, 230, 0)
 
 
@@ -47,9 +48,7 @@ def find_faces(
                 yield {"path": name, "faces": [], "error": str(seen)}
                 continue
             if draw:
-                is_jpeg = path.suffix.lower() in (".jpg", ".jpeg")
-                with atomic(draw / (name if is_jpeg else f"{name}.jpg")) as draft:
-                    draft.write_bytes(encode_jpeg(marked(*seen)))
+                _save(marked(*seen), draw / name)
             yield {"path": name, "faces": _plain(seen[1])}
 
     with progress("Detecting", len(paths), show=show_progress) as advance:
@@ -72,6 +71,14 @@ def marked(photo: np.ndarray, faces: Faces) -> np.ndarray:
         for point in points[np.isfinite(points).all(1)].round().astype(int).tolist():
             cv2.circle(picture, point, weight + 1, YELLOW, cv2.FILLED, cv2.LINE_AA)
     return picture
+
+
+def _save(picture: np.ndarray, path: Path) -> None:
+    """As a JPEG, under a name that no other photo's copy has."""
+    if path.suffix.lower() not in (".jpg", ".jpeg") or is_photo_name(path.stem):
+        path = path.with_name(f"{path.name}.jpg")
+    with atomic(path) as draft:
+        draft.write_bytes(encode_jpeg(shrunk(picture, MAX_JPEG_SIDE / max(picture.shape))))
 
 
 def _plain(faces: Faces) -> list[dict[str, Any]]:

@@ -1,12 +1,12 @@
 """Scores during training, on the photos that were kept from it. Higher is better in all of them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..data.images import BrokenImage, decode_image, read_image_file
+from ..data.images import BrokenImage
 from ..evaluate.average_precision import HIT_IOU, Scored, pixel_iou, precision_and_recall
-from ..evaluate.landmark_error import landmark_error
+from ..evaluate.landmark_error import LandmarkError, landmark_error
 from ..runtime.job import Job
 from .crops import has_landmarks
 from .detector import Detector
@@ -14,6 +14,7 @@ from .faces import Faces
 from .in_torch import TorchLandmarker, TorchProposer
 from .labels import Labelled
 from .landmark_cnn import LandmarkCnn
+from .stream import read_photo, varying_shapes
 from .weights import Network
 
 LOW_SCORE = 0.05  # a higher one would cut off recall
@@ -22,7 +23,8 @@ LEAST_HEIGHTS = {"ap": 10, "ap_large": 40}  # in the photo's pixels: near WIDER 
 
 def score(network: Network, photos: list[Labelled], job: Job) -> dict[str, float]:
     """All ranks call it, and share the photos."""
-    own = list(_find(network, photos[job.rank :: job.world_size], job))
+    with varying_shapes():
+        own = list(_find(network, photos[job.rank :: job.world_size], job))
     results = [result for part in job.gather(own) for result in part]
     if not results:
         return {}
@@ -35,17 +37,22 @@ def score(network: Network, photos: list[Labelled], job: Job) -> dict[str, float
             for photo, faces in results
         ]
         scores[name] = precision_and_recall(scored).average_precision
-    parts = [
-        (found_landmarks(photo, faces)[rows], photo.landmarks[rows], photo.boxes[rows])
-        for photo, faces in results
-        for rows in [has_landmarks(photo)]
-    ]
-    if (error := landmark_error(*map(np.concatenate, zip(*parts, strict=True))).mean_by_box) is not None:
+    if (error := error_on(results, has_landmarks).mean_by_box) is not None:
         scores["landmarks"] = 1 - error
     return scores
 
 
-def found_landmarks(photo: Labelled, faces: Faces) -> np.ndarray:
+def error_on(
+    results: list[tuple[Labelled, Faces]], counted: Callable[[Labelled], np.ndarray]
+) -> LandmarkError:
+    parts = [
+        [part[counted(photo)] for part in (_found_landmarks(photo, faces), photo.landmarks, photo.boxes)]
+        for photo, faces in results
+    ]
+    return landmark_error(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _found_landmarks(photo: Labelled, faces: Faces) -> np.ndarray:
     """For each labelled face, those of the best-scored box that hits it, or NaN."""
     found = np.full_like(photo.landmarks, np.nan)
     if len(faces.boxes):
@@ -56,9 +63,7 @@ def found_landmarks(photo: Labelled, faces: Faces) -> np.ndarray:
 
 def _find(network: Network, photos: list[Labelled], job: Job) -> Iterator[tuple[Labelled, Faces]]:
     for photo in photos:
-        try:
-            pixels = decode_image(read_image_file(photo.path))
-        except BrokenImage:
+        if isinstance(pixels := read_photo(photo.path), BrokenImage):
             continue  # the same photos are left out each time, so the scores still compare
         if not isinstance(network, LandmarkCnn):
             yield photo, Detector(TorchProposer(network, job.device), min_score=LOW_SCORE).detect([pixels])[0]

@@ -1,5 +1,6 @@
 """Detectors in ONNX files: insightface's convention, which SCRFD and svface follow, and YuNet's."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,12 +11,15 @@ import torch
 
 from ..export.session import open_session
 from ..runtime.errors import InputError
+from .compact import STRIDES
 from .faces import Faces
 from .layers import MEAN, STD
 
-STRIDES = 8, 16, 32
+log = logging.getLogger(__name__)
+
 YUNET_OUTPUTS = [f"{kind}_{stride}" for kind in ("cls", "obj", "bbox", "kps") for stride in STRIDES]
 PIXELS_A_CPU_BATCH = 1 << 18  # more would fall out of the cache
+PIXELS_A_GPU_BATCH = 1 << 24
 REMEDY = "Give a face detector from `svface detector export`, or an SCRFD or YuNet file."
 
 
@@ -25,6 +29,8 @@ def open_onnx(model: Path | bytes, name: str, device: torch.device) -> "OnnxProp
         session = open_session(model, device, threads=1)
     except Exception as error:  # onnxruntime's errors share no narrower base
         raise InputError(f"{name}: cannot be opened as ONNX ({error}). Copy or export it again.") from error
+    if device.type == "cuda" and "CUDAExecutionProvider" not in session.get_providers():
+        log.warning("%s runs on the CPU. For the GPU, replace onnxruntime with onnxruntime-gpu.", name)
     is_yunet = {output.name for output in session.get_outputs()} == set(YUNET_OUTPUTS)
     proposer = (_YuNet if is_yunet else OnnxProposer)(session, name)
     try:
@@ -53,7 +59,9 @@ class OnnxProposer:
         on_gpu = "CUDAExecutionProvider" in session.get_providers()
         # Without a batch axis in the outputs, the order of a batch's rows is unknown.
         takes_batches = not isinstance(batch, int) and len(outputs[0].shape) == 3
-        self._pixels_a_batch = (1 << 24 if on_gpu else PIXELS_A_CPU_BATCH) * takes_batches
+        self._pixels_a_batch = (
+            0 if not takes_batches else PIXELS_A_GPU_BATCH if on_gpu else PIXELS_A_CPU_BATCH
+        )
 
     def __call__(self, images: np.ndarray, min_score: float) -> list[Faces]:
         return [

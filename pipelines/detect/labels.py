@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..data.images import SUFFIXES
-from ..data.photo_lists import TITLE_ROWS, numbers, split_at_photo
+from ..data.photo_lists import numbers, split_at_photo
 from ..runtime.errors import InputError
-from ..runtime.rows import SEPARATORS, Row, bad_row, read_rows
+from ..runtime.rows import SEPARATORS, TITLE_ROWS, Row, bad_row, read_rows
 
 WIDER_INVALID = 7  # the column
 # `path`, `# path` or `# path width height`

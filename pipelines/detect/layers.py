@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 MEAN, STD = 127.5, 128.0
+LARGEST_LOG_SIZE = 5.0  # of a box over its anchor, so that an untrained network gives finite boxes
 
 
 class Proposals(NamedTuple):

@@ -35,7 +35,7 @@ def open_detector(
             f"{choice.detector}: finds no landmarks, and alignment needs them. "
             "Add --landmark-cnn with a run of `svface detector train landmarks`."
         )
-    return Detector(proposer, landmarker, choice.side, choice.min_score)
+    return Detector(proposer, landmarker, max(proposer.fixed_size or [choice.side]), choice.min_score)
 
 
 def _proposer(name: str, device: torch.device) -> Proposer:

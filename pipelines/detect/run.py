@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from ..evaluate.report import write_report
+from ..export.weights import MODEL_FILE
 from ..runtime.job import Job
 from ..train import history, run_folder
 from ..train.agreement import require_same_config, require_same_data
@@ -13,7 +14,7 @@ from ..train.loop import train
 from ..train.trainer import micro_batch
 from .config import DetectorConfig
 from .task import DetectorTask, open_photos
-from .weights import MODEL_FILE, inference_copy, save_network
+from .weights import inference_copy, save_network
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,5 @@
 """A detector's scores on WIDER FACE, on any label file, or on a list of portraits with landmarks."""
 
-import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ..data.images import BrokenImage
-from ..data.photo_lists import TITLE_ROWS, numbers, read_landmarks, split_at_photo
+from ..data.photo_lists import lists_landmarks, read_landmarks
 from ..evaluate.average_precision import Curve, Scored, precision_and_recall
 from ..evaluate.landmark_error import LandmarkError, landmark_error
 from ..evaluate.wider import SUBSETS, read_ground_truth
@@ -18,10 +17,10 @@ from ..runtime.errors import InputError
 from ..runtime.files import atomic
 from ..runtime.job import default_device
 from ..runtime.progress import progress
-from ..runtime.rows import read_rows
 from .choice import DetectorChoice
+from .detector import Detector
 from .faces import Faces
-from .held_out import LOW_SCORE, found_landmarks
+from .held_out import LOW_SCORE, error_on
 from .labels import read_labels, require_photos
 from .opening import open_detector
 from .stream import faces_in, working_threads
@@ -44,29 +43,25 @@ def score_detector(
     choice: DetectorChoice, labels: Path, images: Path | None = None, curves: Path | None = None
 ) -> DetectorScores:
     """`curves` is a picture to write, of precision against recall."""
+    detector = open_detector(choice)
     is_wider = os.path.isdir(labels)  # noqa: PTH112 (Path's can raise)
-    if not is_wider and _lists_portraits(labels):
+    if not is_wider and lists_landmarks(labels):
         if curves:
             raise InputError(f"--curves: {labels} has landmarks and no boxes, so there is no curve. Drop it.")
-        return _on_portraits(choice, labels, images or labels.parent)
+        return _on_portraits(detector, labels, images or labels.parent)
     if curves and curves.suffix.lower() not in CURVE_FORMATS:
         raise InputError(f"{curves}: svface cannot draw this kind. End it in {', '.join(CURVE_FORMATS)}.")
     measure = _on_wider if is_wider else _on_labels
-    count, drawn, landmarks = measure(choice, labels, images or labels.parent / "images")
+    count, drawn, landmarks = measure(detector, labels, images or labels.parent / "images")
     if curves:
         _draw(drawn, curves)
     ap = {name: curve.average_precision for name, curve in drawn.items()}
-    return DetectorScores(count, choice.side, ap, landmarks=landmarks)
+    return DetectorScores(count, detector.side, ap, landmarks=landmarks)
 
 
-def _lists_portraits(file: Path) -> bool:
-    rows = itertools.islice(read_rows(file, split=split_at_photo), TITLE_ROWS + 1)
-    return any(len(numbers(row.cells[-10:])) == 10 and not numbers(row.cells) for row in rows)
-
-
-def _on_wider(choice: DetectorChoice, folder: Path, images: Path) -> tuple[int, dict[str, Curve], None]:
+def _on_wider(detector: Detector, folder: Path, images: Path) -> tuple[int, dict[str, Curve], None]:
     photos = read_ground_truth(folder)
-    found = _detect(replace(choice, min_score=LOW_SCORE), [images / photo.path for photo in photos])
+    found = _detect(replace(detector, min_score=LOW_SCORE), [images / photo.path for photo in photos])
     pairs = list(zip(photos, found, strict=True))
     curves = {
         subset: precision_and_recall(
@@ -78,37 +73,33 @@ def _on_wider(choice: DetectorChoice, folder: Path, images: Path) -> tuple[int, 
 
 
 def _on_labels(
-    choice: DetectorChoice, file: Path, images: Path
+    detector: Detector, file: Path, images: Path
 ) -> tuple[int, dict[str, Curve], LandmarkError | None]:
     photos = read_labels(file, images)
-    found = _detect(replace(choice, min_score=LOW_SCORE), [photo.path for photo in photos])
+    found = _detect(replace(detector, min_score=LOW_SCORE), [photo.path for photo in photos])
     pairs = list(zip(photos, found, strict=True))
     curve = precision_and_recall([Scored(*faces[:2], true.boxes, ~true.ignored) for true, faces in pairs])
-    parts = [
-        [part[~true.ignored] for part in (found_landmarks(true, sure), true.landmarks, true.boxes)]
-        for true, faces in pairs
-        for sure in [faces.rows(faces.scores >= choice.min_score)]
-    ]
-    error = landmark_error(*map(np.concatenate, zip(*parts, strict=True)))
+    sure = [(true, faces.rows(faces.scores >= detector.min_score)) for true, faces in pairs]
+    error = error_on(sure, lambda photo: ~photo.ignored)
     return len(photos), {"all": curve}, error if error.faces else None
 
 
-def _on_portraits(choice: DetectorChoice, file: Path, images: Path) -> DetectorScores:
+def _on_portraits(detector: Detector, file: Path, images: Path) -> DetectorScores:
     marked = list(read_landmarks(file))
     true = np.array([row.points for row in marked]).reshape(-1, 5, 2)
     points, hits = np.full_like(true, np.nan), 0
-    for index, faces in enumerate(_detect(choice, [images / row.path for row in marked])):
+    for index, faces in enumerate(_detect(detector, [images / row.path for row in marked])):
         centre = true[index].mean(0)
         holds = ((faces.boxes[:, :2] <= centre) & (centre <= faces.boxes[:, 2:])).all(1)
         if holds.any():
             points[index], hits = faces.landmarks[holds.argmax()], hits + 1
     error = landmark_error(points, true)
-    return DetectorScores(len(true), choice.side, {}, hits / len(true), error if error.faces else None)
+    return DetectorScores(len(true), detector.side, {}, hits / len(true), error if error.faces else None)
 
 
-def _detect(choice: DetectorChoice, paths: Sequence[Path]) -> list[Faces]:
+def _detect(detector: Detector, paths: Sequence[Path]) -> list[Faces]:
     require_photos(paths, "--images")
-    found, detector = [], open_detector(choice)
+    found = []
     with progress("Detecting", len(paths)) as advance:
         for path, faces in zip(
             paths, faces_in(detector, paths, working_threads(default_device())), strict=True

@@ -1,7 +1,10 @@
 """Photo files through a detector: in batches, in threads, in order and in bounded memory."""
 
+import errno
 import itertools
+import os
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,6 +14,7 @@ import torch
 
 from ..data.images import BrokenImage, decode_image, read_image_file
 from ..data.settings import decoding_threads
+from ..runtime.errors import InputError
 from ..runtime.threads import batched, in_order
 from .detector import Detector
 from .faces import Faces
@@ -19,6 +23,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 PHOTOS_A_BATCH, PIXELS_A_BATCH = 16, 16_000_000
+STORAGE_FAULTS = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE, errno.ENFILE}
 
 Seen = tuple[np.ndarray, Faces] | BrokenImage
 
@@ -33,15 +38,28 @@ def in_batches(work: Callable[[list[T]], Iterable[R]], items: Iterable[T], threa
     cv2.setNumThreads(1)
     try:
         batches = in_order(lambda batch: list(work(batch)), batched(items, PHOTOS_A_BATCH), threads)
-        yield from itertools.chain.from_iterable(batches)
+        with varying_shapes():
+            yield from itertools.chain.from_iterable(batches)
     finally:
         cv2.setNumThreads(before)
+
+
+@contextmanager
+def varying_shapes() -> Iterator[None]:
+    """For training, cuDNN times its algorithms at each new shape. Photos would keep it at that."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 def read_photo(path: Path | bytes) -> np.ndarray | BrokenImage:
     try:
         return decode_image(read_image_file(path))
     except BrokenImage as cause:
+        if getattr(cause.__cause__, "errno", None) in STORAGE_FAULTS:  # no reason to give the photo up
+            raise InputError(f"{os.fsdecode(path)}: {cause}. Check the storage, and try again.") from cause
         return cause
 
 

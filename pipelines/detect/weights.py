@@ -1,5 +1,6 @@
 """A detector's network with its architecture, as one safetensors file."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ..export.weights import MODEL_FILE
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
 from .choice import DEFAULT
@@ -18,14 +20,13 @@ from .faceboxes import FaceBoxes
 from .landmark_cnn import LandmarkCnn
 
 SHIPPED = Path(__file__).with_name("default.safetensors")
-MODEL_FILE = "model.safetensors"
 VERSION_KEY, VERSION = "svface_detector_format", 1
 
 Network = Compact | FaceBoxes | LandmarkCnn
 
 
 def locate(name: str | Path) -> Path:
-    return SHIPPED if str(name) == DEFAULT else Path(name).expanduser()
+    return SHIPPED if str(name) == DEFAULT else Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def build_network(architecture: Architecture) -> Network:
@@ -56,10 +57,10 @@ def save_network(network: Network, architecture: Architecture, path: Path, half:
 def load_network(name: str | Path) -> tuple[Network, Architecture]:
     """From a run folder, a safetensors file, or `default`."""
     path = locate(name)
-    if (path / MODEL_FILE).is_file():
+    if os.path.isfile(path / MODEL_FILE):  # noqa: PTH113 (Path's can raise)
         path /= MODEL_FILE
     try:
-        state, architecture = _read_checkpoint(path) if path.is_dir() else _read_file(path)
+        state, architecture = (_read_checkpoint if os.path.isdir(path) else _read_file)(path)  # noqa: PTH112
         return inference_copy(state, architecture), architecture
     except (ValidationError, RuntimeError) as error:
         raise InputError(

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..runtime.errors import InputError
-from ..runtime.rows import Row, bad_row, read_rows
+from ..runtime.rows import TITLE_ROWS, Row, bad_row, read_rows
 from .verification import FOLDS
 
-TITLE_ROWS = 5
 IMAGE_NAME = re.compile(r"\.(jpe?g|png|bmp|webp)\b", re.IGNORECASE)
 
 

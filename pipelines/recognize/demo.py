@@ -51,13 +51,13 @@ def prepare_demo(out: Path, overrides: Sequence[str] = (), photos: Path | None =
         return Demo(config(f"data.train={faces}/train", f"data.val={pairs}"), nproc, pairs, None)
     pairs = out / ("held-out.bin" if photos else "synthetic.bin")
     checked = config(f"data.train={out}/crops", f"data.val={pairs}", f"data.exclude={out}/held-out.txt")
-    if not photos and not (out / "photos").exists():
+    if not photos and not (out / "synthetic-photos").exists():
         log.info(
             "Rendering photos of %d synthetic people. They show that svface works, not how well.", PEOPLE
         )
-        with atomic(out / "photos") as draft:
+        with atomic(out / "synthetic-photos") as draft:
             write_photos(draft, people=PEOPLE, photos_each=PHOTOS_EACH)
-    return Demo(checked, nproc, pairs, AlignOptions(photos or out / "photos", out / "crops"))
+    return Demo(checked, nproc, pairs, AlignOptions(photos or out / "synthetic-photos", out / "crops"))
 
 
 def _write_pairs(alignment: AlignOptions, names_file: Path, pairs_file: Path) -> None:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from .errors import InputError
 
+DRAFT_STEM = 55  # characters of up to four bytes, so that a draft's name fits wherever its target's does
+
 
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
@@ -18,7 +20,7 @@ def atomic(target: Path) -> Iterator[Path]:
     After any failure nothing is left behind and an older `target` is untouched.
     """
     target = target.resolve()
-    draft = target.with_name(f".{target.stem}.{uuid.uuid4().hex[:8]}.partial{target.suffix}")
+    draft = target.with_name(f".{target.stem[:DRAFT_STEM]}.{uuid.uuid4().hex[:8]}.partial{target.suffix}")
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -39,7 +41,9 @@ def require_unused(folder: Path) -> None:
 
 def drafts_of(target: Path) -> list[Path]:
     """What `atomic` has under way, or left behind when its process was killed."""
-    return list(target.parent.glob(f".{glob.escape(target.stem)}.????????.partial{target.suffix}"))
+    return list(
+        target.parent.glob(f".{glob.escape(target.stem[:DRAFT_STEM])}.????????.partial{target.suffix}")
+    )
 
 
 def publish(draft: Path, target: Path) -> None:

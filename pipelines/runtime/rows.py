@@ -11,6 +11,7 @@ from .errors import InputError
 
 SEPARATORS = "\t;,"
 WHOLE_NUMBER = re.compile(r"^(\d+)\.0+$")
+TITLE_ROWS = 5  # that a reader should allow above its list
 MAX_LINE = 1 << 16
 
 
@@ -30,15 +31,17 @@ def split_cells(line: str, separator: str | None = None) -> list[str]:
 
 def split_around(suffixes: Iterable[str]) -> Callable[[str], list[str]]:
     """For rows with one path, which can hold any separator. The true one is the one that follows it."""
-    ending = re.compile(rf"({'|'.join(map(re.escape, suffixes))})(?: *([{SEPARATORS}])| |$)", re.IGNORECASE)
+    path_end = rf"({'|'.join(map(re.escape, suffixes))})"
+    then_mark = re.compile(rf'{path_end}"? *([{SEPARATORS}])', re.IGNORECASE)
+    then_space = re.compile(rf"{path_end} ", re.IGNORECASE)
 
     def split(line: str) -> list[str]:
         line = line.strip().strip(SEPARATORS + " ")
-        if not (found := ending.search(line)) or found.end() == len(line):
-            return split_cells(line, "\t" if "\t" in line else None)
-        if found[2]:
+        if found := then_mark.search(line):
             return split_cells(line, found[2])
-        return [line[: found.end(1)], *split_cells(line[found.end(1) :])]
+        if found := then_space.search(line):
+            return [line[: found.end(1)], *split_cells(line[found.end(1) :])]
+        return split_cells(line)
 
     return split
 

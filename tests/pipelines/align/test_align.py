@@ -110,6 +110,21 @@ def test_a_kill_at_any_rename_loses_nothing(options, undisturbed, tmp_path, monk
         assert files(copy) == files(undisturbed), copy.name
 
 
+def test_photos_out_of_reach_and_damaged_parts_are_not_given_up(options, photos, undisturbed, tmp_path):
+    options = replace(options, photos=shutil.copytree(photos, tmp_path / "photos"))
+    with pytest.raises(Stopped):
+        Align(options, stop_after=70)(Job())
+    (options.out / "parts" / "000000.rec").unlink()
+    (options.out / ".aligning" / "000001.json").write_text("")
+    options.photos.rename(tmp_path / "unmounted")
+    options.photos.mkdir()
+    with pytest.raises(InputError, match="was there when the photos were listed"):
+        align(options)
+    (tmp_path / "unmounted").replace(options.photos)
+    align(options)
+    assert contents(options.out) == contents(undisturbed)
+
+
 def test_a_list_gives_what_its_folder_does(options, photos, undisturbed, tmp_path):
     rows = [(path.relative_to(photos), path.parent.name) for path in photos.glob("*/*")]
     with (tmp_path / "list.csv").open("w", encoding="utf-8-sig", newline="") as file:
@@ -133,6 +148,7 @@ def test_every_photo_is_written_or_has_a_reason(tmp_path, caplog):
     for name, content in more.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
+    (folder / "a" / "loop").symlink_to("loop")
     options = AlignOptions(folder, tmp_path / "out", side=120, min_face=55)
     done = align(options)
     assert (done.images, done.identities, done.skipped) == (4, 2, 5)

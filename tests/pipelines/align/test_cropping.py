@@ -5,8 +5,10 @@ from hypothesis import strategies as st
 from skimage.transform import SimilarityTransform
 
 from support.photos import TEMPLATE, scene
-from svface.pipelines.align.cropping import crop_at, crop_subjects, similarity, subject, subject_landmarks
+from svface.pipelines.align.cropping import crop_at, crop_subjects, subject, subject_landmarks
 from svface.pipelines.data.images import decode_image
+from svface.pipelines.data.template import similarity
+from svface.pipelines.detect.choice import DetectorChoice
 from svface.pipelines.detect.faces import Faces
 from svface.pipelines.detect.opening import open_detector
 
@@ -61,7 +63,7 @@ def test_the_subject_is_large_and_central(centre_and_side, other):
 
 
 def test_a_closer_look_improves_a_small_face_in_a_large_photo():
-    detector, errors = open_detector(), []
+    detector, errors = open_detector(DetectorChoice(min_score=0.2)), []
     for seed in range(8):
         small = scene((150, 150, 1.3), height=300, width=300, seed=seed)[0]
         large = np.pad(small, ((200, 100), (1900, 1000), (0, 0)), "edge")

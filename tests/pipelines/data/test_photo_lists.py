@@ -3,7 +3,7 @@ import pytest
 from svface.pipelines.data.photo_lists import read_landmarks, read_people
 from svface.pipelines.runtime.errors import InputError
 
-INTERLEAVED, PLANAR = "1 2 3 4 5 6 7 8 9 10.5", "1 3 5 7 9 2 4 6 8 10.5"
+INTERLEAVED, PLANAR = "108 110 146 116 118 135 108 154 138 160.5", "108 146 118 108 138 110 116 135 154 160.5"
 TAB = "\t"
 
 
@@ -22,12 +22,21 @@ def written(folder, text):
         "# a note\na, b/1.JPG , 7".replace("a, b/1.JPG ", '"a, b/1.JPG"'),
         '7,"a, b/1.JPG"',
         ',path,person\n0,"a, b/1.JPG",7',
+        'label,path,split\n7,"a, b/1.JPG",train',
+        "Name;age;path\n7;41;a, b/1.JPG",
+        "# b/1.jpg 8\na, b/1.JPG 7",
         "0\t7.000000\ta, b/1.JPG",
         "1\ta, b/1.JPG\t7\t0\t0\t9\t9",
     ],
 )
 def test_a_list_of_people_however_it_was_saved(tmp_path, text):
     assert [row[1:] for row in read_people(written(tmp_path, text))] == [("a, b/1.JPG", "7")]
+
+
+def test_odd_names_and_labels_that_mean_nobody(tmp_path):
+    text = '#1/x.jpg copy.jpg\tal\n"y.jpg","King; Ada"\nz.jpg,-1\nw.jpg,#N/A'
+    expected = [("#1/x.jpg copy.jpg", "al"), ("y.jpg", "King; Ada"), ("z.jpg", ""), ("w.jpg", "")]
+    assert [row[1:] for row in read_people(written(tmp_path, text))] == expected
 
 
 @pytest.mark.parametrize("text", ["x.png,Ada King", "x.png\tAda King", 'x.png "Ada King"', "Ada King;x.png"])
@@ -40,6 +49,10 @@ def test_a_name_may_hold_spaces(tmp_path, text):
     [
         f"a b/1.jpg {INTERLEAVED}",
         f"a b/1.jpg {INTERLEAVED} 0.99",
+        f"a b/1.jpg {PLANAR}",
+        f"a b/1.jpg 17 {INTERLEAVED}",
+        f"a b/1.jpg {INTERLEAVED} 80 70 170 190",
+        f"a b/1.jpg 80 70 170 190 {INTERLEAVED}",
         f"file;x1;y1\na b/1.jpg;{INTERLEAVED.replace(' ', ';').replace('.', ',')}",
         f"a b/1.jpg\t{INTERLEAVED}",
         f" a b\\1.jpg {PLANAR} 1 2 2 3\r\n",
@@ -48,7 +61,7 @@ def test_a_name_may_hold_spaces(tmp_path, text):
 )
 def test_a_list_of_landmarks_however_it_was_saved(tmp_path, text):
     assert [row[1:] for row in read_landmarks(written(tmp_path, text))] == [
-        ("a b/1.jpg", [*range(1, 10), 10.5])
+        ("a b/1.jpg", list(map(float, INTERLEAVED.split())))
     ]
 
 
@@ -62,7 +75,10 @@ def test_a_list_of_landmarks_however_it_was_saved(tmp_path, text):
         (read_people, "a/1 1\na/2.jpg 1", "line 1: .* ending"),
         (read_people, "é.jpg 1".encode("cp1252"), "not UTF-8"),
         (read_landmarks, "a.jpg 1 2 3 4", "line 1: .* five landmarks"),
-        (read_landmarks, f"a.jpg {INTERLEAVED.replace('9', 'nan')}", "line 1"),
+        (read_landmarks, f"a.jpg {INTERLEAVED.replace('146', 'nan')}", "line 1"),
+        (read_landmarks, "a.jpg 146 116 108 110 118 135 138 160 108 154", "do not form faces"),
+        (read_people, "John Smith a/1.jpg", "line 1: .* Quote a name"),
+        (read_people, ",path,person\n0,a.jpg,7\n1,b.jpg,", "line 3: .* the same cells as in line 2"),
     ],
 )
 def test_a_wrong_list_is_explained(tmp_path, read, text, message):
