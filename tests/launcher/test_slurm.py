@@ -10,8 +10,10 @@ import pytest
 
 from support.datasets import recordio_set
 from support.light_job import COMMAND
+from support.photos import portraits
 from support.processes import environment, run, wait_until
 from support.training import BASE, NOISY, Run, assert_identical, configured, run_all
+from svface.pipelines.data.inspect import inspect_data
 
 CLUSTER = Path(__file__).parents[2] / "scripts" / "slurm-cluster"
 UNAVAILABLE = 77
@@ -72,6 +74,15 @@ def test_a_job_goes_on_after_its_time_limit_and_after_pre_emption(slurm, tmp_pat
     assert (out / "model.onnx").exists()
     run_all(2, Run(configured(faces, tmp_path / "undisturbed", *settings)))
     assert_identical(out, tmp_path / "undisturbed")
+
+
+def test_an_alignment_is_queued_and_shared_by_two_nodes(slurm, tmp_path):
+    portraits(tmp_path / "photos", "abc", shots=25)
+    submit = "svface", "submit", "--nodes", 2, "--json", "--", "align", "photos", "crops", "--side", 120
+    queued = json.loads(slurm(*submit, folder=tmp_path).stdout)
+    wait_until(lambda: not slurm("squeue", "--noheader").stdout)
+    assert "Aligned 75 photos of 3 identities" in Path(queued["log"]).read_text()
+    assert inspect_data(tmp_path / "crops").sizes == {"120x120": 75}
 
 
 @pytest.mark.parametrize("pmi", ["none", "pmi2"])

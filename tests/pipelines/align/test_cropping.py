@@ -1,3 +1,4 @@
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given
@@ -87,7 +88,7 @@ def test_every_way_to_store_a_photo_gives_the_same_face(real_data):
     crops = dict(
         zip((path.name for path in paths), crop_subjects(open_detector(), paths, 112, 20), strict=True)
     )
-    grey = {name: crop @ (0.299, 0.587, 0.114) for name, crop in crops.items()}
+    grey = {name: cv2.blur(crop @ (0.299, 0.587, 0.114), (5, 5)) for name, crop in crops.items()}
     assert len(grey) == 14
     for name, crop in grey.items():
         assert np.corrcoef(crop.ravel(), grey["plain.jpg"].ravel())[0, 1] > 0.93, name

@@ -37,14 +37,14 @@ def test_the_file_matches_torch_at_any_batch(tmp_path, name, capfd):
 
 
 def test_a_file_that_differs_from_torch_never_appears(tmp_path, monkeypatch):
-    convert = exporting._convert
+    convert = exporting.traced
 
     def convert_wrongly(network, *arguments):
         other = copy.deepcopy(network)
         list(other.parameters())[-1].data[0] += 0.02
         return convert(other, *arguments)
 
-    monkeypatch.setattr(exporting, "_convert", convert_wrongly)
+    monkeypatch.setattr(exporting, "traced", convert_wrongly)
     path = tmp_path / "model.onnx"
     path.write_text("older")
     with pytest.raises(SvfaceError, match="differ from torch"):
