@@ -1,9 +1,9 @@
 """Faces in photos of any size, from a network that takes batches of one size."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from .faces import Faces
 MULTIPLE = 32
 # Networks know faces up to about their training crop. Larger ones are found in a second, smaller view.
 LARGEST_FACE, SMALL_VIEW, LEAST_FACE_IN_SMALL_VIEW = 256, 192, 48
+# In the first view such a face still leaves a large box, with a low score.
+TRACE_SIDE, TRACE_SCORE = 160, 0.15
 
 
 class Proposer(Protocol):
@@ -33,13 +35,6 @@ class Landmarker(Protocol):
     def __call__(self, photo: np.ndarray, boxes: np.ndarray) -> np.ndarray: ...
 
 
-class _View(NamedTuple):
-    photo: int
-    pixels: np.ndarray
-    sides: tuple[float, float]
-    """Of the faces that this view answers for."""
-
-
 @dataclass(frozen=True)
 class Detector:
     proposer: Proposer
@@ -50,34 +45,42 @@ class Detector:
 
     def detect(self, photos: Sequence[np.ndarray]) -> list[Faces]:
         """For uint8 RGB photos. What is found in one does not depend on the others."""
-        batches = defaultdict(list)
-        for index, photo in enumerate(photos):
-            for view in self._views(index, photo):
-                padded = tuple(-(-side // MULTIPLE) * MULTIPLE for side in view.pixels.shape[:2])
-                batches[self.proposer.fixed_size or padded].append(view)
-
         found: list[list[Faces]] = [[] for _ in photos]
-        for size, views in sorted(batches.items()):
-            images = np.zeros((len(views), *size, 3), np.uint8)
-            for image, view in zip(images, views, strict=True):
-                image[: view.pixels.shape[0], : view.pixels.shape[1]] = view.pixels
-            for view, faces in zip(views, self.proposer(images, self.min_score), strict=True):
-                faces = faces.rows((faces.sides > view.sides[0]) & (faces.sides <= view.sides[1]))
-                factors = np.divide(photos[view.photo].shape[1::-1], view.pixels.shape[1::-1])
-                found[view.photo].append(faces.scaled(factors))
+        room, least_side = self.proposer.fixed_size or (self.side, self.side), 0
+        views = {at: shrunk(photo, min(np.divide(room, photo.shape[:2]))) for at, photo in enumerate(photos)}
+        while views:
+            smaller = {}
+            for at, faces in self._propose(views):
+                view, sides = views[at], faces.sides
+                kept = (faces.scores >= self.min_score) & (sides > least_side)
+                if _may_hide_a_large_face(view, faces):
+                    smaller[at] = shrunk(view, max(SMALL_VIEW / max(view.shape[:2]), 1 / 4))
+                    kept &= sides <= LARGEST_FACE
+                found[at].append(
+                    faces.rows(kept).scaled(np.divide(photos[at].shape[1::-1], view.shape[1::-1]))
+                )
+            views, least_side = smaller, LEAST_FACE_IN_SMALL_VIEW
         return [self._finish(photo, Faces.joined(parts)) for photo, parts in zip(photos, found, strict=True)]
 
-    def _views(self, index: int, photo: np.ndarray) -> list[_View]:
-        room = self.proposer.fixed_size or (self.side, self.side)
-        pixels = shrunk(photo, min(room[0] / photo.shape[0], room[1] / photo.shape[1]))
-        views, least = [], 0
-        while (longer := max(pixels.shape[:2])) > LARGEST_FACE:
-            views.append(_View(index, pixels, (least, LARGEST_FACE)))
-            pixels, least = shrunk(pixels, max(SMALL_VIEW / longer, 1 / 4)), LEAST_FACE_IN_SMALL_VIEW
-        return [*views, _View(index, pixels, (least, np.inf))]
+    def _propose(self, views: dict[int, np.ndarray]) -> Iterator[tuple[int, Faces]]:
+        """In a batch for each padded size."""
+        batches = defaultdict(dict[int, np.ndarray])
+        for at, view in views.items():
+            padded = tuple(-(-side // MULTIPLE) * MULTIPLE for side in view.shape[:2])
+            batches[self.proposer.fixed_size or padded][at] = view
+        for size, batch in batches.items():
+            images = np.zeros((len(batch), *size, 3), np.uint8)
+            for image, view in zip(images, batch.values(), strict=True):
+                image[: view.shape[0], : view.shape[1]] = view
+            yield from zip(batch, self.proposer(images, min(self.min_score, TRACE_SCORE)), strict=True)
 
     def _finish(self, photo: np.ndarray, faces: Faces) -> Faces:
         faces = faces.merged(self.proposer.most_overlap)
         if self.landmarker and len(faces.boxes):
             return faces._replace(landmarks=self.landmarker(photo, faces.boxes))
         return faces
+
+
+def _may_hide_a_large_face(view: np.ndarray, faces: Faces) -> bool:
+    traces = (faces.sides > TRACE_SIDE) & (faces.scores >= TRACE_SCORE)
+    return max(view.shape[:2]) > LARGEST_FACE and bool(traces.any() or not (faces.scores >= MIN_SCORE).any())

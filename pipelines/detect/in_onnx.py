@@ -84,9 +84,8 @@ class OnnxProposer:
                 yield [output.reshape(len(batch), -1, output.shape[-1])[index] for output in outputs]
 
     def _scaled(self, planes: np.ndarray) -> np.ndarray:
-        scaled = np.subtract(planes, MEAN, dtype=np.float32)
-        scaled *= 1 / STD
-        return scaled
+        rows = planes.reshape(-1, planes.shape[-1])  # OpenCV does in one pass what takes NumPy three
+        return cv2.addWeighted(rows, 1 / STD, rows, 0, -MEAN / STD, dtype=cv2.CV_32F).reshape(planes.shape)
 
     def _scores(self, outputs: list[np.ndarray]) -> np.ndarray:
         return outputs[0].reshape(len(outputs[0]))

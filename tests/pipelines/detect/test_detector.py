@@ -55,6 +55,7 @@ def test_the_shipped_detector_is_small_and_finds_faces_of_any_size(detector):
         (GROUP, 230, 250),
         ([(500, 420, 6.5)], 900, 1000),
         ([(1500, 300, 3)], 700, 2100),
+        ([(250, 250, 4.4), (570, 90, 0.7)], 500, 640),
     ):
         photo, boxes, landmarks = scene(*faces, height=height, width=width)
         (found,) = detector.detect([photo])
