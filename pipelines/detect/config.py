@@ -73,6 +73,8 @@ class DetectorConfig(RunConfig):
     )  # fmt: skip
     BINDING = (*RunConfig.BINDING, "model", "loss.box", "data.holdout")
 
+    IF_DATA_IS_SLOW = "Raise data.cache_mb until the photos fit, or data.threads."
+
     data: PhotoSettings
     model: NetworkSettings = NetworkSettings()
     loss: DetectorLossSettings = DetectorLossSettings()

@@ -56,9 +56,8 @@ class Detector:
                 if _may_hide_a_large_face(view, faces):
                     smaller[at] = shrunk(view, max(SMALL_VIEW / max(view.shape[:2]), 1 / 4))
                     kept &= sides <= LARGEST_FACE
-                found[at].append(
-                    faces.rows(kept).scaled(np.divide(photos[at].shape[1::-1], view.shape[1::-1]))
-                )
+                factors = np.divide(photos[at].shape[1::-1], view.shape[1::-1])
+                found[at].append(faces.rows(kept).scaled(factors))
             views, least_side = smaller, LEAST_FACE_IN_SMALL_VIEW
         return [self._finish(photo, Faces.joined(parts)) for photo, parts in zip(photos, found, strict=True)]
 

@@ -60,7 +60,7 @@ def _take_steps(trainer: Trainer) -> None:
     task, config, job = trainer.task, trainer.config, trainer.job
     progress, total = trainer.progress, trainer.total_steps
     health = Health(config.out, task.max_broken, config.train.max_skipped, job)
-    pace = Pace(config.train.batch)
+    pace = Pace(config.train.batch, config.IF_DATA_IS_SLOW)
     with (
         closing(Metrics(config.out, progress.step, total, job)) as metrics,
         closing(task.batches(micro_batch(config.train, job.world_size), progress.samples)) as batches,

@@ -25,8 +25,8 @@ class _Stretch:
 
 
 class Pace:
-    def __init__(self, batch: int) -> None:
-        self._batch, self._warned = batch, False
+    def __init__(self, batch: int, remedy: str) -> None:
+        self._batch, self._remedy, self._warned = batch, remedy, False
         self._reported = _Stretch()
         self._judged: _Stretch | None = None
 
@@ -51,8 +51,4 @@ class Pace:
     def _judge(self, share: float) -> None:
         if share > MAX_WAIT_SHARE and not self._warned:
             self._warned = True
-            log.warning(
-                "The run waits for data %.0f%% of the time. If the storage is slow, set data.stage to a "
-                "folder on a local disk; if decoding is, raise data.threads.",
-                100 * share,
-            )
+            log.warning("The run waits for data %.0f%% of the time. %s", 100 * share, self._remedy)

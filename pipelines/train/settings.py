@@ -113,6 +113,10 @@ class RunConfig(Settings):
         "out", "checkpoint", "log", "train.accumulate", "train.precision", "train.zero", "train.max_skipped",
     )  # fmt: skip
     BINDING: ClassVar[tuple[str, ...]] = ("seed", "train.optimizer")
+    IF_DATA_IS_SLOW: ClassVar[str] = (
+        "If the storage is slow, set data.stage to a folder on a local disk; "
+        "if decoding is, raise data.threads."
+    )
 
     out: UserPath
     """The run folder. The same command with the same folder resumes."""

@@ -43,4 +43,4 @@ def test_portraits_are_counted_as_found_or_missed(tmp_path):
 
 
 def test_the_shipped_detector_on_real_photos(real_data):
-    assert score_detector(DetectorChoice(), real_data / "wider" / "sample" / "bbx_gt.txt").ap["all"] > 0.45
+    assert score_detector(DetectorChoice(), real_data / "wider" / "sample" / "bbx_gt.txt").ap["all"] > 0.55

@@ -152,7 +152,7 @@ def test_one_rank_that_waits_for_data_raises_the_warning_once(faces, tmp_path):
 )
 def test_the_warning_needs_a_tenth_of_a_whole_stretch(waits, warns, caplog, monkeypatch):
     monkeypatch.setattr(pace, "log", logging.getLogger("heard"))
-    meter = pace.Pace(batch=50)
+    meter = pace.Pace(50, "Set data.stage, or raise data.threads.")
     for wait in waits:
         meter.add(Step({}, True, False, False, False, [], seconds=1, seconds_waiting=wait))
     assert ("waits for data" in caplog.text) == warns
