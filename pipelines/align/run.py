@@ -34,6 +34,7 @@ from .summary import SHEET_FILE, SKIPPED_FILE, NoFaces, summarise
 log = logging.getLogger(__name__)
 
 PLAN, RECIPE = f"{UNFINISHED}/plan.sqlite", f"{UNFINISHED}/recipe.json"
+SUBMITTED = "slurm-[0-9]*.*"  # the log and the script that `svface submit` puts in the folder
 TERMS = (
     "The shipped detector was trained on data for non-commercial use only. To use your own, give --detector."
 )
@@ -121,7 +122,7 @@ def _checksum(path: Path) -> str:
 def _refuse_foreign(out: Path) -> None:
     with writing(out):
         names = (
-            {entry.name for entry in out.iterdir() if not entry.match("slurm-*.log")}
+            {entry.name for entry in out.iterdir() if not entry.match(SUBMITTED)}
             if out.exists()
             else set()
         )
