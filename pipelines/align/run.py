@@ -122,9 +122,7 @@ def _checksum(path: Path) -> str:
 def _refuse_foreign(out: Path) -> None:
     with writing(out):
         names = (
-            {entry.name for entry in out.iterdir() if not entry.match(SUBMITTED)}
-            if out.exists()
-            else set()
+            {entry.name for entry in out.iterdir() if not entry.match(SUBMITTED)} if out.exists() else set()
         )
     if names - {LOCK, OWNER} and not names & {UNFINISHED, MANIFEST}:
         raise InputError(f"{out}: already exists, and is no alignment. Choose a new or empty folder.")
