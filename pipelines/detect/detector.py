@@ -63,7 +63,7 @@ class Detector:
 
     def _propose(self, views: dict[int, np.ndarray]) -> Iterator[tuple[int, Faces]]:
         """In a batch for each padded size."""
-        batches = defaultdict(dict[int, np.ndarray])
+        batches: dict[tuple[int, ...], dict[int, np.ndarray]] = defaultdict(dict)
         for at, view in views.items():
             padded = tuple(-(-side // MULTIPLE) * MULTIPLE for side in view.shape[:2])
             batches[self.proposer.fixed_size or padded][at] = view
