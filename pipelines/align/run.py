@@ -147,10 +147,9 @@ def _prepare(options: AlignOptions, recipe: dict[str, str]) -> bool:
     """Make the plan, unless an earlier attempt has. Return whether that attempt also finished."""
     out = options.out
     with writing(out):
-        for draft in (
-            path for folder in (".", PARTS, UNFINISHED) for path in (out / folder).glob(".*.partial*")
-        ):
-            draft.unlink()
+        for folder in out, out / PARTS, out / UNFINISHED:
+            for draft in folder.glob(".*.partial*"):
+                draft.unlink()
         if (out / MANIFEST).exists():
             _require_same_as_finished(options, recipe)
             shutil.rmtree(out / UNFINISHED, ignore_errors=True)

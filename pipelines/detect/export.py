@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..export.onnx import Exported, require_finite, traced
+from ..export.onnx import Exported, kind_to_write, require_finite, traced
 from ..runtime.errors import InputError, SvfaceError
 from ..runtime.files import atomic
 from .compact import STRIDES, Compact
@@ -57,9 +57,7 @@ def as_onnx(network: Compact, for_package: bool) -> bytes:
 
 def export_detector(model: str | Path, out: Path, *, half: bool = False) -> Exported:
     """Write a run folder, a safetensors file or `default` as the kind of file that `out` names."""
-    kind = out.suffix.lower()
-    if kind not in (".onnx", ".safetensors"):
-        raise InputError(f"{out}: svface cannot write this kind. End the name in .onnx or .safetensors.")
+    kind = kind_to_write(out)
     network, architecture = load_network(model)
     require_finite(network, out)
     if kind == ".safetensors":

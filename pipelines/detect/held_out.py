@@ -45,10 +45,10 @@ def score(network: Network, photos: list[Labelled], job: Job) -> dict[str, float
 def error_on(
     results: list[tuple[Labelled, Faces]], counted: Callable[[Labelled], np.ndarray]
 ) -> LandmarkError:
-    parts = [
-        [part[counted(photo)] for part in (_found_landmarks(photo, faces), photo.landmarks, photo.boxes)]
-        for photo, faces in results
-    ]
+    parts = []
+    for photo, faces in results:
+        rows = counted(photo)
+        parts.append((_found_landmarks(photo, faces)[rows], photo.landmarks[rows], photo.boxes[rows]))
     return landmark_error(*map(np.concatenate, zip(*parts, strict=True)))
 
 

@@ -35,15 +35,20 @@ class Exported:
 
 def export_model(model: Path, out: Path) -> Exported:
     """Write a run folder or a safetensors model as the kind of file that `out` names."""
-    kind = out.suffix.lower()
-    if kind not in (".onnx", ".safetensors"):
-        raise InputError(f"{out}: svface cannot write this kind. End the name in .onnx or .safetensors.")
+    kind = kind_to_write(out)
     backbone, settings = load_model(model)
     if kind == ".onnx":
         return Exported(out, export_onnx(backbone, settings, out))
     require_finite(backbone, out)
     save_model(backbone, settings, out)
     return Exported(out, 0.0)
+
+
+def kind_to_write(out: Path) -> str:
+    kind = out.suffix.lower()
+    if kind not in (".onnx", ".safetensors"):
+        raise InputError(f"{out}: svface cannot write this kind. End the name in .onnx or .safetensors.")
+    return kind
 
 
 def export_onnx(backbone: nn.Module, settings: ModelSettings, path: Path) -> float:
