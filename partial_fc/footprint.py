@@ -34,12 +34,17 @@ class Footprint:
         """The workspace that keeps every tile. A smaller one costs time, not correctness."""
         return self.micro_batches * self.batch * self._sampled * self.compute_bytes
 
+    def logits(self, workspace: int) -> int:
+        """The kept tiles, and room to compute one again unless all are kept."""
+        spare = self._tile * self.batch * self.compute_bytes
+        return self.all_logits if self.all_logits <= workspace else workspace + spare
+
     @property
     def scratch(self) -> int:
         """Tiles under way, and everything of the batch's size."""
-        tile = min(self._sampled, default_tile_rows(self.batch, on_cpu=self.on_cpu))
-        logits, rows, batch = tile * self.batch, tile * self.dim, self.batch * self.dim
-        total = (logits + rows + (1 + self.micro_batches) * batch) * self.compute_bytes + 5 * batch * FLOAT
+        logits, rows, batch = self._tile * self.batch, self._tile * self.dim, self.batch * self.dim
+        total = (rows + (1 + 2 * self.micro_batches) * batch) * self.compute_bytes
+        total += (5 + self.micro_batches * (self.compute_bytes < FLOAT)) * batch * FLOAT
         if self._sampling:
             total += 12 * self._sampled * INDEX
         if self.micro_batches > 1:
@@ -59,6 +64,10 @@ class Footprint:
         reduced = FLOAT + 2 * FLOAT + 3 * INDEX  # the target, two maxima and three sums
         per_sample = gathered + scattered + 2 * reduced
         return self.micro_batches * self.batch * per_sample * (self.ranks - 1) // self.ranks
+
+    @property
+    def _tile(self) -> int:
+        return min(self._sampled, default_tile_rows(self.batch, on_cpu=self.on_cpu))
 
     @property
     def _classes(self) -> int:

@@ -11,6 +11,8 @@ from torch import Tensor
 ABSENT = -1e30
 # The least norm that is divided by, as in torch.nn.functional.normalize.
 LEAST_NORM = 1e-12
+# The least factor, as a share of the target's gradient, that `weigh` divides by.
+LEAST_FACTOR = 1e-12
 
 
 class Tile(NamedTuple):
@@ -48,6 +50,14 @@ class Running(NamedTuple):
     boosted: Tensor  # the number of support vectors
 
 
+class Upstream(NamedTuple):
+    """For each sample: its peak over all ranks, and the gradients of its total and its target's logit."""
+
+    peak: Tensor
+    total_grad: Tensor
+    target_grad: Tensor
+
+
 class SgdRule(NamedTuple):
     lr: float
     momentum: float
@@ -75,10 +85,14 @@ class Kernels(Protocol):
         that takes sums over the earlier tiles to the new peak.
         """
 
-    def logit_gradient(
-        self, slopes: Tensor, tile: Tile, factor: Tensor, targets: Tensor, target_grad: Tensor, out: Tensor
+    def weigh(
+        self, slopes: Tensor, peak: Tensor, tile: Tile, targets: Tensor, up: Upstream, x: Tensor, out: Tensor
     ) -> None:
-        """Write each sample's `slopes` times its `factor`, with `target_grad` in the slots `targets`."""
+        """Make slopesᵀ out the gradient of the tile's unit rows, without another pass over the slopes.
+
+        A sample's logit gradient is its slopes, which refer to `peak`, times one factor. So `out` gets its
+        embedding `x` times that factor, and the slope of its target gets that gradient over the factor.
+        """
 
     def sgd(
         self, weight: Tensor, momentum: Tensor, lag: Lag | None, tile: Tile, unit_grad: Tensor, rule: SgdRule

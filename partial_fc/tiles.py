@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .kernels import ABSENT, Boost, Kernels, Lag, Running, Tile
+from .kernels import ABSENT, Boost, Kernels, Lag, Running, Tile, Upstream
 from .sampling import Sample, first_occurrence
 from .workspace import Scratch, Workspace
 
@@ -53,7 +53,8 @@ class Scores:
     ) -> None:
         self.bench, self.weight, self.lag, self.sample = bench, weight, lag, sample
         self.scale, self.bar, self.boost = scale, bar, boost
-        self.scaled = (unit * scale).to(bench.dtype)
+        self.exact = (unit * scale).contiguous()
+        self.scaled = self.exact.to(bench.dtype)
         self.tiles = _cut(sample, bench.tile_rows)
         self.kept: dict[int, tuple[Tensor, Tensor]] = {}  # first slot -> slopes, and the peak they refer to
 
@@ -79,20 +80,18 @@ class Scores:
 
         A tile that was not kept is scored again from the same peak, which gives the same bits.
         """
-        running = self._start()
-        target_grad = cosine_grad / self.scale
+        running, up = self._start(), Upstream(peak, total_grad, cosine_grad / self.scale)
+        weighed = torch.empty_like(self.scaled)
+        peak_so_far = running.peak
         for tile in self.tiles:
-            grad = self._spare(tile)
             if tile.start in self.kept:
-                loan, running_peak = self.kept[tile.start]
+                loan, peak_so_far = self.kept[tile.start]
                 slopes = loan[:, : tile.size]
-                running.peak.copy_(running_peak)
             else:
-                slopes = grad
+                slopes, peak_so_far = self._spare(tile), running.peak.copy_(peak_so_far)
                 self._score(tile, running, slopes)
-            factor = (running.peak - peak).exp_().mul_(total_grad)
-            self.bench.kernels.logit_gradient(slopes, tile, factor, self.sample.targets, target_grad, grad)
-            yield torch.mm(grad.T, self.scaled, out=self._rows(tile))
+            self.bench.kernels.weigh(slopes, peak_so_far, tile, self.sample.targets, up, self.exact, weighed)
+            yield torch.mm(slopes.T, weighed, out=self._rows(tile))
 
     def _score(self, tile: Tile, running: Running, out: Tensor) -> tuple[Tensor, Tensor]:
         rows, kernels = self._rows(tile), self.bench.kernels

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .kernels import ABSENT, LEAST_NORM, AdamRule, Boost, Lag, Running, SgdRule, Tile
+from .kernels import ABSENT, LEAST_FACTOR, LEAST_NORM, AdamRule, Boost, Lag, Running, SgdRule, Tile, Upstream
 from .workspace import Scratch
 
 # Subnormal numbers slow a CPU's exp and matrix products a hundredfold, so exponents stop here. Each term
@@ -55,11 +55,14 @@ class TorchKernels:
         logits.copy_(_steepen(z, mask, boost.gain) if boost else z)
         return rescale
 
-    def logit_gradient(
-        self, slopes: Tensor, tile: Tile, factor: Tensor, targets: Tensor, target_grad: Tensor, out: Tensor
+    def weigh(
+        self, slopes: Tensor, peak: Tensor, tile: Tile, targets: Tensor, up: Upstream, x: Tensor, out: Tensor
     ) -> None:
-        torch.mul(slopes, factor.to(slopes.dtype)[:, None], out=out)
-        _put(out, targets - tile.start, target_grad.to(out.dtype))
+        columns, factor = targets - tile.start, (peak - up.peak).exp_().mul_(up.total_grad)
+        least = up.target_grad.abs() * LEAST_FACTOR
+        factor = torch.where((columns >= 0) & (columns < tile.size) & (factor.abs() < least), least, factor)
+        _put(slopes, columns, torch.where(factor == 0, 0, up.target_grad / factor).to(slopes.dtype))
+        out.copy_(torch.mul(x, factor[:, None], out=self._wide(out, x.dtype, "A")))
 
     def sgd(
         self, weight: Tensor, momentum: Tensor, lag: Lag | None, tile: Tile, unit_grad: Tensor, rule: SgdRule

@@ -13,11 +13,12 @@ import triton.language as tl
 from torch import Tensor
 
 from . import kernels
-from .kernels import AdamRule, Boost, Lag, Running, SgdRule, Tile
+from .kernels import AdamRule, Boost, Lag, Running, SgdRule, Tile, Upstream
 from .torch_kernels import adam_corrections
 
 ABSENT = tl.constexpr(kernels.ABSENT)
 LEAST_NORM = tl.constexpr(kernels.LEAST_NORM)
+LEAST_FACTOR = tl.constexpr(kernels.LEAST_FACTOR)
 LOGITS_AT_ONCE = 2048
 WARPS_FOR_LOGITS = 8
 
@@ -40,13 +41,13 @@ class TritonKernels:
             )  # fmt: skip
         return rescale
 
-    def logit_gradient(
-        self, slopes: Tensor, tile: Tile, factor: Tensor, targets: Tensor, target_grad: Tensor, out: Tensor
+    def weigh(
+        self, slopes: Tensor, peak: Tensor, tile: Tile, targets: Tensor, up: Upstream, x: Tensor, out: Tensor
     ) -> None:
         with _on_device(slopes):
-            logit_gradient[len(slopes), triton.cdiv(tile.size, LOGITS_AT_ONCE)](
-                slopes, slopes.stride(0), tile.start, tile.size, factor, targets, target_grad,
-                out, out.stride(0), BLOCK=LOGITS_AT_ONCE, num_warps=WARPS_FOR_LOGITS,
+            weigh[len(slopes),](
+                slopes, slopes.stride(0), tile.start, tile.size, peak, targets, *up, x, out, x.shape[1],
+                **_row_layout(x.shape[1]),
             )  # fmt: skip
 
     def sgd(
@@ -78,17 +79,13 @@ class TritonKernels:
 
 def _over_rows(kernel: Any, weight: Tensor, tile: Tile, *arguments: object) -> None:
     dim = weight.shape[1]
-    block = triton.next_power_of_2(dim)
     with _on_device(weight):
-        kernel[tile.size,](
-            weight,
-            dim,
-            tile.start,
-            tile.ids,
-            *arguments,
-            BLOCK=block,
-            num_warps=min(max(block // 256, 1), 16),
-        )
+        kernel[tile.size,](weight, dim, tile.start, tile.ids, *arguments, **_row_layout(dim))
+
+
+def _row_layout(dim: int) -> dict[str, int]:
+    block = 1 << (dim - 1).bit_length()
+    return {"BLOCK": block, "num_warps": min(max(block // 256, 1), 16)}
 
 
 def _on_device(tensor: Tensor) -> AbstractContextManager[object]:
@@ -198,16 +195,23 @@ def exponentiate(
     tl.store(rescales + sample, rescale)
 
 
-@triton.jit(do_not_specialize=["start"])
-def logit_gradient(
-    slopes, stride, start, size, factors, targets, target_grads, out, out_stride, BLOCK: tl.constexpr
-):
+@triton.jit(do_not_specialize=["start", "size"])
+def weigh(
+    slopes, stride, start, size, peaks, targets, final_peaks, total_grads, target_grads, x, out, dim,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
     sample = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < size
-    grad = tl.load(slopes + sample * stride + columns, inside).to(tl.float32) * tl.load(factors + sample)
-    grad = tl.where(columns == tl.load(targets + sample) - start, tl.load(target_grads + sample), grad)
-    tl.store(out + sample * out_stride + columns, grad.to(out.dtype.element_ty), inside)
+    target, target_grad = tl.load(targets + sample) - start, tl.load(target_grads + sample)
+    here = (target >= 0) & (target < size)
+    factor = tl.exp(tl.load(peaks + sample) - tl.load(final_peaks + sample)) * tl.load(total_grads + sample)
+    least = tl.abs(target_grad) * LEAST_FACTOR
+    factor = tl.where(here & (tl.abs(factor) < least), least, factor)
+    slope = target_grad / tl.where(factor == 0, 1.0, factor)
+    tl.store(slopes + sample * stride + target, slope.to(slopes.dtype.element_ty), here)
+
+    columns = tl.arange(0, BLOCK)
+    weighed = tl.load(x + sample * dim + columns, columns < dim) * factor
+    tl.store(out + sample * dim + columns, weighed.to(out.dtype.element_ty), columns < dim)
 
 
 @triton.jit(do_not_specialize=["start"])

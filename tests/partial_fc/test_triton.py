@@ -88,7 +88,7 @@ def test_kernels_compile_with_no_register_spills(launches, capability, tmp_path)
     assert {kernel.__name__ for kernel, *_ in launches} == {
         "gather",
         "exponentiate",
-        "logit_gradient",
+        "weigh",
         "sgd",
         "adamw",
     }
