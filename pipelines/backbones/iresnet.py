@@ -5,10 +5,12 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
+from .block import Block
+
 WIDTHS = (64, 128, 256, 512)
 
 
-class Block(nn.Module):
+class Residual(Block):
     def __init__(self, inputs: int, width: int, stride: int) -> None:
         super().__init__()
         self.bn1 = nn.BatchNorm2d(inputs)
@@ -21,7 +23,7 @@ class Block(nn.Module):
         if stride > 1:
             self.downsample = nn.Sequential(_conv(inputs, width, 1, stride), nn.BatchNorm2d(width))
 
-    def forward(self, maps: Tensor) -> Tensor:
+    def compute(self, maps: Tensor) -> Tensor:
         hidden = self.prelu(self.bn2(self.conv1(self.bn1(maps))))
         return self.bn3(self.conv2(hidden)) + self.downsample(maps)
 
@@ -33,8 +35,8 @@ def iresnet(dim: int, side: int, dropout: float, depths: tuple[int, ...]) -> nn.
         conv1=_conv(3, inputs, 3), bn1=nn.BatchNorm2d(inputs), prelu=nn.PReLU(inputs)
     )
     for stage, (width, depth) in enumerate(zip(WIDTHS, depths, strict=True), start=1):
-        first = Block(inputs, width, stride=2)
-        layers[f"layer{stage}"] = nn.Sequential(first, *(Block(width, width, 1) for _ in range(depth - 1)))
+        first = Residual(inputs, width, stride=2)
+        layers[f"layer{stage}"] = nn.Sequential(first, *(Residual(width, width, 1) for _ in range(depth - 1)))
         inputs = width
     layers.update(
         bn2=nn.BatchNorm2d(inputs),

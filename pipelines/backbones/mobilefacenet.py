@@ -5,16 +5,31 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
+from .block import Block
+
 
 class Chain(nn.Module):
-    """Layers in a row, under the name `layers`, with or without a shortcut around them."""
+    """Layers in a row, under the name `layers`."""
 
-    def __init__(self, *layers: nn.Module, shortcut: bool = False) -> None:
+    def __init__(self, *layers: nn.Module) -> None:
         super().__init__()
         self.layers = nn.Sequential(*layers)
-        self.shortcut = shortcut
 
     def forward(self, maps: Tensor) -> Tensor:
+        return self.layers(maps)
+
+
+class Bottleneck(Block):
+    def __init__(self, inputs: int, inner: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            _unit(inputs, inner, 1),
+            _unit(inner, inner, 3, stride=stride, padding=1, groups=inner),
+            _unit(inner, outputs, 1, linear=True),
+        )
+        self.shortcut = stride == 1
+
+    def compute(self, maps: Tensor) -> Tensor:
         return maps + self.layers(maps) if self.shortcut else self.layers(maps)
 
 
@@ -24,11 +39,11 @@ def mobilefacenet(dim: int, side: int, dropout: float, width: int, depths: tuple
     body = nn.Sequential(
         _unit(3, width, 3, stride=2, padding=1),
         _stage(width, 128, depths[0]) if depths[0] else _unit(width, width, 3, padding=1, groups=64),
-        _bottleneck(width, 128, width, stride=2),
+        Bottleneck(width, 128, width, stride=2),
         _stage(width, 128, depths[1]),
-        _bottleneck(width, 256, wide, stride=2),
+        Bottleneck(width, 256, wide, stride=2),
         _stage(wide, 256, depths[2]),
-        _bottleneck(wide, 512, wide, stride=2),
+        Bottleneck(wide, 512, wide, stride=2),
         _stage(wide, 256, depths[3]),
     )
     features = Chain(
@@ -45,16 +60,7 @@ def mobilefacenet(dim: int, side: int, dropout: float, width: int, depths: tuple
 
 
 def _stage(width: int, inner: int, depth: int) -> Chain:
-    return Chain(*(_bottleneck(width, inner, width, stride=1) for _ in range(depth)))
-
-
-def _bottleneck(inputs: int, inner: int, outputs: int, stride: int) -> Chain:
-    return Chain(
-        _unit(inputs, inner, 1),
-        _unit(inner, inner, 3, stride=stride, padding=1, groups=inner),
-        _unit(inner, outputs, 1, linear=True),
-        shortcut=stride == 1,
-    )
+    return Chain(*(Bottleneck(width, inner, width, stride=1) for _ in range(depth)))
 
 
 def _unit(

@@ -10,7 +10,7 @@ from .registry import NETWORKS
 
 class ModelSettings(Settings):
     name: str = "r50"
-    """The network: r18, r34, r50, r100, r200, mbf or mbf_large as in arcface_torch; small or tiny on CPUs."""
+    """One of arcface_torch's names (r50, mbf, vit_t ...), attention56, attention_irse, small or tiny."""
     dim: int = Field(default=512, ge=2, le=16384)
     """The length of an embedding."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
