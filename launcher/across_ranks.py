@@ -1,9 +1,11 @@
 """The commands that run across ranks, each with what `svface submit` checks before it queues one."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..pipelines.runtime.errors import InputError
 from .options import detector_config, face_config
 from .photos_cli import align_options
 
@@ -50,10 +52,18 @@ def _check_alignment(arguments: Arguments, ranks: int) -> None:
     check_alignment(align_options(arguments))
 
 
+def _check_evaluation(arguments: Arguments, ranks: int) -> None:
+    for key in "model", "file", "folder", "probes", "labelled", "distractors":
+        if key in arguments and not os.path.exists(arguments[key]):  # noqa: PTH110
+            raise InputError(f"{arguments[key]}: no such file or folder. Check the path.")
+
+
+PROTOCOLS = "pairs", "blufr", "megaface", "trillion", "ijb"
 ACROSS_RANKS: dict[tuple[str, ...], RankCommand] = {
     ("train",): RankCommand(_run_folder, _check_faces),
     ("detector", "train"): RankCommand(_detector_folder, _check_detector),
     ("align",): RankCommand(lambda arguments: align_options(arguments).out.absolute(), _check_alignment),
+    **{("eval", name): RankCommand(lambda _: Path.cwd(), _check_evaluation) for name in PROTOCOLS},
     ("bench", "train"): RankCommand(_current_folder, _check_faces),
     ("doctor",): RankCommand(lambda _: Path.cwd(), lambda *_: None),
 }

@@ -2,15 +2,15 @@
 
 import sys
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ..pipelines import __version__
 from ..pipelines.detect.choice import DEFAULT, MIN_SCORE, SIDE, DetectorChoice
 from ..pipelines.runtime.errors import InputError, SvfaceError
-from . import advice_cli, bench_cli, detector_cli, photos_cli, submit_cli, works
+from . import advice_cli, bench_cli, detector_cli, eval_cli, photos_cli, submit_cli, works
 from .across_ranks import rank_command
 from .launch import exit_with, launch, leave_rank_0_time
 from .options import (
@@ -18,6 +18,7 @@ from .options import (
     Config,
     Detector,
     DetectSide,
+    Images,
     LandmarkCnn,
     MinScore,
     Model,
@@ -32,8 +33,7 @@ from .place import own_rank
 from .signals import hold_stop_signals
 
 app = new_app("Train face recognition models on millions of identities.")
-evaluate = new_app("Score a model by a benchmark's protocol.")
-app.add_typer(evaluate, name="eval")
+app.add_typer(eval_cli.app, name="eval")
 app.add_typer(bench_cli.app, name="bench")
 app.add_typer(detector_cli.app, name="detector")
 app.command()(photos_cli.detect)
@@ -47,7 +47,7 @@ PROBLEMS_SHOWN = 20
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"svface {version('svface')}")
+        print(f"svface {__version__}")
         raise typer.Exit
 
 
@@ -108,11 +108,23 @@ def inspect(
 
 @app.command()
 def pack(
-    folder: Annotated[Path, typer.Argument(help="What `align` wrote, or crops in a folder a person.")],
-    out: Annotated[Path, typer.Argument(help="A new folder for the RecordIO set.")],
+    folder: Annotated[
+        Path,
+        typer.Argument(help="What `align` wrote, or crops in a folder a person. For a .bin, a pairs list."),
+    ],
+    out: Annotated[Path, typer.Argument(help="A new folder for the RecordIO set, or a new .bin file.")],
+    images: Images = None,
     as_json: AsJson = False,
 ) -> None:
-    """Pack aligned crops into one train.rec, train.idx and property."""
+    """Pack aligned crops into one train.rec, train.idx and property, or a list's pairs into a .bin."""
+    if out.suffix.lower() == ".bin" and not folder.is_dir():
+        from ..pipelines.evaluate.pack_pairs import pack_pairs
+
+        pairs = pack_pairs(folder, out, images)
+        show(plain(pairs), as_json, f"Packed {pairs.pairs:,} pairs of {pairs.images:,} images into {out}")
+        return
+    if images:
+        raise InputError("--images: goes with a pairs list and a .bin to write. Drop it, or give those.")
     with stdout_kept_clean():
         from ..pipelines.data.pack import pack
 
@@ -130,37 +142,26 @@ def train(config: Config, overrides: Overrides = None, nproc: Nproc = 1, as_json
     show(result, as_json, f"Finished at step {result['step']}", *scores, f"ONNX model: {result['onnx']}")
 
 
-@evaluate.command()
-def pairs(
-    model: Model,
-    file: Annotated[Path, typer.Argument(help="A verification .bin or a pairs list.")],
-    images: Annotated[Path | None, typer.Option(help="The aligned crops that a list names.")] = None,
-    no_flip: NoFlip = False,
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="Run folders, or findings from `eval --save`.")],
+    out: Annotated[
+        Path | None, typer.Option(help="By default a lone run's report.html, or comparison.html here.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Ten-fold pair accuracy, as on LFW, CFP-FP, AgeDB, CALFW and CPLFW."""
+    """Draw a run, or compare several, on one self-contained page."""
     with stdout_kept_clean():
-        from ..pipelines.recognize.verify import verify_model
+        from ..pipelines.evaluate.report import write_report
 
-        found = verify_model(model, file, images, flip=not no_flip)
-    show(
-        plain(found),
-        as_json,
-        f"Accuracy {found.accuracy:.4f}, standard deviation over the folds {found.accuracy_std:.4f}",
-        f"{found.genuine_pairs:,} genuine and {found.impostor_pairs:,} impostor pairs, "
-        f"{'with' if found.flip else 'without'} flip fusion",
-        f"Cosine threshold {found.threshold:.3f}, AUC {found.auc:.4f}, EER {found.eer:.4f}",
-        *(
-            f"TAR at FAR {point.far:g}: {'too few impostors' if point.tar is None else f'{point.tar:.4f}'}"
-            for point in found.tar_at_far
-        ),
-    )
+        page = write_report(*runs, out=out)
+    show({"report": str(page)}, as_json, f"Wrote {page}")
 
 
 @app.command()
 def export(
     model: Model,
-    out: Annotated[Path, typer.Argument(help="The .onnx or .safetensors file to write.")],
+    out: Annotated[Path, typer.Argument(help="The .onnx, .safetensors or arcface_torch .pt file to write.")],
     as_json: AsJson = False,
 ) -> None:
     """Export a model, and check an ONNX file against torch."""

@@ -15,7 +15,7 @@ Config = Annotated[str, typer.Argument(help="A preset's name or a YAML file.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=0.05.")
 ]
-Model = Annotated[Path, typer.Argument(help="A run folder, a .safetensors file or an .onnx file.")]
+Model = Annotated[Path, typer.Argument(help="A run folder, or a .safetensors, .pt or .onnx file.")]
 Nproc = Annotated[int, typer.Option(min=1, help="Ranks to start on this machine: one for each GPU.")]
 NoFlip = Annotated[bool, typer.Option("--no-flip", help="Do not add the embedding of the mirror image.")]
 DETECTOR_HELP = "A detector's run folder or .safetensors file, an SCRFD or YuNet .onnx file, or `default`."

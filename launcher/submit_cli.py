@@ -63,8 +63,9 @@ def submit(
     words = words if rank_command(words) else ["train", *words]
     command, arguments = ACROSS_RANKS[rank_command(words)], _parse(context, words)
     folder = command.folder(arguments)
+    logs = Path(os.path.expanduser(logs)).absolute() if logs else folder  # noqa: PTH111
     request = sbatch.Request(
-        words, logs.expanduser().absolute() if logs else folder, nodes, gpus_per_node, ranks_per_node,
+        words, logs, nodes, gpus_per_node, ranks_per_node,
         cpus_per_rank, partition, account, time, signal_seconds, name, extra or (), setup or (), folder,
     )  # fmt: skip
     script = sbatch.script(request)

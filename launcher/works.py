@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ..pipelines.align.options import AlignOptions
     from ..pipelines.detect.config import DetectorConfig
     from ..pipelines.recognize.config import FaceConfig
+    from ..pipelines.recognize.evaluation import Evaluation
     from ..pipelines.runtime.job import Job
 
 
@@ -29,6 +30,14 @@ def align(options: AlignOptions, job: Job) -> dict[str, Any]:
     from ..pipelines.align.run import align
 
     return plain(align(options, job))
+
+
+def evaluate(
+    protocol: str, evaluation: Evaluation, arguments: tuple[object, ...], job: Job
+) -> dict[str, Any]:
+    from ..pipelines.recognize import benchmarks
+
+    return getattr(benchmarks, protocol)(evaluation, job, *arguments).model_dump()
 
 
 def bench_train(config: FaceConfig, steps: int, job: Job) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from partial_fc.footprint import FLOAT, Footprint
 from partial_fc.workspace import default_workspace
 
+from ..backbones.block import Block
 from ..backbones.registry import build_backbone
 from ..backbones.settings import ModelSettings
 from ..recognize.config import FaceConfig
@@ -83,8 +84,12 @@ class _Run:
             on_cpu=cluster.on_cpu, triton=config.head.kernels == "auto",
         )  # fmt: skip
 
+    @property
+    def network(self) -> "_Network":
+        return _trace(self.config.model, self.dtype, self.config.train.recompute)
+
     def memory(self) -> dict[str, int]:
-        config, head, network = self.config, self.head, _trace(self.config.model, self.dtype)
+        config, head, network = self.config, self.head, self.network
         moments, shard = 2 if head.adam else 1, 1 / self.cluster.gpus
         # Weights, gradients, and the flat copy of those that is exchanged. ZeRO adds its own weights.
         copies = [3 + moments, 3 + (1 + moments) * shard, 2 + (2 + moments) * shard][config.train.zero]
@@ -100,7 +105,7 @@ class _Run:
         free = max(0, self.cluster.gpu_bytes - sum(memory.values()))
         workspace, on_cpu = config.head.workspace_mb, self.cluster.on_cpu
         room = default_workspace(free, on_cpu) if workspace is None else int(workspace * MIB)
-        return memory | {"head_workspace": min(room, head.all_logits)}
+        return memory | {"head_workspace": head.logits(room)}
 
     def fits(self) -> bool:
         return sum(self.memory().values()) <= self.cluster.gpu_bytes
@@ -110,8 +115,7 @@ class _Run:
         return train.batch % (train.accumulate * self.cluster.gpus) == 0 and self.own_batch >= 2
 
     def sent(self) -> dict[str, int]:
-        train, gpus = self.config.train, self.cluster.gpus
-        network = _trace(self.config.model, self.dtype)
+        train, gpus, network = self.config.train, self.cluster.gpus, self.network
         # A sum sends the gradients twice, and ZeRO then gathers the new weights.
         sums = train.accumulate if train.zero == 2 else 1
         each = FLOAT * (2 * sums + (train.zero > 0))
@@ -145,6 +149,7 @@ def _memory_advice(run: _Run) -> Iterator[str]:
     remedies: list[dict[str, _Run]] = [
         {"Set head.workspace_mb=null, to size it by the free memory": run.changed("head", workspace_mb=None)},
         {"Set train.precision=auto": run.changed("train", precision="auto")},
+        {"Set train.recompute=true": run.changed("train", recompute=True)},
         {f"Set train.zero={stage}": run.changed("train", zero=stage) for stage in (1, 2)},
         {
             f"Set train.accumulate={parts}": run.changed("train", accumulate=parts)
@@ -174,23 +179,39 @@ class _Network(NamedTuple):
 
 
 @cache
-def _trace(model: ModelSettings, dtype: torch.dtype) -> _Network:
+def _trace(model: ModelSettings, dtype: torch.dtype, recompute: bool) -> _Network:
     """Run the network on shapes alone, and add up the bytes that autograd keeps for the backward pass."""
     with torch.device("meta"):
         network = build_backbone(model).to(dtype)
+    # The tensors kept outside the blocks, then inside each. Blocks that recompute hold theirs one at a time.
+    groups: list[dict[torch.UntypedStorage, int]] = []
+    current = [0]
+
+    def note(tensor: Tensor) -> Tensor:
+        # In bfloat16 the weights count too: there they stand for autocast's copies.
+        if dtype != torch.float32 or not isinstance(tensor, torch.nn.Parameter):
+            groups[current[0]][tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    def enter(_: object, inputs: tuple[Tensor]) -> None:
+        note(inputs[0])
+        groups.append({})
+        current[0] = len(groups) - 1
+
+    def leave(*_: object) -> None:
+        current[0] = 0
+
+    for block in network.modules() if recompute else ():
+        if isinstance(block, Block):
+            block.register_forward_pre_hook(enter)
+            block.register_forward_hook(leave)
 
     def kept(batch: int) -> int:
-        storages: dict[torch.UntypedStorage, int] = {}
-
-        def note(tensor: Tensor) -> Tensor:
-            # In bfloat16 the weights count too: there they stand for autocast's copies.
-            if dtype != torch.float32 or not isinstance(tensor, torch.nn.Parameter):
-                storages[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
-            return tensor
-
+        groups[:] = [{}]
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             network(torch.empty(batch, 3, model.side, model.side, dtype=dtype, device="meta"))
-        return sum(storages.values())
+        outside, *blocks = (sum(group.values()) for group in groups)
+        return outside + max(blocks, default=0)
 
     small, large = kept(1024), kept(2048)
     return _Network(sum(p.numel() for p in network.parameters()), 2 * small - large, (large - small) // 1024)

@@ -53,6 +53,10 @@ class _Member:
         lost = np.flatnonzero(~is_kept).astype("<i8")
         self.digest = hashlib.sha256(source.index.digest.tobytes() + lost.tobytes()).digest()
 
+    def all_labels(self) -> np.ndarray:
+        labels = self.labels[self.source.index.rows["label"]]
+        return labels if self.rows is None else labels[self.rows]
+
     def records(self, indices: np.ndarray) -> list[Record]:
         rows = indices if self.rows is None else self.rows[indices]
         found = self.source.index.rows[rows]
@@ -87,6 +91,14 @@ class Dataset:
             for owner in set(owners.tolist())
         }
         return [next(found[owner]) for owner in owners.tolist()]
+
+    def some_of_each(self, classes: range, most: int) -> np.ndarray:
+        """The indices of the first `most` images of each of these classes, class by class."""
+        labels = np.concatenate([member.all_labels() for member in self._members])
+        indices = np.flatnonzero((labels >= classes.start) & (labels < classes.stop))
+        indices = indices[labels[indices].argsort(kind="stable")]
+        labels = labels[indices]
+        return indices[np.arange(len(indices)) - np.searchsorted(labels, labels) < most]
 
 
 def open_dataset(paths: Sequence[Path], exclude: Sequence[str | int | Path] = ()) -> Dataset:

@@ -66,10 +66,13 @@ def file_stamp(file: Path | os.DirEntry[str]) -> bytes:
     return b"%d,%d,%d;" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "svface"
+
+
 def cached_index(source: Path, stamp: bytes, build: Callable[[], Index]) -> Index:
     """The index of `source` in the state `stamp`. One process builds it while the others wait."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    shelf = home / "svface" / f"index-v{VERSION}" / short_hash(os.fsencode(source.resolve()))
+    shelf = cache_folder() / f"index-v{VERSION}" / short_hash(os.fsencode(source.resolve()))
     folder = shelf / short_hash(stamp)
     if index := _load(folder):
         with suppress(OSError):

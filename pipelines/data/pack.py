@@ -46,7 +46,7 @@ def pack(folder: Path, out: Path) -> Packed:
                 for file in files:
                     advance(1)
                     try:
-                        encoded, size = _read_portable(file.path)
+                        encoded, size = read_portable(file.path)
                     except BrokenImage as cause:
                         skipped.append(f"{file.path}: {cause}")
                         continue
@@ -91,7 +91,7 @@ def _merge(folder: Path, out: Path) -> Packed:
     return Packed(write_recordio(out, records(), dataset.sources[0].names()), dataset.num_classes, skipped)
 
 
-def _read_portable(path: str) -> tuple[bytes, str]:
+def read_portable(path: str) -> tuple[bytes, str]:
     """A JPEG or PNG as it is, anything else as PNG, which every reader of RecordIO takes; and its size."""
     encoded = read_image_file(path)
     image = decode_image(encoded)

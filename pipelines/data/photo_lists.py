@@ -2,14 +2,14 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ..runtime.errors import InputError
-from ..runtime.rows import TITLE_ROWS, Row, bad_row, read_rows, split_around
+from ..runtime.rows import SEPARATORS, TITLE_ROWS, Row, bad_row, read_rows, split_around
 from .images import PHOTO_SUFFIXES, is_photo_name
 from .template import fit
 
@@ -90,6 +90,23 @@ def read_landmarks(file: Path) -> Iterator[Marked]:
         yield Marked(each.row.line, each.path, [values[at] for at in layout])
 
 
+def read_paths(file: Path) -> Iterator[str]:
+    """Whatever else a row holds."""
+    return (each.path for each in _photo_rows(file, split=split_keeping_spaces))
+
+
+def lists_people(file: Path) -> bool:
+    """Whether a file's first path has anything beside it."""
+    return len(next(_photo_rows(file, split=split_keeping_spaces)).row.cells) > 1
+
+
+def split_keeping_spaces(line: str) -> list[str]:
+    """For lists that may have nothing but a path, which can hold spaces."""
+    text = line.strip().strip(SEPARATORS + " ")
+    alone = is_photo_name(text) and not any(mark in text for mark in SEPARATORS)
+    return [text] if alone else split_at_photo(line)
+
+
 def lists_landmarks(file: Path) -> bool:
     """Whether a file's first path has five points beside it, unlike one in a detector's label file."""
     return len(next(_photo_rows(file, strict=False)).values) >= 10
@@ -131,9 +148,11 @@ def _peek(rows: Iterator[_PhotoRow], count: int) -> tuple[list[_PhotoRow], Itera
     return first, itertools.chain(first, rows)
 
 
-def _photo_rows(file: Path, strict: bool = True) -> Iterator[_PhotoRow]:
+def _photo_rows(
+    file: Path, strict: bool = True, split: Callable[[str], list[str]] = split_at_photo
+) -> Iterator[_PhotoRow]:
     started, titles = False, list[str]()
-    for index, row in enumerate(read_rows(file, split=split_at_photo)):
+    for index, row in enumerate(read_rows(file, split)):
         if strict and COMMENT.match(row.cells[0]):
             continue
         at = next((at for at, cell in enumerate(row.cells) if is_photo_name(cell)), None)

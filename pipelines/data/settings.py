@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ..runtime.settings import OneOrMany, Settings, UserPath, UserPaths
+from ..runtime.settings import OneOrMany, Settings, UserPath, UserPaths, at_home
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -22,7 +22,7 @@ def decoding_threads(asked: int | None, device_type: str) -> int:
 def exclusion_entry(entry: Any) -> Any:
     """An identity as text, or the absolute path of a list of them."""
     if isinstance(entry, Path) or (isinstance(entry, str) and ("/" in entry or entry.endswith(".txt"))):
-        return str(Path(entry).expanduser().absolute())
+        return str(at_home(entry).absolute())
     return str(entry) if type(entry) is int else entry
 
 

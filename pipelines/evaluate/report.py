@@ -1,20 +1,19 @@
-"""report.html: a run's curves, final figures and config on one page that needs no other file."""
+"""report.html: the curves, scores and configs of one run or several, on a page that needs no other file."""
 
-import io
-import json
-import math
-from collections import defaultdict
-from dataclasses import dataclass, field
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
 
-import matplotlib
-import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+import yaml
 
+from ..runtime.config import dotted
 from ..runtime.errors import InputError
-from ..runtime.files import atomic
+from ..runtime.files import atomic, writing
+from . import charts
+from .findings import Findings, WorstPair
+from .roc import OperatingPoint
+from .run_record import RunRecord, read_record
 
 # Key in metrics.jsonl -> title and number format.
 MEASURES = {
@@ -27,77 +26,192 @@ MEASURES = {
     "samples_per_second": ("Samples a second", ",.0f"),
     "data_wait": ("Share of time waiting for data", ".3f"),
 }
-MAX_POINTS = 400
+PARTS = {
+    "data": "waiting for data",
+    "backbone": "network",
+    "head": "head and loss",
+    "waiting": "other ranks",
+    "validation": "validation",
+    "saving": "saving",
+}
+START = '<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>svface: '
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 72rem; margin: auto; padding: 1rem }
-main { display: grid; grid-template-columns: repeat(auto-fill, minmax(20rem, 1fr)); gap: 1.5rem }
-figure { margin: 0 } svg { width: 100%; height: auto } h1, figcaption { overflow-wrap: anywhere }
+h1, h2, figcaption, th, td, small { overflow-wrap: anywhere } h2 { margin-top: 2.5rem }
+.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(20rem, 1fr)); gap: 1.5rem }
+.pairs { display: grid; grid-template-columns: repeat(auto-fill, 10.5rem); gap: 1rem; margin-bottom: 1rem }
+figure { margin: 0 } svg { width: 100%; height: auto } small { display: block; color: #555 }
 figcaption b { display: block; font-size: 1.5rem } pre { background: #f5f5f5; padding: 1rem; overflow: auto }
+table { border-collapse: collapse; margin: 1rem 0; font-variant-numeric: tabular-nums }
+th, td { text-align: left; padding: .3rem 1.5rem .3rem 0; border-bottom: 1px solid #ddd; vertical-align: top }
+i { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
+meter { width: 9rem; margin-right: .5rem }
 """
 
 
-@dataclass
-class Curve:
-    steps: list[int] = field(default_factory=list)
-    values: list[float] = field(default_factory=list)
+def write_report(run: Path, *others: Path, out: Path | None = None) -> Path:
+    """Each is a run folder or a file of findings. Only an earlier report is overwritten."""
+    paths = [run, *others]
+    records = [read_record(path) for path in paths]
+    page = _Page(_short_names(paths), records).html()
+    if out is None and run.is_dir() and not others:
+        out = run / "report.html"
+    else:
+        out = out or Path("comparison.html")
+        with writing(out):
+            if out.exists() and not out.read_bytes().startswith(START.encode()):
+                raise InputError(
+                    f"{out}: already exists, and is no report of svface's. Choose another --out."
+                )
+    with atomic(out) as draft:
+        draft.write_text(page, encoding="utf-8", errors="replace", newline="\n")
+    return out
 
 
-def write_report(run: Path) -> Path:
-    try:
-        config = (run / "config.yaml").read_text(encoding="utf-8")
-        measures, validations = _read_curves(run / "metrics.jsonl")
-    except OSError as error:
-        raise InputError(
-            f"{error.filename}: cannot be read ({error.strerror}). Give a run folder."
-        ) from error
-    panels = [_panel(f"Validation: {name}", ".4f", curve) for name, curve in validations.items()]
-    panels += [_panel(*MEASURES[key], measures[key]) for key in MEASURES if key in measures]
-    title = escape(run.resolve().name)
-    page = (
-        f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>svface: {title}</title>\n'
-        f'<meta name="viewport" content="width=device-width"><style>{STYLE}</style>\n<h1>{title}</h1>\n'
-        f"<main>{''.join(panels)}</main>\n<h2>Config</h2><pre>{escape(config)}</pre></html>\n"
-    )
-    with atomic(run / "report.html") as draft:
-        draft.write_text(page, encoding="utf-8", errors="replace")
-    return run / "report.html"
+def _short_names(paths: Sequence[Path]) -> list[str]:
+    whole = [path.resolve() for path in paths]
+    if len({path.name for path in whole}) == len(whole):
+        return [path.name for path in whole]
+    return [str(path.relative_to(os.path.commonpath([each.parent for each in whole]))) for path in whole]
 
 
-def _read_curves(file: Path) -> tuple[dict[str, Curve], dict[str, Curve]]:
-    """The training measures by key, and the validation accuracies by set."""
-    measures: dict[str, Curve] = defaultdict(Curve)
-    validations: dict[str, Curve] = defaultdict(Curve)
-    for number, line in enumerate(file.read_bytes().splitlines(), start=1):
+class _Page:
+    """Methods return HTML. A run is known by its number, which also sets its colour."""
+
+    def __init__(self, names: Sequence[str], records: Sequence[RunRecord]) -> None:
+        self._names, self._runs = [escape(name) for name in names], dict(enumerate(records))
+
+    def html(self) -> str:
+        title = ", ".join(self._names)
+        benchmarks = dict.fromkeys(name for run in self._runs.values() for name in run.findings)
+        found = [{n: r.findings[b] for n, r in self._runs.items() if b in r.findings} for b in benchmarks]
+        body = [
+            self._headlines(found),
+            self._training(),
+            self._time(),
+            *map(self._benchmark, found),
+            self._configs(),
+        ]
+        return (
+            f'{START}{title}</title>\n<meta name="viewport" content="width=device-width">'
+            f"<style>{STYLE}</style>\n<h1>{' '.join(map(self._label, self._runs))}</h1>\n"
+            f"{''.join(body)}</html>\n"
+        )
+
+    def _label(self, number: int) -> str:
+        return self._swatch(number) + self._names[number]
+
+    def _swatch(self, number: int) -> str:
+        return f'<i style="background: {charts.colour(number)}"></i>' if len(self._runs) > 1 else ""
+
+    def _table(self, corner: str, rows: Mapping[str, Mapping[int, str]]) -> str:
+        numbers = [number for number in self._runs if any(number in cells for cells in rows.values())]
+        lines = [f"<tr><th>{corner}" + "".join(f"<th>{self._label(number)}" for number in numbers)]
+        for title, cells in rows.items():
+            lines.append(f"<tr><td>{escape(title)}" + "".join(f"<td>{cells.get(n, '')}" for n in numbers))
+        return f"<table>{''.join(lines)}</table>\n" if rows else ""
+
+    def _headlines(self, benchmarks: Iterable[Mapping[int, Findings]]) -> str:
+        rows: dict[str, dict[int, str]] = {}
+        for number, findings in (item for found in benchmarks for item in found.items()):
+            for title, value in findings.headlines.items():
+                shown = "too few impostors" if value is None else f"<b>{value:.4f}</b>"
+                rows.setdefault(f"{findings.name}: {title}", {})[number] = shown
+        return self._table("Scores", rows)
+
+    def _training(self) -> str:
+        runs, panels = self._runs.items(), []
+        for name in dict.fromkeys(name for _, run in runs for name in run.validations):
+            lines = {number: run.validations[name] for number, run in runs if name in run.validations}
+            panels.append(self._over_steps(f"Validation: {name}", ".4f", lines))
+        for key, (title, number_format) in MEASURES.items():
+            if lines := {number: run.measures[key] for number, run in runs if key in run.measures}:
+                panels.append(self._over_steps(title, number_format, lines))
+        return f'<h2>Training</h2><div class="grid">{"".join(panels)}</div>\n' if panels else ""
+
+    def _over_steps(self, title: str, number_format: str, lines: Mapping[int, charts.Points]) -> str:
+        last = " ".join(f"{self._swatch(n)}{points[-1][1]:{number_format}}" for n, points in lines.items())
+        steps = ", ".join(dict.fromkeys(f"{points[-1][0]:,}" for points in lines.values()))
+        return _figure(f"{escape(title)}<b>{last}</b>at step {steps}", charts.over_steps(lines))
+
+    def _time(self) -> str:
+        rows: dict[str, dict[int, str]] = {}
+        for number, run in self._runs.items():
+            for part, title in PARTS.items() if run.seconds.total() > 0 else ():
+                share = run.seconds[part] / run.seconds.total()
+                cell = f'<meter value="{share:.3f}"></meter>{share:.0%} ({run.seconds[part]:,.0f} s)'
+                rows.setdefault(title, {})[number] = cell
+        return f"<h2>Where the time goes</h2>{self._table('On rank 0', rows)}" if rows else ""
+
+    def _benchmark(self, found: Mapping[int, Findings]) -> str:
+        rows: dict[str, dict[int, str]] = {}
+        for number, each in found.items():
+            for point in each.curves.points:
+                rows.setdefault(f"{point.far:g}", {})[number] = _operating_point(point)
+        for number, each in found.items():
+            counts = (
+                f"{each.curves.genuine_pairs:,} genuine and {each.curves.impostor_pairs:,} impostor pairs"
+            )
+            notes = "".join(f"<small>{escape(note)}</small>" for note in (counts, *each.notes))
+            rows.setdefault("", {})[number] = notes
+        worst = "".join(self._worst(number, each.worst) for number, each in found.items())
+        return (
+            f"<h2>{escape(next(iter(found.values())).name)}</h2>"
+            f'<div class="grid">{"".join(_score_figures(found))}</div>'
+            f"{self._table('False-accept rate', rows)}{worst}"
+        )
+
+    def _worst(self, number: int, pairs: Sequence[WorstPair]) -> str:
+        whose = f": {self._label(number)}" if len(self._runs) > 1 else ""
+        kinds = {True: "One person, with the lowest scores", False: "Two people, with the highest scores"}
+        return "".join(
+            f"<h3>{title}{whose}</h3>"
+            f'<div class="pairs">{"".join(_pair(p) for p in pairs if p.same == same)}</div>'
+            for same, title in kinds.items()
+            if pairs
+        )
+
+    def _configs(self) -> str:
+        texts = {number: run.config for number, run in self._runs.items() if run.config}
+        if len(texts) < 2:
+            return "".join(f"<h2>Config</h2><pre>{escape(text)}</pre>" for text in texts.values())
+        values = {number: self._settings(number) for number in texts}
+        keys = dict.fromkeys(key for each in values.values() for key in each)
+        rows = {key: {n: escape(str(each.get(key, ""))) for n, each in values.items()} for key in keys}
+        differing = {key: cells for key, cells in rows.items() if len(set(cells.values())) > 1}
+        whole = (
+            f"<details><summary>{self._label(n)}</summary><pre>{escape(t)}</pre></details>"
+            for n, t in texts.items()
+        )
+        return f"<h2>Configs</h2>{self._table('Where they differ', differing)}{''.join(whole)}"
+
+    def _settings(self, number: int) -> dict[str, object]:
         try:
-            row = json.loads(line)
-            points = [(measures, key, row.get(key)) for key in MEASURES]
-            points += [(validations, name, value) for name, value in (row.get("val") or {}).items()]
-            for curves, name, value in points:
-                if value is not None and math.isfinite(value):
-                    curves[name].steps.append(int(row["step"]))
-                    curves[name].values.append(value)
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise InputError(f"{file}, line {number}: is not a line of metrics. Remove it.") from error
-    return measures, validations
+            return dotted(yaml.safe_load(self._runs[number].config))
+        except (yaml.YAMLError, AttributeError, RecursionError):  # edited by hand: the text below still shows
+            return {}
 
 
-def _panel(title: str, number_format: str, curve: Curve) -> str:
-    """Titles stay outside the drawing, where matplotlib would read a user's dollar signs as maths."""
-    last = f"<b>{curve.values[-1]:{number_format}}</b>at step {curve.steps[-1]:,}"
-    return f"<figure><figcaption>{escape(title)}{last}</figcaption>{_draw(curve)}</figure>\n"
+def _score_figures(found: Mapping[int, Findings]) -> Iterator[str]:
+    if rocs := {number: each.curves.roc for number, each in found.items() if each.curves.roc}:
+        yield _figure("ROC: true-accept rate", charts.on_log_axis(rocs, "false-accept rate", ".0e"))
+    if cmcs := {number: list(enumerate(each.cmc, start=1)) for number, each in found.items() if each.cmc}:
+        yield _figure("CMC: share of mates found", charts.on_log_axis(cmcs, "rank", "g"))
+    curves = {number: each.curves for number, each in found.items()}
+    yield _figure("Scores: genuine filled, impostors open", charts.histograms(curves))
 
 
-def _draw(curve: Curve) -> str:
-    # A long run is drawn as means of neighbouring points, which keeps the page small.
-    parts = np.array_split(np.column_stack([curve.steps, curve.values]), min(len(curve.steps), MAX_POINTS))
-    steps, values = np.transpose([part.mean(axis=0) for part in parts])
-    figure = Figure(figsize=(4.4, 2.4))
-    axes = figure.add_axes((0.14, 0.12, 0.81, 0.79))
-    axes.plot(steps, values, marker="." if len(steps) < 40 else "", linewidth=1.2)
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    drawing = io.StringIO()
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(drawing, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-    return "<svg" + drawing.getvalue().partition("<svg")[2]
+def _figure(caption: str, drawing: str) -> str:
+    return f"<figure><figcaption>{caption}</figcaption>{drawing}</figure>\n"
+
+
+def _operating_point(point: OperatingPoint) -> str:
+    if point.tar is None or point.threshold is None:
+        return "too few impostors"
+    return f"TAR <b>{point.tar:.4f}</b> at cosine {point.threshold:.4f}"
+
+
+def _pair(pair: WorstPair) -> str:
+    pictures = "".join(f'<img alt="" src="data:image/jpeg;base64,{jpeg}">' for jpeg in pair.jpegs)
+    names = "".join(f"<small>{escape(name)}</small>" for name in pair.names)
+    return f"<figure>{pictures}<figcaption>{pair.score:.3f}{names}</figcaption></figure>"

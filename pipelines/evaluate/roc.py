@@ -2,8 +2,14 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Literal, Self
 
 import numpy as np
+
+BINS = 100  # of a histogram over the cosines from -1 to 1
+MOST_KEPT = 1 << 21  # impostor scores, for rates that a protocol does not ask for by name
+
+Rule = Literal["default", "blufr", "nearest"]
 
 
 @dataclass(frozen=True)
@@ -25,12 +31,42 @@ class Roc:
 
 @dataclass(frozen=True)
 class OperatingPoint:
-    """Scores above `threshold` are accepted. With too few impostors to resolve `far`, the rest is None."""
+    """Scores above `threshold` are accepted; by the rules `blufr` and `nearest`, also those equal to it.
+
+    With too few impostors to resolve `far`, the rest is None.
+    """
 
     far: float
     tar: float | None = None
     threshold: float | None = None
     achieved_far: float | None = None
+
+
+@dataclass(frozen=True)
+class Impostors:
+    """What thresholds need of `count` impostor scores."""
+
+    count: int
+    top: np.ndarray
+    """The largest, in falling order."""
+    histogram: np.ndarray
+    more_like_the_last: int = 0
+    """So many others equal the last of `top`."""
+
+    @classmethod
+    def of(cls, scores: np.ndarray) -> Self:
+        return cls(len(scores), np.sort(scores)[::-1], histogram(scores))
+
+    def at(self, rank: int) -> float:
+        """The score that `rank` others come before."""
+        return float(self.top[rank]) if rank < len(self.top) else -np.inf
+
+    def above(self, score: float) -> int:
+        return len(self.top) - int(np.searchsorted(self.top[::-1], self.top.dtype.type(score), side="right"))
+
+    def reaching(self, score: float) -> int:
+        below = int(np.searchsorted(self.top[::-1], self.top.dtype.type(score)))
+        return len(self.top) - below + (0 if below else self.more_like_the_last)
 
 
 def roc(genuine: np.ndarray, impostor: np.ndarray) -> Roc:
@@ -44,17 +80,63 @@ def roc(genuine: np.ndarray, impostor: np.ndarray) -> Roc:
     return Roc(far=accepted(impostor), tar=accepted(genuine))
 
 
-def tar_at_far(genuine: np.ndarray, impostor: np.ndarray, far: float) -> OperatingPoint:
-    """The best TAR whose FAR does not exceed `far`, without interpolation."""
+def tar_at_far(
+    genuine: np.ndarray, impostor: np.ndarray, far: float, rule: Rule = "default"
+) -> OperatingPoint:
     _require_scores(genuine, impostor)
-    allowed = int(Fraction(str(far)) * len(impostor))  # in floating point 0.29 * 100 is under 29
-    if allowed < 1:
+    return operating_point(genuine, Impostors.of(impostor), far, rule)
+
+
+def operating_point(
+    genuine: np.ndarray, impostors: Impostors, far: float, rule: Rule = "default"
+) -> OperatingPoint:
+    """No rule interpolates. `impostors` must hold `needed_for` this rate, and for `nearest` all.
+
+    - default: the best TAR whose FAR does not exceed `far`.
+    - blufr: the threshold is the k-th largest impostor, with k rounded to the nearest.
+    - nearest: the point of the ROC whose FAR is closest, as in insightface's IJB figures.
+    """
+    wanted = _share_of(far, impostors.count)
+    if wanted < 1:
         return OperatingPoint(far)
-    rank = len(impostor) - allowed - 1
-    threshold = float(np.partition(impostor, rank)[rank]) if rank >= 0 else -np.inf
+    threshold = impostors.at(int(wanted))
+    if rule == "default":
+        accepted = genuine > threshold
+        return OperatingPoint(
+            far, float(accepted.mean()), threshold, impostors.above(threshold) / impostors.count
+        )
+    if rule == "blufr":
+        rank = int(wanted + Fraction(1, 2))
+        threshold = impostors.at(rank - 1) if rank < impostors.count else -np.inf
+    else:
+        fewer, more = impostors.above(threshold), impostors.reaching(threshold)
+        passed = fewer if wanted - fewer < more - wanted else more
+        # The lowest score that lets no further impostor pass.
+        candidates = np.concatenate([genuine[genuine > impostors.at(passed)], impostors.top[:passed][-1:]])
+        threshold = float(candidates.min()) if len(candidates) else float(np.nextafter(impostors.top[0], 2))
+    accepted = genuine >= threshold
     return OperatingPoint(
-        far, float(np.mean(genuine > threshold)), threshold, float(np.mean(impostor > threshold))
+        far, float(accepted.mean()), threshold, impostors.reaching(threshold) / impostors.count
     )
+
+
+def needed_for(far: float, count: int) -> int:
+    """How many of the largest impostor scores settle the threshold."""
+    return int(_share_of(far, count)) + 1
+
+
+def powers_of_ten(count: int, lowest: float) -> list[float]:
+    """Rates from `lowest` up to 0.1, as far as the scores that they need stay few."""
+    rates = [float(f"1e-{power}") for power in range(round(-np.log10(lowest)), 0, -1)]
+    return [far for far in rates if far == lowest or needed_for(far, count) <= MOST_KEPT]
+
+
+def histogram(scores: np.ndarray) -> np.ndarray:
+    return np.histogram(scores.clip(-1, 1), BINS, (-1, 1))[0]
+
+
+def _share_of(far: float, count: int) -> Fraction:
+    return Fraction(str(far)) * count  # in floating point 0.29 * 100 is under 29
 
 
 def _require_scores(*kinds: np.ndarray) -> None:

@@ -1,23 +1,57 @@
 """What a model file says about itself. Safetensors and ONNX files carry the same text keys."""
 
+from __future__ import annotations
+
+import hashlib
+import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
+from .. import __version__
 from ..backbones.settings import ModelSettings
 from ..runtime.errors import InputError
 
-VERSION_KEY = "svface_format"
+if TYPE_CHECKING:
+    from ..train.checkpoint import Manifest
+
+VERSION_KEY, PROVENANCE_KEY = "svface_format", "provenance"
 VERSION = 1
+RECIPE_KEYS = "seed", "loss", "head", "train"
 
 
-def describe(settings: ModelSettings) -> dict[str, str]:
+def describe(settings: ModelSettings, provenance: str = "") -> dict[str, str]:
     return {
         VERSION_KEY: str(VERSION),
+        "svface_version": __version__,
         "preprocessing": f"RGB, NCHW, float32, (x - {settings.mean}) / {settings.std}",
         **{key: str(value) for key, value in settings.model_dump().items()},
+        **({PROVENANCE_KEY: provenance} if provenance else {}),
     }
+
+
+def trained_in(run: Manifest) -> str:
+    """A model's provenance, as JSON. Models get passed on, so it holds no folder's name and no person's."""
+    init = run.config.get("init", {})
+    start = init.get("model") or init.get("checkpoints")
+    return json.dumps({
+        "step": run.progress.step,
+        "samples": run.progress.samples,
+        "identities": max((part.rows[1] for part in run.parts if part.rows), default=0),
+        "data_fingerprint": run.fingerprint,
+        "from_scratch": not start,
+        "val": run.progress.val,
+        **{key: run.config.get(key) for key in RECIPE_KEYS},
+    })  # fmt: skip
+
+
+def imported_from(path: Path) -> str:
+    with path.open("rb") as file:
+        return json.dumps(
+            {"imported": "arcface_torch", "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+        )
 
 
 def read_settings(metadata: Mapping[str, str], path: Path) -> ModelSettings:

@@ -1,6 +1,7 @@
 """ONNX files in insightface's recognition convention, checked against torch before they appear."""
 
 import io
+import tempfile
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +13,14 @@ from torch import Tensor, nn
 
 from ..backbones.settings import ModelSettings
 from ..runtime.errors import InputError, SvfaceError
-from ..runtime.files import atomic
+from ..runtime.files import atomic, publish
+from .arcface import write_model_pt
 from .metadata import describe
 from .session import open_session
-from .weights import inference_copy, load_model, save_model
+from .weights import inference_copy, read_model, save_model
 
 OPSET = 17
+MOST_IN_ONE_FILE = 2_000_000_000  # ONNX holds 2 GiB. Past this, the weights go to NAME.onnx.data
 CHECKED_BATCHES = (1, 2, 4)
 # Float32 sums in another order differ by about 1e-6 of an embedding's length, and by more in the deepest
 # networks. An error of 1e-3 moves no cosine by more than 0.002, under half a step of the threshold grid.
@@ -30,48 +33,68 @@ Axes = dict[str, dict[int, str]]
 class Exported:
     path: Path
     max_error: float
-    """From `export_onnx`; 0 for safetensors, which holds the weights themselves."""
+    """From `export_onnx`; 0 for the other kinds, which hold the weights themselves."""
 
 
 def export_model(model: Path, out: Path) -> Exported:
-    """Write a run folder or a safetensors model as the kind of file that `out` names."""
-    kind = kind_to_write(out)
-    backbone, settings = load_model(model)
+    """Write a model as the kind of file that `out` names."""
+    kind, stored = kind_to_write(out, ".pt"), read_model(model)
+    backbone = stored.network()
     if kind == ".onnx":
-        return Exported(out, export_onnx(backbone, settings, out))
+        return Exported(out, export_onnx(backbone, stored.settings, out, stored.provenance))
     require_finite(backbone, out)
-    save_model(backbone, settings, out)
+    if kind == ".pt":
+        write_model_pt(backbone.state_dict(), stored.settings, out)
+    else:
+        save_model(backbone, stored.settings, out, stored.provenance)
     return Exported(out, 0.0)
 
 
-def kind_to_write(out: Path) -> str:
-    kind = out.suffix.lower()
-    if kind not in (".onnx", ".safetensors"):
-        raise InputError(f"{out}: svface cannot write this kind. End the name in .onnx or .safetensors.")
-    return kind
+def kind_to_write(out: Path, *more: str) -> str:
+    kinds = ".onnx", ".safetensors", *more
+    if out.suffix.lower() not in kinds:
+        raise InputError(f"{out}: svface cannot write this kind. End the name in {' or '.join(kinds)}.")
+    return out.suffix.lower()
 
 
-def export_onnx(backbone: nn.Module, settings: ModelSettings, path: Path) -> float:
+def export_onnx(backbone: nn.Module, settings: ModelSettings, path: Path, provenance: str = "") -> float:
     """Write `path`, and return the largest distance from torch's embedding as a share of its length."""
     network = inference_copy(backbone.state_dict(), settings)
     require_finite(network, path)
     shape = max(CHECKED_BATCHES), 3, settings.side, settings.side
     pixels = np.random.default_rng(0).integers(0, 256, shape)
     images = ((pixels - settings.mean) / settings.std).astype(np.float32)
+    example, metadata = torch.from_numpy(images[:1]), describe(settings, provenance)
+    axes = {"images": {0: "batch"}}, {"embeddings": {0: "batch"}}
     with atomic(path) as draft:
-        axes = {"images": {0: "batch"}}, {"embeddings": {0: "batch"}}
-        draft.write_bytes(traced(network, torch.from_numpy(images[:1]), *axes, describe(settings)))
-        error = _largest_error(draft, network, images)
-        if not np.isfinite(error):
-            raise SvfaceError(
-                f"{path}: not written, because the network's embeddings are zero or not finite. It has "
-                "diverged, or has had too few steps for its BatchNorm statistics to settle."
-            )
-        if error > TOLERANCE:
-            raise SvfaceError(
-                f"{path}: not written, because onnxruntime's embeddings differ from torch's by {error:.2g} "
-                f"of their length (the limit is {TOLERANCE}). Try the versions in svface's constraints.txt."
-            )
+        if sum(value.nbytes for value in network.state_dict().values()) < MOST_IN_ONE_FILE:
+            draft.write_bytes(traced(network, example, *axes, metadata))
+            return _checked_error(draft, network, images, path)
+        with tempfile.TemporaryDirectory(prefix=".", dir=draft.parent) as folder:
+            graph, weights = Path(folder, "graph.onnx"), Path(folder, f"{path.name}.data")
+            _trace(network, example, *axes, str(graph))  # each weight goes to a file of its own
+            model = onnx.load(graph)
+            onnx.helper.set_model_props(model, metadata)
+            onnx.save(model, graph, save_as_external_data=True, location=weights.name)
+            del model
+            error = _checked_error(graph, network, images, path)
+            publish(weights, draft.with_name(weights.name))
+            graph.replace(draft)
+        return error
+
+
+def _checked_error(file: Path, network: nn.Module, images: np.ndarray, path: Path) -> float:
+    error = _largest_error(file, network, images)
+    if not np.isfinite(error):
+        raise SvfaceError(
+            f"{path}: not written, because the network's embeddings are zero or not finite. It has "
+            "diverged, or has had too few steps for its BatchNorm statistics to settle."
+        )
+    if error > TOLERANCE:
+        raise SvfaceError(
+            f"{path}: not written, because onnxruntime's embeddings differ from torch's by {error:.2g} "
+            f"of their length (the limit is {TOLERANCE}). Try the versions in svface's constraints.txt."
+        )
     return error
 
 
@@ -89,20 +112,24 @@ def traced(
 ) -> bytes:
     """A network as ONNX. `inputs` and `outputs` give each tensor's name and its dynamic axes."""
     buffer = io.BytesIO()
+    _trace(network, example, inputs, outputs, buffer)
+    model = onnx.load_from_string(buffer.getvalue())
+    onnx.helper.set_model_props(model, metadata)
+    return model.SerializeToString()
+
+
+def _trace(network: nn.Module, example: Tensor, inputs: Axes, outputs: Axes, file: io.BytesIO | str) -> None:
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             network,
             (example,),
-            buffer,  # type: ignore[arg-type]
+            file,  # type: ignore[arg-type]
             dynamo=False,  # tracing is several times quicker, and no network has a data-dependent branch
             opset_version=OPSET,
             input_names=list(inputs),
             output_names=list(outputs),
             dynamic_axes=inputs | outputs,
         )
-    model = onnx.load_from_string(buffer.getvalue())
-    onnx.helper.set_model_props(model, metadata)
-    return model.SerializeToString()
 
 
 def _largest_error(path: Path, network: nn.Module, images: np.ndarray) -> float:

@@ -1,7 +1,8 @@
-"""A backbone with its settings, as one safetensors file."""
+"""A backbone with its settings: as one safetensors file, and out of whatever else holds one."""
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -12,36 +13,53 @@ from ..backbones.registry import build_backbone
 from ..backbones.settings import ModelSettings
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
-from .metadata import describe, read_settings
+from . import arcface
+from .metadata import PROVENANCE_KEY, describe, imported_from, read_settings, trained_in
 
 MODEL_FILE = "model.safetensors"
 
 
-def save_model(backbone: nn.Module, settings: ModelSettings, path: Path) -> None:
+class Stored(NamedTuple):
+    path: Path
+    state: dict[str, Tensor]
+    settings: ModelSettings
+    provenance: str
+
+    def network(self) -> nn.Module:
+        try:
+            return inference_copy(self.state, self.settings)
+        except RuntimeError as error:
+            raise InputError(
+                f"{self.path}: its weights do not fit the network that it names, {self.settings.name} with "
+                f"dim {self.settings.dim} and side {self.settings.side}. Export the model again from its run."
+            ) from error
+
+
+def save_model(backbone: nn.Module, settings: ModelSettings, path: Path, provenance: str = "") -> None:
     state = {
         key: (value.float() if value.is_floating_point() else value).cpu().contiguous().clone()
         for key, value in backbone.state_dict().items()
     }
     with atomic(path) as draft:
-        draft.write_bytes(safetensors.torch.save(state, describe(settings)))
+        draft.write_bytes(safetensors.torch.save(state, describe(settings, provenance)))
 
 
 def load_model(path: Path) -> tuple[nn.Module, ModelSettings]:
-    """The network in a safetensors file or a run folder: float32, on the CPU, in evaluation mode."""
+    """The network of a run, a safetensors file or a model.pt: float32, on the CPU, in evaluation mode."""
+    stored = read_model(path)
+    return stored.network(), stored.settings
+
+
+def read_model(path: Path) -> Stored:
     try:
         if (path / MODEL_FILE).exists():
-            path = path / MODEL_FILE
-        state, settings = _read_checkpoint(path) if path.is_dir() else _read_file(path)
+            return _read_file(path / MODEL_FILE)
+        if (path / "model.pt").exists() and not (path / "checkpoints").exists():
+            return _read_file(path / "model.pt")
+        return _read_checkpoint(path) if path.is_dir() else _read_file(path)
     except OSError as error:
         raise InputError(
             f"{path}: cannot be read ({error.strerror}). Check the path and its access."
-        ) from error
-    try:
-        return inference_copy(state, settings), settings
-    except RuntimeError as error:
-        raise InputError(
-            f"{path}: its weights do not fit the network that it names, {settings.name} with "
-            f"dim {settings.dim} and side {settings.side}. Export the model again from its run."
         ) from error
 
 
@@ -56,15 +74,18 @@ def inference_copy(state: Mapping[str, Tensor], settings: ModelSettings) -> nn.M
     return backbone.eval()
 
 
-def _read_file(path: Path) -> tuple[dict[str, Tensor], ModelSettings]:
+def _read_file(path: Path) -> Stored:
     if not path.exists():
         raise InputError(f"{path}: no such file or folder. Give a run folder or an exported model.")
     if path.suffix.lower() == ".onnx":
         raise InputError(f"{path}: is ONNX already. Give its run folder or its {MODEL_FILE}.")
+    if path.suffix.lower() in arcface.SUFFIXES:
+        return Stored(path, *arcface.read_model_pt(path), imported_from(path))
     try:
         with safe_open(path, "pt") as file:
-            settings = read_settings(file.metadata() or {}, path)
-        return safetensors.torch.load_file(path), settings
+            metadata = file.metadata() or {}
+        settings = read_settings(metadata, path)
+        return Stored(path, safetensors.torch.load_file(path), settings, metadata.get(PROVENANCE_KEY, ""))
     except (SafetensorError, OSError) as error:
         raise InputError(
             f"{path}: cannot be read as a safetensors model ({error}). "
@@ -72,8 +93,9 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], ModelSettings]:
         ) from error
 
 
-def _read_checkpoint(run: Path) -> tuple[dict[str, Tensor], ModelSettings]:
-    from ..train.history import load_backbone  # a finished model needs none of the training code
+def _read_checkpoint(run: Path) -> Stored:
+    from ..train import checkpoint, history  # a finished model needs none of the training code
 
-    state, config = load_backbone(run)
-    return state, ModelSettings.model_validate(config["model"])
+    found = history.checkpoint_in(run)
+    settings = ModelSettings.model_validate(found.manifest.config["model"])
+    return Stored(run, found.read(checkpoint.NETWORK), settings, trained_in(found.manifest))

@@ -6,13 +6,14 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ..backbones.settings import ModelSettings
 from ..data.settings import DataSettings
-from ..runtime.settings import AnyCase, Settings
+from ..runtime.settings import AnyCase, Settings, UserPath
 from ..train.settings import RunConfig, Span
 
 OTHER_NAMES = {None: "none", "softmax": "none", "cosface": "am", "arcface": "arc", "sphereface": "sphere"}
 READ_BY = {
     "m": {"am", "arc", "sphere"},
     **{key: {"combined"} for key in ("m1", "m2", "m3")},
+    "anneal": {"sphere"},
     "gamma": {"focal"},
     "keep": {"hard"},
 }
@@ -36,6 +37,8 @@ class LossSettings(Settings):
     """What `combined` takes off the cosine. It is arcface_torch's third margin."""
     m3: float = 0.3
     """What `combined` adds to the angle. It is arcface_torch's second margin."""
+    anneal: float = Field(default=1e-4, ge=0)
+    """How soon `sphere`'s margin sets in: the plain cosine has max(5, 1000 / (1 + anneal x step)²) parts."""
     scale: float = Field(default=30.0, gt=0)
     """The factor s from cosines to logits."""
     t: float = Field(default=1.2, ge=1)
@@ -70,6 +73,25 @@ class HeadSettings(Settings):
     """`auto` uses Triton on a GPU. `torch` is the plain path, and what a CPU always uses."""
 
 
+class InitSettings(Settings):
+    model: UserPath | None = None
+    """Fine-tune this backbone with a new head: a run folder, a .safetensors file or a model.pt."""
+    freeze: Span = 0
+    """Train only the head for so many steps or, below 1, for this share of the run."""
+    centers: Annotated[Literal["random", "mean"], AnyCase] = "random"
+    """`mean` starts each class at the mean embedding of up to 16 of its images."""
+    checkpoints: UserPath | None = None
+    """Go on with the arcface_torch run whose checkpoint_gpu_N.pt files are in this folder."""
+
+    @model_validator(mode="after")
+    def _one_start(self) -> Self:
+        if self.model and self.checkpoints:
+            raise ValueError("init.model and init.checkpoints are two ways to start: set one of them")
+        if (self.freeze or self.centers == "mean") and not self.model:
+            raise ValueError("init.freeze and init.centers need a trained backbone: set init.model")
+        return self
+
+
 class FaceConfig(RunConfig):
     HARMLESS = (
         *RunConfig.HARMLESS, "head.workspace_mb", "head.kernels", "data.val", "data.loader", "data.threads",
@@ -82,12 +104,16 @@ class FaceConfig(RunConfig):
     model: ModelSettings = ModelSettings()
     loss: LossSettings = LossSettings()
     head: HeadSettings = HeadSettings()
+    init: InitSettings = InitSettings()
 
     @model_validator(mode="after")
     def _validation_sets_have_their_own_names(self) -> Self:
         if len({path.stem for path in self.data.val}) < len(self.data.val):
             raise ValueError("data.val: scores go by file name, and two files have the same. Rename one")
         return self
+
+    def frozen_span(self) -> float:
+        return self.init.freeze
 
     def spans(self) -> list[float]:
         return [*super().spans(), self.loss.t_ramp]

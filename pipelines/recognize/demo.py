@@ -16,6 +16,7 @@ from ..evaluate.bin_file import write_bin
 from ..runtime.config import load_config
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
+from ..runtime.settings import at_home
 from .config import FaceConfig
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class Demo:
 
 def prepare_demo(out: Path, overrides: Sequence[str] = (), photos: Path | None = None) -> Demo:
     """Without `photos`, it renders synthetic ones into `out`, unless they are there."""
-    out, nproc = out.expanduser().absolute(), 1 if torch.cuda.device_count() == 1 else 2  # one a GPU
+    out, nproc = at_home(out).absolute(), 1 if torch.cuda.device_count() == 1 else 2  # one a GPU
 
     def config(*places: str) -> FaceConfig:
         return load_config(FaceConfig, "demo", [f"out={out}", *places, *overrides])

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -21,13 +21,13 @@ from ..runtime.errors import InputError
 from ..runtime.files import atomic
 from ..runtime.job import default_device
 from ..runtime.progress import progress
-from ..runtime.threads import batched
+from ..runtime.threads import batched, in_order
 from .embedder import Embedder, torch_embedder
 from .onnx_embedder import onnx_embedder
 
 log = logging.getLogger(__name__)
 
-USUAL_SIDE = 112
+USUAL_SIDE, READERS = 112, 4
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Embedded:
 
 
 def open_embedder(model: Path, device: torch.device | str | None = None) -> Embedder:
-    """`model` is a run folder, a .safetensors file or an .onnx file. The default device is a GPU, if any."""
+    """`model` is a run folder, or a .safetensors, .pt or .onnx file. The default device is a GPU, if any."""
     device = default_device() if device is None else torch.device(device)
     if model.suffix.lower() == ".onnx" and os.path.isfile(model):  # noqa: PTH113 (Path's can raise)
         return onnx_embedder(model, device)
@@ -79,7 +79,7 @@ def embed_photos(
             if found := {
                 os.path.relpath(path, images): crop for path, crop in batch if not isinstance(crop, Skip)
             }:
-                embeddings.append(_embed(embedder, list(found), list(found.values()), flip))
+                embeddings.append(checked(embedder(list(found.values()), flip=flip), list(found)))
                 names += found
             advance(len(batch))
         if not names:
@@ -92,31 +92,42 @@ def embed_photos(
 
 
 def embed_crops(embedder: Embedder, crops: Sequence[Crop], *, flip: bool, show: bool = True) -> np.ndarray:
-    """Unit embeddings, with one batch of pixels in memory at a time. `show` allows progress and notices."""
-    embeddings = np.empty((len(crops), embedder.dim), np.float32)
-    usual_sizes = {(side, side) for side in (USUAL_SIDE, embedder.side)}
-    unusual = 0
+    """Unit embeddings, with few batches of pixels in memory at a time. `show` allows progress and notices."""
     with progress("Embedding", len(crops), show=show) as advance:
-        for start in range(0, len(crops), embedder.batch):
-            rows = slice(start, start + embedder.batch)
-            images = [crop.read() for crop in crops[rows]]
-            unusual += sum(image.shape[:2] not in usual_sizes for image in images)
-            embeddings[rows] = _embed(embedder, [crop.name for crop in crops[rows]], images, flip)
-            advance(len(images))
-    if unusual and show:
-        log.warning(
-            "%d of %d images have an unusual size and were resized. They should be aligned face crops.",
-            unusual,
-            len(crops),
-        )
-    return embeddings
+        raw, unusual = raw_embeddings(embedder, crops, flip=flip, advance=advance)
+    if show:
+        warn_of_sizes(unusual, len(crops))
+    raw /= np.sqrt(np.einsum("ij,ij->i", raw, raw))[:, None]
+    return raw
 
 
-def _embed(embedder: Embedder, names: list[str], images: list[np.ndarray], flip: bool) -> np.ndarray:
-    embeddings = embedder(images, flip=flip)
-    if not (finite := np.isfinite(embeddings).all(axis=1)).all():
+def raw_embeddings(
+    embedder: Embedder, crops: Sequence[Crop], *, flip: bool, advance: Callable[[int], None] = lambda _: None
+) -> tuple[np.ndarray, int]:
+    """And how many of the crops have an unusual size. Threads read ahead of the network."""
+    raw, unusual = np.empty((len(crops), embedder.dim), np.float32), 0
+    usual_sizes = {(side, side) for side in (USUAL_SIDE, embedder.side)}
+    batches = [slice(start, start + embedder.batch) for start in range(0, len(crops), embedder.batch)]
+    read = in_order(lambda rows: [crop.read(embedder.side) for crop in crops[rows]], batches, READERS)
+    for rows, images in zip(batches, read, strict=True):
+        unusual += sum(image.shape[:2] not in usual_sizes for image in images)
+        with np.errstate(all="ignore"):
+            raw[rows] = checked(embedder.raw(images, flip=flip), [crop.name for crop in crops[rows]])
+        advance(len(images))
+    return raw, unusual
+
+
+def warn_of_sizes(unusual: int, total: int) -> None:
+    if unusual:
+        text = "%d of %d images have an unusual size and were resized. They should be aligned face crops."
+        log.warning(text, unusual, total)
+
+
+def checked(embeddings: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    squares = np.einsum("ij,ij->i", embeddings, embeddings)
+    if not (sound := np.isfinite(squares) & (squares > 0)).all():
         raise InputError(
-            f"The model's embedding of {names[int(finite.argmin())]} is zero or not "
+            f"The model's embedding of {names[int(sound.argmin())]} is zero or not "
             "finite. Its training diverged or has hardly begun: lower train.lr, or train for longer."
         )
     return embeddings

@@ -1,7 +1,6 @@
 """A network with its preprocessing: aligned crops in, unit embeddings out."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch import nn
 
 from ..backbones.settings import ModelSettings
 from ..data.images import resize
+from ..runtime.precision import full_precision
 
 
 @dataclass(frozen=True)
@@ -42,23 +42,8 @@ def torch_embedder(backbone: nn.Module, settings: ModelSettings, device: torch.d
     backbone.to(device)
 
     def network(images: np.ndarray) -> np.ndarray:
-        with torch.inference_mode(), _full_precision(device):
+        with torch.inference_mode(), full_precision(device):
             return backbone(torch.from_numpy(images).to(device)).cpu().numpy()
 
     batch = 128 if device.type == "cuda" else 32
     return Embedder(network, settings.dim, settings.side, settings.mean, settings.std, batch)
-
-
-@contextmanager
-def _full_precision(device: torch.device) -> Iterator[None]:
-    """cuDNN convolves in TF32 unless told otherwise, and the caller may be under autocast."""
-    switches = [torch.backends.cudnn.conv, torch.backends.cuda.matmul] if device.type == "cuda" else []  # type: ignore[attr-defined]
-    before = [switch.fp32_precision for switch in switches]
-    try:
-        for switch in switches:
-            switch.fp32_precision = "ieee"
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for switch, precision in zip(switches, before, strict=True):
-            switch.fp32_precision = precision

@@ -6,9 +6,11 @@ from ..backbones.registry import build_backbone
 from ..data.dataset import Dataset, open_dataset
 from ..evaluate.pairs import load_pairs
 from ..runtime.errors import InputError
-from ..train import run_folder
+from ..train import history, run_folder
 from ..train.trainer import micro_batch
+from .arcface_run import ArcfaceRun
 from .config import FaceConfig
+from .fine_tuning import read_backbone
 from .task import build_loss
 
 
@@ -21,6 +23,11 @@ def check_run(config: FaceConfig, ranks: int) -> None:
     for path in config.data.val:
         load_pairs(path)
     run_folder.check_usable(config, dataset.fingerprint, len(dataset))
+    if not history.saved(config.out):
+        if config.init.model:
+            read_backbone(config)
+        if config.init.checkpoints:
+            ArcfaceRun(config, dataset)
 
 
 def check_batch(config: FaceConfig, ranks: int) -> None:

@@ -1,18 +1,24 @@
 """A whole face recognition run: from a config to a checked ONNX model."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from ..data.dataset import open_dataset
+import numpy as np
+
+from ..data.dataset import Dataset, open_dataset
+from ..data.images import BrokenImage, check_header
 from ..data.stage import stage
 from ..evaluate.report import write_report
+from ..export.metadata import trained_in
 from ..export.onnx import export_onnx
 from ..export.weights import MODEL_FILE, save_model
 from ..runtime.job import Job
 from ..train import history, run_folder
 from ..train.agreement import require_same_config, require_same_data
+from ..train.checkpoint import Checkpoint
 from ..train.loop import train
 from .config import FaceConfig
 from .preflight import check_batch, check_identities
@@ -23,7 +29,7 @@ log = logging.getLogger(__name__)
 # What may differ from node to node.
 LOCAL_KEYS = {
     "out", "data.train", "data.exclude", "data.stage", "data.loader", "data.threads",
-    "head.workspace_mb",
+    "head.workspace_mb", "init.model", "init.checkpoints",
 }  # fmt: skip
 
 
@@ -47,8 +53,8 @@ def train_faces(config: FaceConfig, job: Job | None = None) -> Trained:
     run_folder.require_free(config.out, job)
     task = open_task(config, job)
     with run_folder.claim(config.out, job):
-        progress = train(task, config, job)
-        job.on_main(lambda: _write_results(task, config))
+        progress = train(task, config, job, task.begin)
+        job.on_main(lambda: _write_results(task, config, progress.step))
     best = history.best_folder(config.out, progress)
     if best and not best.exists():  # a damaged checkpoint took the run back past it
         best = None
@@ -75,10 +81,23 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
         "Training %s on %s images of %s identities, on %d x %s.",
         config.model.name, f"{len(dataset):,}", f"{dataset.num_classes:,}", job.world_size, job.device.type,
     )  # fmt: skip
+    _notice_resizing(dataset, config.model.side)
     return task
 
 
-def _write_results(task: FaceTask, config: FaceConfig) -> None:
-    save_model(task.network, config.model, config.out / MODEL_FILE)
+def _write_results(task: FaceTask, config: FaceConfig, step: int) -> None:
+    provenance = trained_in(Checkpoint.open(history.folder_of(config.out, step)).manifest)
+    save_model(task.network, config.model, config.out / MODEL_FILE, provenance)
+    for findings in task.findings():
+        findings.keep_in(config.out)
     write_report(config.out)
-    export_onnx(task.network, config.model, config.out / "model.onnx")
+    export_onnx(task.network, config.model, config.out / "model.onnx", provenance)
+
+
+def _notice_resizing(dataset: Dataset, side: int) -> None:
+    with suppress(BrokenImage):  # the loader counts and names it
+        height, width = check_header(dataset.records(np.array([0]))[0].read())
+        if (height, width) != (side, side):
+            log.info(
+                "The first crop is %dx%d. Crops are resized to model.side, %dx%d.", width, height, side, side
+            )

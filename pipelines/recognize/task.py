@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Callable, Generator
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,14 +14,19 @@ from partial_fc.check import check_kernels
 from ..backbones.registry import build_backbone
 from ..data.dataset import Dataset
 from ..data.loader import Batch, batches, check_decoder
-from ..evaluate.pairs import load_pairs
+from ..evaluate.findings import Findings
+from ..evaluate.pairs import load_pairs, pair_findings, score_pairs
 from ..runtime.errors import InputError, SvfaceError
 from ..runtime.job import Job
 from ..runtime.precision import compute_dtype
+from ..train.checkpoint import Saved
 from ..train.settings import TrainSettings, in_steps
 from ..train.task import TaskState
+from .arcface_run import ArcfaceRun
 from .config import FaceConfig, LossSettings
-from .verify import verify_backbone
+from .embedder import torch_embedder
+from .fine_tuning import center_on_means, read_backbone
+from .verify import embed_in_training
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +40,7 @@ class FaceTask:
         self.max_broken = config.data.max_broken
         loss = build_loss(config.loss, config.train.total_steps(len(dataset)))
         self._validation = {path.stem: load_pairs(path) for path in config.data.val}
+        self._validated: dict[str, np.ndarray] = {}
 
         torch.manual_seed(config.seed)
         self.network = build_backbone(config.model).to(job.device)
@@ -49,6 +57,27 @@ class FaceTask:
             kernels=config.head.kernels,
         )
         self.optimizers = [_head_optimizer(self.head, config.train)]
+
+    def begin(self) -> Saved | None:
+        """On all ranks, for a run with no checkpoint of its own: do what `init` asks."""
+        started: list[Saved | None] = []
+        self._job.on_all(lambda: started.append(self._begin()))
+        return started[0]
+
+    def _begin(self) -> Saved | None:
+        config, job = self._config, self._job
+        if config.init.checkpoints:
+            saved = ArcfaceRun(config, self._dataset)
+            log.info("Going on from %s, which is step %d here.", config.init.checkpoints, saved.progress.step)
+            return saved
+        if config.init.model:
+            backbone = read_backbone(config).network()
+            self.network.load_state_dict(backbone.state_dict())
+            log.info("Starting from the backbone of %s. The head is new.", config.init.model)
+            if config.init.centers == "mean":
+                embedder = torch_embedder(backbone, config.model, job.device)
+                center_on_means(self.head, self._dataset, embedder, show=job.is_main)
+        return None
 
     def check_device(self) -> None:
         """On all ranks, compare the head's kernels with the reference, and a DALI batch with the CPU's."""
@@ -85,10 +114,21 @@ class FaceTask:
         return loss, self.head.stats._asdict()
 
     def validate(self) -> dict[str, float]:
-        return {
-            name: verify_backbone(self.network, self._config.model, pairs, self._job).accuracy
+        self._validated = {
+            name: embed_in_training(self.network, self._config.model, pairs, self._job)
             for name, pairs in self._validation.items()
         }
+        return {
+            name: score_pairs(embeddings, self._validation[name], flip=True).accuracy
+            for name, embeddings in self._validated.items()
+        }
+
+    def findings(self) -> list[Findings]:
+        """The last validation in full, for the report."""
+        return [
+            pair_findings(embeddings, self._validation[name], flip=True)
+            for name, embeddings in self._validated.items()
+        ]
 
     def state(self) -> TaskState:
         tables = dict(self._optimizer_state(), weight=self.head.weight.detach())
@@ -110,7 +150,7 @@ def build_loss(settings: LossSettings, total_steps: int) -> partial_fc.Loss:
     sized: dict[str, Callable[..., partial_fc.losses.Margin]] = {
         "am": partial_fc.AM,
         "arc": partial_fc.Arc,
-        "sphere": partial_fc.Sphere,
+        "sphere": partial(partial_fc.Sphere, decay=settings.anneal),
     }
     if unused := settings.unused():
         log.warning("The chosen loss.margin and loss.mining do not use %s.", ", ".join(unused))

@@ -6,8 +6,8 @@ import numpy as np
 from torch import nn
 
 from ..backbones.settings import ModelSettings
-from ..evaluate.pairs import PairSet, load_pairs
-from ..evaluate.verification import Verification, verify_pairs
+from ..evaluate.pairs import PairSet, load_pairs, score_pairs
+from ..evaluate.verification import Verification
 from ..export.weights import inference_copy
 from ..runtime.job import Job
 from .embed import embed_crops, open_embedder
@@ -17,17 +17,16 @@ from .embedder import torch_embedder
 def verify_model(model: Path, file: Path, images: Path | None = None, *, flip: bool = True) -> Verification:
     embedder = open_embedder(model)
     pairs = load_pairs(file, images)
-    return _score(embed_crops(embedder, pairs.crops, flip=flip), pairs, flip)
+    return score_pairs(embed_crops(embedder, pairs.crops, flip=flip), pairs, flip=flip)
 
 
 def verify_backbone(backbone: nn.Module, settings: ModelSettings, pairs: PairSet, job: Job) -> Verification:
+    return score_pairs(embed_in_training(backbone, settings, pairs, job), pairs, flip=True)
+
+
+def embed_in_training(backbone: nn.Module, settings: ModelSettings, pairs: PairSet, job: Job) -> np.ndarray:
     """Call on every rank, with equal weights. Each embeds its share with a float32 copy of `backbone`."""
     embedder = torch_embedder(inference_copy(backbone.state_dict(), settings), settings, job.device)
     start, stop = (len(pairs.crops) * rank // job.world_size for rank in (job.rank, job.rank + 1))
     shares = job.on_all(lambda: embed_crops(embedder, pairs.crops[start:stop], flip=True, show=False))
-    return _score(np.concatenate(shares), pairs, flip=True)
-
-
-def _score(embeddings: np.ndarray, pairs: PairSet, flip: bool) -> Verification:
-    first, second = embeddings[pairs.pairs.T]
-    return verify_pairs(first, second, pairs.same, pairs.folds, flip=flip)
+    return np.concatenate(shares)

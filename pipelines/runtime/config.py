@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from .errors import InputError
-from .settings import Settings
+from .settings import Settings, at_home
 
 S = TypeVar("S", bound=Settings)
 
@@ -75,7 +75,7 @@ def dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _read(source: str | Path, named: Mapping[str, Path]) -> list[tuple[str, Any, str]]:
-    path = named.get(str(source)) or Path(source).expanduser()
+    path = named.get(str(source)) or at_home(source)
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)

@@ -1,5 +1,8 @@
 """Which type a device should multiply matrices in."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 
@@ -14,3 +17,18 @@ def has_bfloat16(device: torch.device) -> bool:
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     narrow = has_bfloat16(device) if precision == "auto" else precision == "bfloat16"
     return torch.bfloat16 if narrow else torch.float32
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """cuDNN convolves in TF32 unless told otherwise, and the caller may be under autocast."""
+    switches = [torch.backends.cudnn.conv, torch.backends.cuda.matmul] if device.type == "cuda" else []  # type: ignore[attr-defined]
+    before = [switch.fp32_precision for switch in switches]
+    try:
+        for switch in switches:
+            switch.fp32_precision = "ieee"
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for switch, precision in zip(switches, before, strict=True):
+            switch.fp32_precision = precision

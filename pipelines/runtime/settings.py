@@ -1,5 +1,6 @@
 """The base of every section of a config."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -13,6 +14,11 @@ class Settings(BaseModel):
     PRESETS: ClassVar[str] = ""  # their folder below configs
 
 
+def at_home(path: str | os.PathLike[str]) -> Path:
+    """As in a shell, a name such as ~old stays as it is where there is no such user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises)
+
+
 def _as_list(value: Any) -> Any:
     if value is None:
         return []
@@ -20,6 +26,6 @@ def _as_list(value: Any) -> Any:
 
 
 OneOrMany = BeforeValidator(_as_list)
-UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+UserPath = Annotated[Path, AfterValidator(lambda path: at_home(path).absolute())]
 UserPaths = Annotated[list[UserPath], OneOrMany]
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)

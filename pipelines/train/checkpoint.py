@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
@@ -76,10 +76,32 @@ class Damaged(InputError):
     """A checkpoint's files are not what was written."""
 
 
+class Saved(Protocol):
+    """What a run can go on from: a checkpoint, or another trainer's."""
+
+    @property
+    def progress(self) -> Progress: ...
+
+    @property
+    def world_size(self) -> int: ...
+
+    def read(self, name: str) -> dict[str, Tensor]: ...
+
+    def fill(self, state: TaskState) -> None: ...
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
     manifest: Manifest
+
+    @property
+    def progress(self) -> Progress:
+        return self.manifest.progress
+
+    @property
+    def world_size(self) -> int:
+        return self.manifest.world_size
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":

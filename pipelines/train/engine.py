@@ -1,5 +1,6 @@
 """DeepSpeed around a network: gradient averaging, ZeRO, precision, accumulation and clipping."""
 
+import logging
 import os
 import warnings
 from collections import ChainMap
@@ -11,10 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..backbones.block import recompute_blocks
 from ..runtime.job import Job
 from ..runtime.precision import compute_dtype
 from .muon import Muon
 from .settings import TrainSettings
+
+log = logging.getLogger(__name__)
 
 MOMENTS = {"sgd": ("momentum_buffer",), **dict.fromkeys(("adamw", "muon"), ("exp_avg", "exp_avg_sq"))}
 
@@ -23,7 +27,11 @@ class Engine:
     """Call it like the network. A step is `train.accumulate` calls of `backward`, `clip`, then `step`."""
 
     def __init__(self, network: nn.Module, settings: TrainSettings, job: Job) -> None:
-        self._settings, self._job = settings, job
+        self._network, self._settings, self._job, self._frozen = network, settings, job, False
+        if settings.recompute and not recompute_blocks(network):
+            log.warning("train.recompute: this network has no blocks to compute again, so it has no effect.")
+        if settings.compile:  # the module itself stays, so that its state keeps its names
+            network.forward = torch.compile(network.forward, dynamic=False)
         self._parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
         self._optimizer = _optimizer(list(self._parameters.values()), settings)
         self._deepspeed = import_deepspeed(job)
@@ -31,21 +39,39 @@ class Engine:
             model=network, optimizer=self._optimizer, config=_config(settings, job)
         )
         self._buffers = _Backup(list(network.buffers()))
+        self._before_backward = _Backup(self._buffers.live if settings.recompute else [])
+        self._frozen_losses: list[Tensor] = []
 
     def __call__(self, *inputs: Any) -> Any:
-        return self._engine(*inputs)
+        with torch.set_grad_enabled(not self._frozen):
+            return self._engine(*inputs)
+
+    def freeze(self, frozen: bool) -> None:
+        """Between steps. A frozen network is in evaluation mode, and steps change nothing of it."""
+        if frozen != self._frozen:
+            self._frozen = frozen
+            self._network.train(not frozen)
 
     def backward(self, loss: Tensor) -> None:
+        if self._frozen:
+            (loss / self._settings.accumulate).backward()
+            self._frozen_losses.append(loss.detach())
+            return
         # Trouble on any rank must reach the gradients, which decide for all whether a step counts.
         # A running variance can overflow while the loss stays finite.
         statistics = [buffer for buffer in self._buffers.live if buffer.is_floating_point()]
         sound = loss.isfinite() & nn.utils.get_total_norm(statistics, 1).isfinite()
+        self._before_backward.save()  # blocks that are computed again would count the batch twice
         self._engine.backward(loss * torch.where(sound, 1.0, torch.nan))
+        self._before_backward.restore()
         if not self._engine.is_gradient_accumulation_boundary():
             self._engine.step()  # it only counts the micro-batch
 
     def clip(self) -> Tensor:
         """Clip the gradients, and return whether they are spoilt, without waiting for the device."""
+        if self._frozen:
+            losses, self._frozen_losses = self._frozen_losses, []
+            return ~torch.stack(losses).sum().isfinite()
         if self._settings.zero:  # the later stages check and clip their shards in `step`
             return torch.zeros((), dtype=torch.bool, device=self._job.device)
         limit = self._settings.clip or torch.inf
@@ -53,6 +79,8 @@ class Engine:
 
     def step(self, lr: float, spoilt: bool = False) -> bool:
         """Apply the gradients. If they are not finite, undo the step on all ranks and return False."""
+        if self._frozen:
+            return not spoilt
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         if spoilt:

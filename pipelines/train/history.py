@@ -72,6 +72,12 @@ def tidy(run: Path, keep: int, progress: Progress) -> None:
 
 def load_backbone(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The network's state and the config in a checkpoint, or in a run's newest sound one."""
+    checkpoint = checkpoint_in(path)
+    return checkpoint.read(NETWORK), checkpoint.manifest.config
+
+
+def checkpoint_in(path: Path) -> Checkpoint:
+    """A checkpoint, or a run's newest sound one, for reading its network."""
     checkpoint: Checkpoint | None
     if (path / MANIFEST).exists():
         try:
@@ -86,4 +92,4 @@ def load_backbone(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
                 f"{path}: holds no model and no checkpoint. Give a run folder or an exported model."
             )
         log.warning("%s has not finished: using its checkpoint %s.", path, checkpoint.folder.name)
-    return checkpoint.read(NETWORK), checkpoint.manifest.config
+    return checkpoint

@@ -1,6 +1,7 @@
 """The training loop: it resumes, steps, logs, validates and saves."""
 
 import logging
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -8,7 +9,7 @@ from ..runtime.errors import Stopped
 from ..runtime.job import Job
 from ..runtime.progress import progress as progress_bar
 from . import history, run_folder
-from .checkpoint import Progress
+from .checkpoint import Progress, Saved
 from .health import Health
 from .metrics import Metrics
 from .pace import Pace
@@ -18,13 +19,16 @@ from .trainer import Step, Trainer, micro_batch
 
 log = logging.getLogger(__name__)
 
+Begin = Callable[[], Saved | None]
 
-def train(task: Task, config: RunConfig, job: Job) -> Progress:
+
+def train(task: Task, config: RunConfig, job: Job, begin: Begin = lambda: None) -> Progress:
     """Train to the end, from the newest checkpoint in `config.out` if there is one.
 
+    If there is none, all ranks call `begin`, which may set the task's weights or give a state to go on from.
     The caller holds `run_folder.claim`. When `job.should_stop`, all ranks save and raise `Stopped`.
     """
-    trainer = _resume_or_start(task, config, job)
+    trainer = _resume_or_start(task, config, job, begin)
     progress = trainer.progress
     if progress.step < trainer.total_steps:
         _take_steps(trainer)
@@ -38,14 +42,14 @@ def train(task: Task, config: RunConfig, job: Job) -> Progress:
     return progress
 
 
-def _resume_or_start(task: Task, config: RunConfig, job: Job) -> Trainer:
+def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin) -> Trainer:
     resumed, damaged = history.newest_sound(config.out, task.state().rows, job)
     if resumed:
         run_folder.check_resumable(config, task.fingerprint, task.samples_per_epoch, resumed.manifest)
         log.info("Resuming from step %d.", resumed.manifest.progress.step)
     else:
         job.on_main(lambda: run_folder.check_no_results(config.out))
-    trainer = Trainer(task, config, job, resumed)
+    trainer = Trainer(task, config, job, resumed or begin())
 
     def prepare_folder() -> None:
         history.set_aside(damaged)
@@ -79,7 +83,8 @@ def _take_steps(trainer: Trainer) -> None:
             scores = trainer.validate() if validating else {}
             best = validating and progress.record(scores)
             if last or scores or progress.step % config.log.every == 0:
-                metrics.write(progress.step, _line(step, progress, task, scores) | pace.report())
+                timings = {**pace.report(), "seconds": trainer.watch.take()}
+                metrics.write(progress.step, _line(step, progress, task, scores) | timings)
             due = step.applied and (step.save_due or failure)
             if last or best or due or (step.stop and not failure):
                 metrics.flush()

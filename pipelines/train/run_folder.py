@@ -19,6 +19,7 @@ from .settings import RunConfig
 
 CONFIG = "config.yaml"
 HEADER = "# The resolved config of an svface run."
+SCORES = "scores/*.scores.json"  # what evaluations found
 RESULTS = ("model.safetensors", "model.onnx", "report.html")
 CONTENTS = (CONFIG, "metrics.jsonl", "broken.txt", "checkpoints", "tensorboard", *RESULTS)
 
@@ -47,6 +48,8 @@ def prepare(config: RunConfig, goes_on: bool) -> None:
                 draft.unlink()
         for name in RESULTS if goes_on else ():
             (run / name).unlink(missing_ok=True)
+        for path in run.glob(SCORES) if goes_on else ():
+            path.unlink()
     text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
     with atomic(run / CONFIG) as draft:
         draft.write_text(f"{HEADER}\n{text}", encoding="utf-8")

@@ -55,6 +55,10 @@ class TrainSettings(Settings):
     """The type of matrix products; weights stay float32. `auto` is bfloat16 where the device has it."""
     zero: int = Field(default=0, ge=0, le=2)
     """DeepSpeed's ZeRO stage: 1 shards the backbone's optimiser state, and 2 its gradients too."""
+    compile: bool = False
+    """Fuse the network's operations with `torch.compile`. The first step then takes a minute or more."""
+    recompute: bool = False
+    """Activation checkpointing: keep only each block's input, and compute the rest again going back."""
     max_skipped: int = Field(default=10, ge=1)
     """Stop after so many non-finite steps in a row."""
 
@@ -111,6 +115,7 @@ class RunConfig(Settings):
     # Keys and sections that a resumed run may change freely, and those that its checkpoint cannot follow.
     HARMLESS: ClassVar[tuple[str, ...]] = (
         "out", "checkpoint", "log", "train.accumulate", "train.precision", "train.zero", "train.max_skipped",
+        "train.compile", "train.recompute",
     )  # fmt: skip
     BINDING: ClassVar[tuple[str, ...]] = ("seed", "train.optimizer")
     IF_DATA_IS_SLOW: ClassVar[str] = (
@@ -128,7 +133,11 @@ class RunConfig(Settings):
 
     def spans(self) -> list[float]:
         """Every setting that can be a share of the run."""
-        return [self.train.warmup, *self.train.milestones]
+        return [self.train.warmup, *self.train.milestones, self.frozen_span()]
+
+    def frozen_span(self) -> float:
+        """For how long at the start the network stays as it is, while the task's other parameters train."""
+        return 0
 
     def depends_on_length(self) -> bool:
         return self.train.schedule in ("poly", "cosine") or any(0 < span < 1 for span in self.spans())

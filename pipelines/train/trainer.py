@@ -14,9 +14,10 @@ from torch import Tensor
 from ..runtime.errors import InputError
 from ..runtime.job import Job
 from . import checkpoint, history
-from .checkpoint import NETWORK, OPTIMIZER, SHARED, Checkpoint, Manifest, Progress
+from .checkpoint import NETWORK, OPTIMIZER, SHARED, Manifest, Progress, Saved
 from .engine import Engine
-from .settings import RunConfig, TrainSettings
+from .settings import RunConfig, TrainSettings, in_steps
+from .stopwatch import Stopwatch
 from .task import Task
 
 log = logging.getLogger(__name__)
@@ -47,28 +48,32 @@ def micro_batch(settings: TrainSettings, world_size: int) -> int:
 
 
 class Trainer:
-    def __init__(self, task: Task, config: RunConfig, job: Job, resumed: Checkpoint | None = None) -> None:
+    def __init__(self, task: Task, config: RunConfig, job: Job, resumed: Saved | None = None) -> None:
         self.task, self.config, self.job = task, config, job
         self.total_steps = config.train.total_steps(task.samples_per_epoch)
-        self.progress = resumed.manifest.progress.model_copy() if resumed else Progress()
+        self.progress = resumed.progress.model_copy() if resumed else Progress()
         if resumed:  # before the engine, which under ZeRO takes its own copy of the weights
             task.network.load_state_dict(resumed.read(NETWORK))
             resumed.fill(task.state())
-            task.restore(resumed.read(SHARED), resumed.manifest.world_size != job.world_size)
+            task.restore(resumed.read(SHARED), resumed.world_size != job.world_size)
         self.engine = Engine(task.network.train(), config.train, job)
         if resumed:
             self.engine.load_optimizer_state(resumed.read(OPTIMIZER))
         self._saved_step, self._saved_at = self.progress.step, monotonic()
+        self.watch = Stopwatch(job.device)
 
     def step(self, batches: Iterator[Any]) -> Step:
         started, progress, saving = perf_counter(), self.progress, self.config.checkpoint
+        self.engine.freeze(progress.step < in_steps(self.config.frozen_span(), self.total_steps))
         measures, broken, waited = self._accumulate(batches)
 
         # One exchange tells every rank what the others know. It is the step's one wait for the device.
         overdue = saving.minutes is not None and monotonic() - self._saved_at >= 60 * saving.minutes
         waits = [waited * (rank == self.job.rank) for rank in range(self.job.world_size)]
         flags = torch.tensor([self.job.should_stop(), overdue, len(broken), *waits])
+        self.watch.switch("backbone")
         on_device = torch.stack([self.engine.clip().float(), *measures.values()])
+        self.watch.switch("waiting")
         summed = self.job.sum(torch.cat([flags.to(self.job.device, non_blocking=True), on_device])).tolist()
         (stop, overdue, any_broken, *waits), (spoilt, *sums) = summed[: len(flags)], summed[len(flags) :]
         means = {name: total / self.job.world_size for name, total in zip(measures, sums, strict=True)}
@@ -92,10 +97,12 @@ class Trainer:
         )
 
     def validate(self) -> dict[str, float]:
+        self.watch.switch("validation")
         with self.engine.main_statistics():
             return self.task.validate()
 
     def save(self) -> None:
+        self.watch.switch("saving")
         run, state, started = self.config.out, self.task.state(), monotonic()
         manifest = Manifest(
             progress=self.progress,
@@ -119,18 +126,28 @@ class Trainer:
         count, broken, waited = self.config.train.accumulate, [], 0.0
         means: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.job.device))
         for _ in range(count):
+            self.watch.switch("data")
             asked = perf_counter()
             batch = next(batches)
             waited += perf_counter() - asked
-            loss, measures = self.task.loss(self.engine, batch)
+            loss, measures = self.task.loss(self._network, batch)
+            self.watch.switch("backbone")
             self.engine.backward(loss)
             broken += batch.broken
             for name, value in {"loss": loss, **measures}.items():
                 means[name] += value.detach() / count
         return means, broken, waited
 
+    def _network(self, *inputs: Any) -> Any:
+        self.watch.switch("backbone")
+        outputs = self.engine(*inputs)
+        self.watch.switch("head")
+        return outputs
+
     def _apply(self, lr: float, spoilt: bool) -> bool:
+        self.watch.switch("backbone")
         applied = self.engine.step(lr, spoilt)
+        self.watch.switch("head")
         for optimizer in self.task.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr

@@ -54,6 +54,15 @@ def test_from_crops_to_embeddings_with_a_stop_and_another_launcher(project):
     assert result(project, "svface", "export", "run", "face.onnx")["max_error"] < 1e-4
     verified = result(project, "svface", "eval", "pairs", "face.onnx", "dev.bin")
     assert verified["accuracy"] == trained["val"]["dev"]
+    (project / "people.txt").write_text(
+        "\n".join(f"person_00{p}/{s}.jpg" for p in range(5) for s in range(4))
+    )
+    (project / "others.txt").write_text("\n".join(f"person_00{p}/0.jpg" for p in range(5, 9)))
+    lists = "people.txt", "others.txt", "--images", "people", "--nproc", 2
+    searched = result(project, "svface", "eval", "megaface", "run", *lists)
+    assert (searched["probe_pairs"], searched["impostor_pairs"], searched["tar"]) == (60, 80, None)
+    page = project / result(project, "svface", "report", "run")["report"]
+    assert f"megaface-4: Rank 1<td><b>{searched['accuracy']:.4f}" in page.read_text()
     result(project, "svface", "embed", "run", "people", "faces.npz", "--aligned")
     embedded = np.load(project / "faces.npz")
     assert embedded["paths"][0] == "person_000/0.jpg"

@@ -33,7 +33,7 @@ CPU = torch.device("cpu")
 BASE = Path(__file__).with_name("training.yaml")
 # Everything that draws random numbers or keeps statistics.
 NOISY = "model.name=small", "model.dropout=0.3", "head.sample_rate=0.5", "data.augment.erase=0.3"
-TIMINGS = "samples_per_second", "data_wait"
+TIMINGS = "samples_per_second", "data_wait", "seconds"
 
 
 def configured(data, out, *overrides):
@@ -54,7 +54,7 @@ class Run:
         task = open_task(self.config, self.job)
         self.meddle(task)
         with run_folder.claim(self.config.out, self.job):
-            return train(task, self.config, self.job)
+            return train(task, self.config, self.job, task.begin)
 
     def meddle(self, task):
         pass

@@ -57,7 +57,7 @@ def test_a_hundred_million_identities_on_a_thousand_gpus():
 def test_each_piece_of_advice_is_enough():
     settings = [*R100, "train.batch=2048", "head.workspace_mb=4096"]
     result = plan(face_config(*settings), 20_000_000, Cluster(8, 28 * GIB))
-    assert not result.fits and len(result.advice) == 4
+    assert not result.fits and len(result.advice) == 5
     for line in result.advice:
         gpus = int(found[1]) if (found := re.match(r"Use (\d+) GPUs", line)) else 8
         changed = face_config(*settings, *re.findall(r"\w+\.\w+=\w+", line))
@@ -72,3 +72,12 @@ def test_no_more_gpus_are_advised_than_the_batch_splits_over():
 def test_a_hopeless_card_and_an_uneven_batch_get_advice_too():
     result = plan(face_config(*R100, "train.batch=100"), 1000, Cluster(8, GIB))
     assert "train.batch=104" in result.advice[0] and result.advice[1].startswith("Use GPUs of")
+
+
+@pytest.mark.parametrize("name", ["r18", "vit_t"])
+def test_recomputing_is_planned_with_less_memory(name):
+    def activations(flag):
+        config = face_config(f"model.name={name}", "train.batch=512", f"train.recompute={flag}")
+        return plan(config, 1000, Cluster(1)).memory["backbone_activations"]
+
+    assert 0.1 < activations("true") / activations("false") < 0.8

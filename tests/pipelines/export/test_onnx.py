@@ -70,5 +70,5 @@ def test_the_suffix_chooses_the_format(tmp_path):
     torch.testing.assert_close(
         load_model(tmp_path / "a.safetensors")[0].state_dict(), backbone.float().state_dict()
     )
-    with pytest.raises(InputError, match=r"a\.pt.*\.onnx or \.safetensors"):
-        export_model(tmp_path, tmp_path / "a.pt")
+    with pytest.raises(InputError, match=r"a\.h5.*\.onnx or \.safetensors"):
+        export_model(tmp_path, tmp_path / "a.h5")

@@ -40,7 +40,7 @@ def test_the_run_folder_holds_the_whole_run(faces, tmp_path):
     )
     assert {path.name for path in run.iterdir()} - {".lock"} == {
         "config.yaml", "metrics.jsonl", "checkpoints", "tensorboard",
-        "model.safetensors", "model.onnx", "report.html",
+        "model.safetensors", "model.onnx", "report.html", "scores",
     }  # fmt: skip
     assert load_config(FaceConfig, run / "config.yaml") == config
     assert yaml.safe_load((run / "config.yaml").read_text())["head"]["sample_rate"] == 1

@@ -155,3 +155,18 @@ def test_the_manual_lists_every_key_as_the_schema_has_it():
     assert (ROOT / "docs" / "configuration.md").read_bytes() == script.stdout, "scripts/config-docs renews it"
     every_key = dotted(FaceConfig(out="run", data={"train": "faces"}).model_dump())
     assert all(f"| `{key}` |".encode() in script.stdout for key in every_key)
+
+
+def test_a_tilde_before_no_users_name_is_part_of_the_name(load):
+    assert load("out=~no-such-user/run").out.parts[-2:] == ("~no-such-user", "run")
+
+
+@pytest.mark.parametrize(("preset", "network"), [("paper", "attention56"), ("paper-irse", "attention_irse")])
+def test_the_papers_recipe(preset, network):
+    config = load_config(FaceConfig, preset, ["data.train=faces"])
+    model, loss, train = config.model, config.loss, config.train
+    assert (model.name, model.dim, model.side, model.mean, model.std) == (network, 512, 120, 127.5, 128)
+    assert (loss.margin, loss.m, loss.scale, loss.t, loss.t_ramp) == ("am", None, 30, 1.2, 0)
+    assert (train.batch, train.steps, train.momentum, train.weight_decay) == (128, 240_000, 0.9, 5e-4)
+    rates = [train.rate(step, 240_000) for step in (0, 99_999, 100_000, 160_000, 220_000, 239_999)]
+    assert rates == pytest.approx([0.1, 0.1, 0.01, 1e-3, 1e-4, 1e-4])

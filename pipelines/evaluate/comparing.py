@@ -1,0 +1,73 @@
+"""The comparisons that protocols are made of. All ranks call each with the same unit embeddings."""
+
+import math
+
+import numpy as np
+import torch
+
+from .tiles import Best, Embeddings, Largest, Scorer
+
+
+def genuine_count(people: np.ndarray) -> int:
+    """Of unordered pairs."""
+    return sum(math.comb(count, 2) for count in np.unique(people, return_counts=True)[1].tolist())
+
+
+def all_pairs(scorer: Scorer, embeddings: np.ndarray, people: np.ndarray, impostors: Largest) -> np.ndarray:
+    """Score every unordered pair once: return the genuine scores, and add the others to `impostors`."""
+    if (np.diff(people) < 0).any():
+        order = people.argsort(kind="stable")
+        embeddings, people = embeddings[order], people[order]
+    # With each person's images together, a row's impostors start where its person ends.
+    ends = np.searchsorted(people, people, side="right")
+    device, genuine = scorer.job.device, [np.empty(0, np.float32)]
+    for tile in scorer.tiles(embeddings, embeddings, upper=True):
+        first, stop = tile.columns.start, min(int(ends[tile.rows.stop - 1]), tile.columns.stop)
+        if first < stop:
+            near, columns = tile.scores[:, : stop - first], torch.arange(first, stop, device=device)
+            rows = torch.arange(tile.rows.start, tile.rows.stop, device=device)[:, None]
+            no_impostor = columns < torch.from_numpy(ends[tile.rows, None]).to(device)
+            genuine.append(near[no_impostor & (columns > rows)].cpu().numpy())
+            near.masked_fill_(no_impostor, -math.inf)
+        impostors.add(tile)
+    return np.concatenate(scorer.job.gather(np.concatenate(genuine)))
+
+
+def against(scorer: Scorer, probes: Embeddings, distractors: Embeddings, *collectors: Best | Largest) -> None:
+    for tile in scorer.tiles(probes, distractors):
+        for collector in collectors:
+            collector.add(tile)
+
+
+def search(
+    scorer: Scorer, probes: np.ndarray, gallery: np.ndarray, mates: np.ndarray, others: Best
+) -> np.ndarray:
+    """Each probe's score with gallery image `mates`, or minus infinity for -1. The rest go to `others`."""
+    scores = np.full(len(probes), -np.inf, np.float32)
+    for tile in scorer.tiles(probes, gallery):
+        columns = mates[tile.rows] - tile.columns.start
+        rows = np.flatnonzero((columns >= 0) & (columns < tile.scores.shape[1]))
+        scores[tile.rows.start + rows] = tile.scores[rows, columns[rows]].cpu().numpy()
+        tile.scores[rows, columns[rows]] = -math.inf
+        others.add(tile)
+    return np.max(scorer.job.gather(scores), axis=0)
+
+
+def listed(scorer: Scorer, left: np.ndarray, right: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """The scores of [P, 2] positions in `left` and `right`. Products are quicker than fetching both rows."""
+    height, width = scorer.shape
+    across = -(-len(right) // width)
+    places = pairs[:, 0] // height * across + pairs[:, 1] // width
+    order = places.astype(np.min_scalar_type(places.max())).argsort(kind="stable")
+    places, scores = places[order], np.zeros(len(pairs), np.float32)
+    for tile in scorer.tiles(left, right):
+        place = tile.rows.start // height * across + tile.columns.start // width
+        inside = order[slice(*np.searchsorted(places, (place, place + 1)))]
+        rows, columns = (pairs[inside] - (tile.rows.start, tile.columns.start)).T
+        scores[inside] = tile.scores[rows, columns].cpu().numpy()
+    return np.sum(scorer.job.gather(scores), axis=0)
+
+
+def cmc(mates: np.ndarray, best_others: np.ndarray) -> list[float]:
+    """The share of mates at each rank or better, given their rivals in falling order. A tie is lost."""
+    return (mates[:, None] > best_others).mean(axis=0).tolist()

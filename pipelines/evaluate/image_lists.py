@@ -1,0 +1,81 @@
+"""Lists of probes, distractors and noise: MegaFace's JSON, or a row an image."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..data.images import is_photo_name
+from ..data.photo_lists import lists_people, read_paths, read_people, split_keeping_spaces
+from ..runtime.errors import InputError
+from ..runtime.rows import read_rows
+
+MAX_JSON_BYTES = 1 << 30
+
+
+def read_labelled(file: Path) -> tuple[list[str], np.ndarray]:
+    """Paths, and their people as numbers. In a list of bare paths, a person is a folder."""
+    if file.is_fifo():
+        raise InputError(f"{file}: is a pipe, and the list is read twice. Save it to a file.")
+    if _is_json(file):
+        names, people = _json_lists(file, "path", "id")
+    elif lists_people(file):
+        rows = list(read_people(file))
+        names, people = [row.path for row in rows], [row.person for row in rows]
+    else:
+        names = list(read_paths(file))
+        people = [name.rpartition("/")[0] for name in names]
+    if "" in people:
+        raise InputError(f"{file}: {names[people.index('')]} has no person. Give one, or take the image out.")
+    if len(set(people)) == len(people):
+        raise InputError(f"{file}: has no two images of one person, so there is no genuine pair. Add images.")
+    return _each_once(file, names), np.unique(people, return_inverse=True)[1]
+
+
+def read_distractors(file: Path) -> list[str]:
+    return _each_once(file, _json_lists(file, "path")[0] if _is_json(file) else list(read_paths(file)))
+
+
+def read_noise(file: Path, names: Sequence[str], depth: int) -> tuple[np.ndarray, int]:
+    """Which of `names` the list has, by their last `depth` parts; and how many entries it has in all."""
+    entries = set()
+    for row in read_rows(file, split_keeping_spaces):
+        if not row.cells[0].startswith("#"):
+            photos = [cell for cell in row.cells if is_photo_name(cell)]
+            entries.add(tail((photos or row.cells[:2])[-1], depth))
+    return np.array([tail(name, depth) in entries for name in names]), len(entries)
+
+
+def tail(name: str, depth: int) -> str:
+    """The last parts of a path, without its ending: crops go round as both JPEG and PNG."""
+    name = "/".join(name.replace("\\", "/").split("/")[-depth:])
+    return name.rpartition(".")[0] if is_photo_name(name) else name
+
+
+def _is_json(file: Path) -> bool:
+    return ".json" in file.name.lower()  # MegaFace's lists end in .json_1000000_1
+
+
+def _json_lists(file: Path, *keys: str) -> list[list[str]]:
+    remedy = f"Give MegaFace's layout, with equally long lists under {' and '.join(keys)}."
+    try:
+        if file.stat().st_size > MAX_JSON_BYTES:
+            raise InputError(f"{file}: is over the limit of {MAX_JSON_BYTES >> 30} GiB. Give a path a row.")
+        stored = json.loads(file.read_bytes())
+    except OSError as error:
+        raise InputError(f"{file}: cannot be read ({error.strerror}). Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file}: is not JSON ({error}). {remedy}") from error
+    lists = [stored.get(key) if isinstance(stored, dict) else None for key in keys]
+    if not all(isinstance(each, list) and each for each in lists) or len(set(map(len, lists))) > 1:  # type: ignore[arg-type]
+        raise InputError(f"{file}: lacks a list, or its lists differ in length. {remedy}")
+    return [[str(entry).replace("\\", "/") for entry in each or ()] for each in lists]
+
+
+def _each_once(file: Path, names: list[str]) -> list[str]:
+    if len(set(names)) < len(names):
+        name, count = Counter(names).most_common(1)[0]
+        raise InputError(f"{file}: names {name} {count} times, which would skew the scores. List it once.")
+    return names

@@ -1,0 +1,38 @@
+"""A pairs list and its crops, as one verification .bin."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..data.pack import read_portable
+from ..runtime.errors import InputError
+from .bin_file import write_bin
+from .pairs import load_pairs
+from .verification import consecutive_folds
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PackedPairs:
+    images: int
+    """Distinct ones."""
+    pairs: int
+
+
+def pack_pairs(file: Path, out: Path, images: Path | None = None) -> PackedPairs:
+    """A .bin's folds are its consecutive tenths, so the pairs are written fold by fold."""
+    if file.suffix.lower() == ".bin":
+        raise InputError(f"{file}: is a .bin already. Give a pairs list.")
+    if os.path.lexists(out):
+        raise InputError(f"{out}: already exists. Choose a new name.")
+    listed = load_pairs(file, images)
+    order = listed.folds.argsort(kind="stable")
+    if not np.array_equal(listed.folds[order], consecutive_folds(len(order))):
+        log.warning("%s: its folds are not ten equal ones, so the .bin's accuracy can differ a little.", file)
+    encoded = [read_portable(str(crop.source))[0] for crop in listed.crops]
+    write_bin(out, [encoded[at] for at in listed.pairs[order].ravel()], listed.same[order].tolist())
+    return PackedPairs(len(encoded), len(order))

@@ -1,0 +1,75 @@
+"""Starting a run from a trained backbone, with a new head for other people."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from partial_fc import PartialFC
+
+from ..backbones.settings import ModelSettings
+from ..data.dataset import Dataset, Record
+from ..data.images import BrokenImage, decode_image
+from ..data.sources import READ_THREADS
+from ..export.arcface import fits
+from ..export.weights import Stored, read_model
+from ..runtime.errors import InputError
+from ..runtime.progress import progress
+from ..runtime.threads import batched, in_order
+from .config import FaceConfig
+from .embedder import Embedder
+
+IMAGES_A_CENTER = 16
+RECORDS_AT_ONCE = 4096
+
+
+def read_backbone(config: FaceConfig) -> Stored:
+    assert config.init.model
+    stored = read_model(config.init.model)
+    require_same_network(stored, config.model, "init.model")
+    return stored
+
+
+def require_same_network(stored: Stored, settings: ModelSettings, key: str) -> None:
+    """Names may differ where the layers do not, as among the transformers' training variants."""
+    theirs, ours = stored.settings.model_dump(), settings.model_dump()
+    differing = [name for name in ("name", "dim", "side", "mean", "std") if theirs[name] != ours[name]]
+    if differing == ["name"] and fits(stored.state, settings):
+        return
+    if differing:
+        raise InputError(
+            f"{key}: {stored.path} is another network than this run's. "
+            f"Set {' '.join(f'model.{name}={theirs[name]}' for name in differing)}."
+        )
+
+
+def center_on_means(head: PartialFC, dataset: Dataset, embedder: Embedder, show: bool) -> None:
+    """Turn this rank's fresh centres to the mean embedding of some of their images, at the same length."""
+    indices, rows = dataset.some_of_each(head.classes, IMAGES_A_CENTER), head.weight.detach()
+    lengths, seen = rows.norm(dim=1), torch.zeros(len(rows), dtype=torch.bool, device=rows.device)
+    decoded = in_order(_decode, _records(dataset, indices), READ_THREADS)
+    with progress("Setting the centres", len(indices), show=show) as advance:
+        for batch in batched(filter(None, decoded), embedder.batch):
+            labels, images = zip(*batch, strict=True)
+            embeddings = torch.from_numpy(embedder(images, flip=False)).to(rows.device)
+            if not embeddings.isfinite().all():
+                raise InputError("init.model: gives embeddings that are zero or not finite. Give another.")
+            own, places = (torch.tensor(labels, device=rows.device) - head.classes.start).unique(False, True)
+            # A product and not index_add_, whose order of summing varies on a GPU.
+            sums = F.one_hot(places).T.to(embeddings.dtype) @ embeddings
+            rows[own], seen[own] = rows[own] * seen[own, None] + sums, True
+            advance(len(batch))
+    rows.mul_((lengths / rows.norm(dim=1).clamp_min(1e-12))[:, None])
+
+
+def _records(dataset: Dataset, indices: np.ndarray) -> Iterator[Record]:
+    for start in range(0, len(indices), RECORDS_AT_ONCE):
+        yield from dataset.records(indices[start : start + RECORDS_AT_ONCE])
+
+
+def _decode(record: Record) -> tuple[int, np.ndarray] | None:
+    try:
+        return record.label, decode_image(record.read())
+    except BrokenImage:  # training counts and names it
+        return None

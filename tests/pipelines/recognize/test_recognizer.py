@@ -1,0 +1,52 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from support.datasets import picture
+from support.models import settled_model
+from support.photos import portraits
+from svface.pipelines.data.images import decode_image
+from svface.pipelines.export.weights import save_model
+from svface.pipelines.recognize.embed import embed_photos
+from svface.pipelines.recognize.recognizer import NoFace, Recognizer
+from svface.pipelines.runtime.errors import InputError
+
+
+@pytest.fixture
+def model(tmp_path):
+    portraits(tmp_path / "photos", ["a", "b"])
+    save_model(*settled_model(side=112), path := tmp_path / "model.safetensors")
+    return path
+
+
+def test_it_gives_what_the_command_does_for_every_kind_of_photo(model, tmp_path):
+    embed_photos(model, tmp_path / "photos", tmp_path / "all.npz")
+    expected, paths = np.load(tmp_path / "all.npz")["embeddings"], sorted(tmp_path.glob("photos/*/*"))
+    faces = Recognizer(str(model))
+    photos = [paths[0], str(paths[1]), paths[2].read_bytes(), decode_image(paths[3].read_bytes())]
+    np.testing.assert_allclose(faces.embed(photos), expected, atol=1e-3)
+    assert faces.embed(photos[3]).shape == (16,) and faces.embed([]).shape == (0, 16)
+    assert faces.compare(paths[0], paths[2]) == pytest.approx(expected[0] @ expected[2], abs=1e-3)
+
+
+def test_a_photo_that_gives_no_embedding_is_named(model, tmp_path):
+    faces = Recognizer(model)
+    with pytest.raises(NoFace, match="photo 1: no face"):
+        faces.embed([tmp_path / "photos/a/0.jpg", np.zeros((200, 200, 3), np.uint8)])
+    with pytest.raises(InputError, match=r"none\.jpg: the file cannot be read"):
+        faces.embed(tmp_path / "none.jpg")
+    with pytest.raises(InputError, match="float64 of shape"):
+        faces.embed(np.zeros((9, 9, 3)))
+    assert Recognizer(model, aligned=True).compare(picture(0), picture(0)) == pytest.approx(1)
+
+
+def test_it_imports_nothing_of_training(model, tmp_path):
+    code = f"""
+import sys
+from svface.pipelines.recognize.recognizer import Recognizer
+Recognizer({str(model)!r}).embed({str(tmp_path / "photos/a/0.jpg")!r})
+sys.exit(bool({{"deepspeed", "nvidia.dali"}} & set(sys.modules)))
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
