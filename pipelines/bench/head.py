@@ -171,7 +171,8 @@ class _Stepper:
             if peer and row.head == "arcface_torch":
                 self._head = baselines.peer_head(peer, case.classes, case.dim, case.sample_rate, device)
             else:
-                self._head = baselines.Published(case.classes, case.dim, case.sample_rate, dtype)
+                with torch.device(device):
+                    self._head = baselines.Published(case.classes, case.dim, case.sample_rate, dtype)
             self._optimizer = torch.optim.SGD(self._head.to(device).parameters(), **options)  # type: ignore[arg-type]
         (self.weight,) = self._head.parameters()
 
