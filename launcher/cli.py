@@ -123,8 +123,8 @@ def pack(
         pairs = pack_pairs(folder, out, images)
         show(plain(pairs), as_json, f"Packed {pairs.pairs:,} pairs of {pairs.images:,} images into {out}")
         return
-    if images:
-        raise InputError("--images: goes with a pairs list and a .bin to write. Drop it, or give those.")
+    if images or folder.is_file():
+        raise InputError(f"{out}: is no .bin. Give a pairs list and a .bin, or two folders and no --images.")
     with stdout_kept_clean():
         from ..pipelines.data.pack import pack
 

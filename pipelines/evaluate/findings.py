@@ -1,6 +1,8 @@
 """What an evaluation found, in the one form that is printed, saved and drawn for every protocol."""
 
+import hashlib
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -57,7 +59,8 @@ class Curves(BaseModel):
 class Findings(BaseModel):
     format: int = FORMAT
     name: str
-    """The benchmark, which runs are compared by."""
+    inputs: str = ""
+    """A digest of the benchmark's lists and switches. Runs are compared only where it is the same."""
     figures: dict[str, Any]
     """The protocol's own, for programs. `accuracy` is the first of `headlines`."""
     headlines: dict[str, float | None]
@@ -68,12 +71,16 @@ class Findings(BaseModel):
     cmc: list[float] = []
     worst: list[WorstPair] = []
 
+    @property
+    def key(self) -> str:
+        return f"{self.name}.{self.inputs}" if self.inputs else self.name
+
     def write(self, path: Path) -> None:
         with atomic(path) as draft:
             draft.write_text(json.dumps(self.model_dump()), encoding="utf-8")
 
     def keep_in(self, run: Path) -> None:
-        self.write(run / FOLDER / f"{self.name}{SUFFIX}")
+        self.write(run / FOLDER / f"{self.key}{SUFFIX}")
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -89,3 +96,11 @@ class Findings(BaseModel):
             raise InputError(f"{path}: cannot be read ({error.strerror}). {remedy}") from error
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise InputError(f"{path}: holds no scores of svface's, or is damaged. {remedy}") from error
+
+
+def digest(*parts: Sequence[str] | Sequence[bytes] | np.ndarray) -> str:
+    state = hashlib.sha256()
+    for part in parts:
+        for entry in [part.astype("<i4").tobytes()] if isinstance(part, np.ndarray) else part:
+            state.update(os.fsencode(entry) + b"\0")
+    return state.hexdigest()[:8]

@@ -1,6 +1,7 @@
 """Lists of probes, distractors and noise: MegaFace's JSON, or a row an image."""
 
 import json
+import posixpath
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,12 +26,15 @@ def read_labelled(file: Path) -> tuple[list[str], np.ndarray]:
         rows = list(read_people(file))
         names, people = [row.path for row in rows], [row.person for row in rows]
     else:
-        names = list(read_paths(file))
+        names = [plain_path(name) for name in read_paths(file)]
         people = [name.rpartition("/")[0] for name in names]
     if "" in people:
         raise InputError(f"{file}: {names[people.index('')]} has no person. Give one, or take the image out.")
     if len(set(people)) == len(people):
-        raise InputError(f"{file}: has no two images of one person, so there is no genuine pair. Add images.")
+        raise InputError(
+            f"{file}: has no two images of one person, so there is no genuine pair. Its first row gave "
+            f"{names[0]} of the person {people[0]}. Add images, or mend its columns."
+        )
     return _each_once(file, names), np.unique(people, return_inverse=True)[1]
 
 
@@ -44,13 +48,24 @@ def read_noise(file: Path, names: Sequence[str], depth: int) -> tuple[np.ndarray
     for row in read_rows(file, split_keeping_spaces):
         if not row.cells[0].startswith("#"):
             photos = [cell for cell in row.cells if is_photo_name(cell)]
-            entries.add(tail((photos or row.cells[:2])[-1], depth))
+            entries.add(tail(plain_path((photos or row.cells[:2])[-1]), depth))
     return np.array([tail(name, depth) in entries for name in names]), len(entries)
 
 
+def plain_path(name: str) -> str:
+    return posixpath.normpath(name.replace("\\", "/"))
+
+
 def tail(name: str, depth: int) -> str:
-    """The last parts of a path, without its ending: crops go round as both JPEG and PNG."""
-    name = "/".join(name.replace("\\", "/").split("/")[-depth:])
+    """The last parts of a plain path, without its ending: crops go round as both JPEG and PNG."""
+    return _stem("/".join(name.split("/")[-depth:]))
+
+
+def stem_below(folder: str, name: str) -> str:
+    return _stem(posixpath.normpath(posixpath.join(folder, name)))
+
+
+def _stem(name: str) -> str:
     return name.rpartition(".")[0] if is_photo_name(name) else name
 
 
@@ -71,10 +86,12 @@ def _json_lists(file: Path, *keys: str) -> list[list[str]]:
     lists = [stored.get(key) if isinstance(stored, dict) else None for key in keys]
     if not all(isinstance(each, list) and each for each in lists) or len(set(map(len, lists))) > 1:  # type: ignore[arg-type]
         raise InputError(f"{file}: lacks a list, or its lists differ in length. {remedy}")
-    return [[str(entry).replace("\\", "/") for entry in each or ()] for each in lists]
+    return [[str(entry) for entry in each or ()] for each in lists]
 
 
 def _each_once(file: Path, names: list[str]) -> list[str]:
+    """Names that differ in their ending alone may be two files, so they pass."""
+    names = [plain_path(name) for name in names]
     if len(set(names)) < len(names):
         name, count = Counter(names).most_common(1)[0]
         raise InputError(f"{file}: names {name} {count} times, which would skew the scores. List it once.")

@@ -11,7 +11,7 @@ from ..data.images import encode_jpeg, resize
 from ..runtime.errors import InputError
 from .bin_file import read_bin
 from .crops import Crop, check_crops, locate
-from .findings import Curves, Findings, WorstPair
+from .findings import Curves, Findings, WorstPair, digest
 from .pair_lists import read_pair_list
 from .roc import Impostors
 from .verification import FOLDS, Verification, balanced_folds, consecutive_folds, verify_pairs
@@ -38,7 +38,9 @@ def load_pairs(file: Path, images: Path | None = None) -> PairSet:
     A list's images are below `images`, or else beside the list.
     """
     pairs = read_pairs(file, images)
-    restore = "Restore them, put the list beside them, or in `svface eval` name their folder with --images."
+    restore = (
+        "Restore them, put the list beside them, or in `eval` and `pack` name their folder with --images."
+    )
     check_crops(pairs.crops, file, restore if pairs.names else "Copy or make the file again.")
     return pairs
 
@@ -64,6 +66,7 @@ def pair_findings(embeddings: np.ndarray, pairs: PairSet, *, flip: bool, picture
     worst = [*order[pairs.same[order]][:WORST], *order[~pairs.same[order]][::-1][:WORST]]
     return Findings(
         name=pairs.file.stem,
+        inputs=digest(pairs.names or [bytes(crop.source) for crop in pairs.crops], pairs.pairs, pairs.same),
         figures=asdict(found),
         headlines={"Accuracy": found.accuracy},
         notes=[

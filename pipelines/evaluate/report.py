@@ -28,9 +28,9 @@ MEASURES = {
 }
 PARTS = {
     "data": "waiting for data",
-    "backbone": "network",
-    "head": "head and loss",
-    "waiting": "other ranks",
+    "backbone": "network, with the exchange of gradients",
+    "head": "head and loss, with their wait for other ranks",
+    "waiting": "the exchange that ends a step",
     "validation": "validation",
     "saving": "saving",
 }
@@ -80,11 +80,13 @@ class _Page:
 
     def __init__(self, names: Sequence[str], records: Sequence[RunRecord]) -> None:
         self._names, self._runs = [escape(name) for name in names], dict(enumerate(records))
+        self._benchmarks = {key: found.name for run in records for key, found in run.findings.items()}
 
     def html(self) -> str:
         title = ", ".join(self._names)
-        benchmarks = dict.fromkeys(name for run in self._runs.values() for name in run.findings)
-        found = [{n: r.findings[b] for n, r in self._runs.items() if b in r.findings} for b in benchmarks]
+        found = [
+            {n: r.findings[b] for n, r in self._runs.items() if b in r.findings} for b in self._benchmarks
+        ]
         body = [
             self._headlines(found),
             self._training(),
@@ -97,6 +99,10 @@ class _Page:
             f"<style>{STYLE}</style>\n<h1>{' '.join(map(self._label, self._runs))}</h1>\n"
             f"{''.join(body)}</html>\n"
         )
+
+    def _title(self, findings: Findings) -> str:
+        """Benchmarks of one name, such as two pairs.txt, are told apart by their digests."""
+        return findings.key if list(self._benchmarks.values()).count(findings.name) > 1 else findings.name
 
     def _label(self, number: int) -> str:
         return self._swatch(number) + self._names[number]
@@ -116,7 +122,7 @@ class _Page:
         for number, findings in (item for found in benchmarks for item in found.items()):
             for title, value in findings.headlines.items():
                 shown = "too few impostors" if value is None else f"<b>{value:.4f}</b>"
-                rows.setdefault(f"{findings.name}: {title}", {})[number] = shown
+                rows.setdefault(f"{self._title(findings)}: {title}", {})[number] = shown
         return self._table("Scores", rows)
 
     def _training(self) -> str:
@@ -156,7 +162,7 @@ class _Page:
             rows.setdefault("", {})[number] = notes
         worst = "".join(self._worst(number, each.worst) for number, each in found.items())
         return (
-            f"<h2>{escape(next(iter(found.values())).name)}</h2>"
+            f"<h2>{escape(self._title(next(iter(found.values()))))}</h2>"
             f'<div class="grid">{"".join(_score_figures(found))}</div>'
             f"{self._table('False-accept rate', rows)}{worst}"
         )

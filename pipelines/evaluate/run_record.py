@@ -25,7 +25,7 @@ class RunRecord:
 def read_record(path: Path) -> RunRecord:
     if path.is_file():
         found = Findings.read(path)
-        return RunRecord(findings={found.name: found})
+        return RunRecord(findings={found.key: found})
     try:
         record = RunRecord((path / "config.yaml").read_text(encoding="utf-8", errors="replace"))
         _read_metrics(path / "metrics.jsonl", record)
@@ -34,7 +34,7 @@ def read_record(path: Path) -> RunRecord:
             f"{error.filename}: cannot be read ({error.strerror}). Give a run folder."
         ) from error
     kept = (file for file in sorted(path.glob(f"{FOLDER}/*{SUFFIX}")) if not file.name.startswith("."))
-    record.findings = {found.name: found for found in map(Findings.read, kept)}
+    record.findings = {found.key: found for found in map(Findings.read, kept)}
     return record
 
 

@@ -34,14 +34,12 @@ def describe(settings: ModelSettings, provenance: str = "") -> dict[str, str]:
 
 def trained_in(run: Manifest) -> str:
     """A model's provenance, as JSON. Models get passed on, so it holds no folder's name and no person's."""
-    init = run.config.get("init", {})
-    start = init.get("model") or init.get("checkpoints")
     return json.dumps({
         "step": run.progress.step,
         "samples": run.progress.samples,
         "identities": max((part.rows[1] for part in run.parts if part.rows), default=0),
         "data_fingerprint": run.fingerprint,
-        "from_scratch": not start,
+        "from_scratch": not run.progress.inherited,
         "val": run.progress.val,
         **{key: run.config.get(key) for key in RECIPE_KEYS},
     })  # fmt: skip

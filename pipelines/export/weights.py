@@ -1,6 +1,7 @@
 """A backbone with its settings: as one safetensors file, and out of whatever else holds one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,12 +52,29 @@ def load_model(path: Path) -> tuple[nn.Module, ModelSettings]:
 
 
 def read_model(path: Path) -> Stored:
-    try:
-        if (path / MODEL_FILE).exists():
-            return _read_file(path / MODEL_FILE)
-        if (path / "model.pt").exists() and not (path / "checkpoints").exists():
-            return _read_file(path / "model.pt")
+    with _reading(path):
+        path = locate_weights(path)
         return _read_checkpoint(path) if path.is_dir() else _read_file(path)
+
+
+def locate_weights(path: Path) -> Path:
+    """The file or the checkpoint that holds a model now."""
+    with _reading(path):
+        if (path / MODEL_FILE).exists():
+            return path / MODEL_FILE
+        if (path / "model.pt").exists() and not (path / "checkpoints").exists():
+            return path / "model.pt"
+        if not path.is_dir():
+            return path
+        from ..train.history import checkpoint_in  # a finished model needs none of the training code
+
+        return checkpoint_in(path).folder
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(
             f"{path}: cannot be read ({error.strerror}). Check the path and its access."
@@ -93,9 +111,9 @@ def _read_file(path: Path) -> Stored:
         ) from error
 
 
-def _read_checkpoint(run: Path) -> Stored:
-    from ..train import checkpoint, history  # a finished model needs none of the training code
+def _read_checkpoint(folder: Path) -> Stored:
+    from ..train.checkpoint import NETWORK, Checkpoint
 
-    found = history.checkpoint_in(run)
+    found = Checkpoint.open(folder)
     settings = ModelSettings.model_validate(found.manifest.config["model"])
-    return Stored(run, found.read(checkpoint.NETWORK), settings, trained_in(found.manifest))
+    return Stored(folder, found.read(NETWORK), settings, trained_in(found.manifest))

@@ -50,7 +50,8 @@ class ArcfaceRun:
         step = epochs * len(dataset) // config.train.batch
         if step >= config.train.total_steps(len(dataset)):
             raise InputError(f"{self._folder}: has had {epochs} epochs already. Set train.epochs to more.")
-        self.progress, self.world_size = Progress(step=step, samples=step * config.train.batch), len(files)
+        self.progress = Progress(step=step, samples=step * config.train.batch, inherited=True)
+        self.world_size = len(files)
         self._whole = {NETWORK: backbone.state, OPTIMIZER: moments, SHARED: {"steps": torch.tensor(step)}}
 
     def read(self, name: str) -> dict[str, Tensor]:
@@ -107,11 +108,13 @@ class ArcfaceRun:
                 "data.exclude. For other data, set init.model instead."
             )
         stored, count = dataset.sources[0].index.identities, sum(len(s["weight"]) for s in self._shards)
-        rows = stored.astype(np.int64) if stored.dtype.kind in "iuf" else np.arange(len(stored))
-        if count <= rows[-1]:
+        numbered = stored.dtype.kind in "iuf"
+        rows = stored.astype(np.int64) if numbered else np.arange(len(stored))
+        # A folder of people has no labels, so with one person fewer nothing tells whose row is spare.
+        if count <= rows[-1] or (not numbered and count > len(rows)):
             raise InputError(
                 f"{self._folder}: its {len(self._shards)} file(s) hold {count:,} classes, and data.train has "
-                f"labels up to {rows[-1]:,}. Bring every rank's file and the same data, or set init.model."
+                f"{rows[-1] + 1:,}. Bring every rank's file and the same data, or set init.model."
             )
         if count > len(rows):
             log.warning(

@@ -1,6 +1,9 @@
 """Each protocol from its files to its findings. All ranks of a job call one alike."""
 
 import logging
+import os
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +11,7 @@ import numpy as np
 from ..evaluate import image_lists
 from ..evaluate.blufr import read_blufr, score_blufr
 from ..evaluate.crops import ImageList
-from ..evaluate.findings import Findings
+from ..evaluate.findings import Findings, digest
 from ..evaluate.ijb import score_ijb
 from ..evaluate.ijb_lists import read_ijb
 from ..evaluate.megaface import replace_noise, score_megaface
@@ -17,26 +20,30 @@ from ..evaluate.roc import Rule
 from ..evaluate.trillion import score_trillion
 from ..export.weights import MODEL_FILE
 from ..runtime.errors import InputError
+from ..runtime.files import writing
 from ..runtime.job import Job
+from .embed import normalise
 from .evaluation import Evaluation
-from .sources import SavedEmbeddings, open_source
+from .model_embeddings import ModelEmbeddings
+from .saved_embeddings import SavedEmbeddings
 
 log = logging.getLogger(__name__)
 
 
 def pairs(evaluation: Evaluation, job: Job, file: Path) -> Findings:
-    session, listed = _Session(evaluation, job), read_pairs(file, evaluation.images)
+    source, listed = _open(evaluation, job), read_pairs(file, evaluation.images)
     images = ImageList(file, listed.names, listed.crops.__getitem__, len(listed.crops), listed.pairs.ravel())
-    pictures = not isinstance(session.source, SavedEmbeddings)
-    return session.finish(
-        pair_findings(session.unit(images), listed, flip=evaluation.flip, pictures=pictures)
-    )
+    embeddings, pictures = normalise(source.raw(images)), isinstance(source, ModelEmbeddings)
+    findings = pair_findings(embeddings, listed, flip=evaluation.flip, pictures=pictures)
+    return _finish(findings, source, evaluation, job)
 
 
 def blufr(evaluation: Evaluation, job: Job, file: Path) -> Findings:
-    session, trials = _Session(evaluation, job), read_blufr(file)
-    embeddings = session.unit(ImageList.below(evaluation.images, file, trials.names))
-    return session.finish(score_blufr(embeddings, trials, job))
+    source, lists = _open(evaluation, job), read_blufr(file)
+    embeddings = normalise(source.raw(ImageList.below(evaluation.images, file, lists.names)))
+    findings = score_blufr(embeddings, lists, job)
+    findings.inputs = digest(lists.names, lists.people, *(part for trial in lists.trials for part in trial))
+    return _finish(findings, source, evaluation, job)
 
 
 def megaface(
@@ -48,43 +55,44 @@ def megaface(
     probe_noise: Path | None = None,
     distractor_noise: Path | None = None,
 ) -> Findings:
-    session, notes = _Session(evaluation, job), []
-    (names, people), others = image_lists.read_labelled(probes), image_lists.read_distractors(distractors)
+    source, notes = _open(evaluation, job), []
+    known, people, unknown = _read_lists(probes, distractors, evaluation.images, distractor_images)
 
-    def noise(file: Path | None, listed: list[str], depth: int, kind: str) -> np.ndarray:
+    def noise(file: Path | None, listed: Sequence[str], depth: int, kind: str) -> np.ndarray:
         if not file:
             return np.zeros(len(listed), bool)
         found, entries = image_lists.read_noise(file, listed, depth)
         notes.append(f"Cleaned: {found.sum():,} {kind} match the {entries:,} entries of {file.name}")
         return found
 
-    noisy, removed = noise(probe_noise, names, 1, "probes"), noise(distractor_noise, others, 3, "distractors")
+    noisy = noise(probe_noise, known.names, 1, "probes")
+    removed = noise(distractor_noise, unknown.names, 3, "distractors")
     if (lost := ~np.isin(people, people[~noisy])).any():
-        raise InputError(
-            f"{probe_noise}: leaves the person of {names[lost.argmax()]} no clean image. Keep one."
-        )
+        name = known.names[int(lost.argmax())]
+        raise InputError(f"{probe_noise}: leaves the person of {name} no clean image. Keep one.")
     if removed.all():
         raise InputError(f"{distractor_noise}: leaves no distractor of {distractors}. Check both lists.")
-    kept = [name for name, is_noise in zip(others, removed, strict=True) if not is_noise]
-    embedded = replace_noise(session.unit(ImageList.below(evaluation.images, probes, names)), people, noisy)
-    gallery = session.unit(ImageList.below(distractor_images or evaluation.images, distractors, kept))
+    embedded = replace_noise(normalise(source.raw(known)), people, noisy)
+    gallery = normalise(source.distractors(unknown, ~removed))
     findings = score_megaface(embedded, people, gallery, job, int(removed.sum()))
-    findings.name += f"-{len(others)}{'-cleaned' if notes else ''}"
+    findings.name += f"-{len(unknown)}{'-cleaned' if notes else ''}"
+    findings.inputs = digest(known.names, people, unknown.names, noisy, removed)
     findings.figures |= {"noisy_probes": int(noisy.sum()), "noisy_distractors": int(removed.sum())}
     findings.notes += notes or ["Raw: no noise list"]
-    return session.finish(findings)
+    return _finish(findings, source, evaluation, job)
 
 
 def trillion(
     evaluation: Evaluation, job: Job, labelled: Path, distractors: Path, distractor_images: Path | None = None
 ) -> Findings:
-    session = _Session(evaluation, job)
-    (names, people), others = image_lists.read_labelled(labelled), image_lists.read_distractors(distractors)
-    known = session.unit(ImageList.below(evaluation.images, labelled, names))
-    unknown = session.unit(ImageList.below(distractor_images or evaluation.images, distractors, others))
-    findings = score_trillion(known, people, unknown, job)
+    source = _open(evaluation, job)
+    known, people, unknown = _read_lists(labelled, distractors, evaluation.images, distractor_images)
+    embedded = normalise(source.raw(known))
+    others = normalise(source.distractors(unknown, np.ones(len(unknown), bool)))
+    findings = score_trillion(embedded, people, others, job)
     findings.name += f"-{labelled.stem}"
-    return session.finish(findings)
+    findings.inputs = digest(known.names, people, unknown.names)
+    return _finish(findings, source, evaluation, job)
 
 
 def ijb(
@@ -95,42 +103,73 @@ def ijb(
     detector: bool = True,
     rule: Rule = "nearest",
 ) -> Findings:
-    session, lists = _Session(evaluation, job), read_ijb(folder)
+    source, lists = _open(evaluation, job), read_ijb(folder)
     crops = evaluation.images or lists.file.absolute().parent.parent / "loose_crop"
-    raw = session.source.raw(ImageList.below(crops, lists.file, lists.names, lists.landmarks))
+    raw = source.raw(ImageList.below(crops, lists.file, lists.names, lists.landmarks))
+    if lengths and np.allclose(np.einsum("ij,ij->i", raw, raw), 1, atol=1e-3):
+        log.warning("All embeddings have length 1, so they are not weighed by it as in published figures.")
+        lengths = False
     alone = Job(device=job.device)  # the products take a second, and sharing their results would take longer
     findings = job.on_main(
         lambda: score_ijb(raw, lists, alone, lengths=lengths, detector=detector, rule=rule)
     )
-    return session.finish(findings)
+    findings.inputs = digest(lists.names, lists.templates, lists.pairs, [f"{lengths} {detector} {rule}"])
+    return _finish(findings, source, evaluation, job)
 
 
-class _Session:
-    def __init__(self, evaluation: Evaluation, job: Job) -> None:
-        self._evaluation, self._job = evaluation, job
-        if evaluation.save and evaluation.save.suffix.lower() != ".json":
-            raise InputError(f"{evaluation.save}: findings are written as JSON. End the name in .json.")
-        if evaluation.save and evaluation.save.exists():
-            Findings.read(evaluation.save)  # only earlier findings are overwritten
-        self.source = open_source(evaluation.model, job, flip=evaluation.flip, cache=evaluation.cache)
+def _read_lists(
+    labelled: Path, distractors: Path, images: Path | None, distractor_images: Path | None
+) -> tuple[ImageList, np.ndarray, ImageList]:
+    (names, people), others = image_lists.read_labelled(labelled), image_lists.read_distractors(distractors)
+    folders = images or labelled.parent, distractor_images or images or distractors.parent
+    first, second = (os.path.realpath(folder) for folder in folders)
+    taken = {image_lists.stem_below(first, name) for name in names}
+    if both := next((name for name in others if image_lists.stem_below(second, name) in taken), None):
+        raise InputError(
+            f"{distractors}: {both} is in {labelled.name} too, and would be paired with itself. "
+            "Distractors must show other people: take it out, or give --distractor-images."
+        )
+    return (
+        ImageList.below(folders[0], labelled, names),
+        people,
+        ImageList.below(folders[1], distractors, others),
+    )
 
-    def unit(self, images: ImageList) -> np.ndarray:
-        rows = self.source.raw(images)
-        rows /= np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None]
-        return rows
 
-    def finish(self, findings: Findings) -> Findings:
-        findings.notes.append(self.source.note)
-        findings.figures["flip"] = None if isinstance(self.source, SavedEmbeddings) else self._evaluation.flip
-        self._job.on_main(lambda: self._keep(findings))
-        return findings
+def _open(evaluation: Evaluation, job: Job) -> ModelEmbeddings | SavedEmbeddings:
+    if save := evaluation.save:
+        job.on_main(lambda: _require_writable(save))
+    if evaluation.model.suffix.lower() not in (".npz", ".npy"):
+        return ModelEmbeddings(evaluation.model, job, flip=evaluation.flip, cache=evaluation.cache)
+    if not evaluation.flip:
+        raise InputError("--no-flip: saved embeddings are used as they are. Drop it, or give a model.")
+    return SavedEmbeddings(evaluation.model)
 
-    def _keep(self, findings: Findings) -> None:
-        if self._evaluation.save:
-            findings.write(self._evaluation.save)
-        run = self._evaluation.model
-        if (run / MODEL_FILE).exists() and (run / "metrics.jsonl").exists():
+
+def _require_writable(save: Path) -> None:
+    if save.suffix.lower() != ".json":
+        raise InputError(f"{save}: findings are written as JSON. End the name in .json.")
+    with writing(save):
+        if save.exists():
+            Findings.read(save)  # only earlier findings are overwritten
+        tempfile.TemporaryFile(dir=next(filter(Path.exists, save.absolute().parents))).close()
+
+
+def _finish(
+    findings: Findings, source: ModelEmbeddings | SavedEmbeddings, evaluation: Evaluation, job: Job
+) -> Findings:
+    findings.name += "" if evaluation.flip else "-no-flip"
+    findings.notes.append(source.note)
+    findings.figures["flip"] = evaluation.flip if isinstance(source, ModelEmbeddings) else None
+
+    def keep() -> None:
+        if all((evaluation.model / name).exists() for name in (MODEL_FILE, "metrics.jsonl")):
             try:
-                findings.keep_in(run)
+                findings.keep_in(evaluation.model)
             except InputError as error:
                 log.warning("The run's report will lack these scores. %s", error)
+        if evaluation.save:
+            findings.write(evaluation.save)
+
+    job.on_main(keep)
+    return findings

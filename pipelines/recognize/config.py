@@ -95,7 +95,7 @@ class InitSettings(Settings):
 class FaceConfig(RunConfig):
     HARMLESS = (
         *RunConfig.HARMLESS, "head.workspace_mb", "head.kernels", "data.val", "data.loader", "data.threads",
-        "data.stage", "data.max_broken",
+        "data.stage", "data.max_broken", "init.model", "init.centers", "init.checkpoints",
         "data.train", "data.exclude",  # the fingerprint decides about these two
     )  # fmt: skip
     BINDING = (*RunConfig.BINDING, "model", "head.sample_rate")
@@ -111,6 +111,9 @@ class FaceConfig(RunConfig):
         if len({path.stem for path in self.data.val}) < len(self.data.val):
             raise ValueError("data.val: scores go by file name, and two files have the same. Rename one")
         return self
+
+    def inherits_weights(self) -> bool:
+        return bool(self.init.model)
 
     def frozen_span(self) -> float:
         return self.init.freeze

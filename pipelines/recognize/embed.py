@@ -42,9 +42,13 @@ class Embedded:
 def open_embedder(model: Path, device: torch.device | str | None = None) -> Embedder:
     """`model` is a run folder, or a .safetensors, .pt or .onnx file. The default device is a GPU, if any."""
     device = default_device() if device is None else torch.device(device)
-    if model.suffix.lower() == ".onnx" and os.path.isfile(model):  # noqa: PTH113 (Path's can raise)
+    if is_onnx(model):
         return onnx_embedder(model, device)
     return torch_embedder(*load_model(model), device)
+
+
+def is_onnx(model: Path) -> bool:
+    return model.suffix.lower() == ".onnx" and os.path.isfile(model)  # noqa: PTH113 (Path's can raise)
 
 
 def embed_folder(model: Path, images: Path, out: Path, *, flip: bool = True) -> Embedded:
@@ -97,6 +101,11 @@ def embed_crops(embedder: Embedder, crops: Sequence[Crop], *, flip: bool, show: 
         raw, unusual = raw_embeddings(embedder, crops, flip=flip, advance=advance)
     if show:
         warn_of_sizes(unusual, len(crops))
+    return normalise(raw)
+
+
+def normalise(raw: np.ndarray) -> np.ndarray:
+    """In place, since there may be gigabytes."""
     raw /= np.sqrt(np.einsum("ij,ij->i", raw, raw))[:, None]
     return raw
 

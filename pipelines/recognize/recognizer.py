@@ -1,6 +1,6 @@
 """Photos to embeddings, and two photos to a score: what a program needs of a trained model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from os import PathLike
 
 import numpy as np
@@ -47,8 +47,8 @@ class Recognizer:
 
     def embed(self, photos: Photo | Sequence[Photo]) -> np.ndarray:
         """The unit embedding of a photo's largest and most central face; for a list, a row each."""
-        if isinstance(photos, str | PathLike | bytes) or (isinstance(photos, np.ndarray) and photos.ndim < 4):
-            return self.embed([photos])[0]
+        if not isinstance(photos, list | tuple | Iterator) and getattr(photos, "ndim", 0) != 4:
+            return self.embed([photos])[0]  # type: ignore[list-item]
         rows = [np.empty((0, self._embedder.dim), np.float32)]
         for batch in batched(enumerate(photos), self._embedder.batch):
             names = [str(p) if isinstance(p, str | PathLike) else f"photo {at}" for at, p in batch]
@@ -82,6 +82,8 @@ def _pixels(photo: Photo, name: str) -> np.ndarray:
                 f"{name}: is {photo.dtype} of shape {photo.shape}. Give height x width x 3 uint8."
             )
         return np.ascontiguousarray(photo)
+    if not isinstance(photo, str | PathLike | bytes):
+        raise InputError(f"{name}: is a {type(photo).__name__}. Give a path, a file's bytes or an RGB array.")
     try:
         return decode_image(photo if isinstance(photo, bytes) else read_image_file(at_home(photo)))
     except BrokenImage as error:

@@ -45,6 +45,8 @@ class Progress(BaseModel):
     loss: float | None = None
     val: dict[str, float] = {}
     best: Best | None = None
+    inherited: bool = False
+    """It started from trained weights. The config cannot tell: a resumed run may drop those keys."""
 
     def record(self, scores: dict[str, float]) -> bool:
         """Note a validation, and return whether it is the best. Scores on other sets do not compete."""

@@ -20,7 +20,8 @@ from .settings import RunConfig
 CONFIG = "config.yaml"
 HEADER = "# The resolved config of an svface run."
 SCORES = "scores/*.scores.json"  # what evaluations found
-RESULTS = ("model.safetensors", "model.onnx", "report.html")
+MODELS = ("model.safetensors", "model.onnx")
+RESULTS = (*MODELS, "report.html")
 CONTENTS = (CONFIG, "metrics.jsonl", "broken.txt", "checkpoints", "tensorboard", *RESULTS)
 
 
@@ -66,7 +67,7 @@ def check_usable(config: RunConfig, fingerprint: str, samples_per_epoch: int) ->
 
 def check_no_results(run: Path) -> None:
     """For a run about to start from nothing: people delete checkpoints and keep the model."""
-    if taken := [name for name in RESULTS if (run / name).exists()]:
+    if taken := [name for name in MODELS if (run / name).exists()]:
         raise InputError(
             f"{run}: has a finished run's {taken[0]} and no checkpoint, so training would start afresh "
             "and overwrite it. Set another out."

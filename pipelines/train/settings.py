@@ -135,6 +135,9 @@ class RunConfig(Settings):
         """Every setting that can be a share of the run."""
         return [self.train.warmup, *self.train.milestones, self.frozen_span()]
 
+    def inherits_weights(self) -> bool:
+        return False
+
     def frozen_span(self) -> float:
         """For how long at the start the network stays as it is, while the task's other parameters train."""
         return 0

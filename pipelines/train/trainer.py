@@ -51,7 +51,11 @@ class Trainer:
     def __init__(self, task: Task, config: RunConfig, job: Job, resumed: Saved | None = None) -> None:
         self.task, self.config, self.job = task, config, job
         self.total_steps = config.train.total_steps(task.samples_per_epoch)
-        self.progress = resumed.progress.model_copy() if resumed else Progress()
+        self.progress = (
+            resumed.progress.model_copy() if resumed else Progress(inherited=config.inherits_weights())
+        )
+        if in_steps(config.frozen_span(), self.total_steps) >= self.total_steps:
+            log.warning("The network is frozen for all %d steps, so it will not change.", self.total_steps)
         if resumed:  # before the engine, which under ZeRO takes its own copy of the weights
             task.network.load_state_dict(resumed.read(NETWORK))
             resumed.fill(task.state())

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 from functools import partial
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from scipy.io import savemat
@@ -20,9 +22,11 @@ from svface.pipelines.evaluate.findings import Findings
 from svface.pipelines.evaluate.ijb_lists import read_ijb
 from svface.pipelines.evaluate.image_lists import read_distractors, read_labelled, read_noise
 from svface.pipelines.evaluate.pack_pairs import pack_pairs
+from svface.pipelines.evaluate.report import write_report
 from svface.pipelines.export.onnx import export_model
 from svface.pipelines.export.weights import save_model
-from svface.pipelines.recognize import benchmarks, sources
+from svface.pipelines.recognize import benchmarks
+from svface.pipelines.recognize import model_embeddings as sources
 from svface.pipelines.recognize.embed import embed_folder, open_embedder
 from svface.pipelines.recognize.evaluation import Evaluation
 from svface.pipelines.runtime.errors import InputError
@@ -73,6 +77,9 @@ def test_only_what_changed_is_embedded_again(model, lists, tmp_path, monkeypatch
         return sum(counts)
 
     assert [embedded(model), embedded(model), embedded(model, flip=False)] == [90, 0, 90]
+    (noise := tmp_path / "noise.txt").write_text("person_010/0.jpg")
+    benchmarks.megaface(Evaluation(model), CPU, **lists, distractor_noise=noise)
+    assert sum(counts) == 90  # none since
     (tmp_path / "person_000/0.jpg").write_bytes((tmp_path / "person_020/0.jpg").read_bytes())
     assert embedded(model) == 7
     for file in sources.cache_folder().glob("embeddings-*/*/*.npz"):
@@ -259,3 +266,49 @@ def test_a_bin_takes_saved_embeddings_in_its_order(model, tmp_path):
     np.savez(saved := tmp_path / "rows.npz", embeddings=open_embedder(model, "cpu")(pixels))
     first, second = (benchmarks.pairs(Evaluation(each), CPU, file) for each in (model, saved))
     assert first.figures["auc"] == second.figures["auc"] > 0.6
+
+
+def test_onnx_files_with_one_graph_and_other_weights_share_no_cache(model, lists, tmp_path):
+    graph, thresholds = onnx.load(export_model(model, tmp_path / "model.onnx").path), []
+    for name in "a", "b":
+        copy = onnx.load_from_string(graph.SerializeToString())
+        (tmp_path / name).mkdir()
+        onnx.save(copy, tmp_path / name / "m.onnx", save_as_external_data=True, location="weights.bin")
+    weights = tmp_path / "b/weights.bin"
+    np.fromfile(weights, np.float32)[::-1].tofile(weights)
+    for name in "a", "b":
+        found = benchmarks.trillion(Evaluation(tmp_path / name / "m.onnx"), CPU, *lists.values())
+        thresholds.append(found.curves.points[-1].threshold)
+    assert thresholds[0] != thresholds[1]
+
+
+@pytest.mark.parametrize(
+    ("listed", "saved"),
+    [("./{}", "crops/{}"), ("/data/fs/{}", "fs/{}"), ("{}", "x\\y\\{}"), ("a/b/{}", "{}")],
+)
+def test_saved_paths_may_start_elsewhere(tmp_path, listed, saved):
+    names = [f"p{person}/{shot}.jpg" for person in range(3) for shot in range(2)]
+    (tmp_path / "probes.txt").write_text("\n".join(listed.format(name) for name in names))
+    (tmp_path / "others.txt").write_text("k/l/m/n/o/1.jpg\nk/l/m/n/o/0.jpg")
+    paths = ["k/l/m/n/o/0.png", *(saved.format(name) for name in names[::-1]), "k/l/m/n/o/1.jpg"]
+    np.savez(tmp_path / "rows.npz", paths=paths, embeddings=np.eye(5)[[3, 0, 0, 1, 1, 2, 2, 4]])
+    lists = tmp_path / "probes.txt", tmp_path / "others.txt"
+    assert benchmarks.megaface(Evaluation(tmp_path / "rows.npz"), CPU, *lists).figures["accuracy"] == 1
+
+
+def test_mistakes_are_refused_before_any_embedding(model, lists, tmp_path):
+    (tmp_path / "mixed.txt").write_text("person_020/0.jpg\n./person_001/2.png")
+    with pytest.raises(InputError, match=r"person_001/2\.png is in probes\.json too"):
+        benchmarks.megaface(Evaluation(model), CPU, lists["probes"], tmp_path / "mixed.txt")
+    with pytest.raises(InputError, match="cannot be written"):
+        benchmarks.blufr(Evaluation(model, save=lists["probes"] / "x.json"), CPU, tmp_path / "none.mat")
+
+
+def test_a_run_keeps_the_scores_of_two_lists_with_one_name(model, lists, tmp_path):
+    shutil.copytree(model.parent, run := tmp_path / "run")
+    for name in "metrics.jsonl", "config.yaml":
+        (run / name).touch()
+    for count in 20, 22, 22:
+        pairs_bin(tmp_path / "dev.bin", count)
+        benchmarks.pairs(Evaluation(run), CPU, tmp_path / "dev.bin")
+    assert write_report(run).read_text().count("<h2>dev.") == 2

@@ -37,6 +37,8 @@ def test_a_photo_that_gives_no_embedding_is_named(model, tmp_path):
         faces.embed([tmp_path / "photos/a/0.jpg", np.zeros((200, 200, 3), np.uint8)])
     with pytest.raises(InputError, match=r"none\.jpg: the file cannot be read"):
         faces.embed(tmp_path / "none.jpg")
+    with pytest.raises(InputError, match="is a NoneType"):
+        faces.embed(None)
     with pytest.raises(InputError, match="float64 of shape"):
         faces.embed(np.zeros((9, 9, 3)))
     assert Recognizer(model, aligned=True).compare(picture(0), picture(0)) == pytest.approx(1)

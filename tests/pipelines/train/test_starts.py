@@ -1,6 +1,7 @@
 """Runs that start from a trained backbone, or go on from arcface_torch's checkpoints."""
 
 import itertools
+import json
 from contextlib import closing
 
 import numpy as np
@@ -10,18 +11,19 @@ import torch.nn.functional as F
 
 import partial_fc
 from partial_fc import reference
-from support.datasets import face_records, write_records
+from support.datasets import face_records, people_folder, write_records
 from support.models import settled_model
 from support.training import CPU, Run, assert_identical, configured, losses, run_all, tensors
 from svface.pipelines.backbones.registry import build_backbone
 from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.data.images import decode_image
 from svface.pipelines.data.loader import batches
-from svface.pipelines.export.weights import save_model
+from svface.pipelines.export.weights import read_model, save_model
 from svface.pipelines.recognize.embed import open_embedder
 from svface.pipelines.recognize.run import open_task
 from svface.pipelines.runtime.errors import InputError, Stopped
 from svface.pipelines.runtime.job import Job
+from svface.pipelines.train.run_folder import HEADER
 
 
 @pytest.fixture(scope="module")
@@ -133,3 +135,22 @@ def test_arcface_torchs_checkpoints_go_on_as_they_would_there(tmp_path, optimize
     assert "has no checkpoint_gpu_2.pt" in refusal()
     (tmp_path / "checkpoint_gpu_10.pt").unlink()
     assert "hold 6 classes" in refusal()
+
+
+def test_a_folder_with_fewer_people_than_the_head_is_refused(tmp_path):
+    options = "model.name=mbf", "model.side=112", "train.batch=4", f"init.checkpoints={tmp_path}"
+    config = configured(people_folder(tmp_path / "people", 6, 2), tmp_path / "run", *options)
+    their_run(config, tmp_path, ranks=1)
+    assert "hold 8 classes, and data.train has 6" in run_all(1, Run(config))[0].error(InputError)
+
+
+def test_a_run_with_its_own_checkpoint_needs_its_start_no_more(faces, trained, tmp_path):
+    first = configured(faces, tmp_path, "model.name=small", f"init.model={trained}")
+    (tmp_path / "config.yaml").write_text(HEADER)
+    (tmp_path / "report.html").write_text("of an attempt that died before its first checkpoint")
+    _, resumed = run_all(1, Run(first, stop_at=3), Run(configured(faces, tmp_path, "model.name=small")))
+    assert "Resuming from step 3" in resumed.log
+    assert (
+        json.loads(read_model(tmp_path).provenance).items()
+        >= {"from_scratch": False, "identities": 41}.items()
+    )
