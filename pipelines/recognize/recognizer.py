@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from os import PathLike
+from typing import cast
 
 import numpy as np
 import torch
@@ -47,18 +48,21 @@ class Recognizer:
 
     def embed(self, photos: Photo | Sequence[Photo]) -> np.ndarray:
         """The unit embedding of a photo's largest and most central face; for a list, a row each."""
-        if not isinstance(photos, list | tuple | Iterator) and getattr(photos, "ndim", 0) != 4:
-            return self.embed([photos])[0]  # type: ignore[list-item]
+        if isinstance(photos, list | tuple | Iterator) or getattr(photos, "ndim", 0) == 4:
+            return self._embed_each(cast(Sequence[Photo], photos))
+        return self._embed_each([cast(Photo, photos)])[0]
+
+    def compare(self, first: Photo, second: Photo) -> float:
+        """The cosine of two faces. `svface eval` gives a model's threshold for each false-accept rate."""
+        return float(np.dot(*self.embed([first, second])))
+
+    def _embed_each(self, photos: Sequence[Photo]) -> np.ndarray:
         rows = [np.empty((0, self._embedder.dim), np.float32)]
         for batch in batched(enumerate(photos), self._embedder.batch):
             names = [str(p) if isinstance(p, str | PathLike) else f"photo {at}" for at, p in batch]
             crops = [self._crop(photo, name) for (_, photo), name in zip(batch, names, strict=True)]
             rows.append(checked(self._embedder(crops, flip=self._flip), names))
         return np.concatenate(rows)
-
-    def compare(self, first: Photo, second: Photo) -> float:
-        """The cosine of two faces. `svface eval` gives a model's threshold for each false-accept rate."""
-        return float(np.dot(*self.embed([first, second])))
 
     def _crop(self, photo: Photo, name: str) -> np.ndarray:
         pixels = _pixels(photo, name)
