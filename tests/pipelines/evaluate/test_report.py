@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -119,3 +120,9 @@ def test_a_browser_shows_all_of_it_and_runs_nothing(two_runs, tmp_path):
     shown = subprocess.run([*command, page.as_uri()], capture_output=True, text=True, check=True, timeout=240)
     seen = json.loads(re.search(r"<body>(.*)</body>", shown.stdout)[1])
     assert seen == {"pictures": [80] * 48, "drawings": [True] * 6, "overflows": False, "ran": False}
+
+
+def test_findings_of_format_1_are_drawn(tmp_path):
+    """Never write scores_v1.json again: users have such files. Its pictures are generated patterns."""
+    page = write_report(Path(__file__).with_name("scores_v1.json"), out=tmp_path / "old.html").read_text()
+    assert "patterns: Accuracy<td><b>0.9500" in page and page.count("data:image/jpeg") == 2
