@@ -56,7 +56,7 @@ class TrainSettings(Settings):
     zero: int = Field(default=0, ge=0, le=2)
     """DeepSpeed's ZeRO stage: 1 shards the backbone's optimiser state, and 2 its gradients too."""
     compile: bool = False
-    """Fuse the network's operations with `torch.compile`. The first step then takes a minute or more."""
+    """Fuse the network's operations with `torch.compile`. It makes the first step slow."""
     recompute: bool = False
     """Activation checkpointing: keep only each block's input, and compute the rest again going back."""
     max_skipped: int = Field(default=10, ge=1)
