@@ -117,10 +117,8 @@ def ijb(
 def _evaluate(protocol: str, evaluation: Evaluation, nproc: int, as_json: bool, *arguments: object) -> None:
     with stdout_kept_clean():
         found = launch(partial(works.evaluate, protocol, evaluation, arguments), nproc)
-    counts, points = (
-        {key: found["curves"][key] for key in ("genuine_pairs", "impostor_pairs")},
-        found["curves"]["points"],
-    )
+    counts = {key: found["curves"][key] for key in ("genuine_pairs", "impostor_pairs")}
+    points = found["curves"]["points"]
     show(
         {**counts, "tar_at_far": points, **found["figures"]},
         as_json,

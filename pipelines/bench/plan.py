@@ -185,21 +185,23 @@ def _trace(model: ModelSettings, dtype: torch.dtype, recompute: bool) -> _Networ
         network = build_backbone(model).to(dtype)
     # The tensors kept outside the blocks, then inside each. Blocks that recompute hold theirs one at a time.
     groups: list[dict[torch.UntypedStorage, int]] = []
-    current = [0]
+    current = 0
 
     def note(tensor: Tensor) -> Tensor:
         # In bfloat16 the weights count too: there they stand for autocast's copies.
         if dtype != torch.float32 or not isinstance(tensor, torch.nn.Parameter):
-            groups[current[0]][tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+            groups[current][tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
         return tensor
 
     def enter(_: object, inputs: tuple[Tensor]) -> None:
+        nonlocal current
         note(inputs[0])
         groups.append({})
-        current[0] = len(groups) - 1
+        current = len(groups) - 1
 
     def leave(*_: object) -> None:
-        current[0] = 0
+        nonlocal current
+        current = 0
 
     for block in network.modules() if recompute else ():
         if isinstance(block, Block):

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,8 @@ from .settings import exclusion_entry
 from .sources import Source, open_source
 
 log = logging.getLogger(__name__)
+
+RECORDS_AT_ONCE = 4096
 
 
 class Record(NamedTuple):
@@ -91,6 +93,11 @@ class Dataset:
             for owner in set(owners.tolist())
         }
         return [next(found[owner]) for owner in owners.tolist()]
+
+    def each_record(self, indices: np.ndarray | range) -> Iterator[Record]:
+        """As `records`, for any number of them in bounded memory."""
+        for start in range(0, len(indices), RECORDS_AT_ONCE):
+            yield from self.records(np.asarray(indices[start : start + RECORDS_AT_ONCE]))
 
     def some_of_each(self, classes: range, most: int) -> np.ndarray:
         """The indices of the first `most` images of each of these classes, class by class."""

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import cv2
-import numpy as np
 
 from ..runtime.errors import InputError
 from ..runtime.files import require_unused
@@ -19,8 +18,6 @@ from .recordio import write_recordio
 from .sources import loose_images, people_in
 
 log = logging.getLogger(__name__)
-
-RECORDS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -78,15 +75,14 @@ def _merge(folder: Path, out: Path) -> Packed:
 
     def records() -> Iterator[tuple[int, bytes]]:
         with progress(f"Packing {folder}", len(dataset)) as advance:
-            for start in range(0, len(dataset), RECORDS_AT_ONCE):
-                for record in dataset.records(np.arange(start, min(start + RECORDS_AT_ONCE, len(dataset)))):
-                    advance(1)
-                    try:
-                        check_header(image := record.read())
-                    except BrokenImage as cause:
-                        skipped.append(record.explain(cause))
-                    else:
-                        yield record.label, image
+            for record in dataset.each_record(range(len(dataset))):
+                advance(1)
+                try:
+                    check_header(image := record.read())
+                except BrokenImage as cause:
+                    skipped.append(record.explain(cause))
+                else:
+                    yield record.label, image
 
     return Packed(write_recordio(out, records(), dataset.sources[0].names()), dataset.num_classes, skipped)
 

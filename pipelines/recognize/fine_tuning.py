@@ -1,7 +1,5 @@
 """Starting a run from a trained backbone, with a new head for other people."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -21,7 +19,6 @@ from .config import FaceConfig
 from .embedder import Embedder
 
 IMAGES_A_CENTER = 16
-RECORDS_AT_ONCE = 4096
 
 
 def read_backbone(config: FaceConfig) -> Stored:
@@ -48,7 +45,7 @@ def center_on_means(head: PartialFC, dataset: Dataset, embedder: Embedder, show:
     """Turn this rank's fresh centres to the mean embedding of some of their images, at the same length."""
     indices, rows = dataset.some_of_each(head.classes, IMAGES_A_CENTER), head.weight.detach()
     lengths, seen = rows.norm(dim=1), torch.zeros(len(rows), dtype=torch.bool, device=rows.device)
-    decoded = in_order(_decode, _records(dataset, indices), READ_THREADS)
+    decoded = in_order(_decode, dataset.each_record(indices), READ_THREADS)
     with progress("Setting the centres", len(indices), show=show) as advance:
         for batch in batched(filter(None, decoded), embedder.batch):
             labels, images = zip(*batch, strict=True)
@@ -61,11 +58,6 @@ def center_on_means(head: PartialFC, dataset: Dataset, embedder: Embedder, show:
             rows[own], seen[own] = rows[own] * seen[own, None] + sums, True
             advance(len(batch))
     rows.mul_((lengths / rows.norm(dim=1).clamp_min(1e-12))[:, None])
-
-
-def _records(dataset: Dataset, indices: np.ndarray) -> Iterator[Record]:
-    for start in range(0, len(indices), RECORDS_AT_ONCE):
-        yield from dataset.records(indices[start : start + RECORDS_AT_ONCE])
 
 
 def _decode(record: Record) -> tuple[int, np.ndarray] | None:
