@@ -27,6 +27,7 @@ T = TypeVar("T")
 # The watch finds hangs. This is only for what it takes for work, and must outlast copying a data set.
 COLLECTIVE_TIMEOUT = timedelta(hours=6)
 SECONDS_TO_SHARE_ERROR = 20
+NCCL_ADVICE = "With --gpus-per-task, add --gpu-bind=none. NCCL_DEBUG=INFO shows more than this:"
 
 
 def run_as_rank(
@@ -136,6 +137,8 @@ def _join_group(
             )  # fmt: skip
             Job(place.rank, place.world_size, device).sum(torch.ones(1, device=device)).item()
         except RuntimeError as error:
+            if backend == "nccl":  # its first line is the same for most causes
+                raise SvfaceError(f"{explain('failed')} {NCCL_ADVICE}\n{error}") from None
             raise SvfaceError(explain(f"failed ({_first_line(error)})")) from None
 
 

@@ -44,9 +44,9 @@ class DaliDecoder:
         return images.as_tensor()
 
     def hand_over(self, images: Any) -> torch.Tensor:
-        """Run in the training thread, so that DLPack ties the memory to the stream that will read it.
+        """Run in the training thread. As in DALI's own PyTorch plugin, there is no copy.
 
-        As in DALI's own PyTorch plugin there is no copy: the dynamic executor gives its outputs away.
+        The dynamic executor gives its outputs away, and frees them only after the device has caught up.
         """
         with self.device:
             return torch.from_dlpack(images).permute(0, 3, 1, 2)

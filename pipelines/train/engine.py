@@ -38,6 +38,7 @@ class Engine:
         self._engine, *_ = self._deepspeed.initialize(
             model=network, optimizer=self._optimizer, config=_config(settings, job)
         )
+        _inherit_timeout(self._engine.data_parallel_group, job.device)
         self._buffers = _Backup(list(network.buffers()))
         self._before_backward = _Backup(self._buffers.live if settings.recompute else [])
         self._frozen_losses: list[Tensor] = []
@@ -153,6 +154,13 @@ class _Backup:
         for dtype in {target.dtype for target in targets}:  # one GPU launch for each type
             to, of = ([tensor for tensor in side if tensor.dtype == dtype] for side in (targets, sources))
             torch._foreach_copy_(to, of)
+
+
+def _inherit_timeout(group: dist.ProcessGroup, device: torch.device) -> None:
+    """DeepSpeed's own group has torch's default, and NCCL would end a slow step after ten minutes."""
+    c10d: Any = dist.distributed_c10d
+    set_timeout = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout  # its name in torch 2.11
+    set_timeout(c10d._get_default_group()._get_backend(device).options._timeout, group)
 
 
 def _optimizer(parameters: list[nn.Parameter], settings: TrainSettings) -> torch.optim.Optimizer:

@@ -1,7 +1,10 @@
 """Ranks, ZeRO, accumulation and precision change how a step is computed, and not its result."""
 
+from datetime import timedelta
+
 import pytest
 import torch
+import torch.distributed as dist
 
 import partial_fc
 from support.training import Run, assert_equals_plain_torch, configured, losses, plain_torch, run_all, tensors
@@ -53,6 +56,16 @@ def test_the_clipping_recipe_does_clip(faces):
 def output_types(job):
     settings = [TrainSettings(batch=2, precision=name) for name in ("float32", "bfloat16")]
     return [Engine(torch.nn.Linear(2, 2), each, job)(torch.ones(2, 2)).dtype for each in settings]
+
+
+def timeouts(job):
+    dist.set_timeout(timedelta(hours=7))
+    group = Engine(torch.nn.Linear(2, 2), TrainSettings(batch=2), job)._engine.data_parallel_group
+    return group._get_backend(job.device).options._timeout
+
+
+def test_deepspeeds_group_waits_as_long_as_the_jobs():
+    assert run_all(2, timeouts)[0].value == timedelta(hours=7)
 
 
 def wrap_the_head(job):
