@@ -54,7 +54,7 @@ def test_a_wheel_holds_every_file_under_its_installed_name(tmp_path):
     source = tmp_path / "source"
     for folder in FOLDERS:
         shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in "pyproject.toml", "README.md":
+    for name in "pyproject.toml", "README.md", "LICENSE", "NOTICE":
         shutil.copy(ROOT / name, source)
     expected = {
         f"{installed}/{path.relative_to(source / folder)}"
