@@ -7,17 +7,17 @@ import os
 import socket
 import sqlite3
 import struct
-import unicodedata
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
 from ..data.images import is_photo_name, walk_images
-from ..data.photo_lists import read_landmarks, read_people
+from ..data.photo_lists import read_landmarks, read_people, warn_of_case
 from ..data.recordio import MAX_LABEL
 from ..runtime.errors import InputError
 from ..runtime.progress import progress
+from ..runtime.rows import composed
 from .options import AlignOptions
 
 log = logging.getLogger(__name__)
@@ -138,12 +138,10 @@ def _listed(options: AlignOptions, root: Path) -> Iterator[tuple[bytes, bytes, b
     if options.photos.is_dir():
         rows = _in_folders(prefix, options.out)
     else:
-        rows = (
-            (_below(prefix, row.path), _composed(row.person), row.line) for row in read_people(options.photos)
-        )
+        rows = ((_below(prefix, row.path), row.person, row.line) for row in read_people(options.photos))
     with progress("Listing photos", None) as advance:
         for path, person, line in rows:
-            yield os.fsencode(path), os.fsencode(_composed(path)), os.fsencode(person), line
+            yield os.fsencode(path), os.fsencode(composed(path)), os.fsencode(person), line
             advance(1)
 
 
@@ -168,16 +166,12 @@ def _marked(file: Path, root: Path) -> Iterator[tuple[bytes, bytes, int]]:
     prefix = os.path.join(root, "")  # noqa: PTH118
     with progress("Reading landmarks", None) as advance:
         for row in read_landmarks(file):
-            yield os.fsencode(_composed(_below(prefix, row.path))), POINTS.pack(*row.points), row.line
+            yield os.fsencode(composed(_below(prefix, row.path))), POINTS.pack(*row.points), row.line
             advance(1)
 
 
 def _below(prefix: str, path: str) -> str:
     return os.path.normpath(os.path.expanduser(path)).removeprefix(prefix)  # noqa: PTH111
-
-
-def _composed(text: str) -> str:
-    return unicodedata.normalize("NFC", text)  # macOS stores accents apart from their letters
 
 
 def _refuse_conflicts(db: sqlite3.Connection, table: str, key: str, value: str, file: Path | None) -> None:
@@ -203,6 +197,9 @@ def _check(db: sqlite3.Connection, options: AlignOptions, root: Path) -> None:
             f"{options.photos}: has {people:,} people, and a RecordIO label holds {MAX_LABEL:,} (2^24). "
             "Align them as several sets, and list those in data.train."
         )
+    twins = "SELECT min(name), max(name) FROM people GROUP BY lower(CAST(name AS TEXT)) HAVING count(*) > 1"
+    if not options.photos.is_dir() and (names := db.execute(twins).fetchone()):
+        warn_of_case(options.photos, *map(os.fsdecode, names))
     if options.landmarks and not db.execute("SELECT 1 FROM photos WHERE points NOT NULL").fetchone():
         theirs, ours = (
             os.fsdecode(db.execute(f"SELECT key FROM {t}").fetchone()[0]) for t in ("marked", "listed")

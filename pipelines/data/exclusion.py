@@ -2,11 +2,12 @@
 
 import logging
 import re
-import unicodedata
+import string
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..runtime.errors import InputError
+from ..runtime.rows import SEPARATORS, composed, read_rows, split_cells
 from .recordio import NAMES_FILE, read_names
 from .sources import RecordFile, Source, people_in
 
@@ -71,14 +72,16 @@ def _read_list(path: Path) -> list[str]:
             return read_names(path / NAMES_FILE)
         if path.is_dir():
             return [name for name, _ in people_in(path)]
-        lines = path.read_text("utf-8-sig").splitlines()
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Correct data.exclude.") from error
-    except UnicodeDecodeError as error:
-        line_number = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}: line {line_number} is not UTF-8 text. Save the file as UTF-8.") from error
-    return [line for line in map(str.strip, lines) if line and not line.startswith("#")]
+    return [row.cells[0] for row in read_rows(path, _one_name) if not row.cells[0].startswith("#")]
+
+
+def _one_name(line: str) -> list[str]:
+    """A name can hold any separator. A spreadsheet then quotes it, and may add empty cells."""
+    text = line.strip(SEPARATORS + string.whitespace)
+    return split_cells(text) if text.startswith('"') else [text] * bool(text)
 
 
 def _normal(name: str) -> str:
-    return unicodedata.normalize("NFC", name.strip())  # macOS stores accents apart from their letters
+    return composed(name.strip())

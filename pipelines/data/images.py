@@ -170,7 +170,7 @@ def walk_images(
     if real in above:  # a symbolic link back to a parent
         return
     for entry in visible_entries(folder) if ordered else _scan(folder):
-        if _is_folder(entry):
+        if is_folder(entry):
             yield from walk_images(entry.path, (*above, real), wanted, ordered)
         elif wanted(entry.name):
             yield entry
@@ -180,7 +180,7 @@ def visible_entries(folder: Path | str) -> list[os.DirEntry[str]]:
     return sorted(_scan(folder), key=lambda entry: entry.name)
 
 
-def _is_folder(entry: os.DirEntry[str]) -> bool:
+def is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
     except OSError:  # a link that leads in a circle, or where the user may not go

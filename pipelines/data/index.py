@@ -101,13 +101,18 @@ def cached_index(source: Path, stamp: bytes, build: Callable[[], Index]) -> Inde
 
 def _clear(folder: Path) -> None:
     """Other states of the set stay a while: a running job, or a node with its own copy, may map one."""
-    unused = []
-    for other in folder.parent.glob("*/"):
-        with suppress(OSError):
-            if time.time() - other.stat().st_mtime > KEPT_SECONDS:
-                unused.append(other)
-    for path in folder, *drafts_of(folder), *unused:
+    for path in folder, *drafts_of(folder):
         shutil.rmtree(path, ignore_errors=True)
+    remove_unused(folder.parent)
+
+
+def remove_unused(shelf: Path) -> None:
+    """The folders of a cache that were not touched for `KEPT_SECONDS`."""
+    with suppress(OSError):
+        for folder in list(shelf.glob("*/")):
+            with suppress(OSError):
+                if time.time() - folder.stat().st_mtime > KEPT_SECONDS:
+                    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _load(folder: Path) -> Index | None:

@@ -1,6 +1,7 @@
 """Lists with a photo in each row: with its person, or with its five landmarks."""
 
 import itertools
+import logging
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,9 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..runtime.errors import InputError
-from ..runtime.rows import SEPARATORS, TITLE_ROWS, Row, bad_row, read_rows, split_around
+from ..runtime.rows import SEPARATORS, TITLE_ROWS, Row, bad_row, composed, read_rows, split_around
 from .images import PHOTO_SUFFIXES, is_photo_name
 from .template import fit
+
+log = logging.getLogger(__name__)
 
 LARGEST_NUMBER = 1e9
 COMMENT = re.compile(r"#(?!N/A)(\s|$|[^/.]*$)")  # but not a folder such as #1/
@@ -64,8 +67,13 @@ def read_people(file: Path) -> Iterator[Listed]:
             raise bad_row(
                 file, each.row, f"the same cells as in line {first[0].row.line}, none of them empty"
             )
-        person = each.row.cells[person_at]
+        person = composed(each.row.cells[person_at])
         yield Listed(each.row.line, each.path, "" if person in NOBODY else person)
+
+
+def warn_of_case(file: Path, name: str, other: str) -> None:
+    """They stay apart, since generated names can differ in nothing else."""
+    log.warning("%s: %r and %r count as two people. If they are one, spell them alike.", file, name, other)
 
 
 def read_landmarks(file: Path) -> Iterator[Marked]:

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -9,11 +10,14 @@ import numpy as np
 
 from ..runtime.errors import InputError
 from ..runtime.progress import progress
+from ..runtime.rows import TITLE_ROWS, bad_row, read_rows
 from .images import MAX_BYTES, BrokenImage
 from .index import Index, make_index, make_rows
 from .recordio import FIRST, HEADER, LENGTH_BITS, MAGIC, PART, parse_record
 
 WINDOW = 32 << 20
+KEY_AND_OFFSET = re.compile(r"[0-9]{1,18}\s+[0-9]{1,18}")
+IDX_REMEDY = "Mend the file, or delete it: svface finds the records without it."
 # A size of 0 marks a record whose framing is damaged.
 FACTS = np.dtype([("size", "<u4"), ("label", "<f4"), ("checksum", "<u4"), ("is_metadata", "?")])
 
@@ -73,28 +77,32 @@ def is_class(labels: np.ndarray) -> np.ndarray:
 
 def _read_idx(idx: Path) -> tuple[np.ndarray, np.ndarray]:
     """Keys and offsets, in the order of the keys."""
-    remedy = "Mend the file, or delete it: svface finds the records without it."
-    try:
+    try:  # a program's own file, which can have a hundred million rows
         with warnings.catch_warnings(action="ignore"):  # an empty file is reported below
             table = np.loadtxt(idx, np.int64, encoding="utf-8-sig", ndmin=2, comments=None)
         if table.shape[1] != 2 or table.min() < 0:
             raise ValueError
-    except ValueError as error:
-        raise InputError(f"{idx}: {_first_bad_line(idx)}. {remedy}") from error
+    except ValueError:
+        table = _read_idx_rows(idx)
     for name, column in zip(("key", "offset"), table.T, strict=True):
         ordered = np.sort(column)
         if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
-            raise InputError(f"{idx}: the {name} {repeated[0]} is listed twice. {remedy}")
+            raise InputError(f"{idx}: the {name} {repeated[0]} is listed twice. {IDX_REMEDY}")
     keys, offsets = table[np.argsort(table[:, 0], kind="stable")].T
     return keys, offsets
 
 
-def _first_bad_line(idx: Path) -> str:
-    with idx.open(encoding="utf-8-sig", errors="replace") as lines:
-        for number, line in enumerate(lines, 1):
-            if not re.fullmatch(r"\s*([0-9]{1,18}\s+[0-9]{1,18}\s*)?", line):
-                return f"line {number} is {line.strip()[:40]!r}, not a key and an offset"
-    return "it lists no record"
+def _read_idx_rows(idx: Path) -> np.ndarray:
+    """One that was edited, or saved from a spreadsheet."""
+    values = array("q")
+    for index, row in enumerate(read_rows(idx, remedy=IDX_REMEDY)):
+        if KEY_AND_OFFSET.fullmatch(text := " ".join(row.cells)):
+            values.extend(map(int, text.split()))
+        elif values or index >= TITLE_ROWS or text.lstrip("-")[:1].isdigit():
+            raise InputError(f"{bad_row(idx, row, 'a key and an offset')} {IDX_REMEDY}")
+    if not values:
+        raise InputError(f"{idx}: it lists no record. {IDX_REMEDY}")
+    return np.asarray(values).reshape(-1, 2)
 
 
 def _find_records(rec: Path, file_size: int, advance: Callable[[int], None]) -> np.ndarray:

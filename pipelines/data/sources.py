@@ -17,7 +17,15 @@ import numpy as np
 from ..runtime.errors import InputError
 from ..runtime.progress import progress
 from .aligned import is_aligned_set, read_manifest, whole_parts
-from .images import MAX_BYTES, BrokenImage, is_image_name, read_image_file, visible_entries, walk_images
+from .images import (
+    MAX_BYTES,
+    BrokenImage,
+    is_folder,
+    is_image_name,
+    read_image_file,
+    visible_entries,
+    walk_images,
+)
 from .index import Index, cached_index, file_stamp, make_index, make_rows, offsets_of
 from .rec_index import index_parts, index_recordio
 from .recordio import LENGTH_MASK, NAMES_FILE, PART, parse_record, read_names
@@ -133,10 +141,12 @@ class PeopleFolder:
 
     def survey(self) -> tuple[bytes, int]:
         stamp, size = hashlib.sha256(repr(loose_images(self.path)).encode()), 0
-        for _, files in people_in(self.path):
-            for file in files:
-                stamp.update(self._relative(file) + b"\0" + file_stamp(file))
-                size += _size(file)
+        with progress(f"Listing {self.path}", None) as advance:
+            for _, files in people_in(self.path):
+                for file in files:
+                    stamp.update(self._relative(file) + b"\0" + file_stamp(file))
+                    size += _size(file)
+                advance(len(files))
         return stamp.digest(), size
 
     def contents(self) -> Iterator[bytes]:
@@ -217,12 +227,14 @@ def people_in(folder: Path) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
     """Each subfolder that holds images at any depth, with those images, in the order of the names."""
     above = (os.path.realpath(folder),)
     for person in visible_entries(folder):
-        if person.is_dir() and (files := list(walk_images(person.path, above))):
+        if is_folder(person) and (files := list(walk_images(person.path, above))):
             yield person.name, files
 
 
 def loose_images(folder: Path) -> list[str]:
-    return [entry.name for entry in visible_entries(folder) if is_image_name(entry.name) and entry.is_file()]
+    return [
+        entry.name for entry in visible_entries(folder) if is_image_name(entry.name) and not is_folder(entry)
+    ]
 
 
 def _read_all(prefix: bytes, keys: np.ndarray, rows: np.ndarray) -> Iterator[bytes]:

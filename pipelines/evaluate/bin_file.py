@@ -7,7 +7,7 @@ unpickling, which trusts the sizes and type flags that it is given.
 import io
 import pickle
 import pickletools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,9 @@ from ..runtime.errors import InputError
 from ..runtime.files import atomic
 
 MAX_BYTES = 2 << 30
+# Each of these takes one byte in the file and some sixty in memory.
+CONTAINERS = {"EMPTY_LIST", "LIST", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"}
+FREE_CONTAINERS, BYTES_A_CONTAINER = 100_000, 8
 REMEDY = "A .bin holds a list of image files and a list of booleans; copy or make it again."
 
 
@@ -27,8 +30,8 @@ def read_bin(file: Path) -> tuple[list[bytes], np.ndarray]:
     data = file.read_bytes()
     try:
         _check_opcodes(data)
-        stored, labels = _DataUnpickler(io.BytesIO(data), encoding="bytes").load()
-        images = [_as_bytes(image) for image in stored]
+        stored, labels = _DataUnpickler(data).load()
+        images = list(_each_as_bytes(stored))
         same = np.array([_as_bool(label) for label in _unwrap(labels)], dtype=bool)
     except Exception as error:  # pickle documents no closed set of errors for damaged input
         raise InputError(f"{file}: is damaged or is not a verification .bin ({error}). {REMEDY}") from error
@@ -44,7 +47,11 @@ def write_bin(file: Path, images: Sequence[bytes], same: Sequence[bool]) -> None
 
 def _check_opcodes(data: bytes) -> None:
     """A dry pass, because the unpickler allocates whatever length or memo slot a damaged file states."""
-    for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
+    containers = 0
+    for count, (opcode, argument, position) in enumerate(pickletools.genops(data)):
+        containers += opcode.name in CONTAINERS
+        if containers > FREE_CONTAINERS + (position or 0) // BYTES_A_CONTAINER:
+            raise ValueError("it holds far more lists than images")
         if opcode.name.endswith("PUT") and int(argument or 0) > count:
             raise ValueError("a reference is out of range")
         if opcode.name.endswith(("DICT", "SET")):
@@ -79,12 +86,18 @@ def _scalar(dtype: _Dtype, data: bytes) -> object:
     return _from_buffer(data, dtype).item()
 
 
-def _latin1(data: str | bytes = b"", *_: object) -> bytes:
-    """Protocol 2 spells bytes as Latin-1 text."""
-    return data.encode("latin-1") if isinstance(data, str) else _as_bytes(data)
-
-
 class _DataUnpickler(pickle.Unpickler):
+    def __init__(self, data: bytes) -> None:
+        super().__init__(io.BytesIO(data), encoding="bytes")
+        self._room = 2 * len(data)  # protocol 2 makes a bytearray in two steps
+
+    def _copy(self, data: str | bytes = b"", *_: object) -> bytes:
+        """Protocol 2 spells bytes as Latin-1 text."""
+        self._room -= len(copy := data.encode("latin-1") if isinstance(data, str) else _as_bytes(data))
+        if self._room < 0:
+            raise ValueError("it unpacks to more than its own size")
+        return copy
+
     def find_class(self, module: str, name: str) -> Any:
         match module.replace("numpy._core", "numpy.core"), name:
             case "numpy", "dtype":
@@ -96,12 +109,21 @@ class _DataUnpickler(pickle.Unpickler):
             case "numpy.core.numeric", "_frombuffer":
                 return _from_buffer
             case ("_codecs", "encode") | ("builtins" | "__builtin__", "bytes" | "bytearray"):
-                return _latin1
+                return self._copy
         raise ValueError(f"it asks for {module}.{name}, which is not data and was not run")
 
 
 def _unwrap(value: Any) -> Any:
     return value.values if isinstance(value, _Array) else value
+
+
+def _each_as_bytes(values: Iterable[Any]) -> Iterator[bytes]:
+    """A file may name one image any number of times, and it is copied once."""
+    copies: dict[int, bytes] = {}
+    for value in values:
+        if id(value) not in copies:
+            copies[id(value)] = _as_bytes(value)
+        yield copies[id(value)]
 
 
 def _as_bytes(value: Any) -> bytes:

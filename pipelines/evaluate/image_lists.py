@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ..data.images import is_photo_name
-from ..data.photo_lists import lists_people, read_paths, read_people, split_keeping_spaces
+from ..data.photo_lists import lists_people, read_paths, read_people, split_keeping_spaces, warn_of_case
 from ..runtime.errors import InputError
 from ..runtime.rows import read_rows
 
@@ -35,6 +35,9 @@ def read_labelled(file: Path) -> tuple[list[str], np.ndarray]:
             f"{file}: has no two images of one person, so there is no genuine pair. Its first row gave "
             f"{names[0]} of the person {people[0]}. Add images, or mend its columns."
         )
+    spellings = {person.lower(): person for person in people}
+    if twin := next((person for person in people if spellings[person.lower()] != person), None):
+        warn_of_case(file, twin, spellings[twin.lower()])
     return _each_once(file, names), np.unique(people, return_inverse=True)[1]
 
 

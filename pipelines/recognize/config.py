@@ -17,6 +17,27 @@ READ_BY = {
     "gamma": {"focal"},
     "keep": {"hard"},
 }
+ARCFACE_TORCH_KEYS = {
+    "rec": "Set data.train",
+    "val_targets": "Set data.val to the paths of the .bin files",
+    "output": "Set out",
+    "network": "Set model.name",
+    "embedding_size": "Set model.dim",
+    "margin_list": "Set loss.margin and loss.m",
+    "batch_size": "Set train.batch, which is the batch of all GPUs together",
+    "gradient_acc": "Set train.accumulate",
+    "num_epoch": "Set train.epochs",
+    "warmup_epoch": "Set train.warmup, in steps or as a share of the run",
+    "fp16": "Set train.precision",
+    "verbose": "Set log.validate_every",
+    "frequent": "Set log.every",
+    "dali": "Set data.loader",
+    "num_workers": "Set data.threads",
+    **dict.fromkeys(("num_classes", "num_image"), "Drop it: it is counted from the data"),
+    **dict.fromkeys(
+        ("resume", "save_all_states"), "Drop it: a run always saves, and the same command resumes"
+    ),
+}
 
 
 def _usual_name(name: Any) -> Any:
@@ -99,6 +120,7 @@ class FaceConfig(RunConfig):
         "data.train", "data.exclude",  # the fingerprint decides about these two
     )  # fmt: skip
     BINDING = (*RunConfig.BINDING, "model", "head.sample_rate")
+    OTHER_KEYS = ARCFACE_TORCH_KEYS
 
     data: DataSettings
     model: ModelSettings = ModelSettings()

@@ -43,7 +43,7 @@ def load_config(schema: type[S], source: str | Path, overrides: Sequence[str] = 
         if key not in known:
             if value is None and any(name.startswith(f"{key}.") for name in known):
                 continue  # an empty section
-            raise InputError(f"{place}{key}: {_unknown(key, list(known))}")
+            raise InputError(f"{place}{key}: {_unknown(key, list(known), schema.OTHER_KEYS)}")
         *sections, name = key.split(".")
         section = nested
         for part in sections:
@@ -87,6 +87,11 @@ def _read(source: str | Path, named: Mapping[str, Path]) -> list[tuple[str, Any,
     if len(content) > MAX_BYTES:
         raise InputError(
             f"{source}: is over {MAX_BYTES >> 20} MiB, too large for a config. Give a YAML file."
+        )
+    if path.suffix.lower() == ".py" and b"config." in content:
+        raise InputError(
+            f"{source}: is Python, which svface does not run. Start from one of {', '.join(named)}, and "
+            "override what differs. The manual's page from-arcface-torch maps each key."
         )
     root = _parse(content, str(source))
     if root is None:
@@ -139,10 +144,12 @@ def _flatten(key: str, node: yaml.Node | None, place: str) -> Iterator[tuple[str
         raise InputError(f"{place}, line {line}: {key} has a list of lists or sections. List plain values.")
 
 
-def _unknown(key: str, known: list[str]) -> str:
+def _unknown(key: str, known: list[str], other_keys: Mapping[str, str]) -> str:
     if inside := [name for name in known if name.startswith(f"{key}.")]:
         return f"is a section. Set one of its keys: {', '.join(inside)}."
     wanted = key.lower().lstrip("-")
+    if wanted in other_keys:
+        return f"is not a config key here. {other_keys[wanted]}."
     same_ending = [name for name in known if name.rsplit(".")[-1] == wanted.rsplit(".")[-1]]
     return f"is not a config key. Did you mean {get_close_matches(wanted, same_ending or known, 1, 0)[0]}?"
 

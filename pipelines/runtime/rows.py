@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from .errors import InputError
 
 SEPARATORS = "\t;,"
 WHOLE_NUMBER = re.compile(r"^(\d+)\.0+$")
+NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the second stand for bytes that did not decode
 TITLE_ROWS = 5  # that a reader should allow above its list
 MAX_LINE = 1 << 16
 
@@ -51,19 +53,21 @@ def read_rows(
 ) -> Iterator[Row]:
     """The rows that are not empty. `remedy` is for a file that is no text."""
     try:
-        with file.open(encoding="utf-8-sig") as text:
+        with file.open(encoding="utf-8-sig", errors="surrogateescape") as text:
             for number, line in enumerate(iter(partial(text.readline, MAX_LINE), ""), start=1):
                 if len(line) == MAX_LINE:
                     raise InputError(f"{file}, line {number}: is over {MAX_LINE:,} characters long. {remedy}")
+                if NOT_TEXT.search(line):
+                    raise InputError(f"{file}, line {number}: is not UTF-8 text. {remedy}")
                 row = Row(number, split(line))
-                if "\0" in line:
-                    raise bad_row(file, row, "text without NUL characters")
                 if row.cells:
                     yield row
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"{file}: is not UTF-8 text. {remedy}") from error
     except OSError as error:
         raise InputError(f"{file}: cannot be read ({error.strerror}). Check the path.") from error
+
+
+def composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)  # macOS stores accents apart from their letters
 
 
 def bad_row(file: Path, row: Row, expected: str) -> InputError:

@@ -12,6 +12,7 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
     PRESETS: ClassVar[str] = ""  # their folder below configs
+    OTHER_KEYS: ClassVar[dict[str, str]] = {}  # advice for those that people know from elsewhere
 
 
 def at_home(path: str | os.PathLike[str]) -> Path:

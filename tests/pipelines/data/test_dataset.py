@@ -134,26 +134,36 @@ def test_a_label_that_is_no_class_breaks_its_record(tmp_path, label):
     assert (contents(dataset), dataset.num_classes) == ([(0, b"a"), None], 1)
 
 
-def test_an_idx_as_editors_save_it(tmp_path):
+@pytest.mark.parametrize(
+    ("top", "row"),
+    [
+        ("\ufeff", "{}  {} \r\n\r\n"),
+        ("key,offset\r\n", "{},{}\r\n"),
+        ("sep=;\nThe index;;\n;;\n", '"{}";"{}";\n'),
+        ("", "{}.0\t{}.0\r"),
+    ],
+)
+def test_an_idx_as_editors_and_spreadsheets_save_it(tmp_path, top, row):
     idx = recordio_set(tmp_path) / "train.idx"
-    idx.write_text("\ufeff" + idx.read_text().replace("\t", "  ").replace("\n", " \r\n\r\n"))
+    idx.write_text(top + "".join(row.format(*line.split()) for line in idx.read_text().splitlines()))
     assert contents(open_dataset([tmp_path])) == face_records()
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("0\t0\n\n1,40\n", "line 3 is '1,40'"),
-        ("key\toffset\n0\t0\n", "line 1"),
-        ("0\t0\n1\t-4\n", "line 2"),
-        ("0\t0\n1", "line 2"),
-        ("0\t0\n0\t40\n", "the key 0 is listed twice"),
-        ("", "it lists no record"),
+        ("0,0\n\n1,1.23457E+11\n", ", line 3: found '1 1.23457E"),
+        ("0\t0\t7\n", ", line 1"),
+        ("0\t0\n1\t-4\n", ", line 2"),
+        ("0\t0\n1", ", line 2"),
+        ("0\t0\n0\t40\n", ": the key 0 is listed twice"),
+        ("key,offset\n", ": it lists no record"),
+        ("", ": it lists no record"),
     ],
 )
 def test_a_bad_idx_is_explained(tmp_path, text, cause):
     (recordio_set(tmp_path) / "train.idx").write_text(text)
-    with pytest.raises(InputError, match=f"train.idx: {cause}"):
+    with pytest.raises(InputError, match=f"train.idx{cause}.*delete it"):
         open_dataset([tmp_path])
 
 
@@ -233,6 +243,20 @@ def test_a_stale_or_damaged_cache_is_replaced(tmp_path, monkeypatch, builds):
     assert len(builds) == 4
 
 
+def test_a_stored_index_is_used_and_a_newer_releases_is_left_alone(tmp_path, monkeypatch, builds):
+    """index_2 is the cached index of the set beside it. Never write either again."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    stored = Path(__file__).with_name("index_2")
+    open_dataset([stored / "set"])
+    (cached,) = (path.parent for path in tmp_path.rglob("rows.npy"))
+    newer = shutil.copytree(cached, tmp_path / "svface/index-v3" / cached.parent.name / cached.name)
+    (newer / "rows.npy").write_bytes(b"another layout")
+    shutil.rmtree(cached)
+    shutil.copytree(stored / "index", cached)
+    assert contents(open_dataset([stored / "set"])) == [(1, b"first"), (0, b"second"), (1, b"third")]
+    assert len(builds) == 1 and (newer / "rows.npy").read_bytes() == b"another layout"
+
+
 def test_a_record_past_4_gib_is_found(tmp_path):
     first, second = face_records(people=2, shots=1)
     far, folder = (5 << 30) + 4, write_records(tmp_path / "set", [first])
@@ -241,6 +265,21 @@ def test_a_record_past_4_gib_is_found(tmp_path):
         rec.write((write_records(tmp_path / "other", [second]) / "train.rec").read_bytes())
     (folder / "train.idx").write_text(f"0\t0\n1\t{far}\n")
     assert contents(open_dataset([folder])) == [first, second]
+
+
+def test_more_images_than_a_float32_counts(tmp_path):
+    count, layout = 2**24 + 3, "<u4,<u4,<u4,<f4,<u8,<u8,<u4"  # the frame, the header, and four bytes of image
+    with (tmp_path / "train.rec").open("wb") as rec:
+        for numbers in np.array_split(np.arange(count), 32):
+            records = np.zeros(len(numbers), layout)
+            records["f0"], records["f1"] = int.from_bytes(MAGIC, "little"), 28
+            records["f3"], records["f6"] = numbers % 1000, numbers
+            records.tofile(rec)
+    dataset = open_dataset([tmp_path])
+    last = [(record.label, record.read()) for record in dataset.each_record(range(count - 4, count))]
+    (tmp_path / "train.rec").unlink()
+    assert (len(dataset), dataset.num_classes) == (count, 1000)
+    assert last == [(number % 1000, number.to_bytes(4, "little")) for number in range(count - 4, count)]
 
 
 def test_an_unwritable_cache_only_warns(tmp_path, monkeypatch, caplog):
@@ -271,7 +310,9 @@ class TestExclusion:
         (test / "person_002").rename(test / "z Jos\u00e9")
         listed = tmp_path / "list.txt"
         listed.write_text("\ufeffperson_001 \r\n\r\n# a note\r\nz Jos\u00e9\r\nstranger")
-        for entry in listed, test:
+        table = tmp_path / "table.txt"
+        table.write_text('person_001;;\r\n;;\r\n"z Jos\u00e9";\r\n"King, Ada"')
+        for entry in listed, table, test:
             assert tuple(contents(open_dataset([people], [entry]))) == self.without_1_and_2
             assert f"{entry}: 2 of its 3 identities are left out" in caplog.text
 

@@ -1,6 +1,14 @@
-import pytest
+import csv
+import io
 
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from svface.pipelines.align.options import AlignOptions
+from svface.pipelines.align.plan import write_plan
 from svface.pipelines.data.photo_lists import read_landmarks, read_people
+from svface.pipelines.evaluate.image_lists import read_labelled
 from svface.pipelines.runtime.errors import InputError
 
 INTERLEAVED, PLANAR = "108 110 146 116 118 135 108 154 138 160.5", "108 146 118 108 138 110 116 135 154 160.5"
@@ -31,6 +39,26 @@ def written(folder, text):
 )
 def test_a_list_of_people_however_it_was_saved(tmp_path, text):
     assert [row[1:] for row in read_people(written(tmp_path, text))] == [("a, b/1.JPG", "7")]
+
+
+names = st.from_regex(r"[a-zé李][a-zé李 ,;'_-]{0,6}[a-z]", fullmatch=True).filter(lambda name: name != "nan")
+
+
+@given(st.lists(st.tuples(names, names), min_size=1, max_size=5), st.sampled_from(",;\t"))
+def test_what_a_spreadsheet_saves_comes_back(tmp_path_factory, rows, separator):
+    rows, text = [(f"{folder}/1.jpg", person) for folder, person in rows], io.StringIO()
+    csv.writer(text, delimiter=separator).writerows([("path", "person"), *rows])
+    assert [row[1:] for row in read_people(written(tmp_path_factory.mktemp("list"), text.getvalue()))] == rows
+
+
+def test_one_name_in_two_spellings(tmp_path, caplog):
+    file = written(tmp_path, "1.jpg,Zo\u00eb\n2.jpg,Zoe\u0308\n3.jpg,Ada\n4.jpg,ADA")
+    assert read_labelled(file)[1].tolist() == [2, 2, 1, 0]
+    (tmp_path / "1.jpg").touch()
+    write_plan(AlignOptions(file, tmp_path / "out"), tmp_path / "plan")
+    assert [("'ADA'" in line, "count as two people" in line) for line in caplog.messages] == [
+        (True, True)
+    ] * 2
 
 
 def test_odd_names_and_labels_that_mean_nobody(tmp_path):
@@ -73,7 +101,7 @@ def test_a_list_of_landmarks_however_it_was_saved(tmp_path, text):
         (read_people, "a/1.jpg Ada King", "line 1: .* Quote a name"),
         (read_people, "a/1.jpg 1\na/2 1", "line 2: .* ending"),
         (read_people, "a/1 1\na/2.jpg 1", "line 1: .* ending"),
-        (read_people, "é.jpg 1".encode("cp1252"), "not UTF-8"),
+        (read_people, "a.jpg 1\né.jpg 1".encode("cp1252"), "line 2: is not UTF-8"),
         (read_landmarks, "a.jpg 1 2 3 4", "line 1: .* five landmarks"),
         (read_landmarks, f"a.jpg {INTERLEAVED.replace('146', 'nan')}", "line 1"),
         (read_landmarks, "a.jpg 146 116 108 110 118 135 138 160 108 154", "do not form faces"),

@@ -1,6 +1,7 @@
 import pickle
 from pathlib import Path
 
+import onnx
 import pytest
 import safetensors.torch
 import torch
@@ -8,9 +9,12 @@ import torch
 from support.models import settled_model
 from svface.pipelines.export.metadata import describe
 from svface.pipelines.export.weights import load_model, save_model
+from svface.pipelines.recognize.embed import open_embedder
 from svface.pipelines.runtime.errors import InputError
 
 STORED = Path(__file__).parent / "model_v1.safetensors"
+RAMP = torch.linspace(-1, 1, 768).reshape(1, 3, 16, 16)
+EMBEDDING = pytest.approx([-0.26716, -1.37186, 0.29761, -0.12254], abs=1e-4)
 
 
 def test_a_finished_run_loads_with_its_settings(tmp_path):
@@ -25,8 +29,19 @@ def test_a_finished_run_loads_with_its_settings(tmp_path):
 def test_a_version_1_file_still_gives_its_embedding():
     backbone, settings = load_model(STORED)
     assert (settings.name, settings.side, settings.mean, settings.std) == ("tiny", 16, 127.5, 128)
-    embedding = backbone(torch.linspace(-1, 1, 768).reshape(1, 3, 16, 16))
-    assert embedding[0].tolist() == pytest.approx([-0.26716, -1.37186, 0.29761, -0.12254], abs=1e-4)
+    assert backbone(RAMP)[0].tolist() == EMBEDDING
+
+
+def test_a_version_1_onnx_file_does_too_and_a_newer_one_is_refused(tmp_path):
+    embedder = open_embedder(STORED.with_suffix(".onnx"))
+    assert (embedder.side, embedder.mean, embedder.std) == (16, 127.5, 128)
+    assert embedder.network(RAMP.numpy())[0].tolist() == EMBEDDING
+
+    model = onnx.load(STORED.with_suffix(".onnx"))
+    onnx.helper.set_model_props(model, {"svface_format": "2"})
+    onnx.save(model, tmp_path / "newer.onnx")
+    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+        open_embedder(tmp_path / "newer.onnx")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from partial_fc.torch_kernels import TorchKernels
-from support.datasets import recordio_set
+from support.datasets import encode, picture, recordio_set, write_records
 from support.models import pairs_bin
 from support.training import Run, checkpoints, configured, folder_at, metrics, run_all, tensors
 from svface.pipelines.export.weights import load_model
@@ -63,6 +63,16 @@ def test_the_run_folder_holds_the_whole_run(faces, tmp_path):
     assert first.value.val == {"dev": verify_model(first.value.onnx, tmp_path / "dev.bin").accuracy}
     best = max(line["val"]["dev"] for line in lines if "val" in line)
     assert verify_model(first.value.best, tmp_path / "dev.bin").accuracy == best
+
+
+@pytest.mark.parametrize("loader", ["dali", "torch"])
+def test_fewer_images_than_a_batch_in_other_sizes_and_kinds(tmp_path, loader):
+    kinds = encode(picture(0, side=40)[:, :30]), encode(picture(1)[..., 0]), encode(picture(2), "PNG")
+    faces = write_records(tmp_path / "faces", list(enumerate(kinds)))
+    (outcome,) = run_all(1, Run(configured(faces, tmp_path / "run", f"data.loader={loader}")))
+    assert "The first crop is 30x40. Crops are resized to model.side, 16x16" in outcome.log
+    assert (outcome.value.step, outcome.value.broken, outcome.value.skipped) == (10, 0, 0)
+    assert metrics(tmp_path / "run")[-1]["accuracy"] == 1
 
 
 @dataclass

@@ -51,6 +51,7 @@ def test_an_override_stays_the_text_that_was_typed(load, name):
     [
         PLAIN.replace("0.0001", "1e-4"),  # text to YAML 1.1
         PLAIN.replace("10\n", "010\n"),  # 8 to YAML 1.1
+        PLAIN.replace("10\n", "1_0\n"),
         PLAIN.replace("10\n", "'10'  # a comment\n"),
         PLAIN.replace("/faces", "\n    - /faces"),
         PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
@@ -73,6 +74,8 @@ def test_yaml_as_people_type_it(load, text):
         ("lr=1", "Did you mean train.lr?"),
         ("--train.lr=1", "Did you mean train.lr?"),
         ("train.sample_rate=1", "Did you mean head.sample_rate?"),
+        ("batch_size=128", "Set train.batch, which is the batch of all GPUs"),
+        ("num_classes=93431", "counted from the data"),
         ("loss=arc", "loss: is a section"),
         ("train.lr", "Write key=value"),
         ("train.lr=fast", "train.lr: 'fast' will not do"),
@@ -125,6 +128,20 @@ def test_a_bad_file_is_explained(load, text, message):
 )
 def test_keys_of_another_loss_are_noticed(load, overrides, unused):
     assert load(*overrides).loss.unused() == unused
+
+
+def test_paths_start_from_home_or_from_the_current_folder(load, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", "/home/ada")
+    monkeypatch.chdir(tmp_path)
+    config = load(text="out: runs/a\ndata:\n  train: ~/faces\n  stage: ~\ntrain:\n  steps: 100_000")
+    assert (config.out, config.data.train) == (tmp_path / "runs/a", [Path("/home/ada/faces")])
+    assert (config.data.stage, config.train.steps) == (None, 100_000)
+
+
+def test_a_config_of_arcface_torchs_is_not_run(tmp_path):
+    (tmp_path / "r50.py").write_text("from easydict import EasyDict\nconfig = EasyDict()\nconfig.lr = 0.1\n")
+    with pytest.raises(InputError, match=r"r50\.py: is Python.*from-arcface-torch"):
+        load_config(FaceConfig, tmp_path / "r50.py")
 
 
 def test_a_missing_file_lists_the_presets():

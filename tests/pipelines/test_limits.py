@@ -1,0 +1,92 @@
+"""Input past a limit of docs/limits.md is refused by a process that could not hold it."""
+
+import os
+import pickle
+import struct
+import sys
+import zlib
+
+import numpy as np
+import pytest
+
+from support.datasets import MAGIC, encode, picture, write_records
+from support.processes import run
+
+READER = """
+import resource, sys
+from pathlib import Path
+from svface.pipelines.data.inspect import inspect_data
+from svface.pipelines.data.photo_lists import read_people
+from svface.pipelines.evaluate.bin_file import read_bin
+from svface.pipelines.recognize.config import FaceConfig
+from svface.pipelines.runtime.config import load_config
+from svface.pipelines.runtime.errors import InputError
+resource.setrlimit(resource.RLIMIT_DATA, (400 << 20, 400 << 20))
+path = Path(sys.argv[1])
+try:
+    print({})
+except InputError as error:
+    print(error)
+"""
+
+
+def capped(call, path):
+    threads = {"OMP_NUM_THREADS": 1, "MALLOC_ARENA_MAX": 1}  # each takes memory, on a machine with many cores
+    done = run([sys.executable, "-c", READER.format(call), path], path.parent, **threads)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def with_hole(path, start=b"", size=3 << 30):
+    path.write_bytes(start)
+    os.truncate(path, size)
+    return path
+
+
+def test_pixels_and_file_size(tmp_path):
+    header = b"IHDR" + struct.pack(">II5B", 12_000, 12_000, 8, 2, 0, 0, 0)
+    png = encode(picture(0), "PNG")
+    (person := tmp_path / "people" / "ada").mkdir(parents=True)
+    (person / "wide.png").write_bytes(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
+    with_hole(person / "long.jpg", encode(picture(0)))
+    problems = capped("inspect_data(path).problems", person.parent)
+    assert "12000x12000 pixels, over the limit of 128,000,000" in problems and "limit of 256 MiB" in problems
+
+
+def test_record_length(tmp_path):
+    write_records(tmp_path, [(0, b"")])
+    with_hole(tmp_path / "train.rec", MAGIC + struct.pack("<I", 500 << 20), 600 << 20)
+    assert "the record is over the limit of 256 MiB" in capped("inspect_data(path).problems", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        ("read_bin(path)", "over the limit of 2 GiB"),
+        ("load_config(FaceConfig, path)", "over 1 MiB"),
+        ("list(read_people(path))", "line 1: is over 65,536 characters"),
+    ],
+)
+def test_file_sizes(tmp_path, call, cause):
+    assert cause in capped(call, with_hole(tmp_path / "huge"))
+
+
+def test_config_nesting(tmp_path):
+    (tmp_path / "deep.yaml").write_text("train: " + "{a: " * 200_000)
+    assert "nested more than 8 deep" in capped("load_config(FaceConfig, path)", tmp_path / "deep.yaml")
+
+
+def test_a_bin_takes_memory_by_its_size(tmp_path):
+    file = tmp_path / "pairs.bin"
+    file.write_bytes(pickle.dumps(([np.zeros(1 << 20, np.uint8)] * 2000, [True] * 1000)))
+    assert capped("len(read_bin(path)[0])", file) == "2000\n"
+
+    file.write_bytes(b"\x80\x02" + b"]" * (20 << 20) + b".")
+    assert "far more lists than images" in capped("read_bin(path)", file)
+
+    class Spelt:
+        def __reduce__(self, text="x" * (1 << 20)):
+            return bytes, (text,)
+
+    file.write_bytes(pickle.dumps(([Spelt() for _ in range(2000)], [True] * 1000)))
+    assert "more than its own size" in capped("len(read_bin(path))", file)
