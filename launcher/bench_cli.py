@@ -43,10 +43,10 @@ def head(
     """Time the head's forward, backward and SGD step, with its peak memory and the machine's floor."""
     with stdout_kept_clean():
         from ..pipelines.bench.head import Case, bench_head
-        from ..pipelines.runtime.progress import console
+        from ..pipelines.runtime.progress import working
 
         case = Case(classes, sample_rate, batch, dim, t, workspace_mb, nproc, threads, steps)
-        with console.status("Timing each head in a process of its own"):
+        with working("Timing each head in a process of its own"):
             result = bench_head(case, baseline=baseline, peer=peer, bfloat16=bfloat16)
     show(plain(result), as_json, *_head_lines(result))
 
@@ -62,8 +62,10 @@ def loader(
     settings = face_config(config, overrides)
     with stdout_kept_clean():
         from ..pipelines.bench.loader import bench_loader
+        from ..pipelines.runtime.progress import working
 
-        result = bench_loader(settings, images)
+        with working("Timing the loaders"):
+            result = bench_loader(settings, images)
     rows = [(name, f"{rate:,.0f}") for name, rate in result.images_per_second.items()]
     show(plain(result), as_json, f"Decoding threads: {result.threads}", table(["loader", "images/s"], rows))
 

@@ -19,6 +19,7 @@ from .options import (
     MinScore,
     Nproc,
     Overrides,
+    Overwrite,
     detector_config,
     new_app,
 )
@@ -47,12 +48,16 @@ def evaluate(
     landmark_cnn: LandmarkCnn = None,
     detect_side: DetectSide = SIDE,
     min_score: MinScore = MIN_SCORE,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Average precision by the WIDER FACE protocol, and the error of the landmarks."""
     with stdout_kept_clean():
         from ..pipelines.detect.scoring import score_detector
+        from ..pipelines.export import replacing
 
+        if curves and not overwrite:
+            replacing.require_free(curves, replacing.CURVES)
         choice = DetectorChoice(detector, landmark_cnn, detect_side, min_score)
         scores = score_detector(choice, labels, images, curves)
     lines = [f"{scores.photos:,} photos, at a longer side of at most {scores.side}"]
@@ -73,11 +78,15 @@ def export(
     detector: Annotated[str, typer.Argument(help="A run folder, a .safetensors file, or `default`.")],
     out: Annotated[Path, typer.Argument(help="The .onnx or .safetensors file to write.")],
     half: Annotated[bool, typer.Option("--half", help="Store a .safetensors file in float16.")] = False,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Export a detector as ONNX that insightface's package loads, checked against torch."""
     with stdout_kept_clean():
         from ..pipelines.detect.export import export_detector
+        from ..pipelines.export import replacing
 
+        if not overwrite:
+            replacing.require_free(out, replacing.DETECTORS)
         exported = export_detector(detector, out, half=half)
     show(plain(exported), as_json, f"Wrote {exported.path}; largest error {exported.max_error:.1e}")

@@ -10,10 +10,32 @@ import typer
 if TYPE_CHECKING:
     from ..pipelines.detect.config import DetectorConfig
     from ..pipelines.recognize.config import FaceConfig
+    from ..pipelines.runtime.settings import Settings
 
-Config = Annotated[str, typer.Argument(help="A preset's name or a YAML file.")]
+
+def _schema(context: typer.Context) -> type[Settings]:
+    from ..pipelines.detect.config import DetectorConfig
+    from ..pipelines.recognize.config import FaceConfig
+
+    return DetectorConfig if "detector" in context.command_path.split() else FaceConfig
+
+
+def _presets(context: typer.Context) -> list[str]:
+    from ..pipelines.runtime.config import presets
+
+    return list(presets(_schema(context).PRESETS))
+
+
+def _keys(context: typer.Context) -> list[str]:
+    from ..pipelines.runtime.config import fields
+
+    return [f"{key}=" for key, _ in fields(_schema(context))]
+
+
+Config = Annotated[str, typer.Argument(help="A preset's name or a YAML file.", autocompletion=_presets)]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=0.05.")
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=0.05.", autocompletion=_keys),
 ]
 Model = Annotated[Path, typer.Argument(help="A run folder, or a .safetensors, .pt or .onnx file.")]
 Nproc = Annotated[int, typer.Option(min=1, help="Ranks to start on this machine: one for each GPU.")]
@@ -24,11 +46,17 @@ LandmarkCnn = Annotated[Path | None, typer.Option(help="A trained landmark CNN, 
 DetectSide = Annotated[int, typer.Option(min=64, max=4096, help="Shrink larger photos to this longer side.")]
 MinScore = Annotated[float, typer.Option(min=0, max=1, help="The least score of a face.")]
 Images = Annotated[Path | None, typer.Option(help="The folder that a list's paths start from.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that svface did not write.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
 def new_app(description: str) -> typer.Typer:
-    return typer.Typer(help=description, no_args_is_help=True, pretty_exceptions_enable=False)
+    return typer.Typer(
+        help=description,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["--help", "-h"]},
+    )
 
 
 def detector_config(source: str, overrides: list[str] | None) -> DetectorConfig:

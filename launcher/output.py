@@ -14,6 +14,8 @@ from rich.table import Column, Table
 
 from .place import own_rank
 
+MOST_LISTED = 20
+
 
 class _Lines(logging.Handler):
     """Writes to whatever sys.stderr is now, so that a progress bar can keep lines above itself."""
@@ -57,6 +59,13 @@ def show(result: dict[str, Any], as_json: bool, *lines: str) -> None:
 
 def say(text: str) -> None:
     print(text.encode(errors="backslashreplace").decode())  # a file's name need not be valid text
+
+
+def listed(title: str, entries: Sequence[str]) -> list[str]:
+    lines = [f"{title}: {len(entries) or 'none'}", *(f"  {entry}" for entry in entries[:MOST_LISTED])]
+    if len(entries) > MOST_LISTED:
+        lines.append(f"  ... and {len(entries) - MOST_LISTED:,} more; --json lists them")
+    return lines
 
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -12,6 +12,7 @@ from ..data.loader import Batch
 from ..recognize.config import FaceConfig, InitSettings
 from ..recognize.task import FaceTask
 from ..runtime.job import Job
+from ..runtime.progress import progress
 from ..train.stopwatch import Stopwatch
 from ..train.trainer import Trainer, micro_batch
 from . import meters
@@ -36,16 +37,24 @@ def bench_train(config: FaceConfig, steps: int, job: Job) -> TrainBench:
     config = config.model_copy(update={"train": long_enough, "init": InitSettings()})
     task = _MeetingTask(config, dataset, job)
     trainer = Trainer(task, config, job)
-    with closing(task.batches(size, 0)) as batches:
-        meters.seconds(lambda: trainer.step(batches), job.device, WARM_UP_STEPS)
-        pace = config.train.batch / meters.seconds(lambda: trainer.step(batches), job.device, steps)
+    with (
+        closing(task.batches(size, 0)) as batches,
+        progress("Timing", long_enough.steps, show=job.is_main) as advance,
+    ):
+
+        def step() -> None:
+            trainer.step(batches)
+            advance(1)
+
+        meters.seconds(step, job.device, WARM_UP_STEPS)
+        pace = config.train.batch / meters.seconds(step, job.device, steps)
 
         watch = task.watch = trainer.watch
         trained = [parameter for parameter in task.network.parameters() if parameter.requires_grad]
         with torch.autograd.graph.register_multi_grad_hook(trained, lambda _: watch.switch("waiting")):
             watch.take()
             for _ in range(steps):
-                trainer.step(batches)
+                step()
     spent = job.gather(watch.take())
     return TrainBench(pace, {part: sum(own[part] for own in spent) / len(spent) / steps for part in PARTS})
 

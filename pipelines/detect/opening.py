@@ -1,9 +1,8 @@
 """From a user's choice to a detector that is ready on a device."""
 
-import os
-
 import torch
 
+from ..export.session import is_onnx
 from ..runtime.errors import InputError
 from ..runtime.job import default_device
 from .choice import DetectorChoice
@@ -39,7 +38,7 @@ def open_detector(
 
 
 def _proposer(name: str, device: torch.device) -> Proposer:
-    if name.lower().endswith(".onnx") and os.path.isfile(locate(name)):  # noqa: PTH113 (Path's can raise)
+    if is_onnx(locate(name)):
         return open_onnx(locate(name), name, device)
     network, _ = load_network(name)
     if isinstance(network, LandmarkCnn):

@@ -10,9 +10,11 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ..export.metadata import DETECTOR_VERSION_KEY
 from ..export.weights import MODEL_FILE
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
+from ..runtime.settings import at_home
 from .choice import DEFAULT
 from .compact import Compact
 from .config import Architecture, DetectorConfig
@@ -20,13 +22,13 @@ from .faceboxes import FaceBoxes
 from .landmark_cnn import LandmarkCnn
 
 SHIPPED = Path(__file__).with_name("default.safetensors")
-VERSION_KEY, VERSION = "svface_detector_format", 1
+VERSION_KEY, VERSION = DETECTOR_VERSION_KEY, 1
 
 Network = Compact | FaceBoxes | LandmarkCnn
 
 
 def locate(name: str | Path) -> Path:
-    return SHIPPED if str(name) == DEFAULT else Path(os.path.expanduser(name))  # noqa: PTH111
+    return SHIPPED if str(name) == DEFAULT else at_home(name)
 
 
 def build_network(architecture: Architecture) -> Network:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ..train.checkpoint import Manifest
 
 VERSION_KEY, PROVENANCE_KEY = "svface_format", "provenance"
+DETECTOR_VERSION_KEY = "svface_detector_format"
 VERSION = 1
 RECIPE_KEYS = "seed", "loss", "head", "train"
 

@@ -16,6 +16,7 @@ from ..detect.choice import DetectorChoice
 from ..detect.opening import open_detector
 from ..detect.stream import in_batches, working_threads
 from ..evaluate.crops import Crop, check_crops
+from ..export.session import is_onnx
 from ..export.weights import load_model
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
@@ -45,10 +46,6 @@ def open_embedder(model: Path, device: torch.device | str | None = None) -> Embe
     if is_onnx(model):
         return onnx_embedder(model, device)
     return torch_embedder(*load_model(model), device)
-
-
-def is_onnx(model: Path) -> bool:
-    return model.suffix.lower() == ".onnx" and os.path.isfile(model)  # noqa: PTH113 (Path's can raise)
 
 
 def embed_folder(model: Path, images: Path, out: Path, *, flip: bool = True) -> Embedded:

@@ -3,8 +3,6 @@
 import hashlib
 import logging
 import os
-import shutil
-import time
 import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,14 +13,15 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from ..data.index import KEPT_SECONDS, cache_folder, file_stamp, short_hash
+from ..data.index import cache_folder, file_stamp, remove_unused, short_hash
 from ..evaluate.crops import Crop, ImageList, fail_on
+from ..export.session import is_onnx
 from ..export.weights import Stored, locate_weights, read_model
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
 from ..runtime.job import Job
 from ..runtime.progress import progress
-from .embed import is_onnx, open_embedder, raw_embeddings, warn_of_sizes
+from .embed import open_embedder, raw_embeddings, warn_of_sizes
 from .embedder import torch_embedder
 from .saved_embeddings import move_up
 
@@ -142,8 +141,5 @@ def _open_cache(name: str) -> Path:
     shelf = cache_folder() / f"embeddings-v{CACHE_VERSION}"
     with suppress(OSError):
         os.utime(shelf / name)
-    with suppress(OSError):
-        for other in list(shelf.iterdir()):
-            if time.time() - other.stat().st_mtime > KEPT_SECONDS:
-                shutil.rmtree(other, ignore_errors=True)
+    remove_unused(shelf)
     return shelf / name

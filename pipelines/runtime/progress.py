@@ -1,6 +1,7 @@
 """Progress on standard error: a bar on a terminal, plain lines anywhere else."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -39,3 +40,17 @@ def progress(
             log.info("%s: %s%s", title, f"{so_far:,.0f}", "" if total is None else f" of {total:,}")
 
     yield advance
+
+
+@contextmanager
+def working(title: str) -> Iterator[None]:
+    """For work that cannot be counted: a spinner on a terminal, and elsewhere a line once it takes long."""
+    notice = threading.Timer(SECONDS_BETWEEN_LINES, log.info, ["%s ...", title])
+    notice.daemon = True
+    if not console.is_terminal:
+        notice.start()
+    try:
+        with console.status(title):
+            yield
+    finally:
+        notice.cancel()

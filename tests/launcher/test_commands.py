@@ -67,6 +67,9 @@ def test_from_crops_to_embeddings_with_a_stop_and_another_launcher(project):
     embedded = np.load(project / "faces.npz")
     assert embedded["paths"][0] == "person_000/0.jpg"
     np.testing.assert_allclose(np.linalg.norm(embedded["embeddings"], axis=1), np.ones(36), rtol=1e-5)
+    two = "people/person_000/0.jpg", "people/person_001/0.jpg"
+    cosine = result(project, "svface", "compare", "face.onnx", *two, "--aligned")["cosine"]
+    assert cosine == pytest.approx(np.dot(*embedded["embeddings"][[0, 4]]), abs=1e-4)
 
 
 def test_the_deepspeed_launcher_runs_bench_train(tmp_path):

@@ -1,0 +1,53 @@
+"""The commands on sets of crops: `svface inspect` and `svface pack`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..pipelines.runtime.errors import InputError
+from .options import AsJson, Images
+from .output import listed, plain, show, stdout_kept_clean
+
+
+def inspect(
+    data: Annotated[Path, typer.Argument(help="A RecordIO set or a folder of people.")],
+    as_json: AsJson = False,
+) -> None:
+    """Check every record of a data set."""
+    with stdout_kept_clean():
+        from ..pipelines.data.inspect import inspect_data
+
+        found = inspect_data(data)
+    sizes = ", ".join(f"{size} ({count:,})" for size, count in found.sizes.items())
+    summary = (
+        f"{found.images:,} usable images of {found.identities:,} identities",
+        f"Sizes: {sizes or 'none'}",
+    )
+    show(plain(found), as_json, *summary, *listed("Problems", found.problems))
+
+
+def pack(
+    folder: Annotated[
+        Path,
+        typer.Argument(help="What `align` wrote, or crops in a folder a person. For a .bin, a pairs list."),
+    ],
+    out: Annotated[Path, typer.Argument(help="A new folder for the RecordIO set, or a new .bin file.")],
+    images: Images = None,
+    as_json: AsJson = False,
+) -> None:
+    """Pack aligned crops into one train.rec, train.idx and property, or a list's pairs into a .bin."""
+    if out.suffix.lower() == ".bin" and not folder.is_dir():
+        from ..pipelines.evaluate.pack_pairs import pack_pairs
+
+        pairs = pack_pairs(folder, out, images)
+        show(plain(pairs), as_json, f"Packed {pairs.pairs:,} pairs of {pairs.images:,} images into {out}")
+        return
+    if images or folder.is_file():
+        raise InputError(f"{out}: is no .bin. Give a pairs list and a .bin, or two folders and no --images.")
+    with stdout_kept_clean():
+        from ..pipelines.data.pack import pack
+
+        packed = pack(folder, out)
+    summary = f"Packed {packed.images:,} images of {packed.identities:,} identities into {out}"
+    show(plain(packed), as_json, summary, *listed("Skipped", packed.skipped))

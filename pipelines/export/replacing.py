@@ -1,0 +1,63 @@
+"""Which files a command may replace unasked: those that the same command writes, and no others."""
+
+import os
+import zipfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import onnx
+from safetensors import safe_open
+
+from ..runtime.errors import InputError
+from .arcface import read_pickled_data
+from .metadata import DETECTOR_VERSION_KEY, VERSION_KEY
+
+Marks = Mapping[str, Callable[[Path], bool]]  # by suffix, whether a file is the command's own
+
+
+def require_free(path: Path, marks: Marks) -> None:
+    is_own = marks.get(path.suffix.lower())  # the command itself refuses any other suffix
+    if not is_own or not os.path.isfile(path) or not path.stat().st_size:  # noqa: PTH113 (Path's can raise)
+        return
+    with suppress(Exception):  # whatever a reader raises, the file is not svface's
+        if is_own(path):
+            return
+    raise InputError(
+        f"{path}: already exists, and this command did not write it. Choose another name, or add --overwrite."
+    )
+
+
+def _onnx_has(key: str, path: Path) -> bool:
+    return any(entry.key == key for entry in onnx.load(path, load_external_data=False).metadata_props)
+
+
+def _safetensors_has(key: str, path: Path) -> bool:
+    with safe_open(path, "numpy") as file:
+        return key in file.metadata()
+
+
+def _is_exported_state(path: Path) -> bool:
+    """It has no metadata. But torch names the archive after a path if it gets one, and a state is ordered."""
+    with zipfile.ZipFile(path) as archive:
+        return "archive/data.pkl" in archive.namelist() and type(read_pickled_data(path)) is dict
+
+
+def _is_embeddings(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        return archive.namelist() == ["paths.npy", "embeddings.npy"]
+
+
+def _is_chart(path: Path) -> bool:
+    return b"matplotlib.org" in path.read_bytes()
+
+
+def _networks(key: str) -> Marks:
+    return {".onnx": partial(_onnx_has, key), ".safetensors": partial(_safetensors_has, key)}
+
+
+MODELS: Marks = {**_networks(VERSION_KEY), ".pt": _is_exported_state}
+DETECTORS = _networks(DETECTOR_VERSION_KEY)
+EMBEDDINGS: Marks = {".npz": _is_embeddings}
+CURVES: Marks = dict.fromkeys((".png", ".svg", ".pdf"), _is_chart)

@@ -1,0 +1,63 @@
+"""A command replaces its own earlier output, and a user's file only when asked."""
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from typer.testing import CliRunner
+
+from support.datasets import encode, people_folder, picture
+from support.models import settled_model
+from support.photos import labelled_photos
+from svface.launcher import cli
+from svface.pipelines.export.weights import save_model
+from svface.pipelines.runtime.errors import InputError
+
+THEIRS = {
+    ".pt": lambda path: torch.save(torch.nn.Linear(1, 1).state_dict(), path),
+    ".npz": lambda path: np.savez(path, embeddings=np.ones(3)),
+    ".png": lambda path: path.write_bytes(encode(picture(0), "PNG")),
+    ".onnx": lambda path: path.write_bytes(b"not even ONNX"),
+    ".safetensors": lambda path: safetensors.numpy.save_file({"weight": np.ones(3)}, path),
+}
+
+
+@pytest.fixture
+def svface(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cli, "start_logging", lambda _: None)  # it would outlast the test
+    return lambda line: CliRunner().invoke(cli.app, line.split(), catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "export tiny.safetensors out.onnx",
+        "export tiny.safetensors out.safetensors",
+        "export mbf.safetensors out.pt",
+        "embed tiny.safetensors people --aligned out.npz",
+        "detector export default out.onnx",
+        "detector export default out.safetensors",
+        "detector eval default label.txt --curves out.png",
+    ],
+)
+def test_a_users_file_needs_the_flag(svface, tmp_path, line):
+    save_model(*settled_model(), tmp_path / "tiny.safetensors")
+    if "mbf" in line:
+        save_model(*settled_model("mbf", side=112), tmp_path / "mbf.safetensors")
+    people_folder(tmp_path / "people")
+    labelled_photos(tmp_path, 2)
+    out = tmp_path / line.split()[-1]
+    THEIRS[out.suffix](out)
+    theirs = out.read_bytes()
+    with pytest.raises(InputError, match=f"{out.name}: already exists.*--overwrite"):
+        svface(line)
+    assert out.read_bytes() == theirs
+    assert svface(f"{line} --overwrite").exit_code == 0 and out.read_bytes() != theirs
+    assert svface(line).exit_code == 0
+
+
+def test_a_detector_does_not_replace_a_face_model(svface, tmp_path):
+    save_model(*settled_model(), tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match="already exists"):
+        svface("detector export default model.safetensors")
