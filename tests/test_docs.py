@@ -1,0 +1,89 @@
+"""The manual's commands, links and names are the product's."""
+
+import importlib
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+
+from support.photos import portraits
+from support.processes import run
+from svface.launcher.cli import app
+from svface.launcher.options import detector_config, face_config
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    str(p.relative_to(ROOT)): p.read_text() for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+SVFACE = typer.main.get_command(app)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+def commands(block):
+    lines = block.replace("\\\n", " ").replace('"${data[@]}"', "data.train=labels.txt").splitlines()
+    return [shlex.split(line, comments=True) for line in lines if line.startswith("svface ")]
+
+
+def parse(words):
+    command = SVFACE
+    while hasattr(command, "commands"):
+        command, words = command.commands[words[0]], words[1:]
+    return command.make_context("svface", list(words)).params
+
+
+@pytest.mark.parametrize(
+    "words", [w[1:] for page in PAGES for b in blocks(page, "sh") for w in commands(b)], ids=" ".join
+)
+def test_a_command_has_known_flags_and_a_sound_config(words):
+    arguments = parse(words)
+    if words[0] == "submit":
+        words = [*["train"] * ("--" not in words), *arguments["words"]]
+        arguments = parse(words)
+    if "config" in arguments:
+        load = detector_config if words[0] == "detector" else face_config
+        load(arguments["config"], ["data.train=data", *(arguments["overrides"] or [])])
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.is_file(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_public_commands_are_all_commands():
+    listed = PAGES["docs/compatibility.md"].split("| page | commands |")[1].split("\n\n")[0]
+    groups = {name: getattr(command, "commands", [""]) for name, command in SVFACE.commands.items()}
+    assert set(re.findall("`(.*?)`", listed)) == {f"{a} {b}".strip() for a in groups for b in groups[a]}
+
+
+def test_the_public_names_exist():
+    table = PAGES["docs/compatibility.md"].split("| module | names |\n|---|---|\n")[1].split("\n\n")[0]
+    for row in table.splitlines():
+        module, *names = re.findall("`(.*?)`", row)
+        assert names and all(callable(getattr(importlib.import_module(module), name)) for name in names)
+
+
+def test_from_photos_to_a_comparison_as_the_manual_says(tmp_path):
+    portraits(tmp_path / "photos", ["anna", "ben", "cy"], shots=3)
+    for name, photo in ("anna", "anna/0"), ("unknown", "anna/1"), ("ben", "ben/0"):
+        shutil.copy(tmp_path / f"photos/{photo}.jpg", tmp_path / f"{name}.jpg")
+    for words in commands(blocks("README.md", "sh")[1]):
+        done = run(words, tmp_path)
+        assert done.returncode == 0, done.stderr
+
+    (tmp_path / "runs/faces").symlink_to("ours")
+    (example,) = blocks("docs/evaluation.md", "python")
+    printed = run([sys.executable, "-c", f"{example}print(f'{{cosine:.4f}}', rows[0] @ rows[1])"], tmp_path)
+    same, other = printed.stdout.split()
+    assert f"Cosine: {same}" in done.stdout and float(same) > float(other)
