@@ -62,10 +62,8 @@ def loader(
     settings = face_config(config, overrides)
     with stdout_kept_clean():
         from ..pipelines.bench.loader import bench_loader
-        from ..pipelines.runtime.progress import working
 
-        with working("Timing the loaders"):
-            result = bench_loader(settings, images)
+        result = bench_loader(settings, images)
     rows = [(name, f"{rate:,.0f}") for name, rate in result.images_per_second.items()]
     show(plain(result), as_json, f"Decoding threads: {result.threads}", table(["loader", "images/s"], rows))
 

@@ -30,8 +30,8 @@ def export(
             replacing.require_free(out, replacing.MODELS)
         with working("Exporting"):
             exported = export_model(model, out)
-    summary = f"Wrote {exported.path}; largest error against torch {exported.max_error:.1e}"
-    show(plain(exported), as_json, summary)
+    checked = f"; largest error against torch {exported.max_error:.1e}" * (out.suffix.lower() == ".onnx")
+    show(plain(exported), as_json, f"Wrote {exported.path}{checked}")
 
 
 def embed(

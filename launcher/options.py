@@ -26,10 +26,15 @@ def _presets(context: typer.Context) -> list[str]:
     return list(presets(_schema(context).PRESETS))
 
 
-def _keys(context: typer.Context) -> list[str]:
+def _keys(context: typer.Context, incomplete: str) -> list[str]:
     from ..pipelines.runtime.config import fields
 
-    return [f"{key}=" for key, _ in fields(_schema(context))]
+    keys = [f"{key}=" for key, _ in fields(_schema(context)) if key.startswith(incomplete)]
+    return [*keys, f"{keys[0]}..."] if len(keys) == 1 else keys  # a shell puts a space after a lone choice
+
+
+def presets_and_keys(context: typer.Context, incomplete: str) -> list[str]:
+    return [*_presets(context), *_keys(context, incomplete)]
 
 
 Config = Annotated[str, typer.Argument(help="A preset's name or a YAML file.", autocompletion=_presets)]

@@ -11,7 +11,7 @@ import typer
 from ..pipelines.runtime.errors import InputError
 from . import sbatch
 from .across_ranks import ACROSS_RANKS, rank_command
-from .options import AsJson
+from .options import AsJson, presets_and_keys
 from .output import show, stdout_kept_clean
 from .timeouts import Timeouts
 
@@ -22,6 +22,7 @@ Words = Annotated[
     typer.Argument(
         metavar="CONFIG [KEY=VALUE]...",
         help="What to train. Or, after --, another command that runs across ranks: -- bench train CONFIG.",
+        autocompletion=presets_and_keys,
     ),
 ]
 

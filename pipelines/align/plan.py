@@ -108,6 +108,7 @@ def write_plan(options: AlignOptions, file: Path) -> None:
         # One process writes, and locks are unreliable on network file systems.
         with closing(sqlite3.connect(f"{file.absolute().as_uri()}?nolock=1", uri=True)) as db, db:
             db.create_function("digits", 1, _digits, deterministic=True)
+            db.create_function("folded", 1, lambda name: os.fsencode(os.fsdecode(name).lower()))
             db.executescript(TABLES)
             db.executemany("INSERT INTO listed VALUES (?, ?, ?, ?)", _listed(options, root))
             if options.landmarks:
@@ -197,7 +198,7 @@ def _check(db: sqlite3.Connection, options: AlignOptions, root: Path) -> None:
             f"{options.photos}: has {people:,} people, and a RecordIO label holds {MAX_LABEL:,} (2^24). "
             "Align them as several sets, and list those in data.train."
         )
-    twins = "SELECT min(name), max(name) FROM people GROUP BY lower(CAST(name AS TEXT)) HAVING count(*) > 1"
+    twins = "SELECT min(name), max(name) FROM people GROUP BY folded(name) HAVING count(*) > 1"
     if not options.photos.is_dir() and (names := db.execute(twins).fetchone()):
         warn_of_case(options.photos, *map(os.fsdecode, names))
     if options.landmarks and not db.execute("SELECT 1 FROM photos WHERE points NOT NULL").fetchone():

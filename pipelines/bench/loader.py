@@ -18,6 +18,7 @@ from ..data.loader import batches
 from ..data.settings import decoding_threads, has_dali
 from ..recognize.config import FaceConfig
 from ..runtime.job import Job
+from ..runtime.progress import working
 from . import meters
 
 ROUNDS = 5
@@ -44,7 +45,8 @@ def bench_loader(config: FaceConfig, images: int = 10_000) -> LoaderBench:
         for note, storage in storages.items()
     }
     contenders["bare decoding"] = partial(_bare_rate, _some_files(dataset), threads, job, count)
-    rounds = [{name: rate() for name, rate in contenders.items()} for _ in range(ROUNDS)]
+    with working("Timing the loaders"):
+        rounds = [{name: rate() for name, rate in contenders.items()} for _ in range(ROUNDS)]
     return LoaderBench(
         threads, {name: statistics.median(each[name] for each in rounds) for name in contenders}
     )

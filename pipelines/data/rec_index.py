@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ..runtime.errors import InputError
-from ..runtime.progress import progress
+from ..runtime.progress import progress, working
 from ..runtime.rows import TITLE_ROWS, bad_row, read_rows
 from .images import MAX_BYTES, BrokenImage
 from .index import Index, make_index, make_rows
@@ -75,6 +75,7 @@ def is_class(labels: np.ndarray) -> np.ndarray:
         return (labels >= 0) & (labels < 2.0**63) & (labels == np.floor(labels))
 
 
+@working("Reading the .idx")
 def _read_idx(idx: Path) -> tuple[np.ndarray, np.ndarray]:
     """Keys and offsets, in the order of the keys."""
     try:  # a program's own file, which can have a hundred million rows
@@ -98,7 +99,7 @@ def _read_idx_rows(idx: Path) -> np.ndarray:
     for index, row in enumerate(read_rows(idx, remedy=IDX_REMEDY)):
         if KEY_AND_OFFSET.fullmatch(text := " ".join(row.cells)):
             values.extend(map(int, text.split()))
-        elif values or index >= TITLE_ROWS or text.lstrip("-")[:1].isdigit():
+        elif values or index >= TITLE_ROWS or any(cell.isdigit() for cell in text.split()[:2]):
             raise InputError(f"{bad_row(idx, row, 'a key and an offset')} {IDX_REMEDY}")
     if not values:
         raise InputError(f"{idx}: it lists no record. {IDX_REMEDY}")

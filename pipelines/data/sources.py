@@ -3,6 +3,7 @@
 import bisect
 import hashlib
 import itertools
+import logging
 import os
 import weakref
 import zlib
@@ -29,6 +30,8 @@ from .images import (
 from .index import Index, cached_index, file_stamp, make_index, make_rows, offsets_of
 from .rec_index import index_parts, index_recordio
 from .recordio import LENGTH_MASK, NAMES_FILE, PART, parse_record, read_names
+
+log = logging.getLogger(__name__)
 
 READ_THREADS = 32
 COPY_BLOCK = 16 << 20
@@ -141,7 +144,8 @@ class PeopleFolder:
 
     def survey(self) -> tuple[bytes, int]:
         stamp, size = hashlib.sha256(repr(loose_images(self.path)).encode()), 0
-        with progress(f"Listing {self.path}", None) as advance:
+        # Every rank lists, and only the first one logs.
+        with progress(f"Listing {self.path}", None, show=log.isEnabledFor(logging.INFO)) as advance:
             for _, files in people_in(self.path):
                 for file in files:
                     stamp.update(self._relative(file) + b"\0" + file_stamp(file))

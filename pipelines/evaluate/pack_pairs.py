@@ -9,6 +9,7 @@ import numpy as np
 
 from ..data.pack import read_portable
 from ..runtime.errors import InputError
+from ..runtime.progress import working
 from .bin_file import write_bin
 from .pairs import load_pairs
 from .verification import consecutive_folds
@@ -33,6 +34,7 @@ def pack_pairs(file: Path, out: Path, images: Path | None = None) -> PackedPairs
     order = listed.folds.argsort(kind="stable")
     if not np.array_equal(listed.folds[order], consecutive_folds(len(order))):
         log.warning("%s: its folds are not ten equal ones, so the .bin's accuracy can differ a little.", file)
-    encoded = [read_portable(str(crop.source))[0] for crop in listed.crops]
-    write_bin(out, [encoded[at] for at in listed.pairs[order].ravel()], listed.same[order].tolist())
+    with working("Packing"):
+        encoded = [read_portable(str(crop.source))[0] for crop in listed.crops]
+        write_bin(out, [encoded[at] for at in listed.pairs[order].ravel()], listed.same[order].tolist())
     return PackedPairs(len(encoded), len(order))

@@ -78,6 +78,7 @@ def export_onnx(backbone: nn.Module, settings: ModelSettings, path: Path, proven
             onnx.save(model, graph, save_as_external_data=True, location=weights.name)
             del model
             error = _checked_error(graph, network, images, path)
+            weights.chmod(graph.stat().st_mode)  # onnx ignores the umask, and hides it from the group
             publish(weights, draft.with_name(weights.name))
             graph.replace(draft)
         return error

@@ -1,6 +1,7 @@
-"""Which files a command may replace unasked: those that the same command writes, and no others."""
+"""Which files a command may replace unasked: those like its own output, and no others."""
 
 import os
+import struct
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import onnx
 from safetensors import safe_open
+from torch import Tensor
 
 from ..runtime.errors import InputError
 from .arcface import read_pickled_data
@@ -25,7 +27,8 @@ def require_free(path: Path, marks: Marks) -> None:
         if is_own(path):
             return
     raise InputError(
-        f"{path}: already exists, and this command did not write it. Choose another name, or add --overwrite."
+        f"{path}: already exists, and is not what this command writes. "
+        "Choose another name, or add --overwrite."
     )
 
 
@@ -39,9 +42,11 @@ def _safetensors_has(key: str, path: Path) -> bool:
 
 
 def _is_exported_state(path: Path) -> bool:
-    """It has no metadata. But torch names the archive after a path if it gets one, and a state is ordered."""
+    """It has no metadata. But torch names an archive after a path, and a network's own state is ordered."""
+    state = read_pickled_data(path)
     with zipfile.ZipFile(path) as archive:
-        return "archive/data.pkl" in archive.namelist() and type(read_pickled_data(path)) is dict
+        unnamed = "archive/data.pkl" in archive.namelist()
+    return unnamed and type(state) is dict and all(isinstance(value, Tensor) for value in state.values())
 
 
 def _is_embeddings(path: Path) -> bool:
@@ -49,8 +54,9 @@ def _is_embeddings(path: Path) -> bool:
         return archive.namelist() == ["paths.npy", "embeddings.npy"]
 
 
-def _is_chart(path: Path) -> bool:
-    return b"matplotlib.org" in path.read_bytes()
+def _is_chart(size: bytes, path: Path) -> bool:
+    content = path.read_bytes()
+    return b"matplotlib.org" in content and size in content
 
 
 def _networks(key: str) -> Marks:
@@ -60,4 +66,8 @@ def _networks(key: str) -> Marks:
 MODELS: Marks = {**_networks(VERSION_KEY), ".pt": _is_exported_state}
 DETECTORS = _networks(DETECTOR_VERSION_KEY)
 EMBEDDINGS: Marks = {".npz": _is_embeddings}
-CURVES: Marks = dict.fromkeys((".png", ".svg", ".pdf"), _is_chart)
+CURVES: Marks = {  # by how each format spells their 5 x 4 inches
+    ".png": partial(_is_chart, b"IHDR" + struct.pack(">II", 500, 400)),
+    ".svg": partial(_is_chart, b'width="360pt" height="288pt"'),
+    ".pdf": partial(_is_chart, b"/MediaBox [ 0 0 360 288 ]"),
+}

@@ -151,7 +151,12 @@ def _require_writable(save: Path) -> None:
         raise InputError(f"{save}: findings are written as JSON. End the name in .json.")
     with writing(save):
         if save.exists():
-            Findings.read(save)  # only earlier findings are overwritten
+            try:
+                Findings.read(save)
+            except InputError as error:
+                raise InputError(
+                    f"{save}: already exists, and holds no scores of svface's. Choose another --save."
+                ) from error
         tempfile.TemporaryFile(dir=next(filter(Path.exists, save.absolute().parents))).close()
 
 

@@ -32,10 +32,16 @@ ARCFACE_TORCH_KEYS = {
     "verbose": "Set log.validate_every",
     "frequent": "Set log.every",
     "dali": "Set data.loader",
+    "dali_aug": "Set the keys of data.augment",
+    "interclass_filtering_threshold": "svface has no such filter",
     "num_workers": "Set data.threads",
     **dict.fromkeys(("num_classes", "num_image"), "Drop it: it is counted from the data"),
     **dict.fromkeys(
         ("resume", "save_all_states"), "Drop it: a run always saves, and the same command resumes"
+    ),
+    **dict.fromkeys(
+        ("using_wandb", "wandb_key", "wandb_entity", "wandb_project", "suffix_run_name", "save_artifacts"),
+        "Drop it: a run writes tensorboard/ and metrics.jsonl",
     ),
 }
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..align.options import AlignOptions
+from ..data.aligned import MANIFEST
 from ..data.dataset import open_dataset
 from ..data.synthetic import write_photos
 from ..evaluate.bin_file import write_bin
@@ -52,6 +53,10 @@ def prepare_demo(out: Path, overrides: Sequence[str] = (), photos: Path | None =
         return Demo(config(f"data.train={faces}/train", f"data.val={pairs}"), nproc, pairs, None)
     pairs = out / ("held-out.bin" if photos else "synthetic.bin")
     checked = config(f"data.train={out}/crops", f"data.val={pairs}", f"data.exclude={out}/held-out.txt")
+    if (out / "held-out.txt").exists() and not (out / "crops" / MANIFEST).exists():
+        raise InputError(
+            f"{out}: is no demo's folder, and its held-out.txt would be lost. Set another --out."
+        )
     if not photos and not (out / "synthetic-photos").exists():
         log.info(
             "Rendering photos of %d synthetic people. They show that svface works, not how well.", PEOPLE

@@ -112,15 +112,19 @@ def raw_embeddings(
 ) -> tuple[np.ndarray, int]:
     """And how many of the crops have an unusual size. Threads read ahead of the network."""
     raw, unusual = np.empty((len(crops), embedder.dim), np.float32), 0
-    usual_sizes = {(side, side) for side in (USUAL_SIDE, embedder.side)}
+    usual = usual_sizes(embedder)
     batches = [slice(start, start + embedder.batch) for start in range(0, len(crops), embedder.batch)]
     read = in_order(lambda rows: [crop.read(embedder.side) for crop in crops[rows]], batches, READERS)
     for rows, images in zip(batches, read, strict=True):
-        unusual += sum(image.shape[:2] not in usual_sizes for image in images)
+        unusual += sum(image.shape[:2] not in usual for image in images)
         with np.errstate(all="ignore"):
             raw[rows] = checked(embedder.raw(images, flip=flip), [crop.name for crop in crops[rows]])
         advance(len(images))
     return raw, unusual
+
+
+def usual_sizes(embedder: Embedder) -> set[tuple[int, int]]:
+    return {(side, side) for side in (USUAL_SIDE, embedder.side)}
 
 
 def warn_of_sizes(unusual: int, total: int) -> None:

@@ -1,5 +1,6 @@
 """Photos to embeddings, and two photos to a score: what a program needs of a trained model."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from os import PathLike
 from typing import cast
@@ -14,7 +15,9 @@ from ..detect.opening import open_detector
 from ..runtime.errors import InputError
 from ..runtime.settings import at_home
 from ..runtime.threads import batched
-from .embed import checked, open_embedder
+from .embed import checked, open_embedder, usual_sizes
+
+log = logging.getLogger(__name__)
 
 Photo = str | PathLike[str] | bytes | np.ndarray
 
@@ -67,6 +70,8 @@ class Recognizer:
     def _crop(self, photo: Photo, name: str) -> np.ndarray:
         pixels = _pixels(photo, name)
         if not self._detector:
+            if pixels.shape[:2] not in usual_sizes(self._embedder):
+                log.warning("%s: has an unusual size and was resized. It should be an aligned crop.", name)
             return pixels
         (faces,) = self._detector.detect([pixels])
         if not len(faces.scores):

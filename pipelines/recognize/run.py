@@ -16,6 +16,7 @@ from ..export.metadata import trained_in
 from ..export.onnx import export_onnx
 from ..export.weights import MODEL_FILE, save_model
 from ..runtime.job import Job
+from ..runtime.progress import working
 from ..train import history, run_folder
 from ..train.agreement import require_same_config, require_same_data
 from ..train.checkpoint import Checkpoint
@@ -85,6 +86,7 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
     return task
 
 
+@working("Exporting")
 def _write_results(task: FaceTask, config: FaceConfig, step: int) -> None:
     provenance = trained_in(Checkpoint.open(history.folder_of(config.out, step)).manifest)
     save_model(task.network, config.model, config.out / MODEL_FILE, provenance)

@@ -1,5 +1,6 @@
 """Reads a config: a preset or a YAML file, then key=value overrides, checked against a schema."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from importlib.resources import files
@@ -76,6 +77,8 @@ def dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _read(source: str | Path, named: Mapping[str, Path]) -> list[tuple[str, Any, str]]:
     path = named.get(str(source)) or at_home(source)
+    if not os.path.lexists(path) and os.path.lexists(f"{path}.py"):  # as arcface_torch's users name one
+        path = Path(f"{path}.py")
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)

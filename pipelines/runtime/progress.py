@@ -44,13 +44,16 @@ def progress(
 
 @contextmanager
 def working(title: str) -> Iterator[None]:
-    """For work that cannot be counted: a spinner on a terminal, and elsewhere a line once it takes long."""
-    notice = threading.Timer(SECONDS_BETWEEN_LINES, log.info, ["%s ...", title])
-    notice.daemon = True
-    if not console.is_terminal:
-        notice.start()
+    """For work that cannot be counted: a spinner on a terminal, plain lines anywhere else."""
+    done, started = threading.Event(), time.monotonic()
+
+    def say_so() -> None:
+        while not console.is_terminal and not done.wait(SECONDS_BETWEEN_LINES):
+            log.info("%s: %.0f s so far", title, time.monotonic() - started)
+
+    threading.Thread(target=say_so, daemon=True).start()
     try:
         with console.status(title):
             yield
     finally:
-        notice.cancel()
+        done.set()

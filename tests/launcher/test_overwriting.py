@@ -4,19 +4,26 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
-from support.datasets import encode, people_folder, picture
+from support.datasets import people_folder
 from support.models import settled_model
 from support.photos import labelled_photos
 from svface.launcher import cli
 from svface.pipelines.export.weights import save_model
 from svface.pipelines.runtime.errors import InputError
 
+
+def save_unnamed(state, path):
+    with path.open("wb") as file:
+        torch.save(state, file)
+
+
 THEIRS = {
-    ".pt": lambda path: torch.save(torch.nn.Linear(1, 1).state_dict(), path),
+    ".pt": lambda path: save_unnamed({"weight": torch.ones(1), "epoch": 7}, path),
     ".npz": lambda path: np.savez(path, embeddings=np.ones(3)),
-    ".png": lambda path: path.write_bytes(encode(picture(0), "PNG")),
+    **dict.fromkeys((".png", ".svg", ".pdf"), lambda path: Figure().savefig(path)),
     ".onnx": lambda path: path.write_bytes(b"not even ONNX"),
     ".safetensors": lambda path: safetensors.numpy.save_file({"weight": np.ones(3)}, path),
 }
@@ -38,7 +45,7 @@ def svface(tmp_path, monkeypatch):
         "embed tiny.safetensors people --aligned out.npz",
         "detector export default out.onnx",
         "detector export default out.safetensors",
-        "detector eval default label.txt --curves out.png",
+        *(f"detector eval default label.txt --curves out.{kind}" for kind in ("png", "svg", "pdf")),
     ],
 )
 def test_a_users_file_needs_the_flag(svface, tmp_path, line):
@@ -61,3 +68,11 @@ def test_a_detector_does_not_replace_a_face_model(svface, tmp_path):
     save_model(*settled_model(), tmp_path / "model.safetensors")
     with pytest.raises(InputError, match="already exists"):
         svface("detector export default model.safetensors")
+
+
+@pytest.mark.parametrize("line", ["export none model.pt", "demo --out ."])
+def test_arcface_torchs_model_and_a_users_list_stay(svface, tmp_path, line):
+    torch.save(torch.nn.Linear(1, 1).state_dict(), tmp_path / "model.pt")
+    (tmp_path / "held-out.txt").write_text("mine")
+    with pytest.raises(InputError, match=r"model\.pt: already exists|held-out\.txt would be lost"):
+        svface(line)

@@ -154,6 +154,7 @@ def test_an_idx_as_editors_and_spreadsheets_save_it(tmp_path, top, row):
     [
         ("0,0\n\n1,1.23457E+11\n", ", line 3: found '1 1.23457E"),
         ("0\t0\t7\n", ", line 1"),
+        ("x0\t0\n1\t40\n", ", line 1"),
         ("0\t0\n1\t-4\n", ", line 2"),
         ("0\t0\n1", ", line 2"),
         ("0\t0\n0\t40\n", ": the key 0 is listed twice"),

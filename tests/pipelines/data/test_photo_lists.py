@@ -52,11 +52,11 @@ def test_what_a_spreadsheet_saves_comes_back(tmp_path_factory, rows, separator):
 
 
 def test_one_name_in_two_spellings(tmp_path, caplog):
-    file = written(tmp_path, "1.jpg,Zo\u00eb\n2.jpg,Zoe\u0308\n3.jpg,Ada\n4.jpg,ADA")
-    assert read_labelled(file)[1].tolist() == [2, 2, 1, 0]
+    file = written(tmp_path, "1.jpg,Zo\u00eb\n2.jpg,Zoe\u0308\n3.jpg,Иван\n4.jpg,ИВАН")
+    assert read_labelled(file)[1].tolist() == [0, 0, 2, 1]
     (tmp_path / "1.jpg").touch()
     write_plan(AlignOptions(file, tmp_path / "out"), tmp_path / "plan")
-    assert [("'ADA'" in line, "count as two people" in line) for line in caplog.messages] == [
+    assert [("'ИВАН'" in line, "count as two people" in line) for line in caplog.messages] == [
         (True, True)
     ] * 2
 

@@ -122,3 +122,4 @@ def test_weights_too_large_for_one_file_go_beside_it(tmp_path, monkeypatch):
     assert export_onnx(*settled_model("small"), tmp_path / "large.onnx") < 1e-4
     assert {path.name for path in tmp_path.iterdir()} == {"large.onnx", "large.onnx.data"}
     assert open_embedder(tmp_path / "large.onnx", "cpu").dim == 16
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1

@@ -140,8 +140,9 @@ def test_paths_start_from_home_or_from_the_current_folder(load, monkeypatch, tmp
 
 def test_a_config_of_arcface_torchs_is_not_run(tmp_path):
     (tmp_path / "r50.py").write_text("from easydict import EasyDict\nconfig = EasyDict()\nconfig.lr = 0.1\n")
-    with pytest.raises(InputError, match=r"r50\.py: is Python.*from-arcface-torch"):
-        load_config(FaceConfig, tmp_path / "r50.py")
+    for name in "r50.py", "r50":
+        with pytest.raises(InputError, match=f"{name}: is Python.*from-arcface-torch"):
+            load_config(FaceConfig, tmp_path / name)
 
 
 def test_a_missing_file_lists_the_presets():
