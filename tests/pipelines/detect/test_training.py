@@ -93,7 +93,8 @@ def test_every_box_loss_reaches_every_weight_under_autocast(labels, preset, loss
         with pytest.raises(InputError, match=r"dfl needs model\.name=compact"):
             configured(labels, "-", f"loss.box={loss}", preset=preset)
         return
-    config = configured(labels, "-", f"loss.box={loss}", preset=preset)
+    # At 64 FaceBoxes convolves a single cell, and torch's bfloat16 gradient for that is junk on some CPUs.
+    config = configured(labels, "-", f"loss.box={loss}", "data.crop=96", preset=preset)
     task = DetectorTask(config, open_photos(config), Job(device=CPU))
     value, measures = task.loss(torch.autocast("cpu", torch.bfloat16)(task.network), next(task.batches(4, 0)))
     value.backward()

@@ -150,7 +150,7 @@ def test_trillion_saves_findings_and_overwrites_nothing_else(model, lists, tmp_p
     found = benchmarks.trillion(Evaluation(model, save=tmp_path / "found.json"), CPU, *lists.values())
     assert found.curves.impostor_pairs == 30 * 27 // 2 + 30 * 60
     assert Findings.read(tmp_path / "found.json").curves == found.curves
-    with pytest.raises(InputError, match=r"probes\.json: holds no scores"):
+    with pytest.raises(InputError, match=r"probes\.json: already exists, and holds no scores"):
         benchmarks.trillion(Evaluation(model, save=lists["probes"]), CPU, *lists.values())
 
 
