@@ -84,9 +84,10 @@ def export(
     """Export a detector as ONNX that insightface's package loads, checked against torch."""
     with stdout_kept_clean():
         from ..pipelines.detect.export import export_detector
+        from ..pipelines.detect.weights import locate
         from ..pipelines.export import replacing
 
         if not overwrite:
-            replacing.require_free(out, replacing.DETECTORS)
+            replacing.require_free(out, replacing.DETECTORS, locate(detector))
         exported = export_detector(detector, out, half=half)
     show(plain(exported), as_json, f"Wrote {exported.path}; largest error {exported.max_error:.1e}")

@@ -27,7 +27,7 @@ def export(
         from ..pipelines.runtime.progress import working
 
         if not overwrite:
-            replacing.require_free(out, replacing.MODELS)
+            replacing.require_free(out, replacing.MODELS, model)
         with working("Exporting"):
             exported = export_model(model, out)
     checked = f"; largest error against torch {exported.max_error:.1e}" * (out.suffix.lower() == ".onnx")

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..runtime.errors import InputError
-from ..runtime.rows import SEPARATORS, composed, read_rows, split_cells
+from ..runtime.rows import SEPARATORS, bad_row, composed, read_rows, split_cells
 from .recordio import NAMES_FILE, read_names
 from .sources import RecordFile, Source, people_in
 
 log = logging.getLogger(__name__)
+
+QUOTED_CELL = re.compile(rf'"(?:[^"]|"")*" *([{SEPARATORS}]|$)')
 
 
 def excluded_classes(sources: Sequence[Source], entries: Sequence[str]) -> list[list[int]]:
@@ -74,13 +76,23 @@ def _read_list(path: Path) -> list[str]:
             return [name for name, _ in people_in(path)]
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Correct data.exclude.") from error
-    return [row.cells[0] for row in read_rows(path, _one_name) if not row.cells[0].startswith("#")]
+    rows = [row for row in read_rows(path, _one_name) if not row.cells[0].startswith("#")]
+    if wide := next((row for row in rows if len(row.cells) > 1), None):
+        raise bad_row(path, wide, "one identity a row. Delete the other columns")
+    return [row.cells[0] for row in rows]
+
+
+def can_be_listed(name: str) -> bool:
+    """Whether it reads back from a line of its own."""
+    return name.isprintable() and not name.startswith("#") and _one_name(name) == [name]
 
 
 def _one_name(line: str) -> list[str]:
     """A name can hold any separator. A spreadsheet then quotes it, and may add empty cells."""
     text = line.strip(SEPARATORS + string.whitespace)
-    return split_cells(text) if text.startswith('"') else [text] * bool(text)
+    if quoted := QUOTED_CELL.match(text):
+        return split_cells(text, quoted[1] or ",")
+    return [text] * bool(text)
 
 
 def _normal(name: str) -> str:

@@ -16,6 +16,7 @@ from .index import Index, make_index, make_rows
 from .recordio import FIRST, HEADER, LENGTH_BITS, MAGIC, PART, parse_record
 
 WINDOW = 32 << 20
+DAMAGED_ROW = re.compile(r"-?\d|\S+ \d+( |$)")  # which is not to be taken for a title
 KEY_AND_OFFSET = re.compile(r"[0-9]{1,18}\s+[0-9]{1,18}")
 IDX_REMEDY = "Mend the file, or delete it: svface finds the records without it."
 # A size of 0 marks a record whose framing is damaged.
@@ -99,7 +100,7 @@ def _read_idx_rows(idx: Path) -> np.ndarray:
     for index, row in enumerate(read_rows(idx, remedy=IDX_REMEDY)):
         if KEY_AND_OFFSET.fullmatch(text := " ".join(row.cells)):
             values.extend(map(int, text.split()))
-        elif values or index >= TITLE_ROWS or any(cell.isdigit() for cell in text.split()[:2]):
+        elif values or index >= TITLE_ROWS or DAMAGED_ROW.match(text):
             raise InputError(f"{bad_row(idx, row, 'a key and an offset')} {IDX_REMEDY}")
     if not values:
         raise InputError(f"{idx}: it lists no record. {IDX_REMEDY}")

@@ -64,4 +64,4 @@ def check_run(config: DetectorConfig, ranks: int) -> None:
 def _write_results(task: DetectorTask, config: DetectorConfig) -> None:
     network = inference_copy(task.network.state_dict(), config.architecture())
     save_network(network, config.architecture(), config.out / MODEL_FILE)
-    write_report(config.out)
+    write_report(config.out, replace=True)

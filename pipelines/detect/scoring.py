@@ -13,6 +13,7 @@ from ..data.photo_lists import lists_landmarks, read_landmarks
 from ..evaluate.average_precision import Curve, Scored, precision_and_recall
 from ..evaluate.landmark_error import LandmarkError, landmark_error
 from ..evaluate.wider import SUBSETS, read_ground_truth
+from ..export.metadata import CURVES_TITLE
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
 from ..runtime.job import default_device
@@ -122,4 +123,4 @@ def _draw(curves: dict[str, Curve], path: Path) -> None:
     axes.legend(loc="lower left")
     axes.grid(alpha=0.25)
     with atomic(path) as draft:
-        figure.savefig(draft)
+        figure.savefig(draft, metadata={"Title": CURVES_TITLE})

@@ -49,20 +49,15 @@ meter { width: 9rem; margin-right: .5rem }
 """
 
 
-def write_report(run: Path, *others: Path, out: Path | None = None) -> Path:
-    """Each is a run folder or a file of findings. Only an earlier report is overwritten."""
+def write_report(run: Path, *others: Path, out: Path | None = None, replace: bool = False) -> Path:
+    """Each is a run folder or a file of findings. Without `replace`, only a report is overwritten."""
     paths = [run, *others]
     records = [read_record(path) for path in paths]
     page = _Page(_short_names(paths), records).html()
-    if out is None and run.is_dir() and not others:
-        out = run / "report.html"
-    else:
-        out = out or Path("comparison.html")
-        with writing(out):
-            if out.exists() and not out.read_bytes().startswith(START.encode()):
-                raise InputError(
-                    f"{out}: already exists, and is no report of svface's. Choose another --out."
-                )
+    out = out or (run / "report.html" if run.is_dir() and not others else Path("comparison.html"))
+    with writing(out):
+        if not replace and out.exists() and not out.read_bytes().startswith(START.encode()):
+            raise InputError(f"{out}: already exists, and is no report of svface's. Choose another --out.")
     with atomic(out) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace", newline="\n")
     return out

@@ -3,6 +3,7 @@
 import pickle
 import warnings
 import zipfile
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from ..backbones.registry import NETWORKS, build_backbone
 from ..backbones.settings import ModelSettings
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
+from .metadata import VERSION_KEY
 
 SUFFIXES = (".pt", ".pth")
 # For each of its families, a tensor that is as long as an embedding.
@@ -64,8 +66,10 @@ def write_model_pt(state: Mapping[str, Tensor], settings: ModelSettings, path: P
             f"(x - {usual.mean}) / {usual.std}, and it takes {settings.side} as "
             f"(x - {settings.mean}) / {settings.std}. Export to .onnx."
         )
+    marked = OrderedDict(state)
+    vars(marked)["_metadata"] = {VERSION_KEY: {}}  # in the one place that load_state_dict passes over
     with atomic(path) as draft, draft.open("wb") as file:
-        torch.save(dict(state), file)
+        torch.save(marked, file)
 
 
 def fits(state: Mapping[str, Tensor], settings: ModelSettings) -> bool:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 VERSION_KEY, PROVENANCE_KEY = "svface_format", "provenance"
 DETECTOR_VERSION_KEY = "svface_detector_format"
+CURVES_TITLE = "svface detector eval"  # by which a chart is known as svface's own
 VERSION = 1
 RECIPE_KEYS = "seed", "loss", "head", "train"
 

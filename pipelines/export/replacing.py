@@ -1,7 +1,6 @@
 """Which files a command may replace unasked: those like its own output, and no others."""
 
 import os
-import struct
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -10,19 +9,25 @@ from pathlib import Path
 
 import onnx
 from safetensors import safe_open
-from torch import Tensor
 
 from ..runtime.errors import InputError
 from .arcface import read_pickled_data
-from .metadata import DETECTOR_VERSION_KEY, VERSION_KEY
+from .metadata import CURVES_TITLE, DETECTOR_VERSION_KEY, VERSION_KEY
+from .weights import MODEL_FILE
 
 Marks = Mapping[str, Callable[[Path], bool]]  # by suffix, whether a file is the command's own
 
 
-def require_free(path: Path, marks: Marks) -> None:
+def require_free(path: Path, marks: Marks, source: Path | None = None) -> None:
     is_own = marks.get(path.suffix.lower())  # the command itself refuses any other suffix
     if not is_own or not os.path.isfile(path) or not path.stat().st_size:  # noqa: PTH113 (Path's can raise)
         return
+    of_a_run = path.name == MODEL_FILE and path.with_name("metrics.jsonl").exists()
+    if of_a_run or (source and os.path.realpath(source) == os.path.realpath(path)):
+        raise InputError(
+            f"{path}: is {'the result of a run' if of_a_run else 'also the input'}, and may be the only copy "
+            "of its weights. Choose another name, or add --overwrite."
+        )
     with suppress(Exception):  # whatever a reader raises, the file is not svface's
         if is_own(path):
             return
@@ -42,11 +47,7 @@ def _safetensors_has(key: str, path: Path) -> bool:
 
 
 def _is_exported_state(path: Path) -> bool:
-    """It has no metadata. But torch names an archive after a path, and a network's own state is ordered."""
-    state = read_pickled_data(path)
-    with zipfile.ZipFile(path) as archive:
-        unnamed = "archive/data.pkl" in archive.namelist()
-    return unnamed and type(state) is dict and all(isinstance(value, Tensor) for value in state.values())
+    return VERSION_KEY in read_pickled_data(path)._metadata
 
 
 def _is_embeddings(path: Path) -> bool:
@@ -54,9 +55,8 @@ def _is_embeddings(path: Path) -> bool:
         return archive.namelist() == ["paths.npy", "embeddings.npy"]
 
 
-def _is_chart(size: bytes, path: Path) -> bool:
-    content = path.read_bytes()
-    return b"matplotlib.org" in content and size in content
+def _is_curves(path: Path) -> bool:
+    return CURVES_TITLE.encode() in path.read_bytes()
 
 
 def _networks(key: str) -> Marks:
@@ -66,8 +66,4 @@ def _networks(key: str) -> Marks:
 MODELS: Marks = {**_networks(VERSION_KEY), ".pt": _is_exported_state}
 DETECTORS = _networks(DETECTOR_VERSION_KEY)
 EMBEDDINGS: Marks = {".npz": _is_embeddings}
-CURVES: Marks = {  # by how each format spells their 5 x 4 inches
-    ".png": partial(_is_chart, b"IHDR" + struct.pack(">II", 500, 400)),
-    ".svg": partial(_is_chart, b'width="360pt" height="288pt"'),
-    ".pdf": partial(_is_chart, b"/MediaBox [ 0 0 360 288 ]"),
-}
+CURVES: Marks = dict.fromkeys((".png", ".svg", ".pdf"), _is_curves)

@@ -12,6 +12,7 @@ import torch
 from ..align.options import AlignOptions
 from ..data.aligned import MANIFEST
 from ..data.dataset import open_dataset
+from ..data.exclusion import can_be_listed
 from ..data.synthetic import write_photos
 from ..evaluate.bin_file import write_bin
 from ..runtime.config import load_config
@@ -53,10 +54,8 @@ def prepare_demo(out: Path, overrides: Sequence[str] = (), photos: Path | None =
         return Demo(config(f"data.train={faces}/train", f"data.val={pairs}"), nproc, pairs, None)
     pairs = out / ("held-out.bin" if photos else "synthetic.bin")
     checked = config(f"data.train={out}/crops", f"data.val={pairs}", f"data.exclude={out}/held-out.txt")
-    if (out / "held-out.txt").exists() and not (out / "crops" / MANIFEST).exists():
-        raise InputError(
-            f"{out}: is no demo's folder, and its held-out.txt would be lost. Set another --out."
-        )
+    if (out / "held-out.txt").exists() and not (pairs.exists() or (out / "crops" / MANIFEST).exists()):
+        raise _not_a_demo(out)
     if not photos and not (out / "synthetic-photos").exists():
         log.info(
             "Rendering photos of %d synthetic people. They show that svface works, not how well.", PEOPLE
@@ -69,7 +68,7 @@ def prepare_demo(out: Path, overrides: Sequence[str] = (), photos: Path | None =
 def _write_pairs(alignment: AlignOptions, names_file: Path, pairs_file: Path) -> None:
     dataset, rng = open_dataset([alignment.out]), np.random.default_rng(0)
     labels, names = dataset.sources[0].index.rows["label"], dataset.sources[0].names()
-    repeated = [label for label in np.flatnonzero(np.bincount(labels) > 1) if _can_be_listed(names[label])]
+    repeated = [label for label in np.flatnonzero(np.bincount(labels) > 1) if can_be_listed(names[label])]
     count = min(max(round(HELD_OUT_SHARE * dataset.num_classes), 2), MOST_HELD_OUT, len(repeated))
     if count < 2 or dataset.num_classes < count + 2:
         raise InputError(
@@ -84,11 +83,13 @@ def _write_pairs(alignment: AlignOptions, names_file: Path, pairs_file: Path) ->
         one, other = (crops[label] for label in rng.choice(people, 2, replace=False))
         first, second = rng.choice(len(one), 2, replace=False)
         images += [one[first].read(), (one[second] if genuine else other[rng.integers(len(other))]).read()]
+    listed = "".join(f"{names[label]}\n" for label in people).encode()
+    if names_file.exists() and names_file.read_bytes() != listed:  # an interrupted demo left the same list
+        raise _not_a_demo(names_file.parent)
     with atomic(names_file) as draft:
-        draft.write_text("".join(f"{names[label]}\n" for label in people), encoding="utf-8")
+        draft.write_bytes(listed)
     write_bin(pairs_file, images, same)
 
 
-def _can_be_listed(name: str) -> bool:
-    """In a file for `data.exclude`."""
-    return name.isprintable() and not name.startswith("#")
+def _not_a_demo(out: Path) -> InputError:
+    return InputError(f"{out}: is no demo's folder, and its held-out.txt would be lost. Set another --out.")

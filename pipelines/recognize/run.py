@@ -92,7 +92,7 @@ def _write_results(task: FaceTask, config: FaceConfig, step: int) -> None:
     save_model(task.network, config.model, config.out / MODEL_FILE, provenance)
     for findings in task.findings():
         findings.keep_in(config.out)
-    write_report(config.out)
+    write_report(config.out, replace=True)
     export_onnx(task.network, config.model, config.out / "model.onnx", provenance)
 
 

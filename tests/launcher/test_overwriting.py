@@ -1,5 +1,7 @@
 """A command replaces its own earlier output, and a user's file only when asked."""
 
+import shutil
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -11,7 +13,9 @@ from support.datasets import people_folder
 from support.models import settled_model
 from support.photos import labelled_photos
 from svface.launcher import cli
+from svface.pipelines.data.synthetic import write_photos
 from svface.pipelines.export.weights import save_model
+from svface.pipelines.recognize.demo import prepare_demo
 from svface.pipelines.runtime.errors import InputError
 
 
@@ -21,9 +25,9 @@ def save_unnamed(state, path):
 
 
 THEIRS = {
-    ".pt": lambda path: save_unnamed({"weight": torch.ones(1), "epoch": 7}, path),
+    ".pt": lambda path: save_unnamed({"weight": torch.ones(1)}, path),
     ".npz": lambda path: np.savez(path, embeddings=np.ones(3)),
-    **dict.fromkeys((".png", ".svg", ".pdf"), lambda path: Figure().savefig(path)),
+    **dict.fromkeys((".png", ".svg", ".pdf"), lambda path: Figure(figsize=(5, 4)).savefig(path)),
     ".onnx": lambda path: path.write_bytes(b"not even ONNX"),
     ".safetensors": lambda path: safetensors.numpy.save_file({"weight": np.ones(3)}, path),
 }
@@ -76,3 +80,40 @@ def test_arcface_torchs_model_and_a_users_list_stay(svface, tmp_path, line):
     (tmp_path / "held-out.txt").write_text("mine")
     with pytest.raises(InputError, match=r"model\.pt: already exists|held-out\.txt would be lost"):
         svface(line)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("export tiny.safetensors run/model.safetensors", "the result of a run"),
+        ("detector export ours.safetensors ./ours.safetensors --half", "also the input"),
+    ],
+)
+def test_weights_that_may_be_the_only_copy_need_the_flag(svface, tmp_path, line, cause):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/metrics.jsonl").touch()
+    for name in "tiny.safetensors", "run/model.safetensors":
+        save_model(*settled_model(), tmp_path / name)
+    svface("detector export default ours.safetensors")
+    with pytest.raises(InputError, match=cause):
+        svface(line)
+    assert svface(f"{line} --overwrite").exit_code == 0
+
+
+def test_the_demo_tells_its_own_list_from_a_users(svface, tmp_path):
+    write_photos(tmp_path / "photos", people=6, photos_each=2)
+    svface("align photos crops")
+    listed = tmp_path / "held-out.txt"
+    listed.write_text("mine")
+    demo = prepare_demo(tmp_path, photos=tmp_path / "photos")
+    with pytest.raises(InputError, match="would be lost"):
+        demo.hold_out()
+    assert listed.read_text() == "mine"
+
+    listed.unlink()
+    demo.hold_out()
+    pairs = demo.pairs.read_bytes()
+    demo.pairs.unlink()  # as if it was killed between its two files
+    demo.hold_out()
+    shutil.rmtree(tmp_path / "crops")
+    assert prepare_demo(tmp_path, photos=tmp_path / "photos").pairs.read_bytes() == pairs

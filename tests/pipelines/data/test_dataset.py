@@ -155,6 +155,8 @@ def test_an_idx_as_editors_and_spreadsheets_save_it(tmp_path, top, row):
         ("0,0\n\n1,1.23457E+11\n", ", line 3: found '1 1.23457E"),
         ("0\t0\t7\n", ", line 1"),
         ("x0\t0\n1\t40\n", ", line 1"),
+        ("0)0\n1\t40\n", ", line 1"),
+        ("-1\t-1\n1\t40\n", ", line 1"),
         ("0\t0\n1\t-4\n", ", line 2"),
         ("0\t0\n1", ", line 2"),
         ("0\t0\n0\t40\n", ": the key 0 is listed twice"),
@@ -330,3 +332,15 @@ class TestExclusion:
     def test_mistakes_are_errors(self, tmp_path, exclude, cause):
         with pytest.raises(InputError, match=cause):
             open_dataset([recordio_set(tmp_path)], exclude)
+
+    @pytest.mark.parametrize("text", ['"","x"\n"1","3"', '# two columns\n"1";3'])
+    def test_a_table_is_not_cut_to_its_first_column(self, tmp_path, text):
+        (listed := tmp_path / "list.csv").write_text(text)
+        with pytest.raises(InputError, match=r"line 2: .*one identity a row"):
+            open_dataset([recordio_set(tmp_path)], [listed])
+
+    def test_a_name_may_start_with_a_quote(self, tmp_path):
+        people = people_folder(tmp_path / "people")
+        (people / "person_000").rename(people / '"Al" King')
+        (listed := tmp_path / "list.txt").write_text('"Al" King')
+        assert open_dataset([people], [listed]).num_classes == open_dataset([people]).num_classes - 1

@@ -85,6 +85,9 @@ def test_runs_are_compared_and_only_a_report_is_overwritten(two_runs, tmp_path):
     assert (page.count("ROC:"), page.count("CMC:"), page.count("data:image/jpeg")) == (2, 1, 48)
     with pytest.raises(InputError, match="is no report"):
         write_report(*two_runs, out=tmp_path / "dev.bin")
+    (two_runs[0] / "report.html").write_text("mine")
+    with pytest.raises(InputError, match="is no report"):
+        write_report(two_runs[0])
 
 
 def test_damaged_or_newer_findings_are_explained(two_runs):
