@@ -14,6 +14,7 @@ from ..runtime.errors import InputError
 from .compact import STRIDES
 from .faces import Faces
 from .layers import MEAN, STD
+from .weights import require_known_version
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ def open_onnx(model: Path | bytes, name: str, device: torch.device) -> "OnnxProp
         session = open_session(model, device, threads=1)
     except Exception as error:  # onnxruntime's errors share no narrower base
         raise InputError(f"{name}: cannot be opened as ONNX ({error}). Copy or export it again.") from error
+    require_known_version(session.get_modelmeta().custom_metadata_map, name)
     if device.type == "cuda" and "CUDAExecutionProvider" not in session.get_providers():
         log.warning("%s runs on the CPU. For the GPU, replace onnxruntime with onnxruntime-gpu.", name)
     is_yunet = {output.name for output in session.get_outputs()} == set(YUNET_OUTPUTS)

@@ -70,16 +70,19 @@ def load_network(name: str | Path) -> tuple[Network, Architecture]:
         ) from error
 
 
+def require_known_version(metadata: Mapping[str, str], name: str | Path) -> None:
+    version = metadata.get(VERSION_KEY, "")
+    if version.isdecimal() and int(version) > VERSION:
+        raise InputError(
+            f"{name}: has detector format {version}, and this svface reads up to {VERSION}. Upgrade svface."
+        )
+
+
 def _read_file(path: Path) -> tuple[dict[str, Tensor], Architecture]:
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-        version = metadata.get(VERSION_KEY, "")
-        if version.isdecimal() and int(version) > VERSION:
-            raise InputError(
-                f"{path}: has detector format {version}, and this svface reads up to {VERSION}. "
-                "Upgrade svface."
-            )
+        require_known_version(metadata, path)
         architecture = Architecture.model_validate_json(metadata.get("architecture", ""))
         return safetensors.torch.load_file(path), architecture
     except (SafetensorError, OSError) as error:

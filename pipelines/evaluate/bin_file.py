@@ -31,7 +31,7 @@ def read_bin(file: Path) -> tuple[list[bytes], np.ndarray]:
     try:
         _check_opcodes(data)
         stored, labels = _DataUnpickler(data).load()
-        images = list(_each_as_bytes(stored))
+        images = list(_each_as_bytes(stored, len(data)))
         same = np.array([_as_bool(label) for label in _unwrap(labels)], dtype=bool)
     except Exception as error:  # pickle documents no closed set of errors for damaged input
         raise InputError(f"{file}: is damaged or is not a verification .bin ({error}). {REMEDY}") from error
@@ -93,9 +93,8 @@ class _DataUnpickler(pickle.Unpickler):
 
     def _copy(self, data: str | bytes = b"", *_: object) -> bytes:
         """Protocol 2 spells bytes as Latin-1 text."""
-        self._room -= len(copy := data.encode("latin-1") if isinstance(data, str) else _as_bytes(data))
-        if self._room < 0:
-            raise ValueError("it unpacks to more than its own size")
+        copy = data.encode("latin-1") if isinstance(data, str) else _as_bytes(data)
+        self._room = _left(self._room, copy)
         return copy
 
     def find_class(self, module: str, name: str) -> Any:
@@ -113,16 +112,23 @@ class _DataUnpickler(pickle.Unpickler):
         raise ValueError(f"it asks for {module}.{name}, which is not data and was not run")
 
 
+def _left(room: int, copy: bytes) -> int:
+    if len(copy) > room:
+        raise ValueError("it unpacks to more than its own size")
+    return room - len(copy)
+
+
 def _unwrap(value: Any) -> Any:
     return value.values if isinstance(value, _Array) else value
 
 
-def _each_as_bytes(values: Iterable[Any]) -> Iterator[bytes]:
+def _each_as_bytes(values: Iterable[Any], room: int) -> Iterator[bytes]:
     """A file may name one image any number of times, and it is copied once."""
     copies: dict[int, bytes] = {}
     for value in values:
         if id(value) not in copies:
             copies[id(value)] = _as_bytes(value)
+            room = _left(room, copies[id(value)])
         yield copies[id(value)]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from ..data.images import is_photo_name
 from ..data.photo_lists import lists_people, read_paths, read_people, split_keeping_spaces, warn_of_case
 from ..runtime.errors import InputError
-from ..runtime.rows import read_rows
+from ..runtime.rows import composed, read_rows
 
 MAX_JSON_BYTES = 1 << 30
 
@@ -28,6 +28,7 @@ def read_labelled(file: Path) -> tuple[list[str], np.ndarray]:
     else:
         names = [plain_path(name) for name in read_paths(file)]
         people = [name.rpartition("/")[0] for name in names]
+    people = list(map(composed, people))
     if "" in people:
         raise InputError(f"{file}: {names[people.index('')]} has no person. Give one, or take the image out.")
     if len(set(people)) == len(people):

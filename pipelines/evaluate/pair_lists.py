@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from ..data.images import PHOTO_SUFFIXES
 from ..runtime.errors import InputError
 from ..runtime.rows import TITLE_ROWS, Row, bad_row, read_rows
 from .verification import FOLDS
 
-IMAGE_NAME = re.compile(r"\.(jpe?g|png|bmp|webp)\b", re.IGNORECASE)
+IMAGE_NAME = re.compile(rf"({'|'.join(map(re.escape, PHOTO_SUFFIXES))})\b", re.IGNORECASE)
 
 
 class Mention(NamedTuple):

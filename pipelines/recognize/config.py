@@ -17,6 +17,7 @@ READ_BY = {
     "gamma": {"focal"},
     "keep": {"hard"},
 }
+WANDB_KEYS = "wandb_key", "wandb_entity", "wandb_project", "wandb_resume", "wandb_log_all"
 ARCFACE_TORCH_KEYS = {
     "rec": "Set data.train",
     "val_targets": "Set data.val to the paths of the .bin files",
@@ -40,7 +41,7 @@ ARCFACE_TORCH_KEYS = {
         ("resume", "save_all_states"), "Drop it: a run always saves, and the same command resumes"
     ),
     **dict.fromkeys(
-        ("using_wandb", "wandb_key", "wandb_entity", "wandb_project", "suffix_run_name", "save_artifacts"),
+        ("using_wandb", "suffix_run_name", "save_artifacts", "notes", *WANDB_KEYS),
         "Drop it: a run writes tensorboard/ and metrics.jsonl",
     ),
 }

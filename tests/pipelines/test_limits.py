@@ -90,3 +90,10 @@ def test_a_bin_takes_memory_by_its_size(tmp_path):
 
     file.write_bytes(pickle.dumps(([Spelt() for _ in range(2000)], [True] * 1000)))
     assert "more than its own size" in capped("len(read_bin(path))", file)
+
+    class View:
+        def __reduce__(self, buffer=bytes(1 << 20)):
+            return np._core.numeric._frombuffer, (buffer, np.dtype("u1"), (len(buffer),), "C")
+
+    file.write_bytes(pickle.dumps(([View() for _ in range(2000)], [True] * 1000)))
+    assert "more than its own size" in capped("len(read_bin(path))", file)

@@ -54,6 +54,8 @@ def test_what_a_spreadsheet_saves_comes_back(tmp_path_factory, rows, separator):
 def test_one_name_in_two_spellings(tmp_path, caplog):
     file = written(tmp_path, "1.jpg,Zo\u00eb\n2.jpg,Zoe\u0308\n3.jpg,Иван\n4.jpg,ИВАН")
     assert read_labelled(file)[1].tolist() == [0, 0, 2, 1]
+    (folders := tmp_path / "bare.txt").write_text("Zo\u00eb/1.jpg\nZoe\u0308/2.jpg\nAl/1.jpg", "utf-8")
+    assert read_labelled(folders)[1].tolist() == [1, 1, 0]
     (tmp_path / "1.jpg").touch()
     write_plan(AlignOptions(file, tmp_path / "out"), tmp_path / "plan")
     assert [("'ИВАН'" in line, "count as two people" in line) for line in caplog.messages] == [

@@ -167,7 +167,10 @@ def test_a_dfl_network_is_exported_too(tmp_path):
     assert export_detector(tmp_path / "dfl.safetensors", tmp_path / "dfl.onnx").max_error < 1e-2
 
 
-def test_other_files_are_explained(tmp_path):
+def test_other_files_are_explained(tmp_path, exported):
+    newer = onnx.load(exported)
+    helper.set_model_props(newer, {"svface_detector_format": "2"})
+    onnx.save(newer, tmp_path / "new.onnx")
     backbone, settings = settled_model()
     save_model(backbone, settings, tmp_path / "faces.safetensors")
     export_onnx(backbone, settings, tmp_path / "faces.onnx")
@@ -177,6 +180,7 @@ def test_other_files_are_explained(tmp_path):
         "faces.safetensors": "holds no detector",
         "faces.onnx": "has 1 output",
         "new.safetensors": "Upgrade svface",
+        "new.onnx": "Upgrade svface",
         "page.onnx": "cannot be opened as ONNX",
         "gone": "No such file",
         ".": "holds no model",

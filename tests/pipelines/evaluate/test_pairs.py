@@ -146,3 +146,8 @@ def test_a_real_list_and_its_bin_agree(real_data):
     assert [crop.source.read_bytes() for crop in listed.crops] == [crop.source for crop in packed.crops]
     for field in ("pairs", "same", "folds"):
         np.testing.assert_array_equal(getattr(listed, field), getattr(packed, field))
+
+
+def test_the_first_pair_is_no_title_whatever_its_format(file):
+    file.write_text("a.tif 1\nb.ppm 1\nc.jpg 0\nd.jpg 0\n")
+    assert read_pair_list(file).same == [True, False]

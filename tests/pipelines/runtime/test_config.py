@@ -76,6 +76,7 @@ def test_yaml_as_people_type_it(load, text):
         ("train.sample_rate=1", "Did you mean head.sample_rate?"),
         ("batch_size=128", "Set train.batch, which is the batch of all GPUs"),
         ("num_classes=93431", "counted from the data"),
+        ("wandb_resume=1", "a run writes tensorboard"),
         ("loss=arc", "loss: is a section"),
         ("train.lr", "Write key=value"),
         ("train.lr=fast", "train.lr: 'fast' will not do"),
