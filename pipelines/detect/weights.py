@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..export.metadata import DETECTOR_VERSION_KEY
+from ..export.metadata import DETECTOR_VERSION_KEY, refuse_newer
 from ..export.weights import MODEL_FILE
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
@@ -71,11 +71,7 @@ def load_network(name: str | Path) -> tuple[Network, Architecture]:
 
 
 def require_known_version(metadata: Mapping[str, str], name: str | Path) -> None:
-    version = metadata.get(VERSION_KEY, "")
-    if version.isdecimal() and int(version) > VERSION:
-        raise InputError(
-            f"{name}: has detector format {version}, and this svface reads up to {VERSION}. Upgrade svface."
-        )
+    refuse_newer(name, "detector", metadata.get(VERSION_KEY, ""), VERSION)
 
 
 def _read_file(path: Path) -> tuple[dict[str, Tensor], Architecture]:

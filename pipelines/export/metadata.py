@@ -54,6 +54,13 @@ def imported_from(path: Path) -> str:
         )
 
 
+def refuse_newer(name: str | Path, kind: str, version: str, known: int) -> None:
+    if version.isdecimal() and int(version) > known:
+        raise InputError(
+            f"{name}: has {kind} format {version}, and this svface reads up to {known}. Upgrade svface."
+        )
+
+
 def read_settings(metadata: Mapping[str, str], path: Path) -> ModelSettings:
     version = metadata.get(VERSION_KEY, "")
     if not version.isdecimal():
@@ -61,10 +68,7 @@ def read_settings(metadata: Mapping[str, str], path: Path) -> ModelSettings:
             f"{path}: does not say which network it holds, so it is not a model that svface wrote. "
             "Give a run folder, its model.safetensors, or a file from `svface export`."
         )
-    if int(version) > VERSION:
-        raise InputError(
-            f"{path}: has model format {version}, and this svface reads up to {VERSION}. Upgrade svface."
-        )
+    refuse_newer(path, "model", version, VERSION)
     try:
         return ModelSettings.model_validate({key: metadata.get(key) for key in ModelSettings.model_fields})
     except ValidationError as error:

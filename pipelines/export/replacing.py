@@ -13,7 +13,7 @@ from safetensors import safe_open
 from ..runtime.errors import InputError
 from .arcface import read_pickled_data
 from .metadata import CURVES_TITLE, DETECTOR_VERSION_KEY, VERSION_KEY
-from .weights import MODEL_FILE
+from .weights import MODEL_FILE, is_finished_run
 
 Marks = Mapping[str, Callable[[Path], bool]]  # by suffix, whether a file is the command's own
 
@@ -22,7 +22,7 @@ def require_free(path: Path, marks: Marks, source: Path | None = None) -> None:
     is_own = marks.get(path.suffix.lower())  # the command itself refuses any other suffix
     if not is_own or not os.path.isfile(path) or not path.stat().st_size:  # noqa: PTH113 (Path's can raise)
         return
-    of_a_run = path.name == MODEL_FILE and path.with_name("metrics.jsonl").exists()
+    of_a_run = path.name == MODEL_FILE and is_finished_run(path.parent)
     if of_a_run or (source and os.path.realpath(source) == os.path.realpath(path)):
         raise InputError(
             f"{path}: is {'the result of a run' if of_a_run else 'also the input'}, and may be the only copy "

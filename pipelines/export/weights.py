@@ -36,6 +36,10 @@ class Stored(NamedTuple):
             ) from error
 
 
+def is_finished_run(folder: Path) -> bool:
+    return all((folder / name).exists() for name in (MODEL_FILE, "metrics.jsonl"))
+
+
 def save_model(backbone: nn.Module, settings: ModelSettings, path: Path, provenance: str = "") -> None:
     state = {
         key: (value.float() if value.is_floating_point() else value).cpu().contiguous().clone()

@@ -18,7 +18,7 @@ from ..evaluate.megaface import replace_noise, score_megaface
 from ..evaluate.pairs import pair_findings, read_pairs
 from ..evaluate.roc import Rule
 from ..evaluate.trillion import score_trillion
-from ..export.weights import MODEL_FILE
+from ..export.weights import is_finished_run
 from ..runtime.errors import InputError
 from ..runtime.files import writing
 from ..runtime.job import Job
@@ -168,7 +168,7 @@ def _finish(
     findings.figures["flip"] = evaluation.flip if isinstance(source, ModelEmbeddings) else None
 
     def keep() -> None:
-        if all((evaluation.model / name).exists() for name in (MODEL_FILE, "metrics.jsonl")):
+        if is_finished_run(evaluation.model):
             try:
                 findings.keep_in(evaluation.model)
             except InputError as error:
