@@ -17,3 +17,7 @@ class Stopped(SvfaceError):
     """The job was told to stop and lost nothing: the same command goes on with it."""
 
     exit_code = 75  # EX_TEMPFAIL
+
+
+class Outage(Stopped):
+    """Storage has stayed away for longer than the job waits. The data itself may be valid."""

@@ -15,8 +15,11 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    narrow = has_bfloat16(device) if precision == "auto" else precision == "bfloat16"
-    return torch.bfloat16 if narrow else torch.float32
+    if precision != "auto":
+        return getattr(torch, precision)
+    if has_bfloat16(device):
+        return torch.bfloat16
+    return torch.float16 if device.type == "cuda" else torch.float32
 
 
 @contextmanager

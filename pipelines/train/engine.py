@@ -26,6 +26,11 @@ MOMENTS = {"sgd": ("momentum_buffer",), **dict.fromkeys(("adamw", "muon"), ("exp
 class Engine:
     """Call it like the network. A step is `train.accumulate` calls of `backward`, `clip`, then `step`."""
 
+    loss_scale: float | None = None
+    """In float16 alone."""
+    overflowed = False
+    """The last step was skipped only because the loss scale was too high. The same on all ranks."""
+
     def __init__(self, network: nn.Module, settings: TrainSettings, job: Job) -> None:
         self._network, self._settings, self._job, self._frozen = network, settings, job, False
         if settings.recompute and not recompute_blocks(network):

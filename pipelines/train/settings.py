@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from ..runtime.settings import AnyCase, OneOrMany, Settings, UserPath
+from .engine_settings import EngineSettings
 
 
 def _check_span(span: float) -> float:
@@ -22,7 +23,7 @@ def in_steps(span: float, total: int) -> int:
     return round(span * total if span < 1 else span)
 
 
-class TrainSettings(Settings):
+class TrainSettings(EngineSettings):
     batch: int = Field(default=512, ge=1, le=1 << 20)
     """Samples in one optimiser step, over all ranks and micro-batches."""
     accumulate: int = Field(default=1, ge=1)
@@ -51,14 +52,6 @@ class TrainSettings(Settings):
     """What `step` multiplies the rate by at each milestone."""
     clip: float = Field(default=5.0, ge=0)
     """The largest norm of the backbone's gradient. 0 is off."""
-    precision: Annotated[Literal["auto", "float32", "bfloat16"], AnyCase] = "auto"
-    """The type of matrix products; weights stay float32. `auto` is bfloat16 where the device has it."""
-    zero: int = Field(default=0, ge=0, le=2)
-    """DeepSpeed's ZeRO stage: 1 shards the backbone's optimiser state, and 2 its gradients too."""
-    compile: bool = False
-    """Fuse the network's operations with `torch.compile`. It makes the first step slow."""
-    recompute: bool = False
-    """Activation checkpointing: keep only each block's input, and compute the rest again going back."""
     max_skipped: int = Field(default=10, ge=1)
     """Stop after so many non-finite steps in a row."""
 
@@ -114,8 +107,8 @@ class LogSettings(Settings):
 class RunConfig(Settings):
     # Keys and sections that a resumed run may change freely, and those that its checkpoint cannot follow.
     HARMLESS: ClassVar[tuple[str, ...]] = (
-        "out", "checkpoint", "log", "train.accumulate", "train.precision", "train.zero", "train.max_skipped",
-        "train.compile", "train.recompute",
+        "out", "checkpoint", "log", "train.accumulate", "train.max_skipped",
+        *(f"train.{key}" for key in EngineSettings.model_fields),
     )  # fmt: skip
     BINDING: ClassVar[tuple[str, ...]] = ("seed", "train.optimizer")
     IF_DATA_IS_SLOW: ClassVar[str] = (

@@ -1,0 +1,25 @@
+"""The `train` keys that change a step's speed and memory, and its result only by rounding."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ..runtime.settings import AnyCase, Settings
+
+
+class EngineSettings(Settings):
+    precision: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
+    """Mixed precision: the type of matrix products, while weights stay float32. `float16` uses loss scaling.
+    `auto` is bfloat16 where the device has it, float16 on other GPUs, and float32 on other CPUs."""
+    reduce_dtype: Annotated[Literal["float32", "bfloat16", "float16"], AnyCase] = "float32"
+    """The type in which gradients cross between ranks. 16 bits halve the traffic."""
+    zero: int = Field(default=0, ge=0, le=2)
+    """DeepSpeed's ZeRO stage: 1 shards the backbone's optimiser state, and 2 its gradients too."""
+    channels_last: bool = True
+    """Keep images and convolution weights in NHWC order, which cuDNN and oneDNN are fastest in."""
+    compile: bool = False
+    """Fuse the network's operations with `torch.compile`. It makes the first step slow."""
+    cuda_graphs: bool = False
+    """Replay the network's forward and backward pass as CUDA graphs, which helps small batches on a GPU."""
+    recompute: bool = False
+    """Activation checkpointing: keep only each block's input, and compute the rest again going back."""
