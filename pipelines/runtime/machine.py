@@ -1,0 +1,44 @@
+"""What a process sets up for the machine that it runs on: kernel caches, and the allocator."""
+
+import ctypes
+import logging
+import os
+import platform
+import socket
+from pathlib import Path
+
+import torch
+
+log = logging.getLogger(__name__)
+
+# Options of glibc's mallopt, with the values that it has in a process that uses large blocks.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+USUAL_MALLOC = {M_MMAP_MAX: 65536, M_MMAP_THRESHOLD: 32 << 20, M_TRIM_THRESHOLD: 64 << 20}
+KEEPING_MALLOC = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1}
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "svface"
+
+
+def prepare_process(device: torch.device) -> None:
+    """Give Triton and Inductor a cache for this node, unless the user has named one.
+
+    Nodes that share a cache race on a network file system, and SLURM often clears /tmp after a job.
+    """
+    folder = cache_folder() / "kernels" / socket.gethostname()
+    for variable, name in ("TRITON_CACHE_DIR", "triton"), ("TORCHINDUCTOR_CACHE_DIR", "inductor"):
+        # Inductor writes its own default into the variable, and sbatch passes that on.
+        given = os.environ.get(variable)
+        if not given or Path(given).name.startswith("torchinductor_"):
+            os.environ[variable] = str(folder / name)
+
+
+def keep_freed_memory(keep: bool) -> None:
+    """glibc hands each large tensor's pages back, and on a CPU a step then spends much of its time in faults."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        for option, value in (KEEPING_MALLOC if keep else USUAL_MALLOC).items():
+            libc.mallopt(option, value)
+        if not keep:
+            libc.malloc_trim(0)
