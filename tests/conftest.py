@@ -13,6 +13,7 @@ else:
     settings.load_profile("seeded")
 
 torch.set_num_threads(1)
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # some tests import onnxruntime before svface
 
 
 def pytest_runtest_setup(item):
