@@ -1,10 +1,15 @@
 """onnxruntime, kept quiet and to the threads that torch may use."""
 
+import logging
 import os
 from pathlib import Path
 
 import onnxruntime
 import torch
+
+log = logging.getLogger(__name__)
+
+CUDA = "CUDAExecutionProvider"
 
 
 def is_onnx(model: Path) -> bool:
@@ -14,13 +19,25 @@ def is_onnx(model: Path) -> bool:
 def open_session(
     model: Path | bytes, device: torch.device, threads: int | None = None
 ) -> onnxruntime.InferenceSession:
-    """On `device` where the installed onnxruntime has CUDA, and otherwise on the CPU."""
+    """On `device` where the installed onnxruntime can use it, and otherwise on the CPU, with a warning."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or torch.get_num_threads()
     options.log_severity_level = 4  # errors still arrive as exceptions
     providers: list[object] = ["CPUExecutionProvider"]
-    if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+    if device.type == "cuda" and CUDA in onnxruntime.get_available_providers():
         # By default it would time every cuDNN algorithm anew for each size of photo.
         cuda = {"device_id": device.index or 0, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
-        providers.insert(0, ("CUDAExecutionProvider", cuda))
-    return onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False)
+        providers.insert(0, (CUDA, cuda))
+    session = onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False)
+    if device.type == "cuda" and CUDA not in session.get_providers():
+        _warn_of_idle_gpu("An ONNX model" if isinstance(model, bytes) else str(model))
+    return session
+
+
+def _warn_of_idle_gpu(name: str) -> None:
+    if CUDA in onnxruntime.get_available_providers():
+        cause = "onnxruntime-gpu cannot load its CUDA libraries. Install its build for torch's CUDA version"
+    else:
+        cause = "this onnxruntime has no CUDA. Replace it with onnxruntime-gpu"
+    text = "%s runs on the CPU although there is a GPU: %s, or give a run folder or .safetensors file."
+    log.warning(text, name, cause)
