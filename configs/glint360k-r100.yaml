@@ -3,8 +3,8 @@
 #
 # Support vectors are off, as in the source. loss.t=1.2 turns them on; the rest is not tuned for that.
 # Unlike the source, a step uses a tenth of the classes: head.sample_rate=1 uses all, as it does.
-# It also multiplies in bfloat16 and not float16, and does not round gradients to float16 between GPUs.
-# The batch stays 1,024 on any number of them.
+# The source multiplies in float16, and this in bfloat16 where the GPU has it.
+# The batch stays 1,024 on any number of GPUs.
 out: runs/glint360k-r100
 seed: 2048
 model: {name: r100, dim: 512}
@@ -20,4 +20,6 @@ train:
   schedule: poly
   power: 1
   clip: 5
+  reduce_dtype: float16
+  compile: true
 log: {validate_every: 2000}

@@ -17,3 +17,4 @@ train:
   gamma: 0.1
   clip: 0
   precision: float32
+  compile: true

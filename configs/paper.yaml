@@ -20,3 +20,4 @@ train:
   gamma: 0.1
   clip: 0
   precision: float32
+  compile: true

@@ -1,8 +1,8 @@
 # WebFace42M with ViT-B, CosFace and AdamW: arcface_torch's wf42m_pfc03_40epoch_8gpu_vit_b, on its 8 GPUs of
 # 256 images. Add data.train=FOLDER. On 96 GPUs, set train.accumulate=1.
 #
-# Support vectors are off, as in the source. Unlike the source, it multiplies in bfloat16, averages the
-# micro-batches instead of adding them, and leaves the centres that a step did not sample as they are.
+# Support vectors are off, as in the source. Unlike the source, it multiplies in bfloat16 where the GPU has it,
+# averages the micro-batches instead of adding them, and leaves unsampled centres as they are.
 out: runs/webface42m-vit-b
 seed: 2048
 model: {name: vit_b_dp005_mask_005, dim: 512}
@@ -19,3 +19,5 @@ train:
   schedule: poly
   power: 1
   clip: 5
+  reduce_dtype: float16
+  compile: true

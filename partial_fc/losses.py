@@ -38,14 +38,22 @@ class AM:
 
 @dataclass(frozen=True)
 class Arc:
-    """Additive angular margin (ArcFace): cos(θ + m), with m in radians."""
+    """Additive angular margin (ArcFace): cos(θ + m), with m in radians.
+
+    `straight_through` is arcface_torch's form: the gradient is that of the plain cosine, and there is no
+    special case past π.
+    """
 
     m: float = 0.5
+    straight_through: bool = False
 
     def __post_init__(self) -> None:
         _require(0 <= self.m <= math.pi / 2, "Arc's m must be from 0 to pi/2 radians", self.m)
 
     def __call__(self, cosine: Tensor, steps: int) -> Tensor:
+        if self.straight_through:
+            constant = cosine.detach()
+            return (constant.clamp(-1, 1).acos() + self.m).cos() + (cosine - constant)
         return Combined(1, 0, self.m)(cosine, steps)
 
 

@@ -47,6 +47,8 @@ def _with_margin(cosine: Tensor, margin: Margin | None, steps: int) -> Tensor:
     match margin:
         case AM(m):
             return cosine - m
+        case Arc(m, straight_through=True):
+            return cosine + (torch.cos(cosine.clamp(-1, 1).acos() + m) - cosine).detach()
         case Arc(m):
             return torch.where(theta + m <= math.pi, torch.cos(theta + m), cosine - m * math.sin(m))
         case Combined(m1, m2, m3):

@@ -1,5 +1,6 @@
 """The config of a face recognition run. It imports nothing heavy, so that an error in it is quick."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -13,6 +14,7 @@ OTHER_NAMES = {None: "none", "softmax": "none", "cosface": "am", "arcface": "arc
 READ_BY = {
     "m": {"am", "arc", "sphere"},
     **{key: {"combined"} for key in ("m1", "m2", "m3")},
+    "straight_through": {"am", "arc"},  # am's gradient is the same either way
     "anneal": {"sphere"},
     "gamma": {"focal"},
     "keep": {"hard"},
@@ -59,6 +61,9 @@ class LossSettings(Settings):
     """The margin on the target: AM-Softmax (CosFace), ArcFace, A-Softmax, or cos(m1 θ + m3) - m2."""
     m: float | None = None
     """The size of the margin. By default 0.35 for `am`, 0.5 for `arc` and 4 for `sphere`."""
+    straight_through: bool | None = None
+    """Give `arc` the plain cosine's gradient, as arcface_torch does. By default only `init.checkpoints` turns
+    it on, and a resumed run keeps what it had."""
     m1: float = 1.0
     """The factor on the angle in `combined`."""
     m2: float = 0.2
@@ -103,7 +108,7 @@ class HeadSettings(Settings):
 
 class InitSettings(Settings):
     model: UserPath | None = None
-    """Fine-tune this backbone with a new head: a run folder, a .safetensors file or a model.pt."""
+    """Fine-tune this backbone with a new head: a run folder, a .safetensors file or a torch file."""
     freeze: Span = 0
     """Train only the head for so many steps or, below 1, for this share of the run."""
     centers: Annotated[Literal["random", "mean"], AnyCase] = "random"
@@ -140,6 +145,21 @@ class FaceConfig(RunConfig):
         if len({path.stem for path in self.data.val}) < len(self.data.val):
             raise ValueError("data.val: scores go by file name, and two files have the same. Rename one")
         return self
+
+    def settled(self, saved: Mapping[str, Any] | None) -> Self:
+        """With `loss.straight_through` decided, given the config in the run's checkpoint if it has one.
+
+        A run from before that key keeps None, so that its preset's `true` never changes it unasked.
+        """
+        chosen = self.loss.straight_through
+        if saved is not None:
+            before = saved.get("loss", {}).get("straight_through")
+            allowed = not {"loss", "loss.straight_through"}.isdisjoint(self.checkpoint.allow)
+            if chosen is None or (before is None and not allowed):
+                chosen = before
+        elif chosen is None and self.loss.margin == "arc":
+            chosen = bool(self.init.checkpoints)
+        return self.model_copy(update={"loss": self.loss.model_copy(update={"straight_through": chosen})})
 
     def inherits_weights(self) -> bool:
         return bool(self.init.model)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Generator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -20,7 +21,7 @@ from ..runtime.errors import InputError, SvfaceError
 from ..runtime.job import Job
 from ..runtime.precision import compute_dtype
 from ..train.checkpoint import Saved
-from ..train.settings import TrainSettings, in_steps
+from ..train.settings import RunConfig, TrainSettings, in_steps
 from ..train.task import TaskState
 from .arcface_run import ArcfaceRun
 from .config import FaceConfig, LossSettings
@@ -57,6 +58,20 @@ class FaceTask:
             kernels=config.head.kernels,
         )
         self.optimizers = [_head_optimizer(self.head, config.train)]
+
+    def adopt(self, config: RunConfig) -> None:
+        assert isinstance(config, FaceConfig)
+        margin, chosen = self.head.loss.margin, bool(config.loss.straight_through)
+        if not isinstance(margin, partial_fc.Arc) or margin.straight_through == chosen:
+            return
+        self.head.loss = replace(self.head.loss, margin=replace(margin, straight_through=chosen))
+        if chosen:
+            log.info("ArcFace is straight-through, as in arcface_torch.")
+        else:
+            log.warning(
+                "This run began before loss.straight_through existed, so it resumes without it, as it was. "
+                "To switch it on, add 'checkpoint.allow=[loss.straight_through]'."
+            )
 
     def begin(self) -> Saved | None:
         """On all ranks, for a run with no checkpoint of its own: do what `init` asks."""
@@ -149,7 +164,7 @@ class FaceTask:
 def build_loss(settings: LossSettings, total_steps: int) -> partial_fc.Loss:
     sized: dict[str, Callable[..., partial_fc.losses.Margin]] = {
         "am": partial_fc.AM,
-        "arc": partial_fc.Arc,
+        "arc": partial(partial_fc.Arc, straight_through=bool(settings.straight_through)),
         "sphere": partial(partial_fc.Sphere, decay=settings.anneal),
     }
     if unused := settings.unused():

@@ -14,7 +14,10 @@ from partial_fc import AM, Arc, Combined, Focal, Hard, Loss, PartialFC, Sphere, 
 
 SV_AM = Loss(AM(0.35), t=1.2)
 SGD_OPTIONS = {"lr": 0.05, "momentum": 0.9, "weight_decay": 5e-3}
-MARGINS = [None, AM(0.35), Arc(0.5), Sphere(4, lambda_start=10, decay=0.2), Combined(1.2, 0.2, 0.3)]
+MARGINS = [
+    None, AM(0.35), Arc(0.5), Sphere(4, lambda_start=10, decay=0.2), Combined(1.2, 0.2, 0.3),
+    Arc(0.5, straight_through=True),
+]  # fmt: skip
 EVERY_LOSS = [
     Loss(margin, t, mining=mining, fixed=fixed)
     for margin in MARGINS

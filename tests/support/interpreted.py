@@ -21,6 +21,7 @@ def cases(device):
     return [
         Case(Loss(AM(), t=1.2), batches=(5,), **common),
         Case(Loss(Arc(), t=1.2, fixed=True), rate=0.7, batches=(3,), **common),
+        Case(Loss(Arc(straight_through=True), scale=64), batches=(3,), **common),
         Case(Loss(), rate=0.1, batches=(5, 2), **common),
         Case(Loss(AM(), t=1.4, scale=64), batches=(3,), optimizer="adamw", **common),
         Case(Loss(AM(), t=1.2), rate=0.5, batches=(2, 3), optimizer="adamw", **common),
