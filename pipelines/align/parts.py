@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
@@ -14,14 +15,20 @@ from ..data.recordio import HEADER, frame
 from ..detect.detector import Detector
 from ..detect.stream import read_photo
 from ..runtime.files import atomic
-from .cropping import NO_FACE, UNREADABLE, Skip, crop_at, crop_subjects
+from .cropping import NO_FACE, UNREADABLE, Portrait, Skip, crop_at, crop_files
 from .plan import POINTS, Photo
 
 FEWEST_PHOTOS, MOST_PHOTOS, USUAL_PARTS = 32, 8192, 256
 ON_THE_SHEET = 96
 NO_PERSON = Skip("no person", "it is in no person's folder")
 
-Outcome = tuple[Photo, bytes | Skip]
+
+class Encoded(NamedTuple):
+    jpeg: bytes
+    turn: int = 0
+
+
+Outcome = tuple[Photo, Encoded | Skip]
 
 
 class Receipt(BaseModel):
@@ -33,6 +40,8 @@ class Receipt(BaseModel):
     """Each photo's number, reason and detail."""
     samples: list[tuple[int, int, int]] = []
     """Records for the contact sheet: each one's place on it, start and end."""
+    turned: dict[int, int] = {}
+    """The degrees by which photos were turned, by their numbers."""
 
 
 def stretches(photos: int) -> list[range]:
@@ -63,13 +72,12 @@ class Cropper:
     def __call__(self, photos: list[Photo]) -> Iterator[Outcome]:
         crops = self._crops([photo for photo in photos if photo.label is not None])
         for photo in photos:
-            crop = NO_PERSON if photo.label is None else next(crops)
-            yield photo, crop if isinstance(crop, Skip) else encode_jpeg(crop)
+            yield photo, NO_PERSON if photo.label is None else _encoded(next(crops))
 
-    def _crops(self, photos: list[Photo]) -> Iterator[np.ndarray | Skip]:
+    def _crops(self, photos: list[Photo]) -> Iterator[Portrait | np.ndarray | Skip]:
         paths = [os.path.join(self.root, photo.path) for photo in photos]  # noqa: PTH118
         if self.detector:
-            return crop_subjects(self.detector, paths, self.side, self.min_face)
+            return crop_files(self.detector, paths, self.side, self.min_face)
         return map(self._by_landmarks, paths, photos)
 
     def _by_landmarks(self, path: bytes, photo: Photo) -> np.ndarray | Skip:
@@ -80,6 +88,12 @@ class Cropper:
         return crop_at(pixels, np.reshape(POINTS.unpack(photo.points), (5, 2)), self.side, self.min_face)
 
 
+def _encoded(found: Portrait | np.ndarray | Skip) -> Encoded | Skip:
+    if isinstance(found, Portrait):
+        return Encoded(encode_jpeg(found.crop), found.face.turn)
+    return found if isinstance(found, Skip) else Encoded(encode_jpeg(found))
+
+
 def write_part(out: Path, part: int, outcomes: Iterable[Outcome], photos_in_all: int) -> None:
     receipt, sheet_stride, sampled = Receipt(), -(-photos_in_all // ON_THE_SHEET), -1
     with atomic(part_file(out, part)) as draft, draft.open("wb") as records:
@@ -88,7 +102,9 @@ def write_part(out: Path, part: int, outcomes: Iterable[Outcome], photos_in_all:
                 receipt.skipped.append((photo.number, *crop))
                 continue
             start = records.tell()
-            records.write(frame(HEADER.pack(0, photo.label, photo.number, 0) + crop))
+            records.write(frame(HEADER.pack(0, photo.label, photo.number, 0) + crop.jpeg))
+            if crop.turn:
+                receipt.turned[photo.number] = crop.turn
             if photo.label is not None and [photo.label] != receipt.labels[-1:]:
                 receipt.labels.append(photo.label)
             if photo.number // sheet_stride > sampled:

@@ -98,7 +98,7 @@ def _recipe(options: AlignOptions) -> dict[str, str]:
         "--images": root_of(options).resolve() if is_list else None,
         "--landmarks": options.landmarks and _checksum(options.landmarks),
         "--detector": None if options.landmarks else _checksum(locate(choice.detector)),
-        "--landmark-cnn": choice.landmark_cnn and _checksum(choice.landmark_cnn),
+        "--landmark-cnn": choice.landmark_cnn and _checksum(locate(choice.landmark_cnn)),
         "--detect-side": choice.side,
         "--min-score": choice.min_score,
         "--side": options.side,

@@ -1,15 +1,16 @@
-"""What rank 0 writes once all parts are done: the skipped photos, the names and the contact sheet."""
+"""What rank 0 writes once all parts are done: the tables of photos, the names and the contact sheet."""
 
 import csv
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import cv2
 import numpy as np
 
-from ..data.aligned import Manifest, part_file
+from ..data.aligned import SOURCES_FILE, Manifest, part_file, path_cell
 from ..data.images import decode_image, encode_jpeg
 from ..data.recordio import NAMES_FILE, parse_record, write_names
 from ..runtime.errors import InputError
@@ -19,7 +20,6 @@ from .plan import Plan
 
 SKIPPED_FILE, SHEET_FILE = "skipped.csv", "contact-sheet.jpg"
 SHEET_COLUMNS, CAPTION_HEIGHT = 12, 16
-FORMULA_STARTS = tuple("=+-@\t\r")
 
 
 class NoFaces(InputError):
@@ -28,23 +28,27 @@ class NoFaces(InputError):
 
 def summarise(out: Path, plan: Plan, recipe: dict[str, str], side: int) -> Manifest:
     sizes, reasons, samples = [], Counter[str](), dict[int, bytes]()
-    identities, last_label, first_skip = 0, -1, ""
+    images, identities, turned, last_label, first_skip = 0, 0, 0, -1, ""
     with (
-        atomic(out / SKIPPED_FILE) as draft,
-        draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
+        _table(out / SKIPPED_FILE, "path", "reason", "detail") as add_skipped,
+        _table(out / SOURCES_FILE, "record", "path", "turn") as add_source,
     ):
-        table = csv.writer(file)
-        table.writerow(["path", "reason", "detail"])
-        for part in range(len(stretches(plan.size))):
+        for part, numbers in enumerate(stretches(plan.size)):
             receipt = Receipt.model_validate_json(receipt_file(out, part).read_bytes())
             sizes.append(receipt.size)
             identities += sum(label > last_label for label in receipt.labels)  # a person can span parts
             last_label = max([last_label, *receipt.labels])
             samples = dict(_records(part_file(out, part), receipt.samples)) | samples
-            for number, reason, detail in receipt.skipped:
-                path = os.fsdecode(next(plan.photos(range(number, number + 1))).path)
-                # A spreadsheet would run such a name as a formula. This way it is still the same path.
-                table.writerow([f"./{path}" if path.startswith(FORMULA_STARTS) else path, reason, detail])
+            turned += len(receipt.turned)
+            skipped = {number: (reason, detail) for number, reason, detail in receipt.skipped}
+            for photo in plan.photos(numbers):
+                path = os.fsdecode(photo.path)
+                if photo.number not in skipped:
+                    add_source([images, path_cell(path), receipt.turned.get(photo.number, 0)])
+                    images += 1
+                    continue
+                reason, detail = skipped[photo.number]
+                add_skipped([path_cell(path), reason, detail])
                 reasons[reason] += 1
                 first_skip = first_skip or f"{path}: {detail}"
         if not identities:
@@ -58,9 +62,20 @@ def summarise(out: Path, plan: Plan, recipe: dict[str, str], side: int) -> Manif
     with atomic(out / SHEET_FILE) as draft:
         draft.write_bytes(encode_jpeg(_sheet([samples[place] for place in sorted(samples)], plan, side)))
     return Manifest(
-        images=plan.size - reasons.total(), identities=identities, skipped=reasons, part_sizes=sizes,
+        images=images, identities=identities, skipped=reasons, turned=turned, part_sizes=sizes,
         recipe=recipe, plan=plan.digest(),
     )  # fmt: skip
+
+
+@contextmanager
+def _table(path: Path, *titles: str) -> Iterator[Callable[[Iterable[object]], object]]:
+    with (
+        atomic(path) as draft,
+        draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
+    ):
+        table = csv.writer(file)
+        table.writerow(titles)
+        yield table.writerow
 
 
 def _records(file: Path, samples: list[tuple[int, int, int]]) -> Iterator[tuple[int, bytes]]:

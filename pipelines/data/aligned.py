@@ -3,8 +3,10 @@
 docs/alignment.md describes it. Every later release must open what this one writes.
 """
 
+import csv
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -13,6 +15,8 @@ from ..runtime.errors import InputError
 
 VERSION = 1
 MANIFEST, PARTS, UNFINISHED = "aligned.json", "parts", ".aligning"
+SOURCES_FILE = "sources.csv"
+FORMULA_STARTS = tuple("=+-@\t\r")
 
 
 class Manifest(BaseModel):
@@ -21,6 +25,8 @@ class Manifest(BaseModel):
     identities: int
     skipped: dict[str, int]
     """Photos by reason."""
+    turned: int = 0
+    """Photos that lay on their side or upside down."""
     recipe: dict[str, str]
     """The options and files that decided the crops."""
     plan: str
@@ -59,3 +65,40 @@ def read_manifest(folder: Path) -> Manifest:
         raise InputError(
             f"{folder / MANIFEST}: is damaged or cannot be read. Restore it, or align again."
         ) from error
+
+
+def path_cell(path: str) -> str:
+    """A spreadsheet would run some names as formulas. This way the cell is still the same path."""
+    return f"./{path}" if path.startswith(FORMULA_STARTS) else path
+
+
+def source_paths(folder: Path) -> Iterator[str] | None:
+    """Each crop's photo, in the order of the records; None for a set that has no table of them."""
+    table = folder / SOURCES_FILE
+    if not os.path.lexists(table):
+        return None
+    # A spreadsheet may have sorted or filtered it, and then names would go to the wrong crops.
+    crops, rows = read_manifest(folder).images, 0
+    for rows, (record, _) in enumerate(_source_rows(table), 1):
+        if record != str(rows - 1):
+            raise _changed(table, f"line {rows + 1} is not of record {rows - 1}")
+    if rows != crops:
+        raise _changed(table, f"it has {rows:,} rows for {crops:,} crops")
+    return (path.removeprefix("./") for _, path in _source_rows(table))
+
+
+def _source_rows(table: Path) -> Iterator[tuple[str, str]]:
+    try:
+        with table.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+            yield from ((row["record"], row["path"]) for row in csv.DictReader(file, restval=""))
+    except OSError as error:
+        raise _changed(table, error.strerror or "it cannot be read") from error
+    except (KeyError, csv.Error) as error:
+        raise _changed(table, "its columns differ") from error
+
+
+def _changed(table: Path, cause: str) -> InputError:
+    return InputError(
+        f"{table}: is not as `svface align` wrote it ({cause}). "
+        "Restore it, or remove it to name crops by record."
+    )

@@ -1,7 +1,7 @@
 """Which detector a command uses. It imports nothing heavy."""
 
 from dataclasses import dataclass
-from pathlib import Path
+from os import PathLike
 
 DEFAULT = "default"
 SIDE, MIN_SCORE = 640, 0.5
@@ -9,10 +9,12 @@ SIDE, MIN_SCORE = 640, 0.5
 
 @dataclass(frozen=True)
 class DetectorChoice:
-    detector: str | Path = DEFAULT
+    detector: str | PathLike[str] = DEFAULT
     """A detector's run folder, its .safetensors file, an .onnx file, or `default` for the shipped one."""
-    landmark_cnn: Path | None = None
+    landmark_cnn: str | PathLike[str] | None = None
     """The run folder or .safetensors file of a landmark CNN, for a detector that finds only boxes."""
     side: int = SIDE
     """A larger photo is shrunk to this longer side."""
     min_score: float = MIN_SCORE
+    precision: str = "float32"
+    """The type in which the network computes."""

@@ -1,5 +1,7 @@
 """From a user's choice to a detector that is ready on a device."""
 
+import os
+
 import torch
 
 from ..export.session import is_onnx
@@ -16,11 +18,16 @@ from .weights import load_network, locate
 
 
 def open_detector(
-    choice: DetectorChoice | None = None, device: torch.device | str | None = None, *, landmarks: bool = False
+    choice: DetectorChoice | str | os.PathLike[str] | None = None,
+    device: torch.device | str | None = None,
+    *,
+    landmarks: bool = False,
 ) -> Detector:
     """By default the shipped one, on a GPU if there is any. `landmarks` refuses one that finds none."""
-    choice, device = choice or DetectorChoice(), default_device() if device is None else torch.device(device)
-    proposer, landmarker = _proposer(str(choice.detector), device), None
+    if not isinstance(choice, DetectorChoice):
+        choice = DetectorChoice() if choice is None else DetectorChoice(choice)
+    device = default_device() if device is None else torch.device(device)
+    proposer, landmarker = _proposer(os.fspath(choice.detector), device), None
     if choice.landmark_cnn:
         network, architecture = load_network(choice.landmark_cnn)
         if not isinstance(network, LandmarkCnn):

@@ -25,6 +25,8 @@ R = TypeVar("R")
 PHOTOS_A_BATCH, PIXELS_A_BATCH = 16, 16_000_000
 STORAGE_FAULTS = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE, errno.ENFILE}
 
+PhotoFile = Path | bytes | Callable[[], bytes]
+"""A path, or a function that reads the encoded image."""
 Seen = tuple[np.ndarray, Faces] | BrokenImage
 
 
@@ -54,21 +56,28 @@ def varying_shapes() -> Iterator[None]:
         torch.backends.cudnn.benchmark = before
 
 
-def read_photo(path: Path | bytes) -> np.ndarray | BrokenImage:
+def read_photo(file: PhotoFile) -> np.ndarray | BrokenImage:
     try:
-        return decode_image(read_image_file(path))
+        return decode_image(file() if callable(file) else read_image_file(file))
     except BrokenImage as cause:
-        if getattr(cause.__cause__, "errno", None) in STORAGE_FAULTS:  # no reason to give the photo up
-            raise InputError(f"{os.fsdecode(path)}: {cause}. Check the storage, and try again.") from cause
+        if not callable(file) and getattr(cause.__cause__, "errno", None) in STORAGE_FAULTS:
+            raise InputError(f"{os.fsdecode(file)}: {cause}. Check the storage, and try again.") from cause
         return cause
 
 
-def look(detector: Detector, paths: Iterable[Path | bytes]) -> Iterator[Seen]:
-    """Each file's pixels and faces, or why it cannot be read."""
-    photos = map(read_photo, paths)
+def each_photo(
+    work: Callable[[list[np.ndarray]], Iterable[R]], files: Iterable[PhotoFile]
+) -> Iterator[R | BrokenImage]:
+    """What `work` makes of each file's pixels, or why the file cannot be read."""
+    photos = map(read_photo, files)
     while batch := list(_while_they_fit(photos)):
-        found = iter(detector.detect([photo for photo in batch if isinstance(photo, np.ndarray)]))
-        yield from (photo if isinstance(photo, BrokenImage) else (photo, next(found)) for photo in batch)
+        results = iter(work([photo for photo in batch if isinstance(photo, np.ndarray)]))
+        yield from (photo if isinstance(photo, BrokenImage) else next(results) for photo in batch)
+
+
+def look(detector: Detector, files: Iterable[PhotoFile]) -> Iterator[Seen]:
+    """Each file's pixels and faces, or why it cannot be read."""
+    return each_photo(lambda photos: zip(photos, detector.detect(photos), strict=True), files)
 
 
 def faces_in(detector: Detector, paths: Iterable[Path], threads: int) -> Generator[Faces | BrokenImage]:

@@ -27,8 +27,8 @@ VERSION_KEY, VERSION = DETECTOR_VERSION_KEY, 1
 Network = Compact | FaceBoxes | LandmarkCnn
 
 
-def locate(name: str | Path) -> Path:
-    return SHIPPED if str(name) == DEFAULT else at_home(name)
+def locate(name: str | os.PathLike[str]) -> Path:
+    return SHIPPED if os.fspath(name) == DEFAULT else at_home(name)
 
 
 def build_network(architecture: Architecture) -> Network:
@@ -56,7 +56,7 @@ def save_network(network: Network, architecture: Architecture, path: Path, half:
         draft.write_bytes(safetensors.torch.save(state, metadata))
 
 
-def load_network(name: str | Path) -> tuple[Network, Architecture]:
+def load_network(name: str | os.PathLike[str]) -> tuple[Network, Architecture]:
     """From a run folder, a safetensors file, or `default`."""
     path = locate(name)
     if os.path.isfile(path / MODEL_FILE):  # noqa: PTH113 (Path's can raise)
