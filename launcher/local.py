@@ -10,10 +10,10 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..pipelines.runtime.errors import SvfaceError
 from .addresses import listen
@@ -40,11 +40,11 @@ def on_local_ranks(work: Callable[[Job], T], nproc: int) -> T:
     with tempfile.TemporaryDirectory(prefix="svface-") as name:
         folder, first = Path(name), listen(Place("svface", world_size=nproc, ports=(0,)))
         others = [replace(first, rank=rank, local_rank=rank, listener=None) for rank in range(1, nproc)]
-        (folder / WORK).write_bytes(pickle.dumps(([first, *others], pickle.dumps(work))))
+        write_work(folder, [first, *others], work)
         try:
             hold_stop_signals()  # the ranks inherit that, so no signal can kill one that is still starting
             for place in first, *others:
-                ranks.append(_start(place, folder))
+                ranks.append(start_rank(place, folder))
                 threading.Thread(
                     target=lambda r=place.rank: ended.put((r, ranks[r].wait())), daemon=True
                 ).start()
@@ -53,7 +53,7 @@ def on_local_ranks(work: Callable[[Job], T], nproc: int) -> T:
                     if (outcome := ended.get()) is None:
                         raise KeyboardInterrupt
                     if outcome[1]:
-                        raise _failure(folder, *outcome)
+                        raise failure_of(folder, *outcome)
         finally:
             for process in ranks:
                 process.kill()
@@ -62,7 +62,11 @@ def on_local_ranks(work: Callable[[Job], T], nproc: int) -> T:
         return pickle.loads((folder / RESULT).read_bytes())
 
 
-def _start(place: Place, folder: Path) -> subprocess.Popen[bytes]:
+def write_work(folder: Path, places: Sequence[Place], work: Callable[[Job], object]) -> None:
+    (folder / WORK).write_bytes(pickle.dumps((places, pickle.dumps(work))))
+
+
+def start_rank(place: Place, folder: Path, **options: Any) -> subprocess.Popen[bytes]:
     sockets = [] if place.listener is None else [place.listener]
     try:
         return subprocess.Popen(
@@ -70,13 +74,14 @@ def _start(place: Place, folder: Path) -> subprocess.Popen[bytes]:
             [sys.executable, "-P", "-m", f"{__package__}.worker", folder, str(place.rank)],
             stdin=subprocess.PIPE,  # it closes when this process dies, and the rank then follows
             pass_fds=sockets,
+            **options,
         )
     finally:
         for descriptor in sockets:
             os.close(descriptor)
 
 
-def _failure(folder: Path, rank: int, code: int) -> SvfaceError:
+def failure_of(folder: Path, rank: int, code: int) -> SvfaceError:
     """No rank exits by itself before the cause is written."""
     if (folder / FAILURE).exists():
         error = pickle.loads((folder / FAILURE).read_bytes())

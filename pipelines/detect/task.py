@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from ..data.settings import decoding_threads
 from ..runtime.errors import InputError
 from ..runtime.job import Job
+from ..train.settings import RunConfig
 from ..train.task import TaskState
 from . import compact_loss, crops, faceboxes_loss, held_out, landmark_cnn
 from .box_objective import BoxObjective
@@ -40,6 +41,9 @@ class DetectorTask:
                 f"{self._config.architecture()}. Match model.name, and loss.box=dfl in both or neither."
             )
         self.network.load_state_dict(network.state_dict())
+
+    def adopt(self, config: RunConfig) -> None:
+        """No key of a detector depends on how its run began."""
 
     def batches(self, size: int, start: int) -> Generator[Batch, None, None]:
         data = self._config.data

@@ -12,12 +12,13 @@ class Pulse:
         self.is_timed = False
 
     @contextmanager
-    def timed(self) -> Iterator[None]:
+    def timed(self, timed: bool = True) -> Iterator[None]:
         """A stretch, such as a step, in which only its start and end are signs of life.
 
-        Being busy proves nothing there: a rank that waits for its GPU spins.
+        Being busy proves nothing there: a rank that waits for its GPU spins. `timed=False` lifts that
+        for a part of the stretch, such as compiling.
         """
-        before, self.is_timed = self.is_timed, True
+        before, self.is_timed = self.is_timed, timed
         self.beats += 1
         try:
             yield

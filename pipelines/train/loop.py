@@ -49,6 +49,8 @@ def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin) -> T
         log.info("Resuming from step %d.", resumed.manifest.progress.step)
     else:
         job.on_main(lambda: run_folder.check_no_results(config.out))
+    config = config.settled(resumed.manifest.config if resumed else None)
+    task.adopt(config)
     trainer = Trainer(task, config, job, resumed or begin())
 
     def prepare_folder() -> None:

@@ -76,7 +76,7 @@ def check_no_results(run: Path) -> None:
 
 def check_resumable(config: RunConfig, fingerprint: str, samples_per_epoch: int, saved: Manifest) -> None:
     """Refuse, naming the cause, to go on from a checkpoint of another experiment."""
-    remedy = "To start afresh, set another out."
+    config, remedy = config.settled(saved.config), "To start afresh, set another out."
     try:
         earlier = type(config).model_validate(saved.config)
     except ValidationError as error:

@@ -1,7 +1,8 @@
 """The parts of a config that every training run has."""
 
 import math
-from typing import Annotated, ClassVar, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -123,6 +124,10 @@ class RunConfig(Settings):
     train: TrainSettings = TrainSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: LogSettings = LogSettings()
+
+    def settled(self, saved: Mapping[str, Any] | None) -> Self:
+        """With the keys decided that depend on how the run began. `saved` is its checkpoint's config."""
+        return self
 
     def spans(self) -> list[float]:
         """Every setting that can be a share of the run."""

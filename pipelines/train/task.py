@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .settings import RunConfig
+
 
 class TaskState(NamedTuple):
     """What a checkpoint holds besides the network and its optimiser."""
@@ -37,6 +39,9 @@ class Task(Protocol):
     @property
     def max_broken(self) -> float:
         """The share of broken samples past which the run stops."""
+
+    def adopt(self, config: RunConfig) -> None:
+        """Before the first step, follow `RunConfig.settled`."""
 
     def batches(self, size: int, start: int) -> Generator[Any, None, None]:
         """This rank's part of endless global batches, after `start` samples.
