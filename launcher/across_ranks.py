@@ -1,7 +1,7 @@
 """The commands that run across ranks, each with what `svface submit` checks before it queues one."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ class RankCommand(NamedTuple):
     """Checks the arguments alone, and returns where the job's log belongs."""
     check_data: Callable[[Arguments, int], None]
     """For so many ranks."""
+    advise: Callable[[Arguments, int], Iterable[str]] = lambda *_: ()
+    """Warnings for so many GPUs."""
 
 
 def _run_folder(arguments: Arguments) -> Path:
@@ -34,6 +36,12 @@ def _check_faces(arguments: Arguments, ranks: int) -> None:
     from ..pipelines.recognize.preflight import check_run
 
     check_run(face_config(arguments["config"], arguments["overrides"]), ranks)
+
+
+def _batch_advice(arguments: Arguments, gpus: int) -> Iterable[str]:
+    from ..pipelines.recognize.advice import small_batch_advice
+
+    return small_batch_advice(face_config(arguments["config"], arguments["overrides"]), gpus)
 
 
 def _detector_folder(arguments: Arguments) -> Path:
@@ -60,7 +68,7 @@ def _check_evaluation(arguments: Arguments, ranks: int) -> None:
 
 PROTOCOLS = "pairs", "blufr", "megaface", "trillion", "ijb"
 ACROSS_RANKS: dict[tuple[str, ...], RankCommand] = {
-    ("train",): RankCommand(_run_folder, _check_faces),
+    ("train",): RankCommand(_run_folder, _check_faces, _batch_advice),
     ("detector", "train"): RankCommand(_detector_folder, _check_detector),
     ("align",): RankCommand(lambda arguments: align_options(arguments).out.absolute(), _check_alignment),
     **{("eval", name): RankCommand(lambda _: Path.cwd(), _check_evaluation) for name in PROTOCOLS},

@@ -11,7 +11,7 @@ import typer
 from ..pipelines.runtime.errors import InputError, Stopped, SvfaceError
 from . import works
 from .launch import launch, quieten_torch
-from .options import AsJson, Config, Overrides, face_config
+from .options import AsJson, Config, Overrides, face_config, nproc_option
 from .output import plain, show, stdout_kept_clean, table
 from .place import find_place
 
@@ -36,23 +36,21 @@ def plan(
     unused = ["out=.", *(["data.train=."] if identities else [])]
     try:
         settings = face_config(config, [*unused, *(overrides or [])])
-    except InputError as error:
-        if "data.train: is not set" in str(error):
-            raise InputError("data.train: is not set. Add data.train=..., or give --identities.") from None
-        raise
+    except InputError:
+        face_config(config, ["out=.", "data.train=.", *(overrides or [])])  # raises any other mistake
+        raise InputError("data.train: is not set. Add data.train=..., or give --identities.") from None
     with stdout_kept_clean():
         from ..pipelines.bench.plan import Cluster, plan
         from ..pipelines.data.dataset import open_dataset
 
         identities = identities or open_dataset(settings.data.train, settings.data.exclude).num_classes
-        result = plan(settings, identities, Cluster(gpus, int(gpu_memory * GIB), cpu))
-    show(plain(result), as_json, *_plan_lines(result, "CPU rank" if cpu else "GPU"))
+        cluster = Cluster(gpus, int(gpu_memory * GIB), cpu)
+        result = plan(settings, identities, cluster)
+    show(plain(result), as_json, *_plan_lines(result, cluster.unit))
 
 
 def doctor(
-    nproc: Annotated[
-        int | None, typer.Option(min=1, help="Ranks to start. By default one a GPU, or two on a CPU.")
-    ] = None,
+    nproc: Annotated[int | None, nproc_option("By default that, or two on a CPU.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Check the devices, libraries, decoding, a collective and the kernels. Exits 1 if one fails."""

@@ -55,6 +55,16 @@ def launch(work: Callable[[Job], T], nproc: int = 1) -> T:
         return run_as_rank(work, place, stop.is_set, _tell)
 
 
+def one_rank_a_gpu() -> int:
+    """What `--nproc auto` stands for. It is 1 on a CPU, and where another launcher has started the ranks."""
+    if _own_place().world_size > 1:
+        return 1
+    quieten_torch()
+    import torch
+
+    return torch.cuda.device_count() or 1
+
+
 def exit_with(error: SvfaceError) -> NoReturn:
     """For an error from `launch` or before it. Most likely every rank has it, and one says so."""
     with suppress(InputError):

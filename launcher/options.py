@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from .launch import one_rank_a_gpu
 
 if TYPE_CHECKING:
     from ..pipelines.detect.config import DetectorConfig
@@ -37,13 +40,30 @@ def presets_and_keys(context: typer.Context, incomplete: str) -> list[str]:
     return [*_presets(context), *_keys(context, incomplete)]
 
 
+def _count_ranks(context: typer.Context, value: object) -> int | None:
+    if value is None:
+        return None
+    if str(value).lower() == "auto":
+        # `submit` parses the command that it queues, whose GPUs are on other nodes.
+        return 1 if context.find_root().invoked_subcommand == "submit" else one_rank_a_gpu()
+    with suppress(ValueError):
+        if (count := int(str(value))) >= 1:
+            return count
+    raise typer.BadParameter(f"{value!r} will not do. Give a number from 1 up, or auto.")
+
+
+def nproc_option(default: str = "") -> Any:
+    text = f"Ranks to start on this machine. `auto` is one for each GPU. {default}"
+    return typer.Option(parser=lambda text: text, callback=_count_ranks, metavar="N|auto", help=text.strip())
+
+
 Config = Annotated[str, typer.Argument(help="A preset's name or a YAML file.", autocompletion=_presets)]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=0.05.", autocompletion=_keys),
 ]
 Model = Annotated[Path, typer.Argument(help="A run folder, or a .safetensors, .pt or .onnx file.")]
-Nproc = Annotated[int, typer.Option(min=1, help="Ranks to start on this machine: one for each GPU.")]
+Nproc = Annotated[int, nproc_option()]
 NoFlip = Annotated[bool, typer.Option("--no-flip", help="Do not add the embedding of the mirror image.")]
 DETECTOR_HELP = "A detector's run folder or .safetensors file, an SCRFD or YuNet .onnx file, or `default`."
 Detector = Annotated[str, typer.Option(help=DETECTOR_HELP)]

@@ -1,5 +1,6 @@
 """Turns this process into one rank of a job: its device, its threads, its process group and its watch."""
 
+import logging
 import os
 import sys
 import traceback
@@ -12,17 +13,22 @@ import torch
 import torch.distributed as dist
 
 from ..pipelines.runtime.errors import Stopped, SvfaceError
-from ..pipelines.runtime.job import Job, default_device
+from ..pipelines.runtime.gpus import gpu_fault, open_device
+from ..pipelines.runtime.job import Job
+from ..pipelines.runtime.machine import prepare_process
+from ..pipelines.runtime.out_of_memory import OutOfMemory, failed_allocation
 from .addresses import interface_advice, locate
 from .ending import Ending, Verdict
 from .meeting import meet
 from .output import start_logging
 from .place import Place
-from .roster import Card, check_devices, named, neighbours, own_card, thread_share
+from .roster import Card, check_devices, idle_gpus, named, neighbours, own_card, thread_share
 from .timeouts import JOIN, Timeouts
 from .watch import STOPPED_EARLY, Watch
 
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 # The watch finds hangs. This is only for what it takes for work, and must outlast copying a data set.
 COLLECTIVE_TIMEOUT = timedelta(hours=6)
@@ -39,18 +45,18 @@ def run_as_rank(
     if place.world_size == 1:
         device, card = _claim_device(place)
         ending.cards = [card]
-        _share_machine(ending.cards, 0)
+        _share_machine(ending.cards, place)
         with closing(Watch(dist.HashStore(), place, ending, signalled, timeouts.hang)) as alone:
-            result = work(Job(0, 1, device, alone.should_stop, alone.pulse))
+            result = _do(work, Job(0, 1, device, alone.should_stop, alone.pulse))
     else:
         watch = None
         try:
             place, store, device = _meet(place, ending, timeouts.join, signalled)
             watch = Watch(store, place, ending, signalled, timeouts.hang)
             check_devices(ending.cards)
-            _share_machine(ending.cards, place.rank)
+            _share_machine(ending.cards, place)
             _join_group(place, store, device, ending, timeouts)
-            result = work(Job(place.rank, place.world_size, device, watch.should_stop, watch.pulse))
+            result = _do(work, Job(place.rank, place.world_size, device, watch.should_stop, watch.pulse))
             watch.finish()
         except SvfaceError as error:
             ending.fail(Stopped(STOPPED_EARLY) if signalled() and not watch else error)
@@ -72,12 +78,27 @@ def fail_as_rank(error: SvfaceError, place: Place, tell: Callable[[Verdict], Non
     ending.fail(error)
 
 
+def _do(work: Callable[[Job], T], job: Job) -> T:
+    """For work that has no advice of its own on memory."""
+    try:
+        return work(job)
+    except Exception as error:
+        if isinstance(error, SvfaceError) or not (cause := failed_allocation(error)):
+            raise
+        raise OutOfMemory(
+            f"Out of memory ({cause}). Check what else holds memory on {job.device}. "
+            "In training, raise train.accumulate or lower train.batch."
+        ) from error
+
+
 def _claim_device(place: Place) -> tuple[torch.device, Card]:
-    # Where SLURM binds GPUs to tasks, each sees only its own. check_devices finds ranks that truly share.
-    device = default_device(place.local_rank % max(1, torch.cuda.device_count()))
+    """A rank whose GPU is unusable still meets the others, so that the cause is told once and at once."""
+    os.environ["LOCAL_RANK"] = str(place.local_rank)
+    device = open_device(place.local_rank)
+    prepare_process(device)
     if device.type != "cuda":
-        return device, own_card(None)
-    torch.cuda.set_device(device)
+        fault = gpu_fault(place.local_rank)
+        return device, own_card(None)._replace(fault=fault.message if fault else None)
     torch.backends.cudnn.benchmark = True
     return device, own_card(str(torch.cuda.get_device_properties(device).uuid))
 
@@ -104,8 +125,11 @@ def _meet(
     return place, store, device
 
 
-def _share_machine(cards: Sequence[Card], rank: int) -> None:
-    os.environ["LOCAL_WORLD_SIZE"] = str(len(neighbours(cards, rank)))
+def _share_machine(cards: Sequence[Card], place: Place) -> None:
+    rank, local = place.rank, len(neighbours(cards, place.rank))
+    os.environ["LOCAL_WORLD_SIZE"] = str(local)
+    if torch.cuda.is_available() and (idle := idle_gpus(place, local, torch.cuda.device_count())):
+        log.warning(idle)
     if "OMP_NUM_THREADS" not in os.environ:
         granted = int(os.environ.get("SLURM_CPUS_PER_TASK") or torch.get_num_threads())
         torch.set_num_threads(min(thread_share(cards, rank), granted, torch.get_num_threads()))
@@ -121,9 +145,7 @@ def _join_group(
         for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
             os.environ.setdefault(name, "lo")
     # Libraries look for these, whoever the launcher was.
-    os.environ.update(
-        RANK=str(place.rank), WORLD_SIZE=str(place.world_size), LOCAL_RANK=str(place.local_rank)
-    )
+    os.environ.update(RANK=str(place.rank), WORLD_SIZE=str(place.world_size))
 
     def explain(cause: str) -> str:
         return f"The ranks met, but their first collective {cause}. {interface_advice(variable, place.host)}"

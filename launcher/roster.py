@@ -10,6 +10,7 @@ from typing import NamedTuple
 import psutil
 
 from ..pipelines.runtime.errors import InputError
+from .place import Place
 
 RUNS_NAMED = 8
 
@@ -23,6 +24,8 @@ class Card(NamedTuple):
     pid: int = 0
     started: float = 0
     """With `pid`, it names one process for good."""
+    fault: str | None = None
+    """Why the rank cannot use a GPU that it has."""
 
 
 def own_card(gpu: str | None) -> Card:
@@ -53,10 +56,24 @@ def check_devices(cards: Sequence[Card]) -> None:
             )
     without = [rank for rank, card in enumerate(cards) if not card.gpu]
     if owners and without:
+        remedy = cards[without[0]].fault or "Check the driver and CUDA_VISIBLE_DEVICES there."
         raise InputError(
-            f"No GPU is visible to {named(without, cards)}, while the other ranks have one. "
-            "Check the driver and CUDA_VISIBLE_DEVICES there."
+            f"No GPU is visible to {named(without, cards)}, while the other ranks have one. {remedy}"
         )
+
+
+def idle_gpus(place: Place, local_ranks: int, gpus: int) -> str | None:
+    """A warning, unless --nproc has chosen the number."""
+    if local_ranks >= gpus or place.launcher == "svface":
+        return None
+    if place.world_size == 1 and place.launcher in ("none", "srun"):
+        remedy = "Add --nproc auto"
+    else:
+        remedy = f"Have {'the launcher' if place.launcher == 'variables' else place.launcher} start {gpus} ranks a node"
+    return (
+        f"{gpus - local_ranks} of this node's {gpus} GPUs will be idle, because each rank uses one. "
+        f"{remedy} to use them all, or name those that you mean in CUDA_VISIBLE_DEVICES."
+    )
 
 
 def named(ranks: Iterable[int], cards: Sequence[Card] = ()) -> str:

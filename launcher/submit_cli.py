@@ -70,10 +70,14 @@ def submit(
         cpus_per_rank, partition, account, time, signal_seconds, name, extra or (), setup or (), folder,
     )  # fmt: skip
     script = sbatch.script(request)
+    ranks = nodes * request.tasks_per_node
     if check_data:
         with stdout_kept_clean():
-            command.check_data(arguments, nodes * request.tasks_per_node)
-    if not gpus_per_node and not any("gpu" in option for option in request.sbatch):
+            command.check_data(arguments, ranks)
+    if gpus_per_node or any("gpu" in option for option in request.sbatch):
+        for line in command.advise(arguments, ranks):
+            log.warning(line)
+    else:
         log.warning("The job asks for no GPU. To use some, add --gpus-per-node.")
     if not dry_run:
         job_id = sbatch.submit(request)

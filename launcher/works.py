@@ -14,22 +14,28 @@ if TYPE_CHECKING:
     from ..pipelines.runtime.job import Job
 
 
+def _on_gpus(job: Job, trains: bool = True) -> Job:
+    from ..pipelines.runtime.gpus import require_gpus
+
+    return require_gpus(job, trains=trains)
+
+
 def train(config: FaceConfig, job: Job) -> dict[str, Any]:
     from ..pipelines.recognize.run import train_faces
 
-    return plain(train_faces(config, job))
+    return plain(train_faces(config, _on_gpus(job)))
 
 
 def train_detector(config: DetectorConfig, job: Job) -> dict[str, Any]:
     from ..pipelines.detect.run import train_detector
 
-    return plain(train_detector(config, job))
+    return plain(train_detector(config, _on_gpus(job)))
 
 
 def align(options: AlignOptions, job: Job) -> dict[str, Any]:
     from ..pipelines.align.run import align
 
-    return plain(align(options, job))
+    return plain(align(options, _on_gpus(job, trains=False)))
 
 
 def evaluate(
@@ -37,13 +43,14 @@ def evaluate(
 ) -> dict[str, Any]:
     from ..pipelines.recognize import benchmarks
 
+    _on_gpus(job, trains=False)
     return getattr(benchmarks, protocol)(evaluation, job, *arguments).model_dump()
 
 
 def bench_train(config: FaceConfig, steps: int, job: Job) -> dict[str, Any]:
     from ..pipelines.bench.train import bench_train
 
-    return plain(bench_train(config, steps, job))
+    return plain(bench_train(config, steps, _on_gpus(job)))
 
 
 def doctor(job: Job) -> list[dict[str, Any]]:

@@ -1,6 +1,5 @@
 """Tries each part of the stack for real. Each check imports its own libraries, as any may be broken."""
 
-import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,8 +11,9 @@ from typing import Literal
 
 import torch
 
+from ..runtime.gpus import own_gpu_fault
 from ..runtime.job import Job
-from ..runtime.precision import has_bfloat16
+from ..runtime.precision import compute_dtype, has_bfloat16
 from . import meters
 
 LIBRARIES = ("torch", "numpy", "cv2", "PIL", "safetensors", "tensorboard", "matplotlib")
@@ -59,8 +59,8 @@ def _device(job: Job) -> str:
         gpu = torch.cuda.get_device_properties(job.device)
         memory = f"{gpu.total_memory / (1 << 30):.0f} GiB"
         return f"{gpu.name}, {memory}, CUDA {torch.version.cuda}, {precision} bfloat16"
-    if any(Path("/dev").glob("nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-        raise RuntimeError(f"this machine has a GPU, but torch for CUDA {torch.version.cuda} cannot use it")
+    if fault := own_gpu_fault():
+        raise RuntimeError(fault.message)
     return f"no GPU; {torch.cpu.get_capabilities()['cpu_name']}, {precision} bfloat16"
 
 
@@ -77,7 +77,7 @@ def _collective(job: Job) -> str:
 def _kernels(job: Job) -> str:
     from partial_fc.check import check_kernels
 
-    dtypes = [torch.float32, torch.bfloat16] if has_bfloat16(job.device) else [torch.float32]
+    dtypes = dict.fromkeys([torch.float32, compute_dtype("auto", job.device)])
     errors = [f"{check_kernels(job.device, dtype):.0e} in {dtype}" for dtype in dtypes]
     kind = f"Triton {version('triton')}" if job.device.type == "cuda" and find_spec("triton") else "torch"
     return f"{kind}; off the reference by {' and '.join(errors)}"
@@ -140,10 +140,7 @@ def _mpi(_: Job) -> str:
 NETWORK_REMEDY = "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to an interface that joins the nodes."
 CHECKS: dict[str, tuple[Callable[[Job], str], str]] = {
     "libraries": (_libraries, "Install the library again with pip install --force-reinstall."),
-    "device": (
-        _device,
-        "Install a build of torch for the CUDA version that nvidia-smi shows, or an older one.",
-    ),
+    "device": (_device, "Until that is mended, svface will not train here. The checks below used the CPU."),
     "collective": (_collective, f"Run svface doctor under your launcher, on two nodes. {NETWORK_REMEDY}"),
     "kernels": (_kernels, "Triton needs a C compiler and Python's headers. Or set head.kernels=torch."),
     "DALI": (_dali, "Install nvidia-dali-cuda120 or -cuda130, to match torch. Or set data.loader=torch."),

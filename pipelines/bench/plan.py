@@ -1,34 +1,12 @@
-"""The memory and traffic of a run on each GPU, predicted from its config. Nothing is allocated."""
+"""What `svface plan` reports: a run's memory and traffic on each GPU, and what to change."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
-from partial_fc.footprint import FLOAT, Footprint
-from partial_fc.workspace import default_workspace
-
-from ..backbones.block import Block
-from ..backbones.registry import build_backbone
-from ..backbones.settings import ModelSettings
+from ..recognize.advice import memory_advice, small_batch_advice, uneven_batch_advice
 from ..recognize.config import FaceConfig
-from ..runtime.precision import compute_dtype
+from ..recognize.footprint import GIB, Cluster, RunFootprint
 
-MIB, GIB = 1 << 20, 1 << 30
-# An allowance for CUDA itself, NCCL, cuDNN's workspace, DALI and gaps in torch's allocator.
-RUNTIME = 3 * GIB
-BATCHES_IN_THE_LOADER = 4
-
-
-@dataclass(frozen=True)
-class Cluster:
-    gpus: int
-    gpu_bytes: int = 80 * GIB
-    on_cpu: bool = False
-    """The ranks are CPU processes, each with `gpu_bytes` of memory."""
+__all__ = ["GIB", "Cluster", "Plan", "plan"]
 
 
 @dataclass(frozen=True)
@@ -47,173 +25,13 @@ class Plan:
 
 
 def plan(config: FaceConfig, identities: int, cluster: Cluster) -> Plan:
-    run = _Run(config, identities, cluster)
+    run = RunFootprint(config, identities, cluster)
     memory = run.memory()
     head = sum(size for use, size in memory.items() if use.startswith("head"))
+    advice = [*uneven_batch_advice(run), *memory_advice(run)]
+    if not cluster.on_cpu:
+        advice += small_batch_advice(config, cluster.gpus)
     return Plan(
         identities, cluster.gpus, cluster.gpu_bytes, memory, head, sum(memory.values()), run.fits(),
-        run.sent(), [*_batch_advice(run), *_memory_advice(run)],
+        run.sent(), advice,
     )  # fmt: skip
-
-
-@dataclass(frozen=True)
-class _Run:
-    config: FaceConfig
-    identities: int
-    cluster: Cluster
-
-    @property
-    def own_batch(self) -> int:
-        """The samples on one GPU at a time."""
-        return -(-self.config.train.batch // (self.config.train.accumulate * self.cluster.gpus))
-
-    @property
-    def dtype(self) -> torch.dtype:
-        precision = self.config.train.precision
-        if self.cluster.on_cpu:
-            return compute_dtype(precision, torch.device("cpu"))
-        return torch.float32 if precision == "float32" else torch.bfloat16
-
-    @property
-    def head(self) -> Footprint:
-        config, cluster = self.config, self.cluster
-        return Footprint(
-            self.identities, config.model.dim, self.own_batch * cluster.gpus, cluster.gpus,
-            config.head.sample_rate, config.train.accumulate, self.dtype.itemsize,
-            adam=config.train.optimizer != "sgd", support_vectors=config.loss.t != 1,
-            on_cpu=cluster.on_cpu, triton=config.head.kernels == "auto",
-        )  # fmt: skip
-
-    @property
-    def network(self) -> "_Network":
-        return _trace(self.config.model, self.dtype, self.config.train.recompute)
-
-    def memory(self) -> dict[str, int]:
-        config, head, network = self.config, self.head, self.network
-        moments, shard = 2 if head.adam else 1, 1 / self.cluster.gpus
-        # Weights, gradients, and the flat copy of those that is exchanged. ZeRO adds its own weights.
-        copies = [3 + moments, 3 + (1 + moments) * shard, 2 + (2 + moments) * shard][config.train.zero]
-        image = 3 * config.model.side**2 * FLOAT
-        memory = {
-            "backbone_state": int(copies * network.parameters * FLOAT),
-            "backbone_activations": network.fixed + self.own_batch * network.per_sample,
-            "images": self.own_batch * image * BATCHES_IN_THE_LOADER,
-            "runtime": 0 if self.cluster.on_cpu else RUNTIME,
-            "head_state": head.state,
-            "head_scratch": head.scratch,
-        }
-        free = max(0, self.cluster.gpu_bytes - sum(memory.values()))
-        workspace, on_cpu = config.head.workspace_mb, self.cluster.on_cpu
-        room = default_workspace(free, on_cpu) if workspace is None else int(workspace * MIB)
-        return memory | {"head_workspace": head.logits(room)}
-
-    def fits(self) -> bool:
-        return sum(self.memory().values()) <= self.cluster.gpu_bytes
-
-    def splits(self) -> bool:
-        train = self.config.train
-        return train.batch % (train.accumulate * self.cluster.gpus) == 0 and self.own_batch >= 2
-
-    def sent(self) -> dict[str, int]:
-        train, gpus, network = self.config.train, self.cluster.gpus, self.network
-        # A sum sends the gradients twice, and ZeRO then gathers the new weights.
-        sums = train.accumulate if train.zero == 2 else 1
-        each = FLOAT * (2 * sums + (train.zero > 0))
-        return {"backbone": network.parameters * each * (gpus - 1) // gpus, "head": self.head.sent}
-
-    def changed(self, section: str, **values: Any) -> "_Run":
-        settings = getattr(self.config, section).model_copy(update=values)
-        return replace(self, config=self.config.model_copy(update={section: settings}))
-
-
-def _batch_advice(run: _Run) -> Iterator[str]:
-    train = run.config.train
-    parts = train.accumulate * run.cluster.gpus
-    if not run.splits():
-        yield (
-            f"train.batch={train.batch} does not give each of {run.cluster.gpus} GPUs an equal batch of 2 or "
-            f"more. Set a multiple of {parts}, such as train.batch={parts * max(2, run.own_batch)}."
-        )
-
-
-def _memory_advice(run: _Run) -> Iterator[str]:
-    """Each remedy is enough by itself, at the mildest value that fits."""
-    if run.fits():
-        return
-    train, gpus = run.config.train, run.cluster.gpus
-    doublings = [1 << power for power in range(1, 15)]
-
-    def works(other: _Run) -> bool:
-        return other.fits() and (other.splits() or not run.splits())
-
-    remedies: list[dict[str, _Run]] = [
-        {"Set head.workspace_mb=null, to size it by the free memory": run.changed("head", workspace_mb=None)},
-        {"Set train.precision=auto": run.changed("train", precision="auto")},
-        {"Set train.recompute=true": run.changed("train", recompute=True)},
-        {f"Set train.zero={stage}": run.changed("train", zero=stage) for stage in (1, 2)},
-        {
-            f"Set train.accumulate={parts}": run.changed("train", accumulate=parts)
-            for parts in (train.accumulate * factor for factor in doublings)
-        },
-        {
-            f"Use {count:,} GPUs": replace(run, cluster=replace(run.cluster, gpus=count))
-            for count in (gpus * factor for factor in doublings)
-        },
-        {
-            f"Set model.dim={dim}, at some cost in accuracy": run.changed("model", dim=dim)
-            for dim in (256, 128)
-            if dim < run.config.model.dim
-        },
-    ]
-    found = [next((text for text, other in options.items() if works(other)), None) for options in remedies]
-    yield from (f"{text}." for text in found if text)
-    if not any(found):
-        needed = sum(run.memory().values()) / GIB
-        yield f"Use GPUs of {needed:,.0f} GiB, or combine more GPUs with a smaller train.batch or network."
-
-
-class _Network(NamedTuple):
-    parameters: int
-    fixed: int
-    per_sample: int
-
-
-@cache
-def _trace(model: ModelSettings, dtype: torch.dtype, recompute: bool) -> _Network:
-    """Run the network on shapes alone, and add up the bytes that autograd keeps for the backward pass."""
-    with torch.device("meta"):
-        network = build_backbone(model).to(dtype)
-    # The tensors kept outside the blocks, then inside each. Blocks that recompute hold theirs one at a time.
-    groups: list[dict[torch.UntypedStorage, int]] = []
-    current = 0
-
-    def note(tensor: Tensor) -> Tensor:
-        # In bfloat16 the weights count too: there they stand for autocast's copies.
-        if dtype != torch.float32 or not isinstance(tensor, torch.nn.Parameter):
-            groups[current][tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    def enter(_: object, inputs: tuple[Tensor]) -> None:
-        nonlocal current
-        note(inputs[0])
-        groups.append({})
-        current = len(groups) - 1
-
-    def leave(*_: object) -> None:
-        nonlocal current
-        current = 0
-
-    for block in network.modules() if recompute else ():
-        if isinstance(block, Block):
-            block.register_forward_pre_hook(enter)
-            block.register_forward_hook(leave)
-
-    def kept(batch: int) -> int:
-        groups[:] = [{}]
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            network(torch.empty(batch, 3, model.side, model.side, dtype=dtype, device="meta"))
-        outside, *blocks = (sum(group.values()) for group in groups)
-        return outside + max(blocks, default=0)
-
-    small, large = kept(1024), kept(2048)
-    return _Network(sum(p.numel() for p in network.parameters()), 2 * small - large, (large - small) // 1024)

@@ -1,0 +1,152 @@
+"""The memory and traffic of a run on each GPU, predicted from its config. Nothing is allocated."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from partial_fc.footprint import FLOAT, Footprint
+from partial_fc.workspace import default_workspace
+
+from ..backbones.block import Block
+from ..backbones.registry import build_backbone
+from ..backbones.settings import ModelSettings
+from ..runtime.precision import compute_dtype
+from .config import FaceConfig
+
+MIB, GIB = 1 << 20, 1 << 30
+# An allowance for CUDA itself, NCCL, cuDNN's workspace, DALI and gaps in torch's allocator.
+RUNTIME = 3 * GIB
+BATCHES_IN_THE_LOADER = 4
+
+
+@dataclass(frozen=True)
+class Cluster:
+    gpus: int
+    gpu_bytes: int = 80 * GIB
+    on_cpu: bool = False
+    """The ranks are CPU processes, each with `gpu_bytes` of memory."""
+
+    @property
+    def unit(self) -> str:
+        return "CPU rank" if self.on_cpu else "GPU"
+
+
+@dataclass(frozen=True)
+class RunFootprint:
+    config: FaceConfig
+    identities: int
+    cluster: Cluster
+
+    @property
+    def own_batch(self) -> int:
+        """The samples on one GPU at a time."""
+        return -(-self.config.train.batch // (self.config.train.accumulate * self.cluster.gpus))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        precision = self.config.train.precision
+        if self.cluster.on_cpu:
+            return compute_dtype(precision, torch.device("cpu"))
+        # A GPU's own choice is one of the two 16-bit types, and only the size matters here.
+        return torch.bfloat16 if precision == "auto" else getattr(torch, precision)
+
+    @property
+    def head(self) -> Footprint:
+        config, cluster = self.config, self.cluster
+        return Footprint(
+            self.identities, config.model.dim, self.own_batch * cluster.gpus, cluster.gpus,
+            config.head.sample_rate, config.train.accumulate, self.dtype.itemsize,
+            adam=config.train.optimizer != "sgd", support_vectors=config.loss.t != 1,
+            on_cpu=cluster.on_cpu, triton=config.head.kernels == "auto",
+        )  # fmt: skip
+
+    @property
+    def network(self) -> "_Network":
+        return _trace(self.config.model, self.dtype, self.config.train.recompute)
+
+    def memory(self) -> dict[str, int]:
+        config, head, network = self.config, self.head, self.network
+        moments, shard = 2 if head.adam else 1, 1 / self.cluster.gpus
+        # Weights, gradients, and the flat copy of those that is exchanged. ZeRO adds its own weights.
+        copies = [3 + moments, 3 + (1 + moments) * shard, 2 + (2 + moments) * shard][config.train.zero]
+        image = 3 * config.model.side**2 * FLOAT
+        memory = {
+            "backbone_state": int(copies * network.parameters * FLOAT),
+            "backbone_activations": network.fixed + self.own_batch * network.per_sample,
+            "images": self.own_batch * image * BATCHES_IN_THE_LOADER,
+            "runtime": 0 if self.cluster.on_cpu else RUNTIME,
+            "head_state": head.state,
+            "head_scratch": head.scratch,
+        }
+        free = max(0, self.cluster.gpu_bytes - sum(memory.values()))
+        workspace, on_cpu = config.head.workspace_mb, self.cluster.on_cpu
+        room = default_workspace(free, on_cpu) if workspace is None else int(workspace * MIB)
+        return memory | {"head_workspace": head.logits(room)}
+
+    def fits(self) -> bool:
+        return sum(self.memory().values()) <= self.cluster.gpu_bytes
+
+    def splits(self) -> bool:
+        train = self.config.train
+        return train.batch % (train.accumulate * self.cluster.gpus) == 0 and self.own_batch >= 2
+
+    def sent(self) -> dict[str, int]:
+        train, gpus, network = self.config.train, self.cluster.gpus, self.network
+        # A sum sends the gradients twice, and ZeRO then gathers the new weights.
+        sums = train.accumulate if train.zero == 2 else 1
+        each = 2 * sums * getattr(torch, train.reduce_dtype).itemsize + FLOAT * (train.zero > 0)
+        return {"backbone": network.parameters * each * (gpus - 1) // gpus, "head": self.head.sent}
+
+    def changed(self, section: str, **values: Any) -> "RunFootprint":
+        settings = getattr(self.config, section).model_copy(update=values)
+        return replace(self, config=self.config.model_copy(update={section: settings}))
+
+
+class _Network(NamedTuple):
+    parameters: int
+    fixed: int
+    per_sample: int
+
+
+@cache
+def _trace(model: ModelSettings, dtype: torch.dtype, recompute: bool) -> _Network:
+    """Run the network on shapes alone, and add up the bytes that autograd keeps for the backward pass."""
+    with torch.device("meta"):
+        network = build_backbone(model).to(dtype)
+    # The tensors kept outside the blocks, then inside each. Blocks that recompute hold theirs one at a time.
+    groups: list[dict[torch.UntypedStorage, int]] = []
+    current = 0
+
+    def note(tensor: Tensor) -> Tensor:
+        # In 16 bits the weights count too: there they stand for autocast's copies.
+        if dtype != torch.float32 or not isinstance(tensor, torch.nn.Parameter):
+            groups[current][tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    def enter(_: object, inputs: tuple[Tensor]) -> None:
+        nonlocal current
+        note(inputs[0])
+        groups.append({})
+        current = len(groups) - 1
+
+    def leave(*_: object) -> None:
+        nonlocal current
+        current = 0
+
+    for block in network.modules() if recompute else ():
+        if isinstance(block, Block):
+            block.register_forward_pre_hook(enter)
+            block.register_forward_hook(leave)
+
+    def kept(batch: int) -> int:
+        groups[:] = [{}]
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            network(torch.empty(batch, 3, model.side, model.side, dtype=dtype, device="meta"))
+        outside, *blocks = (sum(group.values()) for group in groups)
+        return outside + max(blocks, default=0)
+
+    small, large = kept(1024), kept(2048)
+    return _Network(sum(p.numel() for p in network.parameters()), 2 * small - large, (large - small) // 1024)

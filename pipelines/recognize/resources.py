@@ -1,0 +1,83 @@
+"""Holds a run to what its devices have: advice before it starts, and in place of a failed allocation."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import psutil
+import torch
+
+from ..runtime.job import Job
+from ..runtime.out_of_memory import OutOfMemory, failed_allocation
+from .advice import memory_advice, memory_remedies, small_batch_advice
+from .config import FaceConfig
+from .footprint import GIB, Cluster, RunFootprint
+
+log = logging.getLogger(__name__)
+
+SAVING = 0.25  # asked of a remedy where the prediction was too low
+
+
+def check_resources(config: FaceConfig, identities: int, job: Job) -> None:
+    """On all ranks, before the network and the head are built."""
+    if job.device.type == "cuda":
+        for line in small_batch_advice(config, job.world_size):
+            log.warning(line)
+    else:
+        job.on_all(lambda: _check_host_memory(RunFootprint(config, identities, cluster_of(job))))
+
+
+@contextmanager
+def explaining_memory(config: FaceConfig, identities: int, job: Job) -> Iterator[None]:
+    """Turn a failed allocation into `plan`'s advice. It may be one rank's alone, so this has no collective."""
+    try:
+        yield
+    except Exception as error:
+        if not (cause := failed_allocation(error)):
+            raise
+        run = RunFootprint(config, identities, cluster_of(job))
+        raise OutOfMemory(f"Out of memory ({cause}).\n{_advice(run)}") from error
+
+
+def cluster_of(job: Job) -> Cluster:
+    if job.device.type == "cuda":
+        return Cluster(job.world_size, torch.cuda.get_device_properties(job.device).total_memory)
+    return Cluster(job.world_size, memory_limit() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), on_cpu=True)
+
+
+def memory_limit() -> int:
+    return psutil.virtual_memory().total
+
+
+def _check_host_memory(run: RunFootprint) -> None:
+    """Linux grants more than it has, and then kills the process without a word."""
+    if run.head.state > run.cluster.gpu_bytes + psutil.swap_memory().total:
+        raise OutOfMemory(f"Out of memory: the head alone is too large.\n{_advice(run)}")
+    if not run.fits():
+        log.warning("The system may kill this run for want of memory. %s", _advice(run))
+
+
+def _advice(run: RunFootprint) -> str:
+    cluster, needed = run.cluster, sum(run.memory().values())
+    sizes = f"svface plan predicts {needed / GIB:,.1f} GiB of the {cluster.gpu_bytes / GIB:,.1f} on each"
+    if not run.fits():
+        return _listed(f"{sizes} {cluster.unit}. Any one of these makes it fit:", [*memory_advice(run)])
+    # Kept logits follow the free memory, so they would shrink to meet any target.
+    lean = run.changed("head", workspace_mb=0)
+    memory = lean.memory()
+    target = sum(memory.values()) - int(SAVING * (sum(memory.values()) - memory["runtime"]))
+    remedies = memory_remedies(replace(lean, cluster=replace(cluster, gpu_bytes=target)))
+    if (kept := needed - sum(memory.values())) > needed / 100:
+        remedies.insert(0, f"Set head.workspace_mb=0, which frees {kept / GIB:,.1f} GiB.")
+    look = "free -h, and the job's limit" if cluster.on_cpu else "nvidia-smi"
+    return _listed(
+        f"{sizes} {cluster.unit}, so other programs may hold the rest: check {look}. "
+        "If none does, the prediction is too low. To need less:",
+        remedies or ["Lower train.batch, or choose a smaller model.name."],
+    )
+
+
+def _listed(title: str, lines: list[str]) -> str:
+    return "\n  ".join([title, *lines])
