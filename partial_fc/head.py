@@ -51,6 +51,9 @@ class PartialFC(nn.Module):
         tile_rows: classes in a tile. The default suits the device and the size of the first batch.
     """
 
+    # How far the clock of t's ramp and the margin is ahead of `steps`, as after a change of batch size.
+    schedule_lead = 0.0
+
     def __init__(
         self,
         num_classes: int,
@@ -111,6 +114,10 @@ class PartialFC(nn.Module):
             ids = torch.arange(size, device=self.weight.device)
         return (ids if active is None else ids[active]).sort().values + self.classes.start
 
+    @property
+    def _clock(self) -> float:
+        return max(0, self.steps + self.schedule_lead)
+
     def centers(self) -> Tensor:
         """An up-to-date copy of this rank's rows. Under sampling, rows of `weight` itself can lag."""
         return self._optimizer._centers() if self._optimizer else self.weight.detach().clone()
@@ -139,7 +146,7 @@ class PartialFC(nn.Module):
         own = F.normalize(embeddings.to(self.weight.dtype))
         cosine, total, peak = _Softmax.apply(own, self.weight, labels, self, torch.is_grad_enabled())
         # The cross-entropy, arranged to keep its precision when the target is the peak.
-        gap = peak - self.loss._target_logit(cosine, self.steps)
+        gap = peak - self.loss._target_logit(cosine, self._clock)
         return self.loss._mean(gap + torch.log1p(total + torch.expm1(-gap)))
 
     def _check_call(self, embeddings: Tensor, labels: Tensor) -> None:
@@ -183,9 +190,9 @@ class PartialFC(nn.Module):
     def _scores(self, unit: Tensor, rows: Tensor, cosine: Tensor) -> Scores:
         generator = seeded(unit.device, "sample", self.seed, self._ranks.rank, offset=self.steps)
         self._sample = choose(rows, len(self.classes), int(self.sample_rate * len(self.classes)), generator)
-        loss, extra = self.loss, self.loss.t_after(self.steps) - 1
+        loss, extra = self.loss, self.loss.t_after(self._clock) - 1
         boost = Boost(0 if loss.fixed else extra, loss.scale * extra) if loss.t != 1 else None
-        bar = loss._target_logit(cosine, self.steps)
+        bar = loss._target_logit(cosine, self._clock)
         bench = self._tools(len(unit))
         return Scores(bench, self.weight.detach(), self._lag(), self._sample, unit, loss.scale, bar, boost)
 

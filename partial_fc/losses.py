@@ -32,7 +32,7 @@ class AM:
     def __post_init__(self) -> None:
         _require(0 <= self.m <= 2, "AM's m must be from 0 to 2", self.m)
 
-    def __call__(self, cosine: Tensor, steps: int) -> Tensor:
+    def __call__(self, cosine: Tensor, steps: float) -> Tensor:
         return cosine - self.m
 
 
@@ -50,7 +50,7 @@ class Arc:
     def __post_init__(self) -> None:
         _require(0 <= self.m <= math.pi / 2, "Arc's m must be from 0 to pi/2 radians", self.m)
 
-    def __call__(self, cosine: Tensor, steps: int) -> Tensor:
+    def __call__(self, cosine: Tensor, steps: float) -> Tensor:
         if self.straight_through:
             constant = cosine.detach()
             return (constant.clamp(-1, 1).acos() + self.m).cos() + (cosine - constant)
@@ -70,7 +70,7 @@ class Combined:
         _require(0 <= self.m2 <= 2, "Combined's m2 must be from 0 to 2", self.m2)
         _require(0 <= self.m3 <= math.pi / 2, "Combined's m3 must be from 0 to pi/2 radians", self.m3)
 
-    def __call__(self, cosine: Tensor, steps: int) -> Tensor:
+    def __call__(self, cosine: Tensor, steps: float) -> Tensor:
         angle = self.m1 * _angle(cosine) + self.m3
         # Past pi the cosine would rise again, so a fixed penalty takes over.
         excess = math.pi - (math.pi - self.m3) / self.m1
@@ -94,7 +94,7 @@ class Sphere:
         annealing = self.lambda_start, self.lambda_min, self.decay
         _require(all(0 <= x < math.inf for x in annealing), "Sphere's annealing must be 0 or more", annealing)
 
-    def __call__(self, cosine: Tensor, steps: int) -> Tensor:
+    def __call__(self, cosine: Tensor, steps: float) -> Tensor:
         # Chebyshev's recurrence gives cos(m θ) with a finite derivative everywhere.
         before, multiple = torch.ones_like(cosine), cosine
         for _ in range(int(self.m) - 1):
@@ -161,11 +161,11 @@ class Loss:
         _require(0 < self.scale < math.inf, "scale must be positive", self.scale)
         _require(self.t_ramp >= 0, "t_ramp must be 0 or more", self.t_ramp)
 
-    def t_after(self, steps: int) -> float:
+    def t_after(self, steps: float) -> float:
         """The t in force after so many optimiser steps."""
         return 1 + (self.t - 1) * steps / self.t_ramp if steps < self.t_ramp else self.t
 
-    def _target_logit(self, cosine: Tensor, steps: int) -> Tensor:
+    def _target_logit(self, cosine: Tensor, steps: float) -> Tensor:
         return self.scale * (self.margin(cosine, steps) if self.margin else cosine)
 
     def _mean(self, losses: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ SHARED_STATE = ("ring", "clock")
 
 class FaceTask:
     def __init__(self, config: FaceConfig, dataset: Dataset, job: Job) -> None:
-        self._config, self._dataset, self._job = config, dataset, job
+        self._config, self.dataset, self._job = config, dataset, job
         self.samples_per_epoch, self.fingerprint = len(dataset), dataset.fingerprint
         self.max_broken = config.data.max_broken
         loss = build_loss(config.loss, config.train.total_steps(len(dataset)))
@@ -73,6 +73,11 @@ class FaceTask:
                 "To switch it on, add 'checkpoint.allow=[loss.straight_through]'."
             )
 
+    def follow_schedule(self, length: int, lead: float) -> None:
+        self.head.schedule_lead = lead
+        if (ramp := in_steps(self._config.loss.t_ramp, length)) != self.head.loss.t_ramp:
+            self.head.loss = replace(self.head.loss, t_ramp=ramp)
+
     def begin(self) -> Saved | None:
         """On all ranks, for a run with no checkpoint of its own: do what `init` asks."""
         started: list[Saved | None] = []
@@ -82,7 +87,7 @@ class FaceTask:
     def _begin(self) -> Saved | None:
         config, job = self._config, self._job
         if config.init.checkpoints:
-            saved = ArcfaceRun(config, self._dataset)
+            saved = ArcfaceRun(config, self.dataset)
             log.info("Going on from %s, which is step %d here.", config.init.checkpoints, saved.progress.step)
             return saved
         if config.init.model:
@@ -91,7 +96,7 @@ class FaceTask:
             log.info("Starting from the backbone of %s. The head is new.", config.init.model)
             if config.init.centers == "mean":
                 embedder = torch_embedder(backbone, config.model, job.device)
-                center_on_means(self.head, self._dataset, embedder, show=job.is_main)
+                center_on_means(self.head, self.dataset, embedder, show=job.is_main)
         return None
 
     def check_device(self) -> None:
@@ -107,13 +112,13 @@ class FaceTask:
             failure = f"The head failed its check on rank {job.rank}: {error}. {remedy}"
         if failures := [text for text in job.gather(failure) if text]:
             raise SvfaceError(failures[0])
-        job.on_all(lambda: check_decoder(self._dataset, config.data, job, side=config.model.side))
+        job.on_all(lambda: check_decoder(self.dataset, config.data, job, side=config.model.side))
 
     def batches(self, size: int, start: int) -> Generator[Batch, None, None]:
         config, model = self._config, self._config.model
         look = {"mean": model.mean, "std": model.std}
         return batches(
-            self._dataset,
+            self.dataset,
             config.data,
             self._job,
             side=model.side,
