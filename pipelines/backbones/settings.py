@@ -1,10 +1,12 @@
 """The `model` section of a config. It travels inside every model file."""
 
 from difflib import get_close_matches
+from typing import Annotated
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from ..runtime.settings import Settings
+from .preprocessing import PerChannel, Preprocessing, per_channel, positive_per_channel
 from .registry import NETWORKS
 
 
@@ -17,10 +19,16 @@ class ModelSettings(Settings):
     """The share of features dropped before the last linear layer in training."""
     side: int = Field(default=112, ge=16, le=1024)
     """The side of the network's square input, in pixels. Crops of another size are resized."""
-    mean: float = 127.5
-    """The network sees (x - mean) / std for RGB values x from 0 to 255."""
-    std: float = Field(default=127.5, gt=0)
-    """The divisor in that scaling."""
+    mean: Annotated[PerChannel, BeforeValidator(per_channel)] = 127.5
+    """The network sees (x - mean) / std for values x from 0 to 255. One number, or three as R,G,B."""
+    std: Annotated[PerChannel, BeforeValidator(positive_per_channel)] = 127.5
+    """The divisor in that scaling. One number above 0, or three as R,G,B."""
+    bgr: bool = False
+    """The network takes its channels in the order B, G, R. `mean` and `std` stay in the order R, G, B."""
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing(self.mean, self.std, self.bgr)
 
     @field_validator("name")
     @classmethod

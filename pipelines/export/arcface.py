@@ -60,11 +60,11 @@ def write_model_pt(state: Mapping[str, Tensor], settings: ModelSettings, path: P
         raise InputError(
             f"{path}: not written, because arcface_torch has no {settings.name}. Export to .onnx."
         )
-    if (settings.side, settings.mean, settings.std) != (usual.side, usual.mean, usual.std):
+    if (settings.side, settings.preprocessing) != (usual.side, usual.preprocessing):
         raise InputError(
             f"{path}: not written, because arcface_torch would give it {usual.side}-pixel crops as "
-            f"(x - {usual.mean}) / {usual.std}, and it takes {settings.side} as "
-            f"(x - {settings.mean}) / {settings.std}. Export to .onnx."
+            f"{usual.preprocessing}, and it takes {settings.side} as {settings.preprocessing}. "
+            "Export to .onnx."
         )
     marked = OrderedDict(state)
     vars(marked)["_metadata"] = {VERSION_KEY: {}}  # in the one place that load_state_dict passes over

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from pydantic import ValidationError
 
 from .. import __version__
+from ..backbones.preprocessing import as_text, rgb
 from ..backbones.settings import ModelSettings
 from ..runtime.errors import InputError
 
@@ -25,11 +26,15 @@ RECIPE_KEYS = "seed", "loss", "head", "train"
 
 
 def describe(settings: ModelSettings, provenance: str = "") -> dict[str, str]:
+    order, mean, std = "BGR" if settings.bgr else "RGB", as_text(settings.mean), as_text(settings.std)
     return {
         VERSION_KEY: str(VERSION),
         "svface_version": __version__,
-        "preprocessing": f"RGB, NCHW, float32, (x - {settings.mean}) / {settings.std}",
+        "preprocessing": f"{order}, NCHW, float32, (x - {mean}) / {std}",
         **{key: str(value) for key, value in settings.model_dump().items()},
+        # A release that knows no `bgr` refuses three means, so it cannot misread the file.
+        "mean": as_text(rgb(settings.mean)) if settings.bgr else mean,
+        "std": std,
         **({PROVENANCE_KEY: provenance} if provenance else {}),
     }
 
@@ -69,8 +74,9 @@ def read_settings(metadata: Mapping[str, str], path: Path) -> ModelSettings:
             "Give a run folder, its model.safetensors, or a file from `svface export`."
         )
     refuse_newer(path, "model", version, VERSION)
+    stated = {"bgr": "False", **metadata}  # earlier files lack it
     try:
-        return ModelSettings.model_validate({key: metadata.get(key) for key in ModelSettings.model_fields})
+        return ModelSettings.model_validate({key: stated.get(key) for key in ModelSettings.model_fields})
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(

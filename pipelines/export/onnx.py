@@ -16,6 +16,7 @@ from ..runtime.errors import InputError, SvfaceError
 from ..runtime.files import atomic, publish
 from .arcface import write_model_pt
 from .metadata import describe
+from .model_input import scaled
 from .session import open_session
 from .weights import inference_copy, read_model, save_model
 
@@ -61,9 +62,8 @@ def export_onnx(backbone: nn.Module, settings: ModelSettings, path: Path, proven
     """Write `path`, and return the largest distance from torch's embedding as a share of its length."""
     network = inference_copy(backbone.state_dict(), settings)
     require_finite(network, path)
-    shape = max(CHECKED_BATCHES), 3, settings.side, settings.side
-    pixels = np.random.default_rng(0).integers(0, 256, shape)
-    images = ((pixels - settings.mean) / settings.std).astype(np.float32)
+    shape = max(CHECKED_BATCHES), settings.side, settings.side, 3
+    images = scaled(np.random.default_rng(0).integers(0, 256, shape), settings.preprocessing)
     example, metadata = torch.from_numpy(images[:1]), describe(settings, provenance)
     axes = {"images": {0: "batch"}}, {"embeddings": {0: "batch"}}
     with atomic(path) as draft:

@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..backbones.preprocessing import PerChannel, Preprocessing
 from ..backbones.settings import ModelSettings
 from ..data.images import resize
+from ..export.model_input import scaled
 from ..runtime.precision import full_precision
 
 
@@ -18,17 +20,18 @@ class Embedder:
     """Scaled float32 NCHW images to raw embeddings."""
     dim: int
     side: int
-    mean: float
-    std: float
+    mean: PerChannel
+    std: PerChannel
     batch: int = 32
     """How many images to give it at a time."""
+    bgr: bool = False
 
     def raw(self, images: Sequence[np.ndarray], *, flip: bool = True) -> np.ndarray:
         """The network's output for RGB uint8 crops; with `flip`, plus its output for their mirrors."""
-        pixels = np.stack([resize(image, self.side) for image in images]).transpose(0, 3, 1, 2)
-        scaled = (pixels.astype(np.float32, order="C") - self.mean) / self.std
-        embeddings = self.network(scaled)
-        return embeddings + self.network(scaled[..., ::-1].copy()) if flip else embeddings
+        pixels = np.stack([resize(image, self.side) for image in images])
+        inputs = scaled(pixels, Preprocessing(self.mean, self.std, self.bgr))
+        embeddings = self.network(inputs)
+        return embeddings + self.network(inputs[..., ::-1].copy()) if flip else embeddings
 
     def __call__(self, images: Sequence[np.ndarray], *, flip: bool = True) -> np.ndarray:
         """Unit embeddings. A row whose raw embedding is zero or not finite holds NaN."""
@@ -46,4 +49,4 @@ def torch_embedder(backbone: nn.Module, settings: ModelSettings, device: torch.d
             return backbone(torch.from_numpy(images).to(device)).cpu().numpy()
 
     batch = 128 if device.type == "cuda" else 32
-    return Embedder(network, settings.dim, settings.side, settings.mean, settings.std, batch)
+    return Embedder(network, settings.dim, settings.side, settings.mean, settings.std, batch, settings.bgr)
