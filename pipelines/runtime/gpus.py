@@ -92,7 +92,9 @@ def _installed() -> bool:
         return True
     with suppress(OSError, subprocess.TimeoutExpired):
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=30)
-        return listing.returncode == 0 and bool(listing.stdout.strip()) and b"No devices" not in listing.stdout
+        return (
+            listing.returncode == 0 and bool(listing.stdout.strip()) and b"No devices" not in listing.stdout
+        )
     return False
 
 
