@@ -17,8 +17,11 @@ class Look(NamedTuple):
 
     augment: AugmentSettings
     side: int
-    mean: float
-    std: float
+    mean: tuple[float, ...]
+    """Of red, green and blue, as is `std`."""
+    std: tuple[float, ...]
+    bgr: bool
+    """Whether the channels are reversed at the very end."""
 
 
 class Draws(NamedTuple):

@@ -73,9 +73,13 @@ class DaliDecoder:
                 images = fn.erase(
                     images, anchor=given["anchor"], shape=given["shape"], axes=(0, 1), fill_value=GREY
                 )
+            mean, std = look.mean, look.std
+            if look.bgr:
+                images = fn.color_space_conversion(images, image_type=types.RGB, output_type=types.BGR)
+                mean, std = mean[::-1], std[::-1]
             pipeline.set_outputs(
                 fn.crop_mirror_normalize(
-                    images, mirror=given["flip"], mean=look.mean, std=look.std, output_layout="HWC"
+                    images, mirror=given["flip"], mean=mean, std=std, output_layout="HWC"
                 )
             )
         pipeline.build()

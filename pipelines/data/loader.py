@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import Any, NamedTuple, Protocol
@@ -62,14 +62,19 @@ def batches(
     job: Job,
     *,
     side: int,
-    mean: float,
-    std: float,
+    mean: float | Sequence[float],
+    std: float | Sequence[float],
+    bgr: bool = False,
     seed: int,
     batch: int,
     start: int,
 ) -> Generator[Batch, None, None]:
-    """This rank's slice of every global batch of `batch` samples, from sample `start` on, without end."""
-    look, local = Look(settings.augment, side, mean, std), batch // job.world_size
+    """This rank's slice of every global batch of `batch` samples, from sample `start` on, without end.
+
+    `mean` and `std` are one number, or three for red, green and blue, also with `bgr`.
+    """
+    mean, std = (tuple(np.broadcast_to(each, 3).astype(float).tolist()) for each in (mean, std))
+    look, local = Look(settings.augment, side, mean, std, bgr), batch // job.world_size
     decoder = _decoder(settings, look, job.device)
     reader = _Reader(dataset, seed)
     read_pool = ThreadPoolExecutor(READ_THREADS, "svface-read")

@@ -12,6 +12,9 @@ class OpenCvDecoder:
     def __init__(self, look: Look, device: torch.device, threads: int) -> None:
         self.look, self.device = look, device
         self.batches_at_once = threads
+        self._mean, self._std = (
+            torch.tensor([look.mean, look.std], device=device).repeat(1, look.side).view(2, -1, 3)
+        )
 
     def decode(self, files: list[bytes], sizes: set[tuple[int, int]], draws: Draws) -> torch.Tensor:
         """Run in a worker thread. Raises `BrokenImage` if a file does not decode."""
@@ -31,4 +34,5 @@ class OpenCvDecoder:
         """Run in the training thread. Bytes cross to a GPU, a quarter of the size of floats."""
         if self.device.type == "cuda":
             images = images.pin_memory().to(self.device, non_blocking=True)
-        return images.float().sub_(self.look.mean).div_(self.look.std).permute(0, 3, 1, 2)
+        images = images.float().sub_(self._mean).div_(self._std)
+        return (images.flip(3) if self.look.bgr else images).permute(0, 3, 1, 2)

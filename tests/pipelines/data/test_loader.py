@@ -32,14 +32,25 @@ def loader(request):
     return request.param
 
 
-def load(folder, loader, steps, batch, *, ranks=1, start=0, side=32, seed=0, mean=0, std=1, **augment):
+def load(
+    folder, loader, steps, batch, *, ranks=1, start=0, side=32, seed=0, mean=0, std=1, bgr=False, **augment
+):
     """The samples of all ranks, joined in the order of the run."""
     dataset, shards = open_dataset([folder]), []
     settings = DataSettings(train=folder, loader=loader, augment=augment, threads=ranks)
     for rank in range(ranks):
         job = Job(rank, ranks, CPU)
         stream = batches(
-            dataset, settings, job, side=side, mean=mean, std=std, seed=seed, batch=batch, start=start
+            dataset,
+            settings,
+            job,
+            side=side,
+            mean=mean,
+            std=std,
+            bgr=bgr,
+            seed=seed,
+            batch=batch,
+            start=start,
         )
         with closing(stream):
             shards.append(list(itertools.islice(stream, steps)))
@@ -69,6 +80,16 @@ def test_epochs_show_each_image_once_with_its_label(tmp_path, loader):
     assert (found.images.dtype, found.labels.dtype, found.broken) == (torch.float32, torch.int64, [])
     expected = np.stack([picture(label) for label in first + second])
     np.testing.assert_allclose(pixels(found), (expected - 127.5) / 64, atol=1e-5)
+
+
+@pytest.mark.parametrize("bgr", [False, True])
+def test_each_channel_has_its_mean_and_std_in_either_order(tmp_path, loader, bgr):
+    mean, std = (120, 110.5, 90), [60, 50, 70]
+    plain = load(recordio_set(tmp_path), loader, 1, 8, **EVERYTHING)
+    found = load(tmp_path, loader, 1, 8, mean=mean, std=std, bgr=bgr, **EVERYTHING)
+    expected = (pixels(plain) - mean) / std
+    np.testing.assert_allclose(pixels(found), expected[..., ::-1] if bgr else expected, atol=1e-5)
+    assert found.images.is_contiguous(memory_format=torch.channels_last)
 
 
 def test_samples_depend_on_the_position_alone(tmp_path, loader):
