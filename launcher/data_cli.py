@@ -30,14 +30,14 @@ def inspect(
 def pack(
     folder: Annotated[
         Path,
-        typer.Argument(help="What `align` wrote, or crops in a folder a person. For a .bin, a pairs list."),
+        typer.Argument(help="What `align` wrote, or crops in a folder a person. For a .bin, the pairs."),
     ],
     out: Annotated[Path, typer.Argument(help="A new folder for the RecordIO set, or a new .bin file.")],
     images: Images = None,
     as_json: AsJson = False,
 ) -> None:
     """Pack aligned crops into one train.rec, train.idx and property, or a list's pairs into a .bin."""
-    if out.suffix.lower() == ".bin" and not folder.is_dir():
+    if out.suffix.lower() == ".bin":
         from ..pipelines.evaluate.pack_pairs import pack_pairs
 
         pairs = pack_pairs(folder, out, images)

@@ -1,29 +1,46 @@
 """Finding, decoding and resizing image files, one way for the whole project."""
 
 import io
+import logging
 import math
 import os
 import struct
 from collections.abc import Callable, Iterator
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from ..runtime.errors import InputError
+from ..runtime.outages import raise_if_outage
+from .left_out import LeftOut
+
+log = logging.getLogger(__name__)
 
 MAX_PIXELS = 128_000_000
 MAX_BYTES = 256 << 20
 MAX_WARP_SIDE = 4096
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".pgm", ".ppm")
+HEIF_PLUGIN = next(filter(find_spec, ("pillow_heif", "pi_heif")), None)
+OPENCV_FORMATS = "PNG", "WEBP", "BMP", "TIFF", "PPM"
+PILLOW_FORMATS = "GIF", "JPEG2000", "AVIF", *(["HEIF"] if HEIF_PLUGIN else [])
+FIRST_SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".pgm", ".ppm"
+"""All that release 0.1.0 read. The runs that it began keep to them."""
+BUILT_IN_SUFFIXES = *FIRST_SUFFIXES, ".jpe", ".jpg_large", ".mpo", ".avif", ".gif", ".jp2", ".j2k"
+HEIF_SUFFIXES = ".heic", ".heif"
+SUFFIXES = BUILT_IN_SUFFIXES + (HEIF_SUFFIXES if HEIF_PLUGIN else ())
 PHOTO_SUFFIXES = (
-    *SUFFIXES, ".jpe", ".jpg_large", ".mpo", ".heic", ".heif", ".avif", ".jxl", ".jp2", ".gif",
-    ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2",
+    *BUILT_IN_SUFFIXES, *HEIF_SUFFIXES,
+    ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2",
 )  # fmt: skip
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 JPEG_OR_PNG = JPEG_START, b"\x89PNG"
 JPEG_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+
+if HEIF_PLUGIN:
+    import_module(HEIF_PLUGIN).register_heif_opener()
 
 
 class BrokenImage(InputError):
@@ -33,6 +50,8 @@ class BrokenImage(InputError):
 def decode_image(encoded: bytes) -> np.ndarray:
     """An image file's pixels as height x width x 3 uint8 RGB, turned upright by its EXIF orientation."""
     check_header(encoded)
+    if needs_pillow(encoded):
+        return _decode_with_pillow(encoded)
     try:
         image = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR)
     except cv2.error:
@@ -40,6 +59,22 @@ def decode_image(encoded: bytes) -> np.ndarray:
     if image is None:
         raise BrokenImage("the image is damaged or cut short")
     return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
+
+
+def needs_pillow(encoded: bytes) -> bool:
+    """GIF, JPEG 2000, AVIF or HEIC, which OpenCV and DALI read in some builds at most."""
+    return encoded.startswith((b"GIF8", b"\xff\x4f\xff\x51")) or encoded[4:8] in (b"jP  ", b"ftyp")
+
+
+def _decode_with_pillow(encoded: bytes) -> np.ndarray:
+    try:
+        with Image.open(io.BytesIO(encoded), formats=PILLOW_FORMATS) as image:
+            ImageOps.exif_transpose(image, in_place=True)
+            if image.mode.startswith("I;16"):  # `convert` would clip it to white
+                return cv2.cvtColor((np.asarray(image) >> 8).astype(np.uint8), cv2.COLOR_GRAY2RGB)
+            return np.array(image.convert("RGB"))
+    except Exception as error:  # each plugin has errors of its own
+        raise BrokenImage("the image is damaged or cut short") from error
 
 
 def encode_jpeg(image: np.ndarray) -> bytes:
@@ -74,22 +109,27 @@ def _jpeg_size(encoded: bytes) -> tuple[int, int]:
 
 
 def _other_size(encoded: bytes) -> tuple[int, int]:
+    formats = PILLOW_FORMATS if needs_pillow(encoded) else OPENCV_FORMATS
     try:
-        with Image.open(io.BytesIO(encoded), formats=("PNG", "WEBP", "BMP", "TIFF", "PPM")) as image:
+        with Image.open(io.BytesIO(encoded), formats=formats) as image:
             return image.height, image.width
     except Image.DecompressionBombError as error:
         raise BrokenImage(f"the image is over the limit of {MAX_PIXELS:,} pixels") from error
-    except (OSError, ValueError, TypeError) as error:
-        raise BrokenImage("not a JPEG, PNG, WebP, BMP, TIFF or PPM image") from error
+    except Exception as error:  # each plugin has errors of its own
+        if encoded[4:11] == b"ftyphei" and not HEIF_PLUGIN:
+            raise BrokenImage("a HEIC image, which needs `pip install pillow-heif`") from error
+        raise BrokenImage("not a JPEG, PNG or other image that svface reads") from error
 
 
-def read_image_file(path: Path | str | bytes) -> bytes:
+def read_image_file(path: Path | str | bytes, *, was_there: bool = False) -> bytes:
+    """Raises `Away` in an outage, which includes the loss of a file that `was_there` when it was listed."""
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             if os.fstat(file.fileno()).st_size > MAX_BYTES:
                 raise BrokenImage(f"the file is over the limit of {MAX_BYTES >> 20} MiB")
             return file.readall()
     except OSError as error:
+        raise_if_outage(path, error, was_there=was_there)
         raise BrokenImage(f"the file cannot be read ({error.strerror})") from error
 
 
@@ -139,15 +179,32 @@ def warped(image: np.ndarray, matrix: np.ndarray, side: int) -> np.ndarray:
 
 
 def find_images(folder: Path) -> list[Path]:
-    """Every image file under a folder, sorted, without hidden files and what archivers leave behind."""
-    return [Path(entry.path) for entry in walk_images(folder)]
+    """Every image file under a folder, sorted. A warning counts and names the other visible files."""
+    return _find(folder, is_image_name)
 
 
 def find_photos(folder: Path) -> list[Path]:
     """Also those in formats that svface cannot read, so that they are named and not passed over."""
-    found = walk_images(folder, wanted=is_photo_name) if os.path.isdir(folder) else ()  # noqa: PTH112
-    if not (paths := [Path(entry.path) for entry in found]):
+    if not (paths := _find(folder, is_photo_name) if os.path.isdir(folder) else []):  # noqa: PTH112
         raise InputError(f"{folder}: is not a folder with photos. Check the path.")
+    return paths
+
+
+def list_images(folder: Path, wanted: Callable[[str], bool]) -> tuple[list[Path], LeftOut]:
+    """The `wanted` files, sorted, and the rest, without hidden files and what archivers leave behind."""
+    paths, left_out = [], LeftOut()
+    for entry in walk_images(folder, wanted=lambda _: True):
+        if wanted(entry.name):
+            paths.append(Path(entry.path))
+        else:
+            left_out.add(str(Path(entry.path).relative_to(folder)))
+    return paths, left_out
+
+
+def _find(folder: Path, wanted: Callable[[str], bool]) -> list[Path]:
+    paths, left_out = list_images(folder, wanted)
+    for note in left_out.notes():
+        log.warning("%s: %s", folder, note)
     return paths
 
 
@@ -183,7 +240,8 @@ def visible_entries(folder: Path | str) -> list[os.DirEntry[str]]:
 def is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
-    except OSError:  # a link that leads in a circle, or where the user may not go
+    except OSError as error:  # a link that leads in a circle, or where the user may not go
+        raise_if_outage(entry.path, error)
         return False
 
 
@@ -192,6 +250,7 @@ def _scan(folder: Path | str) -> Iterator[os.DirEntry[str]]:
         with os.scandir(folder) as entries:
             yield from (entry for entry in entries if entry.name[0] != "." and entry.name != "__MACOSX")
     except OSError as error:
+        raise_if_outage(folder, error)
         raise InputError(
             f"{folder}: cannot be listed ({error.strerror}). Give a folder that you may read."
         ) from error

@@ -6,7 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from ..runtime.outages import OUTAGE_SECONDS
 from ..runtime.settings import OneOrMany, Settings, UserPath, UserPaths, at_home
+
+MAX_PERSON_DEPTH = 16
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -48,8 +51,10 @@ class AugmentSettings(Settings):
 class DataSettings(Settings):
     train: UserPaths
     """One training set or a list: RecordIO (its folder or the .rec file), or a folder a person."""
+    person_depth: int = Field(default=1, ge=1, le=MAX_PERSON_DEPTH)
+    """In a folder of images, how many folders of a path name the identity: 2 for family/person/1.jpg."""
     val: UserPaths = Field(default_factory=list)
-    """Verification .bin files to score during the run."""
+    """Verification sets to score during the run: .bin files, or pair lists beside their images."""
     exclude: Annotated[list[Annotated[str, BeforeValidator(exclusion_entry)]], OneOrMany] = Field(
         default_factory=list
     )
@@ -62,5 +67,7 @@ class DataSettings(Settings):
     """A folder on each node's own disk. The training sets are copied there once, and read from there."""
     max_broken: Share = 0.01
     """Stop when more than this share of the samples had to be replaced because they are broken."""
+    outage_seconds: float = Field(default=OUTAGE_SECONDS, ge=0)
+    """How long to wait for storage that has gone away. The run then saves and exits with 75."""
     augment: AugmentSettings = AugmentSettings()
     """Random changes to each training image."""

@@ -12,7 +12,10 @@ from svface.pipelines.data.images import BrokenImage, check_header, decode_image
 from svface.pipelines.runtime.errors import InputError
 
 IMAGE = picture(0)[:24]
-FILES = {format: encode(IMAGE, format) for format in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM")}
+FILES = {
+    format: encode(IMAGE, format)
+    for format in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM", "GIF", "JPEG2000", "AVIF")
+}
 
 
 @pytest.mark.parametrize("format", FILES)
@@ -51,7 +54,7 @@ def test_too_many_pixels_are_refused_from_the_header():
             decode_image(file)
 
 
-@given(st.sampled_from(["JPEG", "PNG", "WEBP", "BMP"]), st.floats(0, 0.95))
+@given(st.sampled_from(["JPEG", "PNG", "WEBP", "BMP", "GIF", "JPEG2000", "AVIF"]), st.floats(0, 0.95))
 def test_a_cut_file_is_refused(format, share):
     with pytest.raises(BrokenImage):
         decode_image(FILES[format][: int(share * len(FILES[format]))])

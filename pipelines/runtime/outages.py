@@ -1,0 +1,71 @@
+"""Telling a storage outage from a corrupt file, and waiting for its end."""
+
+import errno
+import logging
+import os
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from .errors import Outage
+
+if TYPE_CHECKING:
+    from .job import Job
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+OUTAGE_SECONDS = 120.0
+PAUSE = 0.25
+# What a disk, a network or a mount answers, whichever file is asked for. Some exist on Linux alone.
+STORAGE_ERRORS = {
+    "EIO", "ESTALE", "ENOTCONN", "ETIMEDOUT", "ENXIO", "ENODEV", "ENOMEDIUM", "EREMOTEIO", "ENOLINK", "ECOMM",
+    "EHOSTDOWN", "EHOSTUNREACH", "ENETDOWN", "ENETUNREACH", "ENETRESET", "ECONNABORTED", "ECONNREFUSED",
+    "ECONNRESET", "ESHUTDOWN", "EKEYEXPIRED", "EAGAIN", "EBUSY", "ENOMEM", "EMFILE", "ENFILE",
+}  # fmt: skip
+
+
+class Away(Outage):
+    """One attempt has met an outage. The message is the file and the cause."""
+
+
+def raise_if_outage(path: os.PathLike[str] | str | bytes, error: OSError, *, was_there: bool = False) -> None:
+    """Raise `Away` if `error` says nothing about the file itself.
+
+    An unmounted volume looks like missing files, so a file that `was_there` earlier is away, not corrupt.
+    """
+    is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+    if errno.errorcode.get(error.errno or 0) in STORAGE_ERRORS or (
+        was_there and (is_missing or not os.path.exists(path))  # noqa: PTH110 (Path's can raise)
+    ):
+        raise Away(f"{os.fsdecode(path)}: cannot be read now ({error.strerror})") from error
+
+
+class Patience:
+    """How long to wait for storage. Threads may share one."""
+
+    def __init__(self, seconds: float = OUTAGE_SECONDS, job: "Job | None" = None) -> None:
+        self._seconds, self._job = seconds, job
+        self._quiet_until = 0.0
+
+    def outlast(self, work: Callable[[], T]) -> T:
+        """Repeat `work` while it raises `Away`. Raise `Outage` when time is up or the job is told to stop."""
+        since = None
+        while True:
+            try:
+                return work()
+            except Away as away:
+                now = time.monotonic()
+                since = since or now
+                if now - since >= self._seconds or (self._job and self._job.should_stop()):
+                    raise Outage(
+                        f"{away}. Waited {now - since:.0f} s for the storage. "
+                        "Once it is back, run the same command again."
+                    ) from away
+                if now >= self._quiet_until:
+                    self._quiet_until = now + self._seconds
+                    log.warning("%s. Waiting up to %g s for the storage.", away, self._seconds)
+            if self._job:
+                self._job.pulse.beats += 1  # waiting is no hang
+            time.sleep(PAUSE)
