@@ -35,7 +35,7 @@ def prepare_process(device: torch.device) -> None:
 
 
 def keep_freed_memory(keep: bool) -> None:
-    """glibc hands each large tensor's pages back, and on a CPU a step then spends much of its time in faults."""
+    """glibc hands each large tensor's pages back, so a step on a CPU spends much of its time in faults."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         for option, value in (KEEPING_MALLOC if keep else USUAL_MALLOC).items():

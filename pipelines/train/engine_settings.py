@@ -12,14 +12,16 @@ class EngineSettings(Settings):
     """Mixed precision: the type of matrix products, while weights stay float32. `float16` uses loss scaling.
     `auto` is bfloat16 where the device has it, float16 on other GPUs, and float32 on other CPUs."""
     reduce_dtype: Annotated[Literal["float32", "bfloat16", "float16"], AnyCase] = "float32"
-    """The type in which gradients cross between ranks. 16 bits halve the traffic."""
+    """The type in which gradients cross between ranks. 16 bits halve the traffic, and `float16` uses loss
+    scaling."""
     zero: int = Field(default=0, ge=0, le=2)
     """DeepSpeed's ZeRO stage: 1 shards the backbone's optimiser state, and 2 its gradients too."""
     channels_last: bool = True
     """Keep images and convolution weights in NHWC order, which cuDNN and oneDNN are fastest in."""
     compile: bool = False
     """Fuse the network's operations with `torch.compile`. It makes the first step slow."""
-    cuda_graphs: bool = False
-    """Replay the network's forward and backward pass as CUDA graphs, which helps small batches on a GPU."""
+    cuda_graphs: bool | None = None
+    """On a GPU, compile the network and replay it as CUDA graphs. By default with `train.compile`, where a
+    rank has at most 64 images in a micro-batch."""
     recompute: bool = False
     """Activation checkpointing: keep only each block's input, and compute the rest again going back."""
