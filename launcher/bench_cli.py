@@ -74,17 +74,32 @@ def train(
     overrides: Overrides = None,
     nproc: Nproc = 1,
     steps: Annotated[int, typer.Option(min=1, help="Timed steps.")] = 30,
+    classes: Annotated[
+        int | None, typer.Option(min=2, help="Size the head for so many identities, and not for the data's.")
+    ] = None,
+    peer: Annotated[
+        Path | None, typer.Option(help="Also time the whole step of this arcface_torch checkout.")
+    ] = None,
+    baseline: Annotated[
+        bool, typer.Option("--baseline", help="With no checkout, time a plain torch loop of the same form.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Split a config's training step into data, backbone, head and waiting. Nothing is written."""
+    """Time a config's whole training step and its parts, beside arcface_torch's. Nothing is written."""
+    options = {"peer": peer, "baseline": baseline, "classes": classes}
     with stdout_kept_clean():
-        result = launch(partial(works.bench_train, face_config(config, overrides), steps), nproc)
+        result = launch(partial(works.bench_train, face_config(config, overrides), steps, **options), nproc)
     whole = sum(result["seconds"].values())
     rows = [
         (part, f"{1000 * spent:,.1f}", f"{spent / whole:.0%}") for part, spent in result["seconds"].items()
     ]
-    pace = f"{result['samples_per_second']:,.0f} samples/s"
-    show(result, as_json, pace, table(["part", "ms a step", "share"], rows))
+    lines = [f"{result['samples_per_second']:,.1f} samples/s in {result['precision']}, {result['mode']}"]
+    if other := result["peer"]:
+        lines.append(
+            f"{other['speedup']:.2f}x the {other['samples_per_second']:,.1f} samples/s of {other['name']} "
+            f"(rounds: {min(other['speedups']):.2f}x to {max(other['speedups']):.2f}x)"
+        )
+    show(result, as_json, *lines, table(["part", "ms a step", "share"], rows))
 
 
 @app.command()

@@ -1,15 +1,16 @@
 """What a process sets up for the machine that it runs on: kernel caches, and the allocator."""
 
+from __future__ import annotations
+
 import ctypes
-import logging
 import os
 import platform
 import socket
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    import torch
 
 # Options of glibc's mallopt, with the values that it has in a process that uses large blocks.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
