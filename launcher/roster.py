@@ -69,7 +69,7 @@ def idle_gpus(place: Place, local_ranks: int, gpus: int) -> str | None:
     if place.world_size == 1 and place.launcher in ("none", "srun"):
         remedy = "Add --nproc auto"
     else:
-        remedy = f"Have {'the launcher' if place.launcher == 'variables' else place.launcher} start {gpus} ranks a node"
+        remedy = f"Have the launcher start {gpus} ranks on each node"
     return (
         f"{gpus - local_ranks} of this node's {gpus} GPUs will be idle, because each rank uses one. "
         f"{remedy} to use them all, or name those that you mean in CUDA_VISIBLE_DEVICES."

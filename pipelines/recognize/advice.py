@@ -66,7 +66,8 @@ def memory_advice(run: RunFootprint) -> Iterator[str]:
     found = memory_remedies(run)
     needed, unit = sum(run.memory().values()) / GIB, run.cluster.unit
     yield from found or [
-        f"Use {unit}s of {math.ceil(needed):,} GiB, or combine more {unit}s with a smaller train.batch or network."
+        f"Use {unit}s of {math.ceil(needed):,} GiB, or combine more {unit}s with a smaller train.batch "
+        "or network."
     ]
 
 

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from ..runtime.job import Job
+from ..runtime.memory import spare_memory
 from ..runtime.out_of_memory import OutOfMemory, failed_allocation
 from .advice import memory_advice, memory_remedies, small_batch_advice
 from .config import FaceConfig
@@ -20,18 +21,19 @@ log = logging.getLogger(__name__)
 SAVING = 0.25  # asked of a remedy where the prediction was too low
 
 
-def check_resources(config: FaceConfig, identities: int, job: Job) -> None:
-    """On all ranks, before the network and the head are built."""
+def warn_of_misfit(config: FaceConfig, identities: int, job: Job) -> None:
+    """Before the network and the head are built."""
     if job.device.type == "cuda":
         for line in small_batch_advice(config, job.world_size):
             log.warning(line)
-    else:
-        job.on_all(lambda: _check_host_memory(RunFootprint(config, identities, cluster_of(job))))
+    elif not (run := RunFootprint(config, identities, cluster_of(job))).fits():
+        # Linux grants more memory than it has, so there may be no failed allocation to explain.
+        log.warning("The system may kill this run for want of memory. %s", _advice(run))
 
 
 @contextmanager
 def explaining_memory(config: FaceConfig, identities: int, job: Job) -> Iterator[None]:
-    """Turn a failed allocation into `plan`'s advice. It may be one rank's alone, so this has no collective."""
+    """Turn a failed allocation into `plan`'s advice. It may be one rank's, so this holds no collective."""
     try:
         yield
     except Exception as error:
@@ -42,21 +44,12 @@ def explaining_memory(config: FaceConfig, identities: int, job: Job) -> Iterator
 
 
 def cluster_of(job: Job) -> Cluster:
+    """On a CPU, a rank has what it holds and its share of what is spare."""
     if job.device.type == "cuda":
         return Cluster(job.world_size, torch.cuda.get_device_properties(job.device).total_memory)
-    return Cluster(job.world_size, memory_limit() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), on_cpu=True)
-
-
-def memory_limit() -> int:
-    return psutil.virtual_memory().total
-
-
-def _check_host_memory(run: RunFootprint) -> None:
-    """Linux grants more than it has, and then kills the process without a word."""
-    if run.head.state > run.cluster.gpu_bytes + psutil.swap_memory().total:
-        raise OutOfMemory(f"Out of memory: the head alone is too large.\n{_advice(run)}")
-    if not run.fits():
-        log.warning("The system may kill this run for want of memory. %s", _advice(run))
+    share = spare_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    held = psutil.Process().memory_info()
+    return Cluster(job.world_size, share + held.rss - getattr(held, "shared", 0), on_cpu=True)
 
 
 def _advice(run: RunFootprint) -> str:

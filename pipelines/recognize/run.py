@@ -15,6 +15,7 @@ from ..evaluate.report import write_report
 from ..export.metadata import trained_in
 from ..export.onnx import export_onnx
 from ..export.weights import MODEL_FILE, save_model
+from ..runtime.gpus import require_gpus
 from ..runtime.job import Job
 from ..runtime.progress import working
 from ..train import history, run_folder
@@ -23,6 +24,7 @@ from ..train.checkpoint import Checkpoint
 from ..train.loop import train
 from .config import FaceConfig
 from .preflight import check_batch, check_identities
+from .resources import explaining_memory, warn_of_misfit
 from .task import FaceTask
 
 log = logging.getLogger(__name__)
@@ -50,10 +52,10 @@ class Trained:
 
 def train_faces(config: FaceConfig, job: Job | None = None) -> Trained:
     """Train or resume, on all ranks of `job`, and write the model and the report to `config.out`."""
-    job = job or Job()
+    job = job or require_gpus(Job())
     run_folder.require_free(config.out, job)
     task = open_task(config, job)
-    with run_folder.claim(config.out, job):
+    with run_folder.claim(config.out, job), explaining_memory(config, task.dataset.num_classes, job):
         progress = train(task, config, job, task.begin)
         job.on_main(lambda: _write_results(task, config, progress.step))
     best = history.best_folder(config.out, progress)
@@ -73,9 +75,11 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
     require_same_data(lambda: opened().fingerprint, job)
     dataset = opened()
     check_identities(dataset)
-    task = FaceTask(config, dataset, job)
-    if job.device.type == "cuda":
-        task.check_device()
+    warn_of_misfit(config, dataset.num_classes, job)
+    with explaining_memory(config, dataset.num_classes, job):
+        task = FaceTask(config, dataset, job)
+        if job.device.type == "cuda":
+            task.check_device()
     if config.data.stage:
         stage(dataset, config.data.stage, job)
     log.info(

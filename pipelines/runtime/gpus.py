@@ -117,13 +117,17 @@ def _try_card(device: torch.device) -> GpuFault | None:
         if missing := _missing_code(device):
             return GpuFault(missing)
         torch.cuda.set_device(device)
-        torch.ones(1, device=device).item()
+        _run_a_kernel(device)
     except RuntimeError as error:
         return GpuFault(
             f"GPU {device.index} fails at its first operation: {_first_sentence(error)}. "
             "Look in nvidia-smi for faults, and for another program that holds it."
         )
     return None
+
+
+def _run_a_kernel(device: torch.device) -> None:
+    torch.ones(1, device=device).item()
 
 
 def _missing_code(device: torch.device) -> str | None:
