@@ -41,9 +41,9 @@ def plan(
         raise InputError("data.train: is not set. Add data.train=..., or give --identities.") from None
     with stdout_kept_clean():
         from ..pipelines.bench.plan import Cluster, plan
-        from ..pipelines.data.dataset import open_dataset
+        from ..pipelines.recognize.training_data import open_training_data
 
-        identities = identities or open_dataset(settings.data.train, settings.data.exclude).num_classes
+        identities = identities or open_training_data(settings).num_classes
         cluster = Cluster(gpus, int(gpu_memory * GIB), cpu)
         result = plan(settings, identities, cluster)
     show(plain(result), as_json, *_plan_lines(result, cluster.unit))

@@ -47,10 +47,10 @@ def evaluate(
     return getattr(benchmarks, protocol)(evaluation, job, *arguments).model_dump()
 
 
-def bench_train(config: FaceConfig, steps: int, job: Job) -> dict[str, Any]:
+def bench_train(config: FaceConfig, steps: int, job: Job, **options: Any) -> dict[str, Any]:
     from ..pipelines.bench.train import bench_train
 
-    return plain(bench_train(config, steps, _on_gpus(job)))
+    return plain(bench_train(config, steps, _on_gpus(job), **options))
 
 
 def doctor(job: Job) -> list[dict[str, Any]]:
