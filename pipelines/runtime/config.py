@@ -1,6 +1,7 @@
 """Reads a config: a preset or a YAML file, then key=value overrides, checked against a schema."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from importlib.resources import files
@@ -19,6 +20,16 @@ S = TypeVar("S", bound=Settings)
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 8
 NOTHING = ("", "~", "null", "Null", "NULL")
+NO_BREAK_SPACE = "holds a no-break space, as text from a web page can. Type a plain one."
+NEAR = 0.75  # the least likeness of a mistyped name to the right one
+# What people set in other trainers' configs, by the words in such a key.
+KINDS = {
+    r"wandb|mlflow|comet|neptune|clearml|tensorboard": (
+        "svface reports to no tracking service: every run writes tensorboard/ and metrics.jsonl"
+    ),
+    r"gpus?|devices?|nproc|nodes|world_size": "Give the command --nproc, or `submit` --nodes",
+    r"learning_rate": "Set train.lr",
+}
 
 
 def presets(kind: str = "") -> dict[str, Path]:
@@ -26,18 +37,16 @@ def presets(kind: str = "") -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load_config(schema: type[S], source: str | Path, overrides: Sequence[str] = ()) -> S:
-    """`source` is a preset's name or a file. Relative paths start from the current folder."""
+def load_config(
+    schema: type[S], source: str | os.PathLike[str], overrides: Sequence[str] | Mapping[str, Any] = ()
+) -> S:
+    """`source` is a preset's name or a file. Relative paths start from the current folder.
+
+    `overrides` are texts such as "train.lr=0.1", or a mapping such as {"train.lr": 0.1, "out": Path("run")}.
+    """
     known = dict(fields(schema))
-    entries = {key: (value, place) for key, value, place in _read(source, presets(schema.PRESETS))}
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals:
-            raise InputError(
-                f"{override}: is not an override. Write key=value with no spaces, as in train.lr=0.1."
-            )
-        value = _parse(text, override) if text.startswith(("[", "{")) else yaml.ScalarNode("", text)
-        entries.update({name: (plain, "") for name, plain, _ in _flatten(key.strip(), value, override)})
+    entries = {key: (value, place) for key, value, place in _read(os.fspath(source), presets(schema.PRESETS))}
+    entries |= {key: (value, "") for key, value in _overridden(overrides)}
 
     nested: dict[str, Any] = {}
     for key, (value, place) in entries.items():
@@ -75,8 +84,22 @@ def dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _read(source: str | Path, named: Mapping[str, Path]) -> list[tuple[str, Any, str]]:
-    path = named.get(str(source)) or at_home(source)
+def _overridden(overrides: Sequence[str] | Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    if isinstance(overrides, Mapping):
+        yield from dotted(overrides).items()
+        return
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise InputError(
+                f"{override}: is not an override. Write key=value with no spaces, as in train.lr=0.1."
+            )
+        value = _parse(text, override) if text.startswith(("[", "{")) else yaml.ScalarNode("", text)
+        yield from ((name, plain) for name, plain, _ in _flatten(key.strip(), value, override))
+
+
+def _read(source: str, named: Mapping[str, Path]) -> list[tuple[str, Any, str]]:
+    path = named.get(source) or at_home(source)
     if not os.path.lexists(path) and os.path.lexists(f"{path}.py"):  # as arcface_torch's users name one
         path = Path(f"{path}.py")
     try:
@@ -96,13 +119,13 @@ def _read(source: str | Path, named: Mapping[str, Path]) -> list[tuple[str, Any,
             f"{source}: is Python, which svface does not run. Start from one of {', '.join(named)}, and "
             "override what differs. The manual's page from-arcface-torch maps each key."
         )
-    root = _parse(content, str(source))
+    root = _parse(content, source)
     if root is None:
         return []
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{source}: is not a config. Write YAML with a `key: value` on each line.")
     entries = {}
-    for key, value, line in _flatten("", root, str(source)):
+    for key, value, line in _flatten("", root, source):
         if key in entries:
             raise InputError(f"{source}, line {line}: {key} is set twice. Keep one of them.")
         entries[key] = key, value, f"{source}, line {line}: "
@@ -124,10 +147,10 @@ def _parse(text: str | bytes, place: str) -> yaml.Node | None:
         return yaml.compose(text, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(
-            f"{place}{line}: is not valid YAML ({error.problem}). Check its colons, quotes and brackets, "
-            "and indent with spaces."
-        ) from None
+        remedy = "Check its colons, quotes and brackets, and indent with spaces."
+        if "\xa0" in os.fsdecode(text):
+            remedy = f"It {NO_BREAK_SPACE}"
+        raise InputError(f"{place}{line}: is not valid YAML ({error.problem}). {remedy}") from None
     except yaml.YAMLError:
         raise InputError(f"{place}: is not readable text. Save it as UTF-8.") from None
 
@@ -150,11 +173,35 @@ def _flatten(key: str, node: yaml.Node | None, place: str) -> Iterator[tuple[str
 def _unknown(key: str, known: list[str], other_keys: Mapping[str, str]) -> str:
     if inside := [name for name in known if name.startswith(f"{key}.")]:
         return f"is a section. Set one of its keys: {', '.join(inside)}."
-    wanted = key.lower().lstrip("-")
-    if wanted in other_keys:
-        return f"is not a config key here. {other_keys[wanted]}."
-    same_ending = [name for name in known if name.rsplit(".")[-1] == wanted.rsplit(".")[-1]]
-    return f"is not a config key. Did you mean {get_close_matches(wanted, same_ending or known, 1, 0)[0]}?"
+    if "\xa0" in key:
+        return NO_BREAK_SPACE
+    wanted = key.lower().lstrip("-").replace("-", "_")
+    section, _, name = wanted.rpartition(".")
+    if wanted not in other_keys and (near := _near_key(wanted, known)):
+        return f"is not a config key. Did you mean {near}?"
+    words = wanted.replace(".", "_")
+    kinds = (advice for kind, advice in KINDS.items() if re.search(f"(^|_)({kind})(_|$)", words))
+    if advice := other_keys.get(name) or next(kinds, None):
+        return f"is not a config key here. {advice}."
+    return f"is not a config key. {_choices(section, known)}; the manual's page configuration explains them."
+
+
+def _near_key(wanted: str, known: list[str]) -> str | None:
+    """Only the last names are compared, since a shared section makes any two keys look alike."""
+    name, last = wanted.rpartition(".")[2], {key: key.rpartition(".")[2] for key in known}
+    alike = get_close_matches(name, last.values(), len(known), NEAR)
+    near = [key for key in known if last[key] == name or key.replace(".", "_") == wanted.replace(".", "_")]
+    near = near or [key for key in known if last[key] in alike]
+    return next(iter(get_close_matches(wanted, near, 1, 0)), None)
+
+
+def _choices(section: str, known: list[str]) -> str:
+    """The keys of the innermost section that exists."""
+    while section and not any(key.startswith(f"{section}.") for key in known):
+        section = section.rpartition(".")[0]
+    prefix = f"{section}." if section else ""
+    names = dict.fromkeys(key.removeprefix(prefix).split(".")[0] for key in known if key.startswith(prefix))
+    return f"{f'The section {section}' if section else 'A config'} has {', '.join(names)}"
 
 
 def _explain(problem: Any, entries: Mapping[str, tuple[Any, str]], known: Mapping[str, FieldInfo]) -> str:

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -70,7 +71,14 @@ def test_yaml_as_people_type_it(load, text):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("train.learning_rate=1", "is not a config key"),
+        ("train.learning_rate=1", "Set train.lr."),
+        ("train_lr=1", "Did you mean train.lr?"),
+        ("trian.epocs=1", "Did you mean train.epochs?"),
+        ("train.batch_size=128", "Set train.batch, which is the batch of all GPUs"),
+        ("log.wandb=true", "no tracking service: every run writes tensorboard/"),
+        ("train.num_gpus=8", "--nproc"),
+        ("log.colour=1", "The section log has every, validate_every"),
+        ("banana.split=1", "A config has out, seed, train,"),
         ("lr=1", "Did you mean train.lr?"),
         ("--train.lr=1", "Did you mean train.lr?"),
         ("train.sample_rate=1", "Did you mean head.sample_rate?"),
@@ -109,6 +117,8 @@ def test_a_bad_override_is_explained(load, override, message):
         (PLAIN + "a: &a [1]\nb: *a\n", "alias"),
         ("out: /run", "data.train: is not set"),
         ("config.lr = 0.1", "is not a config"),
+        (PLAIN.replace("out: ", "out:\xa0"), "no-break space"),
+        (PLAIN.replace("  lr", "  \xa0lr").replace("  batch", "  \xa0batch"), "no-break space"),
         ("[" * 5000, "nested more than"),
         (b"out: caf\xe9", "Save it as UTF-8"),
     ],
@@ -137,6 +147,22 @@ def test_paths_start_from_home_or_from_the_current_folder(load, monkeypatch, tmp
     config = load(text="out: runs/a\ndata:\n  train: ~/faces\n  stage: ~\ntrain:\n  steps: 100_000")
     assert (config.out, config.data.train) == (tmp_path / "runs/a", [Path("/home/ada/faces")])
     assert (config.data.stage, config.train.steps) == (None, 100_000)
+
+
+def test_texts_and_paths_give_one_config(tmp_path):
+    (file := tmp_path / "my.yaml").write_text(PLAIN)
+    (entry,) = os.scandir(tmp_path)
+    expected = FaceConfig(out="/other", data={"train": "/faces"}, train={"lr": 1e-4, "batch": 10})
+    for source in file, str(file), entry:
+        for overrides in (
+            ["out=/other"],
+            "out=/other",
+            {"out": Path("/other")},
+            {"out": "/other", "train": {"batch": 10}},
+        ):
+            assert load_config(FaceConfig, source, overrides) == expected
+    with pytest.raises(InputError, match=r"Did you mean train\.lr"):
+        load_config(FaceConfig, file, {"lr": 0.1})
 
 
 def test_a_config_of_arcface_torchs_is_not_run(tmp_path):
