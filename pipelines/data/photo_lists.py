@@ -2,24 +2,36 @@
 
 import itertools
 import logging
+import os
 import re
-from collections.abc import Callable, Iterator
+import string
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ..runtime.errors import InputError
-from ..runtime.rows import SEPARATORS, TITLE_ROWS, Row, bad_row, composed, read_rows, split_around
+from ..runtime.rows import (
+    COMMENT,
+    NO_VALUE,
+    SEPARATORS,
+    TITLE_ROWS,
+    Row,
+    bad_row,
+    composed,
+    read_rows,
+    split_around,
+)
 from .images import PHOTO_SUFFIXES, is_photo_name
 from .template import fit
 
 log = logging.getLogger(__name__)
 
 LARGEST_NUMBER = 1e9
-COMMENT = re.compile(r"#(?!N/A)(\s|$|[^/.]*$)")  # but not a folder such as #1/
 PERSON_TITLES = "person", "identity", "label", "class", "subject", "name", "id"
-NOBODY = {"-1", "#N/A", "N/A", "NaN", "nan", "NULL"}
+SHORTENED = re.compile(r"\d[.,]?(\d*)E\+(\d{1,3})")
+THOUSANDS = re.compile(r"[1-9],\d{3}")
 # Where the points may start, by the count of numbers: a score, a label or a box can come with them.
 LANDMARKS_FROM = {10: (0,), 11: (0, 1), 14: (0, 4), 15: (0, 4, 5)}
 INTERLEAVED, PLANAR = np.arange(10).reshape(5, 2), np.arange(10).reshape(2, 5).T
@@ -68,7 +80,12 @@ def read_people(file: Path) -> Iterator[Listed]:
                 file, each.row, f"the same cells as in line {first[0].row.line}, none of them empty"
             )
         person = composed(each.row.cells[person_at])
-        yield Listed(each.row.line, each.path, "" if person in NOBODY else person)
+        if (number := SHORTENED.fullmatch(person)) and len(number[1]) < int(number[2]):
+            raise InputError(
+                f"{file}, line {each.row.line}: a spreadsheet has rounded the person's number to {person}, "
+                "which can merge people. Save the list again from its source, with that column as text."
+            )
+        yield Listed(each.row.line, each.path, "" if person == "-1" or NO_VALUE.fullmatch(person) else person)
 
 
 def warn_of_case(file: Path, name: str, other: str) -> None:
@@ -98,21 +115,47 @@ def read_landmarks(file: Path) -> Iterator[Marked]:
         yield Marked(each.row.line, each.path, [values[at] for at in layout])
 
 
-def read_paths(file: Path) -> Iterator[str]:
-    """Whatever else a row holds."""
-    return (each.path for each in _photo_rows(file, split=split_keeping_spaces))
+def read_paths(file: Path, folder: Path | None = None) -> Iterator[str]:
+    """Whatever else a row holds. The paths start from `folder`, or else beside the list."""
+    return (each.path for each in _bare_or_not(file, folder))
 
 
-def lists_people(file: Path) -> bool:
+def lists_people(file: Path, folder: Path | None = None) -> bool:
     """Whether a file's first path has anything beside it."""
-    return len(next(_photo_rows(file, split=split_keeping_spaces)).row.cells) > 1
+    return len(next(_bare_or_not(file, folder)).row.cells) > 1
 
 
 def split_keeping_spaces(line: str) -> list[str]:
     """For lists that may have nothing but a path, which can hold spaces."""
     text = line.strip().strip(SEPARATORS + " ")
-    alone = is_photo_name(text) and not any(mark in text for mark in SEPARATORS)
+    alone = is_photo_name(text) and not _has_separator(text)
     return [text] if alone else split_at_photo(line)
+
+
+def _bare_or_not(file: Path, folder: Path | None) -> Iterator[_PhotoRow]:
+    """`King, Ada/1.jpg` is one path if its file exists, or if an early row has a path alone.
+
+    Otherwise it is a person and a path. The file is read once, since it can be a pipe.
+    """
+    lines = read_rows(file, lambda line: [line.strip()] * bool(line.strip(SEPARATORS + string.whitespace)))
+    first = list(itertools.islice(lines, JUDGED_ROWS))
+    texts = [row.cells[0].rstrip(SEPARATORS + " ") for row in first if not COMMENT.match(row.cells[0])]
+    bare = any(
+        not _has_separator(text) or os.path.isfile((folder or file.parent) / text.replace("\\", "/"))  # noqa: PTH113
+        for text in texts
+        if is_photo_name(text)
+    )
+
+    def split(line: str) -> list[str]:
+        text = line.strip(SEPARATORS + " ")
+        return [text] if bare and is_photo_name(text) and "\t" not in text else split_keeping_spaces(line)
+
+    rows = (Row(row.line, split(row.cells[0])) for row in itertools.chain(first, lines))
+    return _with_photos(file, (row for row in rows if row.cells))
+
+
+def _has_separator(text: str) -> bool:
+    return any(mark in text for mark in SEPARATORS)
 
 
 def lists_landmarks(file: Path) -> bool:
@@ -122,6 +165,9 @@ def lists_landmarks(file: Path) -> bool:
 
 def numbers(cells: list[str]) -> list[float]:
     """None at all, unless every cell is one. A cell that is still whole can have a decimal comma."""
+    commas = [cell for cell in cells if "," in cell]
+    if commas and (all(map(THOUSANDS.fullmatch, commas)) or any("." in cell for cell in cells)):
+        return []  # one of the marks may separate thousands
     try:
         values = [float(cell.replace(",", ".")) for cell in cells]
     except ValueError:
@@ -156,11 +202,13 @@ def _peek(rows: Iterator[_PhotoRow], count: int) -> tuple[list[_PhotoRow], Itera
     return first, itertools.chain(first, rows)
 
 
-def _photo_rows(
-    file: Path, strict: bool = True, split: Callable[[str], list[str]] = split_at_photo
-) -> Iterator[_PhotoRow]:
+def _photo_rows(file: Path, strict: bool = True) -> Iterator[_PhotoRow]:
+    return _with_photos(file, read_rows(file, split_at_photo), strict)
+
+
+def _with_photos(file: Path, rows: Iterator[Row], strict: bool = True) -> Iterator[_PhotoRow]:
     started, titles = False, list[str]()
-    for index, row in enumerate(read_rows(file, split)):
+    for index, row in enumerate(rows):
         if strict and COMMENT.match(row.cells[0]):
             continue
         at = next((at for at, cell in enumerate(row.cells) if is_photo_name(cell)), None)

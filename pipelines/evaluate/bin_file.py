@@ -61,8 +61,8 @@ def _check_opcodes(data: bytes) -> None:
 class _Dtype:
     def __init__(self, code: str | bytes, *_: object) -> None:
         name = code.decode() if isinstance(code, bytes) else code
-        if name not in ("u1", "b1", "i4", "i8"):
-            raise ValueError("it holds an array of something other than bytes or booleans")
+        if name not in ("u1", "b1", "i1", "i2", "i4", "i8", "f2", "f4", "f8"):
+            raise ValueError("it holds an array of something other than bytes or plain numbers")
         self.dtype = np.dtype(name)
 
     def __setstate__(self, state: object) -> None:
@@ -140,6 +140,8 @@ def _as_bytes(value: Any) -> bytes:
 
 
 def _as_bool(value: Any) -> bool:
-    if isinstance(value, int | np.bool_ | np.integer) and value in (0, 1):
+    is_number = isinstance(value, int | float | np.bool_ | np.number)
+    if is_number and value in (0, 1):
         return bool(value)
-    raise ValueError("a pair's label is neither true nor false")
+    found = f"{value:.6g}" if is_number and abs(value) < 1e9 else type(value).__name__
+    raise ValueError(f"a pair's label is neither true nor false, 1 nor 0: {found}")

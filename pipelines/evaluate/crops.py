@@ -1,8 +1,11 @@
 """Aligned face crops, kept encoded until they are needed."""
 
+import itertools
 import os
+import unicodedata
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -10,9 +13,11 @@ import cv2
 import numpy as np
 
 from ..data.images import BrokenImage, decode_image, is_photo_name, read_image_file
+from ..data.named_images import NamedImage, holds_records, named_images
 from ..data.template import TEMPLATE_SIDE, similarity
 from ..runtime.errors import InputError
 from ..runtime.progress import progress
+from .image_lists import plain_path, stem
 
 NAMED_PROBLEMS = 5
 
@@ -58,17 +63,52 @@ class ImageList:
     def below(
         cls, folder: Path | None, file: Path, names: Sequence[str], landmarks: np.ndarray | None = None
     ) -> Self:
+        find = finder(folder or file.parent, names, or_records=folder is not None)
+
         def crop(at: int) -> Crop:
-            path = locate((folder or file.parent) / names[at])
-            return Crop(str(path), path, None if landmarks is None else landmarks[at])
+            found = find(names[at])
+            return found if landmarks is None else replace(found, landmarks=landmarks[at])
 
         return cls(file, names, crop, len(names))
 
 
+def finder(folder: Path, names: Sequence[str], *, or_records: bool) -> Callable[[str], Crop]:
+    """From one of `names` to its file, or else to its record where `folder` is a data set."""
+    in_records = or_records and holds_records(folder)
+
+    @cache
+    def records() -> dict[str, NamedImage]:
+        wanted = set(map(plain_path, names))
+        stems = {stem(name): name for name in sorted(wanted)}
+        found = {}
+        for image in named_images(folder):
+            if image.name in wanted:
+                found[image.name] = image
+            elif name := stems.get(stem(image.name)):
+                found.setdefault(name, image)
+        return found
+
+    def find(name: str) -> Crop:
+        path = locate(folder / name)
+        if not in_records or os.path.exists(path) or not (record := records().get(plain_path(name))):  # noqa: PTH110
+            return Crop(str(path), path)
+        try:
+            return Crop(str(path), record.read())
+        except BrokenImage as error:
+            raise InputError(f"{folder}, {name}: {error}. Copy the set again.") from error
+
+    return find
+
+
 def locate(path: Path) -> Path:
-    """Aligned copies of a benchmark's images go round as both JPEG and PNG, whichever its lists name."""
-    stem = os.fspath(path).rpartition(".")[0] if is_photo_name(path.name) else path
-    return next((Path(each) for each in (path, f"{stem}.png", f"{stem}.jpg") if os.path.exists(each)), path)  # noqa: PTH110
+    """Aligned copies of a benchmark's images go round as both JPEG and PNG, whichever its lists name.
+
+    Files and lists that passed through macOS can also differ in how they store accents.
+    """
+    bare = os.fspath(path).rpartition(".")[0] if is_photo_name(path.name) else path
+    names = os.fspath(path), f"{bare}.png", f"{bare}.jpg"
+    respelled = (unicodedata.normalize(form, name) for name in names for form in ("NFC", "NFD"))
+    return Path(next(filter(os.path.exists, itertools.chain(names, respelled)), path))
 
 
 def check_crops(crops: Sequence[Crop], owner: Path, remedy: str) -> None:

@@ -59,6 +59,8 @@ def read_ijb(folder: Path) -> Ijb:
             raise bad_row(
                 marks, mark[0], f"{member[0].cells[0]}, as in line {member[0].line} of {membership.name}"
             )
+        if not all(number.is_integer() for number in member[1]):
+            raise bad_row(membership, member[0], "whole numbers for the template and the media")
         if not fit(np.reshape(mark[1][:10], (5, 2))):
             raise bad_row(marks, mark[0], "five points of a face")
         names.append(member[0].cells[0].replace("\\", "/"))
@@ -90,7 +92,10 @@ def _pairs(file: Path, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     try:
         first = next(_pair_rows(file))
         text = file.read_bytes().replace(b"\r\n", b"\n").translate(TO_SPACES)
-        table = np.loadtxt(io.BytesIO(text), skiprows=first.line - 1, ndmin=2, encoding="utf-8-sig")
+        comments = "# " if b"#" in text else None  # NumPy's own # would drop a row that starts with #N/A
+        table = np.loadtxt(
+            io.BytesIO(text), comments=comments, skiprows=first.line - 1, ndmin=2, encoding="utf-8-sig"
+        )
         pairs = np.searchsorted(known, table[:, :2]).clip(max=len(known) - 1).astype(np.int32)
         sound = (
             table.shape[1] == 3
@@ -116,10 +121,14 @@ def _pairs(file: Path, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _pair_rows(file: Path) -> Iterator[Row]:
-    rows = itertools.dropwhile(
-        lambda at: at[0] < TITLE_ROWS and not _values(at[1]), enumerate(read_rows(file))
-    )
+    rows = itertools.dropwhile(lambda at: at[0] < TITLE_ROWS and _is_title(at[1]), enumerate(read_rows(file)))
     return (row for _, row in rows)
+
+
+def _is_title(row: Row) -> bool:
+    """A first pair with one damaged cell is none."""
+    words = " ".join(row.cells).split()
+    return not _values(row) and sum(word[0].isdecimal() for word in words) < 2
 
 
 def _values(row: Row) -> list[float]:

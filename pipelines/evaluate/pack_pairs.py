@@ -12,7 +12,7 @@ from ..runtime.errors import InputError
 from ..runtime.progress import working
 from .bin_file import write_bin
 from .pairs import load_pairs
-from .verification import consecutive_folds
+from .verification import FOLDS, balanced_folds, consecutive_folds
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +33,11 @@ def pack_pairs(file: Path, out: Path, images: Path | None = None) -> PackedPairs
     listed = load_pairs(file, images)
     order = listed.folds.argsort(kind="stable")
     if not np.array_equal(listed.folds[order], consecutive_folds(len(order))):
+        if listed.folds.max() + 1 != FOLDS:  # half of a fold can have one kind of pair
+            order = order[balanced_folds(listed.same[order]).argsort(kind="stable")]
         log.warning("%s: its folds are not ten equal ones, so the .bin's accuracy can differ a little.", file)
+    sources = (crop.source for crop in listed.crops)
     with working("Packing"):
-        encoded = [read_portable(str(crop.source))[0] for crop in listed.crops]
+        encoded = [each if isinstance(each, bytes) else read_portable(str(each))[0] for each in sources]
         write_bin(out, [encoded[at] for at in listed.pairs[order].ravel()], listed.same[order].tolist())
     return PackedPairs(len(encoded), len(order))

@@ -1,22 +1,31 @@
 """A verification set, from a .bin or a pairs list."""
 
 import base64
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from ..data.images import encode_jpeg, resize
 from ..runtime.errors import InputError
+from ..runtime.progress import working
 from .bin_file import read_bin
-from .crops import Crop, check_crops, locate
+from .crops import Crop, check_crops, finder
 from .findings import Curves, Findings, WorstPair, digest
 from .pair_lists import read_pair_list
 from .roc import Impostors
-from .verification import FOLDS, Verification, balanced_folds, consecutive_folds, verify_pairs
+from .verification import FOLDS, Verification, consecutive_folds, one_sided_folds, verify_cosines
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 WORST, PICTURE_SIDE = 6, 80
+PAIRS_AT_ONCE = 8192
+INVERTED_AUC = 0.25
 
 
 @dataclass(frozen=True)
@@ -30,12 +39,13 @@ class PairSet:
     folds: np.ndarray
     names: Sequence[str] = ()
     """Each crop's path in a list."""
+    folds_assumed: bool = False
 
 
 def load_pairs(file: Path, images: Path | None = None) -> PairSet:
     """Read a set and decode each of its images once, so that a set which loads can be scored.
 
-    A list's images are below `images`, or else beside the list.
+    A list's images are below `images`, or else where its layout keeps them: mostly beside it.
     """
     pairs = read_pairs(file, images)
     restore = (
@@ -47,7 +57,7 @@ def load_pairs(file: Path, images: Path | None = None) -> PairSet:
 
 def read_pairs(file: Path, images: Path | None = None) -> PairSet:
     try:
-        return _from_bin(file) if file.suffix.lower() == ".bin" else _from_list(file, images or file.parent)
+        return _from_bin(file) if file.suffix.lower() == ".bin" else _from_list(file, images)
     except OSError as error:
         raise InputError(
             f"{file}: cannot be read ({error.strerror}). Give a .bin or a pairs list."
@@ -55,27 +65,35 @@ def read_pairs(file: Path, images: Path | None = None) -> PairSet:
 
 
 def score_pairs(embeddings: np.ndarray, pairs: PairSet, *, flip: bool) -> Verification:
-    first, second = embeddings[pairs.pairs.T]
-    return verify_pairs(first, second, pairs.same, pairs.folds, flip=flip)
+    return verify_cosines(_cosines(embeddings, pairs), pairs.same, pairs.folds, flip=flip)
 
 
 def pair_findings(embeddings: np.ndarray, pairs: PairSet, *, flip: bool, pictures: bool = True) -> Findings:
-    found = score_pairs(embeddings, pairs, flip=flip)
-    scores = np.einsum("ij,ij->i", *embeddings[pairs.pairs.T], dtype=np.float64)
+    scores = _cosines(embeddings, pairs)
+    found, folds = verify_cosines(scores, pairs.same, pairs.folds, flip=flip), len(np.unique(pairs.folds))
+    if found.auc < INVERTED_AUC:
+        log.warning("%s: its impostors score higher. Check that label 1 means one person.", pairs.file)
+    origin = "assumed folds" if pairs.folds_assumed else "folds"
     order = scores.argsort(kind="stable")
     worst = [*order[pairs.same[order]][:WORST], *order[~pairs.same[order]][::-1][:WORST]]
     return Findings(
         name=pairs.file.stem,
         inputs=digest(pairs.names or [bytes(crop.source) for crop in pairs.crops], pairs.pairs, pairs.same),
-        figures=asdict(found),
+        figures={**asdict(found), "folds": folds, "folds_assumed": pairs.folds_assumed},
         headlines={"Accuracy": found.accuracy},
         notes=[
-            f"Standard deviation over the folds {found.accuracy_std:.4f}",
+            f"Standard deviation {found.accuracy_std:.4f} over {folds} {origin}",
             f"Cosine threshold {found.threshold:.3f}, AUC {found.auc:.4f}, EER {found.eer:.4f}",
         ],
         curves=Curves.of(scores[pairs.same], Impostors.of(scores[~pairs.same]), found.tar_at_far),
         worst=[_shown(pairs, at, scores[at], pictures) for at in worst],
     )
+
+
+def _cosines(embeddings: np.ndarray, pairs: PairSet) -> np.ndarray:
+    """In parts, because the embeddings of BFW's pairs would take 4 GB."""
+    parts = np.split(pairs.pairs, range(PAIRS_AT_ONCE, len(pairs.pairs), PAIRS_AT_ONCE))
+    return np.concatenate([np.einsum("ij,ij->i", *embeddings[part.T], dtype=np.float64) for part in parts])
 
 
 def _shown(pairs: PairSet, at: int, score: float, pictures: bool) -> WorstPair:
@@ -88,29 +106,45 @@ def _shown(pairs: PairSet, at: int, score: float, pictures: bool) -> WorstPair:
 
 def _from_bin(file: Path) -> PairSet:
     images, same = read_bin(file)
+    folds = consecutive_folds(len(same))
+    _require_enough(file, same, folds, FOLDS)
+    if (one_sided := one_sided_folds(same, folds)) > FOLDS // 2:
+        log.warning(
+            "%s: seems sorted by label, for %d of its ten folds hold one kind of pair. They stay as "
+            "insightface cuts them, which skews the accuracy. `svface pack` evens out a list's folds.",
+            file,
+            one_sided,
+        )
     crops = (Crop(f"image {i} (pair {i // 2})", image) for i, image in enumerate(images))
-    return _distinct(file, crops, same, consecutive_folds(len(same)), FOLDS, [])
+    distinct, positions = _distinct(crops, lambda crop: crop.source)
+    return PairSet(file, distinct, positions.reshape(-1, 2), same, folds)
 
 
-def _from_list(file: Path, images: Path) -> PairSet:
-    listed = read_pair_list(file)
-    same, names = np.array(listed.same, dtype=bool), [mention.path for mention in listed.images]
-    paths = [locate(images / name) for name in names]
-    crops = (Crop(f"line {m.line}, {path}", path) for m, path in zip(listed.images, paths, strict=True))
-    return _distinct(file, crops, same, balanced_folds(same, listed.folds), listed.folds, names)
+def _from_list(file: Path, images: Path | None) -> PairSet:
+    with working("Reading the pairs"):
+        listed = read_pair_list(file)
+    same = np.array(listed.same, dtype=bool)
+    _require_enough(file, same, listed.fold_of, listed.folds)
+    mentions, positions = _distinct(listed.images, lambda mention: mention.path)
+    find = finder(images or listed.folder, [each.path for each in mentions], or_records=images is not None)
+    # Each name is looked up once, and two can lead to one image.
+    found, places = _distinct(((each, find(each.path)) for each in mentions), lambda both: both[1].source)
+    crops = [Crop(f"line {mention.line}, {crop.name}", crop.source) for mention, crop in found]
+    names = [mention.path for mention, _ in found]
+    pairs = places[positions].reshape(-1, 2)
+    return PairSet(file, crops, pairs, same, listed.fold_of, names, listed.folds_assumed)
 
 
-def _distinct(
-    file: Path, mentions: Iterable[Crop], same: np.ndarray, folds: np.ndarray, count: int, names: list[str]
-) -> PairSet:
+def _require_enough(file: Path, same: np.ndarray, folds: np.ndarray, count: int) -> None:
     if same.all() or not same.any() or len(np.unique(folds)) < count:
         raise InputError(
             f"{file}: has {same.sum()} genuine and {(~same).sum()} impostor pairs. Verification needs both "
             f"kinds, and enough to fill {count} folds: add pairs."
         )
-    distinct: dict[Path | bytes, tuple[int, Crop]] = {}
-    positions = [distinct.setdefault(crop.source, (len(distinct), crop))[0] for crop in mentions]
-    names = [names[at] for at in np.unique(positions, return_index=True)[1] if names]
-    return PairSet(
-        file, [c for _, c in distinct.values()], np.reshape(positions, (-1, 2)), same, folds, names
-    )
+
+
+def _distinct(items: Iterable[T], key: Callable[[T], Hashable]) -> tuple[list[T], np.ndarray]:
+    """The first item with each key, and every item's position among those."""
+    first: dict[Hashable, tuple[int, T]] = {}
+    positions = [first.setdefault(key(item), (len(first), item))[0] for item in items]
+    return [item for _, item in first.values()], np.array(positions)

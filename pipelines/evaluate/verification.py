@@ -32,7 +32,10 @@ def verify_pairs(
     first: np.ndarray, second: np.ndarray, same: np.ndarray, folds: np.ndarray, *, flip: bool
 ) -> Verification:
     """Every figure for pairs of unit embeddings. `folds` numbers each pair's fold."""
-    cosines = np.einsum("ij,ij->i", first, second, dtype=np.float64)
+    return verify_cosines(np.einsum("ij,ij->i", first, second, dtype=np.float64), same, folds, flip=flip)
+
+
+def verify_cosines(cosines: np.ndarray, same: np.ndarray, folds: np.ndarray, *, flip: bool) -> Verification:
     # Rounding must not take a distance below 0, where it would pass the first threshold.
     accuracies, thresholds = fold_accuracies(np.maximum(2 - 2 * cosines, 0), same, folds)
     genuine, impostor = cosines[same], cosines[~same]
@@ -55,8 +58,14 @@ def fold_accuracies(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each fold's accuracy, and its threshold: the smallest of those that do best on the other folds."""
     numbers, sizes = np.unique(folds, return_counts=True)
-    correct = (distances[:, None] < THRESHOLDS) == same[:, None]
-    hits = np.stack([correct[folds == number].sum(axis=0) for number in numbers])
+
+    def accepted(pairs: np.ndarray) -> np.ndarray:
+        return np.searchsorted(np.sort(distances[pairs]), THRESHOLDS)
+
+    members = (folds == number for number in numbers)
+    hits = np.stack(
+        [accepted(each & same) + (each & ~same).sum() - accepted(each & ~same) for each in members]
+    )
     best = (hits.sum(axis=0) - hits).argmax(axis=1)
     return hits[np.arange(len(hits)), best] / sizes, THRESHOLDS[best]
 
@@ -73,3 +82,8 @@ def balanced_folds(same: np.ndarray, folds: int = FOLDS) -> np.ndarray:
     for kind in (same, ~same):
         numbers[kind] = consecutive_folds(int(kind.sum()), folds)
     return numbers
+
+
+def one_sided_folds(same: np.ndarray, folds: np.ndarray) -> int:
+    """How many folds lack genuine or impostor pairs, as those of a list that is sorted by label do."""
+    return len(np.setxor1d(folds[same], folds[~same]))

@@ -11,10 +11,18 @@ from typing import NamedTuple
 from .errors import InputError
 
 SEPARATORS = "\t;,"
-WHOLE_NUMBER = re.compile(r"^(\d+)\.0+$")
+WHOLE_NUMBER = re.compile(r"^(?![1-9]\d{0,2}\.000$)(\d+)\.0+$")  # but 1.000 may be a thousand
+COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])(\s|$|[^/.]*$)")  # but not #REF!, or a folder such as #1/
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the second stand for bytes that did not decode
 TITLE_ROWS = 5  # that a reader should allow above its list
 MAX_LINE = 1 << 16
+NO_VALUE = re.compile(r"#N/A|#[A-Z/0]+[!?]|N/A|n/a|NA|<NA>|NaN|nan|NULL")
+# What a spreadsheet does to a cell, which a message would otherwise show as if nothing were wrong.
+CAUSES = {
+    NO_VALUE.pattern: "stands for a missing value: fill it in",
+    r"[1-9],\d{3}|\d+[\xa0\u202f]\d{3}.*|\d+[.,]\d{3}[.,].+": "may have a thousands separator: drop it",
+    r"\u2212[\d.,]+|\([\d.,]+\)|[\d.,]+-|[\uff0e-\uff19]+": "is no plain number: write it as in -1.5",
+}
 
 
 class Row(NamedTuple):
@@ -22,13 +30,20 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def split_cells(line: str, separator: str | None = None) -> list[str]:
-    """By default, spaces separate only where nothing else does, so that names can hold them."""
-    line = line.strip().strip(SEPARATORS + " ")
+def split_columns(line: str, separator: str | None = None) -> list[str]:
+    """With the empty cells before the last full one, so that each stays below its title."""
+    line = line.strip(" \r\n").rstrip().rstrip(SEPARATORS + " ")
     separator = separator or next((mark for mark in SEPARATORS if mark in line), " ")
-    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    cells = [*map(str.strip, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))]
+    while cells and not cells[-1]:
+        cells.pop()
     # Tables with ragged rows come back from pandas with 1.0 for 1.
-    return [WHOLE_NUMBER.sub(r"\1", text) if ".0" in text else text for text in map(str.strip, cells) if text]
+    return [WHOLE_NUMBER.sub(r"\1", text) if ".0" in text else text for text in cells]
+
+
+def split_cells(line: str, separator: str | None = None) -> list[str]:
+    """The full cells. By default, spaces separate only where nothing else does, so names can hold them."""
+    return [cell for cell in split_columns(line.strip().lstrip(SEPARATORS + " "), separator) if cell]
 
 
 def split_around(suffixes: Iterable[str]) -> Callable[[str], list[str]]:
@@ -49,7 +64,9 @@ def split_around(suffixes: Iterable[str]) -> Callable[[str], list[str]]:
 
 
 def read_rows(
-    file: Path, split: Callable[[str], list[str]] = split_cells, remedy: str = "Save it as UTF-8."
+    file: Path,
+    split: Callable[[str], list[str]] = split_cells,
+    remedy: str = "Save it as UTF-8, from a spreadsheet as CSV.",
 ) -> Iterator[Row]:
     """The rows that are not empty. `remedy` is for a file that is no text."""
     try:
@@ -70,6 +87,19 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)  # macOS stores accents apart from their letters
 
 
+def whole_number(cell: str) -> int | None:
+    """One from 0 up, also as NumPy or a spreadsheet writes it: 1.000 or 1.000000e+00."""
+    if cell.isdecimal() and len(cell) < 10:
+        return int(cell)
+    if re.fullmatch(r"\d{1,9}[.,]0+|\d([.,]\d+)?[eE]\+0?\d", cell):
+        number = float(cell.replace(",", "."))
+        return int(number) if number.is_integer() else None
+    return None
+
+
 def bad_row(file: Path, row: Row, expected: str) -> InputError:
     found = " ".join(row.cells)[:120]
-    return InputError(f"{file}, line {row.line}: found {found!r}. Expected {expected}.")
+    causes = [
+        f" {cell[:40]!r} {CAUSES[form]}." for form in CAUSES for cell in row.cells if re.fullmatch(form, cell)
+    ]
+    return InputError(f"{file}, line {row.line}: found {found!r}. Expected {expected}.{''.join(causes[:1])}")

@@ -2,6 +2,7 @@ import contextlib
 import hashlib
 import os
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,7 +18,12 @@ IMAGE_FORMS = [
     lambda image: np.frombuffer(image, np.uint8),
     lambda image: np.frombuffer(image, np.uint8).reshape(-1, 1).copy(),
 ]
-LABEL_FORMS = [list, np.array, lambda same: list(np.array(same)), lambda same: np.array(same, int)]
+LABEL_FORMS = [
+    list,
+    lambda same: list(map(float, same)),
+    *(partial(np.array, dtype=kind) for kind in (bool, int, np.int8, np.float32, float)),
+    *(lambda same, kind=kind: list(np.array(same, kind)) for kind in (bool, np.float32, float)),
+]
 forms = st.tuples(st.sampled_from(IMAGE_FORMS), st.sampled_from(LABEL_FORMS), st.integers(2, 5))
 
 
@@ -77,6 +83,8 @@ def test_code_is_refused_and_not_run(file, tmp_path):
         (pickle.dumps(([b"a", b"b", b"c"], [True])), "3 images for 1 pairs"),
         (pickle.dumps(([b"a", 10**12], [True])), "stored as int"),
         (pickle.dumps(([b"a", b"b"], ["no"])), "neither true nor false"),
+        (pickle.dumps(([b"a", b"b"], [0.5])), "1 nor 0: 0.5"),
+        (pickle.dumps(([np.ones(3), b"b"], [1.0])), "stored as ndarray"),
         (pickle.dumps({"images": []}), "dictionary"),
         (b"\x80\x02]r\xff\xff\xff\x0f.", "out of range"),
     ],

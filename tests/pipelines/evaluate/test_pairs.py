@@ -58,7 +58,7 @@ def test_lists_as_people_save_them(file, separator, newline, title, encoding, pa
     [
         (LFW[:-1], "line 1: announces 2 pairs of each kind, but 2 genuine and 1 impostor"),
         ([*LFW[:2], ["Bo", "one", "2"], *LFW[3:]], "line 3: found 'Bo one 2'"),
-        (LFW[1:], "line 1: this is not the start"),
+        ([["Ann", "Bo"], ["Bo", "Cy"]], "line 1: this is not the start"),
         ([], "line 1: this is not the start"),
         ([*CALFW, ["a\0.jpg", "0"]], "line 5: is not UTF-8 text"),
         (CALFW[:-1], "line 3: has no partner"),
