@@ -1,14 +1,20 @@
-"""Recomputing and compiling change what a step costs, and not what it gives."""
+"""Recomputing, the layout and compiling change what a step costs, and not what it gives."""
 
 import shutil
+from unittest import mock
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from support.training import Run, assert_identical, configured, losses, run_all
+from support.training import NOISY, Run, assert_identical, configured, losses, run_all, tensors
 from svface.pipelines.backbones.block import recompute_blocks
 from svface.pipelines.backbones.registry import build_backbone
 from svface.pipelines.backbones.settings import ModelSettings
+from svface.pipelines.runtime.job import Job
+from svface.pipelines.train.forward_pass import ForwardPass, modes
+from svface.pipelines.train.settings import TrainSettings
 
 
 @pytest.mark.parametrize(("name", "optimizer"), [("mbf", "sgd"), ("vit_t", "adamw")])
@@ -38,12 +44,109 @@ def test_recomputing_keeps_far_less(name):
     assert recompute_blocks(network) and kept() < 0.55 * before
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-def test_a_compiled_network_follows_the_plain_one_and_a_plain_run_resumes_it(faces, tmp_path):
-    plain, compiled = (
-        configured(faces, tmp_path / "a"),
-        configured(faces, tmp_path / "b", "train.compile=true"),
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_either_layout_resumes_the_other(faces, tmp_path, optimizer):
+    """A fused optimiser pairs weights, gradients and moments by their place in memory."""
+    plain, first, second = (
+        configured(faces, tmp_path / out, f"train.optimizer={optimizer}", f"train.channels_last={flag}")
+        for out, flag in [("a", "no"), ("b", "yes"), ("b", "no")]
     )
-    *_, resumed = run_all(1, Run(plain), Run(compiled, stop_at=6), Run(configured(faces, compiled.out)))
-    assert "Resuming from step 6" in resumed.log
-    assert losses(compiled.out) == pytest.approx(losses(plain.out), rel=1e-4)
+    assert run_all(1, Run(plain), Run(first, stop_at=3), Run(second, stop_at=3), Run(first))[-1].value
+    torch.testing.assert_close(tensors(first.out), tensors(plain.out), rtol=1e-3, atol=1e-4)
+
+
+class CountedCompilations(Run):
+    def __call__(self, job):
+        super().__call__(job)
+        return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_a_network_is_compiled_once_and_follows_the_plain_one(faces, tmp_path):
+    plain = configured(faces, tmp_path / "a")
+    options = "train.compile=true", "checkpoint.every=2", "log.validate_every=2"
+    whole, broken = (configured(faces, tmp_path / name, *options) for name in "bc")
+    _, counted, _, resumed = run_all(1, Run(plain), CountedCompilations(whole), Run(broken, 6), Run(broken))
+    assert counted.value == 1 and "failed" not in counted.log and "Resuming from step 6" in resumed.log
+    assert losses(whole.out) == pytest.approx(losses(plain.out), rel=1e-4)
+    assert_identical(whole.out, broken.out)
+
+
+def fail_in_backward_on_rank_1(graph, inputs, **_):
+    def run(*arguments):
+        outputs = graph(*arguments)
+        if torch.distributed.get_rank():
+            outputs[0].register_hook(mock.Mock(side_effect=RuntimeError("Python.h: No such file")))
+        return outputs
+
+    return run
+
+
+class CannotBuild(Run):
+    def __call__(self, job):
+        with mock.patch("torch._inductor.compile_fx.compile_fx", fail_in_backward_on_rank_1):
+            return super().__call__(job)
+
+
+def test_where_one_rank_cannot_build_all_warn_and_train_as_if_never_asked(faces, tmp_path):
+    plain, asked = (
+        configured(faces, tmp_path / flag, *NOISY, "train.steps=3", f"train.compile={flag}")
+        for flag in ("no", "yes")
+    )
+    _, fallen = run_all(2, Run(plain), CannotBuild(asked))
+    assert (
+        "train.compile: failed on rank 1: Python.h: No such file. Training goes on uncompiled" in fallen.log
+    )
+    assert_identical(plain.out, asked.out)
+
+
+@pytest.mark.parametrize("name", ["r18", "mbf", "vit_t", "attention_irse"])
+def test_a_network_is_one_graph(name):
+    with torch.device("meta"):
+        network, images = build_backbone(ModelSettings(name=name, dropout=0.1)), torch.empty(2, 3, 112, 112)
+    if name == "r18":
+        recompute_blocks(network)
+    assert torch.compile(network, backend="eager", fullgraph=True, dynamic=False)(images).shape == (2, 512)
+
+
+@pytest.mark.parametrize(
+    ("options", "device", "first"),
+    [
+        ({"compile": True, "batch": 512}, "cuda", "cuda graphs"),
+        ({"compile": True, "batch": 1024}, "cuda", "compiled"),
+        ({"compile": True, "batch": 1024, "accumulate": 2}, "cuda", "cuda graphs"),
+        ({"compile": True, "batch": 512, "cuda_graphs": False}, "cuda", "compiled"),
+        ({"batch": 512}, "cuda", "eager"),
+        ({"batch": 1024, "cuda_graphs": True}, "cuda", "cuda graphs"),
+        ({"batch": 512, "cuda_graphs": True}, "cpu", "eager"),
+    ],
+)
+def test_cuda_graphs_are_for_small_batches_on_a_gpu(options, device, first):
+    assert modes(TrainSettings(**options), Job(0, 8, torch.device(device)))[0] == first
+
+
+class Convolutions(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operands = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket in (torch.ops.aten.convolution, torch.ops.aten.conv2d):
+            self.operands += args[:2]
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a torch with CUDA's operations")
+def test_on_a_t4_every_convolution_gets_float16_with_channels_last(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (7, 5))
+    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
+    with FakeTensorMode(), torch.device("cuda"), torch.no_grad():
+        network = build_backbone(ModelSettings(name="r18"))
+        forward = ForwardPass(network, TrainSettings(), Job(device=torch.device("cuda")))
+        for module in network.modules():
+            if isinstance(module, torch.nn.Conv2d):
+                module.weight = torch.nn.Parameter(module.weight.to(memory_format=forward.layout))
+        with Convolutions() as seen:
+            forward(torch.empty(2, 112, 112, 3).permute(0, 3, 1, 2))
+    assert len(seen.operands) == 2 * 21
+    assert all(x.dtype == torch.float16 and x.stride(1) == 1 for x in seen.operands)

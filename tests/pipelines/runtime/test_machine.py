@@ -1,0 +1,40 @@
+import os
+import platform
+import socket
+import sys
+
+import pytest
+import torch
+
+from support.processes import run
+from svface.pipelines.runtime.machine import prepare_process
+
+
+def caches(monkeypatch, host, **variables):
+    monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": "/home/anna/.cache", **variables})
+    monkeypatch.setattr(socket, "gethostname", lambda: host)
+    prepare_process(torch.device("cuda"))
+    return os.environ["TRITON_CACHE_DIR"], os.environ["TORCHINDUCTOR_CACHE_DIR"]
+
+
+def test_each_node_has_kernel_caches_that_the_next_job_finds_again(monkeypatch):
+    first = caches(monkeypatch, "gpu1", TMPDIR="/tmp/job1")
+    assert first == caches(monkeypatch, "gpu1", TORCHINDUCTOR_CACHE_DIR="/tmp/job2/torchinductor_anna")
+    assert len({*first, *caches(monkeypatch, "gpu2")}) == 4
+    assert caches(monkeypatch, "gpu1", TRITON_CACHE_DIR="/a", TORCHINDUCTOR_CACHE_DIR="/b") == ("/a", "/b")
+
+
+KEEP_AND_RETURN = """
+import psutil
+from svface.pipelines.runtime.machine import keep_freed_memory
+for keep in True, False:
+    keep_freed_memory(keep)
+    len(b"x" * (200 << 20))
+    print(psutil.Process().memory_info().rss >> 20)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is a setting of glibc")
+def test_freed_pages_stay_with_the_process_only_while_asked(tmp_path):
+    kept, returned = map(int, run([sys.executable, "-c", KEEP_AND_RETURN], tmp_path).stdout.split())
+    assert kept > 200 and returned < 100
