@@ -1,36 +1,49 @@
 """Writes that become visible only when whole."""
 
-import glob
 import os
+import re
+import secrets
 import shutil
-import uuid
+import socket
+import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .errors import InputError
+import psutil
 
-DRAFT_STEM = 55  # characters of up to four bytes, so that a draft's name fits wherever its target's does
+from .errors import InputError
+from .signals import signals_postponed
+
+DRAFT_STEM = 50  # characters of up to four bytes, so that a draft's name fits wherever its target's does
+DRAFT = re.compile(r"\.(?P<stem>.*)\.(?:(?P<host>\w{8})-(?P<pid>\d+)-)?[0-9a-f]{8}\.partial(?P<suffix>.*)")
+ABANDONED_SECONDS = 3600
+LARGE_FOLDER = 1000
+_drafts_in_large_folders: dict[Path, list[re.Match[str]]] = {}
 
 
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
     """Yield a hidden path beside `target`; the file or folder made there becomes `target` at the end.
 
-    After any failure nothing is left behind and an older `target` is untouched.
+    After any failure or signal nothing is left behind and an older `target` is untouched. What a kill leaves
+    is removed when the same target is written again.
     """
     target = target.resolve()
-    draft = target.with_name(f".{target.stem[:DRAFT_STEM]}.{uuid.uuid4().hex[:8]}.partial{target.suffix}")
-    with writing(target):
+    mark = f"{_host()}-{os.getpid()}-{secrets.token_hex(4)}"
+    draft = target.with_name(f".{target.stem[:DRAFT_STEM]}.{mark}.partial{target.suffix}")
+    with signals_postponed(can_wait=lambda: False), writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
+        for earlier in drafts_of(target):
+            with suppress(OSError):  # another user's, or one that has just been published
+                if _is_abandoned(earlier):
+                    _remove(earlier)
         try:
             yield draft
             publish(draft, target)
         finally:
-            if draft.is_dir():
-                shutil.rmtree(draft)
-            else:
-                draft.unlink(missing_ok=True)
+            _remove(draft)
 
 
 def require_unused(folder: Path) -> None:
@@ -41,9 +54,13 @@ def require_unused(folder: Path) -> None:
 
 def drafts_of(target: Path) -> list[Path]:
     """What `atomic` has under way, or left behind when its process was killed."""
-    return list(
-        target.parent.glob(f".{glob.escape(target.stem[:DRAFT_STEM])}.????????.partial{target.suffix}")
-    )
+    folder, wanted = target.parent, (target.stem[:DRAFT_STEM], target.suffix)
+    if (drafts := _drafts_in_large_folders.get(folder)) is None:
+        names = [path.name for path in folder.glob("*")]
+        drafts = [match for name in names if (match := DRAFT.fullmatch(name))]
+        if len(names) > LARGE_FOLDER:  # listing it for each of its files would take quadratic time
+            _drafts_in_large_folders[folder] = drafts
+    return [folder / draft[0] for draft in drafts if draft.group("stem", "suffix") == wanted]
 
 
 def publish(draft: Path, target: Path) -> None:
@@ -74,3 +91,27 @@ def writing(target: Path) -> Iterator[None]:
             f"{target}: cannot be written ({error.strerror or error}). "
             "Check the path, its permissions and the free space."
         ) from error
+
+
+def _is_abandoned(draft: Path) -> bool:
+    """Whether another host's process lives cannot be seen, so its draft must have lain still for long."""
+    match = DRAFT.fullmatch(draft.name)
+    assert match
+    if match["host"] in (_host(), None):
+        return not match["pid"] or not psutil.pid_exists(int(match["pid"]))
+    written = max(path.stat().st_mtime for path in (draft, *draft.glob("*")))
+    return time.time() - written > ABANDONED_SECONDS
+
+
+def _host() -> str:
+    """The same for processes that can see each other. Containers may share a host name and nothing else."""
+    namespace = Path("/proc/self/ns/pid")
+    name = f"{socket.gethostname()} {namespace.readlink() if namespace.is_symlink() else ''}"
+    return f"{zlib.crc32(name.encode()):08x}"
+
+
+def _remove(draft: Path) -> None:
+    if draft.is_dir():
+        shutil.rmtree(draft)
+    else:
+        draft.unlink(missing_ok=True)
