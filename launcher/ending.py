@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 import psutil
 from torch.distributed import DistError, Store
 
-from ..pipelines.runtime.errors import Stopped, SvfaceError
+from ..pipelines.runtime.errors import FailedElsewhere, Stopped, SvfaceError
 from .place import Place
 from .roster import Card, neighbours
 from .signals import STACK_SIGNAL
@@ -46,6 +46,8 @@ class Ending:
         """For the error that ended this rank's work."""
         self._own_message = str(error)
         self._work_ended.set()
+        if isinstance(error, FailedElsewhere):
+            time.sleep(GRACE)  # that rank tells it better, and its verdict ends this one meanwhile
         self.end(
             Verdict(str(error), error.exit_code, None if isinstance(error, Stopped) else self._place.rank)
         )

@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..pipelines.runtime.errors import SvfaceError
+from ..pipelines.runtime.errors import InputError, Stopped, SvfaceError
 from .addresses import listen
 from .place import Place
 from .signals import hold_stop_signals, on_stop_signal, release_stop_signals
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 WORK, RESULT, FAILURE, STACKS = "work", "result", "failure", "stacks"
+ERRORS = {kind.exit_code: kind for kind in (SvfaceError, InputError, Stopped)}
 
 
 def on_local_ranks(work: Callable[[Job], T], nproc: int) -> T:
@@ -72,7 +73,7 @@ def start_rank(place: Place, folder: Path, **options: Any) -> subprocess.Popen[b
         return subprocess.Popen(
             # -P keeps the user's folder, which may hold its own modules, off sys.path.
             [sys.executable, "-P", "-m", f"{__package__}.worker", folder, str(place.rank)],
-            stdin=subprocess.PIPE,  # it closes when this process dies, and the rank then follows
+            stdin=subprocess.PIPE,  # it closes when this process dies, and the rank then stops
             pass_fds=sockets,
             **options,
         )
@@ -93,4 +94,4 @@ def failure_of(folder: Path, rank: int, code: int) -> SvfaceError:
     if code < 0:
         hint = " That often means too little memory." if code == -signal.SIGKILL else ""
         return SvfaceError(f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint}")
-    return SvfaceError(f"Rank {rank} ended with exit code {code}.")
+    return ERRORS.get(code, SvfaceError)(f"Rank {rank} ended with exit code {code}.")

@@ -1,17 +1,20 @@
 """Results go to standard output, and everything else to standard error."""
 
 import dataclasses
+import errno
+import io
 import json
 import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
 from rich.console import Console
 from rich.table import Column, Table
 
+from ..pipelines.runtime.errors import SvfaceError
 from .place import own_rank
 
 MOST_LISTED = 20
@@ -25,8 +28,24 @@ class _Lines(logging.Handler):
         print(prefix + self.format(record), file=sys.stderr, flush=True)
 
 
+class _Log(io.FileIO):
+    """Standard error. What a closed pipe, a lost terminal or a full disk refuses is dropped."""
+
+    def write(self, data: Any) -> int:
+        with suppress(OSError):
+            if (written := super().write(data)) is not None:
+                return written
+        return len(data)
+
+
 def start_logging(rank: int = 0) -> None:
-    """All ranks would say the same, so only the first speaks."""
+    """All ranks would say the same, so only the first speaks. A log that fails ends no work."""
+    if sys.stderr is sys.__stderr__:  # else it is wrapped already, or a caller's own
+        if sys.stderr is None:  # closed from the start, so the next file to be opened would become the log
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        encoding = getattr(sys.stderr, "encoding", None)
+        log = io.BufferedWriter(_Log(2, "w", closefd=False))
+        sys.stderr = io.TextIOWrapper(log, encoding, "backslashreplace", line_buffering=True)
     logger = logging.getLogger("svface")
     logger.handlers, logger.propagate = [_Lines()], False
     logger.setLevel(logging.INFO if rank == 0 else logging.ERROR)
@@ -39,9 +58,11 @@ def stdout_kept_clean() -> Iterator[None]:
     original = os.dup(1)
     os.dup2(2, 1)
     try:
-        yield
+        with redirect_stdout(sys.stderr):
+            yield
     finally:
-        sys.stdout.flush()
+        with suppress(OSError):
+            sys.stdout.flush()
         os.dup2(original, 1)
         os.close(original)
 
@@ -51,10 +72,22 @@ def plain(result: Any) -> dict[str, Any]:
     return json.loads(json.dumps(dataclasses.asdict(result), default=str))
 
 
-def show(result: dict[str, Any], as_json: bool, *lines: str) -> None:
-    """Print the result once, however many ranks another launcher has started."""
-    if own_rank() == 0:
+def show(result: dict[str, Any], as_json: bool, *lines: str, kept: bool = False) -> None:
+    """Print the result once, however many ranks another launcher has started.
+
+    `kept` lines only sum up what is in files, so the command has succeeded even if they cannot be printed.
+    """
+    if own_rank() != 0:
+        return
+    try:
         say(json.dumps(result) if as_json else "\n".join(lines))
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits
+        if error.errno != errno.EPIPE and (as_json or not kept):
+            raise SvfaceError(
+                f"The result cannot be written to standard output ({error.strerror}). Send it elsewhere."
+            ) from error
 
 
 def say(text: str) -> None:

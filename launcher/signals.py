@@ -10,9 +10,11 @@ from pathlib import Path
 
 import psutil
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+from ..pipelines.runtime.signals import STOP_SIGNALS
+
 STACK_SIGNAL = signal.SIGUSR2
 INTERRUPTED = 128 + signal.SIGINT
+SECONDS_TO_SAVE = 120  # for ranks that have lost their launcher
 LAUNCHER_PROGRAMS = {"deepspeed", "ds", "deepspeed.launcher.launch", "torchrun", "torch.distributed.run"}
 
 
@@ -45,13 +47,16 @@ def on_stop_signal(
                 if interrupted:
                     quit_now()
                 else:
-                    os.write(2, b"\nSaving and stopping. Press Ctrl-C again to quit at once.\n")
+                    with suppress(OSError):  # Ctrl-C also ends a `tee` that reads this
+                        os.write(2, b"\nSaving and stopping. Press Ctrl-C again to quit at once.\n")
                 interrupted = True
         os.close(reader)
 
     threading.Thread(target=listen, daemon=True).start()
     wakeup = signal.set_wakeup_fd(writer)
-    handlers = {number: signal.signal(number, lambda *_: None) for number in STOP_SIGNALS}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    heeded = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+    handlers = {number: signal.signal(number, lambda *_: None) for number in heeded}
     release_stop_signals()
     try:
         yield

@@ -18,6 +18,7 @@ from ..pipelines.runtime.pulse import Pulse
 from .ending import VERDICT, Ending, Verdict, leave
 from .place import Place
 from .roster import named
+from .signals import SECONDS_TO_SAVE
 from .timeouts import HANG
 
 # Time is counted in rounds and not by the clock, so that a job which was suspended has not hung.
@@ -25,7 +26,6 @@ ROUND = 0.5
 BUSY_SHARE = 0.03  # of one core; the threads of an idle rank take about 1%
 JUDGES = 2  # the second is for when rank 0 is lost
 STACKS_SHOWN = 3
-SECONDS_TO_SAVE = 120
 STOPPED_EARLY = "Stopped while starting, with nothing to save. The same command goes on."
 WHY_SILENT = "It was killed, often for want of memory, or it is frozen, or its node is down."
 

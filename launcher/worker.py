@@ -7,27 +7,29 @@ import os
 import pickle
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..pipelines.runtime.errors import InputError, Stopped, SvfaceError
-from .local import FAILURE, RESULT, STACKS, WORK
-from .signals import STACK_SIGNAL, on_stop_signal
+from ..pipelines.runtime.errors import SvfaceError
+from .local import ERRORS, FAILURE, RESULT, STACKS, WORK
+from .signals import SECONDS_TO_SAVE, STACK_SIGNAL, on_stop_signal
 
 if TYPE_CHECKING:
     from .ending import Verdict
-
-ERRORS = {kind.exit_code: kind for kind in (SvfaceError, InputError, Stopped)}
 
 
 def main(folder: Path, rank: int) -> None:
     def tell(verdict: Verdict) -> None:
         draft = folder / f"{FAILURE}-{rank}"
-        draft.write_bytes(pickle.dumps(ERRORS.get(verdict.exit_code, SvfaceError)(verdict.message)))
-        draft.replace(folder / FAILURE)
+        try:
+            draft.write_bytes(pickle.dumps(ERRORS.get(verdict.exit_code, SvfaceError)(verdict.message)))
+            draft.replace(folder / FAILURE)
+        except OSError:  # a full disk may be the very cause
+            print(verdict.message, file=sys.stderr, flush=True)
 
-    threading.Thread(target=_follow_launcher, daemon=True).start()
     stop = threading.Event()
+    threading.Thread(target=_follow_launcher, args=(stop,), daemon=True).start()
     with on_stop_signal(stop.set), (folder / STACKS).open("a") as stacks:
         faulthandler.register(STACK_SIGNAL, stacks)
         from .rank import run_as_rank
@@ -40,8 +42,11 @@ def main(folder: Path, rank: int) -> None:
         os._exit(0)  # unloading torch takes a second, and a late signal would count as a failure
 
 
-def _follow_launcher() -> None:
+def _follow_launcher(stop: threading.Event) -> None:
+    """A launcher that was killed passes nothing on, but its ranks can still save."""
     os.read(sys.stdin.fileno(), 1)
+    stop.set()
+    time.sleep(SECONDS_TO_SAVE)
     os._exit(1)
 
 

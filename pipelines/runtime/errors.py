@@ -13,6 +13,10 @@ class InputError(SvfaceError):
     exit_code = 2
 
 
+class FailedElsewhere(SvfaceError):
+    """Another rank has an unexpected error, and raises that itself."""
+
+
 class Stopped(SvfaceError):
     """The job was told to stop and lost nothing: the same command goes on with it."""
 

@@ -1,16 +1,24 @@
 """A process's place among the ranks of one job."""
 
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from .errors import SvfaceError
+from .errors import FailedElsewhere, SvfaceError
 from .pulse import Pulse
 
 T = TypeVar("T")
+
+SHARED = "raised_on_all_ranks"
+
+
+class _Failure(NamedTuple):
+    error: SvfaceError
 
 
 def default_device(local_rank: int = 0) -> torch.device:
@@ -19,7 +27,10 @@ def default_device(local_rank: int = 0) -> torch.device:
 
 @dataclass(frozen=True)
 class Job:
-    """One rank by default. With more, torch's default process group must already join them."""
+    """One rank by default. With more, torch's default process group must already join them.
+
+    Training takes the rank and the world size from that group where they are left out.
+    """
 
     rank: int = 0
     world_size: int = 1
@@ -41,11 +52,10 @@ class Job:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
-        if self.world_size == 1:
-            return [value]
-        values: list[Any] = [None] * self.world_size
-        with self.pulse.timed():
-            dist.all_gather_object(values, value)
+        values = self._exchange(value)
+        for each in values:
+            if isinstance(each, _Failure):
+                raise self.shared(each.error)
         return values
 
     def on_all(self, work: Callable[[], T]) -> list[T]:
@@ -53,18 +63,45 @@ class Job:
 
         If it fails with an explained error on any rank, all ranks raise that error, so none waits.
         """
-        outcome: T | SvfaceError
         try:
-            outcome = work()
+            result = work()
         except SvfaceError as error:
-            outcome = error
-        results = []
-        for result in self.gather(outcome):
-            if isinstance(result, SvfaceError):
-                raise result
-            results.append(result)
-        return results
+            result = cast(T, _Failure(error))
+        return self.gather(result)
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone, and give all ranks its result or its explained error."""
         return self.on_all(lambda: [work()] if self.is_main else [])[0][0]
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """For a block with no collectives but the three above: any error on one rank ends it on all.
+
+        The other ranks raise an explained error as it is, and an unexpected one as `FailedElsewhere`.
+        """
+        try:
+            yield
+        except Exception as error:
+            if not self.is_shared(error):
+                cause = traceback.format_exception_only(error)[0].strip()
+                elsewhere = FailedElsewhere(f"Rank {self.rank} failed: {cause}")
+                self._exchange(_Failure(error if isinstance(error, SvfaceError) else elsewhere))
+                self.shared(error)
+            raise
+        self.gather(None)
+
+    def shared(self, error: Exception) -> Exception:
+        """Mark an error that all ranks raise at the same point, so that they can still act together."""
+        vars(error)[SHARED] = True
+        return error
+
+    def is_shared(self, error: Exception) -> bool:
+        return self.world_size == 1 or SHARED in vars(error)
+
+    def _exchange(self, value: T) -> list[T]:
+        if self.world_size == 1:
+            return [value]
+        values: list[Any] = [None] * self.world_size
+        with self.pulse.timed():
+            dist.all_gather_object(values, value)
+        return values
