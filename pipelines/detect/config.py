@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from ..runtime.outages import OUTAGE_SECONDS
 from ..runtime.settings import AnyCase, OneOrMany, Settings, UserPaths
 from ..train.settings import RunConfig
 
@@ -38,6 +39,8 @@ class PhotoSettings(Settings):
     """Threads that make crops on each rank. By default 4 beside a GPU, and 1 where the CPU also trains."""
     max_broken: float = Field(default=0.01, ge=0, le=1)
     """Stop when more than this share of the samples had to be replaced because their photo is broken."""
+    outage_seconds: float = Field(default=OUTAGE_SECONDS, ge=0)
+    """How long to wait for storage that has gone away. The run then saves and exits with 75."""
 
     @model_validator(mode="after")
     def _one_for_each_file(self) -> Self:
@@ -68,7 +71,8 @@ class DetectorLossSettings(Settings):
 class DetectorConfig(RunConfig):
     PRESETS = "detectors"
     HARMLESS = (
-        *RunConfig.HARMLESS, "data.cache_mb", "data.threads", "data.max_broken", "model.init",
+        *RunConfig.HARMLESS, "data.cache_mb", "data.threads", "data.max_broken", "data.outage_seconds",
+        "model.init",
         "data.train", "data.images",  # the fingerprint decides about these two
     )  # fmt: skip
     BINDING = (*RunConfig.BINDING, "model", "loss.box", "data.holdout")

@@ -1,13 +1,16 @@
 """Scores during training, on the photos that were kept from it. Higher is better in all of them."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
-from ..data.images import BrokenImage
+from ..data.images import BrokenImage, read_image_file
 from ..evaluate.average_precision import HIT_IOU, Scored, pixel_iou, precision_and_recall
 from ..evaluate.landmark_error import LandmarkError, landmark_error
+from ..runtime.errors import Stopped
 from ..runtime.job import Job
+from ..runtime.outages import Patience
 from .crops import has_landmarks
 from .detector import Detector
 from .faces import Faces
@@ -17,14 +20,17 @@ from .landmark_cnn import LandmarkCnn
 from .stream import read_photo, varying_shapes
 from .weights import Network
 
+PHOTOS_BETWEEN_STOPS = 32
 LOW_SCORE = 0.05  # a higher one would cut off recall
 LEAST_HEIGHTS = {"ap": 10, "ap_large": 40}  # in the photo's pixels: near WIDER FACE's hard and medium sets
 
 
-def score(network: Network, photos: list[Labelled], job: Job) -> dict[str, float]:
+def score(
+    network: Network, photos: list[Labelled], job: Job, patience: Patience | None = None
+) -> dict[str, float]:
     """All ranks call it, and share the photos."""
     with varying_shapes():
-        own = list(_find(network, photos[job.rank :: job.world_size], job))
+        own = list(_find(network, photos[job.rank :: job.world_size], job, patience or Patience(job=job)))
     results = [result for part in job.gather(own) for result in part]
     if not results:
         return {}
@@ -61,9 +67,14 @@ def _found_landmarks(photo: Labelled, faces: Faces) -> np.ndarray:
     return found
 
 
-def _find(network: Network, photos: list[Labelled], job: Job) -> Iterator[tuple[Labelled, Faces]]:
-    for photo in photos:
-        if isinstance(pixels := read_photo(photo.path), BrokenImage):
+def _find(
+    network: Network, photos: list[Labelled], job: Job, patience: Patience
+) -> Iterator[tuple[Labelled, Faces]]:
+    for number, photo in enumerate(photos, 1):
+        if number % PHOTOS_BETWEEN_STOPS == 0 and job.should_stop():
+            raise Stopped("Stopped in validation.")
+        file = partial(read_image_file, photo.path, was_there=True)
+        if isinstance(pixels := patience.outlast(partial(read_photo, file)), BrokenImage):
             continue  # the same photos are left out each time, so the scores still compare
         if not isinstance(network, LandmarkCnn):
             yield photo, Detector(TorchProposer(network, job.device), min_score=LOW_SCORE).detect([pixels])[0]

@@ -44,10 +44,13 @@ class Photos:
         return int(self._bounds[:-1].searchsorted(chance, "right"))
 
     def pyramid(self, index: int) -> list[np.ndarray]:
-        """A photo and its halvings. All are drawn again equally soon, so the first ones stay cached."""
+        """A photo and its halvings. All are drawn again equally soon, so the first ones stay cached.
+
+        Raises `Away` in an outage.
+        """
         if levels := self._cache.get(index):
             return levels
-        levels = [decode_image(read_image_file(self.training[index].path))]
+        levels = [decode_image(read_image_file(self.training[index].path, was_there=True))]
         while min(levels[-1].shape[:2]) >= SMALLEST_LEVEL:
             levels.append(halved(levels[-1]))
         if (size := sum(level.nbytes for level in levels)) <= self._room:

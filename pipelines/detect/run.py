@@ -10,8 +10,9 @@ from ..export.weights import MODEL_FILE
 from ..runtime.job import Job
 from ..train import history, run_folder
 from ..train.agreement import require_same_config, require_same_data
+from ..train.caller import borrowed_process
 from ..train.loop import train
-from ..train.trainer import micro_batch
+from ..train.trainer import check_batch_against, micro_batch
 from .config import DetectorConfig
 from .task import DetectorTask, open_photos
 from .weights import inference_copy, save_network
@@ -33,13 +34,21 @@ class TrainedDetector:
 
 
 def train_detector(config: DetectorConfig, job: Job | None = None) -> TrainedDetector:
-    """Train or resume, on all ranks of `job`, and write the model and the report to `config.out`."""
-    job = job or Job()
+    """Train or resume, and write the model and the report to `config.out`.
+
+    In a process group, all its ranks call it.
+    """
+    with borrowed_process(job) as job:
+        return _train(config, job)
+
+
+def _train(config: DetectorConfig, job: Job) -> TrainedDetector:
     run_folder.require_free(config.out, job)
     require_same_config(config, LOCAL_KEYS, job)
     micro_batch(config.train, job.world_size)
     photos = cache(lambda: open_photos(config))
     require_same_data(lambda: photos().fingerprint, job)
+    check_batch_against(len(photos().training), config.train)
     task = DetectorTask(config, photos(), job)
     if (init := config.model.init) and not job.on_main(lambda: history.saved(config.out)):
         job.on_all(lambda: task.start_from(init))
@@ -58,6 +67,7 @@ def check_run(config: DetectorConfig, ranks: int) -> None:
     """Raise the `InputError` that the run would."""
     micro_batch(config.train, ranks)
     photos = open_photos(config)
+    check_batch_against(len(photos.training), config.train)
     run_folder.check_usable(config, photos.fingerprint, len(photos.training))
 
 

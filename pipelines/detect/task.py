@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from ..data.settings import decoding_threads
 from ..runtime.errors import InputError
 from ..runtime.job import Job
+from ..runtime.outages import Patience
 from ..train.settings import RunConfig
 from ..train.task import TaskState
 from . import compact_loss, crops, faceboxes_loss, held_out, landmark_cnn
@@ -45,13 +46,24 @@ class DetectorTask:
     def adopt(self, config: RunConfig) -> None:
         """No key of a detector depends on how its run began."""
 
+    def follow_schedule(self, length: int, lead: float) -> None:
+        """A detector's loss has no schedule."""
+
     def batches(self, size: int, start: int) -> Generator[Batch, None, None]:
         data = self._config.data
         make = partial(crops.mosaic, self._photos, side=data.crop, least_face=data.least_face)
         if isinstance(self.network, LandmarkCnn):
             make = partial(crops.face_square, self._photos)
         threads = decoding_threads(data.threads, self._job.device.type)
-        return batches(make, self._job, threads=threads, seed=self._config.seed, batch=size, start=start)
+        return batches(
+            make,
+            self._job,
+            threads=threads,
+            seed=self._config.seed,
+            batch=size,
+            start=start,
+            outage_seconds=data.outage_seconds,
+        )
 
     def loss(self, network: Callable[[Tensor], Tensor], batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         outputs, side, weights = network(batch.images), self._config.data.crop, self._config.loss
@@ -68,10 +80,11 @@ class DetectorTask:
 
     def validate(self) -> dict[str, float]:
         network = inference_copy(self.network.state_dict(), self._config.architecture())
+        patience = Patience(self._config.data.outage_seconds, self._job)
         return {
             f"{name}_{measure}": value
             for name, photos in self._photos.held_out.items()
-            for measure, value in held_out.score(network, photos, self._job).items()
+            for measure, value in held_out.score(network, photos, self._job, patience).items()
         }
 
     def state(self) -> TaskState:

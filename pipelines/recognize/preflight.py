@@ -3,22 +3,24 @@
 import torch
 
 from ..backbones.registry import build_backbone
-from ..data.dataset import Dataset, open_dataset
+from ..data.dataset import Dataset
 from ..evaluate.pairs import load_pairs
 from ..runtime.errors import InputError
 from ..train import history, run_folder
-from ..train.trainer import micro_batch
+from ..train.trainer import check_batch_against, micro_batch
 from .arcface_run import ArcfaceRun
 from .config import FaceConfig
 from .fine_tuning import read_backbone
 from .task import build_loss
+from .training_data import open_training_data
 
 
 def check_run(config: FaceConfig, ranks: int) -> None:
     """Raise the `InputError` that the run would. It also leaves the data's index in the cache."""
     check_batch(config, ranks)
-    dataset = open_dataset(config.data.train, config.data.exclude)
+    dataset = open_training_data(config)
     check_identities(dataset)
+    check_batch_against(len(dataset), config.train)
     build_loss(config.loss, config.train.total_steps(len(dataset)))
     for path in config.data.val:
         load_pairs(path)

@@ -8,24 +8,27 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data.dataset import Dataset, open_dataset
+from ..data.dataset import Dataset
 from ..data.images import BrokenImage, check_header
 from ..data.stage import stage
 from ..evaluate.report import write_report
 from ..export.metadata import trained_in
 from ..export.onnx import export_onnx
 from ..export.weights import MODEL_FILE, save_model
-from ..runtime.gpus import require_gpus
+from ..runtime.errors import Outage
 from ..runtime.job import Job
 from ..runtime.progress import working
 from ..train import history, run_folder
 from ..train.agreement import require_same_config, require_same_data
+from ..train.caller import borrowed_process
 from ..train.checkpoint import Checkpoint
 from ..train.loop import train
+from ..train.trainer import check_batch_against
 from .config import FaceConfig
 from .preflight import check_batch, check_identities
 from .resources import explaining_memory, warn_of_misfit
 from .task import FaceTask
+from .training_data import open_training_data
 
 log = logging.getLogger(__name__)
 
@@ -51,13 +54,16 @@ class Trained:
 
 
 def train_faces(config: FaceConfig, job: Job | None = None) -> Trained:
-    """Train or resume, on all ranks of `job`, and write the model and the report to `config.out`."""
-    job = job or require_gpus(Job())
-    run_folder.require_free(config.out, job)
-    task = open_task(config, job)
-    with run_folder.claim(config.out, job), explaining_memory(config, task.dataset.num_classes, job):
-        progress = train(task, config, job, task.begin)
-        job.on_main(lambda: _write_results(task, config, progress.step))
+    """Train or resume, and write the model and the report to `config.out`.
+
+    In a process group, all its ranks call it.
+    """
+    with borrowed_process(job) as job:
+        run_folder.require_free(config.out, job)
+        task = open_task(config, job)
+        with run_folder.claim(config.out, job), explaining_memory(config, task.head.num_classes, job):
+            progress = train(task, config, job, task.begin)
+            job.on_main(lambda: _write_results(task, config, progress.step))
     best = history.best_folder(config.out, progress)
     if best and not best.exists():  # a damaged checkpoint took the run back past it
         best = None
@@ -71,10 +77,11 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
     """On all ranks, check the config against the data and the devices. Nothing is written to `config.out`."""
     require_same_config(config, LOCAL_KEYS, job, {"data.val": [path.name for path in config.data.val]})
     check_batch(config, job.world_size)
-    opened = cache(lambda: open_dataset(config.data.train, config.data.exclude))
+    opened = cache(lambda: open_training_data(config, job))
     require_same_data(lambda: opened().fingerprint, job)
     dataset = opened()
     check_identities(dataset)
+    check_batch_against(len(dataset), config.train)
     warn_of_misfit(config, dataset.num_classes, job)
     with explaining_memory(config, dataset.num_classes, job):
         task = FaceTask(config, dataset, job)
@@ -101,7 +108,7 @@ def _write_results(task: FaceTask, config: FaceConfig, step: int) -> None:
 
 
 def _notice_resizing(dataset: Dataset, side: int) -> None:
-    with suppress(BrokenImage):  # the loader counts and names it
+    with suppress(BrokenImage, Outage):  # the loader deals with both
         height, width = check_header(dataset.records(np.array([0]))[0].read())
         if (height, width) != (side, side):
             log.info(

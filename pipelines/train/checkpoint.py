@@ -4,21 +4,20 @@ docs/training.md describes the format. Every later release must open what this o
 """
 
 import json
-import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
-from pydantic import BaseModel
-from safetensors import SafetensorError, safe_open
+from pydantic import BaseModel, model_validator
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ..runtime.errors import InputError, SvfaceError
-from ..runtime.files import publish, sync
+from ..runtime.errors import InputError
+from ..runtime.files import atomic, sync
 from ..runtime.job import Job
 from .task import TaskState
 
@@ -35,6 +34,13 @@ class Best(BaseModel):
     val: dict[str, float]
 
 
+class Unlogged(BaseModel):
+    """A step that was saved before its validation or its line of metrics. A resumed run makes up for both."""
+
+    line: dict[str, Any]
+    validating: bool
+
+
 class Progress(BaseModel):
     """Where a run stands. The sample order follows from `samples` alone."""
 
@@ -47,6 +53,11 @@ class Progress(BaseModel):
     best: Best | None = None
     inherited: bool = False
     """It started from trained weights. The config cannot tell: a resumed run may drop those keys."""
+    schedule_batch: int | None = None
+    """The batch that the run began with, in whose steps its schedule is given."""
+    schedule_offset: int = 0
+    """What the schedule adds to `samples`, for a run that changed its batch while schedules counted steps."""
+    unlogged: Unlogged | None = None
 
     def record(self, scores: dict[str, float]) -> bool:
         """Note a validation, and return whether it is the best. Scores on other sets do not compete."""
@@ -72,6 +83,17 @@ class Manifest(BaseModel):
     fingerprint: str
     world_size: int
     parts: list[Part] = []
+
+    @model_validator(mode="after")
+    def _keep_an_older_runs_curve(self) -> Self:
+        """Without a `schedule_batch`, the schedule has counted steps of the saved config's batch."""
+        progress, batch = self.progress, self.config.get("train", {}).get("batch")
+        if batch and progress.schedule_batch is None:
+            progress.schedule_batch, progress.schedule_offset = (
+                batch,
+                progress.step * batch - progress.samples,
+            )
+        return self
 
 
 class Damaged(InputError):
@@ -124,7 +146,18 @@ class Checkpoint:
             raise Damaged(f"{path} cannot be parsed") from error
 
     def verify(self, rows: range) -> None:
-        """Check every file that a rank with these rows reads."""
+        """Check every file that a rank with these rows reads, and that they hold each of the rows once."""
+        held = sorted(
+            (each.start, each.stop)
+            for part in self.manifest.parts
+            if (each := _overlap(part.rows or (0, 0), rows))
+        )
+        starts, stops = [start for start, _ in held], [stop for _, stop in held]
+        for expected, start in zip([rows.start, *stops], [*starts, rows.stop], strict=True):
+            if start != expected:
+                fault = "lacks" if start > expected else "repeats"
+                low, high = sorted((start, expected))
+                raise Damaged(f"{self.folder} {fault} rows {low:,} to {high - 1:,} of the head")
         for part in self.manifest.parts:
             if part.rows is None or _overlap(part.rows, rows):
                 with _reading(path := _file(self.folder, part.name)):
@@ -145,53 +178,50 @@ class Checkpoint:
                         table[ours] = file.get_slice(name)[theirs]
 
 
-def save(
-    folder: Path, manifest: Manifest, whole: dict[str, dict[str, Tensor]], state: TaskState, job: Job
-) -> None:
-    """Rank 0 writes the files in `whole`, and each rank its rows. The folder appears once all are on disk."""
-    draft = draft_of(folder)
+class Contents(NamedTuple):
+    """What goes into one file."""
 
-    @_writing(folder)
-    def write_own() -> list[Part]:
-        draft.mkdir(parents=True, exist_ok=True)
-        parts = [_write(draft, name, tensors) for name, tensors in whole.items() if job.is_main]
-        return parts + list(_write_rows(draft, state))
-
-    @_writing(folder)
-    def finish() -> None:
-        fields = manifest.model_copy(update={"parts": parts}).model_dump(mode="json")
-        (draft / MANIFEST).write_text(json.dumps({**fields, "crc32": _fields_crc32(fields)}, indent=1) + "\n")
-        publish(draft, folder)
-
-    try:
-        parts = [part for own in job.on_all(write_own) for part in own]
-        job.on_main(finish)
-    except SvfaceError:
-        job.on_main(lambda: shutil.rmtree(draft, ignore_errors=True))
-        raise
+    name: str
+    tensors: dict[str, Tensor]
+    rows: tuple[int, int] | None = None
 
 
-def draft_of(folder: Path) -> Path:
-    """A checkpoint's name while it is not whole."""
-    return folder.with_name(f".{folder.name}.partial")
-
-
-def _write_rows(folder: Path, state: TaskState) -> Iterator[Part]:
-    """From views of the live tensors. A GPU's pass through the host one file at a time."""
+def own_files(whole: dict[str, dict[str, Tensor]], state: TaskState, job: Job) -> list[Contents]:
+    """Views of the live tensors: rank 0 has the files in `whole`, and each rank its rows."""
+    files = [Contents(name, tensors) for name, tensors in whole.items() if job.is_main]
     row_bytes = sum(table.shape[1:].numel() * table.itemsize for table in state.sharded.values())
     each = max(1, (MAX_FILE_BYTES - HEADER_BYTES) // max(1, row_bytes))
     for at in range(0, len(state.rows), each):
         rows = state.rows[at : at + each]
         tables = {name: table[at : at + each] for name, table in state.sharded.items()}
-        yield _write(folder, f"rows-{rows.start:09}-{rows.stop:09}", tables, (rows.start, rows.stop))
+        files.append(Contents(f"rows-{rows.start:09}-{rows.stop:09}", tables, (rows.start, rows.stop)))
+    return files
 
 
-def _write(folder: Path, name: str, tensors: dict[str, Tensor], rows: tuple[int, int] | None = None) -> Part:
-    path = _file(folder, name)
-    save_file({key: value.detach().cpu().contiguous() for key, value in tensors.items()}, path)
+def write_part(folder: Path, contents: Contents) -> Part:
+    """A GPU's tensors pass through the host one file at a time."""
+    path = _file(folder, contents.name)
+    save_file({key: value.detach().cpu().contiguous() for key, value in contents.tensors.items()}, path)
     path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask, and hides files from the group
     sync(path)  # here, because on a network file system rank 0 cannot flush another node's writes
-    return Part(name=name, crc32=_crc32(path), rows=rows)
+    return Part(name=contents.name, crc32=_crc32(path), rows=contents.rows)
+
+
+def manifest_text(manifest: Manifest) -> str:
+    fields = manifest.model_dump(mode="json")
+    return json.dumps({**fields, "crc32": _fields_crc32(fields)}, indent=1) + "\n"
+
+
+def amend(folder: Path, progress: Progress) -> None:
+    """Note the validation that followed a checkpoint."""
+    manifest = Checkpoint.open(folder).manifest.model_copy(update={"progress": progress})
+    with atomic(folder / MANIFEST) as draft:
+        draft.write_text(manifest_text(manifest))
+
+
+def draft_of(folder: Path) -> Path:
+    """A checkpoint's name while it is not whole."""
+    return folder.with_name(f".{folder.name}.partial")
 
 
 @contextmanager
@@ -203,17 +233,6 @@ def _reading(path: Path) -> Iterator[None]:
         raise Damaged(f"{path} is missing") from error
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check its access.") from error
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise SvfaceError(
-            f"{folder}: cannot be written ({error}). Older checkpoints are intact. "
-            "Free some space or check the file system, and run the same command again."
-        ) from error
 
 
 def _file(folder: Path, name: str) -> Path:

@@ -17,26 +17,38 @@ NAMED_IN_THE_LOG = 20
 
 
 class Health:
-    def __init__(self, run: Path, max_broken: float, max_skipped: int, job: Job) -> None:
+    def __init__(self, run: Path, max_broken: float, max_skipped: int, job: Job, start: Progress) -> None:
         self._max_broken, self._max_skipped, self._job = max_broken, max_skipped, job
         self._list = run / "broken.txt"
-        self._streak = 0
+        self._streak, self._start = 0, start.model_copy()
         self._named: set[str] = set()
         if job.is_main and self._list.exists():
             self._named.update(self._list.read_text("utf-8", "surrogateescape").splitlines())
 
+    @property
+    def may_have_diverged(self) -> bool:
+        """Then the weights must not push out a good checkpoint."""
+        return self._streak > 0
+
     def count(self, step: Step, progress: Progress) -> SvfaceError | None:
         """Call on all ranks after every step. It returns the reason to stop, if there is one."""
-        return self._count_broken(step, progress) or self._count_skipped(step, progress)
+        too_many_skipped = self._count_skipped(step, progress)
+        return self._count_broken(step, progress) or too_many_skipped
 
     def _count_broken(self, step: Step, progress: Progress) -> SvfaceError | None:
         if not step.any_broken:
             return None
         messages = [message for each in self._job.gather(step.own_broken) for message in each]
         progress.broken += len(messages)
-        self._job.on_main(lambda: self._name(messages))
-        if progress.broken <= self._max_broken * max(progress.samples, LEAST_SAMPLES):
-            return None
+        try:
+            self._job.on_main(lambda: self._name(messages))
+        except SvfaceError as error:
+            return error
+        # A stored count alone stops nothing: its cause may be gone, as when it was an outage.
+        for since in Progress(), self._start:
+            samples = max(progress.samples - since.samples, LEAST_SAMPLES)
+            if progress.broken - since.broken <= self._max_broken * samples:
+                return None
         return InputError(
             f"data.train: {progress.broken:,} of the first {progress.samples:,} samples were broken "
             f"({progress.broken / progress.samples:.1%}), and data.max_broken is {self._max_broken:g}. "
@@ -53,6 +65,8 @@ class Health:
                     log.warning("Replaced a broken sample: %s", message)
 
     def _count_skipped(self, step: Step, progress: Progress) -> SvfaceError | None:
+        if step.overflowed:
+            return None
         self._streak = 0 if step.applied else self._streak + 1
         if self._streak:
             log.warning("Skipped step %d: its loss or gradient is not finite.", progress.step)

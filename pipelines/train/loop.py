@@ -2,14 +2,13 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import closing
-from typing import Any
+from contextlib import closing, suppress
 
-from ..runtime.errors import Stopped
+from ..runtime.errors import Outage, Stopped, SvfaceError
 from ..runtime.job import Job
 from ..runtime.progress import progress as progress_bar
 from . import history, run_folder
-from .checkpoint import Progress, Saved
+from .checkpoint import Progress, Saved, Unlogged
 from .health import Health
 from .metrics import Metrics
 from .pace import Pace
@@ -27,14 +26,16 @@ def train(task: Task, config: RunConfig, job: Job, begin: Begin = lambda: None) 
 
     If there is none, all ranks call `begin`, which may set the task's weights or give a state to go on from.
     The caller holds `run_folder.claim`. When `job.should_stop`, all ranks save and raise `Stopped`.
+    They save before any other error too, where they all raise it and the weights are healthy.
     """
     trainer = _resume_or_start(task, config, job, begin)
     progress = trainer.progress
-    if progress.step < trainer.total_steps:
-        _take_steps(trainer)
-    else:
-        log.info("%s has finished its %d steps already.", config.out, progress.step)
-        progress.val = trainer.validate()  # the validation sets may have changed since
+    with closing(trainer):
+        if _has_work_left(trainer):
+            _Loop(trainer).run()
+        else:
+            log.info("%s has finished its %d steps already.", config.out, progress.step)
+            progress.val = trainer.validate()  # the validation sets may have changed since
     if progress.broken or progress.skipped:
         log.warning(
             "Replaced %d broken samples and skipped %d steps in all.", progress.broken, progress.skipped
@@ -52,55 +53,116 @@ def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin) -> T
     config = config.settled(resumed.manifest.config if resumed else None)
     task.adopt(config)
     trainer = Trainer(task, config, job, resumed or begin())
+    if trainer.schedule.batch != config.train.batch:
+        log.warning(
+            "The schedule follows the samples: its keys count steps of %d, as before train.batch changed. "
+            "With %d, the run ends at step %d.",
+            trainer.schedule.batch, config.train.batch, trainer.total_steps,
+        )  # fmt: skip
 
     def prepare_folder() -> None:
         history.set_aside(damaged)
         history.tidy(config.out, config.checkpoint.keep, trainer.progress)
-        run_folder.prepare(config, goes_on=trainer.progress.step < trainer.total_steps)
+        run_folder.prepare(config, goes_on=_has_work_left(trainer))
 
     job.on_main(prepare_folder)
     return trainer
 
 
-def _take_steps(trainer: Trainer) -> None:
-    task, config, job = trainer.task, trainer.config, trainer.job
-    progress, total = trainer.progress, trainer.total_steps
-    health = Health(config.out, task.max_broken, config.train.max_skipped, job)
-    pace = Pace(config.train.batch, config.IF_DATA_IS_SLOW)
-    with (
-        closing(Metrics(config.out, progress.step, total, job)) as metrics,
-        closing(task.batches(micro_batch(config.train, job.world_size), progress.samples)) as batches,
-        progress_bar("Training", total, done=progress.step, show=job.is_main, lines=False) as advance,
-    ):
-        while progress.step < total:
-            with job.pulse.timed():
-                step = trainer.step(batches)
-            failure = health.count(step, progress)
-            pace.add(step)
-            advance(1)
-
-            # After a skipped step the weights may have diverged: they must not push out a good checkpoint.
-            last = progress.step == total and not failure
-            validating = last or (step.applied and progress.step % config.log.validate_every == 0)
-            scores = trainer.validate() if validating else {}
-            best = validating and progress.record(scores)
-            if last or scores or progress.step % config.log.every == 0:
-                timings = {**pace.report(), "seconds": trainer.watch.take()}
-                metrics.write(progress.step, _line(step, progress, task, scores) | timings)
-            due = step.applied and (step.save_due or failure)
-            if last or best or due or (step.stop and not failure):
-                metrics.flush()
-                trainer.save()
-
-            if failure:
-                raise failure
-            if step.stop and not last:
-                raise Stopped(
-                    f"Stopped and saved at step {progress.step} of {total}. The same command goes on."
-                )
+def _has_work_left(trainer: Trainer) -> bool:
+    return trainer.progress.step < trainer.total_steps or trainer.progress.unlogged is not None
 
 
-def _line(step: Step, progress: Progress, task: Task, scores: dict[str, float]) -> dict[str, Any]:
-    counts = {"samples": progress.samples, "skipped": progress.skipped, "broken": progress.broken}
-    line = {**step.measures, "epoch": progress.samples / task.samples_per_epoch, **counts}
-    return {**line, "val": scores} if scores else line
+class _Loop:
+    def __init__(self, trainer: Trainer) -> None:
+        task, config, job, progress = trainer.task, trainer.config, trainer.job, trainer.progress
+        self._trainer, self._config, self._job, self._progress = trainer, config, job, progress
+        self._health = Health(config.out, task.max_broken, config.train.max_skipped, job, progress)
+        self._pace = Pace(config.train.batch, config.IF_DATA_IS_SLOW)
+        logged = progress.step - (progress.unlogged is not None)
+        self._metrics = Metrics(config.out, logged, trainer.total_steps, job)
+
+    def run(self) -> None:
+        trainer, job, progress, total = self._trainer, self._job, self._progress, self._trainer.total_steps
+        size = micro_batch(self._config.train, job.world_size)
+        with (
+            closing(self._metrics),
+            closing(trainer.task.batches(size, progress.samples)) as batches,
+            progress_bar("Training", total, done=progress.step, show=job.is_main, lines=False) as advance,
+        ):
+            try:
+                self._validate_and_log()
+                while progress.step < total:
+                    with job.pulse.timed():
+                        step = trainer.step(batches)
+                    advance(1)
+                    self._after(step)
+                trainer.saver.wait()
+            except Stopped as stop:
+                if not job.is_shared(stop):
+                    raise
+                self._save_before_ending()
+                told = f"Stopped and saved at step {progress.step} of {total}. The same command goes on."
+                raise (Outage(f"{stop}\n{told}") if isinstance(stop, Outage) else Stopped(told)) from None
+            except Exception as error:
+                if job.is_shared(error) and trainer.intact and not self._health.may_have_diverged:
+                    with suppress(Exception):  # the first error says more
+                        self._save_before_ending()
+                raise
+
+    def _after(self, step: Step) -> None:
+        trainer, progress, every = self._trainer, self._progress, self._config.log
+        failure = self._health.count(step, progress)
+        self._pace.add(step)
+        last = progress.step == trainer.total_steps and not (failure and self._health.may_have_diverged)
+        healthy = step.applied or step.overflowed
+        validating = last or (healthy and progress.step % every.validate_every == 0)
+        if validating or progress.step % every.every == 0:
+            counts = {"samples": progress.samples, "skipped": progress.skipped, "broken": progress.broken}
+            epoch = progress.samples / trainer.task.samples_per_epoch
+            line = {**step.measures, "epoch": epoch, **counts, **self._pace.report()}
+            progress.unlogged = Unlogged(line=line, validating=validating)
+        if not validating:
+            self._validate_and_log()
+
+        if failure:
+            raise self._job.shared(failure)
+        if step.trouble:
+            trainer.raise_data_error()
+            trainer.saver.wait()
+        if step.stop and not last:
+            raise self._job.shared(Stopped())
+        if last or (healthy and step.save_due):  # first, since validating may take long, or fail
+            self._save(background=not last)
+        self._validate_and_log()
+
+    def _validate_and_log(self) -> None:
+        trainer, progress = self._trainer, self._progress
+        if not (unlogged := progress.unlogged):
+            return
+        scores = trainer.validate() if unlogged.validating else {}
+        best = unlogged.validating and progress.record(scores)
+        if scores or progress.step == trainer.total_steps or progress.step % self._config.log.every == 0:
+            line = unlogged.line | ({"val": scores} if scores else {}) | {"seconds": trainer.watch.take()}
+            self._metrics.write(progress.step, line)
+        progress.unlogged = None
+        if trainer.saver.is_current:
+            self._metrics.flush()
+            trainer.saver.amend()
+        elif best:
+            self._save(background=True)
+
+    def _save(self, background: bool) -> None:
+        self._metrics.flush()
+        self._trainer.save(background)
+
+    def _save_before_ending(self) -> None:
+        saver = self._trainer.saver
+        try:
+            saver.wait()
+        except SvfaceError as error:  # its cause may have passed
+            log.warning("%s", error)
+        if not saver.is_current:
+            with suppress(SvfaceError):  # the weights matter more than the lines
+                self._metrics.flush()
+            self._trainer.save()

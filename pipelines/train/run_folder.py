@@ -15,6 +15,7 @@ from ..runtime.job import Job
 from ..runtime.lock import LOCK, locked
 from . import history
 from .checkpoint import Checkpoint, Damaged, Manifest
+from .schedule import Schedule
 from .settings import RunConfig
 
 CONFIG = "config.yaml"
@@ -46,7 +47,7 @@ def prepare(config: RunConfig, goes_on: bool) -> None:
     with writing(run):
         for name in CONFIG, *RESULTS:
             for draft in drafts_of(run / name):
-                draft.unlink()
+                draft.unlink(missing_ok=True)
         for name in RESULTS if goes_on else ():
             (run / name).unlink(missing_ok=True)
         for path in run.glob(SCORES) if goes_on else ():
@@ -90,9 +91,11 @@ def check_resumable(config: RunConfig, fingerprint: str, samples_per_epoch: int,
             f"or data.exclude, have changed. {remedy}"
         )
 
-    total, earlier_total = (each.train.total_steps(samples_per_epoch) for each in (config, earlier))
+    schedule, earlier_schedule = (
+        Schedule.of(each.train, samples_per_epoch, saved.progress) for each in (config, earlier)
+    )
     free = list(config.HARMLESS)
-    if total == earlier_total or not config.depends_on_length():
+    if schedule.length == earlier_schedule.length or not config.depends_on_length():
         free += ["train.steps", "train.epochs"]
     before, now = (dotted(each.model_dump(mode="json")) for each in (earlier, config))
     changed = [key for key in now if now[key] != before[key] and not _among(key, free)]
@@ -102,10 +105,10 @@ def check_resumable(config: RunConfig, fingerprint: str, samples_per_epoch: int,
         if not binding:
             remedy += f" To go on with the change, add 'checkpoint.allow=[{','.join(changed)}]'."
         raise InputError(f"{config.out}: holds a run with another config: {changes}. {remedy}")
-    if total < saved.progress.step:
+    if (left := schedule.steps_left(saved.progress, earlier.train.batch)) < 0:
         raise InputError(
-            f"{config.out}: is at step {saved.progress.step}, past the {total} that train.steps "
-            f"or train.epochs now asks for. {remedy}"
+            f"{config.out}: is at step {saved.progress.step}, past the {saved.progress.step + left} "
+            f"that train.steps or train.epochs now asks for. {remedy}"
         )
 
 

@@ -9,6 +9,9 @@ from pydantic import AfterValidator, Field, model_validator
 from ..runtime.settings import AnyCase, OneOrMany, Settings, UserPath
 from .engine_settings import EngineSettings
 
+# Far beyond any use: a count of steps that a float holds exactly, and a factor that float32 holds.
+LONGEST, LARGEST = 10**15, 1e30
+
 
 def _check_span(span: float) -> float:
     if span >= 1 and not span.is_integer():
@@ -16,7 +19,7 @@ def _check_span(span: float) -> float:
     return span
 
 
-Span = Annotated[float, Field(ge=0), AfterValidator(_check_span)]
+Span = Annotated[float, Field(ge=0, le=LONGEST), AfterValidator(_check_span)]
 
 
 def in_steps(span: float, total: int) -> int:
@@ -26,20 +29,21 @@ def in_steps(span: float, total: int) -> int:
 
 class TrainSettings(EngineSettings):
     batch: int = Field(default=512, ge=1, le=1 << 20)
-    """Samples in one optimiser step, over all ranks and micro-batches."""
+    """Samples in one optimiser step, over all ranks and micro-batches. If a resumed run changes it, the
+    schedule follows the samples consumed."""
     accumulate: int = Field(default=1, ge=1)
     """Micro-batches that a step is split into, to save memory."""
-    epochs: float = Field(default=20, gt=0)
+    epochs: float = Field(default=20, gt=0, le=LONGEST)
     """The length of the run in passes over the data."""
-    steps: int | None = Field(default=None, ge=1)
+    steps: int | None = Field(default=None, ge=1, le=LONGEST)
     """The length of the run in steps. It overrides `train.epochs`."""
     optimizer: Annotated[Literal["sgd", "adamw", "muon"], AnyCase] = "sgd"
     """For the network and the head alike. `muon` leaves the head, vectors and thin matrices to AdamW."""
-    lr: float = Field(default=0.1, ge=0)
+    lr: float = Field(default=0.1, ge=0, le=LARGEST)
     """The learning rate after the warm-up."""
     momentum: float = Field(default=0.9, ge=0, lt=1)
     """SGD's momentum, or the first beta of AdamW and Muon."""
-    weight_decay: float = Field(default=5e-4, ge=0)
+    weight_decay: float = Field(default=5e-4, ge=0, le=LARGEST)
     """Applied to every parameter."""
     warmup: Span = 0
     """The rate rises linearly over so many steps or, below 1, over this share of the run."""
@@ -51,7 +55,7 @@ class TrainSettings(EngineSettings):
     """Where `step` lowers the rate: steps or, below 1, shares of the run."""
     gamma: float = Field(default=0.1, gt=0)
     """What `step` multiplies the rate by at each milestone."""
-    clip: float = Field(default=5.0, ge=0)
+    clip: float = Field(default=5.0, ge=0, le=LARGEST)
     """The largest norm of the backbone's gradient. 0 is off."""
     max_skipped: int = Field(default=10, ge=1)
     """Stop after so many non-finite steps in a row."""
@@ -63,19 +67,25 @@ class TrainSettings(EngineSettings):
         return self
 
     @model_validator(mode="after")
+    def _rate_stays_finite(self) -> Self:
+        if math.log(max(self.lr, 1)) + len(self.milestones) * math.log(self.gamma) > math.log(LARGEST):
+            raise ValueError(f"train.gamma would raise the learning rate past {LARGEST:g}. Lower it")
+        return self
+
+    @model_validator(mode="after")
     def _muon_needs_whole_matrices(self) -> Self:
         if self.optimizer == "muon" and self.zero:
             raise ValueError("train.optimizer=muon needs whole matrices, which ZeRO splits. Set train.zero=0")
         return self
 
     def total_steps(self, samples_per_epoch: int) -> int:
-        return self.steps or math.ceil(self.epochs * samples_per_epoch / self.batch)
+        return self.steps or max(1, math.ceil(self.epochs * samples_per_epoch / self.batch))
 
-    def rate(self, step: int, total: int) -> float:
+    def rate(self, step: float, total: int) -> float:
         """The learning rate after `step` of `total` steps."""
         warmup = in_steps(self.warmup, total)
         if step < warmup:
-            return self.lr * (step + 1) / warmup
+            return self.lr * min(step + 1, warmup) / warmup
         done = (step - warmup) / (total - warmup)
         match self.schedule:
             case "poly":

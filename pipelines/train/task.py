@@ -43,6 +43,12 @@ class Task(Protocol):
     def adopt(self, config: RunConfig) -> None:
         """Before the first step, follow `RunConfig.settled`."""
 
+    def follow_schedule(self, length: int, lead: float) -> None:
+        """Before each step. The schedule has `length` steps, and is `lead` ahead of those taken.
+
+        It leads or lags once the batch has changed.
+        """
+
     def batches(self, size: int, start: int) -> Generator[Any, None, None]:
         """This rank's part of endless global batches, after `start` samples.
 
@@ -53,7 +59,10 @@ class Task(Protocol):
         """The loss and other measures. The loop averages both over ranks and micro-batches."""
 
     def validate(self) -> dict[str, float]:
-        """A score for each validation set. All ranks call it, and it changes no training state."""
+        """A score for each validation set. All ranks call it, and it changes no training state.
+
+        Its only collectives are `Job.gather` and `Job.on_all`. A long one raises `Stopped` when it should.
+        """
 
     def state(self) -> TaskState: ...
 

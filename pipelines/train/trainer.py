@@ -5,7 +5,8 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from time import monotonic, perf_counter
+from contextlib import suppress
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +14,17 @@ from torch import Tensor
 
 from ..runtime.errors import InputError
 from ..runtime.job import Job
-from . import checkpoint, history
-from .checkpoint import NETWORK, OPTIMIZER, SHARED, Manifest, Progress, Saved
+from .checkpoint import NETWORK, OPTIMIZER, SHARED, Progress, Saved, own_files
 from .engine import Engine
+from .saver import Saver
+from .schedule import Schedule
 from .settings import RunConfig, TrainSettings, in_steps
 from .stopwatch import Stopwatch
 from .task import Task
 
 log = logging.getLogger(__name__)
+
+MOST_EPOCHS_A_STEP, LARGE_BATCH = 10, 8192
 
 
 class Step(NamedTuple):
@@ -34,6 +38,10 @@ class Step(NamedTuple):
     own_broken: list[str]
     seconds: float
     seconds_waiting: float  # for data, on the rank that waited longest, which holds up the others
+    overflowed: bool = False
+    """It was not applied only because the loss scale was too high, which is no divergence."""
+    trouble: bool = False
+    """A rank has no next batch, or has failed to write a checkpoint."""
 
 
 def micro_batch(settings: TrainSettings, world_size: int) -> int:
@@ -47,14 +55,27 @@ def micro_batch(settings: TrainSettings, world_size: int) -> int:
     return settings.batch // settings.accumulate
 
 
+def check_batch_against(images: int, settings: TrainSettings) -> None:
+    """A usual batch may exceed a set that is only for trying things out. A huge one is a mistake."""
+    if settings.batch > max(MOST_EPOCHS_A_STEP * images, LARGE_BATCH):
+        raise InputError(
+            f"train.batch: {settings.batch:,} would show each of the {images:,} images of data.train "
+            f"{settings.batch // images:,} times in one step. Lower it, or give more data."
+        )
+
+
 class Trainer:
     def __init__(self, task: Task, config: RunConfig, job: Job, resumed: Saved | None = None) -> None:
         self.task, self.config, self.job = task, config, job
-        self.total_steps = config.train.total_steps(task.samples_per_epoch)
         self.progress = (
             resumed.progress.model_copy() if resumed else Progress(inherited=config.inherits_weights())
         )
-        if in_steps(config.frozen_span(), self.total_steps) >= self.total_steps:
+        self.schedule = Schedule.of(config.train, task.samples_per_epoch, self.progress)
+        self.progress.schedule_batch = self.schedule.batch
+        steps_left = self.schedule.steps_left(self.progress, config.train.batch)
+        self.total_steps = self.progress.step + max(0, steps_left)
+        self._frozen_until = in_steps(config.frozen_span(), self.schedule.length)
+        if self._frozen_until >= self.schedule.length:
             log.warning("The network is frozen for all %d steps, so it will not change.", self.total_steps)
         if resumed:  # before the engine, which under ZeRO takes its own copy of the weights
             task.network.load_state_dict(resumed.read(NETWORK))
@@ -63,84 +84,124 @@ class Trainer:
         self.engine = Engine(task.network.train(), config.train, job)
         if resumed:
             self.engine.load_optimizer_state(resumed.read(OPTIMIZER))
-        self._saved_step, self._saved_at = self.progress.step, monotonic()
+        self.saver = Saver(config, self.progress, job)
         self.watch = Stopwatch(job.device)
+        self.intact = True
+        """False after a failure in the midst of an update."""
+        self._fetched: list[Any] = []
+        self._data_error: Exception | None = None
+
+    def close(self) -> None:
+        self.saver.close()
+        self.engine.close()
 
     def step(self, batches: Iterator[Any]) -> Step:
-        started, progress, saving = perf_counter(), self.progress, self.config.checkpoint
-        self.engine.freeze(progress.step < in_steps(self.config.frozen_span(), self.total_steps))
-        measures, broken, waited = self._accumulate(batches)
+        started, progress, position = perf_counter(), self.progress, self.schedule.position(self.progress)
+        self.engine.freeze(position < self._frozen_until)
+        self.task.follow_schedule(self.schedule.length, position - progress.step)
+        waited = 0.0
+        if not self._fetched:
+            waited += self._fetch(batches)
+            self.raise_data_error()
+        try:
+            measures, broken = self._accumulate()
+        except Exception:
+            self._abandon()
+            raise
+        self.intact = False
+        # A step ahead, so that the exchange can tell all ranks before they enter a step that one cannot take.
+        if progress.step + 1 != self.total_steps:
+            waited += self._fetch(batches)
 
         # One exchange tells every rank what the others know. It is the step's one wait for the device.
-        overdue = saving.minutes is not None and monotonic() - self._saved_at >= 60 * saving.minutes
         waits = [waited * (rank == self.job.rank) for rank in range(self.job.world_size)]
-        flags = torch.tensor([self.job.should_stop(), overdue, len(broken), *waits])
+        trouble = self._data_error is not None or self.saver.failed
+        flags = torch.tensor([self.job.should_stop(), trouble, self.saver.is_overdue, len(broken), *waits])
         self.watch.switch("backbone")
         on_device = torch.stack([self.engine.clip().float(), *measures.values()])
         self.watch.switch("waiting")
         summed = self.job.sum(torch.cat([flags.to(self.job.device, non_blocking=True), on_device])).tolist()
-        (stop, overdue, any_broken, *waits), (spoilt, *sums) = summed[: len(flags)], summed[len(flags) :]
+        stops, troubles, overdue, any_broken, *waits = summed[: len(flags)]
+        spoilt, *sums = summed[len(flags) :]
         means = {name: total / self.job.world_size for name, total in zip(measures, sums, strict=True)}
 
-        lr = self.config.train.rate(progress.step, self.total_steps)
+        lr = self.config.train.rate(position, self.schedule.length)
         applied = self._apply(lr, spoilt > 0)
+        overflowed = not applied and self.engine.overflowed
         progress.step += 1
         progress.samples += self.config.train.batch
-        progress.skipped += not applied
+        progress.skipped += not (applied or overflowed)
         if math.isfinite(means["loss"]):
             progress.loss = means["loss"]
+        self.intact = True
+        scale = self.engine.loss_scale
         return Step(
-            measures={**means, "lr": lr},
+            measures={**means, "lr": lr} | ({} if scale is None else {"loss_scale": scale}),
             applied=applied,
-            stop=stop > 0,
-            save_due=overdue > 0 or progress.step // saving.every > self._saved_step // saving.every,
+            stop=stops > 0,
+            save_due=overdue > 0 or self.saver.is_due,
             any_broken=any_broken > 0,
             own_broken=broken,
             seconds=perf_counter() - started,
             seconds_waiting=max(waits),
+            overflowed=overflowed,
+            trouble=troubles > 0,
         )
+
+    def raise_data_error(self) -> None:
+        """On all ranks, if any could not fetch its next batches."""
+        with self.job.failing_together():
+            if self._data_error:
+                raise self._data_error
 
     def validate(self) -> dict[str, float]:
         self.watch.switch("validation")
-        with self.engine.main_statistics():
+        with self.engine.main_statistics(), self.job.failing_together():
             return self.task.validate()
 
-    def save(self) -> None:
+    def save(self, background: bool = False) -> None:
         self.watch.switch("saving")
-        run, state, started = self.config.out, self.task.state(), monotonic()
-        manifest = Manifest(
-            progress=self.progress,
-            config=self.config.model_dump(mode="json"),
-            fingerprint=self.task.fingerprint,
-            world_size=self.job.world_size,
-        )
+        state = self.task.state()
         whole = {
             NETWORK: self.task.network.state_dict(),
             OPTIMIZER: self.engine.optimizer_state(),
             SHARED: state.shared,
         }
-        checkpoint.save(history.folder_of(run, self.progress.step), manifest, whole, state, self.job)
-        self.job.on_main(lambda: history.tidy(run, self.config.checkpoint.keep, self.progress))
-        self._saved_step, self._saved_at = self.progress.step, monotonic()
-        log.info("Saved step %d in %.1f s.", self._saved_step, self._saved_at - started)
+        self.saver.save(own_files(whole, state, self.job), self.task.fingerprint, background)
 
-    def _accumulate(self, batches: Iterator[Any]) -> tuple[dict[str, Tensor], list[str], float]:
-        """All micro-batches of a step: their mean measures, broken samples and seconds of waiting."""
+    def _fetch(self, batches: Iterator[Any]) -> float:
+        """All micro-batches of a step. It returns the seconds that it waited."""
+        self.watch.switch("data")
+        asked = perf_counter()
+        try:
+            self._fetched = [next(batches) for _ in range(self.config.train.accumulate)]
+        except Exception as error:
+            self._data_error = error
+        return perf_counter() - asked
+
+    def _accumulate(self) -> tuple[dict[str, Tensor], list[str]]:
+        """The mean measures and the broken samples of the fetched micro-batches."""
         self._seed_dropout()
-        count, broken, waited = self.config.train.accumulate, [], 0.0
+        count, broken = len(self._fetched), []
         means: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.job.device))
-        for _ in range(count):
-            self.watch.switch("data")
-            asked = perf_counter()
-            batch = next(batches)
-            waited += perf_counter() - asked
+        while self._fetched:
+            batch = self._fetched.pop(0)
             loss, measures = self.task.loss(self._network, batch)
             self.watch.switch("backbone")
             self.engine.backward(loss)
             broken += batch.broken
             for name, value in {"loss": loss, **measures}.items():
                 means[name] += value.detach() / count
-        return means, broken, waited
+        return means, broken
+
+    def _abandon(self) -> None:
+        """Back to the end of the last step, which can then be saved."""
+        self.intact, self._fetched = False, []
+        with suppress(Exception):  # as on a lost device, and the first error says more
+            self.engine.abandon()
+            for optimizer in self.task.optimizers:
+                optimizer.zero_grad()
+            self.intact = True
 
     def _network(self, *inputs: Any) -> Any:
         self.watch.switch("backbone")

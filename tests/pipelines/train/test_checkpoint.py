@@ -25,9 +25,10 @@ from support.training import (
 from svface.pipelines.bench.meters import memory
 from svface.pipelines.export.weights import load_model
 from svface.pipelines.runtime.errors import InputError, SvfaceError
-from svface.pipelines.train import checkpoint, trainer
+from svface.pipelines.train import checkpoint, saver
 from svface.pipelines.train.checkpoint import Checkpoint, Damaged, Manifest, Progress
 from svface.pipelines.train.task import TaskState
+from svface.pipelines.train.writer import Writer
 
 SETTINGS = "train.steps=6", "checkpoint.every=2", "head.sample_rate=0.5"
 
@@ -161,7 +162,7 @@ class FastClock(Run):
     def __call__(self, job):
         with pytest.MonkeyPatch.context() as patch:
             if job.rank == job.world_size - 1:
-                patch.setattr(trainer, "monotonic", lambda: 25 * 60 * self.steps)
+                patch.setattr(saver, "monotonic", lambda: 25 * 60 * self.steps)
             self.steps = 0
             return super().__call__(job)
 
@@ -215,7 +216,9 @@ class BigHead:
         before, _ = memory(job.device)
         if self.saving:
             manifest = Manifest(progress=Progress(), config={}, fingerprint="", world_size=job.world_size)
-            checkpoint.save(self.folder, manifest, {}, state, job)
+            writer = Writer(job)
+            writer.start(self.folder, manifest, checkpoint.own_files({}, state, job))
+            writer.wait()
         else:
             Checkpoint.open(self.folder).verify(rows)
             Checkpoint.open(self.folder).fill(state)

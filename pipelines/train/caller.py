@@ -1,0 +1,47 @@
+"""Training in a process that belongs to its caller, who may have a process group and signals of its own."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+from ..runtime.errors import InputError
+from ..runtime.gpus import require_gpus
+from ..runtime.job import Job
+from ..runtime.signals import signals_postponed
+from .engine import own_process_group
+
+
+@contextmanager
+def borrowed_process(job: Job | None) -> Iterator[Job]:
+    """Yield the job to train as. A signal that would end the process first lets the run save."""
+    given, can_stop = _in_group(job or Job(device=_device())), threading.Event()
+    given = given if job else require_gpus(given)
+    with signals_postponed(can_stop.is_set) as received, own_process_group(given):
+
+        def should_stop() -> bool:
+            can_stop.set()
+            return given.should_stop() or bool(received)
+
+        yield replace(given, should_stop=should_stop)
+
+
+def _device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _in_group(job: Job) -> Job:
+    """The head and the engine follow torch's default process group, so the job must too."""
+    rank, world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    if (job.rank, job.world_size) not in ((0, 1), (rank, world_size)):
+        found = f"rank {rank} of {world_size} in" if dist.is_initialized() else "not in"
+        raise InputError(
+            f"job: is rank {job.rank} of {job.world_size}, and this process is {found} torch's default "
+            "process group. Call init_process_group first, and leave the job's rank and world size out."
+        )
+    return replace(job, rank=rank, world_size=world_size)

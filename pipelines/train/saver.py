@@ -1,0 +1,97 @@
+"""A run's saving: when it is due, and whether training waits for the disk or only for a copy to memory."""
+
+import logging
+from time import monotonic
+
+from ..runtime.errors import SvfaceError
+from ..runtime.job import Job
+from . import checkpoint, history
+from .checkpoint import Contents, Manifest, Progress
+from .settings import RunConfig
+from .snapshot import Snapshots
+from .writer import Writer
+
+log = logging.getLogger(__name__)
+
+
+class Saver:
+    """All ranks call its methods together, except `close`."""
+
+    def __init__(self, config: RunConfig, progress: Progress, job: Job) -> None:
+        self._config, self._progress, self._job = config, progress, job
+        self._writer, self._snapshots = Writer(job), Snapshots(job)
+        self._step, self._time = progress.step, monotonic()
+        self._lost = self._told_of_memory = False
+
+    @property
+    def is_current(self) -> bool:
+        """The present step is saved, or is being written."""
+        return self._step == self._progress.step and not self._lost
+
+    @property
+    def is_due(self) -> bool:
+        every = self._config.checkpoint.every
+        return self._progress.step // every > self._step // every
+
+    @property
+    def is_overdue(self) -> bool:
+        """By this rank's clock."""
+        minutes = self._config.checkpoint.minutes
+        return minutes is not None and monotonic() - self._time >= 60 * minutes
+
+    @property
+    def failed(self) -> bool:
+        """On this rank. `wait` raises the cause on all."""
+        return self._writer.failed
+
+    def save(self, files: list[Contents], fingerprint: str, background: bool) -> None:
+        """Once it returns, the tensors in `files` may change."""
+        started = monotonic()
+        self.wait()
+        progress = self._progress.model_copy()
+        manifest = Manifest(
+            progress=progress,
+            config=self._config.model_dump(mode="json"),
+            fingerprint=fingerprint,
+            world_size=self._job.world_size,
+        )
+        copies = self._snapshots.take(files) if background else None
+        stall = "" if copies is None else f" Training waited for {monotonic() - started:.1f} s of them."
+        self._writer.start(history.folder_of(self._config.out, progress.step), manifest, copies or files)
+        self._tidy(progress)
+        self._writer.then(
+            lambda: log.info("Saved step %d in %.1f s.%s", progress.step, monotonic() - started, stall)
+        )
+        self._step, self._lost = progress.step, False
+        if not background:
+            self.wait()
+        elif copies is None:
+            if not self._told_of_memory:
+                log.info(
+                    "This node has no memory to spare for a copy of the weights, so saving holds training up."
+                )
+            self._told_of_memory = True
+            self._writer.wait_for_own_files()
+        self._time = monotonic()
+
+    def amend(self) -> None:
+        """Give the present step's checkpoint the validation that has followed it."""
+        progress = self._progress.model_copy()
+        self._writer.then(
+            lambda: checkpoint.amend(history.folder_of(self._config.out, progress.step), progress)
+        )
+        self._tidy(progress)
+
+    def wait(self) -> None:
+        """Until the checkpoint under way is on disk."""
+        try:
+            self._writer.wait()
+        except SvfaceError:
+            self._lost = not self._job.on_main(history.folder_of(self._config.out, self._step).exists)
+            raise
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _tidy(self, progress: Progress) -> None:
+        self._writer.then(lambda: history.tidy(self._config.out, self._config.checkpoint.keep, progress))

@@ -1,0 +1,33 @@
+"""How long a run is and how far it has come, by the samples consumed, so that its batch size may change."""
+
+import math
+from dataclasses import dataclass
+
+from .checkpoint import Progress
+from .settings import TrainSettings
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Every setting that counts steps counts those of the batch that the run began with."""
+
+    batch: int
+    length: int
+    """In steps of `batch`."""
+    samples: int
+    """The run ends with the step that reaches so many."""
+
+    @classmethod
+    def of(cls, settings: TrainSettings, samples_per_epoch: int, progress: Progress) -> "Schedule":
+        batch = progress.schedule_batch or settings.batch
+        length = settings.model_copy(update={"batch": batch}).total_steps(samples_per_epoch)
+        asked = length * batch if settings.steps else math.ceil(settings.epochs * samples_per_epoch)
+        return cls(batch, length, min(length * batch, asked))
+
+    def position(self, progress: Progress) -> float:
+        """Of `length`. It is `progress.step` for as long as the batch has not changed."""
+        return (progress.samples + progress.schedule_offset) / self.batch
+
+    def steps_left(self, progress: Progress, batch: int) -> int:
+        """Negative for a run that has gone a whole batch too far."""
+        return -((progress.samples + progress.schedule_offset - self.samples) // batch)
