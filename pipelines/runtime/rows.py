@@ -32,8 +32,8 @@ class Row(NamedTuple):
 
 def split_columns(line: str, separator: str | None = None) -> list[str]:
     """With the empty cells before the last full one, so that each stays below its title."""
-    line = line.strip(" \r\n").rstrip().rstrip(SEPARATORS + " ")
-    separator = separator or next((mark for mark in SEPARATORS if mark in line), " ")
+    line = line.rstrip().rstrip(SEPARATORS + " ")
+    separator = separator or next((mark for mark in SEPARATORS if mark in line.lstrip()), " ")
     cells = [*map(str.strip, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))]
     while cells and not cells[-1]:
         cells.pop()

@@ -117,6 +117,10 @@ def test_damage_gives_a_result_or_a_message(file, text, at, junk):
         assert len(listed.images) == 2 * len(listed.same) == 2 * len(listed.fold_of)
 
 
+def test_lfws_rows_may_be_indented(file):
+    assert read(file, "\tAnn 1 2\n  Ann 1 Bo 2").same == [True, False]
+
+
 def test_a_damaged_first_pair_is_not_dropped_in_silence(file, said):
     assert read(file, "Ann l 2\nAnn 1 Bo 2").same == [False]
     assert "line 1: 'Ann l 2' is taken for a title" in said.text
