@@ -66,6 +66,11 @@ def refuse_newer(name: str | Path, kind: str, version: str, known: int) -> None:
         )
 
 
+def refuse_detector(metadata: Mapping[str, str], path: Path) -> None:
+    if DETECTOR_VERSION_KEY in metadata:
+        raise InputError(f"{path}: is a face detector, and embeds no faces. Give a recognition model.")
+
+
 def read_settings(metadata: Mapping[str, str], path: Path) -> ModelSettings:
     version = metadata.get(VERSION_KEY, "")
     if not version.isdecimal():

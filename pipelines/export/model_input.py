@@ -9,6 +9,8 @@ from ..backbones.preprocessing import Overrides, Preprocessing, as_text, per_cha
 
 log = logging.getLogger(__name__)
 
+ADVICE = "If it wants another, give --mean, --std or --bgr"
+
 
 def scaled(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     """NHWC RGB values from 0 to 255 as float32 NCHW."""
@@ -24,8 +26,9 @@ def settle(model: Path, found: Preprocessing, guess: str, overrides: Overrides) 
         if used != found:
             log.warning("%s says that it takes %s, and is given %s as you asked.", model, found, used)
     elif overrides.mean is None or overrides.std is None:
-        text = "%s does not state its preprocessing. Assuming %s, as %s. --mean, --std and --bgr change that."
-        log.warning(text, model, used, f"far as you gave none, as {guess}" if overrides else guess)
+        advice = f"With what you asked for, it is given {used}" if overrides else ADVICE
+        text = "%s does not state its preprocessing. Assuming %s, because %s. %s."
+        log.warning(text, model, found, guess, advice)
     else:
         log.info("%s is given %s.", model, used)
     if overrides and min(rgb(used.mean)) > 0 and max(*rgb(used.mean), *rgb(used.std)) <= 1:

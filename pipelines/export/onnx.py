@@ -11,6 +11,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+from ..backbones.preprocessing import Overrides
 from ..backbones.settings import ModelSettings
 from ..runtime.errors import InputError, SvfaceError
 from ..runtime.files import atomic, publish
@@ -37,9 +38,9 @@ class Exported:
     """From `export_onnx`; 0 for the other kinds, which hold the weights themselves."""
 
 
-def export_model(model: Path, out: Path) -> Exported:
+def export_model(model: Path, out: Path, overrides: Overrides | None = None) -> Exported:
     """Write a model as the kind of file that `out` names."""
-    kind, stored = kind_to_write(out, ".pt"), read_model(model)
+    kind, stored = kind_to_write(out, ".pt"), read_model(model).settled(overrides or Overrides())
     backbone = stored.network()
     if kind == ".onnx":
         return Exported(out, export_onnx(backbone, stored.settings, out, stored.provenance))

@@ -11,8 +11,8 @@ import onnx
 from safetensors import safe_open
 
 from ..runtime.errors import InputError
-from .arcface import read_pickled_data
 from .metadata import CURVES_TITLE, DETECTOR_VERSION_KEY, VERSION_KEY
+from .torch_files import read_pickled_data
 from .weights import MODEL_FILE, is_finished_run
 
 Marks = Mapping[str, Callable[[Path], bool]]  # by suffix, whether a file is the command's own

@@ -1,21 +1,34 @@
 """A backbone with its settings: as one safetensors file, and out of whatever else holds one."""
 
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from ..backbones.preprocessing import Overrides
 from ..backbones.registry import build_backbone
 from ..backbones.settings import ModelSettings
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
-from . import arcface
-from .metadata import PROVENANCE_KEY, describe, imported_from, read_settings, trained_in
+from . import torch_files
+from .metadata import (
+    PROVENANCE_KEY,
+    VERSION_KEY,
+    describe,
+    imported_from,
+    read_settings,
+    refuse_detector,
+    trained_in,
+)
+from .model_input import settle
+
+log = logging.getLogger(__name__)
 
 MODEL_FILE = "model.safetensors"
 
@@ -25,6 +38,19 @@ class Stored(NamedTuple):
     state: dict[str, Tensor]
     settings: ModelSettings
     provenance: str
+    foreign: bool = False
+    """The file is another trainer's, so the preprocessing in `settings` is a guess."""
+    unused: Sequence[str] = ()
+    """What lies beside the backbone in it."""
+
+    def settled(self, overrides: Overrides) -> "Stored":
+        """With the preprocessing that it is to be used with. It tells the user what was assumed."""
+        if self.unused:
+            others = ", ".join(self.unused[:5]) + ", ..." * (len(self.unused) > 5)
+            log.info("%s: took the %s in it, and left out %s.", self.path, self.settings.name, others)
+        guess = "it is one of arcface_torch's networks, which take that" if self.foreign else ""
+        used = settle(self.path, self.settings.preprocessing, guess, overrides)
+        return self._replace(settings=self.settings.model_copy(update=vars(used)))
 
     def network(self) -> nn.Module:
         try:
@@ -50,7 +76,7 @@ def save_model(backbone: nn.Module, settings: ModelSettings, path: Path, provena
 
 
 def load_model(path: Path) -> tuple[nn.Module, ModelSettings]:
-    """The network of a run, a safetensors file or a model.pt: float32, on the CPU, in evaluation mode."""
+    """The network of a run, a safetensors file or a torch file: float32, on the CPU, in evaluation mode."""
     stored = read_model(path)
     return stored.network(), stored.settings
 
@@ -101,18 +127,27 @@ def _read_file(path: Path) -> Stored:
         raise InputError(f"{path}: no such file or folder. Give a run folder or an exported model.")
     if path.suffix.lower() == ".onnx":
         raise InputError(f"{path}: is ONNX already. Give its run folder or its {MODEL_FILE}.")
-    if path.suffix.lower() in arcface.SUFFIXES:
-        return Stored(path, *arcface.read_model_pt(path), imported_from(path))
+    if path.suffix.lower() in torch_files.SUFFIXES:
+        return _foreign(torch_files.read_pickled_data(path), path)
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
+        refuse_detector(metadata, path)
+        if VERSION_KEY not in metadata:
+            return _foreign(safetensors.torch.load_file(path), path)
         settings = read_settings(metadata, path)
         return Stored(path, safetensors.torch.load_file(path), settings, metadata.get(PROVENANCE_KEY, ""))
     except (SafetensorError, OSError) as error:
         raise InputError(
             f"{path}: cannot be read as a safetensors model ({error}). "
-            f"Give a run folder or a whole copy of its {MODEL_FILE}."
+            f"Give a run folder or a whole copy of its {MODEL_FILE}. "
+            f"A torch file's name must end in {', '.join(torch_files.SUFFIXES)}."
         ) from error
+
+
+def _foreign(contents: Any, path: Path) -> Stored:
+    state, settings, unused = torch_files.find_backbone(contents, path)
+    return Stored(path, state, settings, imported_from(path), foreign=True, unused=unused)
 
 
 def _read_checkpoint(folder: Path) -> Stored:

@@ -1,16 +1,20 @@
 """Starting a run from a trained backbone, with a new head for other people."""
 
+import logging
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from partial_fc import PartialFC
 
+from ..backbones.preprocessing import as_text
 from ..backbones.settings import ModelSettings
 from ..data.dataset import Dataset, Record
 from ..data.images import BrokenImage, decode_image
 from ..data.sources import READ_THREADS
-from ..export.arcface import fits
+from ..export.session import is_onnx
+from ..export.torch_files import fits
 from ..export.weights import Stored, read_model
 from ..runtime.errors import InputError
 from ..runtime.progress import progress
@@ -18,12 +22,28 @@ from ..runtime.threads import batched, in_order
 from .config import FaceConfig
 from .embedder import Embedder
 
+log = logging.getLogger(__name__)
+
 IMAGES_A_CENTER = 16
+PREPROCESSING = "mean", "std", "bgr"
 
 
 def read_backbone(config: FaceConfig) -> Stored:
     assert config.init.model
-    stored = read_model(config.init.model)
+    if is_onnx(config.init.model):
+        raise InputError(
+            f"init.model: {config.init.model} is ONNX, which cannot be trained. Give the weights that it was "
+            "exported from: a run of svface, or a torch file of one of arcface_torch's networks."
+        )
+    try:
+        stored = read_model(config.init.model)
+    except InputError as error:
+        raise InputError(f"init.model: {error}") from error
+    if stored.foreign:
+        used = config.model.preprocessing
+        text = "%s does not state its preprocessing. It gets %s, as model.mean, model.std and model.bgr say."
+        log.warning(text, stored.path, used)
+        stored = stored._replace(settings=stored.settings.model_copy(update=vars(used)))
     require_same_network(stored, config.model, "init.model")
     return stored
 
@@ -31,14 +51,13 @@ def read_backbone(config: FaceConfig) -> Stored:
 def require_same_network(stored: Stored, settings: ModelSettings, key: str) -> None:
     """Names may differ where the layers do not, as among the transformers' training variants."""
     theirs, ours = stored.settings.model_dump(), settings.model_dump()
-    differing = [name for name in ("name", "dim", "side", "mean", "std") if theirs[name] != ours[name]]
+    differing = [name for name in ("name", "dim", "side", *PREPROCESSING) if theirs[name] != ours[name]]
     if differing == ["name"] and fits(stored.state, settings):
         return
     if differing:
-        raise InputError(
-            f"{key}: {stored.path} is another network than this run's. "
-            f"Set {' '.join(f'model.{name}={theirs[name]}' for name in differing)}."
-        )
+        cause = "takes its input otherwise" if differing[0] in PREPROCESSING else "is another network"
+        keys = " ".join(f"model.{name}={as_text(theirs[name])}" for name in differing)
+        raise InputError(f"{key}: {stored.path} {cause} than this run's. Set {keys}.")
 
 
 def center_on_means(head: PartialFC, dataset: Dataset, embedder: Embedder, show: bool) -> None:

@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 
 from support.models import settled_model
+from svface.pipelines.detect.weights import locate
 from svface.pipelines.export.metadata import describe
 from svface.pipelines.export.weights import load_model, save_model
 from svface.pipelines.recognize.embed import open_embedder
@@ -24,6 +25,16 @@ def test_a_finished_run_loads_with_its_settings(tmp_path):
     assert loaded_settings == settings
     assert not loaded.training
     torch.testing.assert_close(loaded.state_dict(), backbone.state_dict(), rtol=0, atol=0)
+
+
+def test_a_bgr_model_states_three_means_which_the_first_release_refuses():
+    assert describe(settled_model(bgr=True)[1])["mean"] == "127.5,127.5,127.5"
+    assert describe(settled_model(mean=[9, 9, 9])[1])["mean"] == "9.0"
+
+
+def test_a_detector_is_not_taken_for_a_recognition_model():
+    with pytest.raises(InputError, match="is a face detector"):
+        open_embedder(locate("default"))
 
 
 def test_a_version_1_file_still_gives_its_embedding():
