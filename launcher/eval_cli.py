@@ -6,18 +6,22 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from ..pipelines.backbones.preprocessing import Overrides
 from ..pipelines.recognize.evaluation import Evaluation
 from . import works
 from .launch import launch
+from .model_options import Bgr, Mean, Precision, Std
 from .options import AsJson, NoFlip, Nproc, new_app
 from .output import show, stdout_kept_clean
 
 app = new_app("Score a model by a benchmark's protocol.")
 
 Model = Annotated[
-    Path, typer.Argument(help="A run folder, a .safetensors, .pt or .onnx file, or an .npz of embeddings.")
+    Path, typer.Argument(help="A run folder, a .safetensors, .onnx or torch file, or an .npz of embeddings.")
 ]
-Crops = Annotated[Path | None, typer.Option(help="The aligned crops that a list names. Default: beside it.")]
+Crops = Annotated[
+    Path | None, typer.Option(help="The folder or data set of the list's crops. Default: beside it.")
+]
 Distractors = Annotated[Path, typer.Argument(help="Their list: MegaFace's JSON, or a path a row.")]
 DistractorCrops = Annotated[Path | None, typer.Option(help="The distractors' folder, if it is another.")]
 Cache = Annotated[bool, typer.Option(help="Keep embeddings for the next evaluation of this model.")]
@@ -27,16 +31,21 @@ Save = Annotated[Path | None, typer.Option(help="A .json file for the findings, 
 @app.command()
 def pairs(
     model: Model,
-    file: Annotated[Path, typer.Argument(help="A verification .bin or a pairs list.")],
+    file: Annotated[Path, typer.Argument(help="A verification .bin, a pair list, or CFP's protocol folder.")],
     images: Crops = None,
     no_flip: NoFlip = False,
+    mean: Mean = None,
+    std: Std = None,
+    bgr: Bgr = None,
+    precision: Precision = "float32",
     cache: Cache = True,
     save: Save = None,
     nproc: Nproc = 1,
     as_json: AsJson = False,
 ) -> None:
-    """Ten-fold pair accuracy, as on LFW, CFP-FP, AgeDB, CALFW and CPLFW."""
-    _evaluate("pairs", Evaluation(model, images, not no_flip, cache, save), nproc, as_json, file)
+    """Pair accuracy over folds, as on LFW, CFP, AgeDB, CALFW, CPLFW, RFW and BFW."""
+    asked = Evaluation(model, images, not no_flip, cache, save, Overrides.parse(mean, std, bgr), precision)
+    _evaluate("pairs", asked, nproc, as_json, file)
 
 
 @app.command()
@@ -45,13 +54,18 @@ def blufr(
     file: Annotated[Path, typer.Argument(help="BLUFR's blufr_lfw_config.mat.")],
     images: Crops = None,
     no_flip: NoFlip = False,
+    mean: Mean = None,
+    std: Std = None,
+    bgr: Bgr = None,
+    precision: Precision = "float32",
     cache: Cache = True,
     save: Save = None,
     nproc: Nproc = 1,
     as_json: AsJson = False,
 ) -> None:
     """Verification and open-set identification over all of LFW, in BLUFR's ten trials."""
-    _evaluate("blufr", Evaluation(model, images, not no_flip, cache, save), nproc, as_json, file)
+    asked = Evaluation(model, images, not no_flip, cache, save, Overrides.parse(mean, std, bgr), precision)
+    _evaluate("blufr", asked, nproc, as_json, file)
 
 
 @app.command()
@@ -64,6 +78,10 @@ def megaface(
     probe_noise: Annotated[Path | None, typer.Option(help="A list of mislabelled probes.")] = None,
     distractor_noise: Annotated[Path | None, typer.Option(help="A list of distractors to leave out.")] = None,
     no_flip: NoFlip = False,
+    mean: Mean = None,
+    std: Std = None,
+    bgr: Bgr = None,
+    precision: Precision = "float32",
     cache: Cache = True,
     save: Save = None,
     nproc: Nproc = 1,
@@ -71,7 +89,8 @@ def megaface(
 ) -> None:
     """Rank-k identification among distractors, and TAR at FAR 1e-6."""
     lists = probes, distractors, distractor_images, probe_noise, distractor_noise
-    _evaluate("megaface", Evaluation(model, images, not no_flip, cache, save), nproc, as_json, *lists)
+    asked = Evaluation(model, images, not no_flip, cache, save, Overrides.parse(mean, std, bgr), precision)
+    _evaluate("megaface", asked, nproc, as_json, *lists)
 
 
 @app.command()
@@ -82,6 +101,10 @@ def trillion(
     images: Crops = None,
     distractor_images: DistractorCrops = None,
     no_flip: NoFlip = False,
+    mean: Mean = None,
+    std: Std = None,
+    bgr: Bgr = None,
+    precision: Precision = "float32",
     cache: Cache = True,
     save: Save = None,
     nproc: Nproc = 1,
@@ -89,7 +112,8 @@ def trillion(
 ) -> None:
     """Identification at FAR 1e-3 and verification at 1e-9, in the style of Trillion Pairs, on your lists."""
     lists = labelled, distractors, distractor_images
-    _evaluate("trillion", Evaluation(model, images, not no_flip, cache, save), nproc, as_json, *lists)
+    asked = Evaluation(model, images, not no_flip, cache, save, Overrides.parse(mean, std, bgr), precision)
+    _evaluate("trillion", asked, nproc, as_json, *lists)
 
 
 @app.command()
@@ -104,6 +128,10 @@ def ijb(
         typer.Option(help="The nearest FAR, as insightface reports; `default` never exceeds the FAR."),
     ] = "nearest",
     no_flip: NoFlip = False,
+    mean: Mean = None,
+    std: Std = None,
+    bgr: Bgr = None,
+    precision: Precision = "float32",
     cache: Cache = True,
     save: Save = None,
     nproc: Nproc = 1,
@@ -111,7 +139,8 @@ def ijb(
 ) -> None:
     """1:1 verification of templates on IJB-B or IJB-C."""
     choices = folder, lengths, detector_score, rule
-    _evaluate("ijb", Evaluation(model, images, not no_flip, cache, save), nproc, as_json, *choices)
+    asked = Evaluation(model, images, not no_flip, cache, save, Overrides.parse(mean, std, bgr), precision)
+    _evaluate("ijb", asked, nproc, as_json, *choices)
 
 
 def _evaluate(protocol: str, evaluation: Evaluation, nproc: int, as_json: bool, *arguments: object) -> None:

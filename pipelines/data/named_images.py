@@ -1,16 +1,21 @@
 """The images of a folder, a RecordIO set or an aligned set, each with a name that leads back to it."""
 
+import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from .aligned import is_aligned_set
+from ..runtime.errors import InputError
+from ..runtime.outages import Patience
+from .aligned import is_aligned_set, read_manifest, source_paths
 from .dataset import Dataset, Record, open_dataset
-from .images import BrokenImage, check_header, find_photos, read_image_file
+from .images import BrokenImage, check_header, is_image_name, is_photo_name, list_images, read_image_file
+
+log = logging.getLogger(__name__)
 
 CROP_SIZES = (112, 112), (120, 120)
 
@@ -19,17 +24,20 @@ class NamedImage(NamedTuple):
     name: str
     """A file's path below the folder, a crop's source photo, or a record's `identity/key`."""
     read: Callable[[], bytes]
-    """The encoded image, or `BrokenImage`. It is safe in threads."""
+    """The encoded image, or `BrokenImage`. It waits for storage that is away, and is safe in threads."""
 
 
 @dataclass(frozen=True)
 class NamedImages:
     """There can be millions, so each is made when it is needed."""
 
+    path: Path
     each: Callable[[], Iterator[NamedImage]]
     size: int
     are_crops: bool = False
     """Known to be aligned already. Of a folder that is never known."""
+    left_out: Sequence[str] = ()
+    """The warnings about a folder's other files."""
 
     def __iter__(self) -> Iterator[NamedImage]:
         return self.each()
@@ -44,28 +52,61 @@ def holds_records(path: Path) -> bool:
     return is_rec_file or os.path.lexists(path / "train.rec") or is_aligned_set(path)
 
 
-def named_images(path: Path) -> NamedImages:
+def named_images(path: Path, *, crops: bool = False) -> NamedImages:
+    """Photos in formats that svface cannot read are listed, to be named as unreadable. `crops` are not."""
     if holds_records(path):
         dataset = open_dataset([path])
         are_crops = is_aligned_set(path) or _first_size(dataset) in CROP_SIZES
-        return NamedImages(partial(_each_record, dataset), len(dataset), are_crops)
-    files = find_photos(path)
-    return NamedImages(partial(_each_file, path, files), len(files))
+        return NamedImages(path, partial(_each_record, path, dataset), len(dataset), are_crops)
+    files, notes = _files(path, is_image_name if crops else is_photo_name)
+    for note in notes:
+        log.warning("%s: %s", path, note)
+    if not files:
+        raise InputError(
+            f"{path}: is not a folder with {'images' if crops else 'photos'}, nor a data set. Check the path."
+        )
+    dangling = {file for file in files if not os.path.exists(file)}  # noqa: PTH110
+    return NamedImages(path, partial(_each_file, path, files, dangling), len(files), left_out=notes)
 
 
-def _each_file(folder: Path, files: list[Path]) -> Iterator[NamedImage]:
-    return (NamedImage(os.path.relpath(file, folder), partial(read_image_file, file)) for file in files)
+def _files(folder: Path, wanted: Callable[[str], bool]) -> tuple[list[Path], list[str]]:
+    """An aligned set further down shows only its contact sheet, which is nobody's photo."""
+    if not os.path.isdir(folder):  # noqa: PTH112
+        return [], []
+    files, left_out = list_images(folder, wanted)
+    sets = {parent for parent in {file.parent for file in files} if is_aligned_set(parent)}
+    notes = [
+        f"left out the aligned set {os.path.relpath(each, folder)}: give it by itself"
+        for each in sorted(sets)
+    ]
+    return [file for file in files if file.parent not in sets], notes + left_out.notes()
 
 
-def _each_record(dataset: Dataset) -> Iterator[NamedImage]:
-    (source,) = dataset.sources
-    identities = source.names() or source.index.identities
+def _each_file(folder: Path, files: list[Path], dangling: set[Path]) -> Iterator[NamedImage]:
+    patience = Patience()
+    for file in files:
+        read = partial(read_image_file, file, was_there=file not in dangling)
+        yield NamedImage(os.path.relpath(file, folder), partial(patience.outlast, read))
+
+
+def _each_record(path: Path, dataset: Dataset) -> Iterator[NamedImage]:
+    (source,), patience = dataset.sources, Patience()
+    photos = source_paths(path) if is_aligned_set(path) else None
+    identities = [] if photos else source.names() or source.index.identities
 
     def name(record: Record) -> str:
+        if photos:
+            return next(photos)
         key = source.index.keys[record.row]
         return f"{identities[record.label]}/{key}" if record.label >= 0 else str(key)
 
-    return (NamedImage(name(record), record.read) for record in dataset.each_record(range(len(dataset))))
+    if photos and len(dataset) != (crops := read_manifest(path).images):
+        raise InputError(
+            f"{path}: has {len(dataset):,} records for {crops:,} crops, so they cannot be matched with their "
+            "photos. Copy the set again."
+        )
+    for record in dataset.each_record(range(len(dataset))):
+        yield NamedImage(name(record), partial(patience.outlast, record.read))
 
 
 def _first_size(dataset: Dataset) -> tuple[int, int] | None:

@@ -25,6 +25,7 @@ from ..runtime.job import Job
 from .embed import normalise
 from .evaluation import Evaluation
 from .model_embeddings import ModelEmbeddings
+from .parallel import warn_if_strangers_alike
 from .saved_embeddings import SavedEmbeddings
 
 log = logging.getLogger(__name__)
@@ -120,8 +121,9 @@ def ijb(
 def _read_lists(
     labelled: Path, distractors: Path, images: Path | None, distractor_images: Path | None
 ) -> tuple[ImageList, np.ndarray, ImageList]:
-    (names, people), others = image_lists.read_labelled(labelled), image_lists.read_distractors(distractors)
     folders = images or labelled.parent, distractor_images or images or distractors.parent
+    names, people = image_lists.read_labelled(labelled, folders[0])
+    others = image_lists.read_distractors(distractors, folders[1])
     first, second = (os.path.realpath(folder) for folder in folders)
     taken = {image_lists.stem_below(first, name) for name in names}
     if both := next((name for name in others if image_lists.stem_below(second, name) in taken), None):
@@ -140,9 +142,18 @@ def _open(evaluation: Evaluation, job: Job) -> ModelEmbeddings | SavedEmbeddings
     if save := evaluation.save:
         job.on_main(lambda: _require_writable(save))
     if evaluation.model.suffix.lower() not in (".npz", ".npy"):
-        return ModelEmbeddings(evaluation.model, job, flip=evaluation.flip, cache=evaluation.cache)
-    if not evaluation.flip:
-        raise InputError("--no-flip: saved embeddings are used as they are. Drop it, or give a model.")
+        return ModelEmbeddings(
+            evaluation.model,
+            job,
+            flip=evaluation.flip,
+            cache=evaluation.cache,
+            overrides=evaluation.overrides,
+            precision=evaluation.precision,
+        )
+    given = {f"--{name}": value is not None for name, value in vars(evaluation.overrides).items()}
+    given |= {"--no-flip": not evaluation.flip, "--precision": evaluation.precision != "float32"}
+    if flag := next(filter(given.get, given), None):
+        raise InputError(f"{flag}: saved embeddings are used as they are. Drop it, or give a model.")
     return SavedEmbeddings(evaluation.model)
 
 
@@ -166,9 +177,15 @@ def _finish(
     findings.name += "" if evaluation.flip else "-no-flip"
     findings.notes.append(source.note)
     findings.figures["flip"] = evaluation.flip if isinstance(source, ModelEmbeddings) else None
+    given = source.preprocessing if isinstance(source, ModelEmbeddings) else None
+    if isinstance(source, ModelEmbeddings):
+        findings.name += "" if source.precision == "float32" else f"-{source.precision}"
+        findings.notes.append(f"Input {given}; computed in {source.precision}")
+        findings.figures |= {"preprocessing": str(given), "precision": source.precision}
+    warn_if_strangers_alike(findings.curves.impostor, given)
 
     def keep() -> None:
-        if is_finished_run(evaluation.model):
+        if is_finished_run(evaluation.model) and not evaluation.overrides:  # those are not the run's scores
             try:
                 findings.keep_in(evaluation.model)
             except InputError as error:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from ..backbones.preprocessing import Overrides
 from ..data.index import cache_folder, file_stamp, remove_unused, short_hash
 from ..evaluate.crops import Crop, ImageList, fail_on
 from ..export.session import is_onnx
@@ -21,14 +22,16 @@ from ..runtime.errors import InputError
 from ..runtime.files import atomic
 from ..runtime.job import Job
 from ..runtime.progress import progress
-from .embed import open_embedder, raw_embeddings, warn_of_sizes
+from .embed import raw_embeddings, warn_of_sizes
 from .embedder import torch_embedder
+from .onnx_embedder import onnx_embedder
 from .saved_embeddings import move_up
 
 log = logging.getLogger(__name__)
 
 CACHE_VERSION = 1
 PART = 512  # neighbours in a list, which one rank embeds at a time and one file of the cache holds
+PARTS_A_TURN = {"cuda": 16}  # ranks exchange their rows after each turn, and a GPU waits meanwhile
 MISSING = "are missing. Restore them, or name their folder with --images."
 
 
@@ -41,15 +44,30 @@ class _Part(NamedTuple):
 class ModelEmbeddings:
     """All ranks call it alike, and each gets every row."""
 
-    def __init__(self, model: Path, job: Job, *, flip: bool, cache: bool) -> None:
-        self._job, self._flip = job, flip
+    def __init__(
+        self,
+        model: Path,
+        job: Job,
+        *,
+        flip: bool,
+        cache: bool,
+        overrides: Overrides | None = None,
+        precision: str = "float32",
+    ) -> None:
+        self._job, self._flip, overrides = job, flip, overrides or Overrides()
         if is_onnx(model):
-            self._embedder, digest = open_embedder(model, job.device), _onnx_digest(model)
+            embedder, digest = onnx_embedder(model, job.device, overrides, precision), _onnx_digest(model)
         else:  # a run may save a newer checkpoint between two ranks' looks
-            stored = read_model(job.on_main(partial(locate_weights, model)))
-            self._embedder = torch_embedder(stored.network(), stored.settings, job.device)
+            stored = read_model(job.on_main(partial(locate_weights, model))).settled(overrides)
+            embedder = torch_embedder(stored.network(), stored.settings, job.device, precision)
             digest = _weights_digest(stored)
-        self._cache = _open_cache(f"{digest[:24]}-{'flip' if flip else 'plain'}") if cache else None
+        self._embedder, self.preprocessing, self.precision = (
+            embedder,
+            embedder.preprocessing,
+            embedder.precision,
+        )
+        key = short_hash(repr((digest, self.preprocessing, self.precision)).encode())
+        self._cache = _open_cache(f"{key}-{'flip' if flip else 'plain'}") if cache else None
         self.note = f"{'With' if flip else 'Without'} flip fusion"
 
     def raw(self, images: ImageList) -> np.ndarray:
@@ -63,8 +81,9 @@ class ModelEmbeddings:
 
         rows, unusual = np.empty((len(images), self._embedder.dim), np.float32), 0
         with progress("Embedding", len(images), show=job.is_main) as advance:
-            for turn in range(len(starts[:: job.world_size])):
-                for done in job.on_all(partial(self._embed_each, images, own[turn : turn + 1])):
+            step = PARTS_A_TURN.get(job.device.type, 1)
+            for turn in range(0, len(starts[:: job.world_size]), step):
+                for done in job.on_all(partial(self._embed_each, images, own[turn : turn + step])):
                     for places, embeddings, odd in done:
                         rows[places], unusual = embeddings, unusual + odd
                         advance(len(places))
@@ -72,7 +91,9 @@ class ModelEmbeddings:
         return rows if wanted.all() else move_up(rows, np.flatnonzero(wanted))
 
     def _embed_each(self, images: ImageList, parts: list[_Part]) -> list[tuple[np.ndarray, np.ndarray, int]]:
-        return [(part.places, *(self._cached(part) or self._embed(images, part))) for part in parts]
+        cached = [self._cached(part) for part in parts]
+        fresh = self._embed(images, [part for part, found in zip(parts, cached, strict=True) if not found])
+        return [(part.places, *(found or next(fresh))) for part, found in zip(parts, cached, strict=True)]
 
     def _cached(self, part: _Part) -> tuple[np.ndarray, int] | None:
         if self._cache:
@@ -81,11 +102,20 @@ class ModelEmbeddings:
                 return cached["raw"], int(cached["unusual"])
         return None
 
-    def _embed(self, images: ImageList, part: _Part) -> tuple[np.ndarray, int]:
+    def _embed(self, images: ImageList, parts: list[_Part]) -> Iterator[tuple[np.ndarray, int]]:
+        crops = [images.crop(at) for part in parts for at in part.places]
         try:
-            raw, unusual = raw_embeddings(self._embedder, [*map(images.crop, part.places)], flip=self._flip)
+            raw, unusual = raw_embeddings(self._embedder, crops, flip=self._flip)
         except InputError as error:
             raise InputError(f"{images.file}: {error}") from error
+        start = 0
+        for part in parts:
+            rows, start = slice(start, start + len(part.places)), start + len(part.places)
+            found = raw[rows], int(unusual[rows].sum())
+            self._keep(part, *found)
+            yield found
+
+    def _keep(self, part: _Part, raw: np.ndarray, unusual: int) -> None:
         if self._cache:
             try:
                 with atomic(self._cache / f"{part.key}.npz") as draft:
@@ -93,7 +123,6 @@ class ModelEmbeddings:
             except InputError as error:
                 log.warning("Embeddings are not cached. %s", error)
                 self._cache = None
-        return raw, unusual
 
 
 def _look_up(

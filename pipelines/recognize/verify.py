@@ -9,9 +9,13 @@ from ..backbones.settings import ModelSettings
 from ..evaluate.pairs import PairSet, load_pairs, score_pairs
 from ..evaluate.verification import Verification
 from ..export.weights import inference_copy
+from ..runtime.errors import Stopped
 from ..runtime.job import Job
+from ..runtime.threads import batched
 from .embed import embed_crops, open_embedder
 from .embedder import torch_embedder
+
+BATCHES_BETWEEN_STOPS = 16
 
 
 def verify_model(model: Path, file: Path, images: Path | None = None, *, flip: bool = True) -> Verification:
@@ -28,5 +32,15 @@ def embed_in_training(backbone: nn.Module, settings: ModelSettings, pairs: PairS
     """Call on every rank, with equal weights. Each embeds its share with a float32 copy of `backbone`."""
     embedder = torch_embedder(inference_copy(backbone.state_dict(), settings), settings, job.device)
     start, stop = (len(pairs.crops) * rank // job.world_size for rank in (job.rank, job.rank + 1))
-    shares = job.on_all(lambda: embed_crops(embedder, pairs.crops[start:stop], flip=True, show=False))
-    return np.concatenate(shares)
+
+    def embed_share() -> np.ndarray:
+        pieces = [np.empty((0, embedder.dim), np.float32)]
+        for number, crops in enumerate(
+            batched(pairs.crops[start:stop], BATCHES_BETWEEN_STOPS * embedder.batch)
+        ):
+            if number and job.should_stop():
+                raise Stopped("Stopped in validation.")
+            pieces.append(embed_crops(embedder, crops, flip=True, show=False))
+        return np.concatenate(pieces)
+
+    return np.concatenate(job.on_all(embed_share))

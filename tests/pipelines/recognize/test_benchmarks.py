@@ -17,6 +17,7 @@ from support.datasets import encode, people_folder
 from support.models import pairs_bin, settled_model
 from support.photos import TEMPLATE, scene
 from support.training import run_all
+from svface.pipelines.backbones.preprocessing import Overrides
 from svface.pipelines.evaluate.bin_file import read_bin
 from svface.pipelines.evaluate.findings import Findings
 from svface.pipelines.evaluate.ijb_lists import read_ijb
@@ -312,3 +313,38 @@ def test_a_run_keeps_the_scores_of_two_lists_with_one_name(model, lists, tmp_pat
         pairs_bin(tmp_path / "dev.bin", count)
         benchmarks.pairs(Evaluation(run), CPU, tmp_path / "dev.bin")
     assert write_report(run).read_text().count("<h2>dev.") == 2
+
+
+def test_embeddings_are_not_reused_across_precisions_or_preprocessings(model, tmp_path):
+    onnx = export_model(model, tmp_path / "m.onnx").path
+    pairs_bin(file := tmp_path / "dev.bin")
+    for each, choices in (model, [{"precision": "bfloat16"}]), (onnx, []):
+        choices += [
+            {},
+            *({"overrides": Overrides(**given)} for given in [{"mean": 9}, {"std": 9}, {"bgr": True}]),
+        ]
+        cached, fresh = (
+            [benchmarks.pairs(Evaluation(each, cache=cache, **choice), CPU, file).worst for choice in choices]
+            for cache in (True, False)
+        )
+        assert cached == fresh and len({worst[0].score for worst in cached}) == len(choices)
+    with pytest.raises(InputError, match="--bgr: saved embeddings are used as they are"):
+        benchmarks.pairs(Evaluation(tmp_path / "rows.npz", overrides=Overrides(bgr=True)), CPU, file)
+
+
+def test_several_parts_at_a_time_give_the_same_with_some_of_them_cached(model, lists, monkeypatch):
+    expected = benchmarks.megaface(Evaluation(model), CPU, **lists)
+    for file in sorted(sources.cache_folder().glob("embeddings-*/*/*.npz"))[::2]:
+        file.unlink()
+    monkeypatch.setitem(sources.PARTS_A_TURN, "cpu", 4)
+    assert [benchmarks.megaface(Evaluation(model), CPU, **lists).cmc for _ in range(2)] == [expected.cmc] * 2
+
+
+def test_strangers_that_all_look_alike_get_a_warning(model, tmp_path, caplog):
+    pairs_bin(file := tmp_path / "dev.bin")
+    assert (
+        benchmarks.pairs(Evaluation(model), CPU, file).figures["preprocessing"] == "RGB, (x - 127.5) / 127.5"
+    )
+    assert "nearly parallel" not in caplog.text
+    benchmarks.pairs(Evaluation(model, overrides=Overrides(std=1e6)), CPU, file)
+    assert "different faces are nearly parallel" in caplog.text

@@ -1,13 +1,17 @@
+import json
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
-from support.datasets import picture
+from support.datasets import encode, picture
 from support.models import settled_model
-from support.photos import portraits
+from support.photos import portraits, scene
+from svface.launcher import cli
 from svface.pipelines.data.images import decode_image
+from svface.pipelines.detect.weights import locate
 from svface.pipelines.export.weights import save_model
 from svface.pipelines.recognize.embed import embed_photos
 from svface.pipelines.recognize.recognizer import NoFace, Recognizer
@@ -42,6 +46,35 @@ def test_a_photo_that_gives_no_embedding_is_named(model, tmp_path):
     with pytest.raises(InputError, match="float64 of shape"):
         faces.embed(np.zeros((9, 9, 3)))
     assert Recognizer(model, aligned=True).compare(picture(0), picture(0)) == pytest.approx(1)
+
+
+def test_a_detector_is_taken_by_its_name_or_path(model, tmp_path):
+    expected = Recognizer(model).embed(photo := tmp_path / "photos/a/0.jpg")
+    for detector in "default", str(locate("default")), locate("default"):
+        np.testing.assert_array_equal(Recognizer(model, detector=detector).embed(photo), expected)
+
+
+def test_compare_says_how_many_faces_it_saw_and_which_it_took(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(cli, "start_logging", lambda _: None)  # it would outlast the test
+    photo, boxes, _ = scene((60, 80, 0.6), (190, 80, 1.0), width=320)
+    (two := tmp_path / "two.jpg").write_bytes(encode(photo, quality=95))
+    words = [
+        "compare",
+        str(model),
+        str(one := tmp_path / "photos/a/0.jpg"),
+        str(two),
+        "--std",
+        "9,8,7",
+        "--bgr",
+    ]
+    said = CliRunner().invoke(cli.app, words, catch_exceptions=False).stdout
+    assert "0.jpg: 1 face" in said and "two.jpg: 2 faces; took the largest" in said
+
+    result = json.loads(CliRunner().invoke(cli.app, [*words, "--json"]).stdout)
+    assert [photo["faces"] for photo in result["photos"]] == [1, 2]
+    assert result["photos"][1]["box"] == pytest.approx(boxes[1], abs=15)
+    assert result["cosine"] == pytest.approx(Recognizer(model, std=(9, 8, 7), bgr=True).compare(one, two))
+    assert result["preprocessing"] == "BGR, (x - 127.5) / [R 9, G 8, B 7]"
 
 
 def test_it_imports_nothing_of_training(model, tmp_path):

@@ -8,8 +8,9 @@ import torch.distributed as dist
 from support.models import pairs_bin, settled_model
 from svface.pipelines.evaluate.pairs import load_pairs
 from svface.pipelines.export.weights import save_model
+from svface.pipelines.recognize import verify
 from svface.pipelines.recognize.verify import verify_backbone, verify_model
-from svface.pipelines.runtime.errors import InputError
+from svface.pipelines.runtime.errors import InputError, Stopped
 from svface.pipelines.runtime.job import Job
 
 CPU = torch.device("cpu")
@@ -44,6 +45,16 @@ def test_validation_is_float32_and_changes_no_training_state(tmp_path):
     save_model(backbone, settings, tmp_path / "model.safetensors")
     expected = verify_model(tmp_path, tmp_path / "set.bin")
     assert result.tar_at_far[0].threshold == pytest.approx(expected.tar_at_far[0].threshold, abs=1e-5)
+
+
+def test_a_stop_does_not_wait_for_the_end_of_validation(tmp_path, monkeypatch):
+    pairs_bin(tmp_path / "set.bin", 40)
+    model, pairs = settled_model(), load_pairs(tmp_path / "set.bin")
+    whole = verify_backbone(*model, pairs, Job(device=CPU))
+    monkeypatch.setattr(verify, "BATCHES_BETWEEN_STOPS", 1)
+    assert verify_backbone(*model, pairs, Job(device=CPU)) == whole
+    with pytest.raises(Stopped):
+        verify_backbone(*model, pairs, Job(device=CPU, should_stop=lambda: True))
 
 
 def test_ranks_agree_with_one_process_and_fail_together(tmp_path, monkeypatch):
