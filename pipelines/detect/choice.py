@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from os import PathLike
 
+from ..runtime.errors import InputError
+
 DEFAULT = "default"
 SIDE, MIN_SCORE = 640, 0.5
+PRECISIONS = "float32", "float16", "bfloat16"
 
 
 @dataclass(frozen=True)
@@ -17,4 +20,8 @@ class DetectorChoice:
     """A larger photo is shrunk to this longer side."""
     min_score: float = MIN_SCORE
     precision: str = "float32"
-    """The type in which the network computes."""
+    """The type in which the network computes on a GPU."""
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise InputError(f"precision: is {self.precision!r}. Give one of {', '.join(PRECISIONS)}.")

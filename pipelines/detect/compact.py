@@ -15,6 +15,7 @@ from .layers import LARGEST_LOG_SIZE, Proposals, by_anchor, cell_corners, corner
 STRIDES = 8, 16, 32
 WIDTHS = 48, 64, 96
 FIRST_SCORE, FIRST_SIZE = 0.01, 3.0  # before training; the size is in strides
+SURE_SCORE = 0.87
 
 
 class Residual(nn.Module):

@@ -16,11 +16,11 @@ from ..data.images import BrokenImage
 from ..runtime.errors import InputError
 from . import landmark_cnn
 from .choice import SIDE
+from .faces import MIRRORED
 from .labels import Labelled
 from .photos import Photos
 
 NUMBERS_A_CROP = 128
-MIRRORED = [1, 0, 2, 4, 3]
 GREY = np.array([0.299, 0.587, 0.114])
 LEAST_VISIBLE, LEAST_IGNORED = 0.5, 0.1  # shares of a face that a tile's edge leaves
 REPLACEMENT_TRIES = 100

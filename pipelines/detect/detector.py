@@ -9,6 +9,7 @@ import numpy as np
 
 from ..data.images import shrunk
 from .choice import MIN_SCORE, SIDE
+from .close_ups import MIRROR_PAIR, CloseUp, consensus
 from .faces import Faces
 
 MULTIPLE = 32
@@ -16,6 +17,7 @@ MULTIPLE = 32
 LARGEST_FACE, SMALL_VIEW, LEAST_FACE_IN_SMALL_VIEW = 256, 192, 48
 # In the first view such a face still leaves a large box, with a low score.
 TRACE_SIDE, TRACE_SCORE = 160, 0.15
+SMALL_TRACE_MARGIN = 0.15  # the best of a photo's many small things often passes for a face in a close-up
 
 
 class Proposer(Protocol):
@@ -26,6 +28,8 @@ class Proposer(Protocol):
     has_landmarks: bool
     most_overlap: float
     """The IoU above which two of its boxes are one face."""
+    sure_score: float
+    """Most clear, upright faces reach it, and hardly any that lie on their side or upside down."""
 
     def __call__(self, images: np.ndarray, min_score: float) -> list[Faces]:
         """For uint8 NHWC RGB, every anchor's face that reaches `min_score`."""
@@ -45,21 +49,45 @@ class Detector:
 
     def detect(self, photos: Sequence[np.ndarray]) -> list[Faces]:
         """For uint8 RGB photos. What is found in one does not depend on the others."""
+        proposals = self._search(photos)
+        found = [each.rows(each.scores >= self.min_score) for each in proposals]
+        missed = [
+            at for at, faces in enumerate(found) if not len(faces.scores) and self.min_score > TRACE_SCORE
+        ]
+        # A covered face, or one that overflows its photo, often leaves only a trace.
+        close_ups = [CloseUp(photos[at], _likeliest(photos[at], proposals[at]), MIRROR_PAIR) for at in missed]
+        for at, face in zip(missed, map(consensus, self.look_at(close_ups)), strict=True):
+            is_small = face.sides < min(photos[at].shape[:2]) / 2
+            found[at] = face.rows(face.scores >= self.min_score + SMALL_TRACE_MARGIN * is_small)
+        return [self._finish(photo, faces) for photo, faces in zip(photos, found, strict=True)]
+
+    def scale(self, photo: np.ndarray) -> float:
+        """At which the network sees a photo."""
+        return min(1, *np.divide(self.proposer.fixed_size or (self.side, self.side), photo.shape[:2]))
+
+    def look_at(self, close_ups: Sequence[CloseUp]) -> list[Faces]:
+        """Each close-up's face, with a row for each view."""
+        room = self.proposer.fixed_size or (np.inf, np.inf)
+        pictures = [each.picture for each in close_ups]
+        views = {at: shrunk(each, min(np.divide(room, each.shape[:2]))) for at, each in enumerate(pictures)}
+        found = {at: _enlarged(faces, views[at], pictures[at]) for at, faces in self._propose(views)}
+        return [each.faces(found[at]) for at, each in enumerate(close_ups)]
+
+    def _search(self, photos: Sequence[np.ndarray]) -> list[Faces]:
+        """Each photo's proposals, down to traces."""
         found: list[list[Faces]] = [[] for _ in photos]
-        room, least_side = self.proposer.fixed_size or (self.side, self.side), 0
-        views = {at: shrunk(photo, min(np.divide(room, photo.shape[:2]))) for at, photo in enumerate(photos)}
+        views, least_side = {at: shrunk(photo, self.scale(photo)) for at, photo in enumerate(photos)}, 0
         while views:
             smaller = {}
             for at, faces in self._propose(views):
                 view, sides = views[at], faces.sides
-                kept = (faces.scores >= self.min_score) & (sides > least_side)
+                kept = sides > least_side
                 if _may_hide_a_large_face(view, faces):
                     smaller[at] = shrunk(view, max(SMALL_VIEW / max(view.shape[:2]), 1 / 4))
                     kept &= sides <= LARGEST_FACE
-                factors = np.divide(photos[at].shape[1::-1], view.shape[1::-1])
-                found[at].append(faces.rows(kept).scaled(factors))
+                found[at].append(_enlarged(faces.rows(kept), view, photos[at]))
             views, least_side = smaller, LEAST_FACE_IN_SMALL_VIEW
-        return [self._finish(photo, Faces.joined(parts)) for photo, parts in zip(photos, found, strict=True)]
+        return [Faces.joined(parts) for parts in found]
 
     def _propose(self, views: dict[int, np.ndarray]) -> Iterator[tuple[int, Faces]]:
         """In a batch for each padded size."""
@@ -78,6 +106,17 @@ class Detector:
         if self.landmarker and len(faces.boxes):
             return faces._replace(landmarks=self.landmarker(photo, faces.boxes))
         return faces
+
+
+def _enlarged(faces: Faces, view: np.ndarray, photo: np.ndarray) -> Faces:
+    return faces.scaled(np.divide(photo.shape[1::-1], view.shape[1::-1]))
+
+
+def _likeliest(photo: np.ndarray, traces: Faces) -> np.ndarray:
+    """The box of the best trace, or of the whole photo."""
+    return (
+        traces.boxes[traces.scores.argmax()] if len(traces.scores) else np.array([0, 0, *photo.shape[1::-1]])
+    )
 
 
 def _may_hide_a_large_face(view: np.ndarray, faces: Faces) -> bool:

@@ -77,7 +77,8 @@ def anchors(height: int, width: int, device: torch.device) -> tuple[Tensor, Tens
     rows = []
     for stride in ANCHORS:
         cells = functional.pad(cell_corners(height, width, stride, device), (0, 1))
-        rows.append((cells[:, None] + cells.new_tensor(_in_cell(stride))).flatten(0, 1))
+        in_cell = torch.tensor(_in_cell(stride)).to(device, non_blocking=True)
+        rows.append((cells[:, None] + in_cell).flatten(0, 1))
     joined = torch.cat(rows)
     return joined[:, :2], joined[:, 2:]
 

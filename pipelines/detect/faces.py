@@ -8,6 +8,7 @@ import numpy as np
 from ..evaluate.average_precision import pixel_iou
 
 VOTING_IOU, MOST_VOTED_ON = 0.5, 100
+MIRRORED = [1, 0, 2, 4, 3]  # the order of a mirror image's landmarks
 
 
 class Faces(NamedTuple):

@@ -1,6 +1,5 @@
 """Detectors in ONNX files: insightface's convention, which SCRFD and svface follow, and YuNet's."""
 
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,12 +10,10 @@ import torch
 
 from ..export.session import open_session
 from ..runtime.errors import InputError
-from .compact import STRIDES
+from .compact import STRIDES, SURE_SCORE
 from .faces import Faces
 from .layers import MEAN, STD
-from .weights import require_known_version
-
-log = logging.getLogger(__name__)
+from .weights import VERSION_KEY, require_known_version
 
 YUNET_OUTPUTS = [f"{kind}_{stride}" for kind in ("cls", "obj", "bbox", "kps") for stride in STRIDES]
 PIXELS_A_CPU_BATCH = 1 << 18  # more would fall out of the cache
@@ -31,8 +28,6 @@ def open_onnx(model: Path | bytes, name: str, device: torch.device) -> "OnnxProp
     except Exception as error:  # onnxruntime's errors share no narrower base
         raise InputError(f"{name}: cannot be opened as ONNX ({error}). Copy or export it again.") from error
     require_known_version(session.get_modelmeta().custom_metadata_map, name)
-    if device.type == "cuda" and "CUDAExecutionProvider" not in session.get_providers():
-        log.warning("%s runs on the CPU. For the GPU, replace onnxruntime with onnxruntime-gpu.", name)
     is_yunet = {output.name for output in session.get_outputs()} == set(YUNET_OUTPUTS)
     proposer = (_YuNet if is_yunet else OnnxProposer)(session, name)
     try:
@@ -46,6 +41,7 @@ class OnnxProposer:
     """insightface's convention."""
 
     most_overlap = 0.4
+    sure_score = 0.81  # SCRFD's
     _outputs: list[str] | None = None
 
     def __init__(self, session: onnxruntime.InferenceSession, name: str) -> None:
@@ -58,6 +54,8 @@ class OnnxProposer:
         self._session, self._input = session, inputs[0].name
         self.fixed_size = (height, width) if isinstance(height, int) and isinstance(width, int) else None
         self.has_landmarks = len(outputs) > 6
+        if VERSION_KEY in session.get_modelmeta().custom_metadata_map:
+            self.sure_score = SURE_SCORE
         on_gpu = "CUDAExecutionProvider" in session.get_providers()
         # Without a batch axis in the outputs, the order of a batch's rows is unknown.
         takes_batches = not isinstance(batch, int) and len(outputs[0].shape) == 3
@@ -108,6 +106,7 @@ class OnnxProposer:
 
 
 class _YuNet(OnnxProposer):
+    sure_score = 0.92
     _outputs = YUNET_OUTPUTS
 
     def _scaled(self, planes: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """From a user's choice to a detector that is ready on a device."""
 
+import logging
 import os
 
 import torch
@@ -16,6 +17,8 @@ from .in_torch import TorchLandmarker, TorchProposer
 from .landmark_cnn import LandmarkCnn
 from .weights import load_network, locate
 
+log = logging.getLogger(__name__)
+
 
 def open_detector(
     choice: DetectorChoice | str | os.PathLike[str] | None = None,
@@ -27,7 +30,7 @@ def open_detector(
     if not isinstance(choice, DetectorChoice):
         choice = DetectorChoice() if choice is None else DetectorChoice(choice)
     device = default_device() if device is None else torch.device(device)
-    proposer, landmarker = _proposer(os.fspath(choice.detector), device), None
+    proposer, landmarker = _proposer(os.fspath(choice.detector), device, choice.precision), None
     if choice.landmark_cnn:
         network, architecture = load_network(choice.landmark_cnn)
         if not isinstance(network, LandmarkCnn):
@@ -44,12 +47,16 @@ def open_detector(
     return Detector(proposer, landmarker, max(proposer.fixed_size or [choice.side]), choice.min_score)
 
 
-def _proposer(name: str, device: torch.device) -> Proposer:
+def _proposer(name: str, device: torch.device, precision: str) -> Proposer:
     if is_onnx(locate(name)):
+        if precision != "float32":
+            log.warning(
+                "%s: an ONNX file computes in its own types, so --precision has no effect on it.", name
+            )
         return open_onnx(locate(name), name, device)
     network, _ = load_network(name)
     if isinstance(network, LandmarkCnn):
         raise InputError(f"{name}: is a landmark CNN, and finds no faces. Give it as --landmark-cnn.")
     if isinstance(network, Compact) and device.type == "cpu":  # where onnxruntime is the faster
         return open_onnx(as_onnx(network, for_package=False), name, device)
-    return TorchProposer(network, device)
+    return TorchProposer(network, device, getattr(torch, precision))

@@ -1,0 +1,87 @@
+"""A second look at one face: several views of it, side by side in one small picture.
+
+The face gets the size and the margin that networks know best, wherever it was and however much of it the
+photo cuts off.
+"""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from ..data.images import warped
+from .faces import MIRRORED, Faces
+
+COLUMNS = 2
+MOST_OFFSET, LEAST_SIDE = 0.3, 0.55  # of a proposal that is this face, as shares of the face's side
+
+
+class View(NamedTuple):
+    degrees: float = 0
+    """Clockwise."""
+    mirrored: bool = False
+
+
+class Layout(NamedTuple):
+    tile: int
+    face: int
+    """The longer side of the face's box in a tile."""
+    views: tuple[View, ...]
+
+
+MIRROR_PAIR = Layout(128, 88, (View(), View(mirrored=True)))
+
+
+class CloseUp:
+    def __init__(self, photo: np.ndarray, box: np.ndarray, layout: Layout, degrees: float = 0) -> None:
+        """`degrees` turns the face clockwise before each view's own turn."""
+        self._layout, tile, count = layout, layout.tile, len(layout.views)
+        self._scale = layout.face / max(*(box[2:] - box[:2]), 1)
+        self._corners = tile * np.column_stack(np.divmod(np.arange(count), COLUMNS)[::-1])
+        self._maps = [self._into_tile((box[:2] + box[2:]) / 2, view, degrees) for view in layout.views]
+        self.picture = np.zeros((tile * -(-count // COLUMNS), tile * COLUMNS, 3), np.uint8)
+        for (left, top), matrix in zip(self._corners, self._maps, strict=True):
+            self.picture[top : top + tile, left : left + tile] = warped(photo, matrix, tile)
+
+    def faces(self, proposals: Faces) -> Faces:
+        """From the proposals for `picture`, the face as each view shows it, in the photo's pixels.
+
+        Where a view shows none, its score is 0 and the rest NaN.
+        """
+        votes = self._votes(proposals)
+        boxes, landmarks = np.full((len(votes), 4), np.nan), np.full((len(votes), 5, 2), np.nan)
+        for at in np.flatnonzero(votes.any(1)):
+            weights = votes[at] ** 2 / (votes[at] ** 2).sum()
+            box, points = weights @ proposals.boxes, np.tensordot(weights, proposals.landmarks, 1)
+            centre, half = self._in_photo((box[:2] + box[2:]) / 2, at), (box[2:] - box[:2]) / self._scale / 2
+            boxes[at] = *(centre - half), *(centre + half)
+            landmarks[at] = self._in_photo(
+                points[MIRRORED] if self._layout.views[at].mirrored else points, at
+            )
+        return Faces(boxes, votes.max(1, initial=0), landmarks)
+
+    def _votes(self, proposals: Faces) -> np.ndarray:
+        """[views, proposals]: a proposal's score in the view whose face it is, and otherwise 0."""
+        centres, face = (proposals.boxes[:, :2] + proposals.boxes[:, 2:]) / 2, self._layout.face
+        offsets = np.abs(centres - self._corners[:, None] - self._layout.tile / 2).max(2)
+        return ((offsets < MOST_OFFSET * face) & (proposals.sides > LEAST_SIDE * face)) * proposals.scores
+
+    def _into_tile(self, centre: np.ndarray, view: View, degrees: float) -> np.ndarray:
+        turn = self._scale * np.exp(1j * np.radians(degrees + view.degrees))
+        linear = np.array([[turn.real, -turn.imag], [turn.imag, turn.real]])
+        linear[0] *= -1 if view.mirrored else 1
+        return np.column_stack([linear, (self._layout.tile - 1) / 2 - linear @ centre])
+
+    def _in_photo(self, points: np.ndarray, view: int) -> np.ndarray:
+        back = cv2.invertAffineTransform(self._maps[view])
+        return (points - self._corners[view]) @ back[:, :2].T + back[:, 2]
+
+
+def consensus(views: Faces) -> Faces:
+    """One face with the views' mean score, or none if no view shows it."""
+    shown = views.rows(views.scores > 0)
+    if not len(shown.scores):
+        return shown
+    weights = shown.scores**4 / (shown.scores**4).sum()
+    box, landmarks = weights @ shown.boxes, np.tensordot(weights, shown.landmarks, 1)
+    return Faces(box[None], views.scores.mean(keepdims=True), landmarks[None])
