@@ -1,5 +1,6 @@
 import json
 
+from support.datasets import recordio_set
 from support.processes import run
 
 
@@ -10,3 +11,16 @@ def test_bench_head_gives_a_row_for_each_head(tmp_path):
     assert (baseline["head"], own["head"]) == ("baseline", "svface")
     assert own["speedup"] == baseline["seconds"] / own["seconds"]
     assert own["floor_seconds"] > own["products_seconds"] > 0
+
+
+def test_bench_train_takes_turns_with_a_plain_loop(tmp_path):
+    data = f"data.train={recordio_set(tmp_path / 'faces', people=8, shots=2, side=16)}"
+    command = ["svface", "bench", "train", "smoke", data, "train.precision=float32", "--steps", 3]
+    result = json.loads(run([*command, "--baseline", "--classes", 100, "--json"], tmp_path).stdout)
+    peer = result["peer"]
+    assert (result["mode"], result["precision"], peer["name"]) == ("eager", "float32", "baseline")
+    assert len(peer["speedups"]) == 3 and peer["speedup"] == sorted(peer["speedups"])[1]
+    assert set(result["seconds"]) == {"data", "backbone", "head", "waiting"}
+
+    refused = run([*command, "--peer", tmp_path], tmp_path)
+    assert refused.returncode == 2 and "Give a checkout of arcface_torch" in refused.stderr

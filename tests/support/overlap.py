@@ -30,7 +30,8 @@ def early_share(sent):
 
 def _maker_of_gradient(last, weight):
     waiting, seen = [last], set()
-    while node := waiting.pop():
+    while True:
+        node = waiting.pop()
         inputs = {each for each, _ in node.next_functions if each} - seen
         if any(getattr(each, "variable", None) is weight for each in inputs):
             return node

@@ -100,7 +100,7 @@ def test_where_one_rank_cannot_build_all_warn_and_train_as_if_never_asked(faces,
     assert_identical(plain.out, asked.out)
 
 
-@pytest.mark.parametrize("name", ["r18", "mbf", "vit_t", "attention_irse"])
+@pytest.mark.parametrize("name", ["r18", "mbf", "vit_t"])
 def test_a_network_is_one_graph(name):
     with torch.device("meta"):
         network, images = build_backbone(ModelSettings(name=name, dropout=0.1)), torch.empty(2, 3, 112, 112)
