@@ -1,7 +1,7 @@
 """A quick test of a device's kernels against the reference, to run before trusting them with a long job."""
 
 from itertools import product
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,12 +10,13 @@ from torch import Tensor
 
 from . import reference
 from .head import PartialFC
+from .kernels import KernelSet
 from .losses import AM, Loss
 from .optim import SGD, AdamW
 
 # The error allowed, as a share of the norm. bfloat16 rounds a logit near 16 by up to 0.06, and so its
-# probability by 6%; over a batch that averages out to about 1%. TF32 products are 8 times as precise.
-TOLERANCE = {torch.float32: 5e-3, torch.bfloat16: 4e-2}
+# probability by 6%; over a batch that averages out to about 1%. TF32 and float16 are 8 times as precise.
+TOLERANCE = {torch.float32: 5e-3, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 BATCH, STEPS = 19, 3
 # Classes, dimension and rows in a tile. Triton compiles other code for odd sizes than for the usual ones.
@@ -30,7 +31,7 @@ OPTIMIZERS: list[tuple[Any, Any, float, dict[str, float]]] = [
 def check_kernels(
     device: torch.device | str,
     compute_dtype: torch.dtype = torch.float32,
-    kernels: Literal["auto", "torch", "triton"] = "auto",
+    kernels: KernelSet = "auto",
 ) -> float:
     """Train a small head with each optimiser, and return its largest error. Past TOLERANCE, raise.
 

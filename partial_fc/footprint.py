@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from .cpp_kernels import worth_building
 from .tiles import default_tile_rows
 
 FLOAT, INDEX = 4, 8
@@ -21,7 +22,8 @@ class Footprint:
     adam: bool = False
     support_vectors: bool = True
     on_cpu: bool = False
-    triton: bool = True
+    triton: bool = True  # the kernels are "auto", which on a CPU can mean C++
+    float16: bool = False
 
     @property
     def state(self) -> int:
@@ -50,7 +52,11 @@ class Footprint:
         if self.micro_batches > 1:
             positives = self.micro_batches * min(self.batch, self._classes) if self._sampling else 0
             total += (rows + positives * self.dim) * FLOAT
-        if self.on_cpu or not self.triton:
+        total += self.float16 * rows * FLOAT
+        in_cpp = self.on_cpu and self.triton and not self.float16
+        if in_cpp and worth_building(self.batch, int(self.sample_rate * self._classes), self.dim):
+            total += self.adam * (1 + 2 * self._sampling + (self.compute_bytes < FLOAT)) * rows * FLOAT
+        elif self.on_cpu or not self.triton:
             narrow, copied = self.compute_bytes < FLOAT, rows * self._sampling
             first = max(copied, batch, narrow * max(logits, rows))
             second = max(copied, self.support_vectors * logits)

@@ -1,8 +1,9 @@
 """The sharded head: its rows, its exchanges with other ranks, and its place in autograd."""
 
+import warnings
 from collections.abc import Callable
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, get_args
 
 import torch
 import torch.distributed as dist
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.parallel import DistributedDataParallel
 
-from .kernels import Boost, Kernels, Lag, Tile
+from .cpp_kernels import ELEMENTS, BuildError, CppKernels, worth_building
+from .kernels import Boost, Kernels, KernelSet, Lag, Tile
 from .losses import Loss
 from .ranks import Ranks
 from .sampling import Sample, choose, seeded
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from .optim import FusedOptimizer
 
 ROWS_PER_SEED = 4096
+NARROW = torch.float16, torch.bfloat16
 
 
 class Stats(NamedTuple):
@@ -47,7 +50,8 @@ class PartialFC(nn.Module):
             with the same result. The default is a quarter of the free memory.
         seed: sets the first centres, which are the same for any number of ranks, and the sampling.
         group: the process group. The default is the default group, or none if there is none.
-        kernels: "auto" is Triton for float32 weights on CUDA, and torch operations elsewhere.
+        kernels: for float32 weights, "auto" is Triton on CUDA, and C++ for a large head on a CPU that has a
+            compiler. All else uses torch operations.
         tile_rows: classes in a tile. The default suits the device and the size of the first batch.
     """
 
@@ -67,7 +71,7 @@ class PartialFC(nn.Module):
         dtype: torch.dtype | None = None,
         seed: int = 0,
         group: dist.ProcessGroup | None = None,
-        kernels: Literal["auto", "torch", "triton"] = "auto",
+        kernels: KernelSet = "auto",
         tile_rows: int | None = None,
     ) -> None:
         super().__init__()
@@ -77,14 +81,12 @@ class PartialFC(nn.Module):
             )
         if not 0 < sample_rate <= 1:
             raise ValueError(f"sample_rate must be above 0 and at most 1, not {sample_rate}")
-        if compute_dtype not in (None, torch.bfloat16, torch.float32, torch.float64):
-            raise ValueError(
-                f"compute_dtype {compute_dtype} would lose small probabilities: use bfloat16 or float32"
-            )
+        if compute_dtype not in (None, *NARROW, torch.float32, torch.float64):
+            raise ValueError(f"compute_dtype must be float16, bfloat16 or float32, not {compute_dtype}")
         if workspace_mb is not None and not workspace_mb >= 0:
             raise ValueError(f"workspace_mb must be 0 or more, not {workspace_mb}")
-        if kernels not in ("auto", "torch", "triton"):
-            raise ValueError(f"kernels must be 'auto', 'torch' or 'triton', not {kernels!r}")
+        if kernels not in get_args(KernelSet):
+            raise ValueError(f"kernels must be one of {get_args(KernelSet)}, not {kernels!r}")
 
         self._ranks = Ranks(group)
         self.num_classes, self.dim, self.loss, self.seed = num_classes, dim, loss or Loss(), int(seed)
@@ -214,21 +216,29 @@ class PartialFC(nn.Module):
     def _tools(self, batch: int) -> Bench:
         """Made at the first use, when the device, the type, the batch and the free memory are known."""
         if self._bench is None:
-            device, double = self.weight.device, self.weight.dtype == torch.float64
-            kernels: Kernels = TorchKernels(device)
-            suits_triton = device.type == "cuda" and self._kernels == "auto" and find_spec("triton")
-            if not double and (suits_triton or self._kernels == "triton"):
-                from .triton_kernels import TritonKernels
-
-                kernels = TritonKernels()
-            dtype = (
-                torch.bfloat16 if self._compute_dtype == torch.bfloat16 and not double else self.weight.dtype
-            )
+            device, dtype = self.weight.device, self.weight.dtype
+            if dtype == torch.float32 and self._compute_dtype in NARROW:
+                dtype = self._compute_dtype
             tile_rows = self._tile_rows or default_tile_rows(batch, on_cpu=device.type == "cpu")
-            self._bench = Bench(
-                kernels, Scratch(device), Workspace(self._workspace_mb, device), dtype, tile_rows
-            )
+            workspace = Workspace(self._workspace_mb, device)
+            self._bench = Bench(self._new_kernels(batch, dtype), Scratch(device), workspace, dtype, tile_rows)
         return self._bench
+
+    def _new_kernels(self, batch: int, dtype: torch.dtype) -> Kernels:
+        device, asked = self.weight.device, "torch" if dtype == torch.float64 else self._kernels
+        if asked == "triton" or (asked == "auto" and device.type == "cuda" and find_spec("triton")):
+            from .triton_kernels import TritonKernels
+
+            return TritonKernels()
+        if device.type == "cpu" and dtype in ELEMENTS:
+            if asked == "cpp":
+                return CppKernels(dtype)
+            if asked == "auto" and worth_building(batch, int(self.sample_rate * len(self.classes)), self.dim):
+                try:
+                    return CppKernels(dtype)
+                except BuildError as error:
+                    warnings.warn(f"{error}, so it uses slower ones. Install g++, or set CXX.", stacklevel=1)
+        return TorchKernels(device)
 
     @torch.no_grad()
     def _draw_centers(self) -> None:
@@ -313,8 +323,9 @@ class _Softmax(torch.autograd.Function):
         peak = peak.clone()
         ctx.mark_non_differentiable(peak)
         ctx.save_for_backward(weight, peak, targets, pulled, rescale)  # autograd notices a changed weight
-        ctx.head, ctx.scores = head, scores
-        return cosine, total.to(cosine.dtype, copy=True), peak
+        total = total.to(cosine.dtype, copy=True)
+        ctx.head, ctx.scores, ctx.total = head, scores, total.detach()
+        return cosine, total, peak
 
     @staticmethod
     @once_differentiable
@@ -328,7 +339,7 @@ class _Softmax(torch.autograd.Function):
             # DDP and DeepSpeed divide the backbone's gradient by the number of ranks.
             own_grad = ranks.sum_and_scatter(share).mul_(ranks.size)
         if ctx.needs_input_grad[1]:
-            weight_grad = ctx.head._record(Pending(ctx.scores, peak, total_grad, cosine_grad))
+            weight_grad = ctx.head._record(Pending(ctx.scores, peak, ctx.total, total_grad, cosine_grad))
         else:  # no optimiser counts for frozen centres, and their sample must still change
             ctx.head.steps += 1
         return own_grad, weight_grad, None, None, None

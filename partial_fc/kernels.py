@@ -1,11 +1,13 @@
-"""The passes over one tile, as an interface. torch_kernels.py and triton_kernels.py implement it.
+"""The passes over one tile, as an interface. The three *_kernels.py implement it.
 
 A tile is some rows of the shard against the whole batch. Its logits have a row for each sample.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
+
+KernelSet = Literal["auto", "torch", "triton", "cpp"]
 
 # Stands for a logit that takes no part. It is finite, because a mask of zeros multiplies it.
 ABSENT = -1e30
@@ -13,6 +15,11 @@ ABSENT = -1e30
 LEAST_NORM = 1e-12
 # The least factor, as a share of the target's gradient, that `weigh` divides by.
 LEAST_FACTOR = 1e-12
+# How far below the target's logit the level of a float16 tile can be.
+LOWEST_LEVEL = -40.0
+# The largest slope of a target in float16. With less, the other slopes of its sample would underflow sooner;
+# with more, its weighed embedding would.
+STEEPEST_TARGET = 32.0
 
 
 class Tile(NamedTuple):
@@ -78,20 +85,22 @@ class Kernels(Protocol):
 
     def exponentiate(
         self, logits: Tensor, tile: Tile, targets: Tensor, bar: Tensor, boost: Boost | None, running: Running
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         """Add a tile to `running`, boosting the logits above `bar` and leaving out the slots `targets`.
 
-        Each logit is replaced by the derivative of `running.total` with respect to it. Returns the factor
-        that takes sums over the earlier tiles to the new peak.
+        Each logit is replaced by its slope: the derivative of exp(boosted logit - level). The level is the
+        new peak. In float16 it is the sample's largest logit in this tile, so that small slopes survive.
+        Returns the factor that takes sums over the earlier tiles to the new peak, and the level.
         """
 
     def weigh(
-        self, slopes: Tensor, peak: Tensor, tile: Tile, targets: Tensor, up: Upstream, x: Tensor, out: Tensor
+        self, slopes: Tensor, level: Tensor, tile: Tile, targets: Tensor, up: Upstream, x: Tensor, out: Tensor
     ) -> None:
         """Make slopesᵀ out the gradient of the tile's unit rows, without another pass over the slopes.
 
-        A sample's logit gradient is its slopes, which refer to `peak`, times one factor. So `out` gets its
+        A sample's logit gradient is its slopes, which refer to `level`, times one factor. So `out` gets its
         embedding `x` times that factor, and the slope of its target gets that gradient over the factor.
+        In float16, a sample whose quotient would pass STEEPEST_TARGET first has its level raised, in place.
         """
 
     def sgd(

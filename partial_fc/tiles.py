@@ -4,6 +4,7 @@ With g the logit gradient, x the unit embeddings and w a tile's unit rows, a ste
 the logits x wᵀ and the embedding gradient g w in the forward pass, the weight gradient gᵀ x in the update.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,12 +13,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .kernels import ABSENT, Boost, Kernels, Lag, Running, Tile, Upstream
+from .kernels import ABSENT, LOWEST_LEVEL, Boost, Kernels, Lag, Running, Tile, Upstream
 from .sampling import Sample, first_occurrence
 from .workspace import Scratch, Workspace
 
 # Matrix products and loads are fastest on rows that start at a multiple of so many numbers.
 ALIGNMENT = 16
+# What the sums in a float16 product are kept below. The type ends at 65,504.
+HALF_LIMIT = 49152
 
 
 def default_tile_rows(batch: int, *, on_cpu: bool) -> int:
@@ -55,8 +58,11 @@ class Scores:
         self.scale, self.bar, self.boost = scale, bar, boost
         self.exact = (unit * scale).contiguous()
         self.scaled = self.exact.to(bench.dtype)
-        self.tiles = _cut(sample, bench.tile_rows)
-        self.kept: dict[int, tuple[Tensor, Tensor]] = {}  # first slot -> slopes, and the peak they refer to
+        self._half, self._steepest = bench.dtype == torch.float16, 1 + (boost.gain if boost else 0)
+        # A sample's slopes in a float16 tile add up to at most its rows times the steepest.
+        most_rows = max(1, int(HALF_LIMIT / self._steepest)) if self._half else bench.tile_rows
+        self.tiles = _cut(sample, min(bench.tile_rows, most_rows))
+        self.kept: dict[int, tuple[Tensor, Tensor]] = {}  # first slot -> slopes, and their level
 
     def forward(self, *, pull: bool, keep: bool) -> tuple[Running, Tensor | None]:
         """The statistics, and if `pull`, the derivative of their total by the scaled embeddings."""
@@ -65,39 +71,54 @@ class Scores:
         for tile in self.tiles:
             loan = self.bench.workspace.lend(self._padded(tile), self.bench.dtype) if keep else None
             slopes = self._spare(tile) if loan is None else loan[:, : tile.size]
-            rows, rescale = self._score(tile, running, slopes)
+            rows, rescale, level = self._score(tile, running, slopes)
             if loan is not None:
-                self.kept[tile.start] = loan, running.peak.clone()
+                self.kept[tile.start] = loan, level
             if pulled is not None:
                 product = torch.mm(slopes, rows, out=scratch("pull", pulled.shape, rows.dtype))
                 if product.is_cpu:  # there a sum of mixed types would allocate its own wider copy
                     product = scratch("pull", pulled.shape, pulled.dtype).copy_(product)
-                torch.addcmul(product, pulled, rescale[:, None], out=pulled)
+                if self._half:
+                    pulled.mul_(rescale[:, None]).addcmul_(product, (level - running.peak).exp_()[:, None])
+                else:
+                    torch.addcmul(product, pulled, rescale[:, None], out=pulled)
         return running, pulled
 
-    def gradients(self, peak: Tensor, total_grad: Tensor, cosine_grad: Tensor) -> Iterator[Tensor]:
+    def gradients(self, total: Tensor, up: Upstream) -> Iterator[Tensor]:
         """The gradient of each tile's unit rows in turn, in a buffer that the next one overwrites.
 
         A tile that was not kept is scored again from the same peak, which gives the same bits.
         """
-        running, up = self._start(), Upstream(peak, total_grad, cosine_grad / self.scale)
-        weighed = torch.empty_like(self.scaled)
-        peak_so_far = running.peak
+        if self._half:
+            shrink = self._largest_gradient(total, up) / HALF_LIMIT
+            up = Upstream(up.peak, up.total_grad / shrink, up.target_grad / shrink)
+        running, level, weighed = None, self.bar, torch.empty_like(self.scaled)
         for tile in self.tiles:
             if tile.start in self.kept:
-                loan, peak_so_far = self.kept[tile.start]
+                loan, level = self.kept[tile.start]
                 slopes = loan[:, : tile.size]
             else:
-                slopes, peak_so_far = self._spare(tile), running.peak.copy_(peak_so_far)
-                self._score(tile, running, slopes)
-            self.bench.kernels.weigh(slopes, peak_so_far, tile, self.sample.targets, up, self.exact, weighed)
-            yield torch.mm(slopes.T, weighed, out=self._rows(tile))
+                running, slopes = running or self._start(), self._spare(tile)
+                running.peak.copy_(level)
+                level = self._score(tile, running, slopes)[2]
+            self.bench.kernels.weigh(slopes, level, tile, self.sample.targets, up, self.exact, weighed)
+            product = torch.mm(slopes.T, weighed, out=self._rows(tile))
+            if self._half:
+                product = torch.mul(
+                    product, shrink, out=self.bench.scratch("wide", product.shape, shrink.dtype)
+                )
+            yield product
 
-    def _score(self, tile: Tile, running: Running, out: Tensor) -> tuple[Tensor, Tensor]:
+    def _largest_gradient(self, total: Tensor, up: Upstream) -> Tensor:
+        """A bound on every entry of a unit row's gradient, and on every partial sum on the way to it."""
+        others = up.total_grad.abs() * (total + math.exp(LOWEST_LEVEL)) * self._steepest
+        return ((others + up.target_grad.abs()).sum(0, keepdim=True) * self.scale).clamp_min(1e-30)
+
+    def _score(self, tile: Tile, running: Running, out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         rows, kernels = self._rows(tile), self.bench.kernels
         kernels.gather(self.weight, self.lag, tile, rows)
         torch.mm(self.scaled, rows.T, out=out)
-        return rows, kernels.exponentiate(out, tile, self.sample.targets, self.bar, self.boost, running)
+        return rows, *kernels.exponentiate(out, tile, self.sample.targets, self.bar, self.boost, running)
 
     def _start(self) -> Running:
         bar = self.bar
@@ -119,8 +140,13 @@ class Pending(NamedTuple):
 
     scores: Scores
     peak: Tensor
+    total: Tensor
     total_grad: Tensor
     cosine_grad: Tensor
+
+    def gradients(self, grad_scale: Tensor | float) -> Iterator[Tensor]:
+        grads = self.total_grad / grad_scale, self.cosine_grad / (grad_scale * self.scores.scale)
+        return self.scores.gradients(self.total, Upstream(self.peak, *(g.to(self.peak.dtype) for g in grads)))
 
 
 def weight_gradients(
@@ -130,10 +156,7 @@ def weight_gradients(
 
     The caller may update a tile's rows as soon as it has them: nothing later depends on those rows.
     """
-    streams = [
-        p.scores.gradients(p.peak, p.total_grad / grad_scale, p.cosine_grad / grad_scale) for p in pending
-    ]
-    batches = [p.scores for p in pending]
+    streams, batches = [p.gradients(grad_scale) for p in pending], [p.scores for p in pending]
     if len(batches) == 1:
         yield from zip(batches[0].tiles, streams[0], strict=True)
         return

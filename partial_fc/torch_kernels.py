@@ -5,7 +5,20 @@ import math
 import torch
 from torch import Tensor
 
-from .kernels import ABSENT, LEAST_FACTOR, LEAST_NORM, AdamRule, Boost, Lag, Running, SgdRule, Tile, Upstream
+from .kernels import (
+    ABSENT,
+    LEAST_FACTOR,
+    LEAST_NORM,
+    LOWEST_LEVEL,
+    STEEPEST_TARGET,
+    AdamRule,
+    Boost,
+    Lag,
+    Running,
+    SgdRule,
+    Tile,
+    Upstream,
+)  # fmt: skip
 from .workspace import Scratch
 
 # Subnormal numbers slow a CPU's exp and matrix products a hundredfold, so exponents stop here. Each term
@@ -30,7 +43,7 @@ class TorchKernels:
 
     def exponentiate(
         self, logits: Tensor, tile: Tile, targets: Tensor, bar: Tensor, boost: Boost | None, running: Running
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         z = self._wide(logits, bar.dtype, "A").copy_(logits)
         if tile.active is not None:
             z.add_(torch.where(tile.active, 0.0, ABSENT))
@@ -47,20 +60,29 @@ class TorchKernels:
         peak = torch.maximum(running.peak, largest)
         rescale = (running.peak - peak).exp_()
         running.peak.copy_(peak)
+        level = torch.maximum(largest, bar + LOWEST_LEVEL) if logits.dtype == torch.float16 else peak
 
         # Powers of two, because torch's exp is four times slower than its exp2 on AMD's CPUs.
-        torch.add(peak[:, None] * -LOG2_E, z, alpha=LOG2_E, out=z)
+        torch.add(level[:, None] * -LOG2_E, z, alpha=LOG2_E, out=z)
         z.clamp_min_(LEAST_EXPONENT[z.dtype] * LOG2_E).exp2_()
-        running.total.mul_(rescale).add_(z.sum(1))
+        running.total.mul_(rescale).add_(z.sum(1) if level is peak else z.sum(1) * (level - peak).exp_())
         logits.copy_(_steepen(z, mask, boost.gain) if boost else z)
-        return rescale
+        return rescale, level
 
     def weigh(
-        self, slopes: Tensor, peak: Tensor, tile: Tile, targets: Tensor, up: Upstream, x: Tensor, out: Tensor
+        self, slopes: Tensor, level: Tensor, tile: Tile, targets: Tensor, up: Upstream, x: Tensor, out: Tensor
     ) -> None:
-        columns, factor = targets - tile.start, (peak - up.peak).exp_().mul_(up.total_grad)
+        columns = targets - tile.start
+        here = (columns >= 0) & (columns < tile.size)
+        if slopes.dtype == torch.float16:
+            wanted = up.peak + (up.target_grad / up.total_grad / STEEPEST_TARGET).abs_().log_()
+            raised = torch.where(here & (wanted > level), wanted, level)
+            shrink = (level - raised).exp_()[:, None]
+            slopes.copy_(self._wide(slopes, x.dtype, "A").copy_(slopes).mul_(shrink))
+            level.copy_(raised)
+        factor = (level - up.peak).exp_().mul_(up.total_grad)
         least = up.target_grad.abs() * LEAST_FACTOR
-        factor = torch.where((columns >= 0) & (columns < tile.size) & (factor.abs() < least), least, factor)
+        factor = torch.where(here & (factor.abs() < least), least, factor)
         _put(slopes, columns, torch.where(factor == 0, 0, up.target_grad / factor).to(slopes.dtype))
         out.copy_(torch.mul(x, factor[:, None], out=self._wide(out, x.dtype, "A")))
 

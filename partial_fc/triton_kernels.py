@@ -2,6 +2,9 @@
 
 One program handles one row, so there are no atomics and results do not vary from run to run. Row numbers
 are widened to 64 bits before they meet a stride: a shard can hold more than 2^31 numbers.
+
+A row of logits is padded to its stride, a multiple of 16. Loads and stores are masked by that and not by the
+tile's size, so they stay 16 bytes wide whatever the number of classes.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -19,6 +22,8 @@ from .torch_kernels import adam_corrections
 ABSENT = tl.constexpr(kernels.ABSENT)
 LEAST_NORM = tl.constexpr(kernels.LEAST_NORM)
 LEAST_FACTOR = tl.constexpr(kernels.LEAST_FACTOR)
+LOWEST_LEVEL = tl.constexpr(kernels.LOWEST_LEVEL)
+STEEPEST_TARGET = tl.constexpr(kernels.STEEPEST_TARGET)
 LOGITS_AT_ONCE = 2048
 WARPS_FOR_LOGITS = 8
 
@@ -30,23 +35,23 @@ class TritonKernels:
 
     def exponentiate(
         self, logits: Tensor, tile: Tile, targets: Tensor, bar: Tensor, boost: Boost | None, running: Running
-    ) -> Tensor:
-        rescale = torch.empty_like(bar)
+    ) -> tuple[Tensor, Tensor]:
+        rescale, level = torch.empty_like(bar), torch.empty_like(bar)
         gain, offset = boost or (0, 0)
         with _on_device(logits):
             exponentiate[len(logits),](
                 logits, logits.stride(0), tile.start, tile.size, tile.active, targets, bar,
-                float(gain), float(offset), *running, rescale,
+                float(gain), float(offset), *running, rescale, level,
                 BOOST=boost is not None, BLOCK=LOGITS_AT_ONCE, num_warps=WARPS_FOR_LOGITS,
             )  # fmt: skip
-        return rescale
+        return rescale, level
 
     def weigh(
-        self, slopes: Tensor, peak: Tensor, tile: Tile, targets: Tensor, up: Upstream, x: Tensor, out: Tensor
+        self, slopes: Tensor, level: Tensor, tile: Tile, targets: Tensor, up: Upstream, x: Tensor, out: Tensor
     ) -> None:
         with _on_device(slopes):
             weigh[len(slopes),](
-                slopes, slopes.stride(0), tile.start, tile.size, peak, targets, *up, x, out, x.shape[1],
+                slopes, slopes.stride(0), tile.start, tile.size, level, targets, *up, x, out, x.shape[1],
                 **_row_layout(x.shape[1]),
             )  # fmt: skip
 
@@ -93,6 +98,10 @@ def _on_device(tensor: Tensor) -> AbstractContextManager[object]:
     return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
+# These differ from tile to tile, and compiling for their divisibility would gain nothing.
+_kernel = triton.jit(do_not_specialize=["start", "size"], do_not_specialize_on_alignment=["ids", "targets"])
+
+
 @triton.jit
 def _row(start, ids):
     slot = tl.program_id(0).to(tl.int64)
@@ -130,15 +139,15 @@ def _row_gradient(w, unit_grad):
 
 
 @triton.jit
-def _negatives(row, columns, size, active, target):
-    z = tl.load(row + columns, columns < size, other=0.0).to(tl.float32)
+def _negatives(row, columns, stride, size, active, target):
+    z = tl.load(row + columns, columns < stride, other=0.0).to(tl.float32)
     counts = (columns < size) & (columns != target)
     if active is not None:
         counts = counts & (tl.load(active + columns, columns < size, other=0) != 0)
     return tl.where(counts, z, ABSENT)
 
 
-@triton.jit(do_not_specialize=["start"])
+@_kernel
 def gather(weight, dim, start, ids, momentum, last, ring, ring_size, out, BLOCK: tl.constexpr):
     slot, row = _row(start, ids)
     columns = tl.arange(0, BLOCK)
@@ -150,10 +159,10 @@ def gather(weight, dim, start, ids, momentum, last, ring, ring_size, out, BLOCK:
     tl.store(out + slot * dim + columns, (w * _inverse_norm(w)).to(out.dtype.element_ty), inside)
 
 
-@triton.jit(do_not_specialize=["start"])
+@_kernel
 def exponentiate(
     logits, stride, start, size, active, targets, bars, gain, offset,
-    hardest, peaks, totals, boosted, rescales, BOOST: tl.constexpr, BLOCK: tl.constexpr,
+    hardest, peaks, totals, boosted, rescales, levels, BOOST: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     sample = tl.program_id(0).to(tl.int64)
     row = logits + sample * stride
@@ -164,46 +173,61 @@ def exponentiate(
 
     tops = tl.full([BLOCK], ABSENT, tl.float32)
     for first in range(0, size, BLOCK):
-        tops = tl.maximum(tops, _negatives(row, first + tl.arange(0, BLOCK), size, active, target))
+        tops = tl.maximum(tops, _negatives(row, first + tl.arange(0, BLOCK), stride, size, active, target))
     largest = tl.max(tops, 0)
-    peak = largest
+    top = largest
     if BOOST:
-        peak = tl.where(largest > bar, largest + gain * largest + offset, largest)
-    peak = tl.maximum(peak, old_peak)
+        top = tl.where(largest > bar, largest + gain * largest + offset, largest)
+    peak = tl.maximum(top, old_peak)
+    level = peak
+    if logits.dtype.element_ty == tl.float16:
+        level = tl.maximum(top, bar + LOWEST_LEVEL)
 
     sums = tl.zeros([BLOCK], tl.float32)
     counts = tl.zeros([BLOCK], tl.int32)
     for first in range(0, size, BLOCK):
         columns = first + tl.arange(0, BLOCK)
-        z = _negatives(row, columns, size, active, target)
+        z = _negatives(row, columns, stride, size, active, target)
         if BOOST:
             mask = z > bar
             counts += mask.to(tl.int32)
-            term = tl.exp(tl.where(mask, z + gain * z + offset, z) - peak)
+            term = tl.exp(tl.where(mask, z + gain * z + offset, z) - level)
             slope = tl.where(mask, term + gain * term, term)
         else:
-            term = tl.exp(z - peak)
+            term = tl.exp(z - level)
             slope = term
         sums += term
-        tl.store(row + columns, slope.to(logits.dtype.element_ty), columns < size)
+        tl.store(row + columns, slope.to(logits.dtype.element_ty), columns < stride)
 
     rescale = tl.exp(old_peak - peak)
     tl.store(hardest + sample, tl.maximum(old_hardest, largest))
     tl.store(peaks + sample, peak)
-    tl.store(totals + sample, old_total * rescale + tl.sum(sums, 0))
+    tl.store(totals + sample, old_total * rescale + tl.sum(sums, 0) * tl.exp(level - peak))
     tl.store(boosted + sample, old_boosted + tl.sum(counts, 0))
     tl.store(rescales + sample, rescale)
+    tl.store(levels + sample, level)
 
 
-@triton.jit(do_not_specialize=["start", "size"])
+@_kernel
 def weigh(
-    slopes, stride, start, size, peaks, targets, final_peaks, total_grads, target_grads, x, out, dim,
+    slopes, stride, start, size, levels, targets, peaks, total_grads, target_grads, x, out, dim,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     sample = tl.program_id(0).to(tl.int64)
     target, target_grad = tl.load(targets + sample) - start, tl.load(target_grads + sample)
     here = (target >= 0) & (target < size)
-    factor = tl.exp(tl.load(peaks + sample) - tl.load(final_peaks + sample)) * tl.load(total_grads + sample)
+    level, peak, total_grad = tl.load(levels + sample), tl.load(peaks + sample), tl.load(total_grads + sample)
+    if slopes.dtype.element_ty == tl.float16:
+        wanted = peak + tl.log(tl.abs(target_grad / total_grad / STEEPEST_TARGET))
+        if here & (wanted > level):
+            for first in range(0, size, BLOCK):
+                at = first + tl.arange(0, BLOCK)
+                shrunk = tl.load(slopes + sample * stride + at, at < stride) * tl.exp(level - wanted)
+                tl.store(slopes + sample * stride + at, shrunk.to(tl.float16), at < stride)
+            level = wanted
+        tl.debug_barrier()  # all threads have read the level and written their slopes, before one overwrites
+        tl.store(levels + sample, level)
+    factor = tl.exp(level - peak) * total_grad
     least = tl.abs(target_grad) * LEAST_FACTOR
     factor = tl.where(here & (tl.abs(factor) < least), least, factor)
     slope = target_grad / tl.where(factor == 0, 1.0, factor)
@@ -214,7 +238,7 @@ def weigh(
     tl.store(out + sample * dim + columns, weighed.to(out.dtype.element_ty), columns < dim)
 
 
-@triton.jit(do_not_specialize=["start"])
+@_kernel
 def sgd(
     weight, dim, start, ids, active, momentum, last, ring, ring_size, unit_grad,
     lr, mu, weight_decay, BLOCK: tl.constexpr,
@@ -232,7 +256,7 @@ def sgd(
     tl.store(weight + at, w - lr * v, live)
 
 
-@triton.jit(do_not_specialize=["start"])
+@_kernel
 def adamw(
     weight, dim, start, ids, active, mean, square, rates, unbiases, unit_grad,
     mean_share, square_share, eps, shrink, BLOCK: tl.constexpr,

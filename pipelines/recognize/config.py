@@ -103,7 +103,7 @@ class HeadSettings(Settings):
     workspace_mb: float | None = Field(default=None, ge=0)
     """MiB a rank for logits kept between passes; the rest are recomputed. Default: by the free memory."""
     kernels: Annotated[Literal["auto", "torch"], AnyCase] = "auto"
-    """`auto` uses Triton on a GPU. `torch` is the plain path, and what a CPU always uses."""
+    """`auto` uses Triton on a GPU, and C++ for a large head on a CPU. `torch` is the plain path."""
 
 
 class InitSettings(Settings):
@@ -128,8 +128,9 @@ class InitSettings(Settings):
 class FaceConfig(RunConfig):
     HARMLESS = (
         *RunConfig.HARMLESS, "head.workspace_mb", "head.kernels", "data.val", "data.loader", "data.threads",
-        "data.stage", "data.max_broken", "init.model", "init.centers", "init.checkpoints",
-        "data.train", "data.exclude",  # the fingerprint decides about these two
+        "data.stage", "data.max_broken", "data.outage_seconds",
+        "init.model", "init.centers", "init.checkpoints",
+        "data.train", "data.exclude", "data.person_depth",  # the fingerprint decides about these three
     )  # fmt: skip
     BINDING = (*RunConfig.BINDING, "model", "head.sample_rate")
     OTHER_KEYS = ARCFACE_TORCH_KEYS

@@ -116,7 +116,7 @@ class FaceTask:
 
     def batches(self, size: int, start: int) -> Generator[Batch, None, None]:
         config, model = self._config, self._config.model
-        look = {"mean": model.mean, "std": model.std}
+        look = {"mean": model.mean, "std": model.std, "bgr": model.bgr}
         return batches(
             self.dataset,
             config.data,

@@ -5,13 +5,14 @@ import torch
 
 import partial_fc
 from partial_fc.check import check_kernels
+from support import extremes
 from support.heads import EVERY_LOSS, SV_AM, Case, follows_reference
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("kernels", ["triton", "torch"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_self_check(kernels, dtype):
     assert check_kernels("cuda", dtype, kernels) < 0.04
 
@@ -29,6 +30,12 @@ def test_kernels_follow_the_reference():
         follows_reference(case)
 
 
+@pytest.mark.parametrize("kernels", ["triton", "torch"])
+@pytest.mark.parametrize("make", extremes.BATCHES)
+def test_float16_at_its_extremes(make, kernels):
+    extremes.follows_reference(*make(classes=1_000_003, batch=8), kernels=kernels, device="cuda")
+
+
 def test_rows_past_32_bits():
     from support import interpreted
 
@@ -42,9 +49,8 @@ def test_rows_past_32_bits():
 @pytest.mark.parametrize(("classes", "rate"), [(100_000, 1.0), (100_000, 0.1), (1000, 0.01)])
 @pytest.mark.parametrize("loss", [SV_AM, *EVERY_LOSS[::11]])
 def test_a_step_never_synchronises(kernels, optimizer_class, classes, rate, loss):
-    head = partial_fc.PartialFC(
-        classes, 64, loss, rate, compute_dtype=torch.bfloat16, device="cuda", kernels=kernels
-    )
+    dtype = torch.float16 if rate == 0.1 else torch.bfloat16
+    head = partial_fc.PartialFC(classes, 64, loss, rate, compute_dtype=dtype, device="cuda", kernels=kernels)
     optimizer = optimizer_class(head, lr=0.1)
     embeddings = torch.randn(32, 64, device="cuda", requires_grad=True)
     labels = torch.randint(classes, (32,), device="cuda")

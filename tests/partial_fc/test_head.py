@@ -130,7 +130,7 @@ def test_a_skip_that_the_host_cannot_read(rate, kind):
     assert_same(snapshot(head, optimizer), snapshot(*plain))
 
 
-@pytest.mark.parametrize("compute_dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("compute_dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("rate", [1.0, 0.5])
 def test_kept_and_recomputed_tiles_give_the_same_bits(rate, compute_dtype):
     runs = [build(rate, compute_dtype=compute_dtype, workspace_mb=size) for size in (0, 0.0025, 10)]
@@ -253,16 +253,17 @@ def test_autocast_around_the_head_changes_nothing():
     assert_same(snapshot(*inside), snapshot(*outside))
 
 
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("seed", range(3))
-def test_bfloat16_is_as_close_as_autocast(seed):
+def test_16_bits_are_as_close_as_autocast(seed, narrow):
     """The tolerance: 1.5 times the error that rounding the product already gives the plain formula."""
-    head = PartialFC(1507, 123, SV_AM, compute_dtype=torch.bfloat16, seed=seed, tile_rows=400)
+    head = PartialFC(1507, 123, SV_AM, compute_dtype=narrow, seed=seed, tile_rows=400)
     noise, labels = batch(head, seed, size=252)
     embeddings = (noise + 50 * head.centers()[labels]).detach()
 
     def plain(dtype, autocast):
         x, w = (value.to(dtype, copy=True).requires_grad_() for value in (embeddings, head.centers()))
-        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        with torch.autocast("cpu", narrow, enabled=autocast):
             loss = reference.loss(x, w, labels, SV_AM)
         loss.backward()
         return loss, x.grad, w.grad

@@ -4,12 +4,13 @@ import torch
 
 from partial_fc import AM, Arc, Loss, check, triton_kernels
 from partial_fc.kernels import SgdRule, Tile
+from support import extremes
 from support.heads import Case, follows_reference
 
 
-def cases(device):
+def cases(device, kernels="triton"):
     """Odd shapes that between them take every branch of every kernel."""
-    options = {"kernels": "triton", "device": device, "tile_rows": 19, "workspace_mb": 0.001}
+    options = {"kernels": kernels, "device": device, "tile_rows": 19, "workspace_mb": 0.001}
     common = {
         "classes": 37,
         "dim": 11,
@@ -37,6 +38,12 @@ def follow_reference():
 def pass_the_self_check():
     del check.SHAPES[1:]  # the usual size would take minutes here
     check.check_kernels("cpu", torch.bfloat16, "triton")
+
+
+def survive_float16():
+    triton_kernels.LOGITS_AT_ONCE = 16
+    for make in extremes.BATCHES:
+        extremes.follows_reference(*make(classes=40, batch=3), kernels="triton", tile_rows=19)
 
 
 def reach_rows_past_32_bits(device="cpu"):

@@ -1,0 +1,180 @@
+// The tile kernels for a CPU. kernels.py says what each one does, and cpp_kernels.py builds and calls them.
+//
+// One thread handles a whole row, so the row stays in its cache, and results do not depend on the threads.
+// Tiles hold `Element`, which the build sets to float or Bfloat16.
+
+#include <cstdint>
+
+using Index = int64_t;
+
+template <class To, class From> static inline To bits(From value) {
+  To result;
+  __builtin_memcpy(&result, &value, sizeof result);
+  return result;
+}
+
+// The upper half of a float. As a class with conversions, it would keep loops from vectorising.
+using Bfloat16 = uint16_t;
+
+static inline float load(float value) { return value; }
+static inline float load(Bfloat16 value) { return bits<float>(uint32_t(value) << 16); }
+static inline void store(float *place, float value) { *place = value; }
+static inline void store(Bfloat16 *place, float value) {
+  const uint32_t all = bits<uint32_t>(value);
+  *place = value == value ? (all + 0x7fff + (all >> 16 & 1)) >> 16 : 0x7fc0;  // to the nearest even
+}
+
+// If `value` is NaN, so is the result.
+static inline float at_least(float value, float least) { return value < least ? least : value; }
+
+// e^x for x up to 0, to 2e-7. Unlike the C library's, it vectorises.
+static inline float exponential(float x) {
+  x = at_least(x, LEAST_EXPONENT);
+  const float rounder = 0x1.8p23f;  // adding it leaves the nearest whole number in the lowest bits
+  float rounded = x * 1.44269504f + rounder, n = rounded - rounder;
+  float r = x - n * 0.693359375f + n * 2.12194440e-4f;  // x - n ln 2, in two parts
+  float tail = 1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720)));
+  return (1 + r * (1 + r * (0.5f + r * tail))) * bits<float>((bits<uint32_t>(rounded) + 127) << 23);
+}
+
+// A tile's rows of the shard, and what brings them up to date. Any pointer but `weight` may be null.
+struct Rows {
+  float *weight, *momentum;
+  Index dim, start, size;
+  const Index *ids;
+  const int32_t *last;
+  const double *ring;
+  Index ring_size;
+
+  Index row(Index slot) const { return ids ? ids[slot] : start + slot; }
+  const double *carry(Index slot) const { return ring + last[row(slot)] % ring_size * 4; }
+
+  // The hardware cannot foresee scattered rows, and stops at the edge of a page.
+  void prefetch(Index slot) const {
+    if (slot >= size) return;
+    Index next = row(slot);
+    if (last) __builtin_prefetch(last + next);
+    for (Index j = 0; j < dim; j += 16) {
+      __builtin_prefetch(weight + next * dim + j, 0, 2);
+      if (momentum) __builtin_prefetch(momentum + next * dim + j, 0, 2);
+    }
+  }
+};
+
+static inline float inverse_norm(float square) { return 1 / at_least(__builtin_sqrtf(square), LEAST_NORM); }
+
+template <class Out> static void gather_as(Index threads, const Rows *tile, Out *out) {
+  const Index dim = tile->dim;
+#pragma omp parallel for num_threads(threads)
+  for (Index slot = 0; slot < tile->size; slot++) {
+    tile->prefetch(slot + 1);
+    const float *w = tile->weight + tile->row(slot) * dim, *v = w;
+    float ww = 1, wv = 0, square = 0;
+    if (tile->ring) {
+      v = tile->momentum + tile->row(slot) * dim;
+      ww = tile->carry(slot)[0], wv = tile->carry(slot)[1];
+    }
+#pragma omp simd reduction(+ : square)
+    for (Index j = 0; j < dim; j++) square += (ww * w[j] + wv * v[j]) * (ww * w[j] + wv * v[j]);
+    const float stretch = inverse_norm(square);
+#pragma omp simd
+    for (Index j = 0; j < dim; j++) store(out + slot * dim + j, (ww * w[j] + wv * v[j]) * stretch);
+  }
+}
+
+// Into a tile, or else as floats, for the targets.
+extern "C" void gather(Index threads, const Rows *tile, Element *out, float *exact) {
+  exact ? gather_as(threads, tile, exact) : gather_as(threads, tile, out);
+}
+
+extern "C" void exponentiate(
+    Index threads, Element *logits, Index batch, Index stride, Index start, Index size, const bool *active,
+    const Index *targets, const float *bars, float gain, float offset,
+    float *hardest, float *peaks, float *totals, Index *boosted, float *rescales) {
+#pragma omp parallel for num_threads(threads)
+  for (Index sample = 0; sample < batch; sample++) {
+    Element *z = logits + sample * stride;
+    const Index target = targets[sample] - start;
+    if (target >= 0 && target < size) store(z + target, ABSENT);
+    for (Index k = 0; active && k < size; k++)
+      if (!active[k]) store(z + k, ABSENT);
+
+    float largest = ABSENT;
+#pragma omp simd reduction(max : largest)
+    for (Index k = 0; k < size; k++) largest = at_least(largest, load(z[k]));
+    hardest[sample] = at_least(hardest[sample], largest);
+    const float bar = bars ? bars[sample] : __builtin_inff();
+    const float peak = at_least(peaks[sample], largest > bar ? largest + gain * largest + offset : largest);
+
+    float sum = 0;
+    int count = 0;
+#pragma omp simd reduction(+ : sum, count)
+    for (Index k = 0; k < size; k++) {
+      const float logit = load(z[k]), steepness = logit > bar ? 1 + gain : 1;
+      const float term = exponential(logit * steepness + (logit > bar ? offset - peak : -peak));
+      count += logit > bar;
+      sum += term;
+      store(z + k, term * steepness);
+    }
+    rescales[sample] = __builtin_expf(peaks[sample] - peak);
+    peaks[sample] = peak;
+    totals[sample] = totals[sample] * rescales[sample] + sum;
+    boosted[sample] += count;
+  }
+}
+
+extern "C" void weigh(
+    Index threads, Element *slopes, Index batch, Index stride, Index start, Index size, const float *levels,
+    const Index *targets, const float *peaks, const float *total_grads, const float *target_grads,
+    const float *x, Index dim, Element *out) {
+#pragma omp parallel for num_threads(threads)
+  for (Index sample = 0; sample < batch; sample++) {
+    float factor = __builtin_expf(levels[sample] - peaks[sample]) * total_grads[sample];
+    const Index target = targets[sample] - start;
+    if (target >= 0 && target < size) {
+      const float least = __builtin_fabsf(target_grads[sample]) * LEAST_FACTOR;
+      if (__builtin_fabsf(factor) < least) factor = least;
+      store(slopes + sample * stride + target, factor == 0 ? 0 : target_grads[sample] / factor);
+    }
+#pragma omp simd
+    for (Index j = 0; j < dim; j++) store(out + sample * dim + j, x[sample * dim + j] * factor);
+  }
+}
+
+template <class Gradient>
+static inline void step_row(const Rows *tile, Index slot, const Gradient *g, float lr, float mu, float decay) {
+  const Index dim = tile->dim;
+  float *w = tile->weight + tile->row(slot) * dim, *v = tile->momentum + tile->row(slot) * dim;
+  if (tile->ring) {
+    const double *carry = tile->carry(slot);
+    const float ww = carry[0], wv = carry[1], vw = carry[2], vv = carry[3];
+#pragma omp simd
+    for (Index j = 0; j < dim; j++) {
+      const float stale = w[j];
+      w[j] = ww * stale + wv * v[j];
+      v[j] = vw * stale + vv * v[j];
+    }
+  }
+  float square = 0, overlap = 0;
+#pragma omp simd reduction(+ : square, overlap)
+  for (Index j = 0; j < dim; j++) square += w[j] * w[j], overlap += w[j] * load(g[j]);
+  const float stretch = inverse_norm(square), along = decay - overlap * stretch * stretch * stretch;
+#pragma omp simd
+  for (Index j = 0; j < dim; j++) {
+    v[j] = mu * v[j] + stretch * load(g[j]) + along * w[j];
+    w[j] -= lr * v[j];
+  }
+}
+
+// The gradient is one product's, or else the float sum of several micro-batches'.
+extern "C" void sgd(
+    Index threads, const Rows *tile, const bool *active, const Element *product, const float *sum,
+    float lr, float mu, float decay) {
+#pragma omp parallel for num_threads(threads)
+  for (Index slot = 0; slot < tile->size; slot++) {
+    tile->prefetch(slot + 1);
+    if (active && !active[slot]) continue;
+    if (sum) step_row(tile, slot, sum + slot * tile->dim, lr, mu, decay);
+    else step_row(tile, slot, product + slot * tile->dim, lr, mu, decay);
+  }
+}

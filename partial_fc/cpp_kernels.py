@@ -1,0 +1,125 @@
+"""The tile kernels in C++, for float32 weights on a CPU. kernels.py says what each one does.
+
+In torch operations a tile crosses the memory bus about twenty times, which on a server's CPU takes nearly as
+long as the matrix products. These fuse each kernel into one crossing.
+"""
+
+import ctypes
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .kernels import ABSENT, LEAST_FACTOR, LEAST_NORM, Boost, Lag, Running, SgdRule, Tile, Upstream
+from .torch_kernels import LEAST_EXPONENT, TorchKernels
+
+ELEMENTS = {torch.float32: "float", torch.bfloat16: "Bfloat16"}
+# Not -ffast-math, which would lose NaNs and change how the whole process rounds.
+FLAGS = "-std=c++17 -O3 -march=native -fopenmp -fno-trapping-math -fno-math-errno -shared -fPIC"
+
+
+class BuildError(RuntimeError):
+    pass
+
+
+def worth_building(batch: int, rows: int, dim: int) -> bool:
+    """The compiler takes about a second, which a small head would not win back."""
+    return batch * rows * dim >= 1 << 25
+
+
+class CppKernels(TorchKernels):
+    """For tiles of type `dtype`. AdamW stays in torch operations."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__(torch.device("cpu"))
+        self._library = _build(ELEMENTS[dtype])
+
+    def gather(self, weight: Tensor, lag: Lag | None, tile: Tile, out: Tensor) -> None:
+        self._call("gather", _rows(weight, lag.momentum if lag else None, lag, tile), *_by_type(out))
+
+    def exponentiate(
+        self, logits: Tensor, tile: Tile, targets: Tensor, bar: Tensor, boost: Boost | None, running: Running
+    ) -> tuple[Tensor, Tensor]:
+        rescale = torch.empty_like(bar)
+        self._call(
+            "exponentiate", *_matrix(logits, tile), tile.active, targets, bar if boost else None,
+            *map(float, boost or (0, 0)), *running, rescale,
+        )  # fmt: skip
+        return rescale, running.peak.clone()
+
+    def weigh(
+        self, slopes: Tensor, level: Tensor, tile: Tile, targets: Tensor, up: Upstream, x: Tensor, out: Tensor
+    ) -> None:
+        self._call("weigh", *_matrix(slopes, tile), level, targets, *up, x, x.shape[1], out)
+
+    def sgd(
+        self, weight: Tensor, momentum: Tensor, lag: Lag | None, tile: Tile, unit_grad: Tensor, rule: SgdRule
+    ) -> None:
+        rows = _rows(weight, momentum, lag, tile)
+        self._call("sgd", rows, tile.active, *_by_type(unit_grad), *map(float, rule))
+
+    def _call(self, name: str, *arguments: object) -> None:
+        self._library[name](*map(_to_c, (torch.get_num_threads(), *arguments)))
+
+
+class _Rows(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("weight", "momentum")),
+        *((name, ctypes.c_int64) for name in ("dim", "start", "size")),
+        *((name, ctypes.c_void_p) for name in ("ids", "last", "ring")),
+        ("ring_size", ctypes.c_int64),
+    )
+
+
+def _rows(weight: Tensor, momentum: Tensor | None, lag: Lag | None, tile: Tile) -> object:
+    catch_up = (lag.last, lag.ring, len(lag.ring)) if lag else (None, None, 0)
+    fields = weight, momentum, weight.shape[1], tile.start, tile.size, tile.ids, *catch_up
+    return ctypes.byref(_Rows(*map(_to_c, fields)))
+
+
+def _by_type(tensor: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """For a kernel that takes either bfloat16 or float32."""
+    return (None, tensor) if tensor.dtype == torch.float32 else (tensor, None)
+
+
+def _matrix(logits: Tensor, tile: Tile) -> tuple[object, ...]:
+    return ctypes.c_void_p(logits.data_ptr()), len(logits), logits.stride(0), tile.start, tile.size
+
+
+def _to_c(value: object) -> object:
+    if isinstance(value, Tensor):
+        if not value.is_contiguous():
+            raise ValueError(f"the head's tensors must be contiguous, not of strides {value.stride()}")
+        return ctypes.c_void_p(value.data_ptr())
+    if isinstance(value, int):
+        return ctypes.c_int64(value)
+    return ctypes.c_float(value) if isinstance(value, float) else value
+
+
+@cache
+def _build(element: str) -> ctypes.CDLL:
+    """Anew in each process: a stored library could meet another kind of CPU."""
+    constants = {
+        "ABSENT": ABSENT,
+        "LEAST_NORM": LEAST_NORM,
+        "LEAST_FACTOR": LEAST_FACTOR,
+        "LEAST_EXPONENT": LEAST_EXPONENT[torch.float32],
+    }
+    command = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS.split(), f"-DElement={element}"]
+    command += [f"-D{name}={value}f" for name, value in constants.items()]
+    if platform.machine() == "x86_64":
+        command.append("-mprefer-vector-width=512")
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            source, library = Path(__file__).with_suffix(".cpp"), f"{folder}/kernels.so"
+            subprocess.run([*command, source, "-o", library], check=True, capture_output=True, text=True)
+            return ctypes.CDLL(library)
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = getattr(error, "stderr", "").strip().partition("\n")[0] or error
+        raise BuildError(f"{command[0]} could not build the head's C++ kernels ({cause})") from error
