@@ -346,5 +346,5 @@ def test_strangers_that_all_look_alike_get_a_warning(model, tmp_path, caplog):
         benchmarks.pairs(Evaluation(model), CPU, file).figures["preprocessing"] == "RGB, (x - 127.5) / 127.5"
     )
     assert "nearly parallel" not in caplog.text
-    benchmarks.pairs(Evaluation(model, overrides=Overrides(std=1e6)), CPU, file)
+    benchmarks.pairs(Evaluation(model, overrides=Overrides(mean=1e4)), CPU, file)
     assert "different faces are nearly parallel" in caplog.text
