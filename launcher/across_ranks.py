@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..pipelines.runtime.errors import InputError
 from .options import detector_config, face_config
 from .photos_cli import align_options
+from .tune_cli import tuned_config
 
 Arguments = Mapping[str, Any]
 
@@ -44,6 +45,21 @@ def _batch_advice(arguments: Arguments, gpus: int) -> Iterable[str]:
     return small_batch_advice(face_config(arguments["config"], arguments["overrides"]), gpus)
 
 
+def _tuning_folder(arguments: Arguments) -> Path:
+    tuned_config(arguments["config"], arguments["overrides"])
+    return Path.cwd()
+
+
+def _check_tuning(arguments: Arguments, ranks: int) -> None:
+    """A run that is in `out` already, or the lack of an `out`, is nothing to tune."""
+    from ..pipelines.recognize.preflight import check_batch, check_identities
+    from ..pipelines.recognize.training_data import open_training_data
+
+    config = tuned_config(arguments["config"], arguments["overrides"])
+    check_batch(config, ranks)
+    check_identities(open_training_data(config))
+
+
 def _detector_folder(arguments: Arguments) -> Path:
     return detector_config(arguments["config"], arguments["overrides"]).out
 
@@ -73,6 +89,7 @@ ACROSS_RANKS: dict[tuple[str, ...], RankCommand] = {
     ("align",): RankCommand(lambda arguments: align_options(arguments).out.absolute(), _check_alignment),
     **{("eval", name): RankCommand(lambda _: Path.cwd(), _check_evaluation) for name in PROTOCOLS},
     ("bench", "train"): RankCommand(_current_folder, _check_faces),
+    ("tune",): RankCommand(_tuning_folder, _check_tuning),
     ("doctor",): RankCommand(lambda _: Path.cwd(), lambda *_: None),
 }
 

@@ -18,6 +18,7 @@ from . import (
     photos_cli,
     submit_cli,
     train_cli,
+    tune_cli,
 )
 from .across_ranks import rank_command
 from .launch import exit_with, leave_rank_0_time
@@ -41,7 +42,7 @@ _section(
     "Data", photos_cli.align, data_cli.inspect, data_cli.pack, photos_cli.detect, detector=detector_cli.app
 )
 _section("Use a model", model_cli.compare, model_cli.embed, model_cli.export, eval=eval_cli.app)
-_section("Measure", advice_cli.plan, advice_cli.doctor, bench=bench_cli.app)
+_section("Measure", advice_cli.plan, advice_cli.doctor, tune_cli.tune, bench=bench_cli.app)
 
 
 def _print_version(asked: bool) -> None:

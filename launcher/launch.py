@@ -33,16 +33,8 @@ def launch(work: Callable[[Job], T], nproc: int = 1) -> T:
 
     Under another launcher each rank gets its own result, and a failure is printed once and exits them all.
     """
-    Timeouts.from_environment()  # a mistake in them shows before anything starts
     quieten_torch()
-    place = _own_place()
-    if place.world_size == 1:
-        _warn_of_idle_nodes(place, nproc)
-    elif nproc > 1:
-        raise InputError(
-            f"--nproc: {place.world_size} ranks have been started already, and each would start a run of its "
-            "own in the same folder. Drop --nproc, and have the launcher start one task a GPU."
-        )
+    place = place_for(nproc)
     if nproc > 1:
         return on_local_ranks(work, nproc)
     stop = threading.Event()
@@ -52,7 +44,21 @@ def launch(work: Callable[[Job], T], nproc: int = 1) -> T:
     with on_stop_signal(stop.set, _quit if place.world_size == 1 else None):
         from .rank import run_as_rank  # torch takes seconds to load, and a launcher of others never needs it
 
-        return run_as_rank(work, place, stop.is_set, _tell)
+        return run_as_rank(work, place, stop.is_set, tell)
+
+
+def place_for(nproc: int) -> Place:
+    """This process's, which must allow it to start so many ranks."""
+    Timeouts.from_environment()  # a mistake in them shows before anything starts
+    place = _own_place()
+    if place.world_size == 1:
+        _warn_of_idle_nodes(place, nproc)
+    elif nproc > 1:
+        raise InputError(
+            f"--nproc: {place.world_size} ranks have been started already, and each would start a run of its "
+            "own in the same folder. Drop --nproc, and have the launcher start one task a GPU."
+        )
+    return place
 
 
 def one_rank_a_gpu() -> int:
@@ -72,7 +78,7 @@ def exit_with(error: SvfaceError) -> NoReturn:
             quieten_torch()
             from .rank import fail_as_rank
 
-            fail_as_rank(error, place, _tell)
+            fail_as_rank(error, place, tell)
     if own_rank() == 0:
         print(error, file=sys.stderr)
     leave_rank_0_time()
@@ -105,7 +111,7 @@ def quieten_torch() -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
 
-def _tell(verdict: Verdict) -> None:
+def tell(verdict: Verdict) -> None:
     print(verdict.message, file=sys.stderr, flush=True)
 
 

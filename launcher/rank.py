@@ -51,7 +51,7 @@ def run_as_rank(
     else:
         watch = None
         try:
-            place, store, device = _meet(place, ending, timeouts.join, signalled)
+            place, store, device = meet_ranks(place, ending, timeouts.join, signalled)
             watch = Watch(store, place, ending, signalled, timeouts.hang)
             check_devices(ending.cards)
             _share_machine(ending.cards, place)
@@ -74,7 +74,7 @@ def fail_as_rank(error: SvfaceError, place: Place, tell: Callable[[Verdict], Non
     """Meet the others only to end with them, so that an error is told once, whichever ranks have it."""
     ending = Ending(place, tell)
     with suppress(SvfaceError):
-        _meet(place, ending, SECONDS_TO_SHARE_ERROR, lambda: False)
+        meet_ranks(place, ending, SECONDS_TO_SHARE_ERROR, lambda: False)
     ending.fail(error)
 
 
@@ -103,13 +103,17 @@ def _claim_device(place: Place) -> tuple[torch.device, Card]:
     return device, own_card(str(torch.cuda.get_device_properties(device).uuid))
 
 
-def _meet(
-    place: Place, ending: Ending, seconds: float, signalled: Callable[[], bool]
+def meet_ranks(
+    place: Place,
+    ending: Ending,
+    seconds: float,
+    signalled: Callable[[], bool],
+    claim: Callable[[Place], tuple[torch.device, Card]] = _claim_device,
 ) -> tuple[Place, dist.Store, torch.device]:
     late = f"Not all {place.world_size} ranks of {place.launcher} came within {seconds:g} s ({JOIN})."
     with ending.within(seconds, lambda: late):
         place = locate(place)
-    device, card = _claim_device(place)
+    device, card = claim(place)
     try:
         store, cards = meet(place, card, seconds, signalled)
     except dist.DistError as error:

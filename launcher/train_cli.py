@@ -36,7 +36,7 @@ def demo(
         result = launch(partial(works.train, steps.config), steps.nproc)
     faces = "faces" if photos else "synthetic faces"
     scores = [f"Accuracy on {faces} of unseen people: {score:.4f}" for score in result["val"].values()]
-    show(result, as_json, *scores, f"ONNX model: {result['onnx']}")
+    show(result, as_json, *scores, f"ONNX model: {result['onnx']}", kept=True)
 
 
 def train(config: Config, overrides: Overrides = None, nproc: Nproc = 1, as_json: AsJson = False) -> None:
@@ -44,7 +44,14 @@ def train(config: Config, overrides: Overrides = None, nproc: Nproc = 1, as_json
     with stdout_kept_clean():
         result = launch(partial(works.train, face_config(config, overrides)), nproc)
     scores = [f"Accuracy on {name}: {score:.4f}" for name, score in result["val"].items()]
-    show(result, as_json, f"Finished at step {result['step']}", *scores, f"ONNX model: {result['onnx']}")
+    show(
+        result,
+        as_json,
+        f"Finished at step {result['step']}",
+        *scores,
+        f"ONNX model: {result['onnx']}",
+        kept=True,
+    )
 
 
 def report(

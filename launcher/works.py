@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ..pipelines.recognize.config import FaceConfig
     from ..pipelines.recognize.evaluation import Evaluation
     from ..pipelines.runtime.job import Job
+    from ..pipelines.tune.trial import Measurement, Trial
 
 
 def _on_gpus(job: Job, trains: bool = True) -> Job:
@@ -51,6 +52,12 @@ def bench_train(config: FaceConfig, steps: int, job: Job, **options: Any) -> dic
     from ..pipelines.bench.train import bench_train
 
     return plain(bench_train(config, steps, _on_gpus(job), **options))
+
+
+def trial(config: FaceConfig, trial: Trial, job: Job) -> Measurement:
+    from ..pipelines.tune.measure import measure
+
+    return measure(config, trial, _on_gpus(job))
 
 
 def doctor(job: Job) -> list[dict[str, Any]]:

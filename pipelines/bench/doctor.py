@@ -11,7 +11,7 @@ from typing import Literal
 
 import torch
 
-from ..runtime.gpus import own_gpu_fault
+from ..runtime.gpus import fault_of
 from ..runtime.job import Job
 from ..runtime.precision import compute_dtype, has_bfloat16
 from . import meters
@@ -59,7 +59,7 @@ def _device(job: Job) -> str:
         gpu = torch.cuda.get_device_properties(job.device)
         memory = f"{gpu.total_memory / (1 << 30):.0f} GiB"
         return f"{gpu.name}, {memory}, CUDA {torch.version.cuda}, {precision} bfloat16"
-    if fault := own_gpu_fault():
+    if fault := fault_of(job):
         raise RuntimeError(fault.message)
     return f"no GPU; {torch.cpu.get_capabilities()['cpu_name']}, {precision} bfloat16"
 

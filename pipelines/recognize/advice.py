@@ -93,7 +93,7 @@ def memory_remedies(run: RunFootprint) -> list[str]:
             for parts in (train.accumulate * factor for factor in doublings)
         },
         {
-            f"Use {count:,} {run.cluster.unit}s{' of this size' * run.cluster.on_cpu}": replace(
+            f"Use {count:,} {run.cluster.unit}s{', each with as much memory' * run.cluster.on_cpu}": replace(
                 run, cluster=replace(run.cluster, gpus=count)
             )
             for count in (gpus * factor for factor in doublings)

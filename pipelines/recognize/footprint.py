@@ -60,7 +60,7 @@ class RunFootprint:
             self.identities, config.model.dim, self.own_batch * cluster.gpus, cluster.gpus,
             config.head.sample_rate, config.train.accumulate, self.dtype.itemsize,
             adam=config.train.optimizer != "sgd", support_vectors=config.loss.t != 1,
-            on_cpu=cluster.on_cpu, triton=config.head.kernels == "auto",
+            on_cpu=cluster.on_cpu, triton=config.head.kernels == "auto", float16=self.dtype == torch.float16,
         )  # fmt: skip
 
     @property

@@ -9,6 +9,7 @@ from dataclasses import replace
 import psutil
 import torch
 
+from ..runtime.errors import InputError
 from ..runtime.job import Job
 from ..runtime.memory import spare_memory
 from ..runtime.out_of_memory import OutOfMemory, failed_allocation
@@ -18,17 +19,24 @@ from .footprint import GIB, Cluster, RunFootprint
 
 log = logging.getLogger(__name__)
 
+HOPELESS = 2  # times the memory that there is
 SAVING = 0.25  # asked of a remedy where the prediction was too low
+USES = {
+    "backbone_state": "the backbone's weights, which follow model.name, model.side and model.dim",
+    "backbone_activations": "the backbone's activations, which follow train.batch and model.side",
+    "images": "the images, which follow train.batch and model.side",
+    "runtime": "an allowance for CUDA and its libraries",
+    "head_state": "the head's weights, which follow the identities and model.dim",
+    "head_scratch": "the head's buffers, which follow train.batch",
+    "head_workspace": "the head's logits, which follow head.workspace_mb",
+}
 
 
-def warn_of_misfit(config: FaceConfig, identities: int, job: Job) -> None:
-    """Before the network and the head are built."""
-    if job.device.type == "cuda":
-        for line in small_batch_advice(config, job.world_size):
-            log.warning(line)
-    elif not (run := RunFootprint(config, identities, cluster_of(job))).fits():
-        # Linux grants more memory than it has, so there may be no failed allocation to explain.
-        log.warning("The system may kill this run for want of memory. %s", _advice(run))
+def check_resources(config: FaceConfig, identities: int, job: Job) -> None:
+    """On all ranks, before the network and the head are built."""
+    job.on_all(lambda: _check_memory(RunFootprint(config, identities, cluster_of(job))))
+    for line in small_batch_advice(config, job.world_size) if job.device.type == "cuda" else ():
+        log.warning(line)
 
 
 @contextmanager
@@ -52,11 +60,25 @@ def cluster_of(job: Job) -> Cluster:
     return Cluster(job.world_size, share + held.rss - getattr(held, "shared", 0), on_cpu=True)
 
 
+def _check_memory(run: RunFootprint) -> None:
+    """A prediction can be wrong, so only a hopeless run is refused."""
+    memory, cluster = run.memory(), run.cluster
+    room = cluster.gpu_bytes + (psutil.swap_memory().free if cluster.on_cpu else 0)
+    needed = sum(size for use, size in memory.items() if use not in ("runtime", "head_workspace"))
+    if memory["head_state"] + memory["backbone_state"] > room or needed > HOPELESS * room:
+        raise InputError(f"Out of memory: the run is too large to try.\n{_advice(run)}")
+    if cluster.on_cpu and not run.fits():
+        # Linux grants more memory than it has, so there may be no failed allocation to explain.
+        log.warning("The system may kill this run for want of memory. %s", _advice(run))
+
+
 def _advice(run: RunFootprint) -> str:
     cluster, needed = run.cluster, sum(run.memory().values())
     sizes = f"svface plan predicts {needed / GIB:,.1f} GiB of the {cluster.gpu_bytes / GIB:,.1f} on each"
     if not run.fits():
-        return _listed(f"{sizes} {cluster.unit}. Any one of these makes it fit:", [*memory_advice(run)])
+        largest = max(run.memory().items(), key=lambda use: use[1])[0]
+        title = f"{sizes} {cluster.unit}. The largest part is {USES[largest]}. To make it fit:"
+        return _listed(title, [*memory_advice(run)])
     # Kept logits follow the free memory, so they would shrink to meet any target.
     lean = run.changed("head", workspace_mb=0)
     memory = lean.memory()

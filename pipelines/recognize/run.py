@@ -26,7 +26,7 @@ from ..train.loop import train
 from ..train.trainer import check_batch_against
 from .config import FaceConfig
 from .preflight import check_batch, check_identities
-from .resources import explaining_memory, warn_of_misfit
+from .resources import check_resources, explaining_memory
 from .task import FaceTask
 from .training_data import open_training_data
 
@@ -82,7 +82,7 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
     dataset = opened()
     check_identities(dataset)
     check_batch_against(len(dataset), config.train)
-    warn_of_misfit(config, dataset.num_classes, job)
+    check_resources(config, dataset.num_classes, job)
     with explaining_memory(config, dataset.num_classes, job):
         task = FaceTask(config, dataset, job)
         if job.device.type == "cuda":

@@ -37,14 +37,15 @@ def open_device(local_rank: int) -> torch.device:
     """This rank's GPU, made the current one. It is the CPU if there is none, or if `gpu_fault` finds one."""
     if gpu_fault(local_rank) or not torch.cuda.is_available():
         return torch.device("cpu")
-    return _gpu_of(local_rank)
+    torch.cuda.set_device(device := _gpu_of(local_rank))
+    return device
 
 
 def require_gpus(job: Job, *, trains: bool = True) -> Job:
     """On all ranks. Work that a CPU can finish only warns of GPUs that nobody asked for."""
 
     def check() -> None:
-        if fault := own_gpu_fault():
+        if fault := fault_of(job):
             if trains or fault.wanted:
                 raise InputError(f"{fault.message} {ON_PURPOSE}")
             log.warning("%s This runs on the CPU.", fault.message)
@@ -53,7 +54,9 @@ def require_gpus(job: Job, *, trains: bool = True) -> Job:
     return job
 
 
-def own_gpu_fault() -> GpuFault | None:
+def fault_of(job: Job) -> GpuFault | None:
+    if job.device.type == "cuda":
+        return gpu_fault(job.device.index or 0)
     return gpu_fault(int(os.environ.get("LOCAL_RANK") or 0))
 
 
@@ -116,7 +119,6 @@ def _try_card(device: torch.device) -> GpuFault | None:
     try:
         if missing := _missing_code(device):
             return GpuFault(missing)
-        torch.cuda.set_device(device)
         _run_a_kernel(device)
     except RuntimeError as error:
         return GpuFault(

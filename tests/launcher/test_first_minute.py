@@ -145,9 +145,10 @@ def test_a_card_needs_code_in_the_wheel(card, capability, built, remedy):
     assert gpus.open_device(0) == (CPU if remedy else GPU)
 
 
-def test_a_card_that_another_program_holds_is_named(card, node):
+def test_a_card_that_another_program_holds_is_named(card, monkeypatch):
     card(count=4)
-    node(set_device=raising(RuntimeError("CUDA error: all CUDA-capable devices are busy\nSearch for it")))
+    busy = RuntimeError("CUDA error: all CUDA-capable devices are busy\nSearch for it")
+    monkeypatch.setattr(gpus, "_run_a_kernel", raising(busy))
     assert gpus.gpu_fault(2).message.startswith("GPU 2 fails at its first operation: CUDA error: all")
 
 
@@ -247,9 +248,23 @@ def test_a_cpu_run_that_the_system_would_kill_is_warned(monkeypatch):
     monkeypatch.setattr(resources, "spare_memory", lambda: 8 * GIB)
     monkeypatch.setattr(resources.log, "warning", lambda text, advice: warned.append(text % advice))
     warned = []
-    for batch in 16, 1024:
-        resources.warn_of_misfit(face_config("model.name=r18", f"train.batch={batch}"), 100, Job(device=CPU))
+    for batch in 16, 256:
+        resources.check_resources(face_config("model.name=r18", f"train.batch={batch}"), 100, Job(device=CPU))
     assert len(warned) == 1 and re.match(r"(?s)The system may kill.*Set train.accumulate=\d", warned[0])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "identities", "cause"),
+    [
+        (["model.dim=512"], 5_000_000, "the head's weights"),
+        (["model.dim=16384", "model.side=1024"], 2, "the backbone's weights"),
+        (["train.batch=1048576"], 2, "the images"),
+    ],
+)
+def test_a_hopeless_run_is_refused_before_anything_is_built(card, overrides, identities, cause):
+    card()
+    with pytest.raises(InputError, match=rf"Out of memory.*\n.*The largest part is {cause}.*\n  (Use|Set)"):
+        resources.check_resources(face_config(*overrides), identities, Job(device=GPU))
 
 
 def test_one_rank_out_of_memory_ends_all_with_advice_and_no_traceback(tmp_path):
@@ -264,11 +279,13 @@ def test_one_rank_out_of_memory_ends_all_with_advice_and_no_traceback(tmp_path):
     assert len(re.findall(r"Rank 1 on \S+: Out of memory .*\nsvface plan predicts", done.stderr)) == 1
 
 
-def test_too_few_images_for_each_gpu_are_told_at_the_start(monkeypatch):
+def test_too_few_images_for_each_gpu_are_told_at_the_start(card, monkeypatch):
+    card()
+    monkeypatch.setattr(Job, "gather", lambda _, value: [value])
     monkeypatch.setattr(resources.log, "warning", (warned := []).append)
     config = face_config("model.name=r50", "train.batch=1024", "train.lr=0.1", "train.warmup=0")
     for ranks in 8, 16, 32:
-        resources.warn_of_misfit(config, 93_431, Job(0, ranks, GPU))
+        resources.check_resources(config, 93_431, Job(0, ranks, GPU))
     assert warned == plan(config, 93_431, Cluster(32)).advice
     # The larger run is arcface_torch's own recipe for 32 GPUs.
     remedy = "use 16 GPUs, or start a new run with train.batch=4096 train.lr=0.4 train.warmup=0.1."

@@ -1,0 +1,1 @@
+"""`svface tune`: finds the fastest settings for a machine by trying them."""
