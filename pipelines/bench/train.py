@@ -79,7 +79,7 @@ def bench_train(
         )
         task = _MeetingTask(config, dataset, job)
         trainer = Trainer(task, config, job)
-        held.callback(trainer.engine.close)
+        held.callback(trainer.close)
         batches = held.enter_context(closing(task.batches(size, 0)))
         advance = held.enter_context(progress("Timing", total, show=job.is_main))
 

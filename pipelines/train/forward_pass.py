@@ -24,6 +24,12 @@ Mode = Literal["eager", "compiled", "cuda graphs"]
 
 MOST_IMAGES_FOR_GRAPHS = 64  # above it a GPU takes longer for the kernels than the host for their launches
 REHEARSALS: dict[Mode, int] = {"compiled": 1, "cuda graphs": 3}  # graphs warm up, record, and then replay
+# BatchNorm's output is cheaper to compute again in each loop than to write to memory and read back.
+CPU_OPTIONS = {
+    "realize_reads_threshold": 16,
+    "realize_acc_reads_threshold": 32,
+    "realize_opcount_threshold": 100,
+}
 
 
 def modes(settings: TrainSettings, job: Job) -> list[Mode]:
@@ -92,6 +98,9 @@ class ForwardPass(nn.Module):
         options = {
             "triton.cudagraphs": mode == "cuda graphs",
             "layout_optimization": self.layout == torch.channels_last,
+            # Left to itself it is off in the backward pass, which then transposes depthwise layers' inputs.
+            "force_layout_optimization": True,
+            **(CPU_OPTIONS if self._job.device.type == "cpu" else {}),
         }
         backend: Callable[..., Any] = partial(compile_fx, config_patches=options)
         if self._job.world_size > 1:
