@@ -64,7 +64,10 @@ def with_trials(work: Work, search: Callable[[int, Runner], T], nproc: int = 1) 
             ending.fail(error)
         supervisor = _Supervisor(work, place, store, stop)
         try:
-            return supervisor.follow() if place.rank else supervisor.lead(search)
+            if place.rank == 0:
+                return supervisor.lead(search)
+            supervisor.follow()
+            return None
         except (SvfaceError, DistError) as error:  # here, since the ranks cannot meet a second time
             if isinstance(error, SvfaceError) or place.speaks_for_rank_0:
                 print(error if isinstance(error, SvfaceError) else "Rank 0 was lost.", file=sys.stderr)

@@ -28,11 +28,11 @@ def test_head_memory_is_what_real_steps_hold(overrides):
     assert plan(config, 20_000, Cluster(1, on_cpu=True)).head_bytes == pytest.approx(meter.peak, rel=0.1)
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 def test_activations_are_what_a_real_forward_pass_holds(precision):
     config = face_config("model.name=mbf", "model.side=48", "train.batch=16", f"train.precision={precision}")
     network = build_backbone(config.model)
-    with Meter() as meter, torch.autocast("cpu", enabled=precision == "bfloat16"):
+    with Meter() as meter, torch.autocast("cpu", getattr(torch, precision), precision != "float32"):
         network(torch.randn(16, 3, 48, 48))
     planned = plan(config, 1000, Cluster(1)).memory["backbone_activations"]
     assert planned == pytest.approx(meter.peak, rel=0.1)
@@ -40,10 +40,12 @@ def test_activations_are_what_a_real_forward_pass_holds(precision):
 
 def test_traffic_is_what_real_ranks_send():
     cases = [
-        [f"train.zero={stage}", f"train.precision={precision}", f"train.accumulate={parts}"]
+        [f"train={{zero: {stage}, precision: {precision}, reduce_dtype: {wire}, accumulate: {parts}}}"]
         for stage in (0, 1, 2)
-        for precision, parts in (("float32", 2), ("bfloat16", 1))
-    ]
+        for precision, wire, parts in (
+            ("float32", "float32", 2), ("bfloat16", "float32", 1), ("float32", "bfloat16", 2),
+        )
+    ]  # fmt: skip
     on_ranks(2, sends_as_planned, cases)
 
 
