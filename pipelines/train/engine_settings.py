@@ -1,8 +1,8 @@
 """The `train` keys that change a step's speed and memory, and its result only by rounding."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ..runtime.settings import AnyCase, Settings
 
@@ -21,7 +21,14 @@ class EngineSettings(Settings):
     compile: bool = False
     """Fuse the network's operations with `torch.compile`. It makes the first step slow."""
     cuda_graphs: bool | None = None
-    """On a GPU, compile the network and replay it as CUDA graphs. By default with `train.compile`, where a
-    rank has at most 64 images in a micro-batch."""
+    """On a GPU, compile the network and replay it as CUDA graphs. It needs `train.zero=0`. By default it is
+    on with `train.compile`, where a rank has at most 64 images in a micro-batch."""
     recompute: bool = False
     """Activation checkpointing: keep only each block's input, and compute the rest again going back."""
+
+    @model_validator(mode="after")
+    def _graphs_need_own_buckets(self) -> Self:
+        """ZeRO keeps gradients where they arrive, and the next replay would overwrite them there."""
+        if self.cuda_graphs and self.zero:
+            raise ValueError("train.cuda_graphs does not work with ZeRO 1 or 2. Set train.zero=0, or drop it")
+        return self

@@ -37,7 +37,7 @@ def modes(settings: TrainSettings, job: Job) -> list[Mode]:
     graphs = settings.cuda_graphs
     if graphs is None:
         images = settings.batch // settings.accumulate // job.world_size
-        graphs = settings.compile and images <= MOST_IMAGES_FOR_GRAPHS
+        graphs = settings.compile and images <= MOST_IMAGES_FOR_GRAPHS and not settings.zero
     if graphs and job.device.type == "cuda":
         return ["cuda graphs", "compiled", "eager"]
     return ["compiled", "eager"] if settings.compile else ["eager"]
@@ -112,6 +112,8 @@ class ForwardPass(nn.Module):
         """Whole passes that leave no trace. The backward pass is built only when it first runs, and a failure
         in a real one, with gradients on their way to other ranks, could not be undone."""
         device, buffers = self._job.device, [(live, live.clone()) for live in self.network.buffers()]
+        counts = torch._dynamo.utils.counters["inductor"]
+        skipped = counts["cudagraph_skips"]
         try:
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
                 for _ in range(REHEARSALS[mode]):
@@ -122,6 +124,8 @@ class ForwardPass(nn.Module):
         finally:
             for live, saved in buffers:
                 live.copy_(saved)
+        if counts["cudagraph_skips"] > skipped:
+            raise RuntimeError("Inductor cannot record this network (TORCH_LOGS=cudagraphs says why)")
 
     def _trained(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.network.parameters() if parameter.requires_grad]

@@ -34,7 +34,7 @@ def weights(network):
         ("eager", "float16", 2),
         ("compiled", "float16", 0),
         ("cuda graphs", "bfloat16", 0),
-        ("cuda graphs", "bfloat16", 1),
+        ("compiled", "bfloat16", 1),
     ],
 )
 def test_accumulated_steps_follow_plain_torch(mode, precision, zero):

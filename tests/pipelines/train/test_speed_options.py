@@ -116,6 +116,7 @@ def test_a_network_is_one_graph(name):
         ({"compile": True, "batch": 1024}, "cuda", "compiled"),
         ({"compile": True, "batch": 1024, "accumulate": 2}, "cuda", "cuda graphs"),
         ({"compile": True, "batch": 512, "cuda_graphs": False}, "cuda", "compiled"),
+        ({"compile": True, "batch": 512, "zero": 1}, "cuda", "compiled"),
         ({"batch": 512}, "cuda", "eager"),
         ({"batch": 1024, "cuda_graphs": True}, "cuda", "cuda graphs"),
         ({"batch": 512, "cuda_graphs": True}, "cpu", "eager"),
