@@ -82,11 +82,13 @@ class Job:
         try:
             yield
         except Exception as error:
-            if not self.is_shared(error):
-                cause = traceback.format_exception_only(error)[0].strip()
-                elsewhere = FailedElsewhere(f"Rank {self.rank} failed: {cause}")
-                self._exchange(_Failure(error if isinstance(error, SvfaceError) else elsewhere))
-                self.shared(error)
+            if self.is_shared(error):
+                raise
+            if isinstance(error, SvfaceError):
+                self.gather(_Failure(error))  # it raises the first rank's, so that all tell the same
+            cause = traceback.format_exception_only(error)[0].strip()
+            self._exchange(_Failure(FailedElsewhere(f"Rank {self.rank} failed: {cause}")))
+            self.shared(error)
             raise
         self.gather(None)
 

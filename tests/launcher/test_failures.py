@@ -75,7 +75,7 @@ def test_a_suspended_job_has_not_hung(tmp_path):
         assert ranks.finish() == [0, 0], ranks.said(0)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_to_one_rank_stops_all_at_the_same_step(tmp_path, number):
     with forked_ranks(tmp_path, "endless", by_hand(3)) as ranks:
         wait_until(lambda: len(rank_pids(tmp_path)) == 3)

@@ -15,7 +15,7 @@ from svface.pipelines.detect.scoring import score_detector
 from svface.pipelines.detect.task import DetectorTask, open_photos
 from svface.pipelines.detect.weights import load_network
 from svface.pipelines.runtime.config import load_config, presets
-from svface.pipelines.runtime.errors import InputError, Stopped
+from svface.pipelines.runtime.errors import InputError, Outage, Stopped
 from svface.pipelines.runtime.job import Job
 
 SMALL = "data.crop=64", "data.holdout=0.25", "train.batch=8", "train.warmup=2", "train.precision=float32"
@@ -119,3 +119,32 @@ def test_broken_photos_are_replaced_and_missing_ones_refused(tmp_path):
     (tmp_path / "images" / "0.jpg").unlink()
     with pytest.raises(InputError, match=r"0\.jpg: no such file, and 1 of the 8 .* data\.images"):
         open_photos(configured(labels, "-"))
+
+
+@dataclass
+class InAnOutage:
+    """The photos go away in the second step."""
+
+    config: DetectorConfig
+
+    def __call__(self, job):
+        asked, images = itertools.count(1), self.config.data.train[0].with_name("images")
+
+        def should_stop():
+            if next(asked) == 2 and job.is_main:
+                images.rename(images.with_name("away"))
+            return False
+
+        try:
+            train_detector(self.config, Job(device=CPU, should_stop=should_stop))
+        finally:
+            job.on_main(lambda: images.with_name("away").rename(images))
+
+
+def test_an_outage_saves_and_replaces_no_photo(tmp_path):
+    labels = labelled_photos(tmp_path, 8)
+    settings = "train.steps=12", "log.every=1", "data.cache_mb=0", "data.outage_seconds=0.3"
+    whole, cut = (configured(labels, tmp_path / name, *settings) for name in ("whole", "cut"))
+    _, stopped, resumed = run_all(2, Run(whole), InAnOutage(cut), Run(cut))
+    assert "saved at step" in stopped.error(Outage) and "Resuming" in resumed.log
+    assert resumed.value.broken == 0 and metrics(cut.out) == metrics(whole.out)

@@ -88,6 +88,24 @@ def test_a_run_with_no_checkpoint_that_it_can_use_is_left_alone(faces, runs, tmp
     assert checkpoints(damaged) == checkpoints(newer) == [2, 4]
 
 
+@pytest.mark.parametrize(
+    ("held", "fault"),
+    [
+        ([(0, 21)], "lacks rows 21 to 40"),
+        ([(21, 41)], "lacks rows 0 to 20"),
+        ([(0, 10), (12, 41)], "lacks rows 10 to 11"),
+        ([(0, 21), (20, 41)], "repeats rows 20 to 20"),
+        ([], "lacks rows 0 to 40"),
+    ],
+)
+def test_the_parts_must_hold_each_row_once(runs, held, fault):
+    found = Checkpoint.open(folder_at(runs[0], 6))
+    found.verify(range(41))
+    found.manifest.parts = [found.manifest.parts[-1].model_copy(update={"rows": rows}) for rows in held]
+    with pytest.raises(Damaged, match=fault):
+        found.verify(range(41))
+
+
 @given(st.integers(0, 10_000), st.integers(0, 7))
 def test_no_flipped_bit_changes_what_a_manifest_says(runs, tmp_path_factory, at, bit):
     sound, folder = folder_at(runs[0], 6), tmp_path_factory.mktemp("checkpoint")

@@ -20,7 +20,10 @@ from support.training import (
     tensors,
 )
 from svface.pipelines.runtime.errors import InputError, Stopped, SvfaceError
+from svface.pipelines.runtime.job import Job
 from svface.pipelines.train import pace
+from svface.pipelines.train.checkpoint import Progress
+from svface.pipelines.train.health import Health
 from svface.pipelines.train.trainer import Step
 
 
@@ -120,6 +123,25 @@ def test_broken_records_are_counted_and_named_and_too_many_stop_all_ranks(tmp_pa
     assert len(named) == 2 and "key 20 " in named[0] and "label is -1" in named[0] and "key 5 " in named[1]
     assert "data.max_broken is 0.0004" in stopped.error(InputError) and named[0] in stopped.log
     assert raised.value.broken == 10 and "Resuming" in raised.log
+
+
+def test_a_stored_count_of_corrupt_records_stops_no_resume_by_itself(tmp_path):
+    """The first release stored an outage in that way."""
+    one_corrupt = Step({}, True, False, False, True, ["a.jpg: is empty"], seconds=1, seconds_waiting=0)
+    progress = Progress(step=100, samples=10_000, broken=5_000)
+    health = Health(tmp_path, 0.01, 10, Job(), progress)
+    failures = [health.count(one_corrupt, progress) for _ in range(101)]
+    assert failures[:100] == [None] * 100 and "data.max_broken" in str(failures[100])
+
+
+def test_overflows_of_the_loss_scale_are_no_divergence(faces, tmp_path):
+    settings = "train.reduce_dtype=float16", "train.max_skipped=1", "checkpoint.every=1", "checkpoint.keep=99"
+    config = configured(faces, tmp_path, *settings, "log.validate_every=2")
+    (outcome,) = run_all(2, Spoilt(config, passes=(2, 3), kind="gradient"))
+    assert outcome.value.skipped == 0 and "kipped" not in outcome.log
+    assert checkpoints(tmp_path) == list(range(1, 11))
+    scales = [line["loss_scale"] for line in metrics(tmp_path)]
+    assert scales[0] > scales[1] > scales[2]
 
 
 class SlowData(Run):

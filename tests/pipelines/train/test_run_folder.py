@@ -158,3 +158,22 @@ def test_files_that_no_checkpoint_could_bring_back_are_never_overwritten(faces, 
     assert "is not a run folder" in first.error(InputError)
     assert "model.safetensors and no checkpoint" in second.error(InputError)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "train.epochs=1e308 train.steps=null",
+        f"train.steps={10**400}",
+        "train.warmup=1e308",
+        "train.lr=1e308",
+        "train.weight_decay=1e308",
+        "train.gamma=1e300 train.schedule=step train.milestones=[1,2]",
+        "train.batch=1048576",
+    ],
+    ids=lambda overrides: overrides[:20],
+)
+def test_an_extreme_config_is_refused_by_name(faces, tmp_path, overrides):
+    with pytest.raises(InputError, match=overrides.partition("=")[0]):
+        train_faces(configured(faces, tmp_path / "run", *overrides.split()))
+    assert not list(tmp_path.iterdir())
