@@ -5,20 +5,31 @@ from typing import Annotated
 
 import typer
 
+from ..pipelines.data.nesting import MAX_PERSON_DEPTH
 from ..pipelines.runtime.errors import InputError
 from .options import AsJson, Images
 from .output import listed, plain, show, stdout_kept_clean
+
+PersonDepth = Annotated[
+    int,
+    typer.Option(
+        min=1,
+        max=MAX_PERSON_DEPTH,
+        help="How many folders of a path name the identity: 2 for family/person/1.jpg.",
+    ),
+]
 
 
 def inspect(
     data: Annotated[Path, typer.Argument(help="A RecordIO set or a folder of people.")],
     as_json: AsJson = False,
+    person_depth: PersonDepth = 1,
 ) -> None:
     """Check every record of a data set."""
     with stdout_kept_clean():
         from ..pipelines.data.inspect import inspect_data
 
-        found = inspect_data(data)
+        found = inspect_data(data, person_depth)
     sizes = ", ".join(f"{size} ({count:,})" for size, count in found.sizes.items())
     summary = (
         f"{found.images:,} usable images of {found.identities:,} identities",
@@ -35,6 +46,7 @@ def pack(
     out: Annotated[Path, typer.Argument(help="A new folder for the RecordIO set, or a new .bin file.")],
     images: Images = None,
     as_json: AsJson = False,
+    person_depth: PersonDepth = 1,
 ) -> None:
     """Pack aligned crops into one train.rec, train.idx and property, or a list's pairs into a .bin."""
     if out.suffix.lower() == ".bin":
@@ -48,6 +60,6 @@ def pack(
     with stdout_kept_clean():
         from ..pipelines.data.pack import pack
 
-        packed = pack(folder, out)
+        packed = pack(folder, out, person_depth)
     summary = f"Packed {packed.images:,} images of {packed.identities:,} identities into {out}"
     show(plain(packed), as_json, summary, *listed("Skipped", packed.skipped))

@@ -1,30 +1,33 @@
 """The two loaders beside bare decoding on the same images, and with slow storage."""
 
-import copy
 import statistics
-import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 import cv2
 import numpy as np
 
-from ..data.dataset import Dataset, open_dataset
+from ..data.dataset import Dataset
 from ..data.images import BrokenImage
-from ..data.loader import batches
+from ..data.loader import Batch, batches
 from ..data.settings import decoding_threads, has_dali
 from ..recognize.config import FaceConfig
+from ..recognize.training_data import open_training_data
 from ..runtime.job import Job
 from ..runtime.progress import working
 from . import meters
+from .interpreter_lock import SCHEDULER_TIMES, locked_out_seconds
+from .slow_storage import LATENCY, with_latency
 
 ROUNDS = 5
 WARM_UP_BATCHES = 10
 BATCH = 128
-LATENCY = 0.002  # seconds, as of a network file system
+MOST_LOCKED_BATCHES = 32  # beside a spinning thread they come slowly. So many are planned at once
 
 
 @dataclass(frozen=True)
@@ -32,46 +35,57 @@ class LoaderBench:
     threads: int
     images_per_second: dict[str, float]
     """The median of rounds in which the loaders take turns."""
+    interpreter_ms: dict[str, float]
+    """For how long each loader keeps the interpreter lock from training, for one batch. On Linux only."""
 
 
 def bench_loader(config: FaceConfig, images: int = 10_000) -> LoaderBench:
     """With the config's data, augmentation and threads, for about so many images a round."""
-    dataset, job = open_dataset(config.data.train, config.data.exclude), Job()
+    dataset, job = open_training_data(config), Job()
     threads, count = decoding_threads(config.data.threads, job.device.type), -(-images // BATCH)
-    storages = {"": dataset, f", {1000 * LATENCY:g} ms a read": _with_latency(dataset)}
-    contenders: dict[str, Callable[[], float]] = {
+    names = ["dali", "torch"] if has_dali() else ["torch"]
+    storages = {"": dataset, f", {1000 * LATENCY:g} ms a read": with_latency(dataset)}
+    rates: dict[str, Callable[[], float]] = {
         name + note: partial(_loader_rate, name, storage, config, job, count)
-        for name in (["dali", "torch"] if has_dali() else ["torch"])
+        for name in names
         for note, storage in storages.items()
     }
-    contenders["bare decoding"] = partial(_bare_rate, _some_files(dataset), threads, job, count)
+    rates["bare decoding"] = partial(_bare_rate, _some_files(dataset), threads, job, count)
+    locks: dict[str, Callable[[], float]] = {
+        name: partial(_interpreter_ms, name, dataset, config, job, min(count, MOST_LOCKED_BATCHES))
+        for name in names
+        if SCHEDULER_TIMES.exists()
+    }
     with working("Timing the loaders"):
-        rounds = [{name: rate() for name, rate in contenders.items()} for _ in range(ROUNDS)]
-    return LoaderBench(
-        threads, {name: statistics.median(each[name] for each in rounds) for name in contenders}
-    )
+        return LoaderBench(threads, _medians(rates), _medians(locks))
 
 
-def _with_latency(dataset: Dataset) -> Dataset:
-    def delayed(read: Callable[..., bytes], *place: int) -> bytes:
-        time.sleep(LATENCY)
-        return read(*place)
-
-    slow = copy.copy(dataset)  # it opens the sets anew
-    for source in slow.sources:
-        source.read = partial(delayed, source.read)  # type: ignore[method-assign]
-    return slow
+def _medians(contenders: dict[str, Callable[[], float]]) -> dict[str, float]:
+    rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(ROUNDS)]
+    return {name: statistics.median(each[name] for each in rounds) for name in contenders}
 
 
-def _loader_rate(name: str, dataset: Dataset, config: FaceConfig, job: Job, count: int) -> float:
+@contextmanager
+def _warm_loader(name: str, dataset: Dataset, config: FaceConfig, job: Job) -> Iterator[Iterator[Batch]]:
     settings, model = config.data.model_copy(update={"loader": name}), config.model
     stream = batches(
-        dataset, settings, job, side=model.side, mean=model.mean, std=model.std, seed=0, batch=BATCH, start=0
-    )
+        dataset, settings, job, side=model.side, mean=model.mean, std=model.std, bgr=model.bgr,
+        seed=0, batch=BATCH, start=0,
+    )  # fmt: skip
     with closing(stream):
         for _ in range(WARM_UP_BATCHES):
             next(stream)
+        yield stream
+
+
+def _loader_rate(name: str, dataset: Dataset, config: FaceConfig, job: Job, count: int) -> float:
+    with _warm_loader(name, dataset, config, job) as stream:
         return BATCH / meters.seconds(lambda: next(stream), job.device, count)
+
+
+def _interpreter_ms(name: str, dataset: Dataset, config: FaceConfig, job: Job, count: int) -> float:
+    with _warm_loader(name, dataset, config, job) as stream:
+        return 1000 * locked_out_seconds(lambda: deque(islice(stream, count), maxlen=0)) / count
 
 
 def _bare_rate(files: list[np.ndarray], threads: int, job: Job, count: int) -> float:

@@ -1,9 +1,12 @@
 """What is done to each sample, drawn as plain numbers so that every decoder does the same."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
+from .images import resize
 from .order import uniforms
 from .settings import AugmentSettings
 
@@ -22,6 +25,14 @@ class Look(NamedTuple):
     std: tuple[float, ...]
     bgr: bool
     """Whether the channels are reversed at the very end."""
+
+    @property
+    def mean_as_output(self) -> tuple[float, ...]:
+        return self.mean[::-1] if self.bgr else self.mean
+
+    @property
+    def std_as_output(self) -> tuple[float, ...]:
+        return self.std[::-1] if self.bgr else self.std
 
 
 class Draws(NamedTuple):
@@ -62,6 +73,23 @@ def draw(look: Look, seed: int, positions: np.ndarray) -> Draws:
         np.ascontiguousarray(erased.T, np.float32),
         (flip < augment.flip).astype(np.int32),
     )
+
+
+def render(images: Iterable[np.ndarray], draws: Draws, look: Look) -> np.ndarray:
+    """Apply the draws to RGB images with OpenCV, and give them as one uint8 array, not yet normalised."""
+    augment, side = look.augment, look.side
+    rendered = np.empty((len(draws.flip), side, side, 3), np.uint8)
+    for row, stored in enumerate(images):
+        image = resize(stored, side, draws.window[row] if augment.crop < 1 else None)
+        if augment.changes_colour:
+            image = cv2.transform(image, draws.colour[row])
+        if augment.erase:
+            top, left, height, width = map(int, draws.erased[row])
+            image[top : top + height, left : left + width] = GREY
+        if look.bgr:
+            image = cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
+        rendered[row] = cv2.flip(image, 1) if draws.flip[row] else image
+    return rendered
 
 
 def _factors(numbers: np.ndarray, amount: float) -> np.ndarray:

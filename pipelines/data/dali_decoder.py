@@ -2,17 +2,17 @@
 
 from typing import Any
 
-import numpy as np
 import torch
-from nvidia import nvimgcodec
 from nvidia.dali import Pipeline, fn, types
+from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
-from .augment import GREY, Draws, Look
+from .augment import GREY, Look
 from .images import BrokenImage
+from .reader import Files, Form, Prepared
 
 
 class DaliDecoder:
-    batches_at_once = 1  # DALI spreads each batch over its own threads
+    form = Form.FILES
 
     def __init__(self, look: Look, device: torch.device, threads: int) -> None:
         self.look, self.device, self.threads = look, device, threads
@@ -21,12 +21,21 @@ class DaliDecoder:
             self._gpu = torch.cuda.current_device() if device.index is None else device.index
         self._pipelines: dict[bool, Any] = {}
 
-    def decode(self, files: list[bytes], sizes: set[tuple[int, int]], draws: Draws) -> Any:
+    def decode(self, batch: Prepared) -> Any:
         """Run in a worker thread. Raises `BrokenImage` if DALI fails, which does not say on which file."""
-        _parse_headers(files)
+        files, draws = batch.images, batch.draws
+        assert isinstance(files, Files)
         augment, side = self.look.augment, self.look.side
-        resizes = augment.crop < 1 or sizes != {(side, side)}  # DALI charges for a resize to the same size
-        inputs = {"files": [np.frombuffer(file, np.uint8) for file in files], "flip": draws.flip}
+        resizes = augment.crop < 1 or files.sizes != {
+            (side, side)
+        }  # DALI charges for a resize to the same size
+        # Each sample is a view of all the files, which the graph cuts up. A list would cost Python for each.
+        inputs = {
+            "files": TensorListCPU.broadcast(TensorCPU(files.data), len(batch.labels)),
+            "first_byte": files.edges[:-1],
+            "end_byte": files.edges[1:],
+            "flip": draws.flip,
+        }
         if augment.crop < 1:
             inputs |= {"start": draws.window[:, :2].copy(), "end": draws.window[:, 2:].copy()}
         if augment.changes_colour:
@@ -34,7 +43,8 @@ class DaliDecoder:
         if augment.erase:
             inputs |= {"anchor": draws.erased[:, :2].copy(), "shape": draws.erased[:, 2:].copy()}
         if resizes not in self._pipelines:
-            self._pipelines[resizes] = self._build(len(files), list(inputs), resizes)
+            self._pipelines[resizes] = self.graph(len(batch.labels), list(inputs), resizes)
+            self._pipelines[resizes].build()
         try:
             # Given no stream, `run` returns when the images are complete, so any stream may read them.
             (images,) = self._pipelines[resizes].run(**inputs)
@@ -51,13 +61,14 @@ class DaliDecoder:
         with self.device:
             return torch.from_dlpack(images).permute(0, 3, 1, 2)
 
-    def _build(self, batch: int, input_names: list[str], resizes: bool) -> Any:
+    def graph(self, batch: int, input_names: list[str], resizes: bool) -> Any:
+        """A pipeline that is not built yet. Up to here no GPU is needed."""
         look = self.look
         pipeline = Pipeline(batch, self.threads, self._gpu, prefetch_queue_depth=1, exec_dynamic=True)
         with pipeline:
-            given = {name: fn.external_source(name=name) for name in input_names}
+            given = {name: fn.external_source(name=name, no_copy=name == "files") for name in input_names}
             images = fn.decoders.image(
-                given["files"],
+                given["files"][given["first_byte"] : given["end_byte"]],
                 device="cpu" if self._gpu is None else "mixed",
                 output_type=types.RGB,
                 jpeg_fancy_upsampling=True,  # on a GPU, treat chroma as the CPU decoders do
@@ -73,23 +84,10 @@ class DaliDecoder:
                 images = fn.erase(
                     images, anchor=given["anchor"], shape=given["shape"], axes=(0, 1), fill_value=GREY
                 )
-            mean, std = look.mean, look.std
             if look.bgr:
                 images = fn.color_space_conversion(images, image_type=types.RGB, output_type=types.BGR)
-                mean, std = mean[::-1], std[::-1]
+            scaling = {"mean": look.mean_as_output, "std": look.std_as_output}
             pipeline.set_outputs(
-                fn.crop_mirror_normalize(
-                    images, mirror=given["flip"], mean=mean, std=std, output_layout="HWC"
-                )
+                fn.crop_mirror_normalize(images, mirror=given["flip"], output_layout="HWC", **scaling)
             )
-        pipeline.build()
         return pipeline
-
-
-def _parse_headers(files: list[bytes]) -> None:
-    """Try DALI's own parser first. If it fails inside a pipeline, DALI 2.4 can crash the process."""
-    try:
-        if not all(nvimgcodec.CodeStream(file).height for file in files):
-            raise BrokenImage("DALI finds no pixels in an image")
-    except RuntimeError as error:
-        raise BrokenImage(f"DALI cannot parse an image: {error}") from error

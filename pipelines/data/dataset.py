@@ -3,8 +3,9 @@
 import hashlib
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,11 +13,12 @@ from ..runtime.errors import InputError
 from .exclusion import excluded_classes
 from .index import offsets_of
 from .settings import exclusion_entry
-from .sources import Source, open_source
+from .sources import Reading, Source, open_source
 
 log = logging.getLogger(__name__)
 
 RECORDS_AT_ONCE = 4096
+NOTES_LOGGED = 5
 
 
 class Record(NamedTuple):
@@ -29,7 +31,7 @@ class Record(NamedTuple):
     label: int
 
     def read(self) -> bytes:
-        """The image file's bytes, or `BrokenImage`."""
+        """The image file's bytes, or `BrokenImage`. In an outage, `Away`."""
         return self.source.read(self.row, self.offset, self.size, self.label)
 
     def explain(self, cause: Exception) -> str:
@@ -69,12 +71,13 @@ class _Member:
 class Dataset:
     """Made by `open_dataset`. Its length includes broken records, which the loader replaces."""
 
-    def __init__(self, paths: Sequence[Path], exclude: Sequence[str]) -> None:
-        self.paths, self._exclude = list(paths), list(exclude)
-        self.sources = [open_source(path) for path in paths]
+    def __init__(self, paths: Sequence[Path], exclude: Sequence[str], reading: Reading | None = None) -> None:
+        self.paths, reading = list(paths), reading or Reading()
+        self.sources = [reading.patience.outlast(partial(open_source, path, reading)) for path in paths]
         self.num_classes = 0
         self._members = []
-        for source, excluded in zip(self.sources, excluded_classes(self.sources, exclude), strict=True):
+        exclusions = excluded_classes(self.sources, exclude, reading)
+        for source, excluded in zip(self.sources, exclusions, strict=True):
             self._members.append(_Member(source, excluded, self.num_classes))
             self.num_classes += self._members[-1].num_classes
         self._starts = np.cumsum([0] + [member.size for member in self._members])
@@ -83,8 +86,9 @@ class Dataset:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self.paths, self._exclude)  # the other process maps the cached index itself
+    def descriptors(self) -> list[int]:
+        """A process that inherits these reads the very same files through a pickle of this."""
+        return [file.descriptor for source in self.sources for file in source.open_files()]
 
     def records(self, indices: np.ndarray) -> list[Record]:
         owners = np.searchsorted(self._starts, indices, side="right") - 1
@@ -108,11 +112,18 @@ class Dataset:
         return indices[np.arange(len(indices)) - np.searchsorted(labels, labels) < most]
 
 
-def open_dataset(paths: Sequence[Path], exclude: Sequence[str | int | Path] = ()) -> Dataset:
+def open_dataset(
+    paths: Sequence[Path], exclude: Sequence[str | int | Path] = (), person_depth: int = 1
+) -> Dataset:
     """Open RecordIO sets and folders of people as one; each set's labels follow those of the set before."""
-    if not paths:
+    absolute = [Path(path).absolute() for path in paths]
+    return checked(Dataset(absolute, list(map(exclusion_entry, exclude)), Reading(person_depth)))
+
+
+def checked(dataset: Dataset) -> Dataset:
+    """Refuse a data set that cannot be trained on, and warn of what is odd about it."""
+    if not dataset.sources:
         raise InputError("data.train: names no data. Give a RecordIO set or a folder a person.")
-    dataset = Dataset([Path(path).absolute() for path in paths], list(map(exclusion_entry, exclude)))
     seen = set()
     for source in dataset.sources:
         if (digest := source.index.digest.tobytes()) in seen:
@@ -122,9 +133,11 @@ def open_dataset(paths: Sequence[Path], exclude: Sequence[str | int | Path] = ()
             raise InputError(
                 f"{source.path}: has no sound record with a label. Run `svface inspect` on it for the causes."
             )
-        if len(notes := source.index.notes):
-            more = f" (and {len(notes) - 1:,} more: run `svface inspect`)" if len(notes) > 1 else ""
-            log.warning("%s: %s%s", source.path, notes[0], more)
+        notes = source.notes()
+        if len(notes) > NOTES_LOGGED:
+            notes[NOTES_LOGGED:] = [f"and {len(notes) - NOTES_LOGGED:,} more: run `svface inspect`"]
+        for note in notes:
+            log.warning("%s: %s", source.path, note)
     if not dataset.num_classes:
         raise InputError("data.exclude: leaves no identity to train on. Exclude fewer.")
     return dataset

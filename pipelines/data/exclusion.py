@@ -8,17 +8,18 @@ from pathlib import Path
 
 from ..runtime.errors import InputError
 from ..runtime.rows import SEPARATORS, bad_row, composed, read_rows, split_cells
+from .people import People
 from .recordio import NAMES_FILE, read_names
-from .sources import RecordFile, Source, people_in
+from .sources import Reading, RecordFile, Source
 
 log = logging.getLogger(__name__)
 
 QUOTED_CELL = re.compile(rf'"(?:[^"]|"")*" *([{SEPARATORS}]|$)')
 
 
-def excluded_classes(sources: Sequence[Source], entries: Sequence[str]) -> list[list[int]]:
+def excluded_classes(sources: Sequence[Source], entries: Sequence[str], reading: Reading) -> list[list[int]]:
     """For each set, the classes to leave out. An entry is an identity, or the absolute path of a list."""
-    lists = {entry: _read_list(Path(entry)) for entry in entries if entry.startswith("/")}
+    lists = {entry: _read_list(Path(entry), reading) for entry in entries if entry.startswith("/")}
     if written_out := [entry for entry in entries if entry not in lists]:
         lists["data.exclude"] = written_out
     classes = [_classes_by_identity(source) for source in sources] if lists else []
@@ -68,12 +69,12 @@ def _classes_by_identity(source: Source) -> dict[str, int]:
     return classes
 
 
-def _read_list(path: Path) -> list[str]:
+def _read_list(path: Path, reading: Reading) -> list[str]:
     try:
         if (path / NAMES_FILE).exists():
             return read_names(path / NAMES_FILE)
         if path.is_dir():
-            return [name for name, _ in people_in(path)]
+            return [name for name, _ in People(path, reading.person_depth, reading.suffixes)]
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Correct data.exclude.") from error
     rows = [row for row in read_rows(path, _one_name) if not row.cells[0].startswith("#")]

@@ -226,15 +226,15 @@ def walk_images(
     real = os.path.realpath(folder)
     if real in above:  # a symbolic link back to a parent
         return
-    for entry in visible_entries(folder) if ordered else _scan(folder):
+    for entry in (visible_entries if ordered else _scan)(folder, was_there=bool(above)):
         if is_folder(entry):
             yield from walk_images(entry.path, (*above, real), wanted, ordered)
         elif wanted(entry.name):
             yield entry
 
 
-def visible_entries(folder: Path | str) -> list[os.DirEntry[str]]:
-    return sorted(_scan(folder), key=lambda entry: entry.name)
+def visible_entries(folder: Path | str, was_there: bool = False) -> list[os.DirEntry[str]]:
+    return sorted(_scan(folder, was_there), key=lambda entry: entry.name)
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:
@@ -245,12 +245,12 @@ def is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def _scan(folder: Path | str) -> Iterator[os.DirEntry[str]]:
+def _scan(folder: Path | str, was_there: bool) -> Iterator[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
             yield from (entry for entry in entries if entry.name[0] != "." and entry.name != "__MACOSX")
     except OSError as error:
-        raise_if_outage(folder, error)
+        raise_if_outage(folder, error, was_there=was_there and not isinstance(error, PermissionError))
         raise InputError(
             f"{folder}: cannot be listed ({error.strerror}). Give a folder that you may read."
         ) from error

@@ -8,18 +8,21 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from filelock import FileLock
 
 from ..runtime.errors import InputError
 from ..runtime.files import atomic, drafts_of
+from ..runtime.machine import cache_folder
+from ..runtime.outages import raise_if_outage
 
 log = logging.getLogger(__name__)
 
 KEPT_SECONDS = 30 * 86400
 VERSION = 2
+MISSING = b"missing"
 # An offset has 48 bits, for files of up to 256 TiB.
 ROW = np.dtype([("low", "<u4"), ("high", "<u2"), ("size", "<u4"), ("label", "<i4")])
 
@@ -35,6 +38,11 @@ class Index(NamedTuple):
     """SHA-256 over the contents. Checkpoints store it, so its recipe must never change."""
     notes: np.ndarray
     """Oddities that belong to no single record, as text."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process maps a cached index itself."""
+        file = getattr(self.rows.base, "filename", None)
+        return (_map, (Path(file).parent,)) if file and os.access(file, os.R_OK) else (Index, tuple(self))
 
 
 def make_rows(offsets: np.ndarray, sizes: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -61,13 +69,10 @@ def file_stamp(file: Path | os.DirEntry[str]) -> bytes:
     """Changes whenever the file does. The change time catches copies that keep the modification time."""
     try:
         status = file.stat()
-    except OSError:
-        return b"missing"
+    except OSError as error:
+        raise_if_outage(file, error)
+        return MISSING
     return b"%d,%d,%d;" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "svface"
 
 
 def cached_index(source: Path, stamp: bytes, build: Callable[[], Index]) -> Index:
@@ -117,8 +122,12 @@ def remove_unused(shelf: Path) -> None:
 
 def _load(folder: Path) -> Index | None:
     with suppress(OSError, ValueError, EOFError):
-        return Index(*(np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in Index._fields))
+        return _map(folder)
     return None
+
+
+def _map(folder: Path) -> Index:
+    return Index(*(np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in Index._fields))
 
 
 def short_hash(data: bytes) -> str:

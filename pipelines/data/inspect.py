@@ -11,6 +11,7 @@ import numpy as np
 from ..runtime.progress import progress
 from .dataset import Dataset, Record
 from .images import BrokenImage, decode_image
+from .sources import Reading
 
 MAX_PROBLEMS = 1000
 RECORDS_A_TASK = 128
@@ -32,17 +33,18 @@ class Inspection:
     """The fewest, the median and the most."""
 
 
-def inspect_data(path: Path) -> Inspection:
+def inspect_data(path: Path, person_depth: int = 1) -> Inspection:
     """Decode every image of a RecordIO set or a folder of people."""
-    dataset = Dataset([path], exclude=())
+    reading = Reading(person_depth, as_it_is=True)
+    dataset = Dataset([path], (), reading)
     (source,) = dataset.sources
-    problems = [f"{source.path}: {note}" for note in source.index.notes]
+    problems = [f"{source.path}: {note}" for note in source.notes()]
     problem_count = len(problems)
     counts, sizes = np.zeros(dataset.num_classes, np.int64), Counter[str]()
 
     def check(start: int) -> list[tuple[Record, str | BrokenImage]]:
         records = dataset.records(np.arange(start, min(start + RECORDS_A_TASK, len(dataset))))
-        return [(record, _size_or_cause(record)) for record in records]
+        return reading.patience.outlast(lambda: [(record, _size_or_cause(record)) for record in records])
 
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
     try:

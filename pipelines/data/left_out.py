@@ -4,6 +4,7 @@ import os
 from collections import Counter
 
 KINDS_NAMED, EXAMPLES = 10, 3
+SYSTEM_FILES = "Thumbs.db", "desktop.ini"  # Windows hides them
 REMEDIES = dict.fromkeys((".heic", ".heif"), " without `pip install pillow-heif`")
 
 
@@ -18,6 +19,8 @@ class LeftOut:
         return self._counts.total()
 
     def add(self, path: str) -> None:
+        if path.endswith(SYSTEM_FILES):
+            return
         ending = os.path.splitext(path)[1].lower()  # noqa: PTH122 (a Path for each file is slow)
         if not ending[1:].isalnum() or ending[1:].isdigit():  # as in IMG.0001
             ending = ""

@@ -1,36 +1,43 @@
-"""Training batches: planned by position, read ahead in many threads, decoded in the background."""
+"""Training batches, made in the background. The training process runs next to no Python for each sample."""
 
 import itertools
-import math
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import logging
+import threading
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
-import cv2
 import numpy as np
 import torch
 
 from ..runtime.errors import InputError, SvfaceError
 from ..runtime.job import Job
+from ..runtime.outages import Patience
 from ..runtime.threads import ahead
-from .augment import Draws, Look, draw
-from .dataset import Dataset, Record
-from .images import JPEG_OR_PNG, BrokenImage, check_header, decode_image
+from .augment import Look, render
+from .dataset import Dataset
+from .images import BrokenImage, decode_image, encode_jpeg
 from .opencv_decoder import OpenCvDecoder
-from .order import replacements, sample_indices
+from .reader import Files, Form, Prepared, Reader, Recipe
+from .reader_process import ReaderProcess
 from .settings import DataSettings, decoding_threads, has_dali
-from .sources import READ_THREADS
 
-PLANNED_AT_ONCE = 4096
-READS_A_TASK = 16
-REPLACEMENT_TRIES = 1000
+log = logging.getLogger(__name__)
+
+BATCHES_READY = 2
+EARLY_SAMPLES = 256  # are read in this process, so that no run waits for the reader's to start
+# DALI builds its pipeline again after each failure. It decodes no more once both are reached.
+FAILURES, FAILED_SHARE = 3, 0.1
+CHECKED_SAMPLES = 32
 MAX_DECODER_GAP = 6.0  # mean difference of one image, of 255: above rounding, far below a wrong picture
+USE_OPENCV = "Set data.loader=torch to decode on the CPU."
 
 
 class Batch(NamedTuple):
     images: torch.Tensor
-    """float32 NCHW RGB on the job's device, as (x - mean) / std.
+    """float32 NCHW on the job's device, as (x - mean) / std. RGB, unless BGR was asked for.
 
     In memory the channels come last. Convolutions follow their input's layout, and are faster in this one.
     """
@@ -41,19 +48,11 @@ class Batch(NamedTuple):
 
 
 class Decoder(Protocol):
-    batches_at_once: int
+    form: Form
 
-    def decode(self, files: list[bytes], sizes: set[tuple[int, int]], draws: Draws) -> Any: ...
+    def decode(self, batch: Prepared) -> Any: ...
 
     def hand_over(self, images: Any) -> torch.Tensor: ...
-
-
-class _Sample(NamedTuple):
-    position: int
-    record: Record
-    file: bytes
-    size: tuple[int, int]
-    broken: str | None = None
 
 
 def batches(
@@ -72,140 +71,121 @@ def batches(
     """This rank's slice of every global batch of `batch` samples, from sample `start` on, without end.
 
     `mean` and `std` are one number, or three for red, green and blue, also with `bgr`.
+    It raises `Outage` if the storage stays away for `settings.outage_seconds`, or until `job.should_stop`.
     """
     mean, std = (tuple(np.broadcast_to(each, 3).astype(float).tolist()) for each in (mean, std))
     look, local = Look(settings.augment, side, mean, std, bgr), batch // job.world_size
-    decoder = _decoder(settings, look, job.device)
-    reader = _Reader(dataset, seed)
-    read_pool = ThreadPoolExecutor(READ_THREADS, "svface-read")
-    decode_pool = ThreadPoolExecutor(decoder.batches_at_once, "svface-decode")
-
-    def start_batches() -> Iterator[Future[tuple[Any, list[_Sample]]]]:
-        for places, draws in _plan(dataset, look, seed, start + job.rank * local, batch, local):
-            tasks = (places[at : at + READS_A_TASK] for at in range(0, local, READS_A_TASK))
-            reads = [read_pool.submit(reader.read, task) for task in tasks]
-            yield decode_pool.submit(_decode, decoder, reader, reads, draws)
-
-    # Enough batches under way to keep every decoder and every reading thread busy.
-    depth = max(decoder.batches_at_once + 1, READ_THREADS // math.ceil(local / READS_A_TASK))
-    try:
-        for pending in ahead(start_batches(), depth):
-            images, samples = pending.result()
-            labels = torch.tensor([sample.record.label for sample in samples])
+    threads = decoding_threads(settings.threads, job.device.type)
+    decoder = _decoder(settings.loader, look, job.device, threads)
+    recipe = Recipe(dataset, look, seed, start + job.rank * local, batch, local, threads)
+    with closing(_Feed(recipe, decoder, settings.outage_seconds, job)) as feed:
+        for images, prepared in feed:
+            labels = torch.from_numpy(prepared.labels)
             if job.device.type == "cuda":
                 labels = labels.pin_memory().to(job.device, non_blocking=True)
-            yield Batch(decoder.hand_over(images), labels, [each.broken for each in samples if each.broken])
-    finally:
-        read_pool.shutdown(wait=False, cancel_futures=True)
-        decode_pool.shutdown(cancel_futures=True)
-        read_pool.shutdown()
+            yield Batch(decoder.hand_over(images), labels, prepared.broken)
+
+
+class _Feed:
+    """One thread that fetches each batch from a reader and decodes it."""
+
+    def __init__(self, recipe: Recipe, decoder: Decoder, outage_seconds: float, job: Job) -> None:
+        self._decoder, self._form, self._failures = decoder, decoder.form, 0
+        self._early_batches = max(1, EARLY_SAMPLES // recipe.size)
+        self._early, self._process = Reader(recipe, self._early_batches), ReaderProcess(recipe)
+        self._thread, self._closed = ThreadPoolExecutor(1, "svface-feed"), threading.Event()
+        job = replace(job, should_stop=lambda asked=job.should_stop: self._closed.is_set() or asked())  # type: ignore[misc]
+        self._patience = Patience(outage_seconds, job)
+
+    def __iter__(self) -> Generator[tuple[Any, Prepared], None, None]:
+        for pending in ahead((self._thread.submit(self._make, n) for n in itertools.count()), BATCHES_READY):
+            yield pending.result()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._process.interrupt()
+        self._thread.shutdown(cancel_futures=True)
+        self._process.close()
+        self._early.close()
+
+    def _make(self, number: int) -> tuple[Any, Prepared]:
+        if number == self._early_batches // 2:
+            self._process.start()
+        if number == self._early_batches:
+            self._early.close()
+        stored = self._fetch(number, self._form)
+        try:
+            return self._decoder.decode(stored), stored
+        except BrokenImage as error:  # damage past a header, a kind that only OpenCV reads, or DALI's fault
+            cause = error
+        bitmaps = self._fetch(number, Form.BITMAPS)
+        try:
+            images = self._decoder.decode(bitmaps)
+        except BrokenImage as error:
+            raise SvfaceError(f"{error}\nThe images are valid. {USE_OPENCV}") from error
+        if bitmaps.broken == stored.broken:
+            self._note_failure_on_valid_images(number, cause)
+        return images, bitmaps
+
+    def _fetch(self, number: int, form: Form) -> Prepared:
+        reader = self._early if number < self._early_batches else self._process
+        return self._patience.outlast(lambda: reader.get(number, form, self._form))
+
+    def _note_failure_on_valid_images(self, number: int, cause: BrokenImage) -> None:
+        self._failures += 1
+        if self._failures == 1:
+            log.warning("OpenCV decoded a batch of valid images, which is slower, since %s", cause)
+        if self._failures >= max(FAILURES, FAILED_SHARE * (number + 1)):
+            self._form = Form.BITMAPS
+            log.warning(
+                "DALI has failed on %d of %d batches of valid images, so from now on OpenCV decodes them, "
+                "and DALI only augments. data.loader=torch may be faster.",
+                self._failures, number + 1,
+            )  # fmt: skip
 
 
 def check_decoder(dataset: Dataset, settings: DataSettings, job: Job, *, side: int) -> None:
-    """Make sure that DALI on this device gives the pictures that OpenCV gives on the CPU."""
+    """Make sure that DALI on this device, with no fallback, gives the pictures that OpenCV gives."""
     if settings.loader != "dali":
         return
+    look = Look(settings.augment, side, (0.0,) * 3, (1.0,) * 3, bgr=False)
+    decoder = _decoder("dali", look, job.device, decoding_threads(settings.threads, job.device.type))
+    patience = Patience(settings.outage_seconds, job)
 
-    def first_images(loader: str, device: torch.device) -> torch.Tensor:
-        chosen, alone = settings.model_copy(update={"loader": loader}), Job(device=device)
-        stream = batches(dataset, chosen, alone, side=side, mean=0, std=1, seed=0, batch=32, start=0)
-        with closing(stream):
-            return next(stream).images.cpu()
+    def gap(batch: Prepared) -> float:
+        expected = torch.from_numpy(render(_pixels(batch), batch.draws, look)).permute(0, 3, 1, 2)
+        found = decoder.hand_over(decoder.decode(batch)).cpu()
+        return (found - expected).abs().mean(dim=(1, 2, 3)).max().item()
 
-    expected = first_images("torch", torch.device("cpu"))
-    remedy = "Set data.loader=torch to decode on the CPU."
+    with closing(ReaderProcess(Recipe(dataset, look, 0, 0, CHECKED_SAMPLES, CHECKED_SAMPLES, 1))) as reader:
+        stored = patience.outlast(lambda: reader.get(0, Form.FILES, Form.FILES))
+        bitmaps = patience.outlast(lambda: reader.get(0, Form.BITMAPS, Form.FILES))
     try:
-        found = first_images("dali", job.device)
-    except RuntimeError as error:
-        raise SvfaceError(f"DALI does not run on {job.device}: {error}\n{remedy}") from error
-    gap = (found - expected).abs().mean(dim=(1, 2, 3)).max().item()
-    if not gap <= MAX_DECODER_GAP:
+        try:
+            largest = gap(stored)
+        except BrokenImage:  # a file may be corrupt or unusual. With plain JPEG there is no such excuse
+            images = _pixels(bitmaps)
+            jpegs = Files.joined(list(map(encode_jpeg, images)), {image.shape[:2] for image in images})
+            largest = gap(bitmaps._replace(images=jpegs))
+    except (BrokenImage, RuntimeError) as error:
+        raise SvfaceError(f"DALI does not decode on {job.device}: {error}\n{USE_OPENCV}") from error
+    if not largest <= MAX_DECODER_GAP:
         raise SvfaceError(
-            f"DALI on {job.device} and OpenCV decode an image {gap:.1f} of 255 apart on average. {remedy}"
+            f"DALI on {job.device} and OpenCV decode an image {largest:.1f} of 255 apart on average. "
+            + USE_OPENCV
         )
 
 
-def _decoder(settings: DataSettings, look: Look, device: torch.device) -> Decoder:
-    threads = decoding_threads(settings.threads, device.type)
-    if settings.loader == "torch":
-        return OpenCvDecoder(look, device, threads)
+def _pixels(batch: Prepared) -> list[np.ndarray]:
+    assert isinstance(batch.images, Files)
+    return list(map(decode_image, batch.images.each()))
+
+
+def _decoder(name: str, look: Look, device: torch.device, threads: int) -> Decoder:
+    if name == "torch":
+        return OpenCvDecoder(look, device)
     if not has_dali():
         raise InputError("data.loader: DALI is not installed. Install it, or set data.loader=torch.")
     from .dali_decoder import DaliDecoder
 
     return DaliDecoder(look, device, threads)
-
-
-def _plan(
-    dataset: Dataset, look: Look, seed: int, first: int, stride: int, local: int
-) -> Iterator[tuple[list[tuple[int, Record]], Draws]]:
-    """Each batch's positions, records and draws, worked out many batches at a time."""
-    count = max(1, PLANNED_AT_ONCE // local)
-    steps = (stride * np.arange(count)[:, None] + np.arange(local)).ravel()
-    for base in itertools.count(first, stride * count):
-        positions = base + steps
-        indices, draws = sample_indices(seed, positions, len(dataset)), draw(look, seed, positions)
-        for at in range(0, len(positions), local):
-            rows = slice(at, at + local)
-            yield (
-                list(zip(positions[rows].tolist(), dataset.records(indices[rows]), strict=True)),
-                draws.rows(rows),
-            )
-
-
-class _Reader(NamedTuple):
-    dataset: Dataset
-    seed: int
-
-    def read(self, places: list[tuple[int, Record]]) -> list[_Sample]:
-        samples = []
-        for position, record in places:
-            try:
-                file = record.read()
-                if not file.startswith(JPEG_OR_PNG):
-                    decode_image(file)  # DALI takes some damaged BMP and TIFF files that OpenCV refuses
-                samples.append(_Sample(position, record, file, check_header(file)))
-            except BrokenImage as cause:
-                samples.append(self.replace(position, record.explain(cause)))
-        return samples
-
-    def replace(self, position: int, broken: str) -> _Sample:
-        candidates = replacements(self.seed, position, len(self.dataset), REPLACEMENT_TRIES)
-        for candidate in candidates[:, None]:
-            (record,) = self.dataset.records(candidate)
-            try:
-                file = record.read()
-                decode_image(file)
-            except BrokenImage:
-                continue
-            return _Sample(position, record, file, check_header(file), broken)
-        raise InputError(
-            f"{broken}; and none of the {len(candidates):,} records tried in its place is sound. "
-            "Run `svface inspect` on the data, and fetch or pack it again."
-        )
-
-    def make_plain(self, sample: _Sample) -> _Sample:
-        """The sample, or its replacement, as a bitmap that every decoder reads."""
-        try:
-            image = decode_image(sample.file)
-        except BrokenImage as cause:
-            return self.make_plain(self.replace(sample.position, sample.record.explain(cause)))
-        return sample._replace(file=cv2.imencode(".bmp", image[..., ::-1])[1].tobytes())
-
-
-def _decode(
-    decoder: Decoder, reader: _Reader, reads: list[Future[list[_Sample]]], draws: Draws
-) -> tuple[Any, list[_Sample]]:
-    def attempt(samples: list[_Sample]) -> tuple[Any, list[_Sample]]:
-        files, sizes = [sample.file for sample in samples], {sample.size for sample in samples}
-        return decoder.decode(files, sizes, draws), samples
-
-    samples = [sample for read in reads for sample in read.result()]
-    try:
-        return attempt(samples)
-    except BrokenImage:  # damage past the header, or a format that only OpenCV reads
-        samples = [reader.make_plain(sample) for sample in samples]
-    try:
-        return attempt(samples)
-    except BrokenImage as error:
-        raise SvfaceError(f"{error}\nThe images are sound. Set data.loader=torch.") from error

@@ -3,6 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
+MAX_PERSON_DEPTH = 16
 NESTED_SHARE = 0.25
 
 

@@ -1,38 +1,35 @@
-"""The torch loader's decoder: OpenCV on the CPU."""
+"""The torch loader's last stage. The reader has decoded and augmented with OpenCV; this normalises."""
 
 import cv2
 import numpy as np
 import torch
 
-from .augment import GREY, Draws, Look
-from .images import decode_image, resize
+from .augment import Look
+from .reader import Form, Prepared
 
 
 class OpenCvDecoder:
-    def __init__(self, look: Look, device: torch.device, threads: int) -> None:
-        self.look, self.device = look, device
-        self.batches_at_once = threads
-        self._mean, self._std = (
-            torch.tensor([look.mean, look.std], device=device).repeat(1, look.side).view(2, -1, 3)
+    form = Form.PIXELS
+
+    def __init__(self, look: Look, device: torch.device) -> None:
+        self.device = device
+        self._mean, self._std = torch.tensor([look.mean_as_output, look.std_as_output], device=device).float()
+        self._table = (
+            ((torch.arange(256, device=device)[None, :, None] - self._mean) / self._std).cpu().numpy()
         )
 
-    def decode(self, files: list[bytes], sizes: set[tuple[int, int]], draws: Draws) -> torch.Tensor:
-        """Run in a worker thread. Raises `BrokenImage` if a file does not decode."""
-        augment, side = self.look.augment, self.look.side
-        images = np.empty((len(files), side, side, 3), np.uint8)
-        for row, file in enumerate(files):
-            image = resize(decode_image(file), side, draws.window[row] if augment.crop < 1 else None)
-            if augment.changes_colour:
-                image = cv2.transform(image, draws.colour[row])
-            if augment.erase:
-                top, left, height, width = map(int, draws.erased[row])
-                image[top : top + height, left : left + width] = GREY
-            images[row] = cv2.flip(image, 1) if draws.flip[row] else image
-        return torch.from_numpy(images)
+    def decode(self, batch: Prepared) -> torch.Tensor:
+        """Run in a worker thread."""
+        assert isinstance(batch.images, np.ndarray)
+        if self.device.type == "cuda":
+            return torch.from_numpy(batch.images)
+        images = torch.empty(batch.images.shape, dtype=torch.float32)  # NumPy would free it under the lock
+        rows = -1, *images.shape[2:]
+        cv2.LUT(batch.images.reshape(rows), self._table, dst=images.numpy().reshape(rows))
+        return images
 
     def hand_over(self, images: torch.Tensor) -> torch.Tensor:
         """Run in the training thread. Bytes cross to a GPU, a quarter of the size of floats."""
         if self.device.type == "cuda":
-            images = images.pin_memory().to(self.device, non_blocking=True)
-        images = images.float().sub_(self._mean).div_(self._std)
-        return (images.flip(3) if self.look.bgr else images).permute(0, 3, 1, 2)
+            images = images.pin_memory().to(self.device, non_blocking=True).sub(self._mean).div_(self._std)
+        return images.permute(0, 3, 1, 2)

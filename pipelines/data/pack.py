@@ -4,18 +4,21 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import cv2
 
 from ..runtime.errors import InputError
 from ..runtime.files import require_unused
+from ..runtime.outages import Patience
 from ..runtime.progress import progress
 from .aligned import is_aligned_set
-from .dataset import open_dataset
+from .dataset import Record, open_dataset
 from .images import JPEG_OR_PNG, BrokenImage, check_header, decode_image, read_image_file
+from .index import offsets_of
 from .recordio import write_recordio
-from .sources import loose_images, people_in
+from .sources import PeopleFolder, Reading
 
 log = logging.getLogger(__name__)
 
@@ -28,28 +31,32 @@ class Packed:
     """Each file that was left out, with the cause."""
 
 
-def pack(folder: Path, out: Path) -> Packed:
+def pack(folder: Path, out: Path, person_depth: int = 1) -> Packed:
     """Write train.rec, train.idx, property and the people's names to the new folder `out`."""
+    require_unused(out)
     if is_aligned_set(folder):
         return _merge(folder, out)
-    skipped = [f"{folder / name}: is in no person's folder" for name in loose_images(folder)]
-    names: list[str] = []
-    sizes = Counter[str]()
+    reading = Reading(person_depth)
+    source = reading.patience.outlast(partial(PeopleFolder, folder, reading))
+    if warning := source.nesting_warning:
+        log.warning("%s: %s", folder, warning)
+    skipped = [f"{folder}: {note}" for note in source.notes() if note != warning]
+    listed, names, sizes = source.names(), list[str](), Counter[str]()
 
     def records() -> Iterator[tuple[int, bytes]]:
-        with progress(f"Packing {folder}", sum(len(files) for _, files in people_in(folder))) as advance:
-            for name, files in people_in(folder):
-                label = len(names)
-                for file in files:
-                    advance(1)
-                    try:
-                        encoded, size = read_portable(file.path)
-                    except BrokenImage as cause:
-                        skipped.append(f"{file.path}: {cause}")
-                        continue
-                    names[label:] = [name]
-                    sizes[size] += 1
-                    yield label, encoded
+        with progress(f"Packing {folder}", len(source.index.rows)) as advance:
+            for row, place in enumerate(source.index.rows):
+                advance(1)
+                record = Record(source, row, int(offsets_of(place)), int(place["size"]), int(place["label"]))
+                try:
+                    encoded, size = _portable(reading.patience.outlast(record.read))
+                except BrokenImage as cause:
+                    skipped.append(record.explain(cause))
+                    continue
+                if names[-1:] != [listed[record.label]]:
+                    names.append(listed[record.label])
+                sizes[size] += 1
+                yield len(names) - 1, encoded
         if not names:
             example = f" ({skipped[0]})" if skipped else ""
             raise InputError(
@@ -70,15 +77,14 @@ def pack(folder: Path, out: Path) -> Packed:
 
 def _merge(folder: Path, out: Path) -> Packed:
     """Its crops stay as they are. Labels close up over the people who got none."""
-    require_unused(out)
-    dataset, skipped = open_dataset([folder]), list[str]()
+    dataset, skipped, patience = open_dataset([folder]), list[str](), Patience()
 
     def records() -> Iterator[tuple[int, bytes]]:
         with progress(f"Packing {folder}", len(dataset)) as advance:
             for record in dataset.each_record(range(len(dataset))):
                 advance(1)
                 try:
-                    check_header(image := record.read())
+                    check_header(image := patience.outlast(record.read))
                 except BrokenImage as cause:
                     skipped.append(record.explain(cause))
                 else:
@@ -89,7 +95,10 @@ def _merge(folder: Path, out: Path) -> Packed:
 
 def read_portable(path: str) -> tuple[bytes, str]:
     """A JPEG or PNG as it is, anything else as PNG, which every reader of RecordIO takes; and its size."""
-    encoded = read_image_file(path)
+    return _portable(read_image_file(path))
+
+
+def _portable(encoded: bytes) -> tuple[bytes, str]:
     image = decode_image(encoded)
     if not encoded.startswith(JPEG_OR_PNG):
         encoded = cv2.imencode(".png", image[..., ::-1])[1].tobytes()

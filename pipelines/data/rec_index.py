@@ -9,13 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from ..runtime.errors import InputError
+from ..runtime.outages import Away
 from ..runtime.progress import progress, working
 from ..runtime.rows import TITLE_ROWS, bad_row, read_rows
 from .images import MAX_BYTES, BrokenImage
 from .index import Index, make_index, make_rows
 from .recordio import FIRST, HEADER, LENGTH_BITS, MAGIC, PART, parse_record
 
-WINDOW = 32 << 20
+WINDOW = 8 << 20
+USUAL_RECORD = 1 << 16  # bytes at most
 DAMAGED_ROW = re.compile(r"-?\d|\S+ \d+( |$)")  # which is not to be taken for a title
 KEY_AND_OFFSET = re.compile(r"[0-9]{1,18}\s+[0-9]{1,18}")
 IDX_REMEDY = "Mend the file, or delete it: svface finds the records without it."
@@ -25,7 +27,7 @@ FACTS = np.dtype([("size", "<u4"), ("label", "<f4"), ("checksum", "<u4"), ("is_m
 
 def index_recordio(rec: Path) -> Index:
     idx, file_size = rec.with_suffix(".idx"), rec.stat().st_size
-    if idx.exists():
+    if has_idx := idx.exists():
         keys, offsets = _read_idx(idx)
     else:
         with progress(f"Scanning {rec.name} (MiB)", file_size >> 20) as advance:
@@ -33,7 +35,7 @@ def index_recordio(rec: Path) -> Index:
         keys = np.arange(len(offsets))
     with progress(f"Indexing {rec.name}", len(offsets)) as advance:
         facts = _examine(rec, file_size, offsets, advance)
-    return _index(keys, offsets, facts, file_size, idx if idx.exists() else None)
+    return _index(keys, offsets, facts, file_size, idx if has_idx else None)
 
 
 def index_parts(parts: Sequence[Path], name: str) -> Index:
@@ -111,7 +113,7 @@ def _find_records(rec: Path, file_size: int, advance: Callable[[int], None]) -> 
     """The format keeps the magic out of payloads, so this also finds the records after a damaged one."""
     found = [np.empty(0, np.int64)]
     for start in range(0, file_size, WINDOW):
-        words = _words(_map(rec, start, min(start + WINDOW + 4, file_size)))
+        words = _words(_read(rec, start, min(start + WINDOW + 4, file_size)))
         parts = np.flatnonzero(words[:-1] == MAGIC)
         found.append(start + 4 * parts[words[parts + 1] >> LENGTH_BITS <= FIRST])
         advance(len(words) >> 18)
@@ -122,8 +124,12 @@ def _examine(rec: Path, file_size: int, offsets: np.ndarray, advance: Callable[[
     facts = np.zeros(len(offsets), FACTS)
     for members in _windows(offsets, file_size):
         start, last = offsets[members[[0, -1]]].tolist()
-        data = _map(rec, start, min(last + MAX_BYTES, file_size))
-        facts[members] = _examine_window(data, offsets[members] - start)
+        own = offsets[members] - start
+        for reach in USUAL_RECORD, MAX_BYTES:
+            data = _read(rec, start, min(last + reach, file_size))
+            facts[members] = found = _examine_window(data, own)
+            if not (_words(data)[own[found["size"] == 0] // 4] == MAGIC).any():  # none may run on past `data`
+                break
         advance(len(members))
     return facts
 
@@ -164,8 +170,14 @@ def _examine_window(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     return facts
 
 
-def _map(rec: Path, start: int, stop: int) -> np.ndarray:
-    return np.asarray(np.memmap(rec, np.uint8, "r", start, (stop - start,)))
+def _read(rec: Path, start: int, stop: int) -> np.ndarray:
+    """Not mapped, since an outage would then end the process with SIGBUS."""
+    data = np.empty(stop - start, np.uint8)
+    with rec.open("rb") as file:
+        file.seek(start)
+        if file.readinto(data.data) < len(data):
+            raise Away(f"{rec}: has become shorter while it was being indexed")
+    return data
 
 
 def _words(data: np.ndarray) -> np.ndarray:

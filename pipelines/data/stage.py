@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import shutil
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from filelock import FileLock
 from ..runtime.errors import InputError
 from ..runtime.files import publish
 from ..runtime.job import Job
+from ..runtime.outages import OUTAGE_SECONDS, Away, Patience
 from ..runtime.progress import progress
 from .dataset import Dataset
 from .index import short_hash
@@ -20,10 +22,10 @@ from .sources import Source
 log = logging.getLogger(__name__)
 
 
-def stage(dataset: Dataset, folder: Path, job: Job) -> None:
+def stage(dataset: Dataset, folder: Path, job: Job, outage_seconds: float = OUTAGE_SECONDS) -> None:
     """On all ranks, make the dataset read from copies under `folder`. A node without room reads the sets."""
     for source in dataset.sources:
-        causes = job.on_all(partial(_try_staging, source, folder, job))
+        causes = job.on_all(partial(_try_staging, source, folder, job, Patience(outage_seconds, job)))
         if failed := [rank for rank, cause in enumerate(causes) if cause]:
             log.warning(
                 "data.stage: %s cannot take a copy of %s on rank %d (%s), so %d of %d ranks read the set "
@@ -32,7 +34,7 @@ def stage(dataset: Dataset, folder: Path, job: Job) -> None:
             )  # fmt: skip
 
 
-def _try_staging(source: Source, folder: Path, job: Job) -> str | None:
+def _try_staging(source: Source, folder: Path, job: Job, patience: Patience) -> str | None:
     """The cause of a failure, if any."""
     shelf = folder / f"svface-{os.getuid()}" / short_hash(os.fsencode(source.path.resolve()))
     copy = shelf / short_hash(source.stamp)
@@ -41,17 +43,23 @@ def _try_staging(source: Source, folder: Path, job: Job) -> str | None:
         if shelf.parent.lstat().st_uid != os.getuid():
             return f"{shelf.parent} is another user's"
         with FileLock(shelf.with_suffix(".lock")):
-            if not copy.exists():
-                # An older state of the set, or a killed copy. A job that still reads it holds it open.
-                shutil.rmtree(shelf, ignore_errors=True)
-                _copy(source, copy, job)
-            source.read_from(copy)
+            if copy.exists():
+                with suppress(Away):
+                    if source.read_from(copy):
+                        return None
+                log.warning("data.stage: the copy %s is truncated or unreadable, and is made again.", copy)
+            # Also an older state of the set, or a killed copy. A job that still reads it holds it open.
+            shutil.rmtree(shelf, ignore_errors=True)
+            _copy(source, copy, job, patience)
+            with suppress(Away):
+                if source.read_from(copy):
+                    return None
     except OSError as error:
         return error.strerror or str(error)
-    return None
+    return "the new copy does not read back whole"
 
 
-def _copy(source: Source, copy: Path, job: Job) -> None:
+def _copy(source: Source, copy: Path, job: Job, patience: Patience) -> None:
     copy.parent.mkdir()
     if (free := shutil.disk_usage(copy.parent).free) < source.size:
         raise OSError(errno.ENOSPC, f"it needs {source.size:,} bytes, and {free:,} are free")
@@ -59,10 +67,17 @@ def _copy(source: Source, copy: Path, job: Job) -> None:
     draft = copy.with_suffix(".partial")
     try:
         with draft.open("wb") as file, progress("Copying (bytes)", source.size, show=job.is_main) as advance:
-            for piece in source.contents():
+            for piece in source.contents(patience):
                 advance(file.write(piece))
-        if source.survey()[0] != source.stamp:
-            raise InputError(f"{source.path}: changed while it was being copied. Start again once it rests.")
+        patience.outlast(partial(_require_unchanged, source))
         publish(draft, copy)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _require_unchanged(source: Source) -> None:
+    stamp, size = source.survey()
+    if size < source.size:
+        raise Away(f"{source.path}: has only {size:,} of its {source.size:,} bytes now")
+    if stamp != source.stamp:
+        raise InputError(f"{source.path}: changed while it was being copied. Start again once it rests.")

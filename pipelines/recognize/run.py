@@ -88,7 +88,7 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
         if job.device.type == "cuda":
             task.check_device()
     if config.data.stage:
-        stage(dataset, config.data.stage, job)
+        stage(dataset, config.data.stage, job, config.data.outage_seconds)
     log.info(
         "Training %s on %s images of %s identities, on %d x %s.",
         config.model.name, f"{len(dataset):,}", f"{dataset.num_classes:,}", job.world_size, job.device.type,

@@ -1,10 +1,72 @@
-"""The data set of a face run."""
+"""The data set of a face run. A run that resumes knows what to expect of it."""
 
-from ..data.dataset import Dataset, open_dataset
+import logging
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from ..data.dataset import Dataset, checked
+from ..data.images import BUILT_IN_SUFFIXES, FIRST_SUFFIXES, SUFFIXES
+from ..data.settings import DataSettings
+from ..data.sources import Absent, PeopleFolder, Reading
+from ..runtime.errors import InputError
 from ..runtime.job import Job
+from ..runtime.outages import Away, Patience
+from ..train import history
+from ..train.checkpoint import Checkpoint, Manifest
 from .config import FaceConfig
+
+log = logging.getLogger(__name__)
 
 
 def open_training_data(config: FaceConfig, job: Job | None = None) -> Dataset:
     """It holds no collective."""
-    return open_dataset(config.data.train, config.data.exclude)
+    data = config.data
+    reading = Reading(data.person_depth, patience=Patience(data.outage_seconds, job))
+    if saved := _newest_manifest(config.out):
+        return checked(reading.patience.outlast(partial(_as_trained_on, saved, data, reading)))
+    return checked(Dataset(data.train, data.exclude, reading))
+
+
+def _as_trained_on(saved: Manifest, data: DataSettings, reading: Reading) -> Dataset:
+    """If the data has changed, the trainer refuses it. But what is merely missing may be in an outage."""
+    then = {"person_depth": 1, **saved.config.get("data", {})}
+    now = data.model_dump(mode="json", include={"train", "exclude", "person_depth"})
+    is_same_place = all(then.get(key) == value for key, value in now.items())
+    try:
+        dataset = Dataset(data.train, data.exclude, reading)
+    except Absent as error:
+        if is_same_place:
+            paths = ", ".join(map(str, data.train))
+            raise Away(
+                f"data.train: this run was trained on {paths}, where it now finds files missing"
+            ) from error
+        raise
+    if dataset.fingerprint == saved.fingerprint or PeopleFolder not in map(type, dataset.sources):
+        return dataset
+
+    for suffixes in BUILT_IN_SUFFIXES, FIRST_SUFFIXES:
+        with suppress(InputError):
+            earlier = (
+                dataset
+                if suffixes == SUFFIXES
+                else Dataset(data.train, data.exclude, reading._replace(suffixes=suffixes))
+            )
+            if earlier.fingerprint == saved.fingerprint:
+                log.warning("This run keeps to the kinds of image that it began with. A new run reads more.")
+                return earlier
+
+    classes = max((part.rows[1] for part in saved.parts if part.rows), default=0)
+    if is_same_place and dataset.num_classes < classes:
+        raise Away(
+            f"data.train: has only {dataset.num_classes:,} of the {classes:,} identities that this run was "
+            "trained on (if the others are gone for good, set another out)"
+        )
+    return dataset
+
+
+def _newest_manifest(run: Path) -> Manifest | None:
+    for folder in history.saved(run):
+        with suppress(InputError):  # the trainer explains it
+            return Checkpoint.open(folder).manifest
+    return None

@@ -151,14 +151,14 @@ def test_a_header_that_dali_cannot_parse_never_reaches_a_pipeline(tmp_path, monk
     run, fed = Pipeline.run, set()
 
     def recording_run(pipeline, **inputs):
-        fed.update(map(bytes, inputs["files"]))
+        fed.add(bytes(inputs["files"][0]))
         return run(pipeline, **inputs)
 
     monkeypatch.setattr(Pipeline, "run", recording_run)
     sound = encode(picture(0))
     stray_bytes = sound.replace(b"\xff\xc0", b"??\xff\xc0")  # libjpeg skips them
     found = load(write_records(tmp_path, [(0, stray_bytes)]), "dali", 1, 4, flip=0)
-    assert fed and stray_bytes not in fed and not found.broken
+    assert fed and not any(stray_bytes in files for files in fed) and not found.broken
     assert (pixels(found) == decode_image(sound)).all()
 
 
@@ -248,6 +248,60 @@ def test_the_decoder_check_passes_dali_and_catches_swapped_channels(tmp_path, mo
     monkeypatch.setattr(fn.decoders, "image", lambda x, **kw: decode(x, **kw | {"output_type": types.BGR}))
     with pytest.raises(SvfaceError, match=r"data\.loader=torch"):
         check_decoder(*arguments, side=112)
+
+
+@pytest.fixture
+def pipelines_that_fail_on_jpeg(monkeypatch):
+    from nvidia.dali import Pipeline
+
+    run, pipelines = Pipeline.run, []
+
+    def failing(pipeline, **inputs):
+        pipelines.extend([pipeline] * (pipeline not in pipelines))
+        if bytes(inputs["files"][0]).startswith(b"\xff\xd8"):
+            raise RuntimeError("nvJPEG error 8")
+        return run(pipeline, **inputs)
+
+    monkeypatch.setattr(Pipeline, "run", failing)
+    return pipelines
+
+
+@needs_dali
+def test_the_decoder_check_takes_no_fallback(tmp_path, pipelines_that_fail_on_jpeg):
+    with pytest.raises(SvfaceError, match=r"nvJPEG error 8\nSet data\.loader=torch"):
+        check_decoder(open_dataset([recordio_set(tmp_path)]), DataSettings(train=tmp_path), Job(), side=32)
+
+
+@needs_dali
+def test_the_decoder_check_does_not_blame_dali_for_corrupt_files(tmp_path):
+    check_decoder(
+        open_dataset([write_records(tmp_path, damaged_records())]),
+        DataSettings(train=tmp_path),
+        Job(),
+        side=32,
+    )
+
+
+@needs_dali
+def test_a_decoder_that_keeps_failing_is_reported_and_given_up(tmp_path, pipelines_that_fail_on_jpeg, caplog):
+    found = load(recordio_set(tmp_path), "dali", 12, 4)
+    assert torch.equal(found.images, load(tmp_path, "torch", 12, 4).images) and not found.broken
+    first, last = caplog.messages
+    assert "nvJPEG error 8" in first and "from now on OpenCV" in last
+    assert len(pipelines_that_fail_on_jpeg) == 4
+
+
+@needs_dali
+@pytest.mark.parametrize("bgr", [False, True])
+def test_the_gpu_graph_builds_without_a_card(bgr):
+    from svface.pipelines.data.dali_decoder import DaliDecoder
+
+    look = augment.Look(AugmentSettings(**EVERYTHING), 112, (1.0, 2.0, 3.0), (4.0, 5.0, 6.0), bgr)
+    inputs = ["files", "first_byte", "end_byte", "flip", "start", "end", "colour", "anchor", "shape"]
+    pipeline = DaliDecoder(look, torch.device("cuda", 0), 2).graph(8, inputs, resizes=True)
+    pipeline._build_graph()  # all of `build` that needs no driver
+    devices = [operator._op.device for operator in pipeline._ops]
+    assert devices.count("mixed") == 1 and devices.count("gpu") == 4 + bgr
 
 
 def test_the_settings_import_nothing_heavy():

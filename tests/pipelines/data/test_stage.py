@@ -7,6 +7,7 @@ import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from support.training import run_all
 from svface.pipelines.data import sources
 from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.data.images import BrokenImage
+from svface.pipelines.data.loader import batches
+from svface.pipelines.data.settings import DataSettings
 from svface.pipelines.data.stage import stage
 from svface.pipelines.runtime.errors import InputError
 from svface.pipelines.runtime.job import Job
@@ -139,3 +142,26 @@ class Opening:
 def test_one_rank_builds_the_index_while_the_others_wait(tmp_path):
     found, builds = zip(*run_all(3, Opening(recordio_set(tmp_path)))[0].results, strict=True)
     assert sum(builds) == 1 and found == (face_records(),) * 3
+
+
+@pytest.mark.parametrize("kept", [0, 0.5, 0.999])
+def test_a_truncated_copy_is_made_again(tmp_path, make, heard, kept):
+    earlier = staged(data := make(tmp_path / "set"), local := tmp_path / "local")
+    (copy,) = copies(local)
+    whole = copy.read_bytes()
+    os.truncate(copy, int(kept * len(whole)))
+    assert images(earlier) == face_records()  # a running job turns to the set itself
+    assert images(staged(data, local)) == face_records()
+    assert copy.read_bytes() == whole and f"{copy} is truncated" in heard.text
+
+
+def test_damage_to_a_copy_replaces_no_sample(tmp_path, make):
+    dataset = staged(make(tmp_path / "set"), tmp_path / "local")
+    with copies(tmp_path / "local")[0].open("r+b") as copy:
+        copy.write(bytes(3000))
+    settings = DataSettings(train=dataset.paths, loader="torch")
+    with closing(
+        batches(dataset, settings, Job(), side=32, mean=0, std=1, seed=0, batch=12, start=0)
+    ) as stream:
+        batch = next(stream)
+    assert not batch.broken and batch.labels.bincount().tolist() == [3] * 4

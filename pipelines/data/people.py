@@ -1,0 +1,113 @@
+"""Listing a folder that has one folder per identity, and all that is odd about it."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..runtime.outages import raise_if_outage
+from .images import SUFFIXES, is_folder, visible_entries, walk_images
+from .left_out import LeftOut
+from .nesting import Nesting
+
+# Links into a missing or empty folder are an outage from so many on. Fewer are left-overs.
+LOST_LINKS, LOST_SHARE = 2, 0.01
+
+
+class People:
+    """Iterate once, for each identity's name and images in the order of the names. Then ask for the rest."""
+
+    def __init__(self, folder: Path, depth: int = 1, suffixes: tuple[str, ...] = SUFFIXES) -> None:
+        self._folder, self._depth, self._suffixes = folder, depth, suffixes
+        self._prefix = os.path.join(folder, "")  # noqa: PTH118
+        self._left_out, self.nesting = LeftOut(), Nesting(folder, depth)
+        self._strays, self._dead_links, self._lost_folders, self._lost_images = (_Tally() for _ in range(4))
+        self._people = self._images = 0
+
+    def __iter__(self) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
+        return self._below(self._folder, ())
+
+    def notes(self) -> list[str]:
+        """What was left out. Each is to follow the folder's name and a colon."""
+        notes = []
+        if self._strays.count:
+            notes.append(
+                f"left out {self._strays.count:,} image(s) that lie above the identities' folders at "
+                f"depth {self._depth}, such as {self._strays.example}"
+            )
+        return notes + self._left_out.notes()
+
+    def dead_links(self) -> str | None:
+        count, example = self._dead_links.count, self._dead_links.example
+        return f"left out {count:,} link(s) that lead nowhere, such as {example}" if count else None
+
+    def lost_volume(self) -> str | None:
+        """What suggests that linked storage is away, if anything does."""
+        for lost, total in (self._lost_folders, self._people), (self._lost_images, self._images):
+            if lost.count >= max(LOST_LINKS, LOST_SHARE * total):
+                return (
+                    f"{lost.count:,} of its links lead into folders that are missing or empty, such as "
+                    f"{lost.example} (if those are gone for good, delete the links)"
+                )
+        return None
+
+    def _below(
+        self, folder: Path | str, above: tuple[str, ...]
+    ) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
+        if (real := os.path.realpath(folder)) in above:  # a symbolic link back to a parent
+            return
+        for entry in visible_entries(folder, was_there=bool(above)):
+            if not is_folder(entry):
+                if self._is_image(entry) and above:  # those at the top are the index's `loose_images`
+                    self._strays.add(self._relative(entry))
+            elif len(above) + 1 < self._depth:
+                yield from self._below(entry.path, (*above, real))
+            elif files := list(
+                filter(self._is_image, walk_images(entry.path, (*above, real), lambda _: True))
+            ):
+                for file in files:
+                    self.nesting.add(self._relative(file))
+                self._people, self._images = self._people + 1, self._images + len(files)
+                yield self._relative(entry), files
+
+    def _is_image(self, entry: os.DirEntry[str]) -> bool:
+        """It also counts what is none. A dead link with an image's name is a corrupt record."""
+        is_image, is_dead = entry.name.lower().endswith(self._suffixes), _is_dead_link(entry)
+        if is_dead and _is_missing_or_empty(target := Path(os.path.realpath(entry.path)).parent):
+            (self._lost_images if is_image else self._lost_folders).add(str(target))
+        if not is_image:
+            (self._dead_links if is_dead else self._left_out).add(self._relative(entry))
+        return is_image
+
+    def _relative(self, entry: os.DirEntry[str]) -> str:
+        return entry.path.removeprefix(self._prefix)
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.count, self.example = 0, ""
+
+    def add(self, example: str) -> None:
+        self.count, self.example = self.count + 1, self.example or example
+
+
+def loose_images(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
+    entries = visible_entries(folder)
+    return [entry.name for entry in entries if entry.name.lower().endswith(suffixes) and not is_folder(entry)]
+
+
+def _is_dead_link(entry: os.DirEntry[str]) -> bool:
+    try:
+        if entry.is_symlink():
+            entry.stat()
+    except OSError as error:
+        raise_if_outage(entry.path, error)
+        return True
+    return False
+
+
+def _is_missing_or_empty(folder: Path) -> bool:
+    try:
+        with os.scandir(folder) as entries:
+            return not any(entries)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
