@@ -179,8 +179,10 @@ def _finish(
     findings.figures["flip"] = evaluation.flip if isinstance(source, ModelEmbeddings) else None
     given = source.preprocessing if isinstance(source, ModelEmbeddings) else None
     if isinstance(source, ModelEmbeddings):
-        findings.name += "" if source.precision == "float32" else f"-{source.precision}"
-        findings.notes.append(f"Input {given}; computed in {source.precision}")
+        findings.notes.append(f"Input: {given}")
+        if source.precision != "float32":
+            findings.name += f"-{source.precision}"
+            findings.notes.append(f"Computed in {source.precision}")
         findings.figures |= {"preprocessing": str(given), "precision": source.precision}
     warn_if_strangers_alike(findings.curves.impostor, given)
 
