@@ -50,7 +50,7 @@ class ReaderProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[descriptor, *self._recipe.dataset.descriptors()],
-                env=os.environ | lean | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                env=os.environ | lean | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
