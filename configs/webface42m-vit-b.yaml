@@ -3,6 +3,7 @@
 #
 # Support vectors are off, as in the source. Unlike the source, it multiplies in bfloat16 where the GPU has it,
 # averages the micro-batches instead of adding them, and leaves unsampled centres as they are.
+# The source clips the sum of its 12 micro-batches at 5, which here is train.clip=0.417.
 out: runs/webface42m-vit-b
 seed: 2048
 model: {name: vit_b_dp005_mask_005, dim: 512}

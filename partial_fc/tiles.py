@@ -104,14 +104,14 @@ class Scores:
             self.bench.kernels.weigh(slopes, level, tile, self.sample.targets, up, self.exact, weighed)
             product = torch.mm(slopes.T, weighed, out=self._rows(tile))
             if self._half:
-                product = torch.mul(
-                    product, shrink, out=self.bench.scratch("wide", product.shape, shrink.dtype)
-                )
+                wide = self.bench.scratch("wide", product.shape, shrink.dtype)
+                product = torch.mul(product, shrink, out=wide)
             yield product
 
     def _largest_gradient(self, total: Tensor, up: Upstream) -> Tensor:
         """A bound on every entry of a unit row's gradient, and on every partial sum on the way to it."""
         others = up.total_grad.abs() * (total + math.exp(LOWEST_LEVEL)) * self._steepest
+        # It keeps a dimension, or multiplying float16 by it would give float16.
         return ((others + up.target_grad.abs()).sum(0, keepdim=True) * self.scale).clamp_min(1e-30)
 
     def _score(self, tile: Tile, running: Running, out: Tensor) -> tuple[Tensor, Tensor, Tensor]:

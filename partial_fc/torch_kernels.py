@@ -18,7 +18,7 @@ from .kernels import (
     SgdRule,
     Tile,
     Upstream,
-)  # fmt: skip
+)
 from .workspace import Scratch
 
 # Subnormal numbers slow a CPU's exp and matrix products a hundredfold, so exponents stop here. Each term

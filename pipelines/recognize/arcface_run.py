@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..backbones.registry import build_backbone
 from ..data.dataset import Dataset
-from ..export.arcface import read_pickled_data
+from ..export.torch_files import read_pickled_data
 from ..export.weights import read_model
 from ..runtime.errors import InputError
 from ..train.checkpoint import NETWORK, OPTIMIZER, SHARED, Progress
