@@ -116,13 +116,14 @@ class FaceTask:
 
     def batches(self, size: int, start: int) -> Generator[Batch, None, None]:
         config, model = self._config, self._config.model
-        look = {"mean": model.mean, "std": model.std, "bgr": model.bgr}
         return batches(
             self.dataset,
             config.data,
             self._job,
             side=model.side,
-            **look,
+            mean=model.mean,
+            std=model.std,
+            bgr=model.bgr,
             seed=config.seed,
             batch=size,
             start=start,
