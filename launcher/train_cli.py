@@ -25,7 +25,9 @@ def demo(
     """From photos to a checked ONNX model: detect, align, train on two ranks, verify and export."""
     with stdout_kept_clean():
         from ..pipelines.recognize.demo import prepare_demo
+        from ..pipelines.runtime.gpus import settle_for_cpu
 
+        settle_for_cpu()
         steps = prepare_demo(
             out or Path("runs/demo-photos" if photos else "runs/demo"), overrides or [], photos
         )

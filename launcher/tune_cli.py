@@ -62,7 +62,7 @@ def _lines(result: Tuned) -> Iterator[str]:
     yield table(titles, map(_cells, result.trials))
     yield from (f"{_name(row)}: {row.detail}" for row in result.trials if row.detail)
     if any(row.verdict == "no time" for row in result.trials):
-        yield "The time ran out. To try the rest, raise --minutes."
+        yield "The search ended early. To try the rest, give it more time (--minutes)."
     if any(override.startswith("train.accumulate=") for override in result.overrides):
         yield "train.accumulate also sets the batch that BatchNorm sees. To keep yours, give it to tune."
     if not result.overrides:

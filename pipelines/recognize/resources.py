@@ -77,7 +77,7 @@ def _advice(run: RunFootprint) -> str:
     sizes = f"svface plan predicts {needed / GIB:,.1f} GiB of the {cluster.gpu_bytes / GIB:,.1f} on each"
     if not run.fits():
         largest = max(run.memory().items(), key=lambda use: use[1])[0]
-        title = f"{sizes} {cluster.unit}. The largest part is {USES[largest]}. To make it fit:"
+        title = f"{sizes} {cluster.unit}. The largest part is {USES[largest]}. Do one of these:"
         return _listed(title, [*memory_advice(run)])
     # Kept logits follow the free memory, so they would shrink to meet any target.
     lean = run.changed("head", workspace_mb=0)

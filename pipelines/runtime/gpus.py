@@ -54,6 +54,14 @@ def require_gpus(job: Job, *, trains: bool = True) -> Job:
     return job
 
 
+def settle_for_cpu() -> None:
+    """For the demo, which is as good on a CPU. The ranks that it starts inherit the choice."""
+    if not torch.cuda.is_available() and (fault := gpu_fault(0)):
+        log.warning("%s This runs on the CPU.", fault.message)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        gpu_fault.cache_clear()
+
+
 def fault_of(job: Job) -> GpuFault | None:
     if job.device.type == "cuda":
         return gpu_fault(job.device.index or 0)

@@ -149,12 +149,12 @@ class _Search:
                 self._check(untuned)
             if untuned.row.verdict != "wrong":
                 untuned.row.verdict = "untuned"
-        _tell(untuned.row)
-        if untuned.row.verdict == "untuned":
-            return untuned
         full = failure and failure.kind == "out of memory"
         if failure and failure.exit_code == InputError.exit_code and not full:
             raise InputError(failure.message)
+        _tell(untuned.row)
+        if untuned.row.verdict == "untuned":
+            return untuned
         free = {key: value for key, value in PLAIN.items() if key not in self._given}
         ways = ways_to_fit(self._config, ranks) if full else iter([free])
         with suppress(_NoTime):

@@ -100,6 +100,8 @@ def test_a_gpu_that_is_only_present_stops_training_alone(node, tmp_path, monkeyp
     warned = []
     gpus.require_gpus(Job(), trains=False)
     assert "too old" in warned[0] and not (tmp_path / "run").exists()
+    gpus.settle_for_cpu()  # as the demo does
+    assert gpus.require_gpus(Job()).device == CPU and len(warned) == 2
 
 
 def test_torch_for_the_cpu_alone_is_named(node, monkeypatch):
