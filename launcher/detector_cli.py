@@ -34,7 +34,14 @@ def train(config: Config, overrides: Overrides = None, nproc: Nproc = 1, as_json
     with stdout_kept_clean():
         result = launch(partial(works.train_detector, detector_config(config, overrides)), nproc)
     scores = [f"{name}: {score:.4f}" for name, score in result["val"].items()]
-    show(result, as_json, f"Finished at step {result['step']}", *scores, f"Weights: {result['model']}")
+    show(
+        result,
+        as_json,
+        f"Finished at step {result['step']}",
+        *scores,
+        f"Weights: {result['model']}",
+        kept=True,
+    )
 
 
 @app.command("eval")

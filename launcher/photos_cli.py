@@ -13,8 +13,11 @@ import typer
 
 from ..pipelines.align.options import MIN_FACE, AlignOptions
 from ..pipelines.detect.choice import DEFAULT, MIN_SCORE, SIDE, DetectorChoice
+from ..pipelines.runtime.outages import OUTAGE_SECONDS
 from . import works
+from .data_cli import PersonDepth
 from .launch import launch
+from .model_options import Precision
 from .options import AsJson, Detector, DetectSide, Images, LandmarkCnn, MinScore, Nproc
 from .output import say, show, stdout_kept_clean
 
@@ -22,18 +25,19 @@ log = logging.getLogger(__name__)
 
 
 def detect(
-    images: Annotated[Path, typer.Argument(help="A photo, or a folder of them, searched at any depth.")],
+    images: Annotated[Path, typer.Argument(help="A photo, a folder of them at any depth, or a data set.")],
     draw: Annotated[Path | None, typer.Option(help="A new folder for copies with the faces marked.")] = None,
     detector: Detector = DEFAULT,
     landmark_cnn: LandmarkCnn = None,
     detect_side: DetectSide = SIDE,
     min_score: MinScore = MIN_SCORE,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a photo.")] = False,
+    precision: Precision = "float32",
 ) -> None:
     """Find faces, each with a box, a score and five landmarks."""
     from ..pipelines.detect.find import find_faces
 
-    choice = DetectorChoice(detector, landmark_cnn, detect_side, min_score)
+    choice = DetectorChoice(detector, landmark_cnn, detect_side, min_score, precision)
     for photo in find_faces(images, choice, draw, show_progress=not sys.stdout.isatty()):
         if "error" in photo:
             log.warning("%s: %s", images / photo["path"], photo["error"])
@@ -45,8 +49,10 @@ def detect(
 
 def align(
     context: typer.Context,
-    photos: Annotated[Path, typer.Argument(help="A folder a person, or a list of paths and people.")],
-    out: Annotated[Path, typer.Argument(help="A new folder for the data set, or one to go on with.")],
+    photos: Annotated[
+        Path, typer.Argument(help="One folder per identity, a list of paths and people, or RecordIO.")
+    ],
+    out: Annotated[Path, typer.Argument(help="A new folder for the data set, or one to resume.")],
     images: Images = None,
     landmarks: Annotated[
         Path | None, typer.Option(help="A list of `path x1 y1 .. x5 y5` to use instead of a detector.")
@@ -59,22 +65,38 @@ def align(
     min_score: MinScore = MIN_SCORE,
     nproc: Nproc = 1,
     as_json: AsJson = False,
+    precision: Precision = "float32",
+    person_depth: PersonDepth = 1,
+    outage_seconds: Annotated[
+        float, typer.Option(min=0, help="How long to wait for storage that has gone away.")
+    ] = OUTAGE_SECONDS,
+    skip_missing: Annotated[
+        bool, typer.Option("--skip-missing", help="Skip photos that were removed since they were listed.")
+    ] = False,
 ) -> None:
     """Turn photos into a data set of aligned crops, which `train` and `pack` read."""
     with stdout_kept_clean():
         result = launch(partial(works.align, align_options(context.params)), nproc)
-    show(result, as_json, *alignment_lines(result))
+    show(result, as_json, *alignment_lines(result), kept=True)
 
 
 def align_options(arguments: Mapping[str, Any]) -> AlignOptions:
     def path(name: str) -> Any:
         return arguments[name] and Path(os.path.expanduser(arguments[name]))  # noqa: PTH111
 
+    def named(*names: str) -> dict[str, Any]:
+        return {name: arguments[name] for name in names}
+
     choice = DetectorChoice(
-        arguments["detector"], path("landmark_cnn"), arguments["detect_side"], arguments["min_score"]
+        landmark_cnn=path("landmark_cnn"),
+        side=arguments["detect_side"],
+        **named("detector", "min_score", "precision"),
     )
-    paths = map(path, ("photos", "out", "images", "landmarks"))
-    return AlignOptions(*paths, detector=choice, side=arguments["side"], min_face=arguments["min_face"])  # type: ignore[misc]
+    return AlignOptions(
+        **{name: path(name) for name in ("photos", "out", "images", "landmarks")},
+        **named("side", "min_face", "person_depth", "outage_seconds", "skip_missing"),
+        detector=choice,
+    )
 
 
 def alignment_lines(result: Mapping[str, Any]) -> list[str]:
@@ -82,5 +104,6 @@ def alignment_lines(result: Mapping[str, Any]) -> list[str]:
     return [
         f"Aligned {result['images']:,} photos of {result['identities']:,} identities",
         f"Skipped {result['skipped']:,} ({reasons}): {result['skipped_list']}" if reasons else "Skipped none",
+        *[f"Turned {result['turned']:,} upright: {result['sources']}"] * bool(result["turned"]),
         f"Check the crops by eye: {result['contact_sheet']}",
     ]

@@ -24,7 +24,7 @@ WEAK_SCORE = 0.07  # so far below the detector's sure score, a close-up gives be
 TURNS = 0, 90, 180, 270
 FOUR_TURNS = Layout(64, 46, tuple(map(View, TURNS)))
 FOUR_TILTS = Layout(96, 64, (View(), View(mirrored=True), View(20), View(-20, mirrored=True)))
-# The rest is on the scale of `_evidence`. scripts/portrait-study measures what these give.
+# The rest is on the scale of `_evidence`. scripts/main-face-study measures what these give.
 UNSTEADY = 2.0  # is lost where landmarks differ between views by the face's side
 PLAINLY_UPRIGHT, SEEMS_UPRIGHT = 0.6, 0.3  # leads over the other three of FOUR_TURNS
 CLEAR_FACE = 1.0  # what is no face stays below this, in the best of its turns

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..detect.choice import DetectorChoice
 from ..runtime.errors import InputError
+from ..runtime.outages import OUTAGE_SECONDS
 
 SIDES = 112, 120
 MIN_FACE = 20
@@ -13,7 +14,7 @@ MIN_FACE = 20
 @dataclass(frozen=True)
 class AlignOptions:
     photos: Path
-    """A folder with a subfolder a person, or a list of paths and people."""
+    """One folder per identity, a list of paths and people, or a RecordIO set."""
     out: Path
     images: Path | None = None
     """Where a list's paths start from. By default its own folder."""
@@ -23,6 +24,12 @@ class AlignOptions:
     side: int = SIDES[0]
     min_face: int = MIN_FACE
     """Skip a face whose crop would span fewer of the photo's pixels."""
+    person_depth: int = 1
+    """So many folders of a photo's path name the person."""
+    outage_seconds: float = OUTAGE_SECONDS
+    """How long to wait for storage that has gone away."""
+    skip_missing: bool = False
+    """Skip photos that have vanished since they were listed, rather than take that for an outage."""
 
     def __post_init__(self) -> None:
         if self.side not in SIDES:

@@ -1,8 +1,8 @@
 """The unit of work: a fixed stretch of the plan, written whole or not at all."""
 
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +13,12 @@ from ..data.aligned import UNFINISHED, part_file
 from ..data.images import BrokenImage, encode_jpeg
 from ..data.recordio import HEADER, frame
 from ..detect.detector import Detector
-from ..detect.stream import read_photo
+from ..detect.stream import PhotoFile, read_photo
 from ..runtime.files import atomic
+from ..runtime.outages import Patience
 from .cropping import NO_FACE, UNREADABLE, Portrait, Skip, crop_at, crop_files
-from .plan import POINTS, Photo
+from .plan import POINTS, Photo, Plan
+from .storage import Storage
 
 FEWEST_PHOTOS, MOST_PHOTOS, USUAL_PARTS = 32, 8192, 256
 ON_THE_SHEET = 96
@@ -54,17 +56,21 @@ def receipt_file(out: Path, part: int) -> Path:
     return out / UNFINISHED / f"{part:06}.json"
 
 
-def is_done(out: Path, part: int) -> bool:
+def is_done(out: Path, part: int, plan: Plan, storage: Storage) -> bool:
     try:
         receipt = Receipt.model_validate_json(receipt_file(out, part).read_bytes())
-        return part_file(out, part).stat().st_size == receipt.size
+        if part_file(out, part).stat().st_size != receipt.size:
+            return False
     except (OSError, ValueError):
         return False
+    unread = ((number, cause) for number, reason, cause in receipt.skipped if reason == UNREADABLE)
+    return not any(storage.is_back(plan.path(number), cause) for number, cause in unread)
 
 
 @dataclass(frozen=True)
 class Cropper:
-    root: bytes
+    storage: Storage
+    patience: Patience
     detector: Detector | None
     side: int
     min_face: int
@@ -75,13 +81,16 @@ class Cropper:
             yield photo, NO_PERSON if photo.label is None else _encoded(next(crops))
 
     def _crops(self, photos: list[Photo]) -> Iterator[Portrait | np.ndarray | Skip]:
-        paths = [os.path.join(self.root, photo.path) for photo in photos]  # noqa: PTH118
+        files = [partial(self._read, photo) for photo in photos]
         if self.detector:
-            return crop_files(self.detector, paths, self.side, self.min_face)
-        return map(self._by_landmarks, paths, photos)
+            return crop_files(self.detector, files, self.side, self.min_face)
+        return map(self._by_landmarks, files, photos)
 
-    def _by_landmarks(self, path: bytes, photo: Photo) -> np.ndarray | Skip:
-        if isinstance(pixels := read_photo(path), BrokenImage):
+    def _read(self, photo: Photo) -> bytes:
+        return self.patience.outlast(partial(self.storage.read, photo.path, photo.was_there))
+
+    def _by_landmarks(self, file: PhotoFile, photo: Photo) -> np.ndarray | Skip:
+        if isinstance(pixels := read_photo(file), BrokenImage):
             return Skip(UNREADABLE, str(pixels))
         if photo.points is None:
             return Skip(NO_FACE, "it is not in the list of landmarks")

@@ -1,37 +1,42 @@
 """Every photo of an alignment with its label, in a fixed order. SQLite sorts and joins them on disk."""
 
 import hashlib
-import itertools
 import logging
 import os
-import socket
+import shutil
 import sqlite3
 import struct
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from ..data.aligned import SHEET_FILE, is_aligned_set
 from ..data.images import is_photo_name, walk_images
+from ..data.left_out import LeftOut
+from ..data.nesting import Nesting, person_of
 from ..data.photo_lists import read_landmarks, read_people, warn_of_case
 from ..data.recordio import MAX_LABEL
 from ..runtime.errors import InputError
+from ..runtime.files import atomic
+from ..runtime.outages import Away
 from ..runtime.progress import progress
 from ..runtime.rows import composed
+from ..runtime.threads import batched, in_order
 from .options import AlignOptions
+from .storage import Files, Records, Storage, absolute
 
 log = logging.getLogger(__name__)
 
-WITNESSES = 32
+CHECKING_THREADS, PATHS_A_CHECK = 32, 256  # threads hide the storage's latency
+IF_AWAY = "If their storage is away, align into a new folder once it is back."
 POINTS = struct.Struct("<10d")
 
 # Paths and names are bytes, since a file's name need not be text.
 TABLES = """
-PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -32000;
 CREATE TEMP TABLE listed (path, key, person, line);
 CREATE TEMP TABLE marked (key, points, line);
 CREATE TABLE people (label INTEGER PRIMARY KEY, name);
-CREATE TABLE witnesses (path);
 CREATE TABLE photos (number INTEGER PRIMARY KEY, path, label, points);
 """
 ORDERING = """
@@ -50,20 +55,22 @@ class Photo(NamedTuple):
     """From the root of the photos."""
     label: int | None
     points: bytes | None
+    was_there: bool
+    """When the photos were listed. If it is gone later, that is an outage."""
 
 
 class Plan:
     """A finished plan, which many ranks may read at once."""
 
     def __init__(self, file: Path) -> None:
-        self._db = sqlite3.connect(f"{file.absolute().as_uri()}?immutable=1", uri=True)
+        self._db = _readable(file)
         (self.size,) = self._db.execute("SELECT max(number) + 1 FROM photos").fetchone()
 
     def close(self) -> None:
         self._db.close()
 
     def photos(self, numbers: range) -> Iterator[Photo]:
-        query = "SELECT * FROM photos WHERE number >= ? AND number < ? ORDER BY number"
+        query = "SELECT *, number NOT IN missing FROM photos WHERE number >= ? AND number < ? ORDER BY number"
         return map(Photo._make, self._db.execute(query, (numbers.start, numbers.stop)))
 
     def names(self) -> Iterator[str]:
@@ -72,14 +79,8 @@ class Plan:
     def name(self, label: int) -> str:
         return os.fsdecode(self._db.execute("SELECT name FROM people WHERE label = ?", [label]).fetchone()[0])
 
-    def require_in_reach(self, root: bytes) -> None:
-        """Or a lost mount would pass for so many missing photos."""
-        paths = [os.path.join(root, path) for (path,) in self._db.execute("SELECT path FROM witnesses")]  # noqa: PTH118
-        if not any(map(os.path.lexists, paths)):
-            raise InputError(
-                f"{os.fsdecode(paths[0])}: was there when the photos were listed, and is not on "
-                f"{socket.gethostname()} now. Make the photos reachable, and run the same command again."
-            )
+    def path(self, number: int) -> bytes:
+        return self._db.execute("SELECT path FROM photos WHERE number = ?", [number]).fetchone()[0]
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -88,45 +89,55 @@ class Plan:
         return digest.hexdigest()
 
 
-def root_of(options: AlignOptions) -> Path:
-    """The folder that the photos' paths start from."""
-    if os.path.isdir(options.photos):  # noqa: PTH112 (Path's can raise)
-        if options.images:
-            raise InputError(f"--images: is for a list of paths, and {options.photos} is a folder. Drop it.")
-        return _absolute(options.photos)
-    if not os.path.isfile(options.photos) or is_photo_name(options.photos.name):  # noqa: PTH113
-        raise InputError(
-            f"{options.photos}: is no folder and no list. Give a folder with a subfolder of photos a "
-            "person, or a text file with a path and a person in each row."
-        )
-    return _absolute(options.images or options.photos.parent)
+def write_plan(options: AlignOptions, storage: Storage, file: Path) -> None:
+    root = storage.root if isinstance(storage, Files) else options.photos
+    with _writable(file, options.out) as db:
+        db.create_function("digits", 1, _digits, deterministic=True)
+        db.create_function("folded", 1, lambda name: os.fsencode(os.fsdecode(name).lower()))
+        db.executescript(TABLES)
+        db.executemany("INSERT INTO listed VALUES (?, ?, ?, ?)", _listed(options, storage))
+        if options.landmarks:
+            db.executemany("INSERT INTO marked VALUES (?, ?, ?)", _marked(options.landmarks, root))
+        db.execute("CREATE INDEX by_key ON marked (key)")
+        _refuse_conflicts(db, "listed", "path", "person", options.photos)
+        _refuse_conflicts(db, "marked", "key", "points", options.landmarks)
+        db.executescript(ORDERING)
+        _check(db, options, root)
+        if absent := _note_missing(db, options, storage):
+            raise InputError(
+                f"{options.photos}: none of its photos exists, such as {absent}. "
+                "Set --images to the folder that its paths start from."
+            )
 
 
-def write_plan(options: AlignOptions, file: Path) -> None:
-    root = root_of(options)
+def upgrade_plan(options: AlignOptions, storage: Storage, file: Path) -> None:
+    """The first release's plans do not say which photos were missing."""
+    with closing(_readable(file)) as db:
+        if db.execute("SELECT 1 FROM sqlite_master WHERE name = 'missing'").fetchone():
+            return
+    with atomic(file) as draft, _writable(shutil.copyfile(file, draft), options.out) as db:
+        if absent := _note_missing(db, options, storage):
+            raise Away(f"{absent}: is out of reach, like all the other photos")
+
+
+def _readable(file: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"{file.absolute().as_uri()}?immutable=1", uri=True)
+
+
+@contextmanager
+def _writable(file: Path, out: Path) -> Iterator[sqlite3.Connection]:
     try:
         # One process writes, and locks are unreliable on network file systems.
         with closing(sqlite3.connect(f"{file.absolute().as_uri()}?nolock=1", uri=True)) as db, db:
-            db.create_function("digits", 1, _digits, deterministic=True)
-            db.create_function("folded", 1, lambda name: os.fsencode(os.fsdecode(name).lower()))
-            db.executescript(TABLES)
-            db.executemany("INSERT INTO listed VALUES (?, ?, ?, ?)", _listed(options, root))
-            if options.landmarks:
-                db.executemany("INSERT INTO marked VALUES (?, ?, ?)", _marked(options.landmarks, root))
-            db.execute("CREATE INDEX by_key ON marked (key)")
-            _refuse_conflicts(db, "listed", "path", "person", options.photos)
-            _refuse_conflicts(db, "marked", "key", "points", options.landmarks)
-            db.executescript(ORDERING)
-            _check(db, options, root)
+            db.executescript(
+                "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -32000;"
+            )
+            yield db
     except sqlite3.OperationalError as error:
         raise InputError(
-            f"{options.out}: the list of photos cannot be written ({error}). "
+            f"{out}: the list of photos cannot be written ({error}). "
             "Check the free space there and in $TMPDIR."
         ) from error
-
-
-def _absolute(path: Path) -> Path:
-    return path.resolve() if ".." in path.parts else path.absolute()
 
 
 def _digits(name: bytes) -> int:
@@ -134,11 +145,14 @@ def _digits(name: bytes) -> int:
     return len(name) if name.isdigit() else 1 << 30
 
 
-def _listed(options: AlignOptions, root: Path) -> Iterator[tuple[bytes, bytes, bytes, int]]:
-    prefix = os.path.join(root, "")  # noqa: PTH118 (a Path for each of millions of photos is slow)
-    if options.photos.is_dir():
-        rows = _in_folders(prefix, options.out)
+def _listed(options: AlignOptions, storage: Storage) -> Iterator[tuple[bytes, bytes, bytes, int]]:
+    rows: Iterator[tuple[str, str, int]]
+    if isinstance(storage, Records):
+        rows = ((path, person, 0) for path, person in storage.listed())
+    elif options.photos.is_dir():
+        rows = _in_folders(options, storage.root)
     else:
+        prefix = os.path.join(storage.root, "")  # noqa: PTH118
         rows = ((_below(prefix, row.path), row.person, row.line) for row in read_people(options.photos))
     with progress("Listing photos", None) as advance:
         for path, person, line in rows:
@@ -146,21 +160,29 @@ def _listed(options: AlignOptions, root: Path) -> Iterator[tuple[bytes, bytes, b
             advance(1)
 
 
-def _in_folders(prefix: str, out: Path) -> Iterator[tuple[str, str, int]]:
-    own = os.path.join(_absolute(out), "")  # noqa: PTH118
-    others, example = 0, ""
+def _in_folders(options: AlignOptions, root: Path) -> Iterator[tuple[str, str, int]]:
+    prefix, own = (os.path.join(each, "") for each in (root, absolute(options.out)))  # noqa: PTH118
+    left_out, nesting = LeftOut(), Nesting(options.photos, options.person_depth)
+    dead_links, dead_link = 0, ""
     for entry in walk_images(prefix, wanted=lambda _: True, ordered=False):
         if entry.path.startswith(own):
             continue
         path = entry.path.removeprefix(prefix)
-        if is_photo_name(path):
-            yield path, path.partition("/")[0] if "/" in path else "", 0
+        if entry.name == SHEET_FILE and is_aligned_set(Path(entry.path).parent):
+            log.warning("%s: left out the aligned set %s", options.photos, Path(path).parent)
+        elif is_photo_name(path):
+            nesting.add(path)
+            yield path, person_of(path, options.person_depth), 0
+        elif entry.is_symlink() and not os.path.exists(entry.path):  # noqa: PTH110
+            dead_links, dead_link = dead_links + 1, path
         else:
-            others, example = others + 1, path
-    if others:
-        log.info(
-            "Ignored %s file(s) without the ending of a photo, such as %s.", f"{others:,}", ascii(example)
+            left_out.add(path)
+    if dead_links:
+        log.warning(
+            "%s: %d link(s) lead nowhere, such as %s. %s", options.photos, dead_links, dead_link, IF_AWAY
         )
+    for note in filter(None, [*left_out.notes(), nesting.warning()]):
+        log.warning("%s: %s", options.photos, note)
 
 
 def _marked(file: Path, root: Path) -> Iterator[tuple[bytes, bytes, int]]:
@@ -190,9 +212,8 @@ def _refuse_conflicts(db: sqlite3.Connection, table: str, key: str, value: str, 
 def _check(db: sqlite3.Connection, options: AlignOptions, root: Path) -> None:
     (people,) = db.execute("SELECT count(*) FROM people").fetchone()
     if not people:
-        raise InputError(
-            f"{options.photos}: holds no photo of any person. Give a folder with a subfolder a person."
-        )
+        remedy = "Lower --person-depth" if options.person_depth > 1 else "Give one folder per identity"
+        raise InputError(f"{options.photos}: holds no photo of any person. {remedy}.")
     if people > MAX_LABEL:
         raise InputError(
             f"{options.photos}: has {people:,} people, and a RecordIO label holds {MAX_LABEL:,} (2^24). "
@@ -209,12 +230,32 @@ def _check(db: sqlite3.Connection, options: AlignOptions, root: Path) -> None:
             f"{options.landmarks}: names none of the photos. It has paths such as {theirs}, and the photos "
             f"such as {ours}. Write them from {root}."
         )
-    paths = db.execute("SELECT path FROM photos")
-    existing = (row for row in paths if os.path.lexists(root / os.fsdecode(row[0])))
-    if not (witnesses := list(itertools.islice(existing, WITNESSES))):
-        (path,) = db.execute("SELECT path FROM photos").fetchone()
-        raise InputError(
-            f"{options.photos}: none of its photos exists, such as {root / os.fsdecode(path)}. "
-            "Set --images to the folder that its paths start from."
+
+
+def _note_missing(db: sqlite3.Connection, options: AlignOptions, storage: Storage) -> str | None:
+    """Stores and counts the photos that do not exist. If that is all of them, returns the first."""
+    db.execute("CREATE TABLE missing (number INTEGER PRIMARY KEY)")
+    if isinstance(storage, Records):
+        return None
+    is_list = not options.photos.is_dir()
+
+    def is_missing(path: bytes) -> bool:
+        """A folder's listing has just shown the file, so only a link's target can have been missing then."""
+        return (is_list or os.path.islink(path)) and not os.path.exists(path)  # noqa: PTH110, PTH114
+
+    def missing_among(rows: list[tuple[int, bytes]]) -> list[tuple[int]]:
+        return [(number,) for number, path in rows if is_missing(storage.full_path(path))]
+
+    (total,) = db.execute("SELECT count(*) FROM photos").fetchone()
+    photos = batched(db.execute("SELECT number, path FROM photos"), PATHS_A_CHECK)
+    with progress("Looking for the photos", total) as advance:
+        for numbers in in_order(missing_among, photos, CHECKING_THREADS):
+            db.executemany("INSERT INTO missing VALUES (?)", numbers)
+            advance(PATHS_A_CHECK)
+    count, path = db.execute("SELECT count(*), min(path) FROM missing JOIN photos USING (number)").fetchone()
+    example = path and os.fsdecode(storage.full_path(path))
+    if 0 < count < total:
+        log.warning(
+            "%s of the %s photos do not exist, such as %s. %s", f"{count:,}", f"{total:,}", example, IF_AWAY
         )
-    db.executemany("INSERT INTO witnesses VALUES (?)", witnesses)
+    return example if count == total else None

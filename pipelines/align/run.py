@@ -8,13 +8,24 @@ import os
 import shutil
 import stat
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
-from ..data.aligned import MANIFEST, PARTS, UNFINISHED, read_manifest, whole_parts
+from ..data.aligned import (
+    MANIFEST,
+    PARTS,
+    SHEET_FILE,
+    SKIPPED_FILE,
+    SOURCES_FILE,
+    UNFINISHED,
+    read_manifest,
+    skipped_photos,
+    whole_parts,
+)
 from ..detect.choice import DEFAULT
 from ..detect.detector import Detector
 from ..detect.opening import open_detector
@@ -25,16 +36,19 @@ from ..runtime.errors import InputError, Stopped
 from ..runtime.files import atomic, writing
 from ..runtime.job import Job
 from ..runtime.lock import LOCK, OWNER, locked
+from ..runtime.outages import Away, Patience
 from ..runtime.progress import progress
 from .options import AlignOptions
 from .parts import Cropper, Outcome, is_done, stretches, write_part
-from .plan import Plan, root_of, write_plan
-from .summary import SHEET_FILE, SKIPPED_FILE, NoFaces, summarise
+from .plan import Plan, upgrade_plan, write_plan
+from .storage import Records, Storage, open_storage
+from .summary import NoFaces, summarise
 
 log = logging.getLogger(__name__)
 
 PLAN, RECIPE = f"{UNFINISHED}/plan.sqlite", f"{UNFINISHED}/recipe.json"
 SUBMITTED = "slurm-[0-9]*.*"  # the log and the script that `svface submit` puts in the folder
+IMPLIED = {"--person-depth": "1"}  # by recipes from before the option
 TERMS = (
     "The shipped detector was trained on data for non-commercial use only. To use your own, give --detector."
 )
@@ -48,54 +62,72 @@ class Aligned:
     reasons: dict[str, int]
     skipped_list: Path
     contact_sheet: Path
+    turned: int = 0
+    """Photos that lay on their side or upside down."""
+    sources: Path | None = None
+    """The table of each crop's photo."""
 
 
 def align(options: AlignOptions, job: Job | None = None) -> Aligned:
     job, out = job or Job(), options.out
-    cropper = cache(
-        lambda: Cropper(
-            os.fsencode(root_of(options)), _detector(options, job), options.side, options.min_face
-        )
-    )
+    patience = Patience(options.outage_seconds, job)
+    storage, detector = cache(partial(_reach, options)), cache(partial(_detector, options, job))
 
     def set_up() -> dict[str, str]:
-        cropper()
-        return _recipe(options)
+        patience.outlast(storage)
+        detector()
+        return _recipe(options, storage())
 
     recipe, *others = job.on_all(set_up)
     if any(other != recipe for other in others):
         raise InputError(f"{out}: the ranks were given different options or files. Give all nodes the same.")
     job.on_main(lambda: _refuse_foreign(out))
     with _removed_if_unused(out, job), locked(out, job, "aligning"):
-        if not job.on_main(lambda: _prepare(options, recipe)):
-            if cropper().detector and str(options.detector.detector) == DEFAULT:
+        if not job.on_main(lambda: patience.outlast(partial(_prepare, options, storage(), recipe))):
+            if detector() and str(options.detector.detector) == DEFAULT:
                 log.info(TERMS)
             with closing(Plan(out / PLAN)) as plan:
-                _write_parts(out, plan, cropper(), job)
+                _write_parts(options, plan, storage(), detector(), job)
             job.on_main(lambda: _finish(options, recipe))
         done = job.on_main(lambda: read_manifest(out))
-    skipped = sum(done.skipped.values())
-    return Aligned(done.images, done.identities, skipped, done.skipped, out / SKIPPED_FILE, out / SHEET_FILE)
+    return Aligned(
+        done.images, done.identities, sum(done.skipped.values()), done.skipped, out / SKIPPED_FILE,
+        out / SHEET_FILE, done.turned, out / SOURCES_FILE if (out / SOURCES_FILE).exists() else None,
+    )  # fmt: skip
 
 
 def check_alignment(options: AlignOptions) -> None:
     """What can be refused quickly, such as before the job is queued."""
-    root_of(options)
+    storage = open_storage(options)
     _detector(options, Job())
-    _recipe(options)
+    _recipe(options, storage)
     _refuse_foreign(options.out)
+
+
+def _reach(options: AlignOptions) -> Storage:
+    """Once an alignment has begun, its paths are known to be right."""
+    for path in filter(None, [options.photos, options.images, options.landmarks]):
+        if os.path.exists(options.out / PLAN) and not os.path.exists(path):  # noqa: PTH110
+            raise Away(f"{path}: is not there now, although {options.out} holds an unfinished alignment")
+    return open_storage(options)
 
 
 def _detector(options: AlignOptions, job: Job) -> Detector | None:
     return None if options.landmarks else open_detector(options.detector, job.device, landmarks=True)
 
 
-def _recipe(options: AlignOptions) -> dict[str, str]:
+def _recipe(options: AlignOptions, storage: Storage) -> dict[str, str]:
     """All that decides the crops, by the names that a user knows it by."""
-    choice, is_list = options.detector, not options.photos.is_dir()
+    choice, images = options.detector, None
+    if isinstance(storage, Records):
+        photos = f"records with the fingerprint {storage.fingerprint[:16]}"
+    elif options.photos.is_dir():
+        photos = str(options.photos.resolve())
+    else:
+        photos, images = _checksum(options.photos), storage.root.resolve()
     recipe = {
-        "PHOTOS": _checksum(options.photos) if is_list else str(options.photos.resolve()),
-        "--images": root_of(options).resolve() if is_list else None,
+        "PHOTOS": photos,
+        "--images": images,
         "--landmarks": options.landmarks and _checksum(options.landmarks),
         "--detector": None if options.landmarks else _checksum(locate(choice.detector)),
         "--landmark-cnn": choice.landmark_cnn and _checksum(locate(choice.landmark_cnn)),
@@ -103,6 +135,7 @@ def _recipe(options: AlignOptions) -> dict[str, str]:
         "--min-score": choice.min_score,
         "--side": options.side,
         "--min-face": options.min_face,
+        "--person-depth": options.person_depth,
     }
     return {key: ascii(str(value))[1:-1] for key, value in recipe.items()}
 
@@ -143,7 +176,7 @@ def _removed_if_unused(out: Path, job: Job) -> Iterator[None]:
         raise
 
 
-def _prepare(options: AlignOptions, recipe: dict[str, str]) -> bool:
+def _prepare(options: AlignOptions, storage: Storage, recipe: dict[str, str]) -> bool:
     """Make the plan, unless an earlier attempt has. Return whether that attempt also finished."""
     out = options.out
     with writing(out):
@@ -151,17 +184,18 @@ def _prepare(options: AlignOptions, recipe: dict[str, str]) -> bool:
             for draft in folder.glob(".*.partial*"):
                 draft.unlink()
         if (out / MANIFEST).exists():
-            _require_same_as_finished(options, recipe)
+            _require_same_as_finished(options, storage, recipe)
             shutil.rmtree(out / UNFINISHED, ignore_errors=True)
             return True
         if (out / PLAN).exists():
             _require_same(out, json.loads((out / RECIPE).read_bytes()), recipe)
+            upgrade_plan(options, storage, out / PLAN)
             return False
         try:
             with atomic(out / RECIPE) as draft:
                 draft.write_text(json.dumps(recipe))
             with atomic(out / PLAN) as draft:
-                write_plan(options, draft)
+                write_plan(options, storage, draft)
         except InputError:
             shutil.rmtree(out / UNFINISHED, ignore_errors=True)
             raise
@@ -171,18 +205,24 @@ def _prepare(options: AlignOptions, recipe: dict[str, str]) -> bool:
 def _require_same(out: Path, earlier: dict[str, str], recipe: dict[str, str]) -> None:
     if changes := [
         f"{key} was {was} and is now {recipe.get(key)}"
-        for key, was in earlier.items()
+        for key, was in (IMPLIED | earlier).items()
         if recipe.get(key) != was
     ]:
         raise InputError(f"{out}: holds another alignment: {'; '.join(changes)}. Choose a new folder.")
 
 
-def _require_same_as_finished(options: AlignOptions, recipe: dict[str, str]) -> None:
+def _require_same_as_finished(options: AlignOptions, storage: Storage, recipe: dict[str, str]) -> None:
     finished = read_manifest(options.out)
     _require_same(options.out, finished.recipe, recipe)
     whole_parts(options.out, finished)
+    for path, cause in skipped_photos(options.out):
+        if storage.is_back(os.fsencode(path), cause):
+            raise InputError(
+                f"{options.out}: was finished without photos that could not be read then and can now, "
+                f"such as {path}. To include them, choose a new folder."
+            )
     with tempfile.TemporaryDirectory() as folder:
-        write_plan(options, Path(folder) / "plan")
+        write_plan(options, storage, Path(folder) / "plan")
         with closing(Plan(Path(folder) / "plan")) as plan:
             if plan.digest() != finished.plan:
                 raise InputError(
@@ -192,10 +232,16 @@ def _require_same_as_finished(options: AlignOptions, recipe: dict[str, str]) -> 
     log.info("%s is finished already.", options.out)
 
 
-def _write_parts(out: Path, plan: Plan, cropper: Cropper, job: Job) -> None:
+def _write_parts(
+    options: AlignOptions, plan: Plan, storage: Storage, detector: Detector | None, job: Job
+) -> None:
     """In rounds of one part a rank. After each, all ranks learn of any rank's failure or stop."""
-    parts = stretches(plan.size)
-    left = job.on_main(lambda: [part for part in range(len(parts)) if not is_done(out, part)])
+    out, parts, ended = options.out, stretches(plan.size), threading.Event()
+    patience = Patience(
+        options.outage_seconds, replace(job, should_stop=lambda: ended.is_set() or job.should_stop())
+    )
+    cropper = Cropper(storage, patience, detector, options.side, options.min_face)
+    left = job.on_main(lambda: [part for part in range(len(parts)) if not is_done(out, part, plan, storage)])
     done = plan.size - sum(len(parts[part]) for part in left)
     if done:
         log.info(
@@ -215,7 +261,6 @@ def _write_parts(out: Path, plan: Plan, cropper: Cropper, job: Job) -> None:
                     raise Stopped("Stopped, and kept the finished parts. The same command goes on.")
                 advance(pace)
                 yield outcome
-            plan.require_in_reach(cropper.root)
 
         write_part(out, turn[job.rank], watched(), plan.size)
 
@@ -223,8 +268,11 @@ def _write_parts(out: Path, plan: Plan, cropper: Cropper, job: Job) -> None:
         closing(in_batches(cropper, own, working_threads(job.device))) as outcomes,
         progress("Aligning", plan.size, done=done, show=job.is_main) as advance,
     ):
-        for start in range(0, len(left), job.world_size):
-            job.on_all(partial(write, left[start : start + job.world_size], advance))
+        try:
+            for start in range(0, len(left), job.world_size):
+                job.on_all(partial(write, left[start : start + job.world_size], advance))
+        finally:
+            ended.set()  # threads that read ahead may still wait for the storage
 
 
 def _finish(options: AlignOptions, recipe: dict[str, str]) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from ..data.aligned import SOURCES_FILE, Manifest, part_file, path_cell
+from ..data.aligned import SHEET_FILE, SKIPPED_FILE, SOURCES_FILE, Manifest, part_file, path_cell
 from ..data.images import decode_image, encode_jpeg
 from ..data.recordio import NAMES_FILE, parse_record, write_names
 from ..runtime.errors import InputError
@@ -18,7 +18,6 @@ from ..runtime.files import atomic
 from .parts import Receipt, receipt_file, stretches
 from .plan import Plan
 
-SKIPPED_FILE, SHEET_FILE = "skipped.csv", "contact-sheet.jpg"
 SHEET_COLUMNS, CAPTION_HEIGHT = 12, 16
 
 

@@ -15,7 +15,7 @@ from ..runtime.errors import InputError
 
 VERSION = 1
 MANIFEST, PARTS, UNFINISHED = "aligned.json", "parts", ".aligning"
-SOURCES_FILE = "sources.csv"
+SOURCES_FILE, SKIPPED_FILE, SHEET_FILE = "sources.csv", "skipped.csv", "contact-sheet.jpg"
 FORMULA_STARTS = tuple("=+-@\t\r")
 
 
@@ -79,18 +79,26 @@ def source_paths(folder: Path) -> Iterator[str] | None:
         return None
     # A spreadsheet may have sorted or filtered it, and then names would go to the wrong crops.
     crops, rows = read_manifest(folder).images, 0
-    for rows, (record, _) in enumerate(_source_rows(table), 1):
+    for rows, (_, record) in enumerate(_paths_with(table, "record"), 1):
         if record != str(rows - 1):
-            raise _changed(table, f"line {rows + 1} is not of record {rows - 1}")
+            raise _changed(table, f"row {rows + 1} is not of record {rows - 1}")
     if rows != crops:
         raise _changed(table, f"it has {rows:,} rows for {crops:,} crops")
-    return (path.removeprefix("./") for _, path in _source_rows(table))
+    return (path for path, _ in _paths_with(table, "record"))
 
 
-def _source_rows(table: Path) -> Iterator[tuple[str, str]]:
+def skipped_photos(folder: Path) -> Iterator[tuple[str, str]]:
+    """Each one's path and the detail of its reason, if the set still has that table."""
+    return (
+        _paths_with(folder / SKIPPED_FILE, "detail") if os.path.lexists(folder / SKIPPED_FILE) else iter(())
+    )
+
+
+def _paths_with(table: Path, column: str) -> Iterator[tuple[str, str]]:
     try:
         with table.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-            yield from ((row["record"], row["path"]) for row in csv.DictReader(file, restval=""))
+            for row in csv.DictReader(file, restval=""):
+                yield row["path"].removeprefix("./"), row[column]
     except OSError as error:
         raise _changed(table, error.strerror or "it cannot be read") from error
     except (KeyError, csv.Error) as error:
@@ -98,7 +106,4 @@ def _source_rows(table: Path) -> Iterator[tuple[str, str]]:
 
 
 def _changed(table: Path, cause: str) -> InputError:
-    return InputError(
-        f"{table}: is not as `svface align` wrote it ({cause}). "
-        "Restore it, or remove it to name crops by record."
-    )
+    return InputError(f"{table}: is not as `svface align` wrote it ({cause}). Restore it, or move it away.")

@@ -1,14 +1,16 @@
-"""The faces in a photo or a folder of photos, as plain values and as pictures."""
+"""The faces in a photo, a folder of photos or a data set, as plain values and as pictures."""
 
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 
-from ..data.images import BrokenImage, encode_jpeg, find_photos, is_photo_name, shrunk
+from ..data.images import BrokenImage, encode_jpeg, is_photo_name, read_image_file, shrunk
+from ..data.named_images import NamedImage, holds_records, named_images
 from ..runtime.errors import InputError
 from ..runtime.files import atomic, require_unused
 from ..runtime.job import default_device
@@ -33,26 +35,26 @@ def find_faces(
 
     `draw` is a new folder for copies with the faces marked.
     """
-    alone = os.path.isfile(images)  # noqa: PTH113 (Path's can raise)
-    root, paths = (images.parent, [images]) if alone else (images, find_photos(images))
+    is_set = holds_records(images)
+    alone = os.path.isfile(images) and not is_set  # noqa: PTH113 (Path's can raise)
+    photos = [NamedImage(images.name, partial(read_image_file, images))] if alone else named_images(images)
     if draw:
         require_unused(draw)
     detector = open_detector(choice)
 
-    def work(batch: list[Path]) -> Iterator[dict[str, Any]]:
-        for path, seen in zip(batch, look(detector, batch), strict=True):
-            name = os.path.relpath(path, root)
+    def work(batch: list[NamedImage]) -> Iterator[dict[str, Any]]:
+        for (name, _), seen in zip(batch, look(detector, [photo.read for photo in batch]), strict=True):
             if isinstance(seen, BrokenImage):
                 if alone:
                     raise InputError(f"{images}: {seen}. Give a photo, or a folder of photos.")
                 yield {"path": name, "faces": [], "error": str(seen)}
                 continue
             if draw:
-                _save(marked(*seen), draw / name)
+                _save(marked(*seen), draw / (_below_a_folder(name) if is_set else name))
             yield {"path": name, "faces": _plain(seen[1])}
 
-    with progress("Detecting", len(paths), show=show_progress) as advance:
-        for result in in_batches(work, paths, working_threads(default_device())):
+    with progress("Detecting", len(photos), show=show_progress) as advance:
+        for result in in_batches(work, photos, working_threads(default_device())):
             yield result
             advance(1)
 
@@ -71,6 +73,11 @@ def marked(photo: np.ndarray, faces: Faces) -> np.ndarray:
         for point in points[np.isfinite(points).all(1)].round().astype(int).tolist():
             cv2.circle(picture, point, weight + 1, YELLOW, cv2.FILLED, cv2.LINE_AA)
     return picture
+
+
+def _below_a_folder(name: str) -> Path:
+    """A data set's names are its maker's text, which may be absolute or lead upwards."""
+    return Path(*("_" + part if part in ("", "..") else part for part in name.replace("\0", "_").split("/")))
 
 
 def _save(picture: np.ndarray, path: Path) -> None:

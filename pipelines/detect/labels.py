@@ -15,6 +15,7 @@ from ..data.photo_lists import numbers, split_at_photo
 from ..runtime.errors import InputError
 from ..runtime.rows import SEPARATORS, TITLE_ROWS, Row, bad_row, read_rows
 
+NO_LANDMARKS = [math.nan] * 10
 WIDER_INVALID = 7  # the column
 # `path`, `# path` or `# path width height`
 HEADING = re.compile(
@@ -121,14 +122,14 @@ def _wider(file: Path, row: Row) -> list[float]:
     values = _numbers(row)
     if len(values) not in (4, 10):
         raise bad_row(file, row, "`x y w h`, alone or with WIDER FACE's six attributes")
-    return [*_from_size(values), *_landmarks([]), len(values) == 10 and values[WIDER_INVALID]]
+    return [*_from_size(values), *NO_LANDMARKS, len(values) == 10 and values[WIDER_INVALID]]
 
 
 def _retinaface(file: Path, row: Row) -> list[float]:
     values = _numbers(row)
     if len(values) not in (4, 19, 20):
         raise bad_row(file, row, "`x y w h`, alone or with five times `x y flag` and one more number")
-    return [*_from_size(values), *_landmarks(values[4:19]), False]
+    return [*_from_size(values), *_landmarks(file, row, values[4:19]), False]
 
 
 def _scrfd(file: Path, row: Row) -> list[float]:
@@ -136,8 +137,8 @@ def _scrfd(file: Path, row: Row) -> list[float]:
     if len(values) not in (4, 5, 19):
         raise bad_row(file, row, "`x1 y1 x2 y2`, alone, with an ignore flag, or with five times `x y flag`")
     if len(values) == 5:
-        return [*values[:4], *_landmarks([]), values[4]]
-    return [*values[:4], *_landmarks(values[4:]), False]
+        return [*values[:4], *NO_LANDMARKS, values[4]]
+    return [*values[:4], *_landmarks(file, row, values[4:]), False]
 
 
 def _from_size(values: list[float]) -> list[float]:
@@ -145,7 +146,11 @@ def _from_size(values: list[float]) -> list[float]:
     return [x, y, x + width, y + height]
 
 
-def _landmarks(triples: list[float]) -> list[float]:
+def _landmarks(file: Path, row: Row, triples: list[float]) -> list[float]:
+    if not set(triples[2::3]) <= {-1, 0, 1, 2}:  # a lost cell would shift the points
+        raise bad_row(
+            file, row, "a flag of 0, 1 or -1 after each landmark's x and y. Check for an empty cell"
+        )
     if not triples or min(triples[2::3]) < 0:
-        return [math.nan] * 10
+        return NO_LANDMARKS
     return list(itertools.chain.from_iterable(zip(triples[::3], triples[1::3], strict=True)))

@@ -1,8 +1,6 @@
 """Photo files through a detector: in batches, in threads, in order and in bounded memory."""
 
-import errno
 import itertools
-import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +12,6 @@ import torch
 
 from ..data.images import BrokenImage, decode_image, read_image_file
 from ..data.settings import decoding_threads
-from ..runtime.errors import InputError
 from ..runtime.threads import batched, in_order
 from .detector import Detector
 from .faces import Faces
@@ -23,7 +20,6 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 PHOTOS_A_BATCH, PIXELS_A_BATCH = 16, 16_000_000
-STORAGE_FAULTS = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE, errno.ENFILE}
 
 PhotoFile = Path | bytes | Callable[[], bytes]
 """A path, or a function that reads the encoded image."""
@@ -57,11 +53,10 @@ def varying_shapes() -> Iterator[None]:
 
 
 def read_photo(file: PhotoFile) -> np.ndarray | BrokenImage:
+    """Raises `Away` in an outage, which is no reason to give the photo up."""
     try:
         return decode_image(file() if callable(file) else read_image_file(file))
     except BrokenImage as cause:
-        if not callable(file) and getattr(cause.__cause__, "errno", None) in STORAGE_FAULTS:
-            raise InputError(f"{os.fsdecode(file)}: {cause}. Check the storage, and try again.") from cause
         return cause
 
 

@@ -3,6 +3,8 @@ import itertools
 import json
 import os
 import shutil
+import sqlite3
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,12 +17,14 @@ from support.training import CPU, run_all
 from svface.pipelines.align import plan
 from svface.pipelines.align.options import AlignOptions
 from svface.pipelines.align.run import align
+from svface.pipelines.data.aligned import source_paths
 from svface.pipelines.data.dataset import open_dataset
-from svface.pipelines.data.images import decode_image
+from svface.pipelines.data.images import decode_image, encode_jpeg
 from svface.pipelines.data.inspect import inspect_data
 from svface.pipelines.data.pack import pack
 from svface.pipelines.data.stage import stage
-from svface.pipelines.runtime.errors import InputError, Stopped
+from svface.pipelines.detect.find import find_faces
+from svface.pipelines.runtime.errors import InputError, Outage, Stopped
 from svface.pipelines.runtime.job import Job
 
 NAMES = ["2", "10", "=cmd", "Ada, King", "José 王"]  # in the order of their labels
@@ -118,11 +122,147 @@ def test_photos_out_of_reach_and_damaged_parts_are_not_given_up(options, photos,
     (options.out / ".aligning" / "000001.json").write_text("")
     options.photos.rename(tmp_path / "unmounted")
     options.photos.mkdir()
-    with pytest.raises(InputError, match="was there when the photos were listed"):
-        align(options)
+    with pytest.raises(Outage, match="was there when the photos were listed"):
+        align(replace(options, outage_seconds=0))
+    options.photos.rmdir()
+    with pytest.raises(Outage, match="holds an unfinished alignment"):
+        align(replace(options, outage_seconds=0))
     (tmp_path / "unmounted").replace(options.photos)
     align(options)
     assert contents(options.out) == contents(undisturbed)
+
+
+@pytest.fixture(params=["linked folders", "linked photos", "a list"])
+def volumes(request, options, photos, tmp_path):
+    """Options for photos of which the last two people lie in `tmp_path / "volume"`."""
+    linked = tmp_path / "linked"
+    for name in NAMES:
+        home = shutil.copytree(photos / name, tmp_path / ("volume" if name in NAMES[3:] else "other") / name)
+        for target in home.iterdir() if request.param == "linked photos" else [home]:
+            (link := linked / target.relative_to(home.parent)).parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(target)
+    options = replace(options, photos=linked, outage_seconds=0)
+    if request.param != "a list":
+        return options
+    rows = (f"{name}/{shot}.jpg\t{name}\n" for name in NAMES for shot in range(SHOTS))
+    (tmp_path / "list.txt").write_text("".join(rows), encoding="utf-8")
+    return replace(options, photos=tmp_path / "list.txt", images=linked)
+
+
+def begin(options):
+    with pytest.raises(Stopped):
+        Align(options, stop_after=40)(Job())
+
+
+def test_a_volume_that_goes_away_costs_no_photo(volumes, undisturbed, tmp_path):
+    begin(volumes)
+    (tmp_path / "volume").rename(tmp_path / "away")
+    with pytest.raises(Outage, match=r"Ada, King.*--skip-missing.*run the same command again") as outage:
+        align(volumes)
+    assert outage.value.exit_code == 75 and not (volumes.out / "aligned.json").exists()
+    on_purpose = align(
+        replace(volumes, out=shutil.copytree(volumes.out, tmp_path / "copy"), skip_missing=True)
+    )
+    assert on_purpose.reasons == {"unreadable": 2 * SHOTS}
+
+    job = Job()
+
+    def back_while_it_waits():
+        if job.pulse.beats and (tmp_path / "away").exists():
+            with suppress(FileNotFoundError):  # another thread was quicker
+                (tmp_path / "away").rename(tmp_path / "volume")
+        return False
+
+    assert (
+        align(replace(volumes, outage_seconds=60), replace(job, should_stop=back_while_it_waits)).skipped == 0
+    )
+    assert contents(volumes.out) == contents(undisturbed)
+
+
+def test_a_volume_that_was_away_from_the_start_is_named_then_and_later(volumes, tmp_path, caplog):
+    (tmp_path / "volume").rename(tmp_path / "away")
+    assert align(volumes).images == align(volumes).images == 3 * SHOTS
+    assert "If their storage is away" in caplog.text
+    (tmp_path / "away").rename(tmp_path / "volume")
+    with pytest.raises(InputError, match=r"could not be read then and can now|before photos were added"):
+        align(volumes)
+
+
+def test_the_first_releases_unfinished_set_resumes_and_regains_what_an_outage_cost(
+    volumes, undisturbed, tmp_path
+):
+    begin(volumes)
+    (tmp_path / "volume").rename(tmp_path / "away")
+    with pytest.raises(Stopped):
+        Align(replace(volumes, skip_missing=True), stop_after=66)(Job())
+    (tmp_path / "away").rename(tmp_path / "volume")
+    with closing(sqlite3.connect(volumes.out / ".aligning" / "plan.sqlite")) as db:
+        db.executescript("DROP TABLE missing; CREATE TABLE witnesses (path)")
+    for file in (volumes.out / ".aligning").glob("*.json"):
+        stored = json.loads(file.read_text())
+        file.write_text(
+            json.dumps({key: stored[key] for key in stored.keys() - {"turned", "--person-depth"}})
+        )
+    assert "No such file" in (volumes.out / ".aligning" / "000002.json").read_text()
+    align(volumes)
+    assert contents(volumes.out) == contents(undisturbed)
+
+
+def test_each_crop_leads_back_to_its_photo(undisturbed, tmp_path):
+    expected = [f"{name}/{shot}.jpg" for name in NAMES for shot in sorted(map(str, range(SHOTS)))]
+    assert list(source_paths(undisturbed)) == expected
+    assert source_paths(Path(__file__).with_name("format_1")) is None
+    table = shutil.copytree(undisturbed, tmp_path / "copy") / "sources.csv"
+    title, *rows = table.read_bytes().splitlines(keepends=True)
+    for edited in rows[::-1], rows[:-1]:
+        table.write_bytes(b"".join([title, *edited]))
+        with pytest.raises(InputError, match=r"sources\.csv: is not as `svface align` wrote it"):
+            source_paths(table.parent)
+
+
+def test_families_are_noticed_and_split_by_the_person_depth(tmp_path, caplog):
+    portraits(folder := tmp_path / "photos", ["F0/MID0", "F0/MID1", "F1/MID0"])
+    options = AlignOptions(folder, tmp_path / "out", landmarks=tmp_path / "landmarks.txt")
+    assert align(options).identities == 2 and "--person-depth 2" in caplog.text
+    with pytest.raises(InputError, match="--person-depth was 1 and is now 2"):
+        align(replace(options, person_depth=2))
+    caplog.clear()
+    align(replace(options, out=tmp_path / "deeper", person_depth=2))
+    assert [name for name, _ in contents(tmp_path / "deeper")][::2] == ["F0/MID0", "F0/MID1", "F1/MID0"]
+    assert not caplog.text
+    with pytest.raises(InputError, match="Lower --person-depth"):
+        align(replace(options, out=tmp_path / "too deep", person_depth=3))
+
+
+def test_turned_photos_are_counted_and_records_give_what_their_files_do(tmp_path):
+    portraits(folder := tmp_path / "photos", "ab")
+    (folder / "b/0.jpg").write_bytes(encode_jpeg(np.rot90(decode_image((folder / "b/0.jpg").read_bytes()))))
+    done = align(AlignOptions(folder, tmp_path / "out"))
+    assert done.turned == 1 and done.sources.read_text().split()[2:] == [
+        "1,a/1.jpg,0",
+        "2,b/0.jpg,90",
+        "3,b/1.jpg,0",
+    ]
+
+    pack(folder, tmp_path / "packed")
+    align(AlignOptions(tmp_path / "packed", tmp_path / "of records"))
+    assert contents(tmp_path / "of records") == contents(tmp_path / "out")
+    assert list(source_paths(tmp_path / "of records")) == [
+        each["path"] for each in find_faces(tmp_path / "packed")
+    ]
+    with pytest.raises(InputError, match="is aligned already"):
+        align(AlignOptions(tmp_path / "out", tmp_path / "again"))
+
+
+def test_drawings_of_a_sets_crops_stay_in_their_folder(tmp_path):
+    portraits(tmp_path / "photos", "a", shots=1)
+    (tmp_path / "lists").mkdir()
+    (tmp_path / "lists" / "people.txt").write_text("../photos/a/0.jpg a")
+    align(AlignOptions(tmp_path / "lists" / "people.txt", tmp_path / "out"))
+    before = files(tmp_path / "photos")
+    (found,) = find_faces(tmp_path / "out", draw=tmp_path / "drawn")
+    assert found["path"] == "../photos/a/0.jpg" and len(found["faces"]) == 1
+    assert list(files(tmp_path / "drawn")) == ["_../photos/a/0.jpg"] and files(tmp_path / "photos") == before
 
 
 def test_a_list_gives_what_its_folder_does(options, photos, undisturbed, tmp_path):
@@ -153,6 +293,7 @@ def test_every_photo_is_written_or_has_a_reason(tmp_path, caplog):
     done = align(options)
     assert (done.images, done.identities, done.skipped) == (4, 2, 5)
     assert caplog.text.count("non-commercial") == 1 and "--detector" in caplog.text
+    assert "left out 1 file(s) ending in .txt, which svface does not read: a/notes.txt" in caplog.text
     with done.skipped_list.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
         assert {row["path"]: row["reason"] for row in csv.DictReader(file)} == {
             "./=b/blank.png": "no face", "./=b/far.jpg": "too small", f"a/{odd}": "unreadable",

@@ -1,15 +1,24 @@
 import cv2
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from skimage.transform import SimilarityTransform
 
 from support.photos import TEMPLATE, scene
-from svface.pipelines.align.cropping import crop_at, crop_subjects, subject, subject_landmarks
+from svface.pipelines.align.cropping import (
+    Skip,
+    crop_at,
+    crop_photos,
+    crop_subjects,
+    subject,
+    subject_landmarks,
+)
 from svface.pipelines.data.images import decode_image
 from svface.pipelines.data.template import similarity
 from svface.pipelines.detect.choice import DetectorChoice
+from svface.pipelines.detect.export import export_detector
 from svface.pipelines.detect.faces import Faces
 from svface.pipelines.detect.opening import open_detector
 
@@ -92,3 +101,66 @@ def test_every_way_to_store_a_photo_gives_the_same_face(real_data):
     assert len(grey) == 14
     for name, crop in grey.items():
         assert np.corrcoef(crop.ravel(), grey["plain.jpg"].ravel())[0, 1] > 0.93, name
+
+
+def first_photos(real_data):
+    """One of each person, with its published landmarks."""
+    for row in (real_data / "lfw" / "photos_landmarks.txt").read_text().splitlines()[::8]:
+        name, *numbers = row.split()
+        photo = decode_image((real_data / "lfw" / "photos" / name).read_bytes())
+        yield photo, np.array(numbers, float).reshape(5, 2)
+
+
+@pytest.mark.parametrize("quarters", [1, 2, 3])
+def test_a_turned_photo_gives_its_upright_crop(real_data, quarters):
+    detector, photos = open_detector(), [photo[:, 10:] for photo, _ in first_photos(real_data)]
+    turned = crop_photos(detector, [np.rot90(photo, quarters) for photo in photos], 112)
+    pairs = [
+        pair
+        for pair in zip(crop_photos(detector, photos, 112), turned, strict=True)
+        if not isinstance(pair[1], Skip)
+    ]
+    assert len(pairs) >= 39
+    for upright, found in pairs:
+        assert (upright.face.turn, found.face.turn) == (0, 90 * quarters)
+        assert gap(found.crop, upright.crop) < 0.1 and found.face.faces == upright.face.faces
+        assert (found.face.box[:2] < found.face.landmarks[2]).all() and (
+            found.face.landmarks[2] < found.face.box[2:]
+        ).all()
+
+
+def test_another_detectors_file_with_a_fixed_size_finds_the_turn_too(real_data, tmp_path):
+    export_detector("default", tmp_path / "own.onnx")
+    model = onnx.load(tmp_path / "own.onnx")
+    height, width = model.graph.input[0].type.tensor_type.shape.dim[2:]
+    height.dim_value, width.dim_value = 160, 192  # smaller than a close-up
+    del model.metadata_props[:]
+    onnx.save(model, tmp_path / "foreign.onnx")
+    photos = [np.rot90(photo, at) for at, (photo, _) in zip(range(4), first_photos(real_data), strict=False)]
+    found = crop_photos(open_detector(str(tmp_path / "foreign.onnx")), photos, 112)
+    assert [each.face.turn for each in found] == [0, 90, 180, 270]
+
+
+def test_faces_that_overflow_their_photo_are_found_with_their_landmarks(real_data):
+    photos, marked = zip(*first_photos(real_data), strict=True)
+    tight = [
+        cv2.resize(photo[85:175, 85:165], None, fx=2.8, fy=2.8, interpolation=cv2.INTER_CUBIC)
+        for photo in photos
+    ]
+    detector = open_detector()
+    first = [faces.landmarks[0] for faces in detector.detect(tight)]
+    second = [found.face.landmarks for found in crop_photos(detector, tight, 112)]
+    between_eyes = np.linalg.norm(np.array(marked)[:, 0] - np.array(marked)[:, 1], axis=1)
+    rough, close = (
+        np.linalg.norm(np.array([first, second]) / 2.8 + 85 - marked, axis=3).mean(2) / between_eyes
+    )
+    assert close.max() < 0.2 and close.mean() < 0.8 * rough.mean()
+
+
+def test_a_photos_crop_does_not_depend_on_its_batch():
+    detector, face = open_detector(), scene((80, 80, 1))[0]
+    photos = [np.rot90(face), np.zeros((1, 1, 3), np.uint8), face, face[40:130, 40:120], np.rot90(face, 2)]
+    for photo, together in zip(photos, crop_photos(detector, photos, 112), strict=True):
+        (alone,) = crop_photos(detector, [photo], 112)
+        assert np.array_equal(together[0], alone[0])
+    assert crop_photos(detector, [], 112) == []

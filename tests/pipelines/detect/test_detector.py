@@ -1,3 +1,5 @@
+import threading
+
 import cv2
 import numpy as np
 import onnx
@@ -15,9 +17,11 @@ from svface.pipelines.detect.compact import Compact
 from svface.pipelines.detect.config import Architecture
 from svface.pipelines.detect.detector import Detector
 from svface.pipelines.detect.export import export_detector
+from svface.pipelines.detect.faceboxes import FaceBoxes
 from svface.pipelines.detect.faces import Faces
 from svface.pipelines.detect.in_torch import TorchProposer
 from svface.pipelines.detect.opening import open_detector
+from svface.pipelines.detect.stream import in_batches
 from svface.pipelines.detect.weights import SHIPPED, load_network, save_network
 from svface.pipelines.export.onnx import export_onnx
 from svface.pipelines.export.weights import save_model
@@ -85,6 +89,50 @@ def test_torch_and_onnxruntime_agree_whatever_the_batch(detector, device):
     for photo, together, other in zip(photos, detector.detect(photos), in_torch.detect(photos), strict=True):
         assert_same_faces(together, detector.detect([photo])[0], atol=0)
         assert_same_faces(together, other, atol=1e-2 if device == "cpu" else 0.5)  # a GPU convolves in TF32
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("dtype", "pixels"), [(torch.float16, 0.5), (torch.bfloat16, 2)])
+def test_half_precision_finds_the_same_faces(detector, device, dtype, pixels):
+    photo = scene(*GROUP, height=230, width=250)[0]
+    (half,) = Detector(TorchProposer(load_network("default")[0], torch.device(device), dtype)).detect([photo])
+    (full,) = detector.detect([photo])
+    half, full = (faces.rows(faces.boxes[:, 0].argsort()) for faces in (half, full))
+    assert_same_faces(half, full, atol=pixels)
+    assert 1e-5 < np.abs(half.scores - full.scores).max() < 0.05
+
+
+@pytest.mark.parametrize("network", [Compact, FaceBoxes])
+def test_a_batch_is_launched_without_reading_a_value_back(network):
+    """A tensor on the meta device has no values, so whatever would wait for a GPU raises."""
+    outputs = network().eval().to("meta").propose(torch.empty(2, 3, 64, 96, device="meta"))
+    assert outputs.boxes.shape == (*outputs.scores.shape, 4)
+
+
+@pytest.mark.gpu
+def test_threads_share_one_launching_thread_that_never_waits_for_the_gpu(detector):
+    network, launchers = load_network("default")[0], set()
+    network.heads[0].register_forward_hook(lambda *_: launchers.add(threading.get_ident()))
+    on_gpu = Detector(TorchProposer(network, torch.device("cuda")))
+    photos = [scene(*GROUP, height=230 + seed % 3 * 40, width=250, seed=seed)[0] for seed in range(96)]
+    on_gpu.detect(photos[:1])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = list(in_batches(on_gpu.detect, photos, threads=4))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(launchers) == 1
+    for faces, expected in zip(found, detector.detect(photos), strict=True):
+        assert (iou(expected.rows(expected.scores > 0.55).boxes, faces.boxes).max(1) > 0.95).all()
+
+
+def test_a_detector_is_named_by_a_string_or_a_path(detector, exported, caplog):
+    photo = scene(*GROUP, height=224, width=256)[0]
+    for choice in "default", str(exported), exported, DetectorChoice(str(exported), precision="float16"):
+        assert_same_faces(open_detector(choice, "cpu").detect([photo])[0], detector.detect([photo])[0])
+    assert caplog.text.count("--precision has no effect") == 1
+    with pytest.raises(InputError, match="Give one of float32"):
+        DetectorChoice(precision="half")
 
 
 def test_insightfaces_package_loads_the_export_and_finds_the_same_faces(detector, exported):

@@ -53,8 +53,9 @@ def test_a_path_may_hold_separators(tmp_path, heading):
         ("# a.jpg\n1 2 3 1e30", "line 2"),
         ("# a.jpg 64 48\n1 2 3 4 5 6", "line 2: .* ignore flag"),
         ("x" * 100_000, "line 1: is over 65,536 characters"),
+        ("# a.jpg\n4,5,60,70,,52,0,74,52,0,56,72,0,42,92,0,71,92,0,0.9", "line 2: .* empty cell"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_wrong_file_is_explained(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
