@@ -4,8 +4,11 @@ Each step takes only the photos that the step before left in doubt, and takes th
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
+import cv2
 import numpy as np
 
 from ..data.template import fit, similarity
@@ -22,6 +25,8 @@ CHECK_IS_CHEAP = 400 * 400  # from so many pixels in the detector's view
 WEAK_SCORE = 0.07  # so far below the detector's sure score, a close-up gives better landmarks
 
 TURNS = 0, 90, 180, 270
+ROTATIONS = {90: cv2.ROTATE_90_CLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_COUNTERCLOCKWISE}
+HASTY_SIDE = 256  # for the other turns of a photo that shows no sign of being turned
 FOUR_TURNS = Layout(64, 46, tuple(map(View, TURNS)))
 FOUR_TILTS = Layout(96, 64, (View(), View(mirrored=True), View(20), View(-20, mirrored=True)))
 # The rest is on the scale of `_evidence`. scripts/main-face-study measures what these give.
@@ -62,10 +67,15 @@ class _Seen(NamedTuple):
 def main_faces(detector: Detector, photos: Sequence[np.ndarray]) -> list[MainFace | str]:
     """Each photo's main face, or why it has none."""
     seen = _see(detector, photos)
-    doubts = [not _is_sure(detector, each) for each in seen]
-    checked = [doubt and each.has_face for doubt, each in zip(doubts, seen, strict=True)]
-    doubts = _revise(doubts, checked, seen, lambda some: _upright_leads(detector, some) < PLAINLY_UPRIGHT)
-    upright: list[_Seen | str] = _revise(list(seen), doubts, seen, lambda some: _upright(detector, some))
+    leads = [np.inf if each.has_face else 0.0 for each in seen]
+    unsure = [each.has_face and not _is_sure(detector, each) for each in seen]
+    leads = _revise(leads, unsure, seen, partial(_upright_leads, detector))
+    upright: list[_Seen | str] = list(seen)
+    for side, where in (
+        (detector.side, [lead < 0 for lead in leads]),
+        (min(detector.side, HASTY_SIDE), [0 <= lead < PLAINLY_UPRIGHT for lead in leads]),
+    ):
+        upright = _revise(upright, where, seen, partial(_upright, detector, side))
     found = [each for each in upright if not isinstance(each, str)]
     results = map(_in_given_photo, found, _landmarks(detector, found))
     return [each if isinstance(each, str) else next(results) for each in upright]
@@ -91,7 +101,7 @@ def _revise(
 
 
 def _see(detector: Detector, photos: Sequence[np.ndarray], turn: int = 0) -> list[_Seen]:
-    turned = [np.ascontiguousarray(np.rot90(photo, -turn // 90)) for photo in photos]
+    turned = [cv2.rotate(photo, ROTATIONS[turn]) if turn else np.ascontiguousarray(photo) for photo in photos]
     return [_main_first(*each, turn) for each in zip(turned, detector.detect(turned), strict=True)]
 
 
@@ -125,13 +135,16 @@ def _upright_leads(detector: Detector, seen: list[_Seen]) -> np.ndarray:
     return turns[:, 0] - turns[:, 1:].max(1)
 
 
-def _upright(detector: Detector, seen: list[_Seen]) -> Iterator[_Seen | str]:
+def _upright(detector: Detector, search_side: int, seen: list[_Seen]) -> Iterator[_Seen | str]:
     """Searches each photo anew in every turn: on its side, the main face may have been missed."""
-    turns = [seen, *(_see(detector, [each.photo for each in seen], turn) for turn in TURNS[1:])]
+    searcher, photos = replace(detector, side=search_side), [each.photo for each in seen]
+    turns = [seen, *(_see(searcher, photos, turn) for turn in TURNS[1:])]
     evidence = np.transpose([_uprightness(detector, each) for each in turns])
     best = [turns[turn][at] for at, turn in enumerate(evidence.argmax(1))]
     rivals = [each.turn > 0 and own.max() >= CLEAR_FACE for each, own in zip(best, evidence, strict=True)]
     clear = _revise(rivals, rivals, best, lambda some: _upright_leads(detector, some) >= SEEMS_UPRIGHT)
+    if search_side < detector.side:
+        best = _revise(best, clear, best, partial(_seen_in_full, detector))
     for given, rival, own, is_clear in zip(seen, best, evidence, clear, strict=True):
         second, first = np.sort(own)[-2:]
         if is_clear and first - second >= CLEAR_LEAD:
@@ -142,6 +155,12 @@ def _upright(detector: Detector, seen: list[_Seen]) -> Iterator[_Seen | str]:
             yield given
         else:
             yield "the photo seems not to be upright, and no turn is clearly the right one"
+
+
+def _seen_in_full(detector: Detector, seen: list[_Seen]) -> Iterator[_Seen]:
+    """So that a turned photo gives what it would have given upright."""
+    for hasty, full in zip(seen, _see(detector, [each.photo for each in seen]), strict=True):
+        yield full._replace(turn=hasty.turn) if full.has_face else hasty
 
 
 def _uprightness(detector: Detector, seen: list[_Seen]) -> list[float]:

@@ -17,7 +17,7 @@ MOST_OFFSET, LEAST_SIDE = 0.3, 0.55  # of a proposal that is this face, as share
 
 
 class View(NamedTuple):
-    degrees: float = 0
+    degrees: int = 0
     """Clockwise."""
     mirrored: bool = False
 
@@ -38,10 +38,15 @@ class CloseUp:
         self._layout, tile, count = layout, layout.tile, len(layout.views)
         self._scale = layout.face / max(*(box[2:] - box[:2]), 1)
         self._corners = tile * np.column_stack(np.divmod(np.arange(count), COLUMNS)[::-1])
-        self._maps = [self._into_tile((box[:2] + box[2:]) / 2, view, degrees) for view in layout.views]
+        centre = (box[:2] + box[2:]) / 2
+        self._maps = [self._into_tile(centre, view, degrees) for view in layout.views]
         self.picture = np.zeros((tile * -(-count // COLUMNS), tile * COLUMNS, 3), np.uint8)
-        for (left, top), matrix in zip(self._corners, self._maps, strict=True):
-            self.picture[top : top + tile, left : left + tile] = warped(photo, matrix, tile)
+        # Quarter turns and mirror images only move pixels, so they share a warp.
+        tilts = {view.degrees % 90 for view in layout.views}
+        warps = {tilt: warped(photo, self._into_tile(centre, View(tilt), degrees), tile) for tilt in tilts}
+        for (left, top), view in zip(self._corners, layout.views, strict=True):
+            pixels = np.rot90(warps[view.degrees % 90], -(view.degrees // 90))
+            self.picture[top : top + tile, left : left + tile] = pixels[:, ::-1] if view.mirrored else pixels
 
     def faces(self, proposals: Faces) -> Faces:
         """From the proposals for `picture`, the face as each view shows it, in the photo's pixels.
