@@ -101,9 +101,10 @@ def align_options(arguments: Mapping[str, Any]) -> AlignOptions:
 
 def alignment_lines(result: Mapping[str, Any]) -> list[str]:
     reasons = ", ".join(f"{reason}: {count:,}" for reason, count in result["reasons"].items())
+    turns = f"Turned {result['turned']:,} upright, and kept {result['doubtful']:,} that may not be upright"
     return [
         f"Aligned {result['images']:,} photos of {result['identities']:,} identities",
         f"Skipped {result['skipped']:,} ({reasons}): {result['skipped_list']}" if reasons else "Skipped none",
-        *[f"Turned {result['turned']:,} upright: {result['sources']}"] * bool(result["turned"]),
+        *([f"{turns}: {result['sources']}"] if result["turned"] or result["doubtful"] else []),
         f"Check the crops by eye: {result['contact_sheet']}",
     ]

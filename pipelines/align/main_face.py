@@ -47,6 +47,8 @@ class MainFace(NamedTuple):
     """How many faces the photo shows."""
     turn: int
     """The degrees clockwise that turn the photo upright: 0, 90, 180 or 270."""
+    doubtful: bool = False
+    """The photo was taken as it is, although another turn looked slightly better."""
 
 
 class _Seen(NamedTuple):
@@ -55,6 +57,7 @@ class _Seen(NamedTuple):
     faces: Faces
     """The main one first."""
     turn: int = 0
+    doubtful: bool = False
 
     @property
     def has_face(self) -> bool:
@@ -152,7 +155,7 @@ def _upright(detector: Detector, search_side: int, seen: list[_Seen]) -> Iterato
         elif not given.has_face and not is_clear:
             yield f"none reaches the score {detector.min_score:g}"
         elif given.has_face and first - own[0] < (CLEAR_LEAD if is_clear else UNCLEAR_LEAD):
-            yield given
+            yield given._replace(doubtful=bool(first > own[0]))
         else:
             yield "the photo seems not to be upright, and no turn is clearly the right one"
 
@@ -206,4 +209,6 @@ def _in_given_photo(seen: _Seen, landmarks: np.ndarray) -> MainFace:
     for _ in range(seen.turn // 90):
         points, height, width = np.column_stack([points[:, 1], width - 1 - points[:, 0]]), width, height
     box = np.concatenate([points[:2].min(0), points[:2].max(0)])
-    return MainFace(box, float(seen.faces.scores[0]), points[2:], len(seen.faces.scores), seen.turn)
+    return MainFace(
+        box, float(seen.faces.scores[0]), points[2:], len(seen.faces.scores), seen.turn, seen.doubtful
+    )

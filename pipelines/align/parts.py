@@ -28,6 +28,7 @@ NO_PERSON = Skip("no person", "it is in no person's folder")
 class Encoded(NamedTuple):
     jpeg: bytes
     turn: int = 0
+    doubtful: bool = False
 
 
 Outcome = tuple[Photo, Encoded | Skip]
@@ -44,6 +45,7 @@ class Receipt(BaseModel):
     """Records for the contact sheet: each one's place on it, start and end."""
     turned: dict[int, int] = {}
     """The degrees by which photos were turned, by their numbers."""
+    doubtful: list[int] = []
 
 
 def stretches(photos: int) -> list[range]:
@@ -99,7 +101,7 @@ class Cropper:
 
 def _encoded(found: Portrait | np.ndarray | Skip) -> Encoded | Skip:
     if isinstance(found, Portrait):
-        return Encoded(encode_jpeg(found.crop), found.face.turn)
+        return Encoded(encode_jpeg(found.crop), found.face.turn, found.face.doubtful)
     return found if isinstance(found, Skip) else Encoded(encode_jpeg(found))
 
 
@@ -114,6 +116,8 @@ def write_part(out: Path, part: int, outcomes: Iterable[Outcome], photos_in_all:
             records.write(frame(HEADER.pack(0, photo.label, photo.number, 0) + crop.jpeg))
             if crop.turn:
                 receipt.turned[photo.number] = crop.turn
+            if crop.doubtful:
+                receipt.doubtful.append(photo.number)
             if photo.label is not None and [photo.label] != receipt.labels[-1:]:
                 receipt.labels.append(photo.label)
             if photo.number // sheet_stride > sampled:

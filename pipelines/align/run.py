@@ -64,6 +64,8 @@ class Aligned:
     contact_sheet: Path
     turned: int = 0
     """Photos that lay on their side or upside down."""
+    doubtful: int = 0
+    """Photos that were taken as they are, and may not be upright."""
     sources: Path | None = None
     """The table of each crop's photo."""
 
@@ -92,7 +94,8 @@ def align(options: AlignOptions, job: Job | None = None) -> Aligned:
         done = job.on_main(lambda: read_manifest(out))
     return Aligned(
         done.images, done.identities, sum(done.skipped.values()), done.skipped, out / SKIPPED_FILE,
-        out / SHEET_FILE, done.turned, out / SOURCES_FILE if (out / SOURCES_FILE).exists() else None,
+        out / SHEET_FILE, done.turned, done.doubtful,
+        out / SOURCES_FILE if (out / SOURCES_FILE).exists() else None,
     )  # fmt: skip
 
 

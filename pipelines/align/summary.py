@@ -27,10 +27,11 @@ class NoFaces(InputError):
 
 def summarise(out: Path, plan: Plan, recipe: dict[str, str], side: int) -> Manifest:
     sizes, reasons, samples = [], Counter[str](), dict[int, bytes]()
-    images, identities, turned, last_label, first_skip = 0, 0, 0, -1, ""
+    images = identities = turned = doubtful = 0
+    last_label, first_skip = -1, ""
     with (
         _table(out / SKIPPED_FILE, "path", "reason", "detail") as add_skipped,
-        _table(out / SOURCES_FILE, "record", "path", "turn") as add_source,
+        _table(out / SOURCES_FILE, "record", "path", "turn", "doubtful") as add_source,
     ):
         for part, numbers in enumerate(stretches(plan.size)):
             receipt = Receipt.model_validate_json(receipt_file(out, part).read_bytes())
@@ -38,12 +39,14 @@ def summarise(out: Path, plan: Plan, recipe: dict[str, str], side: int) -> Manif
             identities += sum(label > last_label for label in receipt.labels)  # a person can span parts
             last_label = max([last_label, *receipt.labels])
             samples = dict(_records(part_file(out, part), receipt.samples)) | samples
-            turned += len(receipt.turned)
+            turned, doubtful = turned + len(receipt.turned), doubtful + len(receipt.doubtful)
+            doubts = set(receipt.doubtful)
             skipped = {number: (reason, detail) for number, reason, detail in receipt.skipped}
             for photo in plan.photos(numbers):
                 path = os.fsdecode(photo.path)
                 if photo.number not in skipped:
-                    add_source([images, path_cell(path), receipt.turned.get(photo.number, 0)])
+                    turn = receipt.turned.get(photo.number, 0)
+                    add_source([images, path_cell(path), turn, int(photo.number in doubts)])
                     images += 1
                     continue
                 reason, detail = skipped[photo.number]
@@ -61,8 +64,8 @@ def summarise(out: Path, plan: Plan, recipe: dict[str, str], side: int) -> Manif
     with atomic(out / SHEET_FILE) as draft:
         draft.write_bytes(encode_jpeg(_sheet([samples[place] for place in sorted(samples)], plan, side)))
     return Manifest(
-        images=images, identities=identities, skipped=reasons, turned=turned, part_sizes=sizes,
-        recipe=recipe, plan=plan.digest(),
+        images=images, identities=identities, skipped=reasons, turned=turned, doubtful=doubtful,
+        part_sizes=sizes, recipe=recipe, plan=plan.digest(),
     )  # fmt: skip
 
 

@@ -27,6 +27,8 @@ class Manifest(BaseModel):
     """Photos by reason."""
     turned: int = 0
     """Photos that lay on their side or upside down."""
+    doubtful: int = 0
+    """Photos that were taken as they are, and may not be upright."""
     recipe: dict[str, str]
     """The options and files that decided the crops."""
     plan: str

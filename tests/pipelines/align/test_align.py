@@ -201,7 +201,7 @@ def test_the_first_releases_unfinished_set_resumes_and_regains_what_an_outage_co
     for file in (volumes.out / ".aligning").glob("*.json"):
         stored = json.loads(file.read_text())
         file.write_text(
-            json.dumps({key: stored[key] for key in stored.keys() - {"turned", "--person-depth"}})
+            json.dumps({key: stored[key] for key in stored.keys() - {"turned", "doubtful", "--person-depth"}})
         )
     assert "No such file" in (volumes.out / ".aligning" / "000002.json").read_text()
     align(volumes)
@@ -239,9 +239,9 @@ def test_turned_photos_are_counted_and_records_give_what_their_files_do(tmp_path
     (folder / "b/0.jpg").write_bytes(encode_jpeg(np.rot90(decode_image((folder / "b/0.jpg").read_bytes()))))
     done = align(AlignOptions(folder, tmp_path / "out"))
     assert done.turned == 1 and done.sources.read_text().split()[2:] == [
-        "1,a/1.jpg,0",
-        "2,b/0.jpg,90",
-        "3,b/1.jpg,0",
+        "1,a/1.jpg,0,0",
+        "2,b/0.jpg,90,0",
+        "3,b/1.jpg,0,0",
     ]
 
     pack(folder, tmp_path / "packed")
