@@ -92,6 +92,7 @@ class Saver:
 
     def close(self) -> None:
         self._writer.close()
+        self._snapshots.release()
 
     def _tidy(self, progress: Progress) -> None:
         self._writer.then(lambda: history.tidy(self._config.out, self._config.checkpoint.keep, progress))

@@ -41,7 +41,7 @@ class Writer:
         return any(each and each.done() and each.exception() for each in (self._own, *self._afterwards))
 
     def start(self, folder: Path, manifest: Manifest, files: list[Contents]) -> None:
-        """It empties `files`, to free each as it is written. The folder appears once all are on disk."""
+        """The folder appears once all ranks' `files` are on disk."""
         self._folder, self._all_parts = folder, queue.SimpleQueue()
         self._own = self._thread.submit(self._write_own, files)
         self.then(lambda: self._publish(manifest))
@@ -81,11 +81,10 @@ class Writer:
         self._thread.shutdown()
 
     def _write_own(self, files: list[Contents]) -> list[Part]:
-        draft, parts, started = draft_of(self._folder), [], time.monotonic()
+        draft, started = draft_of(self._folder), time.monotonic()
         with _writing(self._folder):
             draft.mkdir(parents=True, exist_ok=True)
-            while files:
-                parts.append(write_part(draft, files.pop(0)))
+            parts = [write_part(draft, file) for file in files]
             receipt = self._receipts()[self._job.rank]
             receipt.with_suffix(".partial").write_bytes(RECEIPT.dump_json(parts))
             receipt.with_suffix(".partial").replace(receipt)

@@ -76,11 +76,10 @@ def test_steps_go_on_beside_the_write_which_holds_the_step_that_was_due(faces, t
 def copy_with_little_memory(job):
     """Whether a copy is made with room for all ranks, and with room for one and a half."""
     table = torch.rand(4, 64, 64, 64).contiguous(memory_format=torch.channels_last)
-    snapshots, made = snapshot.Snapshots(job), []
-    snapshots._peak = 0
+    made, snapshot._peak_memory = [], lambda: 0
     for ranks in job.world_size, 1.5:
         snapshot.spare_memory = lambda used: ranks * (table.nbytes + snapshot.RESERVE)  # noqa: B023
-        made.append(snapshots.take([Contents("rows", {"weight": table})]))
+        made.append(snapshot.Snapshots(job).take([Contents("rows", {"weight": table})]))
     copy = made[0][0].tensors["weight"]
     return copy.is_contiguous() and torch.equal(copy, table) and copy.data_ptr() != table.data_ptr(), made[1]
 
