@@ -13,7 +13,6 @@ from ..runtime.errors import InputError
 from ..runtime.files import atomic
 from .metadata import VERSION_KEY
 from .torch_files import LAST_KEYS
-from .torch_files import read_pickled_data as read_pickled_data
 
 
 def write_model_pt(state: Mapping[str, Tensor], settings: ModelSettings, path: Path) -> None:

@@ -27,10 +27,11 @@ RECIPE_KEYS = "seed", "loss", "head", "train"
 
 def describe(settings: ModelSettings, provenance: str = "") -> dict[str, str]:
     order, mean, std = "BGR" if settings.bgr else "RGB", as_text(settings.mean), as_text(settings.std)
+    legend = "; three numbers are for R, G, B" * ("," in mean + std)
     return {
         VERSION_KEY: str(VERSION),
         "svface_version": __version__,
-        "preprocessing": f"{order}, NCHW, float32, (x - {mean}) / {std}",
+        "preprocessing": f"{order}, NCHW, float32, (x - {mean}) / {std}{legend}",
         **{key: str(value) for key, value in settings.model_dump().items()},
         # A release that knows no `bgr` refuses three means, so it cannot misread the file.
         "mean": as_text(rgb(settings.mean)) if settings.bgr else mean,

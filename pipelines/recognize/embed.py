@@ -44,6 +44,8 @@ class Embedded:
     """The files that are no images, counted by kind."""
     turned: int = 0
     """Photos that lay on their side or upside down."""
+    doubtful: list[str] = field(default_factory=list)
+    """Photos that were taken as they are, and may not be upright."""
     preprocessing: str = ""
 
 
@@ -93,17 +95,24 @@ def embed_photos(
     if (listed := named_images(images)).are_crops:
         log.info("%s holds aligned crops, so no detector runs.", images)
         return _embed_aligned(model, listed, out, flip)
-    embedder, finder, turned = _opened(model), open_detector(detector, landmarks=True), 0
+    embedder, finder = _opened(model), open_detector(detector, landmarks=True)
+    turned, doubtful = 0, list[str]()
 
     def crops() -> Iterator[np.ndarray | Skip]:
         nonlocal turned
         files, threads = (image.read for image in listed), working_threads(default_device())
-        for found in in_batches(lambda batch: crop_files(finder, batch, embedder.side), files, threads):
-            turned += not isinstance(found, Skip) and found.face.turn != 0
+        portraits = in_batches(lambda batch: crop_files(finder, batch, embedder.side), files, threads)
+        for image, found in zip(listed, portraits, strict=True):
+            if not isinstance(found, Skip):
+                turned += found.face.turn != 0
+                doubtful.extend([image.name] * found.face.doubtful)
             yield found if isinstance(found, Skip) else found.crop
 
     embedded = _write(embedder, listed, crops(), out, flip, "If they are aligned crops, add --aligned.")
-    return replace(embedded, turned=turned)
+    if doubtful:
+        examples = ", ".join(doubtful[:3]) + ", ..." * (len(doubtful) > 3)
+        log.warning("%d photo(s) may not be upright, and were taken as they are: %s", len(doubtful), examples)
+    return replace(embedded, turned=turned, doubtful=doubtful)
 
 
 def _embed_aligned(model: Path | Embedder, listed: NamedImages, out: Path, flip: bool) -> Embedded:

@@ -97,6 +97,8 @@ class Recognizer:
         (found,) = crop_photos(self._detector, [pixels], self._embedder.side)
         if isinstance(found, Skip):
             raise NoFace(f"{name}: {found.reason}: {found.detail}.")
+        if found.face.doubtful:
+            log.warning("%s: may not be upright, and was taken as it is. Check it.", name)
         return found.crop, found.face
 
 

@@ -10,6 +10,7 @@ from support.datasets import encode, picture
 from support.models import settled_model
 from support.photos import portraits, scene
 from svface.launcher import cli
+from svface.pipelines.align import cropping
 from svface.pipelines.data.images import decode_image
 from svface.pipelines.detect.weights import locate
 from svface.pipelines.export.weights import save_model
@@ -46,6 +47,22 @@ def test_a_photo_that_gives_no_embedding_is_named(model, tmp_path):
     with pytest.raises(InputError, match="float64 of shape"):
         faces.embed(np.zeros((9, 9, 3)))
     assert Recognizer(model, aligned=True).compare(picture(0), picture(0)) == pytest.approx(1)
+
+
+def test_turned_photos_are_counted_and_doubtful_ones_are_named(model, tmp_path, monkeypatch, caplog):
+    upright = decode_image((photo := tmp_path / "photos/a/0.jpg").read_bytes())
+    (tmp_path / "photos/a/turned.png").write_bytes(encode(np.rot90(upright).copy(), "PNG"))
+    embedded = embed_photos(model, tmp_path / "photos", tmp_path / "all.npz")
+    assert (embedded.turned, embedded.doubtful) == (1, []) and "upright" not in caplog.text
+    assert Recognizer(model).compare(upright, np.rot90(upright)) > 0.99
+
+    find = cropping.main_faces
+    monkeypatch.setattr(
+        cropping, "main_faces", lambda *a: [face._replace(doubtful=True) for face in find(*a)]
+    )
+    assert len(embed_photos(model, tmp_path / "photos", tmp_path / "all.npz").doubtful) == 5
+    Recognizer(model).embed(photo)
+    assert "5 photo(s) may not be upright" in caplog.text and "0.jpg: may not be upright" in caplog.text
 
 
 def test_a_detector_is_taken_by_its_name_or_path(model, tmp_path):
