@@ -1,13 +1,11 @@
 """What can be checked of a face run without its ranks and devices, such as before it is queued."""
 
-import torch
-
-from ..backbones.registry import build_backbone
 from ..data.dataset import Dataset
 from ..evaluate.pairs import load_pairs
 from ..runtime.errors import InputError
 from ..train import history, run_folder
 from ..train.trainer import check_batch_against, micro_batch
+from .advice import has_batch_norm
 from .arcface_run import ArcfaceRun
 from .config import FaceConfig
 from .fine_tuning import read_backbone
@@ -33,11 +31,7 @@ def check_run(config: FaceConfig, ranks: int) -> None:
 
 
 def check_batch(config: FaceConfig, ranks: int) -> None:
-    if micro_batch(config.train, ranks) > ranks:
-        return
-    with torch.device("meta"):
-        network = build_backbone(config.model)
-    if any(name.endswith("running_mean") for name, _ in network.named_buffers()):
+    if micro_batch(config.train, ranks) <= ranks and has_batch_norm(config.model):
         raise InputError(
             "train.batch: leaves a rank one sample at a time, and BatchNorm needs two. Raise it."
         )
