@@ -64,7 +64,10 @@ def loader(
         from ..pipelines.bench.loader import bench_loader
 
         result = bench_loader(settings, images)
-    locked = {name: f"{ms:.2f}" for name, ms in result.interpreter_ms.items()}
+    locked = {
+        name: "needs two idle cores" if ms is None else f"{ms:.2f}"
+        for name, ms in result.interpreter_ms.items()
+    }
     rows = [(name, f"{rate:,.0f}", locked.get(name, "")) for name, rate in result.images_per_second.items()]
     columns = ["loader", "images/s", "interpreter ms for 128 images"]
     show(plain(result), as_json, f"Decoding threads: {result.threads}", table(columns, rows))

@@ -21,13 +21,13 @@ from ..recognize.training_data import open_training_data
 from ..runtime.job import Job
 from ..runtime.progress import working
 from . import meters
-from .interpreter_lock import SCHEDULER_TIMES, locked_out_seconds
+from .interpreter_lock import can_measure, locked_out_seconds, spare_core
 from .slow_storage import LATENCY, with_latency
 
 ROUNDS = 5
 WARM_UP_BATCHES = 10
 BATCH = 128
-MOST_LOCKED_BATCHES = 32  # beside a spinning thread they come slowly. So many are planned at once
+LOCKED_BATCHES = 16  # a round. Beside a spinning thread they come slowly
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class LoaderBench:
     threads: int
     images_per_second: dict[str, float]
     """The median of rounds in which the loaders take turns."""
-    interpreter_ms: dict[str, float]
-    """For how long each loader keeps the interpreter lock from training, for one batch. On Linux only."""
+    interpreter_ms: dict[str, float | None]
+    """For how long a batch keeps the interpreter lock from training. It needs Linux and two idle cores."""
 
 
 def bench_loader(config: FaceConfig, images: int = 10_000) -> LoaderBench:
@@ -51,18 +51,13 @@ def bench_loader(config: FaceConfig, images: int = 10_000) -> LoaderBench:
         for note, storage in storages.items()
     }
     rates["bare decoding"] = partial(_bare_rate, _some_files(dataset), threads, job, count)
-    locks: dict[str, Callable[[], float]] = {
-        name: partial(_interpreter_ms, name, dataset, config, job, min(count, MOST_LOCKED_BATCHES))
-        for name in names
-        if SCHEDULER_TIMES.exists()
-    }
     with working("Timing the loaders"):
-        return LoaderBench(threads, _medians(rates), _medians(locks))
-
-
-def _medians(contenders: dict[str, Callable[[], float]]) -> dict[str, float]:
-    rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(ROUNDS)]
-    return {name: statistics.median(each[name] for each in rounds) for name in contenders}
+        rounds = [{name: rate() for name, rate in rates.items()} for _ in range(ROUNDS)]
+        return LoaderBench(
+            threads,
+            {name: statistics.median(each[name] for each in rounds) for name in rates},
+            {name: _interpreter_ms(name, dataset, config, job) for name in names},
+        )
 
 
 @contextmanager
@@ -83,9 +78,15 @@ def _loader_rate(name: str, dataset: Dataset, config: FaceConfig, job: Job, coun
         return BATCH / meters.seconds(lambda: next(stream), job.device, count)
 
 
-def _interpreter_ms(name: str, dataset: Dataset, config: FaceConfig, job: Job, count: int) -> float:
-    with _warm_loader(name, dataset, config, job) as stream:
-        return 1000 * locked_out_seconds(lambda: deque(islice(stream, count), maxlen=0)) / count
+def _interpreter_ms(name: str, dataset: Dataset, config: FaceConfig, job: Job) -> float | None:
+    if not can_measure():
+        return None
+    with spare_core() as core, _warm_loader(name, dataset, config, job) as stream:
+        rounds = [
+            locked_out_seconds(lambda: deque(islice(stream, LOCKED_BATCHES), 0), core) for _ in range(ROUNDS)
+        ]
+    valid = [seconds for seconds in rounds if seconds is not None]
+    return 1000 * statistics.median(valid) / LOCKED_BATCHES if valid else None
 
 
 def _bare_rate(files: list[np.ndarray], threads: int, job: Job, count: int) -> float:

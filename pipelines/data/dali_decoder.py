@@ -30,8 +30,9 @@ class DaliDecoder:
             (side, side)
         }  # DALI charges for a resize to the same size
         # Each sample is a view of all the files, which the graph cuts up. A list would cost Python for each.
+        views = TensorListCPU.broadcast(TensorCPU(files.data), len(batch.labels))  # type: ignore[attr-defined]
         inputs = {
-            "files": TensorListCPU.broadcast(TensorCPU(files.data), len(batch.labels)),
+            "files": views,
             "first_byte": files.edges[:-1],
             "end_byte": files.edges[1:],
             "flip": draws.flip,
@@ -86,8 +87,10 @@ class DaliDecoder:
                 )
             if look.bgr:
                 images = fn.color_space_conversion(images, image_type=types.RGB, output_type=types.BGR)
-            scaling = {"mean": look.mean_as_output, "std": look.std_as_output}
+            mean, std = look.mean_as_output, look.std_as_output
             pipeline.set_outputs(
-                fn.crop_mirror_normalize(images, mirror=given["flip"], output_layout="HWC", **scaling)
+                fn.crop_mirror_normalize(
+                    images, mirror=given["flip"], mean=mean, std=std, output_layout="HWC"
+                )
             )
         return pipeline

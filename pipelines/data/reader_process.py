@@ -108,7 +108,8 @@ def _send(connection: socket.socket, message: object) -> None:
 
     body = pickle.dumps(message, 5, buffer_callback=is_in_band)
     head = pickle.dumps((body, [each.nbytes for each in large]))
-    for piece in len(head).to_bytes(8) + head, *large:
+    connection.sendall(len(head).to_bytes(8) + head)
+    for piece in large:
         connection.sendall(piece)
 
 

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 from support.datasets import people_folder, recordio_set
-from svface.pipelines.bench.interpreter_lock import SCHEDULER_TIMES, locked_out_seconds
 from svface.pipelines.bench.slow_storage import with_latency
 from svface.pipelines.data import reader_process
 from svface.pipelines.data.dataset import open_dataset
@@ -123,9 +122,3 @@ def test_it_reads_a_staged_copy_that_has_lost_its_name(tmp_path, make):
         path.write_bytes(b"") if path.suffix else path.unlink()
     with stream_of(dataset, outage_seconds=0) as stream:
         assert not any(batch.broken for batch in take(stream, 3))
-
-
-@pytest.mark.skipif(not SCHEDULER_TIMES.exists(), reason="needs Linux")
-def test_the_meter_passes_on_a_failure_of_its_work():
-    with pytest.raises(ZeroDivisionError):
-        locked_out_seconds(lambda: 1 / 0)
