@@ -20,6 +20,10 @@ def has_batch_norm(model: ModelSettings) -> bool:
         return any(name.endswith("running_mean") for name, _ in build_backbone(model).named_buffers())
 
 
+def allows_zero(config: FaceConfig) -> bool:
+    return config.train.optimizer != "muon" and not config.train.cuda_graphs
+
+
 def uneven_batch_advice(run: RunFootprint) -> Iterator[str]:
     train = run.config.train
     parts = train.accumulate * run.cluster.gpus
@@ -86,7 +90,7 @@ def memory_remedies(run: RunFootprint) -> list[str]:
         {
             f"Set train.zero={stage}": run.changed("train", zero=stage)
             for stage in (1, 2)
-            if train.optimizer != "muon"
+            if allows_zero(run.config)
         },
         {
             f"Set train.accumulate={parts}": run.changed("train", accumulate=parts)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from ..data.settings import decoding_threads, has_dali
-from ..recognize.advice import FEWEST_IMAGES
+from ..recognize.advice import FEWEST_IMAGES, allows_zero
 from ..recognize.config import FaceConfig
 from ..recognize.footprint import MIB, RunFootprint
 from .trial import Changes, Measurement
@@ -74,8 +74,8 @@ def _compile(config: FaceConfig, _: Measurement) -> Iterator[Changes]:
     yield {"train.compile": not config.train.compile}
 
 
-def _graphs(_: FaceConfig, last: Measurement) -> Iterator[Changes]:
-    if not last.machine.cluster.on_cpu and last.mode != "eager":
+def _graphs(config: FaceConfig, last: Measurement) -> Iterator[Changes]:
+    if not (last.machine.cluster.on_cpu or last.mode == "eager" or config.train.zero):
         yield {"train.cuda_graphs": last.mode != "cuda graphs"}
 
 
@@ -89,7 +89,7 @@ def _reduction(config: FaceConfig, last: Measurement) -> Iterator[Changes]:
 def _zero(config: FaceConfig, last: Measurement) -> Iterator[Changes]:
     """Stage 1 shares out the optimiser's work. Stage 2 adds only traffic to that."""
     yield {"train.zero": 0}
-    if last.machine.cluster.gpus > 1 and config.train.optimizer != "muon":
+    if last.machine.cluster.gpus > 1 and allows_zero(config):
         yield {"train.zero": 1}
 
 

@@ -12,7 +12,7 @@ from svface.pipelines.runtime.config import dotted
 from svface.pipelines.runtime.errors import InputError, Stopped, SvfaceError
 from svface.pipelines.tune.gradients import Gradients
 from svface.pipelines.tune.search import tune
-from svface.pipelines.tune.trial import Failure, Machine, Measurement, changed
+from svface.pipelines.tune.trial import Failure, Machine, Measurement, as_overrides, changed
 
 TRIAL_SECONDS = 10
 FULL = Failure("out of memory", "Out of memory.\nSet train.recompute=true.")
@@ -70,6 +70,15 @@ def test_it_finds_every_gain_and_its_overrides_load():
     assert result.untuned_samples_per_second == 1000
     assert result.samples_per_second == pytest.approx(1000 * math.prod(map(GAINS.get, best)))
     assert face_config(*result.overrides).train.cuda_graphs is True
+
+
+@pytest.mark.parametrize("start", ["train.zero=0", "train.zero=1", "train.optimizer=muon"])
+def test_it_tries_no_settings_that_exclude_each_other(start):
+    machine = Simulated(GAINS | {"train.zero=1": 1.5}, start)
+    machine.tune()
+    for trial in machine.trials:
+        train = face_config(start, *as_overrides(trial.changes)).train
+        assert not (train.zero and train.cuda_graphs)
 
 
 def test_keys_that_were_given_are_never_timed_with_another_value():
