@@ -20,7 +20,7 @@ class DetectorChoice:
     """A larger photo is shrunk to this longer side."""
     min_score: float = MIN_SCORE
     precision: str = "float32"
-    """The type in which the network computes on a GPU."""
+    """The type in which torch runs the network. ONNX files keep their own."""
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
