@@ -15,7 +15,7 @@ class DaliDecoder:
     form = Form.FILES
 
     def __init__(self, look: Look, device: torch.device, threads: int) -> None:
-        self.look, self.device, self.threads = look, device, threads
+        self.look, self.threads = look, threads
         self._gpu = None
         if device.type == "cuda":
             self._gpu = torch.cuda.current_device() if device.index is None else device.index
@@ -32,7 +32,6 @@ class DaliDecoder:
         # Each sample is a view of all the files, which the graph cuts up. A list would cost Python for each.
         views = TensorListCPU.broadcast(TensorCPU(files.data), len(batch.labels))  # type: ignore[attr-defined]
         inputs = {
-            "files": views,
             "first_byte": files.edges[:-1],
             "end_byte": files.edges[1:],
             "flip": draws.flip,
@@ -43,12 +42,14 @@ class DaliDecoder:
             inputs |= {"colour": draws.colour}
         if augment.erase:
             inputs |= {"anchor": draws.erased[:, :2].copy(), "shape": draws.erased[:, 2:].copy()}
+        # DALI would examine an array in Python, and takes its own type as it is.
+        fed = {"files": views} | {name: TensorListCPU(values) for name, values in inputs.items()}
         if resizes not in self._pipelines:
-            self._pipelines[resizes] = self.graph(len(batch.labels), list(inputs), resizes)
+            self._pipelines[resizes] = self.graph(len(batch.labels), list(fed), resizes)
             self._pipelines[resizes].build()
         try:
             # Given no stream, `run` returns when the images are complete, so any stream may read them.
-            (images,) = self._pipelines[resizes].run(**inputs)
+            (images,) = self._pipelines[resizes].run(**fed)
         except (RuntimeError, ValueError, IndexError) as error:
             del self._pipelines[resizes]  # DALI declares it invalid
             raise BrokenImage(f"DALI failed: {error}") from error
@@ -59,8 +60,7 @@ class DaliDecoder:
 
         The dynamic executor gives its outputs away, and frees them only after the device has caught up.
         """
-        with self.device:
-            return torch.from_dlpack(images).permute(0, 3, 1, 2)
+        return torch.from_dlpack(images).permute(0, 3, 1, 2)
 
     def graph(self, batch: int, input_names: list[str], resizes: bool) -> Any:
         """A pipeline that is not built yet. Up to here no GPU is needed."""
