@@ -55,7 +55,7 @@ class CloseUp:
         """
         votes = self._votes(proposals)
         boxes, landmarks = np.full((len(votes), 4), np.nan), np.full((len(votes), 5, 2), np.nan)
-        for at in np.flatnonzero(votes.any(1)):
+        for at in np.flatnonzero(votes.any(1)).tolist():
             weights = votes[at] ** 2 / (votes[at] ** 2).sum()
             box, points = weights @ proposals.boxes, np.tensordot(weights, proposals.landmarks, 1)
             centre, half = self._in_photo((box[:2] + box[2:]) / 2, at), (box[2:] - box[:2]) / self._scale / 2
