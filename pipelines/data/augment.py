@@ -88,7 +88,10 @@ def render(images: Iterable[np.ndarray], draws: Draws, look: Look) -> np.ndarray
             image[top : top + height, left : left + width] = GREY
         if look.bgr:
             image = cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
-        rendered[row] = cv2.flip(image, 1) if draws.flip[row] else image
+        if draws.flip[row]:
+            cv2.flip(image, 1, dst=rendered[row])
+        else:
+            rendered[row] = image
     return rendered
 
 

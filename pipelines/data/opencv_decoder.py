@@ -17,6 +17,8 @@ class OpenCvDecoder:
         self._table = (
             ((torch.arange(256, device=device)[None, :, None] - self._mean) / self._std).cpu().numpy()
         )
+        if (self._table == self._table[..., :1]).all():  # one table for all channels is quicker
+            self._table = self._table[..., 0].copy()
 
     def decode(self, batch: Prepared) -> torch.Tensor:
         """Run in a worker thread."""
