@@ -25,7 +25,7 @@ HALF_LIMIT = 49152
 
 def default_tile_rows(batch: int, *, on_cpu: bool) -> int:
     """Enough to outlast the Python that launches a tile, but with a bound on its logits in a huge batch."""
-    rows, most_logits = (4096, 1 << 23) if on_cpu else (32768, 1 << 28)
+    rows, most_logits = (4096, 1 << 22) if on_cpu else (32768, 1 << 28)
     return min(rows, max(256, most_logits // batch // ALIGNMENT * ALIGNMENT))
 
 
