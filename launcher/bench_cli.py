@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -91,7 +91,7 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Time a config's whole training step and its parts, beside arcface_torch's. Nothing is written."""
-    options = {"peer": peer, "baseline": baseline, "classes": classes}
+    options: dict[str, Any] = {"peer": peer, "baseline": baseline, "classes": classes}
     with stdout_kept_clean():
         result = launch(partial(works.bench_train, face_config(config, overrides), steps, **options), nproc)
     whole = sum(result["seconds"].values())

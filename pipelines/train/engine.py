@@ -51,7 +51,7 @@ class Engine:
         self._scale = LossScale() if scaled else None
         self._buckets = None
         if not settings.zero:  # the later stages keep the weights flat, and reduce gradients themselves
-            network.to(memory_format=self._forward.layout)  # type: ignore[call-overload]
+            network.to(memory_format=self._forward.layout)
             self._engine.enable_backward_allreduce = False
             self._buckets = GradientBuckets(parameters, wire, job)
 
@@ -251,7 +251,7 @@ def _initialize(
     deepspeed = import_deepspeed(job)
     # Its own copy of the group would cost a second communicator, with torch's ten minutes as its timeout.
     deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
-    model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]  # it can broadcast no other
+    model.to(memory_format=torch.contiguous_format)  # it can broadcast no other
     with _deepspeed_environment(job):
         engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     return deepspeed, engine

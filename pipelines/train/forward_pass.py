@@ -117,10 +117,8 @@ class ForwardPass(nn.Module):
         try:
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
                 for _ in range(REHEARSALS[mode]):
-                    total = sum(
-                        output.float().mean() for output in tree_leaves(self._call(run, mode, inputs))
-                    )
-                    torch.autograd.grad(total, self._trained(), allow_unused=True)
+                    means = [output.float().mean() for output in tree_leaves(self._call(run, mode, inputs))]
+                    torch.autograd.grad(torch.stack(means).sum(), self._trained(), allow_unused=True)
         finally:
             for live, saved in buffers:
                 live.copy_(saved)
