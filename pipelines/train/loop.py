@@ -86,7 +86,6 @@ class _Loop:
         trainer, job, progress, total = self._trainer, self._job, self._progress, self._trainer.total_steps
         size = micro_batch(self._config.train, job.world_size)
         with (
-            closing(self._metrics),
             closing(trainer.task.batches(size, progress.samples)) as batches,
             progress_bar("Training", total, done=progress.step, show=job.is_main, lines=False) as advance,
         ):

@@ -4,12 +4,15 @@ import json
 import logging
 import math
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ..runtime.config import dotted
 from ..runtime.files import sync, writing
@@ -37,6 +40,7 @@ class Metrics:
     def __init__(self, run: Path, step: int, total: int, job: Job) -> None:
         self._run, self._total, self._job = run, total, job
         self._path = run / "metrics.jsonl"
+        self._board = run / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
         self._on_main(lambda: self._open(step))
 
     def write(self, step: int, values: dict[str, Any]) -> None:
@@ -45,34 +49,35 @@ class Metrics:
 
     def flush(self) -> None:
         """Call before a checkpoint, or a node that dies could leave a gap in the steps before it."""
-        self._on_main(self._flush)
-
-    def close(self) -> None:
-        if self._job.is_main:
-            with suppress(OSError):  # it would hide the failure that ends the run
-                self._board.close()
+        self._on_main(lambda: sync(self._path))
 
     def _on_main(self, work: Callable[[], None]) -> None:
         self._job.on_main(writing(self._run)(work))
 
     def _open(self, step: int) -> None:
         _truncate(self._path, step)
-        self._board = SummaryWriter(self._run / "tensorboard", purge_step=step + 1)
+        self._board.parent.mkdir(exist_ok=True)
+        self._add_event(file_version="brain.Event:2")
+        self._add_event(step=step + 1, session_log=SessionLog(status=SessionLog.START))  # it purges the rest
 
     def _write(self, step: int, values: dict[str, Any]) -> None:
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **values}) + "\n")
-        for name, value in dotted(values).items():
-            if value is not None:
-                self._board.add_scalar(name.replace(".", "/", 1), value, step)
+        scalars = [
+            Summary.Value(tag=name.replace(".", "/", 1), simple_value=value)
+            for name, value in dotted(values).items()
+            if value is not None
+        ]
+        self._add_event(step=step, summary=Summary(value=scalars))
 
         shown = [text.format(values[name]) for name, text in SHOWN.items() if values.get(name) is not None]
         shown += [f"{name} {score:.4f}" for name, score in values.get("val", {}).items()]
         log.info("step %d/%d  %s", step, self._total, "  ".join(shown))
 
-    def _flush(self) -> None:
-        sync(self._path)
-        self._board.flush()
+    def _add_event(self, **fields: Any) -> None:
+        """SummaryWriter would write in a thread, which a full disk ends with a traceback."""
+        with self._board.open("ab") as file:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
 def _truncate(path: Path, step: int) -> None:
