@@ -99,6 +99,10 @@ def train(
         (part, f"{1000 * spent:,.1f}", f"{spent / whole:.0%}") for part, spent in result["seconds"].items()
     ]
     lines = [f"{result['samples_per_second']:,.1f} samples/s in {result['precision']}, {result['mode']}"]
+    if skipped := result["skipped_share"]:
+        lines.append(
+            f"{skipped:.0%} of the steps were non-finite and had no update, which flatters the speed."
+        )
     if other := result["peer"]:
         lines.append(
             f"{other['speedup']:.2f}x the {other['samples_per_second']:,.1f} samples/s of {other['name']} "

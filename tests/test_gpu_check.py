@@ -17,7 +17,7 @@ def test_it_refuses_a_machine_without_a_gpu(tmp_path):
 def test_with_no_time_it_names_all_that_it_left_out_and_every_command_parses(tmp_path):
     from test_docs import parse
 
-    run([*GPU_CHECK, "--rehearse", "--minutes", 0], tmp_path, PYTHON=sys.executable)
+    assert run([*GPU_CHECK, "--rehearse", "--minutes", 0], tmp_path, PYTHON=sys.executable).returncode == 1
     results = json.loads((tmp_path / "gpu-check.json").read_text())["results"]
     assert {result["status"] for result in results.values()} == {"no time"}
     commands = [each["command"].split() for each in results.values()]

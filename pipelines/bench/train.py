@@ -46,6 +46,8 @@ class TrainBench:
     mode: str
     first_step_seconds: float
     """With any compilation."""
+    skipped_share: float
+    """Of the steps. A non-finite one has no update, and so seems faster."""
     peer: Rival | None
 
 
@@ -83,8 +85,10 @@ def bench_train(
         batches = held.enter_context(closing(task.batches(size, 0)))
         advance = held.enter_context(progress("Timing", total, show=job.is_main))
 
+        applied: list[bool] = []
+
         def step() -> None:
-            trainer.step(batches)
+            applied.append(trainer.step(batches).applied)
             advance(1)
 
         first = meters.seconds(step, job.device)
@@ -102,7 +106,8 @@ def bench_train(
         name = "arcface_torch" if peer else "baseline"
         result = Rival(name, config.train.batch / median(seconds), median(ratios), ratios)
     precision = str(compute_dtype(config.train.precision, job.device)).removeprefix("torch.")
-    return TrainBench(config.train.batch / median(own), parts, precision, trainer.engine.mode, first, result)
+    pace, skipped = config.train.batch / median(own), applied.count(False) / len(applied)
+    return TrainBench(pace, parts, precision, trainer.engine.mode, first, skipped, result)
 
 
 class _MeetingTask(FaceTask):

@@ -6,6 +6,8 @@ import ctypes
 import os
 import platform
 import socket
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,6 +30,10 @@ def prepare_process(device: torch.device) -> None:
     Nodes that share a cache race on a network file system, and SLURM often clears /tmp after a job.
     """
     folder = cache_folder() / "kernels" / socket.gethostname()
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):  # torch would fail on import. The index's cache gives the warning
+        folder = Path(tempfile.gettempdir(), f"svface-kernels-{os.getuid()}")
     for variable, name in ("TRITON_CACHE_DIR", "triton"), ("TORCHINDUCTOR_CACHE_DIR", "inductor"):
         # Inductor writes its own default into the variable, and sbatch passes that on.
         given = os.environ.get(variable)

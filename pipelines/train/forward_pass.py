@@ -55,10 +55,10 @@ class ForwardPass(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Any:
         inputs = tuple(x.contiguous(memory_format=self.layout) if x.ndim == 4 else x for x in inputs)
+        while self._untried:  # also if frozen: later, minutes of compiling would hold up a stop and its save
+            self._try(self._untried.pop(0), inputs)
         if not torch.is_grad_enabled():  # a frozen network, which is not worth a second compilation
             return self._call(self.network, "eager", inputs)
-        while self._untried:
-            self._try(self._untried.pop(0), inputs)
         return self._call(self._run, self.mode, inputs)
 
     def _call(self, run: Callable[..., Any], mode: Mode, inputs: tuple[Tensor, ...]) -> Any:
@@ -103,8 +103,8 @@ class ForwardPass(nn.Module):
             **(CPU_OPTIONS if self._job.device.type == "cpu" else {}),
         }
         backend: Callable[..., Any] = partial(compile_fx, config_patches=options)
-        if self._job.world_size > 1:
-            backend = _in_pieces(backend, bucket_bytes(self._trained()))
+        if size := self._piece_bytes():
+            backend = _in_pieces(backend, size)
         network = self.network
         return torch.compile(lambda *inputs: network(*inputs), backend=backend, dynamic=False)
 
@@ -113,17 +113,22 @@ class ForwardPass(nn.Module):
         in a real one, with gradients on their way to other ranks, could not be undone."""
         device, buffers = self._job.device, [(live, live.clone()) for live in self.network.buffers()]
         counts = torch._dynamo.utils.counters["inductor"]
-        skipped = counts["cudagraph_skips"]
+        skipped, training = counts["cudagraph_skips"], self.network.training
+        self.network.train()
         try:
-            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            with torch.enable_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
                 for _ in range(REHEARSALS[mode]):
                     means = [output.float().mean() for output in tree_leaves(self._call(run, mode, inputs))]
                     torch.autograd.grad(torch.stack(means).sum(), self._trained(), allow_unused=True)
         finally:
+            self.network.train(training)
             for live, saved in buffers:
                 live.copy_(saved)
         if counts["cudagraph_skips"] > skipped:
             raise RuntimeError("Inductor cannot record this network (TORCH_LOGS=cudagraphs says why)")
+
+    def _piece_bytes(self) -> int | None:
+        return bucket_bytes(self._trained()) if self._job.world_size > 1 else None
 
     def _trained(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.network.parameters() if parameter.requires_grad]

@@ -20,6 +20,7 @@ def test_bench_train_takes_turns_with_a_plain_loop(tmp_path):
     peer = result["peer"]
     assert (result["mode"], result["precision"], peer["name"]) == ("eager", "float32", "baseline")
     assert len(peer["speedups"]) == 3 and peer["speedup"] == sorted(peer["speedups"])[1]
+    assert result["skipped_share"] == 0
     assert set(result["seconds"]) == {"data", "backbone", "head", "waiting"}
 
     refused = run([*command, "--peer", tmp_path], tmp_path)

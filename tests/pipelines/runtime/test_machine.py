@@ -2,6 +2,8 @@ import os
 import platform
 import socket
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,18 +12,27 @@ from support.processes import run
 from svface.pipelines.runtime.machine import prepare_process
 
 
-def caches(monkeypatch, host, **variables):
-    monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": "/home/anna/.cache", **variables})
-    monkeypatch.setattr(socket, "gethostname", lambda: host)
-    prepare_process(torch.device("cuda"))
-    return os.environ["TRITON_CACHE_DIR"], os.environ["TORCHINDUCTOR_CACHE_DIR"]
+@pytest.fixture
+def caches(monkeypatch, tmp_path):
+    def on(host, **variables):
+        monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": str(tmp_path), **variables})
+        monkeypatch.setattr(socket, "gethostname", lambda: host)
+        prepare_process(torch.device("cuda"))
+        return os.environ["TRITON_CACHE_DIR"], os.environ["TORCHINDUCTOR_CACHE_DIR"]
+
+    return on
 
 
-def test_each_node_has_kernel_caches_that_the_next_job_finds_again(monkeypatch):
-    first = caches(monkeypatch, "gpu1", TMPDIR="/tmp/job1")
-    assert first == caches(monkeypatch, "gpu1", TORCHINDUCTOR_CACHE_DIR="/tmp/job2/torchinductor_anna")
-    assert len({*first, *caches(monkeypatch, "gpu2")}) == 4
-    assert caches(monkeypatch, "gpu1", TRITON_CACHE_DIR="/a", TORCHINDUCTOR_CACHE_DIR="/b") == ("/a", "/b")
+def test_each_node_has_kernel_caches_that_the_next_job_finds_again(caches):
+    first = caches("gpu1", TMPDIR="/tmp/job1")
+    assert first == caches("gpu1", TORCHINDUCTOR_CACHE_DIR="/tmp/job2/torchinductor_anna")
+    assert len({*first, *caches("gpu2")}) == 4
+    assert caches("gpu1", TRITON_CACHE_DIR="/a", TORCHINDUCTOR_CACHE_DIR="/b") == ("/a", "/b")
+
+
+def test_without_a_cache_to_write_to_they_are_temporary(caches, tmp_path):
+    (tmp_path / "svface").touch()
+    assert all(Path(folder).parents[1] == Path(tempfile.gettempdir()) for folder in caches("gpu1"))
 
 
 KEEP_AND_RETURN = """

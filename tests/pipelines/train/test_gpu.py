@@ -9,6 +9,7 @@ from torch.nn.utils import parameters_to_vector
 
 from svface.pipelines.runtime.job import Job
 from svface.pipelines.train.engine import Engine, own_process_group
+from svface.pipelines.train.forward_pass import ForwardPass
 from svface.pipelines.train.settings import TrainSettings
 
 pytestmark = pytest.mark.gpu
@@ -28,16 +29,19 @@ def weights(network):
 
 
 @pytest.mark.parametrize(
-    ("mode", "precision", "zero"),
+    ("mode", "precision", "zero", "pieces"),
     [
-        ("eager", "float32", 0),
-        ("eager", "float16", 2),
-        ("compiled", "float16", 0),
-        ("cuda graphs", "bfloat16", 0),
-        ("compiled", "bfloat16", 1),
+        ("eager", "float32", 0, False),
+        ("eager", "float16", 2, False),
+        ("compiled", "float16", 0, False),
+        ("cuda graphs", "bfloat16", 0, False),
+        ("cuda graphs", "float16", 0, True),
+        ("compiled", "bfloat16", 1, True),
     ],
 )
-def test_accumulated_steps_follow_plain_torch(mode, precision, zero):
+def test_accumulated_steps_follow_plain_torch(monkeypatch, mode, precision, zero, pieces):
+    if pieces:  # as on several ranks
+        monkeypatch.setattr(ForwardPass, "_piece_bytes", lambda _: 1024)
     torch.manual_seed(0)
     exact = nn.Sequential(
         nn.Conv2d(3, 16, 3, bias=False), nn.BatchNorm2d(16), nn.PReLU(16), nn.Flatten(), nn.Linear(16 * 36, 8)

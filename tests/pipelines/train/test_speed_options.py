@@ -13,6 +13,7 @@ from svface.pipelines.backbones.block import recompute_blocks
 from svface.pipelines.backbones.registry import build_backbone
 from svface.pipelines.backbones.settings import ModelSettings
 from svface.pipelines.runtime.job import Job
+from svface.pipelines.train.engine import Engine
 from svface.pipelines.train.forward_pass import ForwardPass, modes
 from svface.pipelines.train.settings import TrainSettings
 
@@ -98,6 +99,26 @@ def test_where_one_rank_cannot_build_all_warn_and_train_as_if_never_asked(faces,
         "train.compile: failed on rank 1: Python.h: No such file. Training goes on uncompiled" in fallen.log
     )
     assert_identical(plain.out, asked.out)
+
+
+def compile_while_frozen(job):
+    network = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    engine, graphs = Engine(network, TrainSettings(batch=2, compile=True), job), []
+    with mock.patch(
+        "torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graphs.append(0) or graph
+    ):
+        for frozen in True, False:
+            engine.freeze(frozen)
+            engine(torch.randn(2, 2))
+            assert (len(graphs), network.training, network[1].num_batches_tracked) == (
+                1,
+                not frozen,
+                not frozen,
+            )
+
+
+def test_a_frozen_network_is_compiled_at_once_and_stays_frozen():
+    assert run_all(1, compile_while_frozen)[0].value is None
 
 
 @pytest.mark.parametrize("name", ["r18", "mbf", "vit_t"])
