@@ -22,7 +22,8 @@ ENDING = f"""\
 # {Stopped.exit_code} is stopped with nothing lost. A job that SLURM has cancelled or requeued is not RUNNING.
 if [[ $status == {Stopped.exit_code} && $(squeue -h -j "$SLURM_JOB_ID" -o %T) == RUNNING ]]; then
     if [[ $(saved) == "$saved_before" ]]; then
-        echo "Nothing was saved, so the job is not requeued. It may need more --time." >&2
+        echo "Nothing was saved, so the job is not requeued. If the lines above tell of storage that is" \\
+            "away, submit it again once that is back. Otherwise it may need more --time." >&2
     else
         scontrol requeue "$SLURM_JOB_ID"
     fi

@@ -18,7 +18,7 @@ from ..runtime.files import atomic
 from ..runtime.outages import Patience
 from .cropping import NO_FACE, UNREADABLE, Portrait, Skip, crop_at, crop_files
 from .plan import POINTS, Photo, Plan
-from .storage import Storage
+from .storage import Storage, is_back
 
 FEWEST_PHOTOS, MOST_PHOTOS, USUAL_PARTS = 32, 8192, 256
 ON_THE_SHEET = 96
@@ -65,8 +65,8 @@ def is_done(out: Path, part: int, plan: Plan, storage: Storage) -> bool:
             return False
     except (OSError, ValueError):
         return False
-    unread = ((number, cause) for number, reason, cause in receipt.skipped if reason == UNREADABLE)
-    return not any(storage.is_back(plan.path(number), cause) for number, cause in unread)
+    unread = (number for number, reason, _ in receipt.skipped if reason == UNREADABLE)
+    return not any(is_back(storage, plan.path(number)) for number in unread)
 
 
 @dataclass(frozen=True)

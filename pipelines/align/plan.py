@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..data.aligned import SHEET_FILE, is_aligned_set
+from ..data.dead_links import DeadLinks, is_dead_link
 from ..data.images import is_photo_name, walk_images
 from ..data.left_out import LeftOut
 from ..data.nesting import Nesting, person_of
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 CHECKING_THREADS, PATHS_A_CHECK = 32, 256  # threads hide the storage's latency
 IF_AWAY = "If their storage is away, align into a new folder once it is back."
+IF_GONE = "add --skip-missing"
 POINTS = struct.Struct("<10d")
 
 # Paths and names are bytes, since a file's name need not be text.
@@ -163,7 +165,7 @@ def _listed(options: AlignOptions, storage: Storage) -> Iterator[tuple[bytes, by
 def _in_folders(options: AlignOptions, root: Path) -> Iterator[tuple[str, str, int]]:
     prefix, own = (os.path.join(each, "") for each in (root, absolute(options.out)))  # noqa: PTH118
     left_out, nesting = LeftOut(), Nesting(options.photos, options.person_depth)
-    dead_links, dead_link = 0, ""
+    dead_links, people, last = DeadLinks(remedy=IF_GONE), 0, ""
     for entry in walk_images(prefix, wanted=lambda _: True, ordered=False):
         if entry.path.startswith(own):
             continue
@@ -172,15 +174,17 @@ def _in_folders(options: AlignOptions, root: Path) -> Iterator[tuple[str, str, i
             log.warning("%s: left out the aligned set %s", options.photos, Path(path).parent)
         elif is_photo_name(path):
             nesting.add(path)
-            yield path, person_of(path, options.person_depth), 0
-        elif entry.is_symlink() and not os.path.exists(entry.path):  # noqa: PTH110
-            dead_links, dead_link = dead_links + 1, path
+            person = person_of(path, options.person_depth)
+            people, last = people + (person != last), person
+            yield path, person, 0
+        elif is_dead_link(entry):
+            dead_links.add_other(entry.path, path)
         else:
             left_out.add(path)
-    if dead_links:
-        log.warning(
-            "%s: %d link(s) lead nowhere, such as %s. %s", options.photos, dead_links, dead_link, IF_AWAY
-        )
+    if not options.skip_missing and (lost := dead_links.lost_volume(people, images=0)):
+        raise Away(f"{options.photos}: {lost}")
+    if note := dead_links.note():
+        log.warning("%s: %s. %s", options.photos, note, IF_AWAY)
     for note in filter(None, [*left_out.notes(), nesting.warning()]):
         log.warning("%s: %s", options.photos, note)
 
@@ -254,6 +258,12 @@ def _note_missing(db: sqlite3.Connection, options: AlignOptions, storage: Storag
             advance(PATHS_A_CHECK)
     count, path = db.execute("SELECT count(*), min(path) FROM missing JOIN photos USING (number)").fetchone()
     example = path and os.fsdecode(storage.full_path(path))
+    if not options.skip_missing and not (is_list and count == total):  # that is a wrong --images
+        dead_links = DeadLinks("paths" if is_list else "links", IF_GONE)
+        for (each,) in db.execute("SELECT path FROM missing JOIN photos USING (number)"):
+            dead_links.add_image(os.fsdecode(storage.full_path(each)))
+        if lost := dead_links.lost_volume(people=0, images=total):
+            raise Away(f"{options.photos}: {lost}")
     if 0 < count < total:
         log.warning(
             "%s of the %s photos do not exist, such as %s. %s", f"{count:,}", f"{total:,}", example, IF_AWAY

@@ -38,10 +38,11 @@ from ..runtime.job import Job
 from ..runtime.lock import LOCK, OWNER, locked
 from ..runtime.outages import Away, Patience
 from ..runtime.progress import progress
+from .cropping import UNREADABLE
 from .options import AlignOptions
 from .parts import Cropper, Outcome, is_done, stretches, write_part
 from .plan import Plan, upgrade_plan, write_plan
-from .storage import Records, Storage, open_storage
+from .storage import Records, Storage, is_back, open_storage
 from .summary import NoFaces, summarise
 
 log = logging.getLogger(__name__)
@@ -218,8 +219,8 @@ def _require_same_as_finished(options: AlignOptions, storage: Storage, recipe: d
     finished = read_manifest(options.out)
     _require_same(options.out, finished.recipe, recipe)
     whole_parts(options.out, finished)
-    for path, cause in skipped_photos(options.out):
-        if storage.is_back(os.fsencode(path), cause):
+    for path, reason in skipped_photos(options.out):
+        if reason == UNREADABLE and is_back(storage, os.fsencode(path)):
             raise InputError(
                 f"{options.out}: was finished without photos that could not be read then and can now, "
                 f"such as {path}. To include them, choose a new folder."

@@ -10,13 +10,11 @@ import numpy as np
 
 from ..data.aligned import is_aligned_set
 from ..data.dataset import open_dataset
-from ..data.images import BrokenImage, is_photo_name, read_image_file
+from ..data.images import BrokenImage, decode_image, is_photo_name, read_image_file
 from ..data.named_images import holds_records
 from ..runtime.errors import InputError
 from ..runtime.outages import Away
 from .options import AlignOptions
-
-CANNOT_BE_READ = "the file cannot be read"  # how `read_image_file` begins a cause that lies outside the file
 
 
 @dataclass(frozen=True)
@@ -39,13 +37,6 @@ class Files:
                 f"{socket.gethostname()} now (if it was removed on purpose, add --skip-missing)"
             ) from away
 
-    def is_back(self, path: bytes, cause: str) -> bool:
-        """Whether a photo that was skipped for `cause` was only out of reach, and can be read now."""
-        try:
-            return cause.startswith(CANNOT_BE_READ) and bool(read_image_file(self.full_path(path)))
-        except BrokenImage:
-            return False
-
 
 class Records:
     """A photo's path is `identity/key`, as `detect` and `embed` name it."""
@@ -67,11 +58,17 @@ class Records:
         rows = np.searchsorted(self._dataset.sources[0].index.keys, [int(path.rpartition(b"/")[2])])
         return self._dataset.records(rows)[0].read()
 
-    def is_back(self, path: bytes, cause: str) -> bool:
-        return False
-
 
 Storage = Files | Records
+
+
+def is_back(storage: Storage, path: bytes) -> bool:
+    """Whether a photo that was skipped as unreadable decodes now: it was away, or is mended."""
+    try:
+        decode_image(storage.read(path, was_there=False))
+    except BrokenImage:
+        return False
+    return True
 
 
 def open_storage(options: AlignOptions) -> Storage:

@@ -1,10 +1,12 @@
 """Detection beside YuNet in OpenCV, and the whole of alignment, on the same photos and threads."""
 
+import itertools
 import os
 import statistics
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,6 +17,7 @@ import numpy as np
 from ..align.options import AlignOptions
 from ..align.run import align
 from ..data.images import BrokenImage, find_photos, shrunk
+from ..data.named_images import holds_records, named_images
 from ..detect.choice import DetectorChoice
 from ..detect.opening import open_detector
 from ..detect.stream import faces_in, in_batches, read_photo, working_threads
@@ -38,9 +41,21 @@ class DetectBench:
 def bench_detect(
     images: Path, choice: DetectorChoice, yunet: Path | None = None, limit: int = 500
 ) -> DetectBench:
-    """On at most `limit` photos, spread over the folder. Only `align` is timed with its start-up."""
-    paths, job = find_photos(images), Job()
-    paths, threads = paths[:: -(-len(paths) // limit)], working_threads(job.device)
+    """On at most `limit` photos, spread over the set. Only `align` is timed with its start-up."""
+    listed = named_images(images)
+    chosen = itertools.islice(listed, 0, None, max(1, -(-len(listed) // limit)))
+    if not holds_records(images):
+        return _bench([images / image.name for image in chosen], choice, yunet)
+    with tempfile.TemporaryDirectory() as folder:  # all contenders start from a file
+        for number, image in enumerate(chosen):
+            with suppress(BrokenImage):
+                Path(folder, f"{number}.jpg").write_bytes(image.read())
+        return _bench(find_photos(Path(folder)), choice, yunet)
+
+
+def _bench(paths: list[Path], choice: DetectorChoice, yunet: Path | None) -> DetectBench:
+    job = Job()
+    threads = working_threads(job.device)
     detector = open_detector(choice, job.device)
 
     def detect() -> None:

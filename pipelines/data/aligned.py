@@ -6,7 +6,7 @@ docs/alignment.md describes it. Every later release must open what this one writ
 import csv
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -89,10 +89,23 @@ def source_paths(folder: Path) -> Iterator[str] | None:
     return (path for path, _ in _paths_with(table, "record"))
 
 
+def copy_sources(folder: Path, to: Path, without: Container[int]) -> None:
+    """The table, which `source_paths` has checked, for a copy of the set that lacks some records."""
+    with (
+        (folder / SOURCES_FILE).open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file,
+        (to / SOURCES_FILE).open("w", encoding="utf-8", errors="surrogateescape", newline="") as copy,
+    ):
+        rows = csv.DictReader(file)
+        table = csv.DictWriter(copy, rows.fieldnames or (), extrasaction="ignore")
+        table.writeheader()
+        kept = (row for record, row in enumerate(rows) if record not in without)
+        table.writerows(row | {"record": str(record)} for record, row in enumerate(kept))
+
+
 def skipped_photos(folder: Path) -> Iterator[tuple[str, str]]:
-    """Each one's path and the detail of its reason, if the set still has that table."""
+    """Each one's path and reason, if the set still has that table."""
     return (
-        _paths_with(folder / SKIPPED_FILE, "detail") if os.path.lexists(folder / SKIPPED_FILE) else iter(())
+        _paths_with(folder / SKIPPED_FILE, "reason") if os.path.lexists(folder / SKIPPED_FILE) else iter(())
     )
 
 

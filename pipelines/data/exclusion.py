@@ -4,9 +4,11 @@ import logging
 import re
 import string
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 from ..runtime.errors import InputError
+from ..runtime.outages import Away
 from ..runtime.rows import SEPARATORS, bad_row, composed, read_rows, split_cells
 from .people import People
 from .recordio import NAMES_FILE, read_names
@@ -74,13 +76,24 @@ def _read_list(path: Path, reading: Reading) -> list[str]:
         if (path / NAMES_FILE).exists():
             return read_names(path / NAMES_FILE)
         if path.is_dir():
-            return [name for name, _ in People(path, reading.person_depth, reading.suffixes)]
+            return reading.patience.outlast(partial(_people_in, path, reading))
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Correct data.exclude.") from error
     rows = [row for row in read_rows(path, _one_name) if not row.cells[0].startswith("#")]
     if wide := next((row for row in rows if len(row.cells) > 1), None):
         raise bad_row(path, wide, "one identity a row. Delete the other columns")
     return [row.cells[0] for row in rows]
+
+
+def _people_in(folder: Path, reading: Reading) -> list[str]:
+    """Somebody who is overlooked here would be trained on."""
+    people = People(folder, reading.person_depth, reading.suffixes)
+    names = [name for name, _ in people]
+    if lost := people.lost_volume():
+        raise Away(f"data.exclude: {folder}: {lost}")
+    for note in filter(None, [people.dead_links(), *people.notes()]):
+        log.warning("data.exclude: %s: %s", folder, note)
+    return names
 
 
 def can_be_listed(name: str) -> bool:

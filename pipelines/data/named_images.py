@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..runtime.errors import InputError
-from ..runtime.outages import Patience
+from ..runtime.outages import Away, Patience
 from .aligned import is_aligned_set, read_manifest, source_paths
 from .dataset import Dataset, Record, open_dataset
-from .images import BrokenImage, check_header, is_image_name, is_photo_name, list_images, read_image_file
+from .dead_links import DeadLinks, is_dead_link
+from .images import BrokenImage, check_header, is_image_name, is_photo_name, read_image_file, walk_images
+from .left_out import LeftOut
 
 log = logging.getLogger(__name__)
 
@@ -58,28 +60,47 @@ def named_images(path: Path, *, crops: bool = False) -> NamedImages:
         dataset = open_dataset([path])
         are_crops = is_aligned_set(path) or _first_size(dataset) in CROP_SIZES
         return NamedImages(path, partial(_each_record, path, dataset), len(dataset), are_crops)
-    files, notes = _files(path, is_image_name if crops else is_photo_name)
+    files, dangling, notes = Patience().outlast(
+        partial(_files, path, is_image_name if crops else is_photo_name)
+    )
     for note in notes:
         log.warning("%s: %s", path, note)
     if not files:
         raise InputError(
             f"{path}: is not a folder with {'images' if crops else 'photos'}, nor a data set. Check the path."
         )
-    dangling = {file for file in files if not os.path.exists(file)}  # noqa: PTH110
     return NamedImages(path, partial(_each_file, path, files, dangling), len(files), left_out=notes)
 
 
-def _files(folder: Path, wanted: Callable[[str], bool]) -> tuple[list[Path], list[str]]:
-    """An aligned set further down shows only its contact sheet, which is nobody's photo."""
+def _files(folder: Path, wanted: Callable[[str], bool]) -> tuple[list[Path], set[Path], list[str]]:
+    """The files, those of them that are dead links, and the warnings.
+
+    An aligned set further down shows only its contact sheet, which is nobody's photo.
+    """
     if not os.path.isdir(folder):  # noqa: PTH112
-        return [], []
-    files, left_out = list_images(folder, wanted)
-    sets = {parent for parent in {file.parent for file in files} if is_aligned_set(parent)}
+        return [], set(), []
+    files, dangling, left_out, dead_links = list[Path](), set[Path](), LeftOut(), DeadLinks()
+    for entry in walk_images(folder, wanted=lambda _: True):
+        file, is_dead = Path(entry.path), is_dead_link(entry)
+        if wanted(entry.name):
+            files.append(file)
+            if is_dead:
+                dangling.add(file)
+                dead_links.add_image(entry.path)
+        elif is_dead:
+            dead_links.add_other(entry.path, str(file.relative_to(folder)))
+        else:
+            left_out.add(str(file.relative_to(folder)))
+    parents = {file.parent for file in files}
+    if lost := dead_links.lost_volume(len(parents), len(files)):
+        raise Away(f"{folder}: {lost}")
+    sets = set(filter(is_aligned_set, parents))
     notes = [
         f"left out the aligned set {os.path.relpath(each, folder)}: give it by itself"
         for each in sorted(sets)
     ]
-    return [file for file in files if file.parent not in sets], notes + left_out.notes()
+    notes += filter(None, [dead_links.note(), *left_out.notes()])
+    return [file for file in files if file.parent not in sets], dangling, notes
 
 
 def _each_file(folder: Path, files: list[Path], dangling: set[Path]) -> Iterator[NamedImage]:

@@ -13,10 +13,11 @@ from ..runtime.errors import InputError
 from ..runtime.files import require_unused
 from ..runtime.outages import Patience
 from ..runtime.progress import progress
-from .aligned import is_aligned_set
+from .aligned import SOURCES_FILE, copy_sources, is_aligned_set, read_manifest, source_paths
 from .dataset import Record, open_dataset
 from .images import JPEG_OR_PNG, BrokenImage, check_header, decode_image, read_image_file
 from .index import offsets_of
+from .named_images import holds_records
 from .recordio import write_recordio
 from .sources import PeopleFolder, Reading
 
@@ -36,6 +37,11 @@ def pack(folder: Path, out: Path, person_depth: int = 1) -> Packed:
     require_unused(out)
     if is_aligned_set(folder):
         return _merge(folder, out)
+    if holds_records(folder):
+        raise InputError(
+            f"{folder}: is a RecordIO set already, and `train` reads it as it is. "
+            "Give one folder per identity, or a set from `svface align`."
+        )
     reading = Reading(person_depth)
     source = reading.patience.outlast(partial(PeopleFolder, folder, reading))
     if warning := source.nesting_warning:
@@ -78,6 +84,14 @@ def pack(folder: Path, out: Path, person_depth: int = 1) -> Packed:
 def _merge(folder: Path, out: Path) -> Packed:
     """Its crops stay as they are. Labels close up over the people who got none."""
     dataset, skipped, patience = open_dataset([folder]), list[str](), Patience()
+    has_sources, corrupt = source_paths(folder) is not None, set[int]()
+    if has_sources and len(dataset) != read_manifest(folder).images:
+        log.warning("%s: left out %s, since damage has changed the number of records", folder, SOURCES_FILE)
+        has_sources = False
+
+    def add_sources(draft: Path) -> None:
+        if has_sources:
+            copy_sources(folder, draft, without=corrupt)
 
     def records() -> Iterator[tuple[int, bytes]]:
         with progress(f"Packing {folder}", len(dataset)) as advance:
@@ -87,10 +101,12 @@ def _merge(folder: Path, out: Path) -> Packed:
                     check_header(image := patience.outlast(record.read))
                 except BrokenImage as cause:
                     skipped.append(record.explain(cause))
+                    corrupt.add(record.row)
                 else:
                     yield record.label, image
 
-    return Packed(write_recordio(out, records(), dataset.sources[0].names()), dataset.num_classes, skipped)
+    images = write_recordio(out, records(), dataset.sources[0].names(), add_sources)
+    return Packed(images, dataset.num_classes, skipped)
 
 
 def read_portable(path: str) -> tuple[bytes, str]:

@@ -4,13 +4,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..runtime.outages import raise_if_outage
+from .dead_links import DeadLinks, Tally, is_dead_link
 from .images import SUFFIXES, is_folder, visible_entries, walk_images
 from .left_out import LeftOut
 from .nesting import Nesting
-
-# Links into a missing or empty folder are an outage from so many on. Fewer are left-overs.
-LOST_LINKS, LOST_SHARE = 2, 0.01
 
 
 class People:
@@ -20,7 +17,7 @@ class People:
         self._folder, self._depth, self._suffixes = folder, depth, suffixes
         self._prefix = os.path.join(folder, "")  # noqa: PTH118
         self._left_out, self.nesting = LeftOut(), Nesting(folder, depth)
-        self._strays, self._dead_links, self._lost_folders, self._lost_images = (_Tally() for _ in range(4))
+        self._strays, self._dead_links = Tally(), DeadLinks()
         self._people = self._images = 0
 
     def __iter__(self) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
@@ -37,18 +34,10 @@ class People:
         return notes + self._left_out.notes()
 
     def dead_links(self) -> str | None:
-        count, example = self._dead_links.count, self._dead_links.example
-        return f"left out {count:,} link(s) that lead nowhere, such as {example}" if count else None
+        return self._dead_links.note()
 
     def lost_volume(self) -> str | None:
-        """What suggests that linked storage is away, if anything does."""
-        for lost, total in (self._lost_folders, self._people), (self._lost_images, self._images):
-            if lost.count >= max(LOST_LINKS, LOST_SHARE * total):
-                return (
-                    f"{lost.count:,} of its links lead into folders that are missing or empty, such as "
-                    f"{lost.example} (if those are gone for good, delete the links)"
-                )
-        return None
+        return self._dead_links.lost_volume(self._people, self._images)
 
     def _below(
         self, folder: Path | str, above: tuple[str, ...]
@@ -71,43 +60,19 @@ class People:
 
     def _is_image(self, entry: os.DirEntry[str]) -> bool:
         """It also counts what is none. A dead link with an image's name is a corrupt record."""
-        is_image, is_dead = entry.name.lower().endswith(self._suffixes), _is_dead_link(entry)
-        if is_dead and _is_missing_or_empty(target := Path(os.path.realpath(entry.path)).parent):
-            (self._lost_images if is_image else self._lost_folders).add(str(target))
-        if not is_image:
-            (self._dead_links if is_dead else self._left_out).add(self._relative(entry))
+        is_image, is_dead = entry.name.lower().endswith(self._suffixes), is_dead_link(entry)
+        if is_dead and is_image:
+            self._dead_links.add_image(entry.path)
+        elif is_dead:
+            self._dead_links.add_other(entry.path, self._relative(entry))
+        elif not is_image:
+            self._left_out.add(self._relative(entry))
         return is_image
 
     def _relative(self, entry: os.DirEntry[str]) -> str:
         return entry.path.removeprefix(self._prefix)
 
 
-class _Tally:
-    def __init__(self) -> None:
-        self.count, self.example = 0, ""
-
-    def add(self, example: str) -> None:
-        self.count, self.example = self.count + 1, self.example or example
-
-
 def loose_images(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
     entries = visible_entries(folder)
     return [entry.name for entry in entries if entry.name.lower().endswith(suffixes) and not is_folder(entry)]
-
-
-def _is_dead_link(entry: os.DirEntry[str]) -> bool:
-    try:
-        if entry.is_symlink():
-            entry.stat()
-    except OSError as error:
-        raise_if_outage(entry.path, error)
-        return True
-    return False
-
-
-def _is_missing_or_empty(folder: Path) -> bool:
-    try:
-        with os.scandir(folder) as entries:
-            return not any(entries)
-    except OSError as error:
-        return isinstance(error, FileNotFoundError)

@@ -2,7 +2,7 @@
 
 import json
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ..runtime.errors import InputError
@@ -65,10 +65,16 @@ def frame(record: bytes) -> bytes:
     )
 
 
-def write_recordio(out: Path, records: Iterable[tuple[int, bytes]], names: Sequence[str] = ()) -> int:
+def write_recordio(
+    out: Path,
+    records: Iterable[tuple[int, bytes]],
+    names: Sequence[str] = (),
+    add_files: Callable[[Path], None] = lambda folder: None,
+) -> int:
     """Write (label, image file) pairs to a new folder, whole or not at all, and return their count.
 
     `names[label]` is kept for `data.exclude`. It is read last, so it may grow as records are yielded.
+    `add_files` is given the folder just before it appears.
     """
     require_unused(out)
     with atomic(out) as draft:
@@ -92,6 +98,7 @@ def write_recordio(out: Path, records: Iterable[tuple[int, bytes]], names: Seque
         (draft / "property").write_text(f"{classes},{height},{width}\n")
         if names:
             write_names(draft / NAMES_FILE, names)
+        add_files(draft)
     return count
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..data.images import decode_image, halved, read_image_file
 from ..runtime.errors import InputError
+from ..runtime.outages import require_still_there
 from .config import PhotoSettings
 from .labels import Labelled, read_labels, require_photos
 
@@ -16,14 +17,27 @@ SMALLEST_LEVEL = 128
 
 
 class Photos:
-    """`usable` picks the photos that the network can learn from."""
+    """`usable` picks the photos that the network can learn from.
 
-    def __init__(self, settings: PhotoSettings, usable: Callable[[Labelled], bool] = lambda _: True) -> None:
+    If the data `was_there` earlier, a missing file raises `Away`.
+    """
+
+    def __init__(
+        self,
+        settings: PhotoSettings,
+        usable: Callable[[Labelled], bool] = lambda _: True,
+        *,
+        was_there: bool = False,
+    ) -> None:
         self.training: list[Labelled] = []
         self.held_out: dict[str, list[Labelled]] = {}
         digest, weights = hashlib.sha256(), []
         for number, file in enumerate(settings.train):
+            if was_there:
+                require_still_there([file])
             photos = read_labels(file, settings.images[number] if settings.images else None)
+            if was_there:
+                require_still_there(photo.path for photo in photos)
             require_photos([photo.path for photo in photos], "data.images")
             for photo in photos:
                 digest.update(os.fsencode(photo.path.name) + b"".join(part.tobytes() for part in photo[1:]))

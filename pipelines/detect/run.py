@@ -46,7 +46,7 @@ def _train(config: DetectorConfig, job: Job) -> TrainedDetector:
     run_folder.require_free(config.out, job)
     require_same_config(config, LOCAL_KEYS, job)
     micro_batch(config.train, job.world_size)
-    photos = cache(lambda: open_photos(config))
+    photos = cache(lambda: open_photos(config, job))
     require_same_data(lambda: photos().fingerprint, job)
     check_batch_against(len(photos().training), config.train)
     task = DetectorTask(config, photos(), job)

@@ -11,12 +11,14 @@ from ..data.settings import decoding_threads
 from ..runtime.errors import InputError
 from ..runtime.job import Job
 from ..runtime.outages import Patience
+from ..train import history
 from ..train.settings import RunConfig
 from ..train.task import TaskState
 from . import compact_loss, crops, faceboxes_loss, held_out, landmark_cnn
 from .box_objective import BoxObjective
 from .compact import Compact
 from .config import DetectorConfig
+from .labels import Labelled
 from .landmark_cnn import LandmarkCnn
 from .loader import Batch, batches
 from .photos import Photos
@@ -96,7 +98,14 @@ class DetectorTask:
         self._boxes.fallback_left = int(left)
 
 
-def open_photos(config: DetectorConfig) -> Photos:
-    if config.model.name == "landmarks":
-        return Photos(config.data, lambda photo: bool(crops.has_landmarks(photo).any()))
-    return Photos(config.data)
+def open_photos(config: DetectorConfig, job: Job | None = None) -> Photos:
+    """Where a run resumes with the same paths, files that are missing are an outage."""
+    saved, now = history.newest_manifest(config.out), config.data.model_dump(mode="json")
+    then = saved.config.get("data", {}) if saved else {}
+    was_there = all(then.get(key) == now[key] for key in ("train", "images"))
+
+    def usable(photo: Labelled) -> bool:
+        return config.model.name != "landmarks" or bool(crops.has_landmarks(photo).any())
+
+    patience = Patience(config.data.outage_seconds, job)
+    return patience.outlast(partial(Photos, config.data, usable, was_there=was_there))

@@ -29,12 +29,16 @@ class Crop:
     source: Path | bytes
     landmarks: np.ndarray | None = field(default=None, compare=False)
     """For a loose crop, which has yet to be aligned."""
+    was_there: bool = field(default=False, compare=False)
+    """Its file has been read before. If that is gone now, `read` raises `Away`."""
 
     def read(self, side: int = TEMPLATE_SIDE) -> np.ndarray:
         """RGB pixels: at the stored size, or aligned at `side` by the landmarks."""
         try:
             image = decode_image(
-                read_image_file(self.source) if isinstance(self.source, Path) else self.source
+                read_image_file(self.source, was_there=self.was_there)
+                if isinstance(self.source, Path)
+                else self.source
             )
         except BrokenImage as error:
             raise InputError(f"{self.name}: {error}") from error

@@ -3,7 +3,7 @@
 import base64
 import logging
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from ..data.images import encode_jpeg, resize
 from ..runtime.errors import InputError
+from ..runtime.outages import require_still_there
 from ..runtime.progress import working
 from .bin_file import read_bin
 from .crops import Crop, check_crops, finder
@@ -42,17 +43,22 @@ class PairSet:
     folds_assumed: bool = False
 
 
-def load_pairs(file: Path, images: Path | None = None) -> PairSet:
+def load_pairs(file: Path, images: Path | None = None, *, was_there: bool = False) -> PairSet:
     """Read a set and decode each of its images once, so that a set which loads can be scored.
 
     A list's images are below `images`, or else where its layout keeps them: mostly beside it.
+    If the set `was_there` earlier, a missing file raises `Away`, as it does once the set is loaded.
     """
+    if was_there:
+        require_still_there([file])
     pairs = read_pairs(file, images)
+    known = replace(pairs, crops=[replace(crop, was_there=True) for crop in pairs.crops])
     restore = (
         "Restore them, put the list beside them, or in `eval` and `pack` name their folder with --images."
     )
-    check_crops(pairs.crops, file, restore if pairs.names else "Copy or make the file again.")
-    return pairs
+    remedy = restore if pairs.names else "Copy or make the file again."
+    check_crops((known if was_there else pairs).crops, file, remedy)
+    return known
 
 
 def read_pairs(file: Path, images: Path | None = None) -> PairSet:

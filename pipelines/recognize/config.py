@@ -141,6 +141,9 @@ class FaceConfig(RunConfig):
     head: HeadSettings = HeadSettings()
     init: InitSettings = InitSettings()
 
+    def outage_seconds(self) -> float:
+        return self.data.outage_seconds
+
     @model_validator(mode="after")
     def _validation_sets_have_their_own_names(self) -> Self:
         if len({path.stem for path in self.data.val}) < len(self.data.val):

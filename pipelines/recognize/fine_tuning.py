@@ -1,6 +1,7 @@
 """Starting a run from a trained backbone, with a new head for other people."""
 
 import logging
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from ..export.session import is_onnx
 from ..export.torch_files import fits
 from ..export.weights import Stored, read_model
 from ..runtime.errors import InputError
+from ..runtime.outages import Patience
 from ..runtime.progress import progress
 from ..runtime.threads import batched, in_order
 from .config import FaceConfig
@@ -60,11 +62,13 @@ def require_same_network(stored: Stored, settings: ModelSettings, key: str) -> N
         raise InputError(f"{key}: {stored.path} {cause} than this run's. Set {keys}.")
 
 
-def center_on_means(head: PartialFC, dataset: Dataset, embedder: Embedder, show: bool) -> None:
+def center_on_means(
+    head: PartialFC, dataset: Dataset, embedder: Embedder, show: bool, patience: Patience | None = None
+) -> None:
     """Turn this rank's fresh centres to the mean embedding of some of their images, at the same length."""
     indices, rows = dataset.some_of_each(head.classes, IMAGES_A_CENTER), head.weight.detach()
     lengths, seen = rows.norm(dim=1), torch.zeros(len(rows), dtype=torch.bool, device=rows.device)
-    decoded = in_order(_decode, dataset.each_record(indices), READ_THREADS)
+    decoded = in_order(partial(_decode, patience or Patience()), dataset.each_record(indices), READ_THREADS)
     with progress("Setting the centres", len(indices), show=show) as advance:
         for batch in batched(filter(None, decoded), embedder.batch):
             labels, images = zip(*batch, strict=True)
@@ -79,8 +83,8 @@ def center_on_means(head: PartialFC, dataset: Dataset, embedder: Embedder, show:
     rows.mul_((lengths / rows.norm(dim=1).clamp_min(1e-12))[:, None])
 
 
-def _decode(record: Record) -> tuple[int, np.ndarray] | None:
+def _decode(patience: Patience, record: Record) -> tuple[int, np.ndarray] | None:
     try:
-        return record.label, decode_image(record.read())
+        return record.label, decode_image(patience.outlast(record.read))
     except BrokenImage:  # training counts and names it
         return None

@@ -16,9 +16,10 @@ from ..backbones.registry import build_backbone
 from ..data.dataset import Dataset
 from ..data.loader import Batch, batches, check_decoder
 from ..evaluate.findings import Findings
-from ..evaluate.pairs import load_pairs, pair_findings, score_pairs
+from ..evaluate.pairs import pair_findings, score_pairs
 from ..runtime.errors import InputError, SvfaceError
 from ..runtime.job import Job
+from ..runtime.outages import Patience
 from ..runtime.precision import compute_dtype
 from ..train.checkpoint import Saved
 from ..train.settings import RunConfig, TrainSettings, in_steps
@@ -27,6 +28,7 @@ from .arcface_run import ArcfaceRun
 from .config import FaceConfig, LossSettings
 from .embedder import torch_embedder
 from .fine_tuning import center_on_means, read_backbone
+from .training_data import open_validation
 from .verify import embed_in_training
 
 log = logging.getLogger(__name__)
@@ -40,7 +42,8 @@ class FaceTask:
         self.samples_per_epoch, self.fingerprint = len(dataset), dataset.fingerprint
         self.max_broken = config.data.max_broken
         loss = build_loss(config.loss, config.train.total_steps(len(dataset)))
-        self._validation = {path.stem: load_pairs(path) for path in config.data.val}
+        self._patience = Patience(config.data.outage_seconds, job)
+        self._validation = open_validation(config, self._patience)
         self._validated: dict[str, np.ndarray] = {}
 
         torch.manual_seed(config.seed)
@@ -96,7 +99,7 @@ class FaceTask:
             log.info("Starting from the backbone of %s. The head is new.", config.init.model)
             if config.init.centers == "mean":
                 embedder = torch_embedder(backbone, config.model, job.device)
-                center_on_means(self.head, self.dataset, embedder, show=job.is_main)
+                center_on_means(self.head, self.dataset, embedder, job.is_main, self._patience)
         return None
 
     def check_device(self) -> None:
@@ -136,7 +139,7 @@ class FaceTask:
 
     def validate(self) -> dict[str, float]:
         self._validated = {
-            name: embed_in_training(self.network, self._config.model, pairs, self._job)
+            name: embed_in_training(self.network, self._config.model, pairs, self._job, self._patience)
             for name, pairs in self._validation.items()
         }
         return {
@@ -147,7 +150,7 @@ class FaceTask:
     def findings(self) -> list[Findings]:
         """The last validation in full, for the report."""
         return [
-            pair_findings(embeddings, self._validation[name], flip=True)
+            self._patience.outlast(partial(pair_findings, embeddings, self._validation[name], flip=True))
             for name, embeddings in self._validated.items()
         ]
 

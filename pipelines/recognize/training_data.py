@@ -1,4 +1,4 @@
-"""The data set of a face run. A run that resumes knows what to expect of it."""
+"""The data of a face run. A run that resumes knows what to expect of it."""
 
 import logging
 from contextlib import suppress
@@ -9,11 +9,12 @@ from ..data.dataset import Dataset, checked
 from ..data.images import BUILT_IN_SUFFIXES, FIRST_SUFFIXES, SUFFIXES
 from ..data.settings import DataSettings
 from ..data.sources import Absent, PeopleFolder, Reading
+from ..evaluate.pairs import PairSet, load_pairs
 from ..runtime.errors import InputError
 from ..runtime.job import Job
 from ..runtime.outages import Away, Patience
 from ..train import history
-from ..train.checkpoint import Checkpoint, Manifest
+from ..train.checkpoint import Manifest
 from .config import FaceConfig
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ def open_training_data(config: FaceConfig, job: Job | None = None) -> Dataset:
     """It holds no collective."""
     data = config.data
     reading = Reading(data.person_depth, patience=Patience(data.outage_seconds, job))
-    if saved := _newest_manifest(config.out):
+    if saved := history.newest_manifest(config.out):
         return checked(reading.patience.outlast(partial(_as_trained_on, saved, data, reading)))
     return checked(Dataset(data.train, data.exclude, reading))
 
@@ -65,8 +66,15 @@ def _as_trained_on(saved: Manifest, data: DataSettings, reading: Reading) -> Dat
     return dataset
 
 
-def _newest_manifest(run: Path) -> Manifest | None:
-    for folder in history.saved(run):
-        with suppress(InputError):  # the trainer explains it
-            return Checkpoint.open(folder).manifest
-    return None
+def open_validation(config: FaceConfig, patience: Patience) -> dict[str, PairSet]:
+    """A set that this run has had before is not mistyped, so its absence is an outage."""
+    saved = history.newest_manifest(config.out)
+    known = saved.config.get("data", {}).get("val", []) if saved else []
+
+    def load(path: Path) -> PairSet:
+        try:
+            return load_pairs(path, was_there=str(path) in known)
+        except Away as away:
+            raise Away(f"{away} (if it is gone for good, take {path.name} out of data.val)") from away
+
+    return {path.stem: patience.outlast(partial(load, path)) for path in config.data.val}

@@ -1,5 +1,6 @@
 """Pair verification of a model file, or of a backbone in training."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from ..evaluate.verification import Verification
 from ..export.weights import inference_copy
 from ..runtime.errors import Stopped
 from ..runtime.job import Job
+from ..runtime.outages import Patience
 from ..runtime.threads import batched
 from .embed import embed_crops, open_embedder
 from .embedder import torch_embedder
@@ -28,10 +30,13 @@ def verify_backbone(backbone: nn.Module, settings: ModelSettings, pairs: PairSet
     return score_pairs(embed_in_training(backbone, settings, pairs, job), pairs, flip=True)
 
 
-def embed_in_training(backbone: nn.Module, settings: ModelSettings, pairs: PairSet, job: Job) -> np.ndarray:
+def embed_in_training(
+    backbone: nn.Module, settings: ModelSettings, pairs: PairSet, job: Job, patience: Patience | None = None
+) -> np.ndarray:
     """Call on every rank, with equal weights. Each embeds its share with a float32 copy of `backbone`."""
     embedder = torch_embedder(inference_copy(backbone.state_dict(), settings), settings, job.device)
     start, stop = (len(pairs.crops) * rank // job.world_size for rank in (job.rank, job.rank + 1))
+    outlast = (patience or Patience(job=job)).outlast
 
     def embed_share() -> np.ndarray:
         pieces = [np.empty((0, embedder.dim), np.float32)]
@@ -40,7 +45,7 @@ def embed_in_training(backbone: nn.Module, settings: ModelSettings, pairs: PairS
         ):
             if number and job.should_stop():
                 raise Stopped("Stopped in validation.")
-            pieces.append(embed_crops(embedder, crops, flip=True, show=False))
+            pieces.append(outlast(partial(embed_crops, embedder, crops, flip=True, show=False)))
         return np.concatenate(pieces)
 
     return np.concatenate(job.on_all(embed_share))

@@ -4,10 +4,11 @@ import errno
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from .errors import Outage
+from .errors import Outage, SvfaceError
 
 if TYPE_CHECKING:
     from .job import Job
@@ -36,10 +37,28 @@ def raise_if_outage(path: os.PathLike[str] | str | bytes, error: OSError, *, was
     An unmounted volume looks like missing files, so a file that `was_there` earlier is away, not corrupt.
     """
     is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
-    if errno.errorcode.get(error.errno or 0) in STORAGE_ERRORS or (
+    if _is_storage_error(error) or (
         was_there and (is_missing or not os.path.exists(path))  # noqa: PTH110 (Path's can raise)
     ):
         raise Away(f"{os.fsdecode(path)}: cannot be read now ({error.strerror})") from error
+
+
+def require_still_there(paths: Iterable[Path]) -> None:
+    """Raise `Away` if one of these files, which were there earlier, is not."""
+    for path in paths:
+        try:
+            path.stat()
+        except OSError as error:
+            raise_if_outage(path, error, was_there=not isinstance(error, PermissionError))
+
+
+def is_missing_or_empty(folder: Path) -> bool:
+    """As an unmounted volume is."""
+    try:
+        with os.scandir(folder) as entries:
+            return not any(entries)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
 
 
 class Patience:
@@ -69,3 +88,28 @@ class Patience:
             if self._job:
                 self._job.pulse.beats += 1  # waiting is no hang
             time.sleep(PAUSE)
+
+    def outlast_writing(self, folder: Path, work: Callable[[], T]) -> T:
+        """For `work` that writes into a folder with files, explains its errors, and can be repeated.
+
+        A full disk is no outage.
+        """
+
+        def attempt() -> T:
+            if is_missing_or_empty(folder):  # what is written now would lie under the mount point
+                raise Away(f"{folder}: cannot be written now (it has gone, or is empty)")
+            try:
+                return work()
+            except SvfaceError as error:
+                cause = error.__cause__
+                if isinstance(cause, OSError) and (
+                    isinstance(cause, FileNotFoundError) or _is_storage_error(cause)
+                ):
+                    raise Away(f"{folder}: cannot be written now ({cause.strerror})") from error
+                raise
+
+        return self.outlast(attempt)
+
+
+def _is_storage_error(error: OSError) -> bool:
+    return errno.errorcode.get(error.errno or 0) in STORAGE_ERRORS

@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from ..runtime.errors import InputError
 from ..runtime.files import writing
 from ..runtime.job import Job
-from .checkpoint import MANIFEST, NETWORK, Checkpoint, Damaged, Progress, draft_of
+from .checkpoint import MANIFEST, NETWORK, Checkpoint, Damaged, Manifest, Progress, draft_of
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,14 @@ def best_folder(run: Path, progress: Progress) -> Path | None:
 def saved(run: Path) -> list[Path]:
     """Newest first."""
     return sorted((run / "checkpoints").glob("step-" + "[0-9]" * 9), reverse=True)
+
+
+def newest_manifest(run: Path) -> Manifest | None:
+    """What a resumed run can expect of its data. It holds no collective."""
+    for folder in saved(run):
+        with suppress(InputError):  # the trainer explains it
+            return Checkpoint.open(folder).manifest
+    return None
 
 
 def newest_sound(run: Path, rows: range, job: Job) -> tuple[Checkpoint | None, list[Path]]:

@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 
 from ..runtime.errors import Outage, Stopped, SvfaceError
 from ..runtime.job import Job
+from ..runtime.outages import Patience
 from ..runtime.progress import progress as progress_bar
 from . import history, run_folder
 from .checkpoint import Progress, Saved, Unlogged
@@ -80,7 +81,8 @@ class _Loop:
         self._health = Health(config.out, task.max_broken, config.train.max_skipped, job, progress)
         self._pace = Pace(config.train.batch, config.IF_DATA_IS_SLOW)
         logged = progress.step - (progress.unlogged is not None)
-        self._metrics = Metrics(config.out, logged, trainer.total_steps, job)
+        patience = Patience(config.outage_seconds(), job)
+        self._metrics = Metrics(config.out, logged, trainer.total_steps, job, patience)
 
     def run(self) -> None:
         trainer, job, progress, total = self._trainer, self._job, self._progress, self._trainer.total_steps
@@ -100,7 +102,11 @@ class _Loop:
             except Stopped as stop:
                 if not job.is_shared(stop):
                     raise
-                self._save_before_ending()
+                try:
+                    self._save_before_ending()
+                except Outage as outage:
+                    told = f"Step {progress.step} is not saved. The run goes on from its last checkpoint."
+                    raise Outage(f"{outage}\n{told}") from None
                 told = f"Stopped and saved at step {progress.step} of {total}. The same command goes on."
                 raise (Outage(f"{stop}\n{told}") if isinstance(stop, Outage) else Stopped(told)) from None
             except Exception as error:

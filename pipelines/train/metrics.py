@@ -1,5 +1,6 @@
 """A run's numbers, as metrics.jsonl, TensorBoard events and lines for people."""
 
+import io
 import json
 import logging
 import math
@@ -17,6 +18,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from ..runtime.config import dotted
 from ..runtime.files import sync, writing
 from ..runtime.job import Job
+from ..runtime.outages import Patience
 
 log = logging.getLogger(__name__)
 
@@ -37,32 +39,44 @@ class Metrics:
     Opening it drops what an earlier attempt logged after `step`.
     """
 
-    def __init__(self, run: Path, step: int, total: int, job: Job) -> None:
+    def __init__(self, run: Path, step: int, total: int, job: Job, patience: Patience | None = None) -> None:
         self._run, self._total, self._job = run, total, job
+        self._patience = patience or Patience(job=job)
         self._path = run / "metrics.jsonl"
         self._board = run / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
-        self._on_main(lambda: self._open(step))
+        job.on_main(lambda: self._open(step))
 
     def write(self, step: int, values: dict[str, Any]) -> None:
         values = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
-        self._on_main(lambda: self._write(step, values))
+        self._job.on_main(lambda: self._write(step, values))
 
     def flush(self) -> None:
         """Call before a checkpoint, or a node that dies could leave a gap in the steps before it."""
-        self._on_main(lambda: sync(self._path))
+        self._job.on_main(lambda: self._patiently(lambda: sync(self._path)))
 
-    def _on_main(self, work: Callable[[], None]) -> None:
-        self._job.on_main(writing(self._run)(work))
+    def _patiently(self, work: Callable[[], None]) -> None:
+        self._patience.outlast_writing(self._run, writing(self._run)(work))
+
+    def _append(self, path: Path, data: bytes) -> None:
+        starts: list[int] = []
+
+        def attempt() -> None:
+            with path.open("ab") as file:
+                if starts:  # an outage may have let a piece through
+                    file.truncate(min(starts[0], file.tell()))
+                starts.append(file.tell())
+                file.write(data)
+
+        self._patiently(attempt)
 
     def _open(self, step: int) -> None:
-        _truncate(self._path, step)
-        self._board.parent.mkdir(exist_ok=True)
+        self._patiently(lambda: _truncate(self._path, step))
+        self._patiently(lambda: self._board.parent.mkdir(exist_ok=True))
         self._add_event(file_version="brain.Event:2")
         self._add_event(step=step + 1, session_log=SessionLog(status=SessionLog.START))  # it purges the rest
 
     def _write(self, step: int, values: dict[str, Any]) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, **values}) + "\n")
+        self._append(self._path, json.dumps({"step": step, **values}).encode() + b"\n")
         scalars = [
             Summary.Value(tag=name.replace(".", "/", 1), simple_value=value)
             for name, value in dotted(values).items()
@@ -76,8 +90,8 @@ class Metrics:
 
     def _add_event(self, **fields: Any) -> None:
         """SummaryWriter would write in a thread, which a full disk ends with a traceback."""
-        with self._board.open("ab") as file:
-            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        RecordWriter(record := io.BytesIO()).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._append(self._board, record.getvalue())
 
 
 def _truncate(path: Path, step: int) -> None:

@@ -1,10 +1,13 @@
 """A run's saving: when it is due, and whether training waits for the disk or only for a copy to memory."""
 
 import logging
+import os
+from functools import partial
 from time import monotonic
 
 from ..runtime.errors import SvfaceError
 from ..runtime.job import Job
+from ..runtime.outages import Patience
 from . import checkpoint, history
 from .checkpoint import Contents, Manifest, Progress
 from .settings import RunConfig
@@ -19,7 +22,8 @@ class Saver:
 
     def __init__(self, config: RunConfig, progress: Progress, job: Job) -> None:
         self._config, self._progress, self._job = config, progress, job
-        self._writer, self._snapshots = Writer(job), Snapshots(job)
+        patiently = partial(Patience(config.outage_seconds(), job).outlast_writing, config.out)
+        self._writer, self._snapshots = Writer(job, patiently), Snapshots(job)
         self._step, self._time = progress.step, monotonic()
         self._lost = self._told_of_memory = False
 
@@ -87,7 +91,8 @@ class Saver:
         try:
             self._writer.wait()
         except SvfaceError:
-            self._lost = not self._job.on_main(history.folder_of(self._config.out, self._step).exists)
+            folder = history.folder_of(self._config.out, self._step)
+            self._lost = not self._job.on_main(partial(os.path.exists, folder))  # Path's can raise
             raise
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from ..runtime.outages import OUTAGE_SECONDS
 from ..runtime.settings import AnyCase, OneOrMany, Settings, UserPath
 from .engine_settings import EngineSettings
 
@@ -142,6 +143,10 @@ class RunConfig(Settings):
     def spans(self) -> list[float]:
         """Every setting that can be a share of the run."""
         return [self.train.warmup, *self.train.milestones, self.frozen_span()]
+
+    def outage_seconds(self) -> float:
+        """How long to wait for the run folder's storage."""
+        return OUTAGE_SECONDS
 
     def inherits_weights(self) -> bool:
         return False

@@ -4,13 +4,17 @@ The threads use no collective, which would cross those of training. Each leaves 
 and rank 0's gives the folder its name once it has them all, whatever the ranks are doing by then.
 """
 
+import os
 import queue
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter
 from safetensors import SafetensorError
@@ -28,7 +32,9 @@ RECEIPT = TypeAdapter(list[Part])
 class Writer:
     """One checkpoint at a time: all ranks call `start`, and `wait` before the next."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, patiently: Callable[[Callable[[], Any]], Any] = lambda work: work()) -> None:
+        """`patiently` does each piece of work, and may repeat it after an outage."""
+        self._patiently = patiently
         self._job, self._thread = job, futures.ThreadPoolExecutor(1, "svface-save")
         self._folder, self._seconds_writing = Path(), 0.0
         self._own: futures.Future[list[Part]] | None = None
@@ -43,13 +49,16 @@ class Writer:
     def start(self, folder: Path, manifest: Manifest, files: list[Contents]) -> None:
         """The folder appears once all ranks' `files` are on disk."""
         self._folder, self._all_parts = folder, queue.SimpleQueue()
-        self._own = self._thread.submit(self._write_own, files)
-        self.then(lambda: self._publish(manifest))
+        self._own = self._thread.submit(self._patiently, lambda: self._write_own(files))
+        parts = cache(self._await_parts)  # a second attempt would find the receipts removed
+        self.then(lambda: self._publish(manifest, parts))
 
     def then(self, work: Callable[[], None]) -> None:
         """Have rank 0 do this next, unless something has failed."""
         if self._job.is_main:
-            self._afterwards.append(self._thread.submit(lambda: None if self.failed else work()))
+            self._afterwards.append(
+                self._thread.submit(lambda: None if self.failed else self._patiently(work))
+            )
 
     def wait_for_own_files(self) -> None:
         futures.wait([self._own] if self._own else [])
@@ -75,7 +84,7 @@ class Writer:
         if self._own:
             self.wait_for_own_files()
             deadline = time.monotonic() + max(LEAST_SECONDS_TO_LINGER, self._seconds_writing)
-            while not (self.failed or self._folder.exists()) and time.monotonic() < deadline:
+            while not (self.failed or os.path.exists(self._folder)) and time.monotonic() < deadline:  # noqa: PTH110
                 time.sleep(SECONDS_BETWEEN_LOOKS)
         self._all_parts.put(None)
         self._thread.shutdown()
@@ -83,7 +92,8 @@ class Writer:
     def _write_own(self, files: list[Contents]) -> list[Part]:
         draft, started = draft_of(self._folder), time.monotonic()
         with _writing(self._folder):
-            draft.mkdir(parents=True, exist_ok=True)
+            for folder in draft.parent, draft:  # and no further up: a run folder that is gone is away
+                folder.mkdir(exist_ok=True)
             parts = [write_part(draft, file) for file in files]
             receipt = self._receipts()[self._job.rank]
             receipt.with_suffix(".partial").write_bytes(RECEIPT.dump_json(parts))
@@ -91,10 +101,12 @@ class Writer:
         self._seconds_writing = time.monotonic() - started
         return parts
 
-    def _publish(self, manifest: Manifest) -> None:
+    def _publish(self, manifest: Manifest, all_parts: Callable[[], list[Part]]) -> None:
         draft = draft_of(self._folder)
         with _writing(self._folder):
-            parts = self._await_parts()
+            parts = all_parts()
+            if (self._folder / MANIFEST).exists():  # an outage hid that an earlier attempt had succeeded
+                return
             for receipt in self._receipts():
                 receipt.unlink(missing_ok=True)
             (draft / MANIFEST).write_text(manifest_text(manifest.model_copy(update={"parts": parts})))
@@ -118,7 +130,8 @@ def _writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
+        code = re.search(r"\(os error (\d+)\)", str(error))  # safetensors has it only in its text
         raise SvfaceError(
             f"{folder}: cannot be written ({error}). Older checkpoints are intact. "
             "Free some space or check the file system, and run the same command again."
-        ) from error
+        ) from (OSError(int(code[1]), os.strerror(int(code[1]))) if code else error)

@@ -76,6 +76,7 @@ def test_a_stopped_job_requeues_itself_only_after_progress(tmp_path, saves, said
     slurm = f"SLURM_JOB_ID=7; srun() {{ {save}; return 75; }}; squeue() {{ echo RUNNING; }}"
     done = in_bash(Request(["train"], tmp_path, setup=[slurm, 'scontrol() { echo "$@"; }']))
     assert (done.returncode, done.stdout) == (75, said)
+    assert saves or (b"storage that is away" in done.stderr and b"more --time" in done.stderr)
 
 
 @pytest.mark.parametrize("command", ["bench train smoke data.train=faces", "doctor"])

@@ -17,12 +17,14 @@ from support.training import CPU, run_all
 from svface.pipelines.align import plan
 from svface.pipelines.align.options import AlignOptions
 from svface.pipelines.align.run import align
+from svface.pipelines.bench.detect import bench_detect
 from svface.pipelines.data.aligned import source_paths
 from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.data.images import decode_image, encode_jpeg
 from svface.pipelines.data.inspect import inspect_data
 from svface.pipelines.data.pack import pack
 from svface.pipelines.data.stage import stage
+from svface.pipelines.detect.choice import DetectorChoice
 from svface.pipelines.detect.find import find_faces
 from svface.pipelines.runtime.errors import InputError, Outage, Stopped
 from svface.pipelines.runtime.job import Job
@@ -181,11 +183,45 @@ def test_a_volume_that_goes_away_costs_no_photo(volumes, undisturbed, tmp_path):
 
 def test_a_volume_that_was_away_from_the_start_is_named_then_and_later(volumes, tmp_path, caplog):
     (tmp_path / "volume").rename(tmp_path / "away")
-    assert align(volumes).images == align(volumes).images == 3 * SHOTS
+    with pytest.raises(Outage, match=r"lead into folders that are missing or empty.*--skip-missing"):
+        align(volumes)
+    on_purpose = replace(volumes, skip_missing=True)
+    assert align(on_purpose).images == align(on_purpose).images == 3 * SHOTS
     assert "If their storage is away" in caplog.text
     (tmp_path / "away").rename(tmp_path / "volume")
     with pytest.raises(InputError, match=r"could not be read then and can now|before photos were added"):
         align(volumes)
+
+
+def test_a_photo_that_is_mended_is_noticed(tmp_path):
+    portraits(folder := tmp_path / "photos", "ab")
+    options = AlignOptions(folder, tmp_path / "out", landmarks=tmp_path / "landmarks.txt")
+    whole = (folder / "a/0.jpg").read_bytes()
+    (folder / "a/0.jpg").write_bytes(whole[:100])
+    assert align(options).reasons == align(options).reasons == {"unreadable": 1}
+    (folder / "a/0.jpg").write_bytes(whole)
+    with pytest.raises(InputError, match=r"could not be read then and can now, such as a/0\.jpg"):
+        align(options)
+
+
+def test_pack_keeps_each_crops_photo_and_refuses_records(undisturbed, tmp_path):
+    pack(undisturbed, packed := tmp_path / "packed")
+    title, *rows = (undisturbed / "sources.csv").read_text(encoding="utf-8-sig").splitlines()
+    assert (packed / "sources.csv").read_text(encoding="utf-8-sig").splitlines() == [title, *rows]
+    for records in packed, packed / "train.rec":
+        with pytest.raises(InputError, match="is a RecordIO set already"):
+            pack(records, tmp_path / "again")
+
+    part = shutil.copytree(undisturbed, tmp_path / "damaged") / "parts" / "000000.rec"
+    part.write_bytes(part.read_bytes().replace(b"\xff\xd8", b"no", 1))
+    assert len(pack(tmp_path / "damaged", tmp_path / "fewer").skipped) == 1
+    assert (tmp_path / "fewer" / "sources.csv").read_text(encoding="utf-8-sig").splitlines()[1:] == [
+        f"{record},{row.partition(',')[2]}" for record, row in enumerate(rows[1:])
+    ]
+
+
+def test_the_detection_bench_takes_an_aligned_sets_crops(undisturbed):
+    assert bench_detect(undisturbed, DetectorChoice(), limit=3).photos == 3
 
 
 def test_the_first_releases_unfinished_set_resumes_and_regains_what_an_outage_cost(

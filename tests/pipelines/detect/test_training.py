@@ -148,3 +148,7 @@ def test_an_outage_saves_and_replaces_no_photo(tmp_path):
     _, stopped, resumed = run_all(2, Run(whole), InAnOutage(cut), Run(cut))
     assert "saved at step" in stopped.error(Outage) and "Resuming" in resumed.log
     assert resumed.value.broken == 0 and metrics(cut.out) == metrics(whole.out)
+    for file in tmp_path / "images" / "0.jpg", labels:
+        file.unlink()
+        with pytest.raises(Outage, match=f"{file.name}: cannot be read now"):
+            open_photos(cut)
