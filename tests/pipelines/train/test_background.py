@@ -31,7 +31,7 @@ class OnASlowDisk(Run):
             assert not self.spare or self.ready.wait(60)
             self.passes_when_written.append(self.passes)
             if self.fails:
-                raise OSError(errno.EIO, "Input/output error")
+                raise OSError(errno.ENOSPC, "No space left on device")
             return write_part(*arguments)
 
         self.passes_when_written = []
