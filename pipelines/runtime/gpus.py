@@ -89,7 +89,8 @@ def _asked_for() -> str | None:
     for name in "SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE":  # two lists, and a count
         if (value := os.environ.get(name)) and (name, value) != ("SLURM_GPUS_ON_NODE", "0"):
             return f"SLURM has given this job GPUs ({name}={value})"
-    if value := os.environ.get("CUDA_VISIBLE_DEVICES"):
+    # The deepspeed launcher, known by CROSS_SIZE, sets it by itself, also on a machine that has no GPU.
+    if (value := os.environ.get("CUDA_VISIBLE_DEVICES")) and "CROSS_SIZE" not in os.environ:
         return f"CUDA_VISIBLE_DEVICES={value} asks for a GPU"
     return None
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from svface.pipelines.align.options import AlignOptions
 from svface.pipelines.align.plan import write_plan
+from svface.pipelines.align.storage import open_storage
 from svface.pipelines.data.photo_lists import read_landmarks, read_people
 from svface.pipelines.evaluate.image_lists import read_labelled
 from svface.pipelines.runtime.errors import InputError
@@ -57,7 +58,8 @@ def test_one_name_in_two_spellings(tmp_path, caplog):
     (folders := tmp_path / "bare.txt").write_text("Zo\u00eb/1.jpg\nZoe\u0308/2.jpg\nAl/1.jpg", "utf-8")
     assert read_labelled(folders)[1].tolist() == [1, 1, 0]
     (tmp_path / "1.jpg").touch()
-    write_plan(AlignOptions(file, tmp_path / "out"), tmp_path / "plan")
+    options = AlignOptions(file, tmp_path / "out", skip_missing=True)
+    write_plan(options, open_storage(options), tmp_path / "plan")
     assert [("'ИВАН'" in line, "count as two people" in line) for line in caplog.messages] == [
         (True, True)
     ] * 2

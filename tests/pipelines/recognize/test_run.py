@@ -13,6 +13,7 @@ from partial_fc.torch_kernels import TorchKernels
 from support.datasets import encode, picture, recordio_set, write_records
 from support.models import pairs_bin
 from support.training import Run, checkpoints, configured, folder_at, metrics, run_all, tensors
+from svface.pipelines.data.sources import Absent
 from svface.pipelines.export.weights import load_model
 from svface.pipelines.recognize.config import FaceConfig
 from svface.pipelines.recognize.run import open_task, train_faces
@@ -97,7 +98,7 @@ def test_bad_input_is_refused_on_all_ranks_before_the_folder_is_made(faces, tmp_
         "nowhere: does not exist": [configured(faces, out), configured(tmp_path / "nowhere", out)],
     }
     for message, outcome in zip(refusals, run_all(2, *map(OwnData, refusals.values())), strict=True):
-        assert message in outcome.error(InputError)
+        assert message in outcome.error(Absent if "nowhere" in message else InputError)
     assert not out.exists()
 
 
