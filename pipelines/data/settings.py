@@ -67,6 +67,6 @@ class DataSettings(Settings):
     max_broken: Share = 0.01
     """Stop when more than this share of the samples had to be replaced because they are broken."""
     outage_seconds: float = Field(default=OUTAGE_SECONDS, ge=0)
-    """How long to wait for storage that has gone away. The run then saves and exits with 75."""
+    """How long to wait for the storage of the data or of `out`. The run then saves and exits with 75."""
     augment: AugmentSettings = AugmentSettings()
     """Random changes to each training image."""
