@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, get_args
+from typing import Any, NamedTuple, NoReturn, Protocol, Self, get_args
 
 import torch
 import torch.distributed as dist
@@ -21,8 +21,19 @@ from .tiles import Bench, Pending, Scores, default_tile_rows, weight_gradients
 from .torch_kernels import TorchKernels, write
 from .workspace import Scratch, Workspace, new_table
 
-if TYPE_CHECKING:
-    from .optim import FusedOptimizer
+
+class AttachedOptimizer(Protocol):
+    """What a head needs of the fused optimiser that trains it."""
+
+    _pending: list[Pending]
+    _just_loaded: bool
+
+    def catch_up(self) -> None: ...
+    def zero_grad(self, set_to_none: bool = True) -> None: ...
+    def _centers(self) -> Tensor: ...
+    def _lag(self) -> Lag | None: ...
+    def _follow_weight(self) -> None: ...
+
 
 ROWS_PER_SEED = 4096
 NARROW = torch.float16, torch.bfloat16
@@ -97,7 +108,7 @@ class PartialFC(nn.Module):
         self._workspace_mb, self._kernels, self._tile_rows = workspace_mb, kernels, tile_rows
         self._bench: Bench | None = None
         self._sample: Sample | None = None
-        self._optimizer: FusedOptimizer | None = None
+        self._optimizer: AttachedOptimizer | None = None
         like = torch.empty(0, device=device, dtype=dtype)  # fills in torch's defaults
         self.weight = nn.Parameter(new_table(len(self.classes), dim, like.dtype, like.device))
         self._draw_centers()

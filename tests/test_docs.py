@@ -13,7 +13,7 @@ import typer
 from support.photos import portraits
 from support.processes import run
 from svface.launcher.cli import app
-from svface.launcher.options import detector_config, face_config
+from svface.launcher.cli.options import detector_config, face_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = {

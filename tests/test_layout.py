@@ -1,10 +1,12 @@
-"""Imports point down, and a wheel holds everything under the right names."""
+"""Imports point down and never in a circle, and a wheel holds everything under the right names."""
 
 import ast
 import shutil
 import subprocess
 import sys
 import zipfile
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -32,6 +34,35 @@ def importers(folder, prefix):
     return {path.name for path in paths if any(f"{name}.".startswith(f"{prefix}.") for name in imports(path))}
 
 
+def modules():
+    """Each source file under its dotted name, as a tuple."""
+    for folder in "partial_fc", "pipelines", "launcher":
+        for path in (ROOT / folder).rglob("*.py"):
+            yield (*FOLDERS[folder].split("/"), *path.relative_to(ROOT / folder).with_suffix("").parts), path
+
+
+def test_no_two_files_or_folders_import_each_other():
+    """Imports in functions and for type checking count too. Siblings form a hierarchy in every folder."""
+    known = dict(modules())
+    graph = defaultdict(set)
+    for importer, path in known.items():
+        for name in imports(path):
+            parts = tuple(name.split("."))
+            imported = next((each for each in (parts, parts[:-1]) if each in known), importer)
+            if imported != importer:
+                depth = next(at for at, (a, b) in enumerate(zip(importer, imported, strict=False)) if a != b)
+                graph[importer[: depth + 1]].add(imported[: depth + 1])
+    assert ("svface", "pipelines") in graph["svface", "launcher"]
+    TopologicalSorter(graph).prepare()  # its error names the cycle
+
+
+def test_reading_a_model_does_not_reach_into_training():
+    for folder in "pipelines/models", "pipelines/inference", "pipelines/checkpoints":
+        assert not importers(folder, "svface.pipelines.train") | importers(
+            folder, "svface.pipelines.recognize"
+        )
+
+
 def test_the_head_imports_only_torch_and_triton():
     used = {name.split(".")[0] for path in (ROOT / "partial_fc").glob("*.py") for name in imports(path)}
     assert used - sys.stdlib_module_names == {"partial_fc", "torch", "triton"}
@@ -42,7 +73,7 @@ def test_pipelines_know_nothing_of_the_launcher():
 
 
 def test_only_the_engine_imports_deepspeed():
-    assert importers("pipelines", "deepspeed") | importers("launcher", "deepspeed") == {"engine.py"}
+    assert importers("pipelines", "deepspeed") | importers("launcher", "deepspeed") == {"deepspeed_engine.py"}
 
 
 @pytest.mark.parametrize("package", ["partial_fc", "svface.pipelines.recognize", "svface.pipelines.data"])
@@ -54,9 +85,9 @@ def test_a_wheel_holds_every_file_under_its_installed_name(tmp_path):
     source = tmp_path / "source"
     for folder in FOLDERS:
         shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in "pyproject.toml", "README.md", "LICENSE", "NOTICE":
+    for name in "pyproject.toml", "README.md", "LICENSE", "NOTICE", "__init__.py", "py.typed":
         shutil.copy(ROOT / name, source)
-    expected = {
+    expected = {"svface/__init__.py", "svface/py.typed"} | {
         f"{installed}/{path.relative_to(source / folder)}"
         for folder, installed in FOLDERS.items()
         for path in (source / folder).rglob("*.*")

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from ..data.aligned import UNFINISHED, part_file
-from ..data.images import BrokenImage, encode_jpeg
-from ..data.recordio import HEADER, frame
+from ..data.formats.aligned import UNFINISHED, part_file
+from ..data.formats.recordio import HEADER, frame
+from ..data.photos.images import CorruptImage, encode_jpeg
 from ..detect.detector import Detector
 from ..detect.stream import PhotoFile, read_photo
+from ..inference.cropping import NO_FACE, UNREADABLE, Portrait, Skip, crop_at, crop_files
 from ..runtime.files import atomic
 from ..runtime.outages import Patience
-from .cropping import NO_FACE, UNREADABLE, Portrait, Skip, crop_at, crop_files
 from .plan import POINTS, Photo, Plan
 from .storage import Storage, is_back
 
@@ -92,7 +92,7 @@ class Cropper:
         return self.patience.outlast(partial(self.storage.read, photo.path, photo.was_there))
 
     def _by_landmarks(self, file: PhotoFile, photo: Photo) -> np.ndarray | Skip:
-        if isinstance(pixels := read_photo(file), BrokenImage):
+        if isinstance(pixels := read_photo(file), CorruptImage):
             return Skip(UNREADABLE, str(pixels))
         if photo.points is None:
             return Skip(NO_FACE, "it is not in the list of landmarks")

@@ -11,13 +11,13 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from ..data.aligned import SHEET_FILE, is_aligned_set
-from ..data.dead_links import DeadLinks, is_dead_link
-from ..data.images import is_photo_name, walk_images
-from ..data.left_out import LeftOut
-from ..data.nesting import Nesting, person_of
-from ..data.photo_lists import read_landmarks, read_people, warn_of_case
-from ..data.recordio import MAX_LABEL
+from ..data.formats.aligned import SHEET_FILE, is_aligned_set
+from ..data.formats.recordio import MAX_LABEL
+from ..data.photos.dead_links import DeadLinks, is_dead_link
+from ..data.photos.images import is_photo_name, walk_images
+from ..data.photos.left_out import LeftOut
+from ..data.photos.nesting import Nesting, person_of
+from ..data.photos.photo_lists import read_landmarks, read_people, warn_of_case
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
 from ..runtime.outages import Away
@@ -29,7 +29,7 @@ from .storage import Files, Records, Storage, absolute
 
 log = logging.getLogger(__name__)
 
-CHECKING_THREADS, PATHS_A_CHECK = 32, 256  # threads hide the storage's latency
+CHECKING_THREADS, PATHS_PER_CHECK = 32, 256  # threads hide the storage's latency
 IF_AWAY = "If their storage is away, align into a new folder once it is back."
 IF_GONE = "add --skip-missing"
 POINTS = struct.Struct("<10d")
@@ -251,11 +251,11 @@ def _note_missing(db: sqlite3.Connection, options: AlignOptions, storage: Storag
         return [(number,) for number, path in rows if is_missing(storage.full_path(path))]
 
     (total,) = db.execute("SELECT count(*) FROM photos").fetchone()
-    photos = batched(db.execute("SELECT number, path FROM photos"), PATHS_A_CHECK)
+    photos = batched(db.execute("SELECT number, path FROM photos"), PATHS_PER_CHECK)
     with progress("Looking for the photos", total) as advance:
         for numbers in in_order(missing_among, photos, CHECKING_THREADS):
             db.executemany("INSERT INTO missing VALUES (?)", numbers)
-            advance(PATHS_A_CHECK)
+            advance(PATHS_PER_CHECK)
     count, path = db.execute("SELECT count(*), min(path) FROM missing JOIN photos USING (number)").fetchone()
     example = path and os.fsdecode(storage.full_path(path))
     if not options.skip_missing and not (is_list and count == total):  # that is a wrong --images

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
-from ..data.aligned import (
+from ..data.formats.aligned import (
     MANIFEST,
     PARTS,
     SHEET_FILE,
@@ -31,14 +31,14 @@ from ..detect.detector import Detector
 from ..detect.opening import open_detector
 from ..detect.stream import in_batches, working_threads
 from ..detect.weights import locate
-from ..export.weights import MODEL_FILE
+from ..inference.cropping import UNREADABLE
 from ..runtime.errors import InputError, Stopped
 from ..runtime.files import atomic, writing
 from ..runtime.job import Job
 from ..runtime.lock import LOCK, OWNER, locked
 from ..runtime.outages import Away, Patience
 from ..runtime.progress import progress
-from .cropping import UNREADABLE
+from ..runtime.run_files import MODEL_FILE
 from .options import AlignOptions
 from .parts import Cropper, Outcome, is_done, stretches, write_part
 from .plan import Plan, upgrade_plan, write_plan

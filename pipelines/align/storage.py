@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data.aligned import is_aligned_set
 from ..data.dataset import open_dataset
-from ..data.images import BrokenImage, decode_image, is_photo_name, read_image_file
+from ..data.formats.aligned import is_aligned_set
 from ..data.named_images import holds_records
+from ..data.photos.images import CorruptImage, decode_image, is_photo_name, read_image_file
 from ..runtime.errors import InputError
 from ..runtime.outages import Away
 from .options import AlignOptions
@@ -66,7 +66,7 @@ def is_back(storage: Storage, path: bytes) -> bool:
     """Whether a photo that was skipped as unreadable decodes now: it was away, or is mended."""
     try:
         decode_image(storage.read(path, was_there=False))
-    except BrokenImage:
+    except CorruptImage:
         return False
     return True
 

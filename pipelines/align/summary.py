@@ -10,9 +10,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from ..data.aligned import SHEET_FILE, SKIPPED_FILE, SOURCES_FILE, Manifest, part_file, path_cell
-from ..data.images import decode_image, encode_jpeg
-from ..data.recordio import NAMES_FILE, parse_record, write_names
+from ..data.formats.aligned import SHEET_FILE, SKIPPED_FILE, SOURCES_FILE, Manifest, part_file, path_cell
+from ..data.formats.recordio import NAMES_FILE, parse_record, write_names
+from ..data.photos.images import decode_image, encode_jpeg
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
 from .parts import Receipt, receipt_file, stretches

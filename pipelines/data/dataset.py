@@ -11,9 +11,9 @@ import numpy as np
 
 from ..runtime.errors import InputError
 from .exclusion import excluded_classes
-from .index import offsets_of
+from .formats.index import offsets_of
+from .formats.sources import Reading, Source, open_source
 from .settings import exclusion_entry
-from .sources import Reading, Source, open_source
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Record(NamedTuple):
     label: int
 
     def read(self) -> bytes:
-        """The image file's bytes, or `BrokenImage`. In an outage, `Away`."""
+        """The image file's bytes, or `CorruptImage`. In an outage, `Away`."""
         return self.source.read(self.row, self.offset, self.size, self.label)
 
     def explain(self, cause: Exception) -> str:

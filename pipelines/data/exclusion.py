@@ -10,9 +10,9 @@ from pathlib import Path
 from ..runtime.errors import InputError
 from ..runtime.outages import Away
 from ..runtime.rows import SEPARATORS, bad_row, composed, read_rows, split_cells
-from .people import People
-from .recordio import NAMES_FILE, read_names
-from .sources import Reading, RecordFile, Source
+from .formats.recordio import NAMES_FILE, read_names
+from .formats.sources import Reading, RecordFile, Source
+from .photos.people import People
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from ..runtime.progress import progress
 from .dataset import Dataset, Record
-from .images import BrokenImage, decode_image
-from .sources import Reading
+from .formats.sources import Reading
+from .photos.images import CorruptImage, decode_image
 
 MAX_PROBLEMS = 1000
-RECORDS_A_TASK = 128
+RECORDS_PER_TASK = 128
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,14 @@ def inspect_data(path: Path, person_depth: int = 1) -> Inspection:
     problem_count = len(problems)
     counts, sizes = np.zeros(dataset.num_classes, np.int64), Counter[str]()
 
-    def check(start: int) -> list[tuple[Record, str | BrokenImage]]:
-        records = dataset.records(np.arange(start, min(start + RECORDS_A_TASK, len(dataset))))
+    def check(start: int) -> list[tuple[Record, str | CorruptImage]]:
+        records = dataset.records(np.arange(start, min(start + RECORDS_PER_TASK, len(dataset))))
         return reading.patience.outlast(lambda: [(record, _size_or_cause(record)) for record in records])
 
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
     try:
         with progress(f"Checking {path}", len(dataset)) as advance:
-            for results in pool.map(check, range(0, len(dataset), RECORDS_A_TASK)):
+            for results in pool.map(check, range(0, len(dataset), RECORDS_PER_TASK)):
                 for record, result in results:
                     if isinstance(result, str):
                         counts[record.label] += 1
@@ -74,9 +74,9 @@ def inspect_data(path: Path, person_depth: int = 1) -> Inspection:
     )
 
 
-def _size_or_cause(record: Record) -> str | BrokenImage:
+def _size_or_cause(record: Record) -> str | CorruptImage:
     try:
         height, width, _ = decode_image(record.read()).shape
-    except BrokenImage as cause:
+    except CorruptImage as cause:
         return cause
     return f"{width}x{height}"

@@ -11,11 +11,18 @@ from typing import NamedTuple
 
 from ..runtime.errors import InputError
 from ..runtime.outages import Away, Patience
-from .aligned import is_aligned_set, read_manifest, source_paths
 from .dataset import Dataset, Record, open_dataset
-from .dead_links import DeadLinks, is_dead_link
-from .images import BrokenImage, check_header, is_image_name, is_photo_name, read_image_file, walk_images
-from .left_out import LeftOut
+from .formats.aligned import is_aligned_set, read_manifest, source_paths
+from .photos.dead_links import DeadLinks, is_dead_link
+from .photos.images import (
+    CorruptImage,
+    check_header,
+    is_image_name,
+    is_photo_name,
+    read_image_file,
+    walk_images,
+)
+from .photos.left_out import LeftOut
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +33,7 @@ class NamedImage(NamedTuple):
     name: str
     """A file's path below the folder, a crop's source photo, or a record's `identity/key`."""
     read: Callable[[], bytes]
-    """The encoded image, or `BrokenImage`. It waits for storage that is away, and is safe in threads."""
+    """The encoded image, or `CorruptImage`. It waits for storage that is away, and is safe in threads."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +139,6 @@ def _each_record(path: Path, dataset: Dataset) -> Iterator[NamedImage]:
 
 def _first_size(dataset: Dataset) -> tuple[int, int] | None:
     for record in dataset.each_record(range(len(dataset))):
-        with suppress(BrokenImage):
+        with suppress(CorruptImage):
             return check_header(record.read())
     return None

@@ -13,13 +13,13 @@ from ..runtime.errors import InputError
 from ..runtime.files import require_unused
 from ..runtime.outages import Patience
 from ..runtime.progress import progress
-from .aligned import SOURCES_FILE, copy_sources, is_aligned_set, read_manifest, source_paths
 from .dataset import Record, open_dataset
-from .images import JPEG_OR_PNG, BrokenImage, check_header, decode_image, read_image_file
-from .index import offsets_of
+from .formats.aligned import SOURCES_FILE, copy_sources, is_aligned_set, read_manifest, source_paths
+from .formats.index import offsets_of
+from .formats.recordio import write_recordio
+from .formats.sources import PeopleFolder, Reading
 from .named_images import holds_records
-from .recordio import write_recordio
-from .sources import PeopleFolder, Reading
+from .photos.images import JPEG_OR_PNG, CorruptImage, check_header, decode_image, read_image_file
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def pack(folder: Path, out: Path, person_depth: int = 1) -> Packed:
                 record = Record(source, row, int(offsets_of(place)), int(place["size"]), int(place["label"]))
                 try:
                     encoded, size = _portable(reading.patience.outlast(record.read))
-                except BrokenImage as cause:
+                except CorruptImage as cause:
                     skipped.append(record.explain(cause))
                     continue
                 if names[-1:] != [listed[record.label]]:
@@ -99,7 +99,7 @@ def _merge(folder: Path, out: Path) -> Packed:
                 advance(1)
                 try:
                     check_header(image := patience.outlast(record.read))
-                except BrokenImage as cause:
+                except CorruptImage as cause:
                     skipped.append(record.explain(cause))
                     corrupt.add(record.row)
                 else:

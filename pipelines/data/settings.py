@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from ..runtime.outages import OUTAGE_SECONDS
 from ..runtime.settings import OneOrMany, Settings, UserPath, UserPaths, at_home
-from .nesting import MAX_PERSON_DEPTH
+from .photos.nesting import MAX_PERSON_DEPTH
 
 Share = Annotated[float, Field(ge=0, le=1)]
 

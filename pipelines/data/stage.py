@@ -16,8 +16,8 @@ from ..runtime.job import Job
 from ..runtime.outages import OUTAGE_SECONDS, Away, Patience
 from ..runtime.progress import progress
 from .dataset import Dataset
-from .index import short_hash
-from .sources import Source
+from .formats.index import short_hash
+from .formats.sources import Source
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from ..data.images import warped
+from ..data.photos.images import warped
 from .faces import MIRRORED, Faces
 
 COLUMNS = 2

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ..data.images import shrunk
+from ..data.photos.images import shrunk
 from .choice import MIN_SCORE, SIDE
 from .close_ups import MIRROR_PAIR, CloseUp, consensus
 from .faces import Faces

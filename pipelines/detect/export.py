@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..export.onnx import Exported, kind_to_write, require_finite, traced
+from ..models.files.onnx import Exported, kind_to_write, require_finite, traced
 from ..runtime.errors import InputError, SvfaceError
 from ..runtime.files import atomic
-from .compact import STRIDES, Compact
-from .in_onnx import open_onnx
-from .in_torch import TorchProposer
-from .layers import MEAN, STD
+from .networks.compact import STRIDES, Compact
+from .networks.layers import MEAN, STD
+from .onnx_backend import open_onnx
+from .torch_backend import TorchProposer
 from .weights import VERSION, VERSION_KEY, load_network, save_network
 
 CHECKED_SIZES = (128, 128), (160, 288)

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import cv2
 import numpy as np
 
-from ..evaluate.average_precision import pixel_iou
+from .boxes.overlap import pixel_iou
 
 VOTING_IOU, MOST_VOTED_ON = 0.5, 100
 MIRRORED = [1, 0, 2, 4, 3]  # the order of a mirror image's landmarks

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..data.images import SUFFIXES
-from ..data.photo_lists import numbers, split_at_photo
+from ..data.photos.images import SUFFIXES
+from ..data.photos.photo_lists import numbers, split_at_photo
 from ..runtime.errors import InputError
 from ..runtime.rows import SEPARATORS, TITLE_ROWS, Row, bad_row, read_rows
 

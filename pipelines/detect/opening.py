@@ -5,16 +5,16 @@ import os
 
 import torch
 
-from ..export.session import is_onnx
+from ..models.files.session import is_onnx
 from ..runtime.errors import InputError
 from ..runtime.job import default_device
 from .choice import DetectorChoice
-from .compact import Compact
 from .detector import Detector, Proposer
 from .export import as_onnx
-from .in_onnx import open_onnx
-from .in_torch import TorchLandmarker, TorchProposer
-from .landmark_cnn import LandmarkCnn
+from .networks.compact import Compact
+from .networks.landmark_cnn import LandmarkCnn
+from .onnx_backend import open_onnx
+from .torch_backend import TorchLandmarker, TorchProposer
 from .weights import load_network, locate
 
 log = logging.getLogger(__name__)

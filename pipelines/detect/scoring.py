@@ -8,12 +8,9 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..data.images import BrokenImage
-from ..data.photo_lists import lists_landmarks, read_landmarks
-from ..evaluate.average_precision import Curve, Scored, precision_and_recall
-from ..evaluate.landmark_error import LandmarkError, landmark_error
-from ..evaluate.wider import SUBSETS, read_ground_truth
-from ..export.metadata import CURVES_TITLE
+from ..data.photos.images import CorruptImage
+from ..data.photos.photo_lists import lists_landmarks, read_landmarks
+from ..models.files.metadata import CURVES_TITLE
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
 from ..runtime.job import default_device
@@ -21,10 +18,13 @@ from ..runtime.progress import progress
 from .choice import DetectorChoice
 from .detector import Detector
 from .faces import Faces
-from .held_out import LOW_SCORE, error_on
 from .labels import read_labels, require_photos
+from .metrics.average_precision import Curve, Scored, precision_and_recall
+from .metrics.landmark_error import LandmarkError, landmark_error
+from .metrics.wider import SUBSETS, read_ground_truth
 from .opening import open_detector
 from .stream import faces_in, working_threads
+from .training.held_out import LOW_SCORE, error_on
 
 CURVE_FORMATS = ".png", ".svg", ".pdf"
 
@@ -105,7 +105,7 @@ def _detect(detector: Detector, paths: Sequence[Path]) -> list[Faces]:
         for path, faces in zip(
             paths, faces_in(detector, paths, working_threads(default_device())), strict=True
         ):
-            if isinstance(faces, BrokenImage):
+            if isinstance(faces, CorruptImage):
                 raise InputError(f"{path}: {faces}. Without it the scores would be wrong: fetch it again.")
             found.append(faces)
             advance(1)

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 import torch
 
-from ..data.images import BrokenImage, decode_image, read_image_file
+from ..data.photos.images import CorruptImage, decode_image, read_image_file
 from ..data.settings import decoding_threads
 from ..runtime.threads import batched, in_order
 from .detector import Detector
@@ -19,11 +19,11 @@ from .faces import Faces
 T = TypeVar("T")
 R = TypeVar("R")
 
-PHOTOS_A_BATCH, PIXELS_A_BATCH = 16, 16_000_000
+PHOTOS_PER_BATCH, PIXELS_PER_BATCH = 16, 16_000_000
 
 PhotoFile = Path | bytes | Callable[[], bytes]
 """A path, or a function that reads the encoded image."""
-Seen = tuple[np.ndarray, Faces] | BrokenImage
+Seen = tuple[np.ndarray, Faces] | CorruptImage
 
 
 def working_threads(device: torch.device) -> int:
@@ -35,7 +35,7 @@ def in_batches(work: Callable[[list[T]], Iterable[R]], items: Iterable[T], threa
     before = cv2.getNumThreads()
     cv2.setNumThreads(1)
     try:
-        batches = in_order(lambda batch: list(work(batch)), batched(items, PHOTOS_A_BATCH), threads)
+        batches = in_order(lambda batch: list(work(batch)), batched(items, PHOTOS_PER_BATCH), threads)
         with varying_shapes():
             yield from itertools.chain.from_iterable(batches)
     finally:
@@ -52,22 +52,22 @@ def varying_shapes() -> Iterator[None]:
         torch.backends.cudnn.benchmark = before
 
 
-def read_photo(file: PhotoFile) -> np.ndarray | BrokenImage:
+def read_photo(file: PhotoFile) -> np.ndarray | CorruptImage:
     """Raises `Away` in an outage, which is no reason to give the photo up."""
     try:
         return decode_image(file() if callable(file) else read_image_file(file))
-    except BrokenImage as cause:
+    except CorruptImage as cause:
         return cause
 
 
 def each_photo(
     work: Callable[[list[np.ndarray]], Iterable[R]], files: Iterable[PhotoFile]
-) -> Iterator[R | BrokenImage]:
+) -> Iterator[R | CorruptImage]:
     """What `work` makes of each file's pixels, or why the file cannot be read."""
     photos = map(read_photo, files)
     while batch := list(_while_they_fit(photos)):
         results = iter(work([photo for photo in batch if isinstance(photo, np.ndarray)]))
-        yield from (photo if isinstance(photo, BrokenImage) else next(results) for photo in batch)
+        yield from (photo if isinstance(photo, CorruptImage) else next(results) for photo in batch)
 
 
 def look(detector: Detector, files: Iterable[PhotoFile]) -> Iterator[Seen]:
@@ -75,17 +75,17 @@ def look(detector: Detector, files: Iterable[PhotoFile]) -> Iterator[Seen]:
     return each_photo(lambda photos: zip(photos, detector.detect(photos), strict=True), files)
 
 
-def faces_in(detector: Detector, paths: Iterable[Path], threads: int) -> Generator[Faces | BrokenImage]:
-    def work(batch: list[Path]) -> Iterator[Faces | BrokenImage]:
-        return (seen if isinstance(seen, BrokenImage) else seen[1] for seen in look(detector, batch))
+def faces_in(detector: Detector, paths: Iterable[Path], threads: int) -> Generator[Faces | CorruptImage]:
+    def work(batch: list[Path]) -> Iterator[Faces | CorruptImage]:
+        return (seen if isinstance(seen, CorruptImage) else seen[1] for seen in look(detector, batch))
 
     return in_batches(work, paths, threads)
 
 
-def _while_they_fit(photos: Iterator[np.ndarray | BrokenImage]) -> Iterator[np.ndarray | BrokenImage]:
+def _while_they_fit(photos: Iterator[np.ndarray | CorruptImage]) -> Iterator[np.ndarray | CorruptImage]:
     pixels = 0
     for photo in photos:
         yield photo
-        pixels += 0 if isinstance(photo, BrokenImage) else photo.shape[0] * photo.shape[1]
-        if pixels >= PIXELS_A_BATCH:
+        pixels += 0 if isinstance(photo, CorruptImage) else photo.shape[0] * photo.shape[1]
+        if pixels >= PIXELS_PER_BATCH:
             return

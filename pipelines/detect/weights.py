@@ -10,16 +10,16 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..export.metadata import DETECTOR_VERSION_KEY, refuse_newer
-from ..export.weights import MODEL_FILE
+from ..models.files.metadata import DETECTOR_VERSION_KEY, refuse_newer
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
+from ..runtime.run_files import MODEL_FILE
 from ..runtime.settings import at_home
 from .choice import DEFAULT
-from .compact import Compact
-from .config import Architecture, DetectorConfig
-from .faceboxes import FaceBoxes
-from .landmark_cnn import LandmarkCnn
+from .networks.architecture import Architecture, architecture_for
+from .networks.compact import Compact
+from .networks.faceboxes import FaceBoxes
+from .networks.landmark_cnn import LandmarkCnn
 
 SHIPPED = Path(__file__).with_name("default.safetensors")
 VERSION_KEY, VERSION = DETECTOR_VERSION_KEY, 1
@@ -89,7 +89,7 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], Architecture]:
 
 
 def _read_checkpoint(run: Path) -> tuple[dict[str, Tensor], Architecture]:
-    from ..train.history import load_backbone  # a finished model needs none of the training code
+    from ..checkpoints.history import load_backbone
 
     state, config = load_backbone(run)
-    return state, DetectorConfig.model_validate(config).architecture()
+    return state, architecture_for(config["model"]["name"], config["loss"].get("box", ""))

@@ -10,9 +10,9 @@ import numpy as np
 from ..data.pack import read_portable
 from ..runtime.errors import InputError
 from ..runtime.progress import working
-from .bin_file import write_bin
-from .pairs import load_pairs
-from .verification import FOLDS, balanced_folds, consecutive_folds
+from .formats.bin_file import write_bin
+from .metrics.verification import FOLDS, balanced_folds, consecutive_folds
+from .protocols.pairs import load_pairs
 
 log = logging.getLogger(__name__)
 

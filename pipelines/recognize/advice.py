@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from ..backbones.registry import build_backbone
-from ..backbones.settings import ModelSettings
+from ..models.registry import build_backbone
+from ..models.settings import ModelSettings
 from .config import FaceConfig
 from .footprint import GIB, RunFootprint
 

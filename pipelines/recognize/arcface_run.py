@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..backbones.registry import build_backbone
+from ..checkpoints.checkpoint import NETWORK, OPTIMIZER, SHARED, Progress
+from ..checkpoints.task_state import TaskState
 from ..data.dataset import Dataset
-from ..export.torch_files import read_pickled_data
-from ..export.weights import read_model
+from ..models.files.torch_files import read_pickled_data
+from ..models.files.weights import read_model
+from ..models.registry import build_backbone
 from ..runtime.errors import InputError
-from ..train.checkpoint import NETWORK, OPTIMIZER, SHARED, Progress
-from ..train.engine import MOMENTS
-from ..train.task import TaskState
+from ..train.engine.deepspeed_engine import MOMENTS
 from .config import FaceConfig
 from .fine_tuning import require_same_network
 

@@ -3,22 +3,14 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import model_validator
 
-from ..backbones.settings import ModelSettings
 from ..data.settings import DataSettings
+from ..models.settings import ModelSettings
 from ..runtime.settings import AnyCase, Settings, UserPath
 from ..train.settings import RunConfig, Span
+from .head_settings import HeadSettings, LossSettings
 
-OTHER_NAMES = {None: "none", "softmax": "none", "cosface": "am", "arcface": "arc", "sphereface": "sphere"}
-READ_BY = {
-    "m": {"am", "arc", "sphere"},
-    **{key: {"combined"} for key in ("m1", "m2", "m3")},
-    "straight_through": {"am", "arc"},  # am's gradient is the same either way
-    "anneal": {"sphere"},
-    "gamma": {"focal"},
-    "keep": {"hard"},
-}
 WANDB_KEYS = "wandb_key", "wandb_entity", "wandb_project", "wandb_resume", "wandb_log_all"
 ARCFACE_TORCH_KEYS = {
     "rec": "Set data.train",
@@ -47,63 +39,6 @@ ARCFACE_TORCH_KEYS = {
         "Drop it: a run writes tensorboard/ and metrics.jsonl",
     ),
 }
-
-
-def _usual_name(name: Any) -> Any:
-    return OTHER_NAMES.get(name, name) if isinstance(name, str | None) else name
-
-
-Named = BeforeValidator(_usual_name)
-
-
-class LossSettings(Settings):
-    margin: Annotated[Literal["none", "am", "arc", "sphere", "combined"], Named, AnyCase] = "am"
-    """The margin on the target: AM-Softmax (CosFace), ArcFace, A-Softmax, or cos(m1 θ + m3) - m2."""
-    m: float | None = None
-    """The size of the margin. By default 0.35 for `am`, 0.5 for `arc` and 4 for `sphere`."""
-    straight_through: bool | None = None
-    """Give `arc` the plain cosine's gradient, as arcface_torch does. By default only `init.checkpoints` turns
-    it on, and a resumed run keeps what it had."""
-    m1: float = 1.0
-    """The factor on the angle in `combined`."""
-    m2: float = 0.2
-    """What `combined` takes off the cosine. It is arcface_torch's third margin."""
-    m3: float = 0.3
-    """What `combined` adds to the angle. It is arcface_torch's second margin."""
-    anneal: float = Field(default=1e-4, ge=0)
-    """How soon `sphere`'s margin sets in: the plain cosine has max(5, 1000 / (1 + anneal x step)²) parts."""
-    scale: float = Field(default=30.0, gt=0)
-    """The factor s from cosines to logits."""
-    t: float = Field(default=1.2, ge=1)
-    """How much support vectors are boosted. 1 turns them off."""
-    t_ramp: Span = 0
-    """t rises from 1 over so many steps or, below 1, over this share of the run."""
-    fixed: bool = False
-    """Boost a support vector's cosine c to c + t - 1, not to t c + t - 1."""
-    mining: Annotated[Literal["none", "focal", "hard"], Named, AnyCase] = "none"
-    """How samples are weighted: equally, by focal loss, or by keeping only the hardest of a micro-batch."""
-    gamma: float = Field(default=2.0, ge=0)
-    """The exponent of `focal`."""
-    keep: float = Field(default=0.9, gt=0, le=1)
-    """The share of samples that `hard` keeps."""
-
-    def unused(self) -> list[str]:
-        """Keys that are not at their default, and belong to another margin or mining."""
-        return [
-            f"loss.{key}"
-            for key, readers in READ_BY.items()
-            if {self.margin, self.mining}.isdisjoint(readers)
-            and getattr(self, key) != LossSettings.model_fields[key].default
-        ]
-
-
-class HeadSettings(Settings):
-    sample_rate: float = Field(default=1.0, gt=0, le=1)
-    """The share of each rank's classes used in a step. Classes in the batch always are."""
-    workspace_mb: float | None = Field(default=None, ge=0)
-    """MiB a rank for logits kept between passes; the rest are recomputed. Default: by the free memory."""
-    kernels: Annotated[Literal["auto", "torch"], AnyCase] = "auto"
-    """`auto` uses Triton on a GPU, and C++ for a large head on a CPU. `torch` is the plain path."""
 
 
 class InitSettings(Settings):

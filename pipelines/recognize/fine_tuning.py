@@ -9,24 +9,24 @@ import torch.nn.functional as F
 
 from partial_fc import PartialFC
 
-from ..backbones.preprocessing import as_text
-from ..backbones.settings import ModelSettings
 from ..data.dataset import Dataset, Record
-from ..data.images import BrokenImage, decode_image
-from ..data.sources import READ_THREADS
-from ..export.session import is_onnx
-from ..export.torch_files import fits
-from ..export.weights import Stored, read_model
+from ..data.formats.sources import READ_THREADS
+from ..data.photos.images import CorruptImage, decode_image
+from ..inference.embedder import Embedder
+from ..models.files.session import is_onnx
+from ..models.files.torch_files import fits
+from ..models.files.weights import Stored, read_model
+from ..models.preprocessing import as_text
+from ..models.settings import ModelSettings
 from ..runtime.errors import InputError
 from ..runtime.outages import Patience
 from ..runtime.progress import progress
 from ..runtime.threads import batched, in_order
 from .config import FaceConfig
-from .embedder import Embedder
 
 log = logging.getLogger(__name__)
 
-IMAGES_A_CENTER = 16
+IMAGES_PER_CENTER = 16
 PREPROCESSING = "mean", "std", "bgr"
 
 
@@ -66,7 +66,7 @@ def center_on_means(
     head: PartialFC, dataset: Dataset, embedder: Embedder, show: bool, patience: Patience | None = None
 ) -> None:
     """Turn this rank's fresh centres to the mean embedding of some of their images, at the same length."""
-    indices, rows = dataset.some_of_each(head.classes, IMAGES_A_CENTER), head.weight.detach()
+    indices, rows = dataset.some_of_each(head.classes, IMAGES_PER_CENTER), head.weight.detach()
     lengths, seen = rows.norm(dim=1), torch.zeros(len(rows), dtype=torch.bool, device=rows.device)
     decoded = in_order(partial(_decode, patience or Patience()), dataset.each_record(indices), READ_THREADS)
     with progress("Setting the centres", len(indices), show=show) as advance:
@@ -86,5 +86,5 @@ def center_on_means(
 def _decode(patience: Patience, record: Record) -> tuple[int, np.ndarray] | None:
     try:
         return record.label, decode_image(patience.outlast(record.read))
-    except BrokenImage:  # training counts and names it
+    except CorruptImage:  # training counts and names it
         return None

@@ -10,10 +10,10 @@ from torch import Tensor
 from partial_fc.footprint import FLOAT, Footprint
 from partial_fc.workspace import default_workspace
 
-from ..backbones.block import Block
-from ..backbones.registry import build_backbone
-from ..backbones.settings import ModelSettings
-from ..runtime.precision import compute_dtype
+from ..models.backbones.block import Block
+from ..models.registry import build_backbone
+from ..models.settings import ModelSettings
+from ..runtime.hardware.precision import compute_dtype
 from .config import FaceConfig
 
 MIB, GIB = 1 << 20, 1 << 30

@@ -1,9 +1,10 @@
 """What can be checked of a face run without its ranks and devices, such as before it is queued."""
 
+from ..checkpoints import history
 from ..data.dataset import Dataset
-from ..evaluate.pairs import load_pairs
+from ..evaluate.protocols.pairs import load_pairs
 from ..runtime.errors import InputError
-from ..train import history, run_folder
+from ..train import run_folder
 from ..train.trainer import check_batch_against, micro_batch
 from .advice import has_batch_norm
 from .arcface_run import ArcfaceRun

@@ -10,9 +10,9 @@ import psutil
 import torch
 
 from ..runtime.errors import InputError
+from ..runtime.hardware.memory import spare_memory
+from ..runtime.hardware.out_of_memory import OutOfMemory, failed_allocation
 from ..runtime.job import Job
-from ..runtime.memory import spare_memory
-from ..runtime.out_of_memory import OutOfMemory, failed_allocation
 from .advice import memory_advice, memory_remedies, small_batch_advice
 from .config import FaceConfig
 from .footprint import GIB, Cluster, RunFootprint

@@ -8,20 +8,22 @@ from pathlib import Path
 
 import numpy as np
 
+from ..checkpoints import history
+from ..checkpoints.checkpoint import Checkpoint
 from ..data.dataset import Dataset
-from ..data.images import BrokenImage, check_header
+from ..data.photos.images import CorruptImage, check_header
 from ..data.stage import stage
-from ..evaluate.report import write_report
-from ..export.metadata import trained_in
-from ..export.onnx import export_onnx
-from ..export.weights import MODEL_FILE, save_model
+from ..evaluate.report.page import write_report
+from ..models.files.metadata import trained_in
+from ..models.files.onnx import export_onnx
+from ..models.files.weights import save_model
 from ..runtime.errors import Outage
 from ..runtime.job import Job
 from ..runtime.progress import working
-from ..train import history, run_folder
+from ..runtime.run_files import MODEL_FILE, ONNX_FILE
+from ..train import run_folder
 from ..train.agreement import require_same_config, require_same_data
 from ..train.caller import borrowed_process
-from ..train.checkpoint import Checkpoint
 from ..train.loop import train
 from ..train.trainer import check_batch_against
 from .config import FaceConfig
@@ -69,7 +71,7 @@ def train_faces(config: FaceConfig, job: Job | None = None) -> Trained:
         best = None
     if best and best != history.folder_of(config.out, progress.step):
         log.info("An earlier checkpoint validated better than the last: %s", best)
-    onnx = config.out / "model.onnx"
+    onnx = config.out / ONNX_FILE
     return Trained(progress.step, progress.loss, progress.val, progress.skipped, progress.broken, onnx, best)
 
 
@@ -104,11 +106,11 @@ def _write_results(task: FaceTask, config: FaceConfig, step: int) -> None:
     for findings in task.findings():
         findings.keep_in(config.out)
     write_report(config.out, replace=True)
-    export_onnx(task.network, config.model, config.out / "model.onnx", provenance)
+    export_onnx(task.network, config.model, config.out / ONNX_FILE, provenance)
 
 
 def _notice_resizing(dataset: Dataset, side: int) -> None:
-    with suppress(BrokenImage, Outage):  # the loader deals with both
+    with suppress(CorruptImage, Outage):  # the loader deals with both
         height, width = check_header(dataset.records(np.array([0]))[0].read())
         if (height, width) != (side, side):
             log.info(

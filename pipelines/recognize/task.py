@@ -12,21 +12,21 @@ from torch import Tensor
 import partial_fc
 from partial_fc.check import check_kernels
 
-from ..backbones.registry import build_backbone
+from ..checkpoints.checkpoint import Saved
+from ..checkpoints.task_state import TaskState
 from ..data.dataset import Dataset
-from ..data.loader import Batch, batches, check_decoder
-from ..evaluate.findings import Findings
-from ..evaluate.pairs import pair_findings, score_pairs
+from ..data.loading.loader import Batch, batches, check_decoder
+from ..evaluate.protocols.pairs import pair_results, score_pairs
+from ..evaluate.results import Results
+from ..inference.embedder import torch_embedder
+from ..models.registry import build_backbone
 from ..runtime.errors import InputError, SvfaceError
+from ..runtime.hardware.precision import compute_dtype
 from ..runtime.job import Job
 from ..runtime.outages import Patience
-from ..runtime.precision import compute_dtype
-from ..train.checkpoint import Saved
 from ..train.settings import RunConfig, TrainSettings, in_steps
-from ..train.task import TaskState
 from .arcface_run import ArcfaceRun
 from .config import FaceConfig, LossSettings
-from .embedder import torch_embedder
 from .fine_tuning import center_on_means, read_backbone
 from .training_data import open_validation
 from .verify import embed_in_training
@@ -147,10 +147,10 @@ class FaceTask:
             for name, embeddings in self._validated.items()
         }
 
-    def findings(self) -> list[Findings]:
+    def findings(self) -> list[Results]:
         """The last validation in full, for the report."""
         return [
-            self._patience.outlast(partial(pair_findings, embeddings, self._validation[name], flip=True))
+            self._patience.outlast(partial(pair_results, embeddings, self._validation[name], flip=True))
             for name, embeddings in self._validated.items()
         ]
 

@@ -5,16 +5,16 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from ..checkpoints import history
+from ..checkpoints.checkpoint import Manifest
 from ..data.dataset import Dataset, checked
-from ..data.images import BUILT_IN_SUFFIXES, FIRST_SUFFIXES, SUFFIXES
+from ..data.formats.sources import Absent, PeopleFolder, Reading
+from ..data.photos.images import BUILT_IN_SUFFIXES, FIRST_SUFFIXES, SUFFIXES
 from ..data.settings import DataSettings
-from ..data.sources import Absent, PeopleFolder, Reading
-from ..evaluate.pairs import PairSet, load_pairs
+from ..evaluate.protocols.pairs import PairSet, load_pairs
 from ..runtime.errors import InputError
 from ..runtime.job import Job
 from ..runtime.outages import Away, Patience
-from ..train import history
-from ..train.checkpoint import Manifest
 from .config import FaceConfig
 
 log = logging.getLogger(__name__)

@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from ..backbones.settings import ModelSettings
-from ..evaluate.pairs import PairSet, load_pairs, score_pairs
-from ..evaluate.verification import Verification
-from ..export.weights import inference_copy
+from ..evaluate.metrics.verification import Verification
+from ..evaluate.protocols.pairs import PairSet, load_pairs, score_pairs
+from ..inference.embed import embed_crops, open_embedder
+from ..inference.embedder import torch_embedder
+from ..models.files.weights import inference_copy
+from ..models.settings import ModelSettings
 from ..runtime.errors import Stopped
 from ..runtime.job import Job
 from ..runtime.outages import Patience
 from ..runtime.threads import batched
-from .embed import embed_crops, open_embedder
-from .embedder import torch_embedder
 
 BATCHES_BETWEEN_STOPS = 16
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from .errors import FailedElsewhere, SvfaceError
-from .pulse import Pulse
+from .heartbeat import Heartbeat
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class Job:
     device: torch.device = field(default_factory=default_device)
     should_stop: Callable[[], bool] = lambda: False
     """Until the work first calls it there is nothing to save, and a signal ends the job at once."""
-    pulse: Pulse = field(default_factory=Pulse)
+    pulse: Heartbeat = field(default_factory=Heartbeat)
 
     @property
     def is_main(self) -> bool:

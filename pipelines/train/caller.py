@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 
 from ..runtime.errors import InputError
-from ..runtime.gpus import require_gpus
+from ..runtime.hardware.gpus import require_gpus
 from ..runtime.job import Job
 from ..runtime.signals import signals_postponed
-from .engine import own_process_group
+from .engine.deepspeed_engine import own_process_group
 
 
 @contextmanager

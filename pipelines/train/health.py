@@ -3,10 +3,11 @@
 import logging
 from pathlib import Path
 
+from ..checkpoints.checkpoint import Progress
 from ..runtime.errors import InputError, SvfaceError
 from ..runtime.files import writing
 from ..runtime.job import Job
-from .checkpoint import Progress
+from ..runtime.run_files import CORRUPT_LIST
 from .trainer import Step
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ NAMED_IN_THE_LOG = 20
 class Health:
     def __init__(self, run: Path, max_broken: float, max_skipped: int, job: Job, start: Progress) -> None:
         self._max_broken, self._max_skipped, self._job = max_broken, max_skipped, job
-        self._list = run / "broken.txt"
+        self._list = run / CORRUPT_LIST
         self._streak, self._start = 0, start.model_copy()
         self._named: set[str] = set()
         if job.is_main and self._list.exists():

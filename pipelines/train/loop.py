@@ -4,12 +4,13 @@ import logging
 from collections.abc import Callable
 from contextlib import closing, suppress
 
+from ..checkpoints import history
+from ..checkpoints.checkpoint import Progress, Saved, Unlogged
 from ..runtime.errors import Outage, Stopped, SvfaceError
 from ..runtime.job import Job
 from ..runtime.outages import Patience
 from ..runtime.progress import progress as progress_bar
-from . import history, run_folder
-from .checkpoint import Progress, Saved, Unlogged
+from . import run_folder
 from .health import Health
 from .metrics import Metrics
 from .pace import Pace
@@ -45,7 +46,7 @@ def train(task: Task, config: RunConfig, job: Job, begin: Begin = lambda: None) 
 
 
 def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin) -> Trainer:
-    resumed, damaged = history.newest_sound(config.out, task.state().rows, job)
+    resumed, damaged = history.newest_valid(config.out, task.state().rows, job)
     if resumed:
         run_folder.check_resumable(config, task.fingerprint, task.samples_per_epoch, resumed.manifest)
         log.info("Resuming from step %d.", resumed.manifest.progress.step)

@@ -19,6 +19,7 @@ from ..runtime.config import dotted
 from ..runtime.files import sync, writing
 from ..runtime.job import Job
 from ..runtime.outages import Patience
+from ..runtime.run_files import METRICS, TENSORBOARD
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +43,8 @@ class Metrics:
     def __init__(self, run: Path, step: int, total: int, job: Job, patience: Patience | None = None) -> None:
         self._run, self._total, self._job = run, total, job
         self._patience = patience or Patience(job=job)
-        self._path = run / "metrics.jsonl"
-        self._board = run / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
+        self._path = run / METRICS
+        self._board = run / TENSORBOARD / f"events.out.tfevents.{time.time():.6f}"
         job.on_main(lambda: self._open(step))
 
     def write(self, step: int, values: dict[str, Any]) -> None:

@@ -8,22 +8,18 @@ from pathlib import Path
 import yaml
 from pydantic import ValidationError
 
+from ..checkpoints import history
+from ..checkpoints.checkpoint import Checkpoint, Damaged, Manifest
 from ..runtime.config import dotted
 from ..runtime.errors import InputError
 from ..runtime.files import atomic, drafts_of, writing
 from ..runtime.job import Job
 from ..runtime.lock import LOCK, locked
-from . import history
-from .checkpoint import Checkpoint, Damaged, Manifest
+from ..runtime.run_files import CONFIG, CONTENTS, MODELS, RESULTS, SCORES
 from .schedule import Schedule
 from .settings import RunConfig
 
-CONFIG = "config.yaml"
 HEADER = "# The resolved config of an svface run."
-SCORES = "scores/*.scores.json"  # what evaluations found
-MODELS = ("model.safetensors", "model.onnx")
-RESULTS = (*MODELS, "report.html")
-CONTENTS = (CONFIG, "metrics.jsonl", "broken.txt", "checkpoints", "tensorboard", *RESULTS)
 
 
 @contextmanager

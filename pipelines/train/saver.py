@@ -5,14 +5,14 @@ import os
 from functools import partial
 from time import monotonic
 
+from ..checkpoints import checkpoint, history
+from ..checkpoints.checkpoint import Contents, Manifest, Progress
+from ..checkpoints.snapshot import Snapshots
+from ..checkpoints.writer import Writer
 from ..runtime.errors import SvfaceError
 from ..runtime.job import Job
 from ..runtime.outages import Patience
-from . import checkpoint, history
-from .checkpoint import Contents, Manifest, Progress
 from .settings import RunConfig
-from .snapshot import Snapshots
-from .writer import Writer
 
 log = logging.getLogger(__name__)
 

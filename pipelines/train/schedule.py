@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from .checkpoint import Progress
+from ..checkpoints.checkpoint import Progress
 from .settings import TrainSettings
 
 

@@ -1,23 +1,13 @@
 """What the training loop needs from the thing it trains."""
 
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..checkpoints.task_state import TaskState
 from .settings import RunConfig
-
-
-class TaskState(NamedTuple):
-    """What a checkpoint holds besides the network and its optimiser."""
-
-    shared: dict[str, Tensor]
-    """The same on every rank."""
-    rows: range
-    """This rank's part of the tables in `sharded`."""
-    sharded: dict[str, Tensor]
-    """The live tensors, with an entry for each of `rows`. Loading fills them in place."""
 
 
 class Task(Protocol):

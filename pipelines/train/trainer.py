@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..checkpoints.checkpoint import NETWORK, OPTIMIZER, SHARED, Progress, Saved, own_files
 from ..runtime.errors import InputError
 from ..runtime.job import Job
-from .checkpoint import NETWORK, OPTIMIZER, SHARED, Progress, Saved, own_files
-from .engine import Engine
+from .engine.deepspeed_engine import Engine
 from .saver import Saver
 from .schedule import Schedule
 from .settings import RunConfig, TrainSettings, in_steps
@@ -24,7 +24,7 @@ from .task import Task
 
 log = logging.getLogger(__name__)
 
-MOST_EPOCHS_A_STEP, LARGE_BATCH = 10, 8192
+MOST_EPOCHS_PER_STEP, LARGE_BATCH = 10, 8192
 
 
 class Step(NamedTuple):
@@ -57,7 +57,7 @@ def micro_batch(settings: TrainSettings, world_size: int) -> int:
 
 def check_batch_against(images: int, settings: TrainSettings) -> None:
     """A usual batch may exceed a set that is only for trying things out. A huge one is a mistake."""
-    if settings.batch > max(MOST_EPOCHS_A_STEP * images, LARGE_BATCH):
+    if settings.batch > max(MOST_EPOCHS_PER_STEP * images, LARGE_BATCH):
         raise InputError(
             f"train.batch: {settings.batch:,} would show each of the {images:,} images of data.train "
             f"{settings.batch // images:,} times in one step. Lower it, or give more data."

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full
 
 SPEAKER = """
 import logging, sys
-from svface.launcher.output import show, start_logging, stdout_kept_clean
+from svface.launcher.cli.output import show, start_logging, stdout_kept_clean
 from svface.pipelines.runtime.progress import console
 start_logging()
 with stdout_kept_clean():
@@ -55,5 +55,7 @@ def test_under_nohup_a_hang_up_stops_nothing_and_a_killed_launchers_ranks_save(t
 
 
 def test_runs_end_bit_for_bit_alike_after_a_fault_of_each_kind(tmp_path):
-    done = run([sys.executable, TESTS.parent / "scripts/fault-study", "--faults=11", "--steps=20"], tmp_path)
+    done = run(
+        [sys.executable, TESTS.parent / "scripts/studies/fault", "--faults=11", "--steps=20"], tmp_path
+    )
     assert done.returncode == 0 and done.stdout.startswith("11 faults in"), done.stderr

@@ -14,18 +14,18 @@ from support.datasets import recordio_set
 from support.footprints import face_config
 from support.processes import run
 from svface.launcher.cli import app
-from svface.launcher.place import Place
-from svface.launcher.rank import run_as_rank
-from svface.launcher.roster import Card, check_devices, idle_gpus
-from svface.launcher.sbatch import Request, script
-from svface.pipelines.bench.plan import GIB, Cluster, plan
+from svface.launcher.distributed.rank import run_as_rank
+from svface.launcher.distributed.rank_environment import RankEnvironment
+from svface.launcher.distributed.topology import Card, check_devices, idle_gpus
+from svface.launcher.slurm.sbatch import Request, script
+from svface.pipelines.diagnostics.plan import GIB, Cluster, plan
 from svface.pipelines.recognize import resources
 from svface.pipelines.recognize.run import train_faces
 from svface.pipelines.recognize.task import FaceTask
-from svface.pipelines.runtime import gpus
 from svface.pipelines.runtime.errors import InputError, SvfaceError
+from svface.pipelines.runtime.hardware import gpus
+from svface.pipelines.runtime.hardware.out_of_memory import failed_allocation
 from svface.pipelines.runtime.job import Job
-from svface.pipelines.runtime.out_of_memory import failed_allocation
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 # The texts of torch's c10/cuda, and the architectures of its wheel for CUDA 13.
@@ -158,18 +158,18 @@ def test_idle_gpus_are_told_before_the_work(card, capsys, monkeypatch):
     card(count=8)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     monkeypatch.setattr("logging.root.manager.loggerDict", {})  # the rank sets up a logger for itself
-    monkeypatch.setattr("svface.launcher.rank.log.warning", print)
+    monkeypatch.setattr("svface.launcher.distributed.rank.log.warning", print)
     device, said = run_as_rank(
-        lambda job: (job.device, capsys.readouterr().out), Place(), lambda: False, print
+        lambda job: (job.device, capsys.readouterr().out), RankEnvironment(), lambda: False, print
     )
     assert device == GPU and re.match(r"7 of this node's 8 GPUs will be idle.* Add --nproc auto", said)
 
 
 def test_idle_gpus_under_other_launchers():
-    assert "start 8 ranks on each node" in idle_gpus(Place("srun", world_size=2), 1, 8)
-    assert not idle_gpus(Place("srun", world_size=16), 8, 8)
-    assert not idle_gpus(Place("srun", world_size=16), 8, 1)  # each task sees only its own
-    assert not idle_gpus(Place("svface", world_size=4), 4, 8)
+    assert "start 8 ranks on each node" in idle_gpus(RankEnvironment("srun", world_size=2), 1, 8)
+    assert not idle_gpus(RankEnvironment("srun", world_size=16), 8, 8)
+    assert not idle_gpus(RankEnvironment("srun", world_size=16), 8, 1)  # each task sees only its own
+    assert not idle_gpus(RankEnvironment("svface", world_size=4), 4, 8)
 
 
 def with_nproc(command=None):

@@ -13,9 +13,9 @@ from support.datasets import people_folder
 from support.models import settled_model
 from support.photos import labelled_photos
 from svface.launcher import cli
-from svface.pipelines.data.synthetic import write_photos
-from svface.pipelines.export.weights import save_model
-from svface.pipelines.recognize.demo import prepare_demo
+from svface.pipelines.demo.prepare import prepare_demo
+from svface.pipelines.demo.synthetic_sets import write_photos
+from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.runtime.errors import InputError
 
 

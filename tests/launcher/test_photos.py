@@ -9,7 +9,7 @@ import pytest
 from support.datasets import encode
 from support.photos import labelled_photos, portraits
 from support.processes import BIN, Running, is_gone, run, wait_until
-from svface.pipelines.data.images import decode_image
+from svface.pipelines.data.photos.images import decode_image
 
 
 def results(folder, *words):

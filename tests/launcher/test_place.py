@@ -2,8 +2,8 @@
 
 import pytest
 
-from svface.launcher.place import find_place, first_node
-from svface.launcher.roster import Card, check_devices, named, thread_share
+from svface.launcher.distributed.rank_environment import first_node, read_rank_environment
+from svface.launcher.distributed.topology import Card, check_devices, named, thread_share
 from svface.pipelines.runtime.errors import InputError
 
 SRUN = {
@@ -30,7 +30,7 @@ TWO_TASKS = SRUN | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}
     ],
 )
 def test_the_innermost_launcher_gives_the_place(variables, expected):
-    place = find_place(variables)
+    place = read_rank_environment(variables)
     assert (place.launcher, place.rank, place.world_size, place.local_rank) == expected
 
 
@@ -48,12 +48,12 @@ def test_the_innermost_launcher_gives_the_place(variables, expected):
 )
 def test_variables_that_make_no_one_job_are_refused(variables, message):
     with pytest.raises(InputError, match=message):
-        find_place(variables)
+        read_rank_environment(variables)
 
 
 def test_the_tasks_of_a_step_agree_on_an_address_that_other_jobs_do_not_use():
     own, sibling, stranger = (
-        find_place(SRUN | change) for change in ({}, {"SLURM_PROCID": "0"}, {"SLURM_JOB_ID": "42"})
+        read_rank_environment(SRUN | change) for change in ({}, {"SLURM_PROCID": "0"}, {"SLURM_JOB_ID": "42"})
     )
     assert own.host == "gpu03" and own.ports == sibling.ports != stranger.ports
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from support.datasets import recordio_set
 from support.processes import run
-from svface.launcher.sbatch import Request, script
+from svface.launcher.slurm.sbatch import Request, script
 from svface.pipelines.runtime.errors import InputError
 
 

@@ -12,8 +12,8 @@ from svface.pipelines.align.run import align
 from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.data.inspect import inspect_data
 from svface.pipelines.data.pack import pack
-from svface.pipelines.export.weights import save_model
-from svface.pipelines.recognize.embed import embed_folder
+from svface.pipelines.inference.embed import embed_folder
+from svface.pipelines.models.files.weights import save_model
 
 PHOTOS = ["Ada King/1.JPG", "Ada King/trip/day 2/b.Jpeg", "King, Ben/a,b.jpg", "linked/1.jpg", "李 明/一.jpg"]
 NAMES = ["Ada King", "King, Ben", "linked", "李 明"]

@@ -4,10 +4,10 @@ import unicodedata
 
 import pytest
 
-from svface.pipelines.data.photo_lists import read_landmarks, read_people
+from svface.pipelines.data.photos.image_lists import read_distractors, read_labelled, read_noise
+from svface.pipelines.data.photos.photo_lists import read_landmarks, read_people
 from svface.pipelines.detect.labels import read_labels
-from svface.pipelines.evaluate.ijb_lists import read_ijb
-from svface.pipelines.evaluate.image_lists import read_distractors, read_labelled, read_noise
+from svface.pipelines.evaluate.formats.ijb_lists import read_ijb
 from svface.pipelines.runtime.errors import InputError
 
 POINTS = "38 52 74 52 56 72 42 92 71 92"

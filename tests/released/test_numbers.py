@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support.processes import run
-from svface.pipelines.data.order import sample_indices
+from svface.pipelines.data.loading.order import sample_indices
 
 DATA = Path(__file__).parents[1] / "pipelines" / "train" / "format_1" / "data"
 LOSS_CURVE = [

@@ -9,8 +9,8 @@ import yaml
 
 from support.surface import commands, config_keys, parameters
 from svface.launcher.cli import app
-from svface.launcher.options import detector_config, face_config
-from svface.pipelines.detect.config import DetectorConfig
+from svface.launcher.cli.options import detector_config, face_config
+from svface.pipelines.detect.training.config import DetectorConfig
 from svface.pipelines.recognize.config import FaceConfig
 
 RELEASES = [yaml.safe_load(file.read_text()) for file in sorted(Path(__file__).parent.glob("surface-*.yaml"))]

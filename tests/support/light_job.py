@@ -14,8 +14,8 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from svface.launcher.launch import exit_with, launch
-from svface.launcher.output import show
+from svface.launcher.cli.output import show
+from svface.launcher.distributed.launch import exit_with, launch
 from svface.pipelines.runtime.errors import InputError, Stopped, SvfaceError
 
 COMMAND = [sys.executable, "-m", "support.light_job"]

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import torch
 
-from svface.launcher import trials
-from svface.pipelines.tune.trial import Trial
+from svface.launcher.distributed import trials
+from svface.pipelines.diagnostics.tune.trial import Trial
 
 COMMAND = [sys.executable, "-m", "support.light_trials"]
 

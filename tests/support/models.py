@@ -5,8 +5,8 @@ import pickle
 import torch
 
 from support.datasets import encode, picture
-from svface.pipelines.backbones.registry import build_backbone
-from svface.pipelines.backbones.settings import ModelSettings
+from svface.pipelines.models.registry import build_backbone
+from svface.pipelines.models.settings import ModelSettings
 
 
 def settled_model(name="tiny", **overrides):

@@ -3,8 +3,8 @@
 import numpy as np
 
 from support.datasets import encode
-from svface.pipelines.data.painting import Person, paint_face
-from svface.pipelines.data.synthetic import backdrop
+from svface.pipelines.data.synthetic_faces import Person, draw_face
+from svface.pipelines.data.synthetic_photos import backdrop
 
 # Where insightface puts the five landmarks of a 112x112 crop.
 TEMPLATE = np.array(
@@ -20,7 +20,7 @@ def scene(*faces, height=160, width=160, seed=0):
     for x, y, scale in faces:
         shift = np.array([x - 56 * scale, y - 63 * scale])
         landmarks.append(
-            paint_face(photo, Person.invent(rng), np.column_stack([scale * np.eye(2), shift]), rng)
+            draw_face(photo, Person.invent(rng), np.column_stack([scale * np.eye(2), shift]), rng)
         )
         boxes.append(HEAD * scale + np.tile(shift, 2))
     return photo, np.reshape(boxes, (-1, 4)), np.reshape(landmarks, (-1, 5, 2))

@@ -17,7 +17,7 @@ PRELOADED = [
     "pytest",
     "deepspeed.runtime.zero.muon.muon_optimizer",  # ZeRO imports it at its start, which takes seconds
     "svface.pipelines.recognize.run",
-    "svface.pipelines.detect.run",
+    "svface.pipelines.detect.training.run",
 ]
 
 

@@ -17,15 +17,16 @@ from safetensors.torch import load_file
 import partial_fc
 from partial_fc import reference
 from support.ranks import on_ranks
-from svface.pipelines.backbones.registry import build_backbone
+from svface.pipelines.checkpoints import history
 from svface.pipelines.data.dataset import open_dataset
-from svface.pipelines.data.loader import batches
+from svface.pipelines.data.loading.loader import batches
+from svface.pipelines.models.registry import build_backbone
 from svface.pipelines.recognize.config import FaceConfig
 from svface.pipelines.recognize.run import open_task
 from svface.pipelines.runtime.config import load_config
 from svface.pipelines.runtime.errors import SvfaceError
 from svface.pipelines.runtime.job import Job
-from svface.pipelines.train import history, run_folder
+from svface.pipelines.train import run_folder
 from svface.pipelines.train.loop import train
 from svface.pipelines.train.trainer import Trainer
 
@@ -68,7 +69,7 @@ class Load:
 
     def __call__(self, job):
         task = open_task(self.config, job)
-        newest, _ = history.newest_sound(self.config.out, task.state().rows, job)
+        newest, _ = history.newest_valid(self.config.out, task.state().rows, job)
         engine = Trainer(task, self.config, job, newest).engine
         task.optimizers[0].catch_up()
         shards = job.gather(task.state().sharded)

@@ -17,15 +17,15 @@ from support.training import CPU, run_all
 from svface.pipelines.align import plan
 from svface.pipelines.align.options import AlignOptions
 from svface.pipelines.align.run import align
-from svface.pipelines.bench.detect import bench_detect
-from svface.pipelines.data.aligned import source_paths
 from svface.pipelines.data.dataset import open_dataset
-from svface.pipelines.data.images import decode_image, encode_jpeg
+from svface.pipelines.data.formats.aligned import source_paths
 from svface.pipelines.data.inspect import inspect_data
 from svface.pipelines.data.pack import pack
+from svface.pipelines.data.photos.images import decode_image, encode_jpeg
 from svface.pipelines.data.stage import stage
 from svface.pipelines.detect.choice import DetectorChoice
-from svface.pipelines.detect.find import find_faces
+from svface.pipelines.diagnostics.bench.detect import bench_detect
+from svface.pipelines.inference.find import find_faces
 from svface.pipelines.runtime.errors import InputError, Outage, Stopped
 from svface.pipelines.runtime.job import Job
 

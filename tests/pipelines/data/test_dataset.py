@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.datasets import MAGIC, face_records, people_folder, recordio_set, write_records
-from svface.pipelines.data import rec_index, sources
 from svface.pipelines.data.dataset import Dataset, open_dataset
-from svface.pipelines.data.images import BrokenImage
+from svface.pipelines.data.formats import rec_index, sources
 from svface.pipelines.data.pack import pack
+from svface.pipelines.data.photos.images import CorruptImage
 from svface.pipelines.runtime.errors import InputError
 
 payloads = st.lists(st.just(MAGIC) | st.binary(min_size=1, max_size=8), min_size=1, max_size=6).map(b"".join)
@@ -27,7 +27,7 @@ def contents(dataset):
     for record in dataset.records(np.arange(len(dataset))):
         try:
             found.append((record.label, record.read()))
-        except BrokenImage:
+        except CorruptImage:
             found.append(None)
     return found
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from support.datasets import encode, picture
-from svface.pipelines.data.images import BrokenImage, check_header, decode_image, find_images, resize
+from svface.pipelines.data.photos.images import CorruptImage, check_header, decode_image, find_images, resize
 from svface.pipelines.runtime.errors import InputError
 
 IMAGE = picture(0)[:24]
@@ -36,13 +36,13 @@ def test_a_thumbnail_is_not_taken_for_the_image():
     thumbnail = encode(picture(1, side=8))
     file = b"\xff\xd8\xff\xe5" + struct.pack(">H", len(thumbnail) + 2) + thumbnail + FILES["JPEG"][2:]
     assert check_header(file) == (24, 32)
-    with pytest.raises(BrokenImage, match="cut short"):
+    with pytest.raises(CorruptImage, match="cut short"):
         check_header(file[:-20])
 
 
 @pytest.mark.parametrize(("file", "cause"), [(b"", "empty"), (b"<html>404</html>", "not a JPEG")])
 def test_the_cause_is_named(file, cause):
-    with pytest.raises(BrokenImage, match=cause):
+    with pytest.raises(CorruptImage, match=cause):
         decode_image(file)
 
 
@@ -50,13 +50,13 @@ def test_too_many_pixels_are_refused_from_the_header():
     jpeg = bytearray(FILES["JPEG"])
     struct.pack_into(">HH", jpeg, jpeg.index(b"\xff\xc0") + 5, 60_000, 60_000)
     for file in bytes(jpeg), b"P6 60000 60000 255 ":
-        with pytest.raises(BrokenImage, match="limit of 128,000,000"):
+        with pytest.raises(CorruptImage, match="limit of 128,000,000"):
             decode_image(file)
 
 
 @given(st.sampled_from(["JPEG", "PNG", "WEBP", "BMP", "GIF", "JPEG2000", "AVIF"]), st.floats(0, 0.95))
 def test_a_cut_file_is_refused(format, share):
-    with pytest.raises(BrokenImage):
+    with pytest.raises(CorruptImage):
         decode_image(FILES[format][: int(share * len(FILES[format]))])
 
 
@@ -67,7 +67,7 @@ def test_a_flipped_byte_gives_a_picture_or_a_cause(format, at, bits):
     file[at % len(file)] ^= bits
     try:
         image = decode_image(bytes(file))
-    except BrokenImage:
+    except CorruptImage:
         return
     assert image.dtype == np.uint8 and image.shape[2] == 3
 

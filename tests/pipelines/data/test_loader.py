@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from PIL import Image, ImageEnhance
 
 from support.datasets import encode, face_records, picture, recordio_set, write_records
-from svface.pipelines.data import augment
 from svface.pipelines.data.dataset import open_dataset
-from svface.pipelines.data.images import decode_image, find_images
-from svface.pipelines.data.loader import Batch, batches, check_decoder
+from svface.pipelines.data.loading import augment
+from svface.pipelines.data.loading.loader import Batch, batches, check_decoder
+from svface.pipelines.data.photos.images import decode_image, find_images
 from svface.pipelines.data.settings import AugmentSettings, DataSettings, has_dali
 from svface.pipelines.runtime.errors import InputError, SvfaceError
 from svface.pipelines.runtime.job import Job
@@ -294,7 +294,7 @@ def test_a_decoder_that_keeps_failing_is_reported_and_given_up(tmp_path, pipelin
 @needs_dali
 @pytest.mark.parametrize("bgr", [False, True])
 def test_the_gpu_graph_builds_without_a_card(bgr):
-    from svface.pipelines.data.dali_decoder import DaliDecoder
+    from svface.pipelines.data.loading.dali_decoder import DaliDecoder
 
     look = augment.Look(AugmentSettings(**EVERYTHING), 112, (1.0, 2.0, 3.0), (4.0, 5.0, 6.0), bgr)
     inputs = ["files", "first_byte", "end_byte", "flip", "start", "end", "colour", "anchor", "shape"]

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from svface.pipelines.data.order import _mix, replacements, sample_indices, uniforms
+from svface.pipelines.data.loading.order import _mix, replacements, sample_indices, uniforms
 
 
 @given(st.integers(-5, 2**70), st.integers(1, 3000), st.integers(0, 10**6))

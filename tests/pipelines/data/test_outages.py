@@ -12,12 +12,13 @@ import pytest
 import torch
 
 from support.datasets import face_records, people_folder, recordio_set
-from svface.pipelines.data import images, rec_index, sources
 from svface.pipelines.data.dataset import Dataset, open_dataset
+from svface.pipelines.data.formats import rec_index, sources
+from svface.pipelines.data.formats.sources import Reading
 from svface.pipelines.data.inspect import inspect_data
-from svface.pipelines.data.loader import batches
+from svface.pipelines.data.loading.loader import batches
+from svface.pipelines.data.photos import images
 from svface.pipelines.data.settings import DataSettings, has_dali
-from svface.pipelines.data.sources import Reading
 from svface.pipelines.data.stage import stage
 from svface.pipelines.runtime import outages
 from svface.pipelines.runtime.errors import Outage

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from support.datasets import MAGIC, encode, face_records, people_folder, picture, write_records
 from svface.pipelines.data.dataset import open_dataset
-from svface.pipelines.data.images import decode_image
+from svface.pipelines.data.formats.recordio import HEADER, frame, parse_record, write_recordio
 from svface.pipelines.data.pack import pack
-from svface.pipelines.data.recordio import HEADER, frame, parse_record, write_recordio
+from svface.pipelines.data.photos.images import decode_image
 from svface.pipelines.runtime.errors import InputError
 
 

@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from support.datasets import people_folder, recordio_set
-from svface.pipelines.bench.slow_storage import with_latency
-from svface.pipelines.data import reader_process
 from svface.pipelines.data.dataset import open_dataset
-from svface.pipelines.data.loader import batches
+from svface.pipelines.data.loading import reader_process
+from svface.pipelines.data.loading.loader import batches
 from svface.pipelines.data.settings import DataSettings, has_dali
 from svface.pipelines.data.stage import stage
+from svface.pipelines.diagnostics.bench.slow_storage import with_latency
 from svface.pipelines.runtime.errors import Outage, SvfaceError
 from svface.pipelines.runtime.job import Job
 
@@ -25,8 +25,8 @@ HOLDS_A_READER = """
 import os, sys
 from pathlib import Path
 from svface.pipelines.data.dataset import open_dataset
-from svface.pipelines.data.reader import Recipe
-from svface.pipelines.data.reader_process import ReaderProcess
+from svface.pipelines.data.loading.reader import Recipe
+from svface.pipelines.data.loading.reader_process import ReaderProcess
 (reader := ReaderProcess(Recipe(open_dataset([Path(sys.argv[1])]), None, 0, 0, 1, 1, 1))).start()
 if os.fork():
     print(flush=True)

@@ -13,7 +13,7 @@ import torch
 
 from support.datasets import encode, picture, write_records
 from svface.pipelines.data.dataset import open_dataset
-from svface.pipelines.data.loader import batches
+from svface.pipelines.data.loading.loader import batches
 from svface.pipelines.data.settings import DataSettings, has_dali
 from svface.pipelines.runtime.job import Job
 

@@ -17,10 +17,10 @@ from torch.multiprocessing import ProcessExitedException
 
 from support.datasets import face_records, people_folder, recordio_set
 from support.training import run_all
-from svface.pipelines.data import sources
 from svface.pipelines.data.dataset import open_dataset
-from svface.pipelines.data.images import BrokenImage
-from svface.pipelines.data.loader import batches
+from svface.pipelines.data.formats import sources
+from svface.pipelines.data.loading.loader import batches
+from svface.pipelines.data.photos.images import CorruptImage
 from svface.pipelines.data.settings import DataSettings
 from svface.pipelines.data.stage import stage
 from svface.pipelines.runtime.errors import InputError
@@ -63,7 +63,7 @@ def test_a_file_that_could_not_be_copied_is_named_with_its_cause(tmp_path):
     (people_folder(tmp_path / "set") / "person_000" / "00.jpg").symlink_to("nowhere")
     first, missing, second = staged(tmp_path / "set", tmp_path / "local").records(np.arange(3))
     assert [first.read(), second.read()] == [file for _, file in face_records()[:2]]
-    with pytest.raises(BrokenImage, match="No such file"):
+    with pytest.raises(CorruptImage, match="No such file"):
         missing.read()
 
 

@@ -9,10 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision import ops
 
-from svface.pipelines.detect.box_losses import box_loss, distribution_focal_loss, expected_distances, overlap
-from svface.pipelines.detect.box_objective import BoxObjective
-from svface.pipelines.detect.config import DetectorLossSettings
-from svface.pipelines.detect.matching import Matches
+from svface.pipelines.detect.boxes.losses import (
+    box_loss,
+    distribution_focal_loss,
+    expected_distances,
+    overlap,
+)
+from svface.pipelines.detect.training.box_objective import BoxObjective
+from svface.pipelines.detect.training.config import DetectorLossSettings
+from svface.pipelines.detect.training.matching import Matches
 from svface.pipelines.runtime.job import Job
 
 BY_OVERLAP = "iou", "giou", "diou", "ciou", "eiou"

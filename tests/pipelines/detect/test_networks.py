@@ -6,12 +6,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 from support.datasets import encode
-from svface.pipelines.detect import compact_loss, crops, faceboxes, faceboxes_loss
-from svface.pipelines.detect.compact import Compact
-from svface.pipelines.detect.config import PhotoSettings
-from svface.pipelines.detect.landmark_cnn import LandmarkCnn
-from svface.pipelines.detect.matching import Targets
-from svface.pipelines.detect.photos import Photos
+from svface.pipelines.detect.networks import faceboxes
+from svface.pipelines.detect.networks.compact import Compact
+from svface.pipelines.detect.networks.landmark_cnn import LandmarkCnn
+from svface.pipelines.detect.training import compact_loss, crops, faceboxes_loss
+from svface.pipelines.detect.training.config import PhotoSettings
+from svface.pipelines.detect.training.matching import Targets
+from svface.pipelines.detect.training.photos import Photos
 
 CPU = torch.device("cpu")
 
@@ -88,7 +89,7 @@ def quadrants(tmp_path_factory):
 
 @given(seed=st.integers(0, 10_000), for_landmarks=st.booleans())
 def test_labels_follow_the_pixels_of_a_crop(quadrants, seed, for_landmarks):
-    dice = crops.Dice(np.random.default_rng(seed).random(crops.NUMBERS_A_CROP))
+    dice = crops.Dice(np.random.default_rng(seed).random(crops.NUMBERS_PER_CROP))
     crop = crops.face_square(quadrants, dice) if for_landmarks else crops.mosaic(quadrants, dice, 256, 5)
     for box, points in zip(crop.boxes[~crop.ignored], crop.landmarks[~crop.ignored], strict=True):
         if (points > box[:2] + 2).all() and (points < box[2:] - 2).all():

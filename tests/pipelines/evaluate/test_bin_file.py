@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from svface.pipelines.evaluate.bin_file import MAX_BYTES, read_bin
+from svface.pipelines.evaluate.formats.bin_file import MAX_BYTES, read_bin
 from svface.pipelines.runtime.errors import InputError
 
 IMAGE_FORMS = [

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from svface.pipelines.evaluate.roc import roc, tar_at_far
-from svface.pipelines.evaluate.verification import consecutive_folds, fold_accuracies, verify_pairs
+from svface.pipelines.evaluate.metrics.roc import roc, tar_at_far
+from svface.pipelines.evaluate.metrics.verification import consecutive_folds, fold_accuracies, verify_pairs
 
 GENUINE = np.array([0.9, 0.8, 0.7, 0.6, 0.4])
 IMPOSTOR = np.array([0.7, 0.5, 0.5, 0.3, 0.2, 0.1, 0.1, 0, -0.1, -0.2])

@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.datasets import encode, face_records, picture, write_records
-from svface.pipelines.evaluate.bin_file import read_bin, write_bin
+from svface.pipelines.evaluate.formats.bin_file import read_bin, write_bin
+from svface.pipelines.evaluate.formats.pair_lists import read_pair_list
 from svface.pipelines.evaluate.pack_pairs import pack_pairs
-from svface.pipelines.evaluate.pair_lists import read_pair_list
-from svface.pipelines.evaluate.pairs import load_pairs, pair_findings, read_pairs
+from svface.pipelines.evaluate.protocols.pairs import load_pairs, pair_results, read_pairs
 from svface.pipelines.runtime.errors import InputError
 
 TWO = ["a/1.jpg", "a/2.jpg", "a/1.jpg", "b/1.jpg"], [True, False]
@@ -149,7 +149,7 @@ def test_a_table_keeps_its_folds_and_packs_into_even_ones(tmp_path, said):
     write_images(tmp_path, [f"{number}.jpg" for number in range(4)])
     pairs = load_pairs(table)
     assert pairs.folds.tolist() == [0, 1, 2, 3, 4] * 8 and not said.text
-    figures = pair_findings(np.eye(4), pairs, flip=False, pictures=False).figures
+    figures = pair_results(np.eye(4), pairs, flip=False, pictures=False).figures
     assert (figures["folds"], figures["folds_assumed"]) == (5, False)
 
     pack_pairs(table, tmp_path / "bfw.bin")
@@ -162,7 +162,7 @@ def test_a_sorted_bin_and_swapped_labels_are_pointed_out(tmp_path, said):
     write_bin(tmp_path / "set.bin", images, [True] * 10 + [False] * 10)
     pairs = read_pairs(tmp_path / "set.bin")
     assert pairs.folds.tolist() == [at // 2 for at in range(20)] and "seems sorted by label" in said.text
-    pair_findings(np.eye(2), pairs, flip=False, pictures=False)
+    pair_results(np.eye(2), pairs, flip=False, pictures=False)
     assert "label 1 means one person" in said.text
 
 

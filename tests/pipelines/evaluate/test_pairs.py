@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from support.datasets import encode, picture
 from support.models import pairs_bin
-from svface.pipelines.evaluate.pair_lists import read_pair_list
-from svface.pipelines.evaluate.pairs import load_pairs
+from svface.pipelines.evaluate.formats.pair_lists import read_pair_list
+from svface.pipelines.evaluate.protocols.pairs import load_pairs
 from svface.pipelines.runtime.errors import InputError
 
 LFW = [["2", "1"], ["Zoë", "1", "2"], ["Zoë", "1", "Bo", "12"], ["Bo", "12", "3.0"], ["Bo", "3", "Zoë", "2"]]

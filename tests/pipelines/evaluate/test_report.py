@@ -10,9 +10,9 @@ import pytest
 
 from support.brute_force import tied_embeddings
 from support.models import pairs_bin
-from svface.pipelines.evaluate.megaface import score_megaface
-from svface.pipelines.evaluate.pairs import load_pairs, pair_findings
-from svface.pipelines.evaluate.report import write_report
+from svface.pipelines.evaluate.protocols.megaface import score_megaface
+from svface.pipelines.evaluate.protocols.pairs import load_pairs, pair_results
+from svface.pipelines.evaluate.report.page import write_report
 from svface.pipelines.runtime.errors import InputError
 from svface.pipelines.runtime.job import Job
 
@@ -71,7 +71,7 @@ def two_runs(tmp_path):
         row = {"step": 5, "loss": 2.0 + seed, "seconds": {"data": 1, "backbone": 3}}
         report(run, [row], f"seed: {seed}\ntrain: {{batch: 8}}\n")
         embeddings = tied_embeddings(np.arange(len(pixels)) // 2, seed)
-        pair_findings(embeddings, pairs, flip=True).keep_in(run)
+        pair_results(embeddings, pairs, flip=True).keep_in(run)
         score_megaface(embeddings[:10], np.arange(10) // 2, embeddings[10:], Job()).keep_in(run)
     return runs
 

@@ -17,19 +17,19 @@ from support.datasets import encode, people_folder
 from support.models import pairs_bin, settled_model
 from support.photos import TEMPLATE, scene
 from support.training import run_all
-from svface.pipelines.backbones.preprocessing import Overrides
-from svface.pipelines.evaluate.bin_file import read_bin
-from svface.pipelines.evaluate.findings import Findings
-from svface.pipelines.evaluate.ijb_lists import read_ijb
-from svface.pipelines.evaluate.image_lists import read_distractors, read_labelled, read_noise
+from svface.pipelines.data.photos.image_lists import read_distractors, read_labelled, read_noise
+from svface.pipelines.evaluate.formats.bin_file import read_bin
+from svface.pipelines.evaluate.formats.ijb_lists import read_ijb
 from svface.pipelines.evaluate.pack_pairs import pack_pairs
-from svface.pipelines.evaluate.report import write_report
-from svface.pipelines.export.onnx import export_model
-from svface.pipelines.export.weights import save_model
-from svface.pipelines.recognize import benchmarks
-from svface.pipelines.recognize import model_embeddings as sources
-from svface.pipelines.recognize.embed import embed_folder, open_embedder
-from svface.pipelines.recognize.evaluation import Evaluation
+from svface.pipelines.evaluate.report.page import write_report
+from svface.pipelines.evaluate.results import Results
+from svface.pipelines.inference.embed import embed_folder, open_embedder
+from svface.pipelines.models.files.onnx import export_model
+from svface.pipelines.models.files.weights import save_model
+from svface.pipelines.models.preprocessing import Overrides
+from svface.pipelines.recognize.benchmarks import model_embeddings as sources
+from svface.pipelines.recognize.benchmarks import protocols as benchmarks
+from svface.pipelines.recognize.benchmarks.options import Evaluation
 from svface.pipelines.runtime.errors import InputError
 from svface.pipelines.runtime.job import Job
 
@@ -150,7 +150,7 @@ def test_a_bad_labelled_list_is_explained(tmp_path, name, text, cause):
 def test_trillion_saves_findings_and_overwrites_nothing_else(model, lists, tmp_path):
     found = benchmarks.trillion(Evaluation(model, save=tmp_path / "found.json"), CPU, *lists.values())
     assert found.curves.impostor_pairs == 30 * 27 // 2 + 30 * 60
-    assert Findings.read(tmp_path / "found.json").curves == found.curves
+    assert Results.read(tmp_path / "found.json").curves == found.curves
     with pytest.raises(InputError, match=r"probes\.json: already exists, and holds no scores"):
         benchmarks.trillion(Evaluation(model, save=lists["probes"]), CPU, *lists.values())
 
@@ -336,7 +336,7 @@ def test_several_parts_at_a_time_give_the_same_with_some_of_them_cached(model, l
     expected = benchmarks.megaface(Evaluation(model), CPU, **lists)
     for file in sorted(sources.cache_folder().glob("embeddings-*/*/*.npz"))[::2]:
         file.unlink()
-    monkeypatch.setitem(sources.PARTS_A_TURN, "cpu", 4)
+    monkeypatch.setitem(sources.PARTS_PER_TURN, "cpu", 4)
     assert [benchmarks.megaface(Evaluation(model), CPU, **lists).cmc for _ in range(2)] == [expected.cmc] * 2
 
 

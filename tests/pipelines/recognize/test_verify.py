@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from support.models import pairs_bin, settled_model
-from svface.pipelines.evaluate.pairs import load_pairs
-from svface.pipelines.export.weights import save_model
+from svface.pipelines.evaluate.protocols.pairs import load_pairs
+from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.recognize import verify
 from svface.pipelines.recognize.verify import verify_backbone, verify_model
 from svface.pipelines.runtime.errors import InputError, Stopped

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from support.processes import run
-from svface.pipelines.runtime.machine import prepare_process
+from svface.pipelines.runtime.hardware.machine import prepare_process
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def test_without_a_cache_to_write_to_they_are_temporary(caches, tmp_path):
 
 KEEP_AND_RETURN = """
 import psutil
-from svface.pipelines.runtime.machine import keep_freed_memory
+from svface.pipelines.runtime.hardware.machine import keep_freed_memory
 for keep in True, False:
     keep_freed_memory(keep)
     len(b"x" * (200 << 20))

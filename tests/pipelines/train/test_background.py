@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from support.training import NOISY, Run, assert_identical, checkpoints, configured, run_all, tensors
-from svface.pipelines.runtime import memory
+from svface.pipelines.checkpoints import snapshot, writer
+from svface.pipelines.checkpoints.checkpoint import Contents
 from svface.pipelines.runtime.errors import Stopped, SvfaceError
-from svface.pipelines.train import snapshot, writer
-from svface.pipelines.train.checkpoint import Contents
+from svface.pipelines.runtime.hardware import memory
 
 SETTINGS = *NOISY, "train.steps=8", "checkpoint.every=4"
 MIB = 1 << 20

@@ -22,13 +22,14 @@ from support.training import (
     run_all,
     tensors,
 )
-from svface.pipelines.bench.meters import memory
-from svface.pipelines.export.weights import load_model
+from svface.pipelines.checkpoints import checkpoint
+from svface.pipelines.checkpoints.checkpoint import Checkpoint, Damaged, Manifest, Progress
+from svface.pipelines.checkpoints.task_state import TaskState
+from svface.pipelines.checkpoints.writer import Writer
+from svface.pipelines.diagnostics.meters import memory
+from svface.pipelines.models.files.weights import load_model
 from svface.pipelines.runtime.errors import InputError, SvfaceError
-from svface.pipelines.train import checkpoint, saver
-from svface.pipelines.train.checkpoint import Checkpoint, Damaged, Manifest, Progress
-from svface.pipelines.train.task import TaskState
-from svface.pipelines.train.writer import Writer
+from svface.pipelines.train import saver
 
 SETTINGS = "train.steps=6", "checkpoint.every=2", "head.sample_rate=0.5"
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import partial_fc
 from support.training import Run, assert_equals_plain_torch, configured, losses, plain_torch, run_all, tensors
-from svface.pipelines.train.engine import Engine
+from svface.pipelines.train.engine.deepspeed_engine import Engine
 from svface.pipelines.train.settings import TrainSettings
 
 RECIPES = {

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from support.training import NOISY, Run, assert_identical, configured, losses, plain_torch, run_all, tensors
-from svface.pipelines.runtime.precision import compute_dtype
-from svface.pipelines.train import loss_scale
-from svface.pipelines.train.engine import Engine
+from svface.pipelines.runtime.hardware.precision import compute_dtype
+from svface.pipelines.train.engine import loss_scale
+from svface.pipelines.train.engine.deepspeed_engine import Engine
 from svface.pipelines.train.settings import TrainSettings
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from support.training import Load, Run, configured, folder_at, metrics, run_all, tensors
-from svface.pipelines.export.weights import load_model
+from svface.pipelines.models.files.weights import load_model
 
 STORED = Path(__file__).parent / "format_1"
 

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 from svface.pipelines.runtime.job import Job
-from svface.pipelines.train.engine import Engine, own_process_group
-from svface.pipelines.train.forward_pass import ForwardPass
+from svface.pipelines.train.engine.deepspeed_engine import Engine, own_process_group
+from svface.pipelines.train.engine.forward_pass import ForwardPass
 from svface.pipelines.train.settings import TrainSettings
 
 pytestmark = pytest.mark.gpu

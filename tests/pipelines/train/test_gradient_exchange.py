@@ -10,11 +10,11 @@ from torch import nn
 
 from support.overlap import early_share, traffic
 from support.training import NOISY, Run, assert_identical, configured, run_all
-from svface.pipelines.backbones.registry import build_backbone
-from svface.pipelines.backbones.settings import ModelSettings
+from svface.pipelines.models.registry import build_backbone
+from svface.pipelines.models.settings import ModelSettings
 from svface.pipelines.runtime.job import Job
-from svface.pipelines.train.engine import Engine
-from svface.pipelines.train.gradient_buckets import GradientBuckets
+from svface.pipelines.train.engine.deepspeed_engine import Engine
+from svface.pipelines.train.engine.gradient_buckets import GradientBuckets
 from svface.pipelines.train.settings import TrainSettings
 
 

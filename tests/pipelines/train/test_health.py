@@ -19,10 +19,10 @@ from support.training import (
     run_all,
     tensors,
 )
+from svface.pipelines.checkpoints.checkpoint import Progress
 from svface.pipelines.runtime.errors import InputError, Stopped, SvfaceError
 from svface.pipelines.runtime.job import Job
 from svface.pipelines.train import pace
-from svface.pipelines.train.checkpoint import Progress
 from svface.pipelines.train.health import Health
 from svface.pipelines.train.trainer import Step
 

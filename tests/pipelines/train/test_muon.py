@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from svface.pipelines.train.muon import Muon
+from svface.pipelines.train.engine.muon import Muon
 from svface.pipelines.train.settings import TrainSettings
 
 

@@ -9,12 +9,12 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from support.training import NOISY, Run, assert_identical, configured, losses, run_all, tensors
-from svface.pipelines.backbones.block import recompute_blocks
-from svface.pipelines.backbones.registry import build_backbone
-from svface.pipelines.backbones.settings import ModelSettings
+from svface.pipelines.models.backbones.block import recompute_blocks
+from svface.pipelines.models.registry import build_backbone
+from svface.pipelines.models.settings import ModelSettings
 from svface.pipelines.runtime.job import Job
-from svface.pipelines.train.engine import Engine
-from svface.pipelines.train.forward_pass import ForwardPass, modes
+from svface.pipelines.train.engine.deepspeed_engine import Engine
+from svface.pipelines.train.engine.forward_pass import ForwardPass, modes
 from svface.pipelines.train.settings import TrainSettings
 
 

@@ -14,12 +14,12 @@ from partial_fc import reference
 from support.datasets import face_records, people_folder, write_records
 from support.models import settled_model
 from support.training import CPU, Run, assert_identical, configured, losses, run_all, tensors
-from svface.pipelines.backbones.registry import build_backbone
 from svface.pipelines.data.dataset import open_dataset
-from svface.pipelines.data.images import decode_image
-from svface.pipelines.data.loader import batches
-from svface.pipelines.export.weights import read_model, save_model
-from svface.pipelines.recognize.embed import open_embedder
+from svface.pipelines.data.loading.loader import batches
+from svface.pipelines.data.photos.images import decode_image
+from svface.pipelines.inference.embed import open_embedder
+from svface.pipelines.models.files.weights import read_model, save_model
+from svface.pipelines.models.registry import build_backbone
 from svface.pipelines.recognize.run import open_task
 from svface.pipelines.runtime.errors import InputError, Stopped
 from svface.pipelines.runtime.job import Job

@@ -9,13 +9,13 @@ import pytest
 
 from support.datasets import people_folder
 from support.training import CPU, Run, assert_identical, checkpoints, configured, run_all
-from svface.pipelines.backbones.registry import build_backbone
-from svface.pipelines.export.weights import save_model
+from svface.pipelines.checkpoints import writer
+from svface.pipelines.models.files.weights import save_model
+from svface.pipelines.models.registry import build_backbone
 from svface.pipelines.recognize.run import open_task
 from svface.pipelines.runtime import outages
 from svface.pipelines.runtime.errors import InputError, Outage
 from svface.pipelines.runtime.job import Job
-from svface.pipelines.train import writer
 
 SETTINGS = "train.steps=6", "checkpoint.every=2", "log.validate_every=3"
 

@@ -1,0 +1,49 @@
+"""Face recognition at the scale of millions of identities. Each name is imported when it is first used."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from .pipelines import __version__
+from .pipelines.runtime.errors import InputError, Outage, Stopped, SvfaceError
+
+if TYPE_CHECKING:
+    from .pipelines.detect.choice import DetectorChoice
+    from .pipelines.detect.opening import open_detector
+    from .pipelines.inference.recognizer import NoFace, Recognizer
+    from .pipelines.recognize.config import FaceConfig
+    from .pipelines.runtime.config import load_config
+
+_MODULES = {
+    "DetectorChoice": ".pipelines.detect.choice",
+    "FaceConfig": ".pipelines.recognize.config",
+    "NoFace": ".pipelines.inference.recognizer",
+    "Recognizer": ".pipelines.inference.recognizer",
+    "load_config": ".pipelines.runtime.config",
+    "open_detector": ".pipelines.detect.opening",
+}
+
+__all__ = [
+    "DetectorChoice",
+    "FaceConfig",
+    "InputError",
+    "NoFace",
+    "Outage",
+    "Recognizer",
+    "Stopped",
+    "SvfaceError",
+    "__version__",
+    "load_config",
+    "open_detector",
+]
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_MODULES[name], __name__), name)

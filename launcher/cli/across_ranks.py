@@ -1,0 +1,99 @@
+"""The commands that run across ranks, each with what `svface submit` checks before it queues one."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...pipelines.runtime.errors import InputError
+from .options import detector_config, face_config
+from .photos import align_options
+from .tune import tuned_config
+
+Arguments = Mapping[str, Any]
+
+
+class RankCommand(NamedTuple):
+    """Both functions get the command's parsed arguments."""
+
+    folder: Callable[[Arguments], Path]
+    """Checks the arguments alone, and returns where the job's log belongs."""
+    check_data: Callable[[Arguments, int], None]
+    """For so many ranks."""
+    advise: Callable[[Arguments, int], Iterable[str]] = lambda *_: ()
+    """Warnings for so many GPUs."""
+
+
+def _run_folder(arguments: Arguments) -> Path:
+    return face_config(arguments["config"], arguments["overrides"]).out
+
+
+def _current_folder(arguments: Arguments) -> Path:
+    _run_folder(arguments)
+    return Path.cwd()
+
+
+def _check_faces(arguments: Arguments, ranks: int) -> None:
+    from ...pipelines.recognize.preflight import check_run
+
+    check_run(face_config(arguments["config"], arguments["overrides"]), ranks)
+
+
+def _batch_advice(arguments: Arguments, gpus: int) -> Iterable[str]:
+    from ...pipelines.recognize.advice import small_batch_advice
+
+    return small_batch_advice(face_config(arguments["config"], arguments["overrides"]), gpus)
+
+
+def _tuning_folder(arguments: Arguments) -> Path:
+    tuned_config(arguments["config"], arguments["overrides"])
+    return Path.cwd()
+
+
+def _check_tuning(arguments: Arguments, ranks: int) -> None:
+    """A run that is in `out` already, or the lack of an `out`, is nothing to tune."""
+    from ...pipelines.recognize.preflight import check_batch, check_identities
+    from ...pipelines.recognize.training_data import open_training_data
+
+    config = tuned_config(arguments["config"], arguments["overrides"])
+    check_batch(config, ranks)
+    check_identities(open_training_data(config))
+
+
+def _detector_folder(arguments: Arguments) -> Path:
+    return detector_config(arguments["config"], arguments["overrides"]).out
+
+
+def _check_detector(arguments: Arguments, ranks: int) -> None:
+    from ...pipelines.detect.training.run import check_run
+
+    check_run(detector_config(arguments["config"], arguments["overrides"]), ranks)
+
+
+def _check_alignment(arguments: Arguments, ranks: int) -> None:
+    from ...pipelines.align.run import check_alignment
+
+    check_alignment(align_options(arguments))
+
+
+def _check_evaluation(arguments: Arguments, ranks: int) -> None:
+    for key in "model", "file", "folder", "probes", "labelled", "distractors":
+        if key in arguments and not os.path.exists(arguments[key]):  # noqa: PTH110
+            raise InputError(f"{arguments[key]}: no such file or folder. Check the path.")
+
+
+PROTOCOLS = "pairs", "blufr", "megaface", "trillion", "ijb"
+ACROSS_RANKS: dict[tuple[str, ...], RankCommand] = {
+    ("train",): RankCommand(_run_folder, _check_faces, _batch_advice),
+    ("detector", "train"): RankCommand(_detector_folder, _check_detector),
+    ("align",): RankCommand(lambda arguments: align_options(arguments).out.absolute(), _check_alignment),
+    **{("eval", name): RankCommand(lambda _: Path.cwd(), _check_evaluation) for name in PROTOCOLS},
+    ("bench", "train"): RankCommand(_current_folder, _check_faces),
+    ("tune",): RankCommand(_tuning_folder, _check_tuning),
+    ("doctor",): RankCommand(lambda _: Path.cwd(), lambda *_: None),
+}
+
+
+def rank_command(words: Sequence[str]) -> tuple[str, ...]:
+    """The name of the one that a command line starts with, if any."""
+    return next((name for name in ACROSS_RANKS if tuple(words[: len(name)]) == name), ())

@@ -1,0 +1,104 @@
+"""The commands to run before a job: `svface plan` and `svface doctor`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ...pipelines.runtime.errors import InputError, Stopped, SvfaceError
+from .. import entry_points
+from ..distributed.launch import launch, quieten_torch
+from ..distributed.rank_environment import read_rank_environment
+from ..entry_points import plain
+from .options import AsJson, Config, Overrides, face_config, nproc_option
+from .output import show, stdout_kept_clean, table
+
+if TYPE_CHECKING:
+    from ...pipelines.diagnostics.plan import Plan
+
+GIB = 1 << 30
+
+
+def plan(
+    config: Config,
+    gpus: Annotated[int, typer.Option(min=1, max=1 << 20, help="On all nodes together.")],
+    overrides: Overrides = None,
+    gpu_memory: Annotated[float, typer.Option(min=0.001, max=1e6, help="GiB on each GPU.")] = 80,
+    identities: Annotated[
+        int | None, typer.Option(min=2, max=1 << 40, help="By default, counted in data.train.")
+    ] = None,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Plan for CPU ranks in place of GPUs.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Predict the memory and traffic on each GPU, and say what to change if a run would not fit."""
+    unused = ["out=.", *(["data.train=."] if identities else [])]
+    try:
+        settings = face_config(config, [*unused, *(overrides or [])])
+    except InputError:
+        face_config(config, ["out=.", "data.train=.", *(overrides or [])])  # raises any other mistake
+        raise InputError("data.train: is not set. Add data.train=..., or give --identities.") from None
+    with stdout_kept_clean():
+        from ...pipelines.diagnostics.plan import Cluster, plan
+        from ...pipelines.recognize.training_data import open_training_data
+
+        identities = identities or open_training_data(settings).num_classes
+        cluster = Cluster(gpus, int(gpu_memory * GIB), cpu)
+        result = plan(settings, identities, cluster)
+    show(plain(result), as_json, *_plan_lines(result, cluster.unit))
+
+
+def doctor(
+    nproc: Annotated[int | None, nproc_option("By default that, or two on a CPU.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check the devices, libraries, decoding, a collective and the kernels. Exits 1 if one fails."""
+    with stdout_kept_clean():
+        findings = _findings(nproc)
+    healthy = all(finding["status"] != "failed" for finding in findings)
+    show({"ok": healthy, "checks": findings}, as_json, *map(_finding_lines, findings))
+    if (
+        not healthy and read_rank_environment(os.environ).rank == 0
+    ):  # a launcher would kill it before it has spoken
+        raise typer.Exit(1)
+
+
+def _plan_lines(result: Plan, unit: str) -> Iterator[str]:
+    yield f"{result.identities:,} identities on {result.gpus:,} x {result.gpu_bytes / GIB:g} GiB"
+    sizes = {**result.memory, "total": result.total_bytes}
+    rows = [(use.replace("_", " "), f"{size / GIB:,.2f}") for use, size in sizes.items()]
+    yield table([f"predicted, on each {unit}", "GiB"], rows)
+    sent = " and ".join(f"{size / 1e6:,.1f} MB for the {part}" for part, size in result.sent.items())
+    yield f"In a step each {unit} sends {sent}."
+    yield "It fits." if result.fits else "It does not fit."
+    yield from (f"  {line}" for line in result.advice)
+
+
+def _findings(nproc: int | None) -> list[dict[str, Any]]:
+    quieten_torch()
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        return [_failed("libraries", f"torch does not load: {error}", "Install torch again.")]
+    if read_rank_environment(os.environ).world_size == 1:
+        nproc = nproc or torch.cuda.device_count() or 2
+    try:
+        return launch(entry_points.doctor, nproc or 1)
+    except (InputError, Stopped):
+        raise
+    except SvfaceError as error:
+        if nproc == 1:
+            raise
+        failure = _failed("collective", str(error), "Mend that, and run svface doctor again.")
+    return [failure if each["check"] == "collective" else each for each in launch(entry_points.doctor)]
+
+
+def _failed(check: str, detail: str, remedy: str) -> dict[str, Any]:
+    return {"check": check, "status": "failed", "detail": detail, "remedy": remedy}
+
+
+def _finding_lines(finding: dict[str, Any]) -> str:
+    remedy = f"\n{'':20}{finding['remedy']}" if finding["remedy"] else ""
+    return f"{finding['status']:8}{finding['check']:12}{finding['detail']}{remedy}"

@@ -1,0 +1,66 @@
+"""The commands on sets of crops: `svface inspect` and `svface pack`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...pipelines.data.photos.nesting import MAX_PERSON_DEPTH
+from ...pipelines.runtime.errors import InputError
+from ..entry_points import plain
+from .options import AsJson, Images
+from .output import listed, show, stdout_kept_clean
+
+PersonDepth = Annotated[
+    int,
+    typer.Option(
+        min=1,
+        max=MAX_PERSON_DEPTH,
+        help="How many folders of a path name the identity: 2 for family/person/1.jpg.",
+    ),
+]
+
+
+def inspect(
+    data: Annotated[Path, typer.Argument(help="A RecordIO set or a folder of people.")],
+    as_json: AsJson = False,
+    person_depth: PersonDepth = 1,
+) -> None:
+    """Check every record of a data set."""
+    with stdout_kept_clean():
+        from ...pipelines.data.inspect import inspect_data
+
+        found = inspect_data(data, person_depth)
+    sizes = ", ".join(f"{size} ({count:,})" for size, count in found.sizes.items())
+    summary = (
+        f"{found.images:,} usable images of {found.identities:,} identities",
+        f"Sizes: {sizes or 'none'}",
+    )
+    show(plain(found), as_json, *summary, *listed("Problems", found.problems))
+
+
+def pack(
+    folder: Annotated[
+        Path,
+        typer.Argument(help="What `align` wrote, or crops in a folder a person. For a .bin, the pairs."),
+    ],
+    out: Annotated[Path, typer.Argument(help="A new folder for the RecordIO set, or a new .bin file.")],
+    images: Images = None,
+    as_json: AsJson = False,
+    person_depth: PersonDepth = 1,
+) -> None:
+    """Pack aligned crops into one train.rec, train.idx and property, or a list's pairs into a .bin."""
+    if out.suffix.lower() == ".bin":
+        from ...pipelines.evaluate.pack_pairs import pack_pairs
+
+        pairs = pack_pairs(folder, out, images)
+        show(plain(pairs), as_json, f"Packed {pairs.pairs:,} pairs of {pairs.images:,} images into {out}")
+        return
+    if images or folder.is_file():
+        raise InputError(f"{out}: is no .bin. Give a pairs list and a .bin, or two folders and no --images.")
+    with stdout_kept_clean():
+        from ...pipelines.data.pack import pack
+
+        packed = pack(folder, out, person_depth)
+    summary = f"Packed {packed.images:,} images of {packed.identities:,} identities into {out}"
+    show(plain(packed), as_json, summary, *listed("Skipped", packed.skipped))

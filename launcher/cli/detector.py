@@ -1,0 +1,101 @@
+"""`svface detector`: a detector's own life cycle."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...pipelines.detect.choice import MIN_SCORE, SIDE, DetectorChoice
+from .. import entry_points
+from ..distributed.launch import launch
+from ..entry_points import plain
+from .options import (
+    DETECTOR_HELP,
+    AsJson,
+    Config,
+    DetectSide,
+    Images,
+    LandmarkCnn,
+    MinScore,
+    Nproc,
+    Overrides,
+    Overwrite,
+    detector_config,
+    new_app,
+)
+from .output import show, stdout_kept_clean
+
+app = new_app("Train, score and export a face detector.")
+
+
+@app.command()
+def train(config: Config, overrides: Overrides = None, nproc: Nproc = 1, as_json: AsJson = False) -> None:
+    """Train a detector or a landmark CNN, or resume the run in the config's `out`."""
+    with stdout_kept_clean():
+        result = launch(partial(entry_points.train_detector, detector_config(config, overrides)), nproc)
+    scores = [f"{name}: {score:.4f}" for name, score in result["val"].items()]
+    show(
+        result,
+        as_json,
+        f"Finished at step {result['step']}",
+        *scores,
+        f"Weights: {result['model']}",
+        kept=True,
+    )
+
+
+@app.command("eval")
+def evaluate(
+    detector: Annotated[str, typer.Argument(help=DETECTOR_HELP)],
+    labels: Annotated[
+        Path, typer.Argument(help="WIDER FACE's ground_truth folder, a label file, or a list of landmarks.")
+    ],
+    images: Images = None,
+    curves: Annotated[Path | None, typer.Option(help="Draw precision against recall: a .png, say.")] = None,
+    landmark_cnn: LandmarkCnn = None,
+    detect_side: DetectSide = SIDE,
+    min_score: MinScore = MIN_SCORE,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Average precision by the WIDER FACE protocol, and the error of the landmarks."""
+    with stdout_kept_clean():
+        from ...pipelines.detect.scoring import score_detector
+        from ...pipelines.models.files import replacing
+
+        if curves and not overwrite:
+            replacing.require_free(curves, replacing.CURVES)
+        choice = DetectorChoice(detector, landmark_cnn, detect_side, min_score)
+        scores = score_detector(choice, labels, images, curves)
+    lines = [f"{scores.photos:,} photos, at a longer side of at most {scores.side}"]
+    lines += [f"AP {name}: {value:.4f}" for name, value in scores.ap.items()]
+    if scores.found is not None:
+        lines.append(f"Found the face in {scores.found:.2%}")
+    if error := scores.landmarks:
+        lines += [
+            f"Landmark error, by the distance between the eyes: median {error.median:.2%}, "
+            f"mean {error.mean:.2%}, above 10% in {error.failures:.1%} of the faces",
+            f"{error.faces:,} faces; left out: {error.missed:,} missed, {error.unlabelled:,} unlabelled",
+        ]
+    show(plain(scores), as_json, *lines)
+
+
+@app.command()
+def export(
+    detector: Annotated[str, typer.Argument(help="A run folder, a .safetensors file, or `default`.")],
+    out: Annotated[Path, typer.Argument(help="The .onnx or .safetensors file to write.")],
+    half: Annotated[bool, typer.Option("--half", help="Store a .safetensors file in float16.")] = False,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Export a detector as ONNX that insightface's package loads, checked against torch."""
+    with stdout_kept_clean():
+        from ...pipelines.detect.export import export_detector
+        from ...pipelines.detect.weights import locate
+        from ...pipelines.models.files import replacing
+
+        if not overwrite:
+            replacing.require_free(out, replacing.DETECTORS, locate(detector))
+        exported = export_detector(detector, out, half=half)
+    show(plain(exported), as_json, f"Wrote {exported.path}; largest error {exported.max_error:.1e}")

@@ -1,0 +1,145 @@
+"""The commands that use a trained model: `svface export`, `svface embed` and `svface compare`."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ...pipelines.detect.choice import DEFAULT, MIN_SCORE, SIDE, DetectorChoice
+from ...pipelines.models.preprocessing import Overrides
+from ...pipelines.runtime.errors import InputError
+from ..entry_points import plain
+from .model_options import Bgr, Mean, Precision, Std
+from .options import AsJson, Detector, DetectSide, LandmarkCnn, MinScore, Model, NoFlip, Overwrite
+from .output import listed, show, stdout_kept_clean
+
+Aligned = Annotated[bool, typer.Option("--aligned", help="The images are aligned face crops.")]
+
+
+def export(
+    model: Model,
+    out: Annotated[Path, typer.Argument(help="The .onnx, .safetensors or arcface_torch .pt file to write.")],
+    mean: Mean = None,
+    std: Std = None,
+    bgr: Bgr = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Export a model, and check an ONNX file against torch."""
+    overrides = Overrides.parse(mean, std, bgr)
+    with stdout_kept_clean():
+        from ...pipelines.models.files import replacing
+        from ...pipelines.models.files.onnx import export_model
+        from ...pipelines.runtime.progress import working
+
+        if not overwrite:
+            replacing.require_free(out, replacing.MODELS, model)
+        with working("Exporting"):
+            exported = export_model(model, out, overrides)
+    checked = f"; largest error against torch {exported.max_error:.1e}" * (out.suffix.lower() == ".onnx")
+    show(plain(exported), as_json, f"Wrote {exported.path}{checked}")
+
+
+def embed(
+    model: Model,
+    images: Annotated[
+        Path, typer.Argument(help="A folder of images, searched at any depth; RecordIO; or an aligned set.")
+    ],
+    out: Annotated[Path, typer.Argument(help="The .npz file to write.")],
+    aligned: Aligned = False,
+    no_flip: NoFlip = False,
+    mean: Mean = None,
+    std: Std = None,
+    bgr: Bgr = None,
+    precision: Precision = "float32",
+    detector: Detector = DEFAULT,
+    landmark_cnn: LandmarkCnn = None,
+    detect_side: DetectSide = SIDE,
+    min_score: MinScore = MIN_SCORE,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a unit embedding for the main face of every photo, or for every aligned crop."""
+    choice = DetectorChoice(detector, landmark_cnn, detect_side, min_score)
+    _refuse_unused(choice, aligned)
+    with stdout_kept_clean():
+        from ...pipelines.inference.embed import embed_folder, embed_photos, open_embedder
+        from ...pipelines.models.files import replacing
+
+        if not overwrite:
+            replacing.require_free(out, replacing.EMBEDDINGS)
+        work = (
+            embed_folder if aligned else partial(embed_photos, detector=replace(choice, precision=precision))
+        )
+        embedder = open_embedder(model, mean=mean, std=std, bgr=bgr, precision=precision)
+        embedded = work(embedder, images, out, flip=not no_flip)
+    lines = [f"Wrote {embedded.images:,} embeddings of length {embedded.dim} to {out}"]
+    lines += [f"Turned upright: {embedded.turned:,}"] if embedded.turned else []
+    show(plain(embedded), as_json, *lines, *(listed("Skipped", embedded.skipped) if embedded.skipped else []))
+
+
+def compare(
+    model: Model,
+    first: Annotated[Path, typer.Argument(help="A photo.")],
+    second: Annotated[Path, typer.Argument(help="Another.")],
+    aligned: Aligned = False,
+    no_flip: NoFlip = False,
+    mean: Mean = None,
+    std: Std = None,
+    bgr: Bgr = None,
+    precision: Precision = "float32",
+    detector: Detector = DEFAULT,
+    landmark_cnn: LandmarkCnn = None,
+    detect_side: DetectSide = SIDE,
+    min_score: MinScore = MIN_SCORE,
+    as_json: AsJson = False,
+) -> None:
+    """The cosine of two photos' main faces: the higher, the likelier that they are one person."""
+    choice = DetectorChoice(detector, landmark_cnn, detect_side, min_score)
+    _refuse_unused(choice, aligned)
+    with stdout_kept_clean():
+        from ...pipelines.inference.recognizer import Recognizer
+
+        recognizer = Recognizer(
+            model,
+            aligned=aligned,
+            flip=not no_flip,
+            detector=choice,
+            mean=mean,
+            std=std,
+            bgr=bgr,
+            precision=precision,
+        )
+        rows, faces = recognizer.embed_with_faces([first, second])
+    cosine = float(rows[0] @ rows[1])
+    photos = [
+        {
+            "path": str(path),
+            "faces": face.faces,
+            "box": face.box.astype(float).round(2).tolist(),
+            "score": face.score,
+            "turn": face.turn,
+        }
+        for path, face in zip((first, second), faces, strict=False)
+    ]
+    show(
+        {"cosine": cosine, "photos": photos, "preprocessing": recognizer.preprocessing},
+        as_json,
+        f"Cosine: {cosine:.4f}",
+        *map(_taken, photos),
+        "`svface eval pairs` gives this model's threshold for one person.",
+    )
+
+
+def _taken(photo: dict[str, Any]) -> str:
+    left, top, right, bottom = map(round, photo["box"])
+    seen = "1 face" if photo["faces"] == 1 else f"{photo['faces']} faces; took the largest and most central"
+    turned = f", turned upright by {photo['turn']} degrees clockwise" if photo["turn"] else ""
+    return f"{photo['path']}: {seen}, from ({left}, {top}) to ({right}, {bottom}){turned}"
+
+
+def _refuse_unused(choice: DetectorChoice, aligned: bool) -> None:
+    if aligned and choice != DetectorChoice():
+        raise InputError("--aligned: skips detection, so the detector's options have no use. Drop one.")

@@ -1,0 +1,98 @@
+"""The arguments and options that several commands share."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..distributed.launch import one_rank_per_gpu
+
+if TYPE_CHECKING:
+    from ...pipelines.detect.training.config import DetectorConfig
+    from ...pipelines.recognize.config import FaceConfig
+    from ...pipelines.runtime.settings import Settings
+
+
+def _schema(context: typer.Context) -> type[Settings]:
+    from ...pipelines.detect.training.config import DetectorConfig
+    from ...pipelines.recognize.config import FaceConfig
+
+    return DetectorConfig if "detector" in context.command_path.split() else FaceConfig
+
+
+def _presets(context: typer.Context) -> list[str]:
+    from ...pipelines.runtime.config import presets
+
+    return list(presets(_schema(context).PRESETS))
+
+
+def _keys(context: typer.Context, incomplete: str) -> list[str]:
+    from ...pipelines.runtime.config import fields
+
+    keys = [f"{key}=" for key, _ in fields(_schema(context)) if key.startswith(incomplete)]
+    return [*keys, f"{keys[0]}..."] if len(keys) == 1 else keys  # a shell puts a space after a lone choice
+
+
+def presets_and_keys(context: typer.Context, incomplete: str) -> list[str]:
+    return [*_presets(context), *_keys(context, incomplete)]
+
+
+def _count_ranks(context: typer.Context, value: object) -> int | None:
+    if value is None:
+        return None
+    if str(value).lower() == "auto":
+        # `submit` parses the command that it queues, whose GPUs are on other nodes.
+        return 1 if context.find_root().invoked_subcommand == "submit" else one_rank_per_gpu()
+    with suppress(ValueError):
+        if (count := int(str(value))) >= 1:
+            return count
+    raise typer.BadParameter(f"{value!r} will not do. Give a number from 1 up, or auto.")
+
+
+def nproc_option(default: str = "") -> Any:
+    text = f"Ranks to start on this machine. `auto` is one for each GPU. {default}"
+    return typer.Option(parser=lambda text: text, callback=_count_ranks, metavar="N|auto", help=text.strip())
+
+
+Config = Annotated[str, typer.Argument(help="A preset's name or a YAML file.", autocompletion=_presets)]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=0.05.", autocompletion=_keys),
+]
+Model = Annotated[Path, typer.Argument(help="A run folder, or a .safetensors, .pt or .onnx file.")]
+Nproc = Annotated[int, nproc_option()]
+NoFlip = Annotated[bool, typer.Option("--no-flip", help="Do not add the embedding of the mirror image.")]
+DETECTOR_HELP = "A detector's run folder or .safetensors file, an SCRFD or YuNet .onnx file, or `default`."
+Detector = Annotated[str, typer.Option(help=DETECTOR_HELP)]
+LandmarkCnn = Annotated[Path | None, typer.Option(help="A trained landmark CNN, to follow FaceBoxes.")]
+DetectSide = Annotated[int, typer.Option(min=64, max=4096, help="Shrink larger photos to this longer side.")]
+MinScore = Annotated[float, typer.Option(min=0, max=1, help="The least score of a face.")]
+Images = Annotated[Path | None, typer.Option(help="The folder that a list's paths start from.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that svface did not write.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+
+def new_app(description: str) -> typer.Typer:
+    return typer.Typer(
+        help=description,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["--help", "-h"]},
+    )
+
+
+def detector_config(source: str, overrides: list[str] | None) -> DetectorConfig:
+    from ...pipelines.detect.training.config import DetectorConfig
+    from ...pipelines.runtime.config import load_config
+
+    return load_config(DetectorConfig, source, overrides or [])
+
+
+def face_config(source: str, overrides: list[str] | None) -> FaceConfig:
+    from ...pipelines.recognize.config import FaceConfig
+    from ...pipelines.runtime.config import load_config
+
+    return load_config(FaceConfig, source, overrides or [])

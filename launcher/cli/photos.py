@@ -1,0 +1,110 @@
+"""The commands that take raw photos: `svface detect` and `svface align`."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ...pipelines.align.options import MIN_FACE, AlignOptions
+from ...pipelines.detect.choice import DEFAULT, MIN_SCORE, SIDE, DetectorChoice
+from ...pipelines.runtime.outages import OUTAGE_SECONDS
+from .. import entry_points
+from ..distributed.launch import launch
+from .data import PersonDepth
+from .model_options import Precision
+from .options import AsJson, Detector, DetectSide, Images, LandmarkCnn, MinScore, Nproc
+from .output import say, show, stdout_kept_clean
+
+log = logging.getLogger(__name__)
+
+
+def detect(
+    images: Annotated[Path, typer.Argument(help="A photo, a folder of them at any depth, or a data set.")],
+    draw: Annotated[Path | None, typer.Option(help="A new folder for copies with the faces marked.")] = None,
+    detector: Detector = DEFAULT,
+    landmark_cnn: LandmarkCnn = None,
+    detect_side: DetectSide = SIDE,
+    min_score: MinScore = MIN_SCORE,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a photo.")] = False,
+    precision: Precision = "float32",
+) -> None:
+    """Find faces, each with a box, a score and five landmarks."""
+    from ...pipelines.inference.find import find_faces
+
+    choice = DetectorChoice(detector, landmark_cnn, detect_side, min_score, precision)
+    for photo in find_faces(images, choice, draw, show_progress=not sys.stdout.isatty()):
+        if "error" in photo:
+            log.warning("%s: %s", images / photo["path"], photo["error"])
+        if as_json:
+            say(json.dumps(photo))
+        elif "error" not in photo:
+            say(f"{photo['path']}: {len(photo['faces'])} face{'s' * (len(photo['faces']) != 1)}")
+
+
+def align(
+    context: typer.Context,
+    photos: Annotated[
+        Path, typer.Argument(help="One folder per identity, a list of paths and people, or RecordIO.")
+    ],
+    out: Annotated[Path, typer.Argument(help="A new folder for the data set, or one to resume.")],
+    images: Images = None,
+    landmarks: Annotated[
+        Path | None, typer.Option(help="A list of `path x1 y1 .. x5 y5` to use instead of a detector.")
+    ] = None,
+    side: Annotated[int, typer.Option(help="The crops' side: 112 or 120.")] = 112,
+    min_face: Annotated[int, typer.Option(min=0, help="Skip faces that span fewer pixels.")] = MIN_FACE,
+    detector: Detector = DEFAULT,
+    landmark_cnn: LandmarkCnn = None,
+    detect_side: DetectSide = SIDE,
+    min_score: MinScore = MIN_SCORE,
+    nproc: Nproc = 1,
+    as_json: AsJson = False,
+    precision: Precision = "float32",
+    person_depth: PersonDepth = 1,
+    outage_seconds: Annotated[
+        float, typer.Option(min=0, help="How long to wait for storage that has gone away.")
+    ] = OUTAGE_SECONDS,
+    skip_missing: Annotated[
+        bool, typer.Option("--skip-missing", help="Skip photos that were removed since they were listed.")
+    ] = False,
+) -> None:
+    """Turn photos into a data set of aligned crops, which `train` and `pack` read."""
+    with stdout_kept_clean():
+        result = launch(partial(entry_points.align, align_options(context.params)), nproc)
+    show(result, as_json, *alignment_lines(result), kept=True)
+
+
+def align_options(arguments: Mapping[str, Any]) -> AlignOptions:
+    def path(name: str) -> Any:
+        return arguments[name] and Path(os.path.expanduser(arguments[name]))  # noqa: PTH111
+
+    def named(*names: str) -> dict[str, Any]:
+        return {name: arguments[name] for name in names}
+
+    choice = DetectorChoice(
+        landmark_cnn=path("landmark_cnn"),
+        side=arguments["detect_side"],
+        **named("detector", "min_score", "precision"),
+    )
+    return AlignOptions(
+        **{name: path(name) for name in ("photos", "out", "images", "landmarks")},
+        **named("side", "min_face", "person_depth", "outage_seconds", "skip_missing"),
+        detector=choice,
+    )
+
+
+def alignment_lines(result: Mapping[str, Any]) -> list[str]:
+    reasons = ", ".join(f"{reason}: {count:,}" for reason, count in result["reasons"].items())
+    turns = f"Turned {result['turned']:,} upright, and kept {result['doubtful']:,} that may not be upright"
+    return [
+        f"Aligned {result['images']:,} photos of {result['identities']:,} identities",
+        f"Skipped {result['skipped']:,} ({reasons}): {result['skipped_list']}" if reasons else "Skipped none",
+        *([f"{turns}: {result['sources']}"] if result["turned"] or result["doubtful"] else []),
+        f"Check the crops by eye: {result['contact_sheet']}",
+    ]

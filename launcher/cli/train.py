@@ -1,0 +1,72 @@
+"""The commands that make and show a run: `svface demo`, `svface train` and `svface report`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .. import entry_points
+from ..distributed.launch import launch
+from . import photos as photos_cli
+from .options import AsJson, Config, Nproc, Overrides, face_config
+from .output import show, stdout_kept_clean
+
+
+def demo(
+    out: Annotated[
+        Path | None, typer.Option(help="Where the crops and the run go: runs/demo, or runs/demo-photos.")
+    ] = None,
+    photos: Annotated[
+        Path | None, typer.Option(help="A folder a person, to use instead of synthetic photos.")
+    ] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """From photos to a checked ONNX model: detect, align, train on two ranks, verify and export."""
+    with stdout_kept_clean():
+        from ...pipelines.demo.prepare import prepare_demo
+        from ...pipelines.runtime.hardware.gpus import settle_for_cpu
+
+        settle_for_cpu()
+        steps = prepare_demo(
+            out or Path("runs/demo-photos" if photos else "runs/demo"), overrides or [], photos
+        )
+        if steps.alignment:
+            aligned = launch(partial(entry_points.align, steps.alignment), steps.nproc)
+            print(*photos_cli.alignment_lines(aligned), sep="\n", flush=True)
+            steps.hold_out()
+        result = launch(partial(entry_points.train, steps.config), steps.nproc)
+    faces = "faces" if photos else "synthetic faces"
+    scores = [f"Accuracy on {faces} of unseen people: {score:.4f}" for score in result["val"].values()]
+    show(result, as_json, *scores, f"ONNX model: {result['onnx']}", kept=True)
+
+
+def train(config: Config, overrides: Overrides = None, nproc: Nproc = 1, as_json: AsJson = False) -> None:
+    """Train a model, or resume the run in the config's `out`."""
+    with stdout_kept_clean():
+        result = launch(partial(entry_points.train, face_config(config, overrides)), nproc)
+    scores = [f"Accuracy on {name}: {score:.4f}" for name, score in result["val"].items()]
+    show(
+        result,
+        as_json,
+        f"Finished at step {result['step']}",
+        *scores,
+        f"ONNX model: {result['onnx']}",
+        kept=True,
+    )
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="Run folders, or findings from `eval --save`.")],
+    out: Annotated[
+        Path | None, typer.Option(help="By default a lone run's report.html, or comparison.html here.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Draw a run, or compare several, on one self-contained page."""
+    with stdout_kept_clean():
+        from ...pipelines.evaluate.report.page import write_report
+
+        page = write_report(*runs, out=out)
+    show({"report": str(page)}, as_json, f"Wrote {page}")

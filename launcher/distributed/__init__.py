@@ -1,0 +1,1 @@
+"""Ranks: finding them, starting them, watching them and shutting them down together."""

@@ -1,0 +1,119 @@
+"""Runs a job's work: in this process, on several ranks of this machine, or as a rank of another launcher."""
+
+from __future__ import annotations
+
+import faulthandler
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn, TypeVar
+
+from ...pipelines.runtime.errors import InputError, SvfaceError
+from .local_ranks import on_local_ranks
+from .rank_environment import RankEnvironment, own_rank, read_rank_environment
+from .signals import INTERRUPTED, STACK_SIGNAL, follow_launcher, on_stop_signal
+from .timeouts import Timeouts
+
+if TYPE_CHECKING:
+    from ...pipelines.runtime.job import Job
+    from .shutdown import Verdict
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+
+def launch(work: Callable[[Job], T], nproc: int = 1) -> T:
+    """Return rank 0's result, or raise the first failure. For `nproc` ranks `work` must be picklable.
+
+    Under another launcher each rank gets its own result, and a failure is printed once and exits them all.
+    """
+    quieten_torch()
+    place = place_for(nproc)
+    if nproc > 1:
+        return on_local_ranks(work, nproc)
+    stop = threading.Event()
+    if place.launcher in ("deepspeed", "torchrun"):
+        follow_launcher(stop.set)
+    faulthandler.register(STACK_SIGNAL, file=2)
+    with on_stop_signal(stop.set, _quit if place.world_size == 1 else None):
+        from .rank import run_as_rank  # torch takes seconds to load, and a launcher of others never needs it
+
+        return run_as_rank(work, place, stop.is_set, tell)
+
+
+def place_for(nproc: int) -> RankEnvironment:
+    """This process's, which must allow it to start so many ranks."""
+    Timeouts.from_environment()  # a mistake in them shows before anything starts
+    place = _own_place()
+    if place.world_size == 1:
+        _warn_of_idle_nodes(place, nproc)
+    elif nproc > 1:
+        raise InputError(
+            f"--nproc: {place.world_size} ranks have been started already, and each would start a run of its "
+            "own in the same folder. Drop --nproc, and have the launcher start one task a GPU."
+        )
+    return place
+
+
+def one_rank_per_gpu() -> int:
+    """What `--nproc auto` stands for. It is 1 on a CPU, and where another launcher has started the ranks."""
+    if _own_place().world_size > 1:
+        return 1
+    quieten_torch()
+    import torch
+
+    return torch.cuda.device_count() or 1
+
+
+def exit_with(error: SvfaceError) -> NoReturn:
+    """For an error from `launch` or before it. Most likely every rank has it, and one says so."""
+    with suppress(InputError):
+        if (place := _own_place()).world_size > 1:
+            quieten_torch()
+            from .rank import fail_as_rank
+
+            fail_as_rank(error, place, tell)
+    if own_rank() == 0:
+        print(error, file=sys.stderr)
+    leave_rank_0_time()
+    sys.exit(error.exit_code)
+
+
+def leave_rank_0_time() -> None:
+    """To say what is wrong: a launcher kills all ranks once one has failed."""
+    if own_rank():
+        time.sleep(2)
+
+
+def _own_place() -> RankEnvironment:
+    return read_rank_environment(os.environ, ascii([Path.cwd(), *sys.argv[1:]]))
+
+
+def _warn_of_idle_nodes(place: RankEnvironment, nproc: int) -> None:
+    nodes, tasks = (os.environ.get(name, "") for name in ("SLURM_JOB_NUM_NODES", "SLURM_NTASKS"))
+    more = (nodes.isdecimal() and int(nodes) > 1) or (nproc == 1 and tasks.isdecimal() and int(tasks) > 1)
+    if more and place.launcher == "none":
+        log.warning(
+            "This runs on %d rank(s) of this node alone, and SLURM has granted more. "
+            "To use it all, put srun in front and drop --nproc.",
+            nproc,
+        )
+
+
+def quieten_torch() -> None:
+    """Before it loads. Every rank would log C++ stacks about a lost store, above the cause."""
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+
+
+def tell(verdict: Verdict) -> None:
+    print(verdict.message, file=sys.stderr, flush=True)
+
+
+def _quit() -> None:
+    os._exit(INTERRUPTED)

@@ -1,0 +1,39 @@
+"""The log: standard error, on which only rank 0 speaks, and whose failure ends no work."""
+
+import io
+import logging
+import os
+import sys
+from contextlib import suppress
+from typing import Any
+
+
+class _Lines(logging.Handler):
+    """Writes to whatever sys.stderr is now, so that a progress bar can keep lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + self.format(record), file=sys.stderr, flush=True)
+
+
+class _Log(io.FileIO):
+    """Standard error. What a closed pipe, a lost terminal or a full disk refuses is dropped."""
+
+    def write(self, data: Any) -> int:
+        with suppress(OSError):
+            if (written := super().write(data)) is not None:
+                return written
+        return len(data)
+
+
+def start_logging(rank: int = 0) -> None:
+    """All ranks would say the same, so only the first speaks. A log that fails ends no work."""
+    if sys.stderr is sys.__stderr__:  # else it is wrapped already, or a caller's own
+        if sys.stderr is None:  # closed from the start, so the next file to be opened would become the log
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        encoding = getattr(sys.stderr, "encoding", None)
+        log = io.BufferedWriter(_Log(2, "w", closefd=False))
+        sys.stderr = io.TextIOWrapper(log, encoding, "backslashreplace", line_buffering=True)
+    logger = logging.getLogger("svface")
+    logger.handlers, logger.propagate = [_Lines()], False
+    logger.setLevel(logging.INFO if rank == 0 else logging.ERROR)

@@ -1,0 +1,32 @@
+"""How long a job waits before it gives a rank up. They are variables, so every launcher passes them on."""
+
+import math
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ...pipelines.runtime.errors import InputError
+
+JOIN, HANG = "SVFACE_JOIN_TIMEOUT", "SVFACE_HANG_TIMEOUT"
+MOST_SECONDS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    join: float
+    """For all ranks to meet, and again for their first collective."""
+    hang: float
+    """Without a sign of life."""
+
+    @classmethod
+    def from_environment(cls) -> "Timeouts":
+        return cls(_seconds(JOIN, 120), _seconds(HANG, 600))
+
+
+def _seconds(name: str, default: float) -> float:
+    text, seconds = os.environ.get(name) or str(default), math.nan
+    with suppress(ValueError):
+        seconds = float(text)
+    if not 1 <= seconds <= MOST_SECONDS:
+        raise InputError(f"{name}: {text!r} will not do. Give seconds, from 1 to {MOST_SECONDS}.")
+    return seconds

@@ -1,0 +1,215 @@
+"""Runs the trials of `svface tune`, each on fresh ranks, which may crash or hang without ending the command.
+
+Alone or under --nproc, one supervisor starts them all. Under another launcher each task supervises one rank,
+and follows rank 0 through the rendezvous store. A supervisor holds no GPU and joins no process group.
+"""
+
+import itertools
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from time import monotonic, sleep
+from typing import TypeVar
+
+import torch
+from torch.distributed import DistError, Store
+
+from ...pipelines.diagnostics.tune.trial import Failure, Measurement, Runner, Trial
+from ...pipelines.runtime.errors import Stopped, SvfaceError
+from ...pipelines.runtime.hardware.out_of_memory import failed_allocation
+from ...pipelines.runtime.job import Job
+from .addresses import listen
+from .launch import place_for, tell
+from .local_ranks import FAILURE, RESULT, failure_of, start_rank, write_work
+from .rank import meet_ranks
+from .rank_environment import RankEnvironment
+from .shutdown import Shutdown, leave
+from .signals import on_stop_signal
+from .timeouts import JOIN, Timeouts
+from .topology import own_card
+
+T = TypeVar("T")
+Work = Callable[[Trial, Job], Measurement]
+
+POLL_SECONDS = 0.1
+STOP = "stop"
+STOPPED = "Stopped before anything was measured."
+
+
+def with_trials(work: Work, search: Callable[[int, Runner], T], nproc: int = 1) -> T | None:
+    """On rank 0, call `search` with the world size and a way to run `work`. Other ranks get None."""
+    place, stop = place_for(nproc), threading.Event()
+    with on_stop_signal(stop.set):
+        if place.world_size == 1:
+            place = RankEnvironment("svface", world_size=nproc) if nproc > 1 else place
+            return search(nproc, _Supervisor(work, place, None, stop).run)
+        ending = Shutdown(place, tell)
+        try:
+            place, store, _ = meet_ranks(
+                place, ending, Timeouts.from_environment().join, stop.is_set,
+                claim=lambda _: (torch.device("cpu"), own_card(None)),
+            )  # fmt: skip
+        except SvfaceError as error:
+            ending.fail(error)
+        supervisor = _Supervisor(work, place, store, stop)
+        try:
+            if place.rank == 0:
+                return supervisor.lead(search)
+            supervisor.follow()
+            return None
+        except (SvfaceError, DistError) as error:  # here, since the ranks cannot meet a second time
+            if isinstance(error, SvfaceError) or place.speaks_for_rank_0:
+                print(error if isinstance(error, SvfaceError) else "Rank 0 was lost.", file=sys.stderr)
+            sys.exit(getattr(error, "exit_code", SvfaceError.exit_code))
+
+
+class _Supervisor:
+    def __init__(
+        self, work: Work, place: RankEnvironment, store: Store | None, stop: threading.Event
+    ) -> None:
+        self._work, self._store, self._stop = work, store, stop
+        self._place = replace(place, listener=None, launcher_holds_store=False)
+        self._turns = itertools.count()
+
+    def lead(self, search: Callable[[int, Runner], T]) -> T:
+        assert self._store
+        try:
+            return search(self._place.world_size, self.run)
+        finally:
+            self._store.set(f"trial/{next(self._turns)}", json.dumps(None))
+            leave(self._store, self._place)
+
+    def run(self, trial: Trial, seconds: float) -> Measurement | Failure:
+        turn, store, end = next(self._turns), self._store, monotonic() + seconds
+        places = [self._place]
+        if self._place.world_size > 1:
+            first = listen(replace(self._place, launcher="svface", ports=(0,)))
+            others = () if store else range(1, first.world_size)
+            places = [first, *(replace(first, rank=r, local_rank=r, listener=None) for r in others)]
+        if store:
+            store.set(f"trial/{turn}", json.dumps([trial, places[0].ports]))
+        try:
+            with _Ranks.started(self._work, trial, places) as ranks:
+                while not ranks.have_ended():
+                    if self._stop.is_set() or (store and store.check([STOP])):
+                        raise Stopped(STOPPED)
+                    if store and store.check([f"failure/{turn}"]):
+                        return ranks.told() or Failure(*json.loads(store.get(f"failure/{turn}")))
+                    if monotonic() > end:
+                        return Failure("timed out", f"It had not finished after {seconds:.0f} s.")
+                    sleep(POLL_SECONDS)
+                outcome = ranks.failure() or pickle.loads((ranks.folder / RESULT).read_bytes())
+        finally:
+            self._end_turn(turn)
+        if isinstance(outcome, Failure) and outcome.exit_code == Stopped.exit_code:
+            raise Stopped(STOPPED if self._stop.is_set() else outcome.message)
+        return outcome
+
+    def follow(self) -> None:
+        store = self._store
+        assert store
+        for turn in self._turns:
+            self._wait_for(f"trial/{turn}")
+            if not (order := json.loads(store.get(f"trial/{turn}"))):
+                break
+            place = replace(self._place, launcher="svface", ports=tuple(order[1]))
+            with _Ranks.started(self._work, Trial(*order[0]), [place]) as ranks:
+                self._wait_for(f"over/{turn}", ranks.have_ended)
+                if failure := ranks.failure():
+                    store.compare_set(f"failure/{turn}", "", json.dumps(failure))
+            store.add(f"cleared/{turn}", 1)
+        leave(store, self._place)
+
+    def _wait_for(self, key: str, or_until: Callable[[], bool] = lambda: False) -> None:
+        assert self._store
+        while not (self._store.check([key]) or or_until()):
+            if self._stop.is_set():
+                self._store.set(STOP, "")
+            sleep(POLL_SECONDS)
+
+    def _end_turn(self, turn: int) -> None:
+        """The next trial needs the memory of this one's ranks."""
+        if not self._store:
+            return
+        self._store.set(f"over/{turn}", "")
+        seconds, began = Timeouts.from_environment().join, monotonic()
+        while missing := self._place.world_size - 1 - self._store.add(f"cleared/{turn}", 0):
+            if monotonic() - began > seconds:
+                raise SvfaceError(
+                    f"No answer from {missing} of {self._place.world_size} ranks for {seconds:g} s ({JOIN}). "
+                    "Look for their errors, and check their nodes."
+                )
+            sleep(POLL_SECONDS)
+
+
+class _Ranks:
+    """The processes of one trial that this supervisor has started."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+
+    @classmethod
+    @contextmanager
+    def started(cls, work: Work, trial: Trial, places: Sequence[RankEnvironment]) -> Iterator["_Ranks"]:
+        """Only the first trial is heard: the others would repeat its warnings."""
+        output = subprocess.DEVNULL if trial.number else None
+        with tempfile.TemporaryDirectory(prefix="svface-") as name:
+            ranks = cls(Path(name))
+            by_rank = places if len(places) > 1 else [places[0]] * places[0].world_size
+            write_work(ranks.folder, by_rank, partial(_attempt, work, trial))
+            try:
+                for place in places:
+                    ranks._processes[place.rank] = start_rank(
+                        place, ranks.folder, stdout=output, stderr=output, start_new_session=True
+                    )
+                yield ranks
+            finally:
+                for process in ranks._processes.values():
+                    with suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)  # with the compilers that it has started
+                    process.communicate()
+
+    def have_ended(self) -> bool:
+        """All of them well, or one badly."""
+        codes = [process.poll() for process in self._processes.values()]
+        return any(codes) or None not in codes
+
+    def failure(self) -> Failure | None:
+        failed = [(rank, code) for rank, process in self._processes.items() if (code := process.poll())]
+        return _as_failure(failure_of(self.folder, *failed[0])) if failed else None
+
+    def told(self) -> Failure | None:
+        """The ranks tell their cause through rank 0, before any of them exits."""
+        return _as_failure(failure_of(self.folder, 0, 1)) if (self.folder / FAILURE).exists() else None
+
+
+def _attempt(work: Work, trial: Trial, job: Job) -> Measurement | Failure:
+    with suppress(OSError):  # if the node runs out of memory, this is the process to kill
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    try:
+        return work(trial, job)
+    except Exception as error:
+        if job.world_size > 1:
+            raise  # the launcher ends the other ranks, and writes the cause
+        if isinstance(error, SvfaceError):
+            return _as_failure(error)
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        return _as_failure(SvfaceError(f"{cause}\n{traceback.format_exc().rstrip()}"))
+
+
+def _as_failure(error: SvfaceError) -> Failure:
+    summary = SvfaceError(str(error).partition("\n")[0])
+    full = failed_allocation(summary) or "SIGKILL" in str(summary)
+    return Failure("out of memory" if full else "failed", str(error), error.exit_code)

@@ -1,0 +1,71 @@
+"""The work that commands hand to their ranks. Only a rank imports what the work needs."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ..pipelines.align.options import AlignOptions
+    from ..pipelines.detect.training.config import DetectorConfig
+    from ..pipelines.diagnostics.tune.trial import Measurement, Trial
+    from ..pipelines.recognize.benchmarks.options import Evaluation
+    from ..pipelines.recognize.config import FaceConfig
+    from ..pipelines.runtime.job import Job
+
+
+def plain(result: Any) -> dict[str, Any]:
+    """A dataclass as JSON's types, which another process can read without importing its module."""
+    return json.loads(json.dumps(dataclasses.asdict(result), default=str))
+
+
+def _on_gpus(job: Job, trains: bool = True) -> Job:
+    from ..pipelines.runtime.hardware.gpus import require_gpus
+
+    return require_gpus(job, trains=trains)
+
+
+def train(config: FaceConfig, job: Job) -> dict[str, Any]:
+    from ..pipelines.recognize.run import train_faces
+
+    return plain(train_faces(config, _on_gpus(job)))
+
+
+def train_detector(config: DetectorConfig, job: Job) -> dict[str, Any]:
+    from ..pipelines.detect.training.run import train_detector
+
+    return plain(train_detector(config, _on_gpus(job)))
+
+
+def align(options: AlignOptions, job: Job) -> dict[str, Any]:
+    from ..pipelines.align.run import align
+
+    return plain(align(options, _on_gpus(job, trains=False)))
+
+
+def evaluate(
+    protocol: str, evaluation: Evaluation, arguments: tuple[object, ...], job: Job
+) -> dict[str, Any]:
+    from ..pipelines.recognize.benchmarks import protocols
+
+    _on_gpus(job, trains=False)
+    return getattr(protocols, protocol)(evaluation, job, *arguments).model_dump()
+
+
+def bench_train(config: FaceConfig, steps: int, job: Job, **options: Any) -> dict[str, Any]:
+    from ..pipelines.diagnostics.bench.train import bench_train
+
+    return plain(bench_train(config, steps, _on_gpus(job), **options))
+
+
+def trial(config: FaceConfig, trial: Trial, job: Job) -> Measurement:
+    from ..pipelines.diagnostics.tune.measure import measure
+
+    return measure(config, trial, _on_gpus(job))
+
+
+def doctor(job: Job) -> list[dict[str, Any]]:
+    from ..pipelines.diagnostics.doctor import examine
+
+    return [plain(finding) for finding in examine(job)]

@@ -1,0 +1,1 @@
+"""Batch scripts for SLURM, which requeue their job when it is stopped."""

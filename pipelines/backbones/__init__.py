@@ -1,1 +1,0 @@
-"""Embedding networks behind one registry."""

@@ -1,0 +1,255 @@
+"""A checkpoint: safetensors files and a manifest, written by all ranks and loadable by any number of them.
+
+docs/training.md describes the format. Every later release must open what this one writes.
+"""
+
+import json
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, Self
+
+from pydantic import BaseModel, model_validator
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ..runtime.errors import InputError
+from ..runtime.files import atomic, sync
+from ..runtime.job import Job
+from .task_state import TaskState
+
+FORMAT = 1
+MANIFEST, NETWORK, OPTIMIZER, SHARED = "manifest.json", "backbone", "optimizer", "shared"
+MAX_FILE_BYTES = 256 << 20
+HEADER_BYTES = 4096
+
+
+class Best(BaseModel):
+    """The validation with the highest mean score so far."""
+
+    step: int
+    val: dict[str, float]
+
+
+class Unlogged(BaseModel):
+    """A step that was saved before its validation or its line of metrics. A resumed run makes up for both."""
+
+    line: dict[str, Any]
+    validating: bool
+
+
+class Progress(BaseModel):
+    """Where a run stands. The sample order follows from `samples` alone."""
+
+    step: int = 0
+    samples: int = 0
+    skipped: int = 0
+    broken: int = 0
+    loss: float | None = None
+    val: dict[str, float] = {}
+    best: Best | None = None
+    inherited: bool = False
+    """It started from trained weights. The config cannot tell: a resumed run may drop those keys."""
+    schedule_batch: int | None = None
+    """The batch that the run began with, in whose steps its schedule is given."""
+    schedule_offset: int = 0
+    """What the schedule adds to `samples`, for a run that changed its batch while schedules counted steps."""
+    unlogged: Unlogged | None = None
+
+    def record(self, scores: dict[str, float]) -> bool:
+        """Note a validation, and return whether it is the best. Scores on other sets do not compete."""
+        self.val, rival = scores, self.best.val if self.best else {}
+        if not scores or (rival.keys() == scores.keys() and sum(scores.values()) < sum(rival.values())):
+            return False
+        self.best = Best(step=self.step, val=scores)
+        return True
+
+
+class Part(BaseModel):
+    """One safetensors file."""
+
+    name: str
+    crc32: int
+    rows: tuple[int, int] | None = None
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    progress: Progress
+    config: dict[str, Any]
+    fingerprint: str
+    world_size: int
+    parts: list[Part] = []
+
+    @model_validator(mode="after")
+    def _keep_an_older_runs_curve(self) -> Self:
+        """Without a `schedule_batch`, the schedule has counted steps of the saved config's batch."""
+        progress, batch = self.progress, self.config.get("train", {}).get("batch")
+        if batch and progress.schedule_batch is None:
+            progress.schedule_batch, progress.schedule_offset = (
+                batch,
+                progress.step * batch - progress.samples,
+            )
+        return self
+
+
+class Damaged(InputError):
+    """A checkpoint's files are not what was written."""
+
+
+class Saved(Protocol):
+    """What a run can go on from: a checkpoint, or another trainer's."""
+
+    @property
+    def progress(self) -> Progress: ...
+
+    @property
+    def world_size(self) -> int: ...
+
+    def read(self, name: str) -> dict[str, Tensor]: ...
+
+    def fill(self, state: TaskState) -> None: ...
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+    @property
+    def progress(self) -> Progress:
+        return self.manifest.progress
+
+    @property
+    def world_size(self) -> int:
+        return self.manifest.world_size
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        path = folder / MANIFEST
+        with _reading(path):
+            text = path.read_bytes()
+        try:
+            fields = json.loads(text)
+            if fields.pop("crc32") != _fields_crc32(fields):
+                raise Damaged(f"{path} does not match its checksum")
+            if fields["format"] > FORMAT:
+                raise InputError(
+                    f"{folder}: has format {fields['format']}, and this svface reads {FORMAT}. "
+                    "Upgrade svface."
+                )
+            return cls(folder, Manifest.model_validate(fields))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Damaged(f"{path} cannot be parsed") from error
+
+    def verify(self, rows: range) -> None:
+        """Check every file that a rank with these rows reads, and that they hold each of the rows once."""
+        held = sorted(
+            (each.start, each.stop)
+            for part in self.manifest.parts
+            if (each := _overlap(part.rows or (0, 0), rows))
+        )
+        starts, stops = [start for start, _ in held], [stop for _, stop in held]
+        for expected, start in zip([rows.start, *stops], [*starts, rows.stop], strict=True):
+            if start != expected:
+                fault = "lacks" if start > expected else "repeats"
+                low, high = sorted((start, expected))
+                raise Damaged(f"{self.folder} {fault} rows {low:,} to {high - 1:,} of the head")
+        for part in self.manifest.parts:
+            if part.rows is None or _overlap(part.rows, rows):
+                with _reading(path := _file(self.folder, part.name)):
+                    if _crc32(path) != part.crc32:
+                        raise Damaged(f"{path} does not match its checksum")
+
+    def read(self, name: str) -> dict[str, Tensor]:
+        return load_file(_file(self.folder, name))
+
+    def fill(self, state: TaskState) -> None:
+        """Load this rank's rows in place, one file at a time."""
+        for part in self.manifest.parts:
+            if part.rows and (common := _overlap(part.rows, state.rows)):
+                theirs = slice(common.start - part.rows[0], common.stop - part.rows[0])
+                ours = slice(common.start - state.rows.start, common.stop - state.rows.start)
+                with safe_open(_file(self.folder, part.name), "pt") as file:
+                    for name, table in state.sharded.items():
+                        table[ours] = file.get_slice(name)[theirs]
+
+
+class Contents(NamedTuple):
+    """What goes into one file."""
+
+    name: str
+    tensors: dict[str, Tensor]
+    rows: tuple[int, int] | None = None
+
+
+def own_files(whole: dict[str, dict[str, Tensor]], state: TaskState, job: Job) -> list[Contents]:
+    """Views of the live tensors: rank 0 has the files in `whole`, and each rank its rows."""
+    files = [Contents(name, tensors) for name, tensors in whole.items() if job.is_main]
+    row_bytes = sum(table.shape[1:].numel() * table.itemsize for table in state.sharded.values())
+    each = max(1, (MAX_FILE_BYTES - HEADER_BYTES) // max(1, row_bytes))
+    for at in range(0, len(state.rows), each):
+        rows = state.rows[at : at + each]
+        tables = {name: table[at : at + each] for name, table in state.sharded.items()}
+        files.append(Contents(f"rows-{rows.start:09}-{rows.stop:09}", tables, (rows.start, rows.stop)))
+    return files
+
+
+def write_part(folder: Path, contents: Contents) -> Part:
+    """A GPU's tensors pass through the host one file at a time."""
+    path = _file(folder, contents.name)
+    save_file({key: value.detach().cpu().contiguous() for key, value in contents.tensors.items()}, path)
+    path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask, and hides files from the group
+    sync(path)  # here, because on a network file system rank 0 cannot flush another node's writes
+    return Part(name=contents.name, crc32=_crc32(path), rows=contents.rows)
+
+
+def manifest_text(manifest: Manifest) -> str:
+    fields = manifest.model_dump(mode="json")
+    return json.dumps({**fields, "crc32": _fields_crc32(fields)}, indent=1) + "\n"
+
+
+def amend(folder: Path, progress: Progress) -> None:
+    """Note the validation that followed a checkpoint."""
+    manifest = Checkpoint.open(folder).manifest.model_copy(update={"progress": progress})
+    with atomic(folder / MANIFEST) as draft:
+        draft.write_text(manifest_text(manifest))
+
+
+def draft_of(folder: Path) -> Path:
+    """A checkpoint's name while it is not whole."""
+    return folder.with_name(f".{folder.name}.partial")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """A file that is there but cannot be read may be sound, so the run must not pass over it."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise Damaged(f"{path} is missing") from error
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Check its access.") from error
+
+
+def _file(folder: Path, name: str) -> Path:
+    return folder / f"{Path(name).name}.safetensors"
+
+
+def _crc32(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _fields_crc32(fields: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+
+
+def _overlap(first: tuple[int, int], second: range) -> range:
+    return range(max(first[0], second.start), min(first[1], second.stop))

@@ -1,0 +1,105 @@
+"""A run's checkpoints: which one to load, and which to keep."""
+
+import logging
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..runtime.errors import InputError
+from ..runtime.files import writing
+from ..runtime.job import Job
+from ..runtime.run_files import CHECKPOINTS
+from .checkpoint import MANIFEST, NETWORK, Checkpoint, Damaged, Manifest, Progress, draft_of
+
+log = logging.getLogger(__name__)
+
+
+def folder_of(run: Path, step: int) -> Path:
+    return run / CHECKPOINTS / f"step-{step:09}"
+
+
+def best_folder(run: Path, progress: Progress) -> Path | None:
+    return folder_of(run, progress.best.step) if progress.best else None
+
+
+def saved(run: Path) -> list[Path]:
+    """Newest first."""
+    return sorted((run / CHECKPOINTS).glob("step-" + "[0-9]" * 9), reverse=True)
+
+
+def newest_manifest(run: Path) -> Manifest | None:
+    """What a resumed run can expect of its data. It holds no collective."""
+    for folder in saved(run):
+        with suppress(InputError):  # the trainer explains it
+            return Checkpoint.open(folder).manifest
+    return None
+
+
+def newest_valid(run: Path, rows: range, job: Job) -> tuple[Checkpoint | None, list[Path]]:
+    """The newest checkpoint that all ranks can load, if there is any, and the damaged ones after it."""
+    folders, causes = job.on_main(partial(saved, run)), []
+    for index, folder in enumerate(folders):
+        try:
+            checkpoint = job.on_main(partial(Checkpoint.open, folder))
+            job.on_all(partial(checkpoint.verify, rows))
+        except Damaged as cause:
+            causes.append(str(cause))
+        else:
+            for text in causes:
+                log.warning("A checkpoint is damaged: %s. Using the older %s.", text, folder.name)
+            return checkpoint, folders[:index]
+    if causes:
+        raise InputError(
+            f"{run}: has no sound checkpoint ({causes[0]}). Restore one, or train in another folder."
+        )
+    return None, []
+
+
+def set_aside(folders: Iterable[Path]) -> None:
+    """Keep damaged checkpoints for inspection, under names that the run will not need again."""
+    for folder in folders:
+        aside = folder.with_name(f"{folder.name}.damaged")
+        with writing(aside):
+            shutil.rmtree(aside, ignore_errors=True)
+            folder.rename(aside)
+
+
+def tidy(run: Path, keep: int, progress: Progress) -> None:
+    """Remove what killed runs left half done, and all checkpoints but the newest and the best."""
+    for draft in run.glob("checkpoints/.step-*.partial"):
+        shutil.rmtree(draft, ignore_errors=True)
+    for folder in saved(run)[keep:]:
+        if folder != best_folder(run, progress):
+            with writing(folder):
+                hidden = folder.rename(draft_of(folder))  # it must not be seen half removed
+            shutil.rmtree(hidden, ignore_errors=True)
+
+
+def load_backbone(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The network's state and the config in a checkpoint, or in a run's newest sound one."""
+    checkpoint = checkpoint_in(path)
+    return checkpoint.read(NETWORK), checkpoint.manifest.config
+
+
+def checkpoint_in(path: Path) -> Checkpoint:
+    """A checkpoint, or a run's newest sound one, for reading its network."""
+    checkpoint: Checkpoint | None
+    if (path / MANIFEST).exists():
+        try:
+            checkpoint = Checkpoint.open(path)
+            checkpoint.verify(range(0))
+        except Damaged as cause:
+            raise InputError(f"{path}: is damaged ({cause}). Give another checkpoint.") from cause
+    else:
+        checkpoint, _ = newest_valid(path, range(0), Job())
+        if checkpoint is None:
+            raise InputError(
+                f"{path}: holds no model and no checkpoint. Give a run folder or an exported model."
+            )
+        log.warning("%s has not finished: using its checkpoint %s.", path, checkpoint.folder.name)
+    return checkpoint

@@ -1,0 +1,1 @@
+"""The formats of training sets on disk, and their indexes."""

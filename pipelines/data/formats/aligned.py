@@ -1,0 +1,124 @@
+"""The layout of a set that `svface align` writes: RecordIO in parts, and a manifest.
+
+docs/alignment.md describes it. Every later release must open what this one writes.
+"""
+
+import csv
+import json
+import os
+from collections.abc import Container, Iterator
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from ...runtime.errors import InputError
+
+VERSION = 1
+MANIFEST, PARTS, UNFINISHED = "aligned.json", "parts", ".aligning"
+SOURCES_FILE, SKIPPED_FILE, SHEET_FILE = "sources.csv", "skipped.csv", "contact-sheet.jpg"
+FORMULA_STARTS = tuple("=+-@\t\r")
+
+
+class Manifest(BaseModel):
+    version: int = VERSION
+    images: int
+    identities: int
+    skipped: dict[str, int]
+    """Photos by reason."""
+    turned: int = 0
+    """Photos that lay on their side or upside down."""
+    doubtful: int = 0
+    """Photos that were taken as they are, and may not be upright."""
+    recipe: dict[str, str]
+    """The options and files that decided the crops."""
+    plan: str
+    """A digest of the photos' paths, people and given landmarks."""
+    part_sizes: list[int]
+
+
+def part_file(folder: Path, part: int) -> Path:
+    return folder / PARTS / f"{part:06}.rec"
+
+
+def whole_parts(folder: Path, manifest: Manifest) -> list[Path]:
+    parts = [part_file(folder, part) for part in range(len(manifest.part_sizes))]
+    for part, size in zip(parts, manifest.part_sizes, strict=True):
+        if not os.access(part, os.R_OK) or part.stat().st_size != size:
+            raise InputError(
+                f"{part}: is missing, unreadable or not of its {size:,} bytes. "
+                "Copy the set again, or align into a new folder."
+            )
+    return parts
+
+
+def is_aligned_set(folder: Path) -> bool:
+    return os.path.lexists(folder / MANIFEST) or os.path.lexists(folder / UNFINISHED)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not os.path.lexists(folder / MANIFEST):
+        raise InputError(f"{folder}: its alignment has not finished. Run the same `svface align` again.")
+    try:
+        stored = json.loads((folder / MANIFEST).read_bytes())
+        if stored["version"] > VERSION:
+            raise InputError(f"{folder}: was aligned by a newer svface. Upgrade svface.")
+        return Manifest.model_validate(stored)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{folder / MANIFEST}: is damaged or cannot be read. Restore it, or align again."
+        ) from error
+
+
+def path_cell(path: str) -> str:
+    """A spreadsheet would run some names as formulas. This way the cell is still the same path."""
+    return f"./{path}" if path.startswith(FORMULA_STARTS) else path
+
+
+def source_paths(folder: Path) -> Iterator[str] | None:
+    """Each crop's photo, in the order of the records; None for a set that has no table of them."""
+    table = folder / SOURCES_FILE
+    if not os.path.lexists(table):
+        return None
+    # A spreadsheet may have sorted or filtered it, and then names would go to the wrong crops.
+    crops, rows = read_manifest(folder).images, 0
+    for rows, (_, record) in enumerate(_paths_with(table, "record"), 1):
+        if record != str(rows - 1):
+            raise _changed(table, f"row {rows + 1} is not of record {rows - 1}")
+    if rows != crops:
+        raise _changed(table, f"it has {rows:,} rows for {crops:,} crops")
+    return (path for path, _ in _paths_with(table, "record"))
+
+
+def copy_sources(folder: Path, to: Path, without: Container[int]) -> None:
+    """The table, which `source_paths` has checked, for a copy of the set that lacks some records."""
+    with (
+        (folder / SOURCES_FILE).open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file,
+        (to / SOURCES_FILE).open("w", encoding="utf-8", errors="surrogateescape", newline="") as copy,
+    ):
+        rows = csv.DictReader(file)
+        table = csv.DictWriter(copy, rows.fieldnames or (), extrasaction="ignore")
+        table.writeheader()
+        kept = (row for record, row in enumerate(rows) if record not in without)
+        table.writerows(row | {"record": str(record)} for record, row in enumerate(kept))
+
+
+def skipped_photos(folder: Path) -> Iterator[tuple[str, str]]:
+    """Each one's path and reason, if the set still has that table."""
+    return (
+        _paths_with(folder / SKIPPED_FILE, "reason") if os.path.lexists(folder / SKIPPED_FILE) else iter(())
+    )
+
+
+def _paths_with(table: Path, column: str) -> Iterator[tuple[str, str]]:
+    try:
+        with table.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+            for row in csv.DictReader(file, restval=""):
+                yield row["path"].removeprefix("./"), row[column]
+    except OSError as error:
+        raise _changed(table, error.strerror or "it cannot be read") from error
+    except (KeyError, csv.Error) as error:
+        raise _changed(table, "its columns differ") from error
+
+
+def _changed(table: Path, cause: str) -> InputError:
+    return InputError(f"{table}: is not as `svface align` wrote it ({cause}). Restore it, or move it away.")

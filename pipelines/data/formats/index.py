@@ -1,0 +1,143 @@
+"""A set's index: a few arrays, built once, cached and memory-mapped."""
+
+import hashlib
+import logging
+import os
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from filelock import FileLock
+
+from ...runtime.errors import InputError
+from ...runtime.files import atomic, drafts_of
+from ...runtime.hardware.machine import cache_folder
+from ...runtime.outages import raise_if_outage
+
+log = logging.getLogger(__name__)
+
+KEPT_SECONDS = 30 * 86400
+VERSION = 2
+MISSING = b"missing"
+# An offset has 48 bits, for files of up to 256 TiB.
+ROW = np.dtype([("low", "<u4"), ("high", "<u2"), ("size", "<u4"), ("label", "<i4")])
+
+
+class Index(NamedTuple):
+    rows: np.ndarray
+    """A `ROW` an image: where to find it, and its class from 0, or -1 if it is known to be broken."""
+    keys: np.ndarray
+    """RecordIO: each row's key. Folders: the bytes of all relative paths, which the rows point into."""
+    identities: np.ndarray
+    """Each class's label in the .rec file, or the name of its folder as bytes."""
+    digest: np.ndarray
+    """SHA-256 over the contents. Checkpoints store it, so its recipe must never change."""
+    notes: np.ndarray
+    """Oddities that belong to no single record, as text."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process maps a cached index itself."""
+        file = getattr(self.rows.base, "filename", None)
+        return (_map, (Path(file).parent,)) if file and os.access(file, os.R_OK) else (Index, tuple(self))
+
+
+def make_rows(offsets: np.ndarray, sizes: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    rows = np.empty(len(offsets), ROW)
+    rows["high"], rows["low"] = np.divmod(np.minimum(offsets, (1 << 48) - 1), 1 << 32)
+    rows["size"], rows["label"] = sizes, labels
+    return rows
+
+
+def offsets_of(rows: np.ndarray) -> np.ndarray:
+    return rows["high"].astype(np.int64) << 32 | rows["low"]
+
+
+def make_index(
+    rows: np.ndarray, keys: np.ndarray, identities: np.ndarray, checksums: np.ndarray, notes: list[str]
+) -> Index:
+    digest = hashlib.sha256()
+    for part in rows["label"], checksums, identities:
+        digest.update(np.ascontiguousarray(part, part.dtype.newbyteorder("<")).data)
+    return Index(rows, keys, identities, np.frombuffer(digest.digest(), np.uint8), np.array(notes, str))
+
+
+def file_stamp(file: Path | os.DirEntry[str]) -> bytes:
+    """Changes whenever the file does. The change time catches copies that keep the modification time."""
+    try:
+        status = file.stat()
+    except OSError as error:
+        raise_if_outage(file, error)
+        return MISSING
+    return b"%d,%d,%d;" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def cached_index(source: Path, stamp: bytes, build: Callable[[], Index]) -> Index:
+    """The index of `source` in the state `stamp`. One process builds it while the others wait."""
+    shelf = cache_folder() / f"index-v{VERSION}" / short_hash(os.fsencode(source.resolve()))
+    folder = shelf / short_hash(stamp)
+    if index := _load(folder):
+        with suppress(OSError):
+            os.utime(folder)
+        return index
+    try:
+        shelf.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder.with_suffix(".lock")).acquire()
+    except (OSError, NotImplementedError) as error:
+        _warn_uncached(source, error)
+        return build()
+    with lock:
+        if index := _load(folder):
+            return index
+        index = build()
+        try:
+            _clear(folder)
+            with atomic(folder) as draft:
+                draft.mkdir()
+                for name, array in index._asdict().items():
+                    np.save(draft / f"{name}.npy", array)
+        except InputError as error:
+            _warn_uncached(source, error.__cause__)
+        return _load(folder) or index
+
+
+def _clear(folder: Path) -> None:
+    """Other states of the set stay a while: a running job, or a node with its own copy, may map one."""
+    for path in folder, *drafts_of(folder):
+        shutil.rmtree(path, ignore_errors=True)
+    remove_unused(folder.parent)
+
+
+def remove_unused(shelf: Path) -> None:
+    """The folders of a cache that were not touched for `KEPT_SECONDS`."""
+    with suppress(OSError):
+        for folder in list(shelf.glob("*/")):
+            with suppress(OSError):
+                if time.time() - folder.stat().st_mtime > KEPT_SECONDS:
+                    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _load(folder: Path) -> Index | None:
+    with suppress(OSError, ValueError, EOFError):
+        return _map(folder)
+    return None
+
+
+def _map(folder: Path) -> Index:
+    return Index(*(np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in Index._fields))
+
+
+def short_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]
+
+
+def _warn_uncached(source: Path, cause: BaseException | None) -> None:
+    log.warning(
+        "%s: its index cannot be cached (%s), so each start builds it again. "
+        "Set XDG_CACHE_HOME to a folder that you may write.",
+        source,
+        cause,
+    )

@@ -1,0 +1,60 @@
+"""A file that is held open for a whole run."""
+
+import errno
+import os
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ...runtime.outages import Away
+
+
+class OpenFile:
+    """Threads may share it. So may a process that is given `descriptor` and a pickle."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._hold(os.open(path, os.O_RDONLY))
+        self.size, self._inode = os.fstat(self.descriptor).st_size, _inode(self.descriptor)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        with suppress(OSError):
+            if _inode(self.descriptor) == self._inode:
+                return self._hold(os.dup(self.descriptor))
+        self._hold(os.open(os.devnull, os.O_RDONLY))
+        return self._reopen()
+
+    def read(self, size: int, offset: int) -> bytes:
+        """What the file had there when it was opened, or `Away`."""
+        try:
+            return read_exactly(self.descriptor, size, offset, self.size)
+        except OSError as error:
+            self._reopen()  # a handle stays stale after its storage is back
+            raise Away(f"{self.path}: cannot be read now ({error.strerror})") from error
+
+    def _hold(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
+
+    def _reopen(self) -> None:
+        with suppress(OSError), self.path.open("rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size == self.size:
+                os.dup2(file.fileno(), self.descriptor, inheritable=False)
+                self._inode = _inode(self.descriptor)
+
+
+def read_exactly(descriptor: int, size: int, offset: int, file_size: int) -> bytes:
+    """Fewer bytes only where a file of `file_size` ends."""
+    data = os.pread(descriptor, size, offset)
+    while len(data) < min(size, file_size - offset):
+        if not (more := os.pread(descriptor, size - len(data), offset + len(data))):
+            raise OSError(errno.EIO, "it has become shorter")
+        data += more
+    return data
+
+
+def _inode(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_dev, status.st_ino

@@ -1,0 +1,184 @@
+"""Indexing a .rec file at the speed of its storage: whole windows of records at a time."""
+
+import re
+import warnings
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ...runtime.errors import InputError
+from ...runtime.outages import Away
+from ...runtime.progress import progress, working
+from ...runtime.rows import TITLE_ROWS, bad_row, read_rows
+from ..photos.images import MAX_BYTES, CorruptImage
+from .index import Index, make_index, make_rows
+from .recordio import FIRST, HEADER, LENGTH_BITS, MAGIC, PART, parse_record
+
+WINDOW = 8 << 20
+USUAL_RECORD = 1 << 16  # bytes at most
+DAMAGED_ROW = re.compile(r"-?\d|\S+ \d+( |$)")  # which is not to be taken for a title
+KEY_AND_OFFSET = re.compile(r"[0-9]{1,18}\s+[0-9]{1,18}")
+IDX_REMEDY = "Mend the file, or delete it: svface finds the records without it."
+# A size of 0 marks a record whose framing is damaged.
+FACTS = np.dtype([("size", "<u4"), ("label", "<f4"), ("checksum", "<u4"), ("is_metadata", "?")])
+
+
+def index_recordio(rec: Path) -> Index:
+    idx, file_size = rec.with_suffix(".idx"), rec.stat().st_size
+    if has_idx := idx.exists():
+        keys, offsets = _read_idx(idx)
+    else:
+        with progress(f"Scanning {rec.name} (MiB)", file_size >> 20) as advance:
+            offsets = _find_records(rec, file_size, advance)
+        keys = np.arange(len(offsets))
+    with progress(f"Indexing {rec.name}", len(offsets)) as advance:
+        facts = _examine(rec, file_size, offsets, advance)
+    return _index(keys, offsets, facts, file_size, idx if has_idx else None)
+
+
+def index_parts(parts: Sequence[Path], name: str) -> Index:
+    """Of .rec files that are read as one, end to end."""
+    found, start = [], 0
+    with progress(f"Indexing {name} (parts)", len(parts)) as advance:
+        for part in parts:
+            size = part.stat().st_size
+            own = _find_records(part, size, lambda _: None)
+            found.append((start + own, _examine(part, size, own, lambda _: None)))
+            start += size
+            advance(1)
+    offsets, facts = map(np.concatenate, zip(*found, strict=True))
+    return _index(np.arange(len(offsets)), offsets, facts, start, None)
+
+
+def _index(
+    keys: np.ndarray, offsets: np.ndarray, facts: np.ndarray, file_size: int, idx: Path | None
+) -> Index:
+    notes = []
+    unlisted = file_size - int(facts["size"].sum())
+    if unlisted > 0 and facts["size"].all():
+        notes.append(
+            f"{unlisted:,} bytes belong to no record of {idx.name}. If that is not meant, delete {idx.name}"
+            if idx
+            else f"{unlisted:,} bytes are damaged, and the records in them are lost"
+        )
+
+    is_image = ~facts["is_metadata"]
+    keys, offsets, facts = keys[is_image], offsets[is_image], facts[is_image]
+    is_valid = (facts["size"] > 0) & is_class(facts["label"])
+    identities = np.unique(facts["label"][is_valid])
+    labels = np.where(is_valid, np.searchsorted(identities, facts["label"]), -1)
+    rows = make_rows(offsets, facts["size"], labels)
+    return make_index(rows, keys, identities.astype(np.int64), facts["checksum"], notes)
+
+
+def is_class(labels: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return (labels >= 0) & (labels < 2.0**63) & (labels == np.floor(labels))
+
+
+@working("Reading the .idx")
+def _read_idx(idx: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Keys and offsets, in the order of the keys."""
+    try:  # a program's own file, which can have a hundred million rows
+        with warnings.catch_warnings(action="ignore"):  # an empty file is reported below
+            table = np.loadtxt(idx, np.int64, encoding="utf-8-sig", ndmin=2, comments=None)
+        if table.shape[1] != 2 or table.min() < 0:
+            raise ValueError
+    except ValueError:
+        table = _read_idx_rows(idx)
+    for name, column in zip(("key", "offset"), table.T, strict=True):
+        ordered = np.sort(column)
+        if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
+            raise InputError(f"{idx}: the {name} {repeated[0]} is listed twice. {IDX_REMEDY}")
+    keys, offsets = table[np.argsort(table[:, 0], kind="stable")].T
+    return keys, offsets
+
+
+def _read_idx_rows(idx: Path) -> np.ndarray:
+    """One that was edited, or saved from a spreadsheet."""
+    values = array("q")
+    for index, row in enumerate(read_rows(idx, remedy=IDX_REMEDY)):
+        if KEY_AND_OFFSET.fullmatch(text := " ".join(row.cells)):
+            values.extend(map(int, text.split()))
+        elif values or index >= TITLE_ROWS or DAMAGED_ROW.match(text):
+            raise InputError(f"{bad_row(idx, row, 'a key and an offset')} {IDX_REMEDY}")
+    if not values:
+        raise InputError(f"{idx}: it lists no record. {IDX_REMEDY}")
+    return np.asarray(values).reshape(-1, 2)
+
+
+def _find_records(rec: Path, file_size: int, advance: Callable[[int], None]) -> np.ndarray:
+    """The format keeps the magic out of payloads, so this also finds the records after a damaged one."""
+    found = [np.empty(0, np.int64)]
+    for start in range(0, file_size, WINDOW):
+        words = _words(_read(rec, start, min(start + WINDOW + 4, file_size)))
+        parts = np.flatnonzero(words[:-1] == MAGIC)
+        found.append(start + 4 * parts[words[parts + 1] >> LENGTH_BITS <= FIRST])
+        advance(len(words) >> 18)
+    return np.concatenate(found)
+
+
+def _examine(rec: Path, file_size: int, offsets: np.ndarray, advance: Callable[[int], None]) -> np.ndarray:
+    facts = np.zeros(len(offsets), FACTS)
+    for members in _windows(offsets, file_size):
+        start, last = offsets[members[[0, -1]]].tolist()
+        own = offsets[members] - start
+        for reach in USUAL_RECORD, MAX_BYTES:
+            data = _read(rec, start, min(last + reach, file_size))
+            facts[members] = found = _examine_window(data, own)
+            if not (_words(data)[own[found["size"] == 0] // 4] == MAGIC).any():  # none may run on past `data`
+                break
+        advance(len(members))
+    return facts
+
+
+def _windows(offsets: np.ndarray, file_size: int) -> Iterator[np.ndarray]:
+    """Groups of records that lie close together, in file order, without those that cannot be records."""
+    members = np.flatnonzero((offsets % 4 == 0) & (offsets <= file_size - PART.size - HEADER.size))
+    members = members[np.argsort(offsets[members], kind="stable")]
+    if len(members):
+        yield from np.split(members, np.flatnonzero(np.diff(offsets[members] // WINDOW)) + 1)
+
+
+def _examine_window(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    words, at = _words(data), offsets // 4
+    length, extra_labels = words[at + 1].astype(np.int64), words[at + 2].astype(np.int64)
+    image_size = length - HEADER.size - 4 * extra_labels
+    size = PART.size + length + -length % 4
+    # The kind shares a word with the length, so a record in parts fails the limit too.
+    is_plain = (words[at] == MAGIC) & (size <= MAX_BYTES) & (image_size >= 0) & (offsets + size <= len(data))
+
+    facts = np.zeros(len(at), FACTS)
+    facts["size"] = np.where(is_plain, size, 0)
+    facts["label"] = words.view("<f4")[at + np.where(is_plain & (extra_labels > 0), 8, 3)]
+    facts["is_metadata"] = is_plain & (extra_labels > 0) & (image_size == 0)
+    for row in np.flatnonzero(~is_plain):
+        try:
+            label, image, stored_size = parse_record(data[offsets[row] :].data)
+        except CorruptImage:
+            continue
+        facts[row] = stored_size, label, 0, image is None
+
+    # The sum of a record's words sees any changed byte, and costs no more than reading them.
+    ends = np.clip(at + facts["size"] // 4, at + 1, len(words))
+    edges = np.stack([at, np.minimum(ends, len(words) - 1)], axis=1).ravel()
+    sums = np.add.reduceat(words[: edges.max() + 1], edges, dtype=np.uint32)[::2]
+    sums[ends == len(words)] += words[-1]  # reduceat takes no edge past the last word
+    facts["checksum"] = sums
+    return facts
+
+
+def _read(rec: Path, start: int, stop: int) -> np.ndarray:
+    """Not mapped, since an outage would then end the process with SIGBUS."""
+    data = np.empty(stop - start, np.uint8)
+    with rec.open("rb") as file:
+        file.seek(start)
+        if file.readinto(data.data) < len(data):
+            raise Away(f"{rec}: has become shorter while it was being indexed")
+    return data
+
+
+def _words(data: np.ndarray) -> np.ndarray:
+    return data[: len(data) // 4 * 4].view("<u4")

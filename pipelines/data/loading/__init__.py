@@ -1,0 +1,1 @@
+"""The data loaders: sample order, augmentation and decoding."""

@@ -1,0 +1,105 @@
+"""What is done to each sample, drawn as plain numbers so that every decoder does the same."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from ..photos.images import resize
+from ..settings import AugmentSettings
+from .order import uniforms
+
+GREY = 128
+LUMA = np.array([0.299, 0.587, 0.114])
+ERASED_SIDE = 0.15, 0.5
+
+
+class Look(NamedTuple):
+    """How the images of a batch are made: the same for a whole run."""
+
+    augment: AugmentSettings
+    side: int
+    mean: tuple[float, ...]
+    """Of red, green and blue, as is `std`."""
+    std: tuple[float, ...]
+    bgr: bool
+    """Whether the channels are reversed at the very end."""
+
+    @property
+    def mean_as_output(self) -> tuple[float, ...]:
+        return self.mean[::-1] if self.bgr else self.mean
+
+    @property
+    def std_as_output(self) -> tuple[float, ...]:
+        return self.std[::-1] if self.bgr else self.std
+
+
+class Draws(NamedTuple):
+    """A row a sample, in the order in which they apply."""
+
+    window: np.ndarray
+    """Top, left, bottom and right of the part to show, as shares of the stored image's sides."""
+    colour: np.ndarray
+    """A 3x4 affine map of RGB."""
+    erased: np.ndarray
+    """Top, left, height and width in output pixels; without area where nothing is erased."""
+    flip: np.ndarray
+
+    def rows(self, rows: slice) -> "Draws":
+        return Draws(*(column[rows] for column in self))
+
+
+def draw(look: Look, seed: int, positions: np.ndarray) -> Draws:
+    augment, numbers = look.augment, uniforms(seed, positions, 12)
+    flip, erase, zoom, brightness, contrast, saturation = numbers[:6]
+    window_place, erased_size, erased_place = numbers[6:8], numbers[8:10], numbers[10:12]
+
+    share = 1 - (1 - augment.crop) * zoom
+    corner = (1 - share) * window_place
+    window = np.concatenate([corner, np.minimum(corner + share, 1)])
+
+    extent = np.rint(np.interp(erased_size, (0, 1), ERASED_SIDE) * look.side) * (erase < augment.erase)
+    erased = np.concatenate([np.floor(erased_place * (look.side - extent + 1)), extent])
+
+    colour = _colour_maps(
+        _factors(brightness, augment.brightness),
+        _factors(contrast, augment.contrast),
+        _factors(saturation, augment.saturation),
+    )
+    return Draws(
+        np.ascontiguousarray(window.T, np.float32),
+        colour.astype(np.float32),
+        np.ascontiguousarray(erased.T, np.float32),
+        (flip < augment.flip).astype(np.int32),
+    )
+
+
+def render(images: Iterable[np.ndarray], draws: Draws, look: Look) -> np.ndarray:
+    """Apply the draws to RGB images with OpenCV, and give them as one uint8 array, not yet normalised."""
+    augment, side = look.augment, look.side
+    rendered = np.empty((len(draws.flip), side, side, 3), np.uint8)
+    for row, stored in enumerate(images):
+        image = resize(stored, side, draws.window[row] if augment.crop < 1 else None)
+        if augment.changes_colour:
+            image = cv2.transform(image, draws.colour[row])
+        if augment.erase:
+            top, left, height, width = map(int, draws.erased[row])
+            image[top : top + height, left : left + width] = GREY
+        if look.bgr:
+            image = cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
+        if draws.flip[row]:
+            cv2.flip(image, 1, dst=rendered[row])
+        else:
+            rendered[row] = image
+    return rendered
+
+
+def _factors(numbers: np.ndarray, amount: float) -> np.ndarray:
+    return (1 + amount * (2 * numbers - 1))[:, None, None]
+
+
+def _colour_maps(brightness: np.ndarray, contrast: np.ndarray, saturation: np.ndarray) -> np.ndarray:
+    mixing = saturation * np.eye(3) + (1 - saturation) * LUMA
+    shift = ((1 - contrast) * GREY).repeat(3, axis=1)
+    return brightness * np.concatenate([contrast * mixing, shift], axis=2)

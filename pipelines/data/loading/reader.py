@@ -1,0 +1,206 @@
+"""The part of the loader that works sample by sample: planning, reading, and replacing corrupt records.
+
+It imports no torch, so that a process of its own starts quickly (`reader_process.py`).
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from enum import Enum, auto
+from functools import lru_cache
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from ...runtime.errors import InputError
+from ...runtime.outages import Away
+from ..dataset import Dataset, Record
+from ..formats.sources import READ_THREADS
+from ..photos.images import JPEG_OR_PNG, CorruptImage, check_header, decode_image, needs_pillow
+from .augment import Draws, Look, draw, render
+from .order import replacements, sample_indices
+
+PLANNED_AT_ONCE = 4096
+READS_PER_TASK = 16
+REPLACEMENT_TRIES = 1000
+
+
+class Form(Enum):
+    """How a batch's images are delivered."""
+
+    FILES = auto()
+    """As they are stored, wherever DALI can parse that."""
+    BITMAPS = auto()
+    """Decoded by OpenCV and stored as BMP, for DALI to augment."""
+    PIXELS = auto()
+    """Decoded and augmented by OpenCV."""
+
+
+class Recipe(NamedTuple):
+    """Batch `n` has the `size` samples from position `first + n * stride` on."""
+
+    dataset: Dataset
+    look: Look
+    seed: int
+    first: int
+    stride: int
+    size: int
+    threads: int
+    """For decoding."""
+
+
+class Files(NamedTuple):
+    """Image files end to end, so that they cross to another process as one buffer."""
+
+    data: np.ndarray
+    edges: np.ndarray
+    sizes: set[tuple[int, int]]
+    """Every height and width among them."""
+
+    @classmethod
+    def joined(cls, files: Sequence[bytes], sizes: set[tuple[int, int]]) -> "Files":
+        edges = np.cumsum([0, *map(len, files)])
+        return cls(np.frombuffer(bytearray().join(files), np.uint8), edges, sizes)
+
+    def each(self) -> list[bytes]:
+        return [self.data[start:stop].tobytes() for start, stop in itertools.pairwise(self.edges)]
+
+
+class Prepared(NamedTuple):
+    images: Files | np.ndarray
+    draws: Draws
+    labels: np.ndarray
+    broken: list[str]
+
+
+class _Sample(NamedTuple):
+    position: int
+    record: Record
+    file: bytes
+    size: tuple[int, int]
+    broken: str | None = None
+
+
+class Reader:
+    """Reads ahead in many threads, up to batch `end`."""
+
+    def __init__(self, recipe: Recipe, end: float = math.inf) -> None:
+        self._recipe, self._end = recipe, end
+        self._read_pool = ThreadPoolExecutor(READ_THREADS, "svface-read")
+        self._decode_pool = ThreadPoolExecutor(recipe.threads, "svface-decode")
+        # Enough batches under way to keep every decoding and every reading thread busy.
+        self._depth = max(recipe.threads + 1, READ_THREADS // math.ceil(recipe.size / READS_PER_TASK))
+        self._pending: dict[tuple[int, Form], Future[Prepared]] = {}
+        self._planned_block = lru_cache(2)(self._plan_block)
+
+    def get(self, number: int, form: Form, then: Form) -> Prepared:
+        """One batch. Those after it are begun in the form `then`. After `Away`, ask again."""
+        wanted = self._pending.pop((number, form), None)
+        is_early, wanted = wanted is not None, wanted or self._start(number, form)
+        following = [
+            (later, then) for later in range(number + 1, number + 1 + self._depth) if later < self._end
+        ]
+        self._pending = {key: self._pending.get(key) or self._start(*key) for key in following}
+        if is_early and isinstance(wanted.exception(), Away):  # that was a while ago
+            wanted = self._start(number, form)
+        return wanted.result()
+
+    def close(self) -> None:
+        self._read_pool.shutdown(wait=False, cancel_futures=True)
+        self._decode_pool.shutdown(cancel_futures=True)
+        self._read_pool.shutdown()
+        self._pending = {}
+
+    def _start(self, number: int, form: Form) -> Future[Prepared]:
+        size = self._recipe.size
+        count = max(1, PLANNED_AT_ONCE // size)
+        positions, indices, draws = self._planned_block(number - number % count, count)
+        rows = slice(number % count * size, (number % count + 1) * size)
+        places = list(zip(positions[rows].tolist(), self._recipe.dataset.records(indices[rows]), strict=True))
+        tasks = (places[at : at + READS_PER_TASK] for at in range(0, size, READS_PER_TASK))
+        reads = [self._read_pool.submit(self._read, task) for task in tasks]
+        return self._decode_pool.submit(self._assemble, reads, draws.rows(rows), form)
+
+    def _plan_block(self, number: int, count: int) -> tuple[np.ndarray, np.ndarray, Draws]:
+        """The positions, images and draws of `count` batches, since NumPy charges by the call."""
+        dataset, look, seed, first, stride, size, _ = self._recipe
+        positions = (first + stride * np.arange(number, number + count)[:, None] + np.arange(size)).ravel()
+        return positions, sample_indices(seed, positions, len(dataset)), draw(look, seed, positions)
+
+    def _read(self, places: list[tuple[int, Record]]) -> list[_Sample]:
+        samples = []
+        for position, record in places:
+            try:
+                file = record.read()
+                samples.append(_Sample(position, record, file, check_header(file)))
+            except CorruptImage as cause:
+                samples.append(self._replace(position, record, cause))
+        return samples
+
+    def _assemble(self, reads: list[Future[list[_Sample]]], draws: Draws, form: Form) -> Prepared:
+        samples = [sample for read in reads for sample in read.result()]
+        images: Files | np.ndarray
+        if form is Form.PIXELS:
+            # `_decoded` puts replacements into `samples` as it goes.
+            images = render(
+                (self._decoded(samples, row) for row in range(len(samples))), draws, self._recipe.look
+            )
+        else:
+            files = [self._for_dali(samples, row, form) for row in range(len(samples))]
+            images = Files.joined(files, {sample.size for sample in samples})
+        labels = np.array([sample.record.label for sample in samples], np.int64)
+        return Prepared(images, draws, labels, [sample.broken for sample in samples if sample.broken])
+
+    def _for_dali(self, samples: list[_Sample], row: int, form: Form) -> bytes:
+        if (
+            form is Form.FILES
+            and samples[row].file.startswith(JPEG_OR_PNG)
+            and _dali_parses(samples[row].file)
+        ):
+            return samples[row].file
+        image = self._decoded(samples, row)  # DALI takes some damaged BMP and TIFF files that OpenCV refuses
+        file = samples[row].file
+        if form is Form.FILES and not needs_pillow(file) and _dali_parses(file):
+            return file
+        samples[row] = samples[row]._replace(size=image.shape[:2])
+        return cv2.imencode(".bmp", image[..., ::-1])[1].tobytes()
+
+    def _decoded(self, samples: list[_Sample], row: int) -> np.ndarray:
+        """The pixels of a sample. One with damage past its header is first replaced in `samples`."""
+        try:
+            return decode_image(samples[row].file)
+        except CorruptImage as cause:
+            samples[row] = self._replace(samples[row].position, samples[row].record, cause)
+        return decode_image(samples[row].file)
+
+    def _replace(self, position: int, corrupt: Record, cause: CorruptImage) -> _Sample:
+        dataset, broken = self._recipe.dataset, corrupt.explain(cause)
+        if corrupt.source.is_staged:
+            with suppress(CorruptImage, Away):  # the damage may be the copy's alone
+                return _valid_sample(position, corrupt._replace(source=corrupt.source.unstaged()), None)
+        candidates = replacements(self._recipe.seed, position, len(dataset), REPLACEMENT_TRIES)
+        for candidate in candidates[:, None]:
+            with suppress(CorruptImage):
+                return _valid_sample(position, dataset.records(candidate)[0], broken)
+        raise InputError(
+            f"{broken}; and none of the {len(candidates):,} records tried in its place is sound. "
+            "Run `svface inspect` on the data, and fetch or pack it again."
+        )
+
+
+def _valid_sample(position: int, record: Record, broken: str | None) -> _Sample:
+    decode_image(file := record.read())
+    return _Sample(position, record, file, check_header(file), broken)
+
+
+def _dali_parses(file: bytes) -> bool:
+    """If DALI's parser fails inside a pipeline, DALI 2.4 can crash the process."""
+    from nvidia import nvimgcodec
+
+    try:
+        return bool(nvimgcodec.CodeStream(file).height)
+    except RuntimeError:
+        return False

@@ -1,0 +1,256 @@
+"""Finding, decoding and resizing image files, one way for the whole project."""
+
+import io
+import logging
+import math
+import os
+import struct
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image, ImageOps
+
+from ...runtime.errors import InputError
+from ...runtime.outages import raise_if_outage
+from .left_out import LeftOut
+
+log = logging.getLogger(__name__)
+
+MAX_PIXELS = 128_000_000
+MAX_BYTES = 256 << 20
+MAX_WARP_SIDE = 4096
+HEIF_PLUGIN = next(filter(find_spec, ("pillow_heif", "pi_heif")), None)
+OPENCV_FORMATS = "PNG", "WEBP", "BMP", "TIFF", "PPM"
+PILLOW_FORMATS = "GIF", "JPEG2000", "AVIF", *(["HEIF"] if HEIF_PLUGIN else [])
+FIRST_SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".pgm", ".ppm"
+"""All that release 0.1.0 read. The runs that it began keep to them."""
+BUILT_IN_SUFFIXES = *FIRST_SUFFIXES, ".jpe", ".jpg_large", ".mpo", ".avif", ".gif", ".jp2", ".j2k"
+HEIF_SUFFIXES = ".heic", ".heif"
+SUFFIXES = BUILT_IN_SUFFIXES + (HEIF_SUFFIXES if HEIF_PLUGIN else ())
+PHOTO_SUFFIXES = (
+    *BUILT_IN_SUFFIXES, *HEIF_SUFFIXES,
+    ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2",
+)  # fmt: skip
+JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
+JPEG_OR_PNG = JPEG_START, b"\x89PNG"
+JPEG_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+
+if HEIF_PLUGIN:
+    import_module(HEIF_PLUGIN).register_heif_opener()
+
+
+class CorruptImage(InputError):
+    """An image or its record cannot be used. The message is the cause; the caller knows the file."""
+
+
+def decode_image(encoded: bytes) -> np.ndarray:
+    """An image file's pixels as height x width x 3 uint8 RGB, turned upright by its EXIF orientation."""
+    check_header(encoded)
+    if needs_pillow(encoded):
+        return _decode_with_pillow(encoded)
+    try:
+        image = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR)
+    except cv2.error:
+        image = None
+    if image is None:
+        raise CorruptImage("the image is damaged or cut short")
+    return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
+
+
+def needs_pillow(encoded: bytes) -> bool:
+    """GIF, JPEG 2000, AVIF or HEIC, which OpenCV and DALI read in some builds at most."""
+    return encoded.startswith((b"GIF8", b"\xff\x4f\xff\x51")) or encoded[4:8] in (b"jP  ", b"ftyp")
+
+
+def _decode_with_pillow(encoded: bytes) -> np.ndarray:
+    try:
+        with Image.open(io.BytesIO(encoded), formats=PILLOW_FORMATS) as image:
+            ImageOps.exif_transpose(image, in_place=True)
+            if image.mode.startswith("I;16"):  # `convert` would clip it to white
+                return cv2.cvtColor((np.asarray(image) >> 8).astype(np.uint8), cv2.COLOR_GRAY2RGB)
+            return np.array(image.convert("RGB"))
+    except Exception as error:  # each plugin has errors of its own
+        raise CorruptImage("the image is damaged or cut short") from error
+
+
+def encode_jpeg(image: np.ndarray) -> bytes:
+    """RGB, at the quality of insightface's sets."""
+    return cv2.imencode(".jpg", cv2.cvtColor(image, cv2.COLOR_RGB2BGR), [cv2.IMWRITE_JPEG_QUALITY, 95])[
+        1
+    ].tobytes()
+
+
+def check_header(encoded: bytes) -> tuple[int, int]:
+    """Refuse what can be seen to be broken or too large without decoding; give the stored height, width."""
+    if not encoded:
+        raise CorruptImage("the image is empty")
+    height, width = _jpeg_size(encoded) if encoded.startswith(JPEG_START) else _other_size(encoded)
+    if min(height, width) < 1:
+        raise CorruptImage("the image's header is damaged")
+    if height * width > MAX_PIXELS:
+        raise CorruptImage(f"the image has {width}x{height} pixels, over the limit of {MAX_PIXELS:,}")
+    return height, width
+
+
+def _jpeg_size(encoded: bytes) -> tuple[int, int]:
+    # Pillow would do, but this runs for every training sample and Pillow takes a third of a decode.
+    at, end = 2, encoded.rfind(JPEG_END)
+    while 0 <= (at := encoded.find(b"\xff", at)) < end - 8:
+        marker = encoded[at + 1]
+        if marker in JPEG_FRAME_MARKERS:
+            return struct.unpack_from(">HH", encoded, at + 5)
+        is_filler = marker in (0x00, 0xFF)
+        at += 1 if is_filler else 2 + (encoded[at + 2] << 8 | encoded[at + 3])
+    raise CorruptImage("the JPEG is cut short or its header is damaged")
+
+
+def _other_size(encoded: bytes) -> tuple[int, int]:
+    formats = PILLOW_FORMATS if needs_pillow(encoded) else OPENCV_FORMATS
+    try:
+        with Image.open(io.BytesIO(encoded), formats=formats) as image:
+            return image.height, image.width
+    except Image.DecompressionBombError as error:
+        raise CorruptImage(f"the image is over the limit of {MAX_PIXELS:,} pixels") from error
+    except Exception as error:  # each plugin has errors of its own
+        if encoded[4:11] == b"ftyphei" and not HEIF_PLUGIN:
+            raise CorruptImage("a HEIC image, which needs `pip install pillow-heif`") from error
+        raise CorruptImage("not a JPEG, PNG or other image that svface reads") from error
+
+
+def read_image_file(path: Path | str | bytes, *, was_there: bool = False) -> bytes:
+    """Raises `Away` in an outage, which includes the loss of a file that `was_there` when it was listed."""
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            if os.fstat(file.fileno()).st_size > MAX_BYTES:
+                raise CorruptImage(f"the file is over the limit of {MAX_BYTES >> 20} MiB")
+            return file.readall()
+    except OSError as error:
+        raise_if_outage(path, error, was_there=was_there)
+        raise CorruptImage(f"the file cannot be read ({error.strerror})") from error
+
+
+def resize(image: np.ndarray, side: int, window: np.ndarray | None = None) -> np.ndarray:
+    """Scale an image to a square, or only its `window`: top, left, bottom, right as shares of its sides.
+
+    The filter is DALI's antialiased bilinear one, which OpenCV lacks, so a model is shown the same
+    picture in training and afterwards.
+    """
+    height, width = image.shape[:2]
+    if window is None and height == width == side:
+        return image
+    top, left, bottom, right = (0, 0, 1, 1) if window is None else window.tolist()
+    box = left * width, top * height, right * width, bottom * height
+    return np.array(Image.fromarray(image).resize((side, side), Image.Resampling.BILINEAR, box))
+
+
+def halved(image: np.ndarray) -> np.ndarray:
+    """The mean of every 2 x 2 pixels. An odd last row or column is dropped."""
+    height, width = image.shape[0] // 2, image.shape[1] // 2
+    return cv2.resize(image[: 2 * height, : 2 * width], (width, height), interpolation=cv2.INTER_AREA)
+
+
+def shrunk(image: np.ndarray, scale: float) -> np.ndarray:
+    """An image at `scale`, if that is below 1. Halving first lets every pixel count, and is quick."""
+    if scale >= 1:
+        return image
+    height, width = (max(round(side * scale), 1) for side in image.shape[:2])
+    while image.shape[0] >= 2 * height and image.shape[1] >= 2 * width:
+        image = cv2.resize(image, ((image.shape[1] + 1) // 2, (image.shape[0] + 1) // 2))
+    return cv2.resize(image, (width, height))
+
+
+def warped(image: np.ndarray, matrix: np.ndarray, side: int) -> np.ndarray:
+    """The square that a similarity [2, 3] maps an image onto, with black beyond the image.
+
+    Where it shrinks much, bilinear samples would skip pixels. It is then taken at a multiple
+    of its size and averaged down.
+    """
+    scale = math.hypot(matrix[0, 0], matrix[0, 1])
+    if scale >= 0.7:
+        return cv2.warpAffine(image, matrix, (side, side))
+    factor = min(math.ceil(0.7 / scale), MAX_WARP_SIDE // side)
+    finer = matrix * factor + ((0, 0, (factor - 1) / 2),)
+    large = cv2.warpAffine(image, finer, (side * factor, side * factor))
+    return cv2.resize(large, (side, side), interpolation=cv2.INTER_AREA)
+
+
+def find_images(folder: Path) -> list[Path]:
+    """Every image file under a folder, sorted. A warning counts and names the other visible files."""
+    return _find(folder, is_image_name)
+
+
+def find_photos(folder: Path) -> list[Path]:
+    """Also those in formats that svface cannot read, so that they are named and not passed over."""
+    if not (paths := _find(folder, is_photo_name) if os.path.isdir(folder) else []):  # noqa: PTH112
+        raise InputError(f"{folder}: is not a folder with photos. Check the path.")
+    return paths
+
+
+def list_images(folder: Path, wanted: Callable[[str], bool]) -> tuple[list[Path], LeftOut]:
+    """The `wanted` files, sorted, and the rest, without hidden files and what archivers leave behind."""
+    paths, left_out = [], LeftOut()
+    for entry in walk_images(folder, wanted=lambda _: True):
+        if wanted(entry.name):
+            paths.append(Path(entry.path))
+        else:
+            left_out.add(str(Path(entry.path).relative_to(folder)))
+    return paths, left_out
+
+
+def _find(folder: Path, wanted: Callable[[str], bool]) -> list[Path]:
+    paths, left_out = list_images(folder, wanted)
+    for note in left_out.notes():
+        log.warning("%s: %s", folder, note)
+    return paths
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def is_photo_name(name: str) -> bool:
+    return name.lower().endswith(PHOTO_SUFFIXES)
+
+
+def walk_images(
+    folder: Path | str,
+    above: tuple[str, ...] = (),
+    wanted: Callable[[str], bool] = is_image_name,
+    ordered: bool = True,
+) -> Iterator[os.DirEntry[str]]:
+    """Not `ordered`, it holds no folder's listing in memory."""
+    real = os.path.realpath(folder)
+    if real in above:  # a symbolic link back to a parent
+        return
+    for entry in (visible_entries if ordered else _scan)(folder, was_there=bool(above)):
+        if is_folder(entry):
+            yield from walk_images(entry.path, (*above, real), wanted, ordered)
+        elif wanted(entry.name):
+            yield entry
+
+
+def visible_entries(folder: Path | str, was_there: bool = False) -> list[os.DirEntry[str]]:
+    return sorted(_scan(folder, was_there), key=lambda entry: entry.name)
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError as error:  # a link that leads in a circle, or where the user may not go
+        raise_if_outage(entry.path, error)
+        return False
+
+
+def _scan(folder: Path | str, was_there: bool) -> Iterator[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            yield from (entry for entry in entries if entry.name[0] != "." and entry.name != "__MACOSX")
+    except OSError as error:
+        raise_if_outage(folder, error, was_there=was_there and not isinstance(error, PermissionError))
+        raise InputError(
+            f"{folder}: cannot be listed ({error.strerror}). Give a folder that you may read."
+        ) from error

@@ -1,0 +1,1 @@
+"""Synthetic data sets, and the demo that runs every stage."""

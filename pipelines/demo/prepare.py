@@ -1,0 +1,95 @@
+"""The demo: photos to crops, some people held out as pairs, and the config that trains on the rest."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..align.options import AlignOptions
+from ..data.dataset import open_dataset
+from ..data.exclusion import can_be_listed
+from ..data.formats.aligned import MANIFEST
+from ..evaluate.formats.bin_file import write_bin
+from ..recognize.config import FaceConfig
+from ..runtime.config import load_config
+from ..runtime.errors import InputError
+from ..runtime.files import atomic
+from ..runtime.settings import at_home
+from .synthetic_sets import write_photos
+
+log = logging.getLogger(__name__)
+
+PEOPLE, PHOTOS_EACH, PAIRS = 660, 8, 600
+MOST_HELD_OUT, HELD_OUT_SHARE = 60, 1 / 4
+
+
+@dataclass(frozen=True)
+class Demo:
+    config: FaceConfig
+    nproc: int
+    pairs: Path
+    alignment: AlignOptions | None
+
+    def hold_out(self) -> None:
+        """After the alignment: pairs of a few people, whom training leaves out."""
+        if self.alignment and not self.pairs.exists():
+            _write_pairs(self.alignment, self.pairs.with_name("held-out.txt"), self.pairs)
+
+
+def prepare_demo(out: Path, overrides: Sequence[str] = (), photos: Path | None = None) -> Demo:
+    """Without `photos`, it renders synthetic ones into `out`, unless they are there."""
+    out, nproc = at_home(out).absolute(), 1 if torch.cuda.device_count() == 1 else 2  # one a GPU
+
+    def config(*places: str) -> FaceConfig:
+        return load_config(FaceConfig, "demo", [f"out={out}", *places, *overrides])
+
+    if (
+        not photos and (faces := out / "synthetic-faces").exists()
+    ):  # an older demo's run, which began with crops
+        pairs = faces / "synthetic.bin"
+        return Demo(config(f"data.train={faces}/train", f"data.val={pairs}"), nproc, pairs, None)
+    pairs = out / ("held-out.bin" if photos else "synthetic.bin")
+    checked = config(f"data.train={out}/crops", f"data.val={pairs}", f"data.exclude={out}/held-out.txt")
+    if (out / "held-out.txt").exists() and not (pairs.exists() or (out / "crops" / MANIFEST).exists()):
+        raise _not_a_demo(out)
+    if not photos and not (out / "synthetic-photos").exists():
+        log.info(
+            "Rendering photos of %d synthetic people. They show that svface works, not how well.", PEOPLE
+        )
+        with atomic(out / "synthetic-photos") as draft:
+            write_photos(draft, people=PEOPLE, photos_each=PHOTOS_EACH)
+    return Demo(checked, nproc, pairs, AlignOptions(photos or out / "synthetic-photos", out / "crops"))
+
+
+def _write_pairs(alignment: AlignOptions, names_file: Path, pairs_file: Path) -> None:
+    dataset, rng = open_dataset([alignment.out]), np.random.default_rng(0)
+    labels, names = dataset.sources[0].index.rows["label"], dataset.sources[0].names()
+    repeated = [label for label in np.flatnonzero(np.bincount(labels) > 1) if can_be_listed(names[label])]
+    count = min(max(round(HELD_OUT_SHARE * dataset.num_classes), 2), MOST_HELD_OUT, len(repeated))
+    if count < 2 or dataset.num_classes < count + 2:
+        raise InputError(
+            f"{alignment.photos}: has too few people to train on some and test on others. "
+            "Give at least four, two of them with two photos or more."
+        )
+    people, crops = rng.choice(repeated, count, replace=False), defaultdict(list)
+    for record in dataset.records(np.flatnonzero(np.isin(labels, people))):
+        crops[record.label].append(record)
+    same, images = [pair % 2 == 0 for pair in range(PAIRS)], []
+    for genuine in same:
+        one, other = (crops[label] for label in rng.choice(people, 2, replace=False))
+        first, second = rng.choice(len(one), 2, replace=False)
+        images += [one[first].read(), (one[second] if genuine else other[rng.integers(len(other))]).read()]
+    listed = "".join(f"{names[label]}\n" for label in people).encode()
+    if names_file.exists() and names_file.read_bytes() != listed:  # an interrupted demo left the same list
+        raise _not_a_demo(names_file.parent)
+    with atomic(names_file) as draft:
+        draft.write_bytes(listed)
+    write_bin(pairs_file, images, same)
+
+
+def _not_a_demo(out: Path) -> InputError:
+    return InputError(f"{out}: is no demo's folder, and its held-out.txt would be lost. Set another --out.")

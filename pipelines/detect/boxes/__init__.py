@@ -1,0 +1,1 @@
+"""Box geometry: overlaps and regression losses."""

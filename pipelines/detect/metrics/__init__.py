@@ -1,0 +1,1 @@
+"""How detectors are scored: average precision and landmark error."""

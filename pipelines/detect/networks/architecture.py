@@ -1,0 +1,24 @@
+"""Which network a detector has. It imports nothing heavy."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from ...runtime.settings import Settings
+
+DFL_BINS = 9
+
+
+NetworkName = Literal["compact", "faceboxes", "landmarks"]
+
+
+class Architecture(Settings):
+    """What it takes to build a network again. It travels inside every detector file."""
+
+    name: NetworkName
+    bins: int = Field(default=0, ge=0, le=64)
+
+
+def architecture_for(network: NetworkName, box_loss: str) -> Architecture:
+    """The distribution focal loss predicts each side of a box as bins."""
+    return Architecture(name=network, bins=DFL_BINS if box_loss == "dfl" else 0)

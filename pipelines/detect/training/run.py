@@ -1,0 +1,78 @@
+"""A whole detector run: from a config to weights."""
+
+import logging
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from ...checkpoints import history
+from ...evaluate.report.page import write_report
+from ...runtime.job import Job
+from ...runtime.run_files import MODEL_FILE
+from ...train import run_folder
+from ...train.agreement import require_same_config, require_same_data
+from ...train.caller import borrowed_process
+from ...train.loop import train
+from ...train.trainer import check_batch_against, micro_batch
+from ..weights import inference_copy, save_network
+from .config import DetectorConfig
+from .task import DetectorTask, open_photos
+
+log = logging.getLogger(__name__)
+
+LOCAL_KEYS = {"out", "data.train", "data.images", "data.cache_mb", "data.threads", "model.init"}
+
+
+@dataclass(frozen=True)
+class TrainedDetector:
+    step: int
+    loss: float | None
+    val: dict[str, float]
+    """Scores on the held-out photos."""
+    skipped: int
+    broken: int
+    model: Path
+
+
+def train_detector(config: DetectorConfig, job: Job | None = None) -> TrainedDetector:
+    """Train or resume, and write the model and the report to `config.out`.
+
+    In a process group, all its ranks call it.
+    """
+    with borrowed_process(job) as job:
+        return _train(config, job)
+
+
+def _train(config: DetectorConfig, job: Job) -> TrainedDetector:
+    run_folder.require_free(config.out, job)
+    require_same_config(config, LOCAL_KEYS, job)
+    micro_batch(config.train, job.world_size)
+    photos = cache(lambda: open_photos(config, job))
+    require_same_data(lambda: photos().fingerprint, job)
+    check_batch_against(len(photos().training), config.train)
+    task = DetectorTask(config, photos(), job)
+    if (init := config.model.init) and not job.on_main(lambda: history.saved(config.out)):
+        job.on_all(lambda: task.start_from(init))
+    log.info(
+        "Training %s on %s photos, on %d x %s.",
+        config.model.name, f"{task.samples_per_epoch:,}", job.world_size, job.device.type,
+    )  # fmt: skip
+    with run_folder.claim(config.out, job):
+        progress = train(task, config, job)
+        job.on_main(lambda: _write_results(task, config))
+    counts = progress.skipped, progress.broken
+    return TrainedDetector(progress.step, progress.loss, progress.val, *counts, config.out / MODEL_FILE)
+
+
+def check_run(config: DetectorConfig, ranks: int) -> None:
+    """Raise the `InputError` that the run would."""
+    micro_batch(config.train, ranks)
+    photos = open_photos(config)
+    check_batch_against(len(photos.training), config.train)
+    run_folder.check_usable(config, photos.fingerprint, len(photos.training))
+
+
+def _write_results(task: DetectorTask, config: DetectorConfig) -> None:
+    network = inference_copy(task.network.state_dict(), config.architecture())
+    save_network(network, config.architecture(), config.out / MODEL_FILE)
+    write_report(config.out, replace=True)

@@ -1,0 +1,112 @@
+"""Face detection as a Task: crops of labelled photos through one of the three networks."""
+
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ...checkpoints import history
+from ...checkpoints.task_state import TaskState
+from ...data.settings import decoding_threads
+from ...runtime.errors import InputError
+from ...runtime.job import Job
+from ...runtime.outages import Patience
+from ...train.settings import RunConfig
+from ..labels import Labelled
+from ..networks import landmark_cnn
+from ..networks.compact import Compact
+from ..networks.landmark_cnn import LandmarkCnn
+from ..weights import build_network, inference_copy, load_network
+from . import compact_loss, crops, faceboxes_loss, held_out
+from .box_objective import BoxObjective
+from .config import DetectorConfig
+from .loader import Batch, batches
+from .photos import Photos
+
+
+class DetectorTask:
+    optimizers: Sequence[Optimizer] = ()
+
+    def __init__(self, config: DetectorConfig, photos: Photos, job: Job) -> None:
+        self._config, self._photos, self._job = config, photos, job
+        self.samples_per_epoch, self.fingerprint = len(photos.training), photos.fingerprint
+        self.max_broken = config.data.max_broken
+        self._boxes = BoxObjective(config.loss, job)
+        torch.manual_seed(config.seed)
+        self.network = build_network(config.architecture()).to(job.device)
+
+    def start_from(self, weights: str) -> None:
+        network, architecture = load_network(weights)
+        if architecture != self._config.architecture():
+            raise InputError(
+                f"model.init: {weights} is a network with {architecture}, and this run trains one with "
+                f"{self._config.architecture()}. Match model.name, and loss.box=dfl in both or neither."
+            )
+        self.network.load_state_dict(network.state_dict())
+
+    def adopt(self, config: RunConfig) -> None:
+        """No key of a detector depends on how its run began."""
+
+    def follow_schedule(self, length: int, lead: float) -> None:
+        """A detector's loss has no schedule."""
+
+    def batches(self, size: int, start: int) -> Generator[Batch, None, None]:
+        data = self._config.data
+        make = partial(crops.mosaic, self._photos, side=data.crop, least_face=data.least_face)
+        if isinstance(self.network, LandmarkCnn):
+            make = partial(crops.face_square, self._photos)
+        threads = decoding_threads(data.threads, self._job.device.type)
+        return batches(
+            make,
+            self._job,
+            threads=threads,
+            seed=self._config.seed,
+            batch=size,
+            start=start,
+            outage_seconds=data.outage_seconds,
+        )
+
+    def loss(self, network: Callable[[Tensor], Tensor], batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        outputs, side, weights = network(batch.images), self._config.data.crop, self._config.loss
+        if isinstance(self.network, LandmarkCnn):
+            return (outputs - batch.targets.landmarks).norm(dim=-1).mean() / landmark_cnn.SIDE, {}
+        if isinstance(self.network, Compact):
+            matches = compact_loss.match(self.network, outputs, batch.targets, side)
+        else:
+            matches = faceboxes_loss.match(outputs, batch.targets, side)
+        box, measures = self._boxes(matches)
+        score, landmark = matches.score_loss, matches.landmark_loss
+        loss = score + weights.box_weight * box + weights.landmark_weight * landmark
+        return loss, {"score_loss": score, "box_loss": box, "landmark_loss": landmark, **measures}
+
+    def validate(self) -> dict[str, float]:
+        network = inference_copy(self.network.state_dict(), self._config.architecture())
+        patience = Patience(self._config.data.outage_seconds, self._job)
+        return {
+            f"{name}_{measure}": value
+            for name, photos in self._photos.held_out.items()
+            for measure, value in held_out.score(network, photos, self._job, patience).items()
+        }
+
+    def state(self) -> TaskState:
+        fallback = torch.tensor([self._boxes.usual_loss, self._boxes.fallback_left], dtype=torch.float64)
+        return TaskState({"fallback": fallback}, range(0), {})
+
+    def restore(self, shared: dict[str, Tensor], resharded: bool) -> None:
+        self._boxes.usual_loss, left = shared["fallback"].tolist()
+        self._boxes.fallback_left = int(left)
+
+
+def open_photos(config: DetectorConfig, job: Job | None = None) -> Photos:
+    """Where a run resumes with the same paths, files that are missing are an outage."""
+    saved, now = history.newest_manifest(config.out), config.data.model_dump(mode="json")
+    then = saved.config.get("data", {}) if saved else {}
+    was_there = all(then.get(key) == now[key] for key in ("train", "images"))
+
+    def usable(photo: Labelled) -> bool:
+        return config.model.name != "landmarks" or bool(crops.has_landmarks(photo).any())
+
+    patience = Patience(config.data.outage_seconds, job)
+    return patience.outlast(partial(Photos, config.data, usable, was_there=was_there))

@@ -1,0 +1,1 @@
+"""Measuring and checking a machine: bench, tune, plan and doctor."""

@@ -1,0 +1,119 @@
+"""Detection beside YuNet in OpenCV, and the whole of alignment, on the same photos and threads."""
+
+import itertools
+import os
+import statistics
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from ...align.options import AlignOptions
+from ...align.run import align
+from ...data.named_images import holds_records, named_images
+from ...data.photos.images import CorruptImage, find_photos, shrunk
+from ...detect.choice import DetectorChoice
+from ...detect.opening import open_detector
+from ...detect.stream import faces_in, in_batches, read_photo, working_threads
+from ...runtime.errors import InputError
+from ...runtime.job import Job
+from ...runtime.progress import progress
+from .. import meters
+
+ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class DetectBench:
+    photos: int
+    threads: int
+    device: str
+    photos_per_second: dict[str, float]
+    """From the file to its faces, or for `align` to a finished set. The median of rounds taken in turn."""
+
+
+def bench_detect(
+    images: Path, choice: DetectorChoice, yunet: Path | None = None, limit: int = 500
+) -> DetectBench:
+    """On at most `limit` photos, spread over the set. Only `align` is timed with its start-up."""
+    listed = named_images(images)
+    chosen = itertools.islice(listed, 0, None, max(1, -(-len(listed) // limit)))
+    if not holds_records(images):
+        return _bench([images / image.name for image in chosen], choice, yunet)
+    with tempfile.TemporaryDirectory() as folder:  # all contenders start from a file
+        for number, image in enumerate(chosen):
+            with suppress(CorruptImage):
+                Path(folder, f"{number}.jpg").write_bytes(image.read())
+        return _bench(find_photos(Path(folder)), choice, yunet)
+
+
+def _bench(paths: list[Path], choice: DetectorChoice, yunet: Path | None) -> DetectBench:
+    job = Job()
+    threads = working_threads(job.device)
+    detector = open_detector(choice, job.device)
+
+    def detect() -> None:
+        for _ in faces_in(detector, paths, threads):
+            pass
+
+    contenders: dict[str, Callable[[], None]] = {
+        "svface": detect,
+        "svface align": partial(_align, paths, choice, job),
+    }
+    if yunet:
+        contenders["YuNet, a photo a thread"] = partial(_yunet_side_by_side, yunet, paths, choice, threads)
+        contenders["YuNet, OpenCV's threads"] = partial(_yunet_in_turn, yunet, paths, choice, threads)
+        _YuNet(yunet, choice)
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    with progress("Timing", ROUNDS * len(contenders)) as advance:
+        for name in ROUNDS * list(contenders):
+            seconds[name].append(meters.seconds(contenders[name], job.device))
+            advance(1)
+    rates = {name: len(paths) / statistics.median(each) for name, each in seconds.items()}
+    return DetectBench(len(paths), threads, job.device.type, rates)
+
+
+def _align(paths: list[Path], choice: DetectorChoice, job: Job) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        (person := Path(name) / "photos" / "person").mkdir(parents=True)
+        for number, path in enumerate(paths):
+            os.symlink(path.absolute(), person / f"{number}{path.suffix}")  # noqa: PTH211
+        align(AlignOptions(person.parent, Path(name) / "crops", detector=choice), job)
+
+
+class _YuNet(threading.local):
+    """It gets the same decoding and shrinking as svface's detector."""
+
+    def __init__(self, model: Path, choice: DetectorChoice) -> None:
+        cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)
+        self._side = choice.side
+        try:
+            self._network = cv2.FaceDetectorYN.create(str(model), "", (64, 96), choice.min_score)
+            self._network.detect(np.zeros((96, 64, 3), np.uint8))
+        except cv2.error as error:
+            raise InputError(
+                f"--yunet: OpenCV cannot run {model}. Give a YuNet file with dynamic sides."
+            ) from error
+
+    def __call__(self, paths: list[Path]) -> Iterator[None]:
+        for photo in map(read_photo, paths):
+            if not isinstance(photo, CorruptImage):
+                view = cv2.cvtColor(shrunk(photo, self._side / max(photo.shape[:2])), cv2.COLOR_RGB2BGR)
+                self._network.setInputSize(view.shape[1::-1])
+                self._network.detect(view)
+            yield None
+
+
+def _yunet_side_by_side(model: Path, paths: list[Path], choice: DetectorChoice, threads: int) -> None:
+    list(in_batches(_YuNet(model, choice), paths, threads))
+
+
+def _yunet_in_turn(model: Path, paths: list[Path], choice: DetectorChoice, threads: int) -> None:
+    cv2.setNumThreads(threads)
+    list(_YuNet(model, choice)(paths))

@@ -1,0 +1,110 @@
+"""The two loaders beside bare decoding on the same images, and with slow storage."""
+
+import statistics
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+import cv2
+import numpy as np
+
+from ...data.dataset import Dataset
+from ...data.loading.loader import Batch, batches
+from ...data.photos.images import CorruptImage
+from ...data.settings import decoding_threads, has_dali
+from ...recognize.config import FaceConfig
+from ...recognize.training_data import open_training_data
+from ...runtime.job import Job
+from ...runtime.progress import working
+from .. import meters
+from .interpreter_lock import can_measure, locked_out_seconds, spare_core
+from .slow_storage import LATENCY, with_latency
+
+ROUNDS = 5
+WARM_UP_BATCHES = 10
+BATCH = 128
+LOCKED_BATCHES = 16  # a round. Beside a spinning thread they come slowly
+
+
+@dataclass(frozen=True)
+class LoaderBench:
+    threads: int
+    images_per_second: dict[str, float]
+    """The median of rounds in which the loaders take turns."""
+    interpreter_ms: dict[str, float | None]
+    """For how long a batch keeps the interpreter lock from training. It needs Linux and two idle cores."""
+
+
+def bench_loader(config: FaceConfig, images: int = 10_000) -> LoaderBench:
+    """With the config's data, augmentation and threads, for about so many images a round."""
+    dataset, job = open_training_data(config), Job()
+    threads, count = decoding_threads(config.data.threads, job.device.type), -(-images // BATCH)
+    names = ["dali", "torch"] if has_dali() else ["torch"]
+    storages = {"": dataset, f", {1000 * LATENCY:g} ms a read": with_latency(dataset)}
+    rates: dict[str, Callable[[], float]] = {
+        name + note: partial(_loader_rate, name, storage, config, job, count)
+        for name in names
+        for note, storage in storages.items()
+    }
+    rates["bare decoding"] = partial(_bare_rate, _some_files(dataset), threads, job, count)
+    with working("Timing the loaders"):
+        rounds = [{name: rate() for name, rate in rates.items()} for _ in range(ROUNDS)]
+        return LoaderBench(
+            threads,
+            {name: statistics.median(each[name] for each in rounds) for name in rates},
+            {name: _interpreter_ms(name, dataset, config, job) for name in names},
+        )
+
+
+@contextmanager
+def _warm_loader(name: str, dataset: Dataset, config: FaceConfig, job: Job) -> Iterator[Iterator[Batch]]:
+    settings, model = config.data.model_copy(update={"loader": name}), config.model
+    stream = batches(
+        dataset, settings, job, side=model.side, mean=model.mean, std=model.std, bgr=model.bgr,
+        seed=0, batch=BATCH, start=0,
+    )  # fmt: skip
+    with closing(stream):
+        for _ in range(WARM_UP_BATCHES):
+            next(stream)
+        yield stream
+
+
+def _loader_rate(name: str, dataset: Dataset, config: FaceConfig, job: Job, count: int) -> float:
+    with _warm_loader(name, dataset, config, job) as stream:
+        return BATCH / meters.seconds(lambda: next(stream), job.device, count)
+
+
+def _interpreter_ms(name: str, dataset: Dataset, config: FaceConfig, job: Job) -> float | None:
+    if not can_measure():
+        return None
+    with spare_core() as core, _warm_loader(name, dataset, config, job) as stream:
+        rounds = [
+            locked_out_seconds(lambda: deque(islice(stream, LOCKED_BATCHES), 0), core) for _ in range(ROUNDS)
+        ]
+    valid = [seconds for seconds in rounds if seconds is not None]
+    return 1000 * statistics.median(valid) / LOCKED_BATCHES if valid else None
+
+
+def _bare_rate(files: list[np.ndarray], threads: int, job: Job, count: int) -> float:
+    """OpenCV on files that are in memory already, with no augmentation, scaling or batching."""
+
+    def decode(share: list[np.ndarray]) -> None:
+        for _ in range(count):
+            for file in share:
+                cv2.imdecode(file, cv2.IMREAD_COLOR)
+
+    with ThreadPoolExecutor(threads) as pool:
+        shares = [files[first::threads] for first in range(threads)]
+        return count * len(files) / meters.seconds(lambda: list(pool.map(decode, shares)), job.device)
+
+
+def _some_files(dataset: Dataset) -> list[np.ndarray]:
+    files = []
+    for record in dataset.records(np.arange(BATCH) * len(dataset) // BATCH):
+        with suppress(CorruptImage):
+            files.append(np.frombuffer(record.read(), np.uint8))
+    return [file for file in files if file.size]

@@ -1,0 +1,66 @@
+"""What the search asks of a fresh process, and what comes back."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from ...recognize.config import FaceConfig
+from ...recognize.footprint import Cluster
+from .gradients import Gradients
+
+Changes = Mapping[str, Any]
+"""Values by dotted key."""
+
+
+class Trial(NamedTuple):
+    changes: Changes
+    number: int = 0
+    """Each trial times samples of its own, or later ones would find theirs in the page cache."""
+    timed: bool = True
+    kept_bits: int | None = None
+    """Round the network's values to so many bits of mantissa, to see what rounding alone does."""
+
+
+class Machine(NamedTuple):
+    cluster: Cluster
+    name: str
+    has_bfloat16: bool
+    cores: int
+    identities: int
+
+
+class Measurement(NamedTuple):
+    machine: Machine
+    rates: list[float]
+    """Samples a second in each stretch of steps."""
+    waiting: float
+    """The share of the time that went in waiting for data."""
+    peak_bytes: int
+    """On the rank with the most."""
+    precision: str
+    """What `auto` came to."""
+    mode: str
+    """The engine's: eager, compiled or cuda graphs."""
+    gradients: Gradients
+
+
+class Failure(NamedTuple):
+    kind: Literal["out of memory", "failed", "timed out"]
+    message: str
+    exit_code: int = 1
+
+
+Runner = Callable[[Trial, float], Measurement | Failure]
+"""Runs a trial on all ranks, for at most so many seconds."""
+
+
+def changed(config: FaceConfig, changes: Changes) -> FaceConfig:
+    for key, value in changes.items():
+        section, name = key.split(".")
+        config = config.model_copy(
+            update={section: getattr(config, section).model_copy(update={name: value})}
+        )
+    return config
+
+
+def as_overrides(changes: Changes) -> list[str]:
+    return [f"{key}={'null' if value is None else str(value).lower()}" for key, value in changes.items()]

@@ -1,0 +1,48 @@
+"""The protocol folder of Celebrities in Frontal-Profile, whose pairs number the rows of two lists."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...data.photos.photo_lists import read_people
+from ...runtime.errors import InputError
+from ...runtime.rows import bad_row, read_rows, whole_number
+from ..metrics.verification import FOLDS
+from .pair_tables import Mention, Pair
+
+IMAGES = "../Data/Images/"  # from the protocol folder, as its lists start their paths
+
+
+def find_split(folder: Path) -> Path:
+    """The folder of the ten folds. Above Split/FF and Split/FP, it is the usual one, FP."""
+    folder = folder.resolve()
+    for split in (folder, *(folder / below / "FP" for below in ("", "Split", "Protocol/Split"))):
+        if split.name in ("FF", "FP") and split.parent.name == "Split" and split.is_dir():
+            return split
+    raise InputError(
+        f"{folder}: is a folder, and holds no pairs as CFP's Protocol/Split/FP does. Give a pair list or a "
+        ".bin. To pack a folder of crops for training, name an output that does not end in .bin."
+    )
+
+
+def cfp_pairs(split: Path) -> Iterator[Pair]:
+    lists = [split.parent.parent / f"Pair_list_{pose}.txt" for pose in split.name]
+    first, second = (
+        {
+            whole_number(row.person): Mention(row.path.removeprefix(IMAGES), row.line)
+            for row in read_people(file)
+        }
+        for file in lists
+    )
+    for fold in range(1, FOLDS + 1):
+        for name, same in (("same.txt", True), ("diff.txt", False)):
+            file = split / f"{fold:02}" / name
+            # A first row with no number is a title.
+            rows = [row for at, row in enumerate(read_rows(file)) if at or any(map(whole_number, row.cells))]
+            if not rows:
+                raise InputError(f"{file}: lists no pair. Copy it again.")
+            for row in rows:
+                match list(map(whole_number, row.cells)):
+                    case [int(i), int(j)] if i in first and j in second:
+                        yield Pair(first[i], second[j], same, str(fold))
+                    case _:
+                        raise bad_row(file, row, f"`i,j`, with i in {lists[0].name} and j in {lists[1].name}")

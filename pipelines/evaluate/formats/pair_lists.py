@@ -1,0 +1,164 @@
+"""Pair lists in every layout: which one a file has, its pairs, and their folds."""
+
+import itertools
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ...data.photos.images import PHOTO_SUFFIXES, is_photo_name
+from ...runtime.errors import InputError
+from ...runtime.rows import COMMENT, TITLE_ROWS, Row, bad_row, read_rows, whole_number
+from ..metrics.verification import FOLDS, balanced_folds, consecutive_folds, one_sided_folds
+from . import cfp
+from .pair_tables import Mention, Pair, filled, split_pair_row, table_pairs
+
+log = logging.getLogger(__name__)
+
+IMAGE_NAME = re.compile(rf"({'|'.join(map(re.escape, PHOTO_SUFFIXES))})\b", re.IGNORECASE)
+NOT_TEXT = "Save a pair list as UTF-8, from a spreadsheet or pandas as CSV. End a pickled set's name in .bin."
+
+
+@dataclass(frozen=True)
+class PairList:
+    images: list[Mention]
+    """Pair i is images 2i and 2i + 1."""
+    same: list[bool]
+    folds: int
+    fold_of: np.ndarray
+    """Each pair's, from 0."""
+    folds_assumed: bool
+    folder: Path
+    """Where the paths start, unless the user names another."""
+
+
+def read_pair_list(file: Path) -> PairList:
+    """The first rows tell the layout."""
+    if file.is_dir():
+        split = cfp.find_split(file)
+        log.info("%s: the pairs are those of CFP-%s.", file, split.name)
+        return _gather(file, cfp.cfp_pairs(split), (split.parent.parent / cfp.IMAGES).resolve())
+    rows = (row for row in read_rows(file, split_pair_row, NOT_TEXT) if not COMMENT.match(row.cells[0]))
+    head = list(itertools.islice(rows, TITLE_ROWS + 1))
+
+    for start, row in enumerate(head):
+        if IMAGE_NAME.search(" ".join(row.cells)):
+            body = itertools.chain(head[start:], rows)
+            if sum(map(is_photo_name, row.cells)) < 2:
+                return _gather(
+                    file, _two_lines_per_pair(file, list(map(filled, body))), file.parent, deal=True
+                )
+            _name_doubtful_titles(file, head[:start])
+            return _gather(file, table_pairs(file, head[:start], body), file.parent)
+    for start, row in enumerate(map(filled, head)):
+        if len(row.cells) <= 2 and None not in map(whole_number, row.cells):
+            return _counted_lfw(file, row, itertools.chain(head[start + 1 :], rows))
+    for start, row in enumerate(head):
+        if _lfw_pair(row):
+            _name_doubtful_titles(file, head[:start])
+            return _gather(file, _lfw_pairs(file, itertools.chain(head[start:], rows)), _lfw_folder(file))
+    raise InputError(
+        f"{file}, line {head[0].line if head else 1}: this is not the start of a pair list. Give rows "
+        "`a.jpg b.jpg label`, LFW's `name i j` and `name1 i name2 j`, or two rows `image.jpg label` a pair."
+    )
+
+
+def _gather(
+    file: Path, pairs: Iterable[Pair], folder: Path, *, deal: bool = False, folds: int | None = None
+) -> PairList:
+    """`deal` is for the layouts whose fold k is the k-th part of each kind of pair."""
+    images, same, stated, known = list[Mention](), [], [], dict[str, Mention]()
+    for pair in pairs:
+        images += (known.setdefault(image.path, image) for image in pair[:2])
+        same.append(pair.same)
+        stated.append(pair.fold)
+    names = sorted(set(stated), key=lambda name: (len(name), name))
+    if len(names) > 1:
+        number = {name: at for at, name in enumerate(names)}
+        return PairList(images, same, len(names), np.array([number[name] for name in stated]), False, folder)
+    kinds, fold_of = np.array(same, bool), consecutive_folds(len(same))
+    how = "its consecutive tenths"
+    if deal or one_sided_folds(kinds, fold_of):
+        fold_of = balanced_folds(kinds, folds or FOLDS)
+        how = "each a tenth of its genuine pairs with a tenth of its impostor pairs"
+    if not folds:
+        log.info("%s: states no folds, so ten are assumed: %s.", file, how)
+    return PairList(images, same, folds or FOLDS, fold_of, not folds, folder)
+
+
+def _name_doubtful_titles(file: Path, titles: list[Row]) -> None:
+    """Nothing counts the pairs of such a list, so a damaged first one would go unnoticed."""
+    for row in map(filled, titles):
+        if len(row.cells) > 2 and any(whole_number(cell) is not None for cell in row.cells):
+            log.warning(
+                "%s, line %d: %r is taken for a title, not a pair.", file, row.line, " ".join(row.cells)
+            )
+
+
+def _counted_lfw(file: Path, header: Row, rows: Iterable[Row]) -> PairList:
+    pairs = list(_lfw_pairs(file, rows))
+    genuine = sum(pair.same for pair in pairs)
+    # LFW's development lists state no folds: they have all genuine pairs, then all impostors.
+    folds, size = [1, *(whole_number(cell) or 0 for cell in header.cells)][-2:]
+    if not genuine == len(pairs) - genuine == folds * size:
+        raise InputError(
+            f"{file}, line {header.line}: announces {folds * size} pairs of each kind, but {genuine} "
+            f"genuine and {len(pairs) - genuine} impostor pairs follow. Restore the list or mend the line."
+        )
+    return _gather(file, pairs, _lfw_folder(file), deal=True, folds=folds if folds > 1 and size else None)
+
+
+def _lfw_folder(file: Path) -> Path:
+    """RFW keeps a group's list in txts/GROUP, and its images in data/GROUP."""
+    group = file.absolute().parent
+    images = group.parent.parent / "data" / group.name
+    return images if group.parent.name == "txts" and images.is_dir() else file.parent
+
+
+def _lfw_pairs(file: Path, rows: Iterable[Row]) -> Iterator[Pair]:
+    for row in rows:
+        if not (pair := _lfw_pair(row)):
+            raise bad_row(file, filled(row), "`name i j` for one person or `name1 i name2 j` for two")
+        yield pair
+
+
+def _lfw_pair(row: Row) -> Pair | None:
+    match filled(row).cells:
+        case [name, i, j]:
+            other = name
+        case [name, i, other, j] if other != name:
+            pass
+        case _:
+            return None
+    numbers = whole_number(i), whole_number(j)
+    if None in numbers:
+        return None
+    first, second = (f"{who}/{who}_{n:04d}.jpg" for who, n in zip((name, other), numbers, strict=True))
+    return Pair(Mention(first, row.line), Mention(second, row.line), name == other)
+
+
+def _two_lines_per_pair(file: Path, rows: list[Row]) -> Iterator[Pair]:
+    images, labels = [], []
+    for row in rows:
+        *words, last = row.cells
+        if not words or (label := whole_number(last)) is None:
+            raise bad_row(
+                file,
+                row,
+                "`a.jpg b.jpg label` for a pair, or `image.jpg label` for half of one, with 0 for two people",
+            )
+        images.append(Mention(" ".join(words).replace("\\", "/"), row.line))
+        labels.append(label)
+    for at in range(0, len(rows) - 1, 2):
+        if bool(labels[at]) != bool(labels[at + 1]):
+            raise bad_row(
+                file, rows[at + 1], f"label {labels[at]}, as in the row before, since two rows make a pair"
+            )
+        yield Pair(images[at], images[at + 1], labels[at] != 0)
+    if len(rows) % 2:
+        raise InputError(
+            f"{file}, line {rows[-1].line}: has no partner. Two rows make a pair: add the other."
+        )

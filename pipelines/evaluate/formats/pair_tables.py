@@ -1,0 +1,132 @@
+"""Pair lists with a pair in each row: `path1 path2 label`, or a wider table such as BFW's."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ...data.photos.images import PHOTO_SUFFIXES, is_photo_name
+from ...runtime.errors import InputError
+from ...runtime.rows import SEPARATORS, Row, bad_row, split_columns, whole_number
+
+PATH_END = re.compile(
+    rf'(?:{"|".join(map(re.escape, PHOTO_SUFFIXES))})"?(?: *([{SEPARATORS}])| )', re.IGNORECASE
+)
+LABEL_TITLES = "same", "issame", "sameperson", "genuine", "isgenuine", "match", "ismatch", "label"
+LABELS = {
+    **dict.fromkeys(("1", "true", "yes", "same", "genuine", "match"), True),
+    **dict.fromkeys(
+        ("0", "-1", "false", "no", "diff", "different", "impostor", "imposter", "mismatch"), False
+    ),
+}
+JUDGED_ROWS = 200
+A_PAIR = "`path1 path2 label`, with 1 for one person and 0 for two"
+
+
+class Mention(NamedTuple):
+    """An image's path below the folder of images, and a line that names it."""
+
+    path: str
+    line: int
+
+
+class Pair(NamedTuple):
+    first: Mention
+    second: Mention
+    same: bool
+    fold: str = ""
+    """Where the list states it."""
+
+
+def split_pair_row(line: str) -> list[str]:
+    """A path can hold any separator, so the true one is the one that follows the first path."""
+    found = PATH_END.search(line.strip())
+    if not found or found[1]:
+        return split_columns(line, found[1] if found else None)
+    return split_columns(line, " ") if '"' in line else _split_at_spaces(line)
+
+
+def table_pairs(file: Path, titles: Sequence[Row], rows: Iterator[Row]) -> Iterator[Pair]:
+    """The rows are streamed, since BFW has nearly a million."""
+    first = list(itertools.islice(rows, JUDGED_ROWS))
+    rows, columns = itertools.chain(first, rows), _titled_columns(titles, first[0])
+    if not columns:  # with no titles to keep to, several tabs are one gap
+        first, rows = list(map(filled, first)), map(filled, rows)
+    left, right, *more = (at for at, cell in enumerate(first[0].cells) if is_photo_name(cell))
+    if more:
+        raise bad_row(file, first[0], f"two paths and no more: {A_PAIR}")
+    fold = columns.get("fold")
+    label = next((columns[title] for title in LABEL_TITLES if title in columns), None)
+    label = _label_column(file, first, fold) if label is None else label
+    size, negatives = max(left, right, label, fold or 0) + 1, set[str]()
+    for row in rows:
+        cells = row.cells
+        if len(cells) < size or not (is_photo_name(cells[left]) and is_photo_name(cells[right])):
+            raise bad_row(file, row, f"the same cells as in line {first[0].line}: {A_PAIR}")
+        if not columns and len(cells) != len(first[0].cells):
+            raise bad_row(file, row, f"{len(first[0].cells)} cells, as in line {first[0].line}")
+        if (word := _label_word(cells[label])) not in LABELS:
+            raise bad_row(file, row, f"1 for one person or 0 for two, in the place of {cells[label]!r}")
+        if fold is not None and not cells[fold]:
+            raise bad_row(file, row, f"its fold in cell {fold + 1}")
+        if word in ("0", "-1"):
+            negatives.add(word)
+            if len(negatives) > 1:
+                raise bad_row(file, row, "0 or -1 for two people, not both. Take out unlabelled pairs")
+        one, other = (Mention(cells[at].replace("\\", "/"), row.line) for at in (left, right))
+        yield Pair(one, other, LABELS[word], "" if fold is None else cells[fold])
+
+
+def filled(row: Row) -> Row:
+    return Row(row.line, [cell for cell in row.cells if cell])
+
+
+def _split_at_spaces(line: str) -> list[str]:
+    """A path runs from the last number or path before it to its ending, so it can hold spaces."""
+    cells, words = list[str](), list[str]()
+    for word in re.split("[ \t]", line.strip().strip(SEPARATORS + " ")):
+        if is_photo_name(word):
+            cells.append(" ".join([*words, word]))
+            words = []
+        elif not words and (whole_number(word) is not None or word.lower() in ("", "-1", "true", "false")):
+            cells.append(word)
+        else:
+            words.append(word)
+    return [cell for cell in (*cells, *words) if cell]
+
+
+def _titled_columns(titles: Sequence[Row], first: Row) -> dict[str, int]:
+    """Where the label and the fold stand, in a table that has more than paths and labels."""
+    for row in reversed(titles):
+        names = [re.sub(r"[\W_]", "", cell.lower()) for cell in row.cells]
+        if names[0] and len(names) + 1 == len(first.cells) and first.cells[0].isdecimal():
+            names.insert(0, "")  # R gives its row numbers no title
+        columns = {name: names.index(name) for name in ("fold", *LABEL_TITLES) if name in names}
+        if columns and len(filled(row).cells) > 3 and max(columns.values()) < len(first.cells):
+            return columns
+    return {}
+
+
+def _label_column(file: Path, rows: list[Row], fold: int | None) -> int:
+    """The one column that holds labels in the first rows."""
+    cells = rows[0].cells
+    found = [at for at, cell in enumerate(cells) if at != fold and _label_word(cell) in LABELS]
+    if len(found) > 1:
+        whole = [row.cells for row in rows if len(row.cells) == len(cells)]
+        found = [at for at in found if all(_label_word(each[at]) in LABELS for each in whole)] or found
+    if not found:
+        raise bad_row(file, rows[0], A_PAIR)
+    if len(found) > 1:
+        raise InputError(
+            f"{file}, line {rows[0].line}: cells {found[0] + 1} and {found[1] + 1} could both be the label. "
+            "Add a row of titles, with `label` above the labels and `fold` above any folds."
+        )
+    return found[0]
+
+
+def _label_word(cell: str) -> str:
+    if (word := cell.lower()) in LABELS:
+        return word
+    number = whole_number(word.removeprefix("-"))  # NumPy writes 1.000000e+00
+    return word if number is None else str(-number if word[0] == "-" else number)

@@ -1,0 +1,1 @@
+"""Scores from embeddings: cosines in tiles, ROC curves and verification accuracy."""

@@ -1,0 +1,1 @@
+"""Each benchmark's protocol, from embeddings to results."""

@@ -1,0 +1,156 @@
+"""A verification set, from a .bin or a pairs list."""
+
+import base64
+import logging
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from ...data.crops import Crop, check_crops, finder
+from ...data.photos.images import encode_jpeg, resize
+from ...runtime.errors import InputError
+from ...runtime.outages import require_still_there
+from ...runtime.progress import working
+from ..formats.bin_file import read_bin
+from ..formats.pair_lists import read_pair_list
+from ..metrics.roc import Impostors
+from ..metrics.verification import FOLDS, Verification, consecutive_folds, one_sided_folds, verify_cosines
+from ..results import Curves, Results, WorstPair, digest
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+WORST, PICTURE_SIDE = 6, 80
+PAIRS_AT_ONCE = 8192
+INVERTED_AUC = 0.25
+
+
+@dataclass(frozen=True)
+class PairSet:
+    file: Path
+    crops: list[Crop]
+    """Each distinct image once."""
+    pairs: np.ndarray
+    """[P, 2] positions in `crops`."""
+    same: np.ndarray
+    folds: np.ndarray
+    names: Sequence[str] = ()
+    """Each crop's path in a list."""
+    folds_assumed: bool = False
+
+
+def load_pairs(file: Path, images: Path | None = None, *, was_there: bool = False) -> PairSet:
+    """Read a set and decode each of its images once, so that a set which loads can be scored.
+
+    A list's images are below `images`, or else where its layout keeps them: mostly beside it.
+    If the set `was_there` earlier, a missing file raises `Away`, as it does once the set is loaded.
+    """
+    if was_there:
+        require_still_there([file])
+    pairs = read_pairs(file, images)
+    known = replace(pairs, crops=[replace(crop, was_there=True) for crop in pairs.crops])
+    restore = (
+        "Restore them, put the list beside them, or in `eval` and `pack` name their folder with --images."
+    )
+    remedy = restore if pairs.names else "Copy or make the file again."
+    check_crops((known if was_there else pairs).crops, file, remedy)
+    return known
+
+
+def read_pairs(file: Path, images: Path | None = None) -> PairSet:
+    try:
+        return _from_bin(file) if file.suffix.lower() == ".bin" else _from_list(file, images)
+    except OSError as error:
+        raise InputError(
+            f"{file}: cannot be read ({error.strerror}). Give a .bin or a pairs list."
+        ) from error
+
+
+def score_pairs(embeddings: np.ndarray, pairs: PairSet, *, flip: bool) -> Verification:
+    return verify_cosines(_cosines(embeddings, pairs), pairs.same, pairs.folds, flip=flip)
+
+
+def pair_results(embeddings: np.ndarray, pairs: PairSet, *, flip: bool, pictures: bool = True) -> Results:
+    scores = _cosines(embeddings, pairs)
+    found, folds = verify_cosines(scores, pairs.same, pairs.folds, flip=flip), len(np.unique(pairs.folds))
+    if found.auc < INVERTED_AUC:
+        log.warning("%s: its impostors score higher. Check that label 1 means one person.", pairs.file)
+    origin = "assumed folds" if pairs.folds_assumed else "folds"
+    order = scores.argsort(kind="stable")
+    worst = [*order[pairs.same[order]][:WORST], *order[~pairs.same[order]][::-1][:WORST]]
+    return Results(
+        name=pairs.file.stem,
+        inputs=digest(pairs.names or [bytes(crop.source) for crop in pairs.crops], pairs.pairs, pairs.same),
+        figures={**asdict(found), "folds": folds, "folds_assumed": pairs.folds_assumed},
+        headlines={"Accuracy": found.accuracy},
+        notes=[
+            f"Standard deviation {found.accuracy_std:.4f} over {folds} {origin}",
+            f"Cosine threshold {found.threshold:.3f}, AUC {found.auc:.4f}, EER {found.eer:.4f}",
+        ],
+        curves=Curves.of(scores[pairs.same], Impostors.of(scores[~pairs.same]), found.tar_at_far),
+        worst=[_shown(pairs, at, scores[at], pictures) for at in worst],
+    )
+
+
+def _cosines(embeddings: np.ndarray, pairs: PairSet) -> np.ndarray:
+    """In parts, because the embeddings of BFW's pairs would take 4 GB."""
+    parts = np.split(pairs.pairs, range(PAIRS_AT_ONCE, len(pairs.pairs), PAIRS_AT_ONCE))
+    return np.concatenate([np.einsum("ij,ij->i", *embeddings[part.T], dtype=np.float64) for part in parts])
+
+
+def _shown(pairs: PairSet, at: int, score: float, pictures: bool) -> WorstPair:
+    both = pairs.pairs[at]
+    first, second = (pairs.names[i] if pairs.names else f"image {2 * at + n}" for n, i in enumerate(both))
+    small = [encode_jpeg(resize(pairs.crops[i].read(), PICTURE_SIDE)) for i in both if pictures]
+    jpegs = [base64.b64encode(jpeg).decode() for jpeg in small]
+    return WorstPair(same=bool(pairs.same[at]), score=score, names=(first, second), jpegs=jpegs)
+
+
+def _from_bin(file: Path) -> PairSet:
+    images, same = read_bin(file)
+    folds = consecutive_folds(len(same))
+    _require_enough(file, same, folds, FOLDS)
+    if (one_sided := one_sided_folds(same, folds)) > FOLDS // 2:
+        log.warning(
+            "%s: seems sorted by label, for %d of its ten folds hold one kind of pair. They stay as "
+            "insightface cuts them, which skews the accuracy. `svface pack` evens out a list's folds.",
+            file,
+            one_sided,
+        )
+    crops = (Crop(f"image {i} (pair {i // 2})", image) for i, image in enumerate(images))
+    distinct, positions = _distinct(crops, lambda crop: crop.source)
+    return PairSet(file, distinct, positions.reshape(-1, 2), same, folds)
+
+
+def _from_list(file: Path, images: Path | None) -> PairSet:
+    with working("Reading the pairs"):
+        listed = read_pair_list(file)
+    same = np.array(listed.same, dtype=bool)
+    _require_enough(file, same, listed.fold_of, listed.folds)
+    mentions, positions = _distinct(listed.images, lambda mention: mention.path)
+    find = finder(images or listed.folder, [each.path for each in mentions], or_records=images is not None)
+    # Each name is looked up once, and two can lead to one image.
+    found, places = _distinct(((each, find(each.path)) for each in mentions), lambda both: both[1].source)
+    crops = [Crop(f"line {mention.line}, {crop.name}", crop.source) for mention, crop in found]
+    names = [mention.path for mention, _ in found]
+    pairs = places[positions].reshape(-1, 2)
+    return PairSet(file, crops, pairs, same, listed.fold_of, names, listed.folds_assumed)
+
+
+def _require_enough(file: Path, same: np.ndarray, folds: np.ndarray, count: int) -> None:
+    if same.all() or not same.any() or len(np.unique(folds)) < count:
+        raise InputError(
+            f"{file}: has {same.sum()} genuine and {(~same).sum()} impostor pairs. Verification needs both "
+            f"kinds, and enough to fill {count} folds: add pairs."
+        )
+
+
+def _distinct(items: Iterable[T], key: Callable[[T], Hashable]) -> tuple[list[T], np.ndarray]:
+    """The first item with each key, and every item's position among those."""
+    first: dict[Hashable, tuple[int, T]] = {}
+    positions = [first.setdefault(key(item), (len(first), item))[0] for item in items]
+    return [item for _, item in first.values()], np.array(positions)

@@ -1,0 +1,53 @@
+"""What a report reads of a run folder, or of a file of findings."""
+
+import json
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ...runtime.errors import InputError
+from ...runtime.run_files import CONFIG, METRICS
+from ..results import FOLDER, SUFFIX, Results
+
+Series = dict[str, list[tuple[int, float]]]
+
+
+@dataclass
+class RunRecord:
+    config: str = ""
+    measures: Series = field(default_factory=lambda: defaultdict(list))
+    """Steps and values, by their key in metrics.jsonl."""
+    validations: Series = field(default_factory=lambda: defaultdict(list))
+    seconds: Counter[str] = field(default_factory=Counter)
+    findings: dict[str, Results] = field(default_factory=dict)
+
+
+def read_record(path: Path) -> RunRecord:
+    if path.is_file():
+        found = Results.read(path)
+        return RunRecord(findings={found.key: found})
+    try:
+        record = RunRecord((path / CONFIG).read_text(encoding="utf-8", errors="replace"))
+        _read_metrics(path / METRICS, record)
+    except OSError as error:
+        raise InputError(
+            f"{error.filename}: cannot be read ({error.strerror}). Give a run folder."
+        ) from error
+    kept = (file for file in sorted(path.glob(f"{FOLDER}/*{SUFFIX}")) if not file.name.startswith("."))
+    record.findings = {found.key: found for found in map(Results.read, kept)}
+    return record
+
+
+def _read_metrics(file: Path, record: RunRecord) -> None:
+    for number, line in enumerate(file.read_bytes().splitlines(keepends=True), start=1):
+        try:
+            row = json.loads(line) if line.strip() else {}
+            record.seconds.update({part: float(spent) for part, spent in row.pop("seconds", {}).items()})
+            for series, values in (record.validations, row.pop("val", None) or {}), (record.measures, row):
+                for name, value in values.items():
+                    if value is not None and math.isfinite(value):
+                        series[name].append((int(row["step"]), value))
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            if line.endswith(b"\n"):  # or else the run is still writing it
+                raise InputError(f"{file}, line {number}: is not a line of metrics. Remove it.") from error

@@ -1,1 +1,0 @@
-"""Trained models as files: safetensors and ONNX."""

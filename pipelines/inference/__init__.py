@@ -1,0 +1,1 @@
+"""Using trained models: finding, cropping and embedding faces."""

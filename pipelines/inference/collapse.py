@@ -1,0 +1,62 @@
+"""Noticing a model that gives every face nearly the same embedding, as one does when its scaling is wrong."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..data.synthetic_faces import Person
+from ..data.synthetic_photos import render_crop
+from ..models.preprocessing import Preprocessing
+
+log = logging.getLogger(__name__)
+
+# Mean cosines. A MobileFaceNet gives 0.01 for strangers, 0.5 for synthetic faces and 0.76 for one person.
+# With its input scaled twice all three are 0.999, and with unscaled bytes strangers get 0.67.
+PARALLEL, ALIKE_STRANGERS = 0.9, 0.5
+SYNTHETIC_FACES = 6
+
+
+class ParallelCheck:
+    """Unlabelled photos may all show one person, so synthetic faces of different people decide."""
+
+    def __init__(self) -> None:
+        self._sum, self._count, self._done = np.zeros(1), 0, False
+
+    def see(
+        self, rows: np.ndarray, embed: Callable[[Sequence[np.ndarray]], np.ndarray], given: Preprocessing
+    ) -> None:
+        """`rows` are further unit embeddings, and `embed` gives raw ones."""
+        if self._done:
+            return
+        self._sum, self._count = self._sum + rows.sum(0, np.float64), self._count + len(rows)
+        if self._count < 2 or not (cosine := _mean_cosine(self._sum, self._count)) > PARALLEL:
+            return
+        self._done, rng = True, np.random.default_rng(0)
+        raw = embed([render_crop(Person.invent(rng), rng)[0] for _ in range(SYNTHETIC_FACES)])
+        with np.errstate(all="ignore"):
+            total = (raw / np.linalg.norm(raw, axis=1, keepdims=True)).sum(0)
+        if _mean_cosine(total, len(raw)) > PARALLEL:
+            _warn(cosine, given)
+
+
+def warn_if_strangers_alike(histogram: Sequence[float], given: Preprocessing | None) -> None:
+    """From the share of the impostor scores in each bin from -1 to 1. Saved embeddings have no `given`."""
+    edges = np.linspace(-1, 1, len(histogram) + 1)
+    if (cosine := float(np.dot(histogram, (edges[:-1] + edges[1:]) / 2))) > ALIKE_STRANGERS:
+        _warn(cosine, given)
+
+
+def _warn(cosine: float, given: Preprocessing | None) -> None:
+    log.warning(
+        "The embeddings of different faces are %s: their mean cosine is %.2f, and about 0 is usual. "
+        "The model's preprocessing is wrong, or it is hardly trained.%s",
+        "nearly parallel" if cosine > PARALLEL else "much alike",
+        cosine,
+        f" It was given {given}. Check --mean, --std and --bgr." if given else "",
+    )
+
+
+def _mean_cosine(total: np.ndarray, count: int) -> float:
+    """Over all pairs of `count` unit vectors, from their sum."""
+    return float(total @ total - count) / (count * (count - 1))

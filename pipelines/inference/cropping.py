@@ -1,0 +1,65 @@
+"""One photo's aligned crop, or why it gives none."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..data.photos.images import CorruptImage, warped
+from ..data.photos.template import fit, similarity
+from ..detect.detector import Detector
+from ..detect.stream import PhotoFile, each_photo
+from .main_face import MainFace, main_faces
+
+LEAST_FIT = 0.35
+UNREADABLE, NO_FACE, TOO_SMALL = "unreadable", "no face", "too small"
+
+
+class Skip(NamedTuple):
+    reason: str
+    detail: str
+
+
+class Portrait(NamedTuple):
+    crop: np.ndarray
+    face: MainFace
+
+
+def crop_at(photo: np.ndarray, landmarks: np.ndarray, side: int, min_face: float) -> np.ndarray | Skip:
+    if fit(landmarks) < LEAST_FIT:
+        return Skip(NO_FACE, "its landmarks do not form a face")
+    matrix, (x, y) = similarity(landmarks, side), landmarks.sum(0) / 5
+    if not (0 <= x <= photo.shape[1] and 0 <= y <= photo.shape[0]):
+        return Skip(NO_FACE, "its landmarks lie outside the photo")
+    if (span := side / np.hypot(*matrix[0, :2])) < min_face:
+        return Skip(TOO_SMALL, f"the face spans {int(span)} pixels, under the {min_face:g} of --min-face")
+    return warped(photo, matrix, side)
+
+
+def crop_photos(
+    detector: Detector, photos: Sequence[np.ndarray], side: int, min_face: float = 0
+) -> list[Portrait | Skip]:
+    """The upright crop of each photo's main face."""
+
+    def portrait(photo: np.ndarray, face: MainFace | str) -> Portrait | Skip:
+        if isinstance(face, str):
+            return Skip(NO_FACE, face)
+        crop = crop_at(photo, face.landmarks, side, min_face)
+        return crop if isinstance(crop, Skip) else Portrait(crop, face)
+
+    return list(map(portrait, photos, main_faces(detector, photos)))
+
+
+def crop_files(
+    detector: Detector, files: Iterable[PhotoFile], side: int, min_face: float = 0
+) -> Iterator[Portrait | Skip]:
+    for found in each_photo(lambda photos: crop_photos(detector, photos, side, min_face), files):
+        yield Skip(UNREADABLE, str(found)) if isinstance(found, CorruptImage) else found
+
+
+def crop_main_faces(
+    detector: Detector, paths: Iterable[PhotoFile], side: int, min_face: float
+) -> Iterator[np.ndarray | Skip]:
+    """As `crop_files`, with the crops alone."""
+    for found in crop_files(detector, paths, side, min_face):
+        yield found if isinstance(found, Skip) else found.crop

@@ -1,0 +1,117 @@
+"""Photos to embeddings, and two photos to a score: what a program needs of a trained model."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from os import PathLike
+from typing import cast
+
+import numpy as np
+import torch
+
+from ..data.photos.images import CorruptImage, decode_image, read_image_file
+from ..detect.choice import DEFAULT, DetectorChoice
+from ..detect.opening import open_detector
+from ..models.preprocessing import Numbers
+from ..runtime.errors import InputError
+from ..runtime.settings import at_home
+from .cropping import Skip, crop_photos
+from .embed import open_embedder, usual_sizes
+from .main_face import MainFace
+
+log = logging.getLogger(__name__)
+
+Photo = str | PathLike[str] | bytes | np.ndarray
+
+
+class NoFace(InputError):
+    """A photo shows no face that can be aligned."""
+
+
+class Recognizer:
+    """A photo is a path, the bytes of an image file, or an RGB array of height x width x 3 bytes.
+
+    Args:
+        model: a run folder, or a .safetensors, .onnx or torch file.
+        aligned: the photos are aligned crops already, so no detector runs.
+        flip: add the embedding of the mirror image, as evaluations do.
+        detector: a `DetectorChoice`, or a detector's path. By default the shipped one.
+        device: by default a GPU, if there is one.
+        mean, std: the model takes (x - mean) / std for x from 0 to 255; one number, or three for R, G, B.
+        bgr: it takes its channels in reverse. By default these three are as the model states or shows them.
+        precision: float32, float16 or bfloat16, for the model and the detector.
+    """
+
+    def __init__(
+        self,
+        model: str | PathLike[str],
+        *,
+        aligned: bool = False,
+        flip: bool = True,
+        detector: DetectorChoice | str | PathLike[str] | None = None,
+        device: torch.device | str | None = None,
+        mean: Numbers | None = None,
+        std: Numbers | None = None,
+        bgr: bool | None = None,
+        precision: str = "float32",
+    ) -> None:
+        self._embedder = open_embedder(model, device, mean=mean, std=std, bgr=bgr, precision=precision)
+        choice = detector if isinstance(detector, DetectorChoice) else DetectorChoice(detector or DEFAULT)
+        if precision != "float32":
+            choice = replace(choice, precision=precision)
+        self._detector, self._flip = None if aligned else open_detector(choice, device, landmarks=True), flip
+
+    @property
+    def preprocessing(self) -> str:
+        """What the model is given, in words."""
+        return str(self._embedder.preprocessing)
+
+    def embed(self, photos: Photo | Sequence[Photo]) -> np.ndarray:
+        """The unit embedding of a photo's largest and most central face; for a list, a row each."""
+        if isinstance(photos, list | tuple | Iterator) or getattr(photos, "ndim", 0) == 4:
+            return self.embed_with_faces(cast(Sequence[Photo], photos))[0]
+        return self.embed_with_faces([cast(Photo, photos)])[0][0]
+
+    def compare(self, first: Photo, second: Photo) -> float:
+        """The cosine of two faces. `svface eval` gives a model's threshold for each false-accept rate."""
+        return float(np.dot(*self.embed([first, second])))
+
+    def embed_with_faces(self, photos: Sequence[Photo]) -> tuple[np.ndarray, list[MainFace]]:
+        """A row for each photo, and the face that it is of. Aligned crops give no faces."""
+        embedder, names, faces = self._embedder, list[str](), list[MainFace]()
+
+        def crops() -> Iterator[np.ndarray]:
+            for at, photo in enumerate(photos):
+                names.append(str(photo) if isinstance(photo, str | PathLike) else f"photo {at}")
+                crop, face = self._crop(_pixels(photo, names[-1]), names[-1])
+                faces.extend([face] if face else [])
+                yield crop
+
+        return embedder.unit(embedder.checked(embedder.raw(crops(), flip=self._flip), names)), faces
+
+    def _crop(self, pixels: np.ndarray, name: str) -> tuple[np.ndarray, MainFace | None]:
+        if not self._detector:
+            if pixels.shape[:2] not in usual_sizes(self._embedder):
+                log.warning("%s: has an unusual size and was resized. It should be an aligned crop.", name)
+            return pixels, None
+        (found,) = crop_photos(self._detector, [pixels], self._embedder.side)
+        if isinstance(found, Skip):
+            raise NoFace(f"{name}: {found.reason}: {found.detail}.")
+        if found.face.doubtful:
+            log.warning("%s: may not be upright, and was taken as it is. Check it.", name)
+        return found.crop, found.face
+
+
+def _pixels(photo: Photo, name: str) -> np.ndarray:
+    if isinstance(photo, np.ndarray):
+        if photo.dtype != np.uint8 or photo.ndim != 3 or photo.shape[2] != 3 or not photo.size:
+            raise InputError(
+                f"{name}: is {photo.dtype} of shape {photo.shape}. Give height x width x 3 uint8."
+            )
+        return np.ascontiguousarray(photo)
+    if not isinstance(photo, str | PathLike | bytes):
+        raise InputError(f"{name}: is a {type(photo).__name__}. Give a path, a file's bytes or an RGB array.")
+    try:
+        return decode_image(photo if isinstance(photo, bytes) else read_image_file(at_home(photo)))
+    except CorruptImage as error:
+        raise InputError(f"{name}: {error}.") from error

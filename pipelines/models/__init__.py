@@ -1,0 +1,1 @@
+"""Embedding networks: their settings, their registry and their files."""

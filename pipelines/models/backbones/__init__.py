@@ -1,0 +1,1 @@
+"""The built-in networks, as plain torch modules."""

@@ -1,0 +1,1 @@
+"""Model files in and out: safetensors, ONNX and those of other trainers."""

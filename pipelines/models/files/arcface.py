@@ -1,0 +1,33 @@
+"""Writing arcface_torch's model.pt: a backbone's bare state, which says nothing of the network it fits."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...runtime.errors import InputError
+from ...runtime.files import atomic
+from ..registry import NETWORKS
+from ..settings import ModelSettings
+from .metadata import VERSION_KEY
+from .torch_files import LAST_KEYS
+
+
+def write_model_pt(state: Mapping[str, Tensor], settings: ModelSettings, path: Path) -> None:
+    usual = ModelSettings()
+    if NETWORKS[settings.name][0] not in LAST_KEYS:
+        raise InputError(
+            f"{path}: not written, because arcface_torch has no {settings.name}. Export to .onnx."
+        )
+    if (settings.side, settings.preprocessing) != (usual.side, usual.preprocessing):
+        raise InputError(
+            f"{path}: not written, because arcface_torch would give it {usual.side}-pixel crops as "
+            f"{usual.preprocessing}, and it takes {settings.side} as {settings.preprocessing}. "
+            "Export to .onnx."
+        )
+    marked = OrderedDict(state)
+    vars(marked)["_metadata"] = {VERSION_KEY: {}}  # in the one place that load_state_dict passes over
+    with atomic(path) as draft, draft.open("wb") as file:
+        torch.save(marked, file)

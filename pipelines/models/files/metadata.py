@@ -1,0 +1,91 @@
+"""What a model file says about itself. Safetensors and ONNX files carry the same text keys."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import ValidationError
+
+from ... import __version__
+from ...runtime.errors import InputError
+from ..preprocessing import as_text, rgb
+from ..settings import ModelSettings
+
+if TYPE_CHECKING:
+    from ...checkpoints.checkpoint import Manifest
+
+VERSION_KEY, PROVENANCE_KEY = "svface_format", "provenance"
+DETECTOR_VERSION_KEY = "svface_detector_format"
+CURVES_TITLE = "svface detector eval"  # by which a chart is known as svface's own
+VERSION = 1
+RECIPE_KEYS = "seed", "loss", "head", "train"
+
+
+def describe(settings: ModelSettings, provenance: str = "") -> dict[str, str]:
+    order, mean, std = "BGR" if settings.bgr else "RGB", as_text(settings.mean), as_text(settings.std)
+    legend = "; three numbers are for R, G, B" * ("," in mean + std)
+    return {
+        VERSION_KEY: str(VERSION),
+        "svface_version": __version__,
+        "preprocessing": f"{order}, NCHW, float32, (x - {mean}) / {std}{legend}",
+        **{key: str(value) for key, value in settings.model_dump().items()},
+        # A release that knows no `bgr` refuses three means, so it cannot misread the file.
+        "mean": as_text(rgb(settings.mean)) if settings.bgr else mean,
+        "std": std,
+        **({PROVENANCE_KEY: provenance} if provenance else {}),
+    }
+
+
+def trained_in(run: Manifest) -> str:
+    """A model's provenance, as JSON. Models get passed on, so it holds no folder's name and no person's."""
+    return json.dumps({
+        "step": run.progress.step,
+        "samples": run.progress.samples,
+        "identities": max((part.rows[1] for part in run.parts if part.rows), default=0),
+        "data_fingerprint": run.fingerprint,
+        "from_scratch": not run.progress.inherited,
+        "val": run.progress.val,
+        **{key: run.config.get(key) for key in RECIPE_KEYS},
+    })  # fmt: skip
+
+
+def imported_from(path: Path) -> str:
+    with path.open("rb") as file:
+        return json.dumps(
+            {"imported": "arcface_torch", "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+        )
+
+
+def refuse_newer(name: str | Path, kind: str, version: str, known: int) -> None:
+    if version.isdecimal() and int(version) > known:
+        raise InputError(
+            f"{name}: has {kind} format {version}, and this svface reads up to {known}. Upgrade svface."
+        )
+
+
+def refuse_detector(metadata: Mapping[str, str], path: Path) -> None:
+    if DETECTOR_VERSION_KEY in metadata:
+        raise InputError(f"{path}: is a face detector, and embeds no faces. Give a recognition model.")
+
+
+def read_settings(metadata: Mapping[str, str], path: Path) -> ModelSettings:
+    version = metadata.get(VERSION_KEY, "")
+    if not version.isdecimal():
+        raise InputError(
+            f"{path}: does not say which network it holds, so it is not a model that svface wrote. "
+            "Give a run folder, its model.safetensors, or a file from `svface export`."
+        )
+    refuse_newer(path, "model", version, VERSION)
+    stated = {"bgr": "False", **metadata}  # earlier files lack it
+    try:
+        return ModelSettings.model_validate({key: stated.get(key) for key in ModelSettings.model_fields})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(
+            f"{path}: its setting {problem['loc'][0]} is unusable ({problem['msg']}). "
+            "Upgrade svface, or export the model again."
+        ) from error

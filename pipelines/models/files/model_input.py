@@ -1,0 +1,38 @@
+"""A model's input: making it from pixels, and telling the user how."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from ..preprocessing import Overrides, Preprocessing, as_text, per_channel, rgb
+
+log = logging.getLogger(__name__)
+
+ADVICE = "If it wants another, give --mean, --std or --bgr"
+
+
+def scaled(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """NHWC RGB values from 0 to 255 as float32 NCHW."""
+    mean, std = np.array([rgb(preprocessing.mean), rgb(preprocessing.std)], np.float32)[..., None, None]
+    images = (pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C") - mean) / std
+    return images[:, ::-1].copy() if preprocessing.bgr else images
+
+
+def settle(model: Path, found: Preprocessing, guess: str, overrides: Overrides) -> Preprocessing:
+    """What a model is given. `guess` is the reason for `found`, or empty if the file itself states it."""
+    used = overrides.applied_to(found)
+    if not guess:
+        if used != found:
+            log.warning("%s says that it takes %s, and is given %s as you asked.", model, found, used)
+    elif overrides.mean is None or overrides.std is None:
+        advice = f"With what you asked for, it is given {used}" if overrides else ADVICE
+        text = "%s does not state its preprocessing. Assuming %s, because %s. %s."
+        log.warning(text, model, found, guess, advice)
+    else:
+        log.info("%s is given %s.", model, used)
+    if overrides and min(rgb(used.mean)) > 0 and max(*rgb(used.mean), *rgb(used.std)) <= 1:
+        mean, std = (per_channel([round(255 * x, 3) for x in rgb(each)]) for each in (used.mean, used.std))
+        text = "--mean and --std are for values from 0 to 255. If yours are for 0 to 1, give %s and %s."
+        log.warning(text, as_text(mean), as_text(std))
+    return used

@@ -1,0 +1,145 @@
+"""ONNX files in insightface's recognition convention, checked against torch before they appear."""
+
+import io
+import tempfile
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from ...runtime.errors import InputError, SvfaceError
+from ...runtime.files import atomic, publish
+from ..preprocessing import Overrides
+from ..settings import ModelSettings
+from .arcface import write_model_pt
+from .metadata import describe
+from .model_input import scaled
+from .session import open_session
+from .weights import inference_copy, read_model, save_model
+
+OPSET = 17
+MOST_IN_ONE_FILE = 2_000_000_000  # ONNX holds 2 GiB. Past this, the weights go to NAME.onnx.data
+CHECKED_BATCHES = (1, 2, 4)
+# Float32 sums in another order differ by about 1e-6 of an embedding's length, and by more in the deepest
+# networks. An error of 1e-3 moves no cosine by more than 0.002, under half a step of the threshold grid.
+TOLERANCE = 1e-3
+
+Axes = dict[str, dict[int, str]]
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    max_error: float
+    """From `export_onnx`; 0 for the other kinds, which hold the weights themselves."""
+
+
+def export_model(model: Path, out: Path, overrides: Overrides | None = None) -> Exported:
+    """Write a model as the kind of file that `out` names."""
+    kind, stored = kind_to_write(out, ".pt"), read_model(model).settled(overrides or Overrides())
+    backbone = stored.network()
+    if kind == ".onnx":
+        return Exported(out, export_onnx(backbone, stored.settings, out, stored.provenance))
+    require_finite(backbone, out)
+    if kind == ".pt":
+        write_model_pt(backbone.state_dict(), stored.settings, out)
+    else:
+        save_model(backbone, stored.settings, out, stored.provenance)
+    return Exported(out, 0.0)
+
+
+def kind_to_write(out: Path, *more: str) -> str:
+    kinds = ".onnx", ".safetensors", *more
+    if out.suffix.lower() not in kinds:
+        raise InputError(f"{out}: svface cannot write this kind. End the name in {' or '.join(kinds)}.")
+    return out.suffix.lower()
+
+
+def export_onnx(backbone: nn.Module, settings: ModelSettings, path: Path, provenance: str = "") -> float:
+    """Write `path`, and return the largest distance from torch's embedding as a share of its length."""
+    network = inference_copy(backbone.state_dict(), settings)
+    require_finite(network, path)
+    shape = max(CHECKED_BATCHES), settings.side, settings.side, 3
+    images = scaled(np.random.default_rng(0).integers(0, 256, shape), settings.preprocessing)
+    example, metadata = torch.from_numpy(images[:1]), describe(settings, provenance)
+    axes = {"images": {0: "batch"}}, {"embeddings": {0: "batch"}}
+    with atomic(path) as draft:
+        if sum(value.nbytes for value in network.state_dict().values()) < MOST_IN_ONE_FILE:
+            draft.write_bytes(traced(network, example, *axes, metadata))
+            return _checked_error(draft, network, images, path)
+        with tempfile.TemporaryDirectory(prefix=".", dir=draft.parent) as folder:
+            graph, weights = Path(folder, "graph.onnx"), Path(folder, f"{path.name}.data")
+            _trace(network, example, *axes, str(graph))  # each weight goes to a file of its own
+            model = onnx.load(graph)
+            onnx.helper.set_model_props(model, metadata)
+            onnx.save(model, graph, save_as_external_data=True, location=weights.name)
+            del model
+            error = _checked_error(graph, network, images, path)
+            weights.chmod(graph.stat().st_mode)  # onnx ignores the umask, and hides it from the group
+            publish(weights, draft.with_name(weights.name))
+            graph.replace(draft)
+        return error
+
+
+def _checked_error(file: Path, network: nn.Module, images: np.ndarray, path: Path) -> float:
+    error = _largest_error(file, network, images)
+    if not np.isfinite(error):
+        raise SvfaceError(
+            f"{path}: not written, because the network's embeddings are zero or not finite. It has "
+            "diverged, or has had too few steps for its BatchNorm statistics to settle."
+        )
+    if error > TOLERANCE:
+        raise SvfaceError(
+            f"{path}: not written, because onnxruntime's embeddings differ from torch's by {error:.2g} "
+            f"of their length (the limit is {TOLERANCE}). Try the versions in svface's constraints.txt."
+        )
+    return error
+
+
+def require_finite(network: nn.Module, path: Path) -> None:
+    for key, value in network.state_dict().items():
+        if not value.isfinite().all():
+            raise InputError(
+                f"{path}: not written, because the model's {key} is not finite. "
+                "Its training diverged: train again with a lower train.lr."
+            )
+
+
+def traced(
+    network: nn.Module, example: Tensor, inputs: Axes, outputs: Axes, metadata: dict[str, str]
+) -> bytes:
+    """A network as ONNX. `inputs` and `outputs` give each tensor's name and its dynamic axes."""
+    buffer = io.BytesIO()
+    _trace(network, example, inputs, outputs, buffer)
+    model = onnx.load_from_string(buffer.getvalue())
+    onnx.helper.set_model_props(model, metadata)
+    return model.SerializeToString()
+
+
+def _trace(network: nn.Module, example: Tensor, inputs: Axes, outputs: Axes, file: io.BytesIO | str) -> None:
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            network,
+            (example,),
+            file,  # type: ignore[arg-type]
+            dynamo=False,  # tracing is several times quicker, and no network has a data-dependent branch
+            opset_version=OPSET,
+            input_names=list(inputs),
+            output_names=list(outputs),
+            dynamic_axes=inputs | outputs,
+        )
+
+
+def _largest_error(path: Path, network: nn.Module, images: np.ndarray) -> float:
+    with torch.inference_mode():
+        expected = network(torch.from_numpy(images)).double()
+    session = open_session(path, torch.device("cpu"))
+    errors = []
+    for batch in CHECKED_BATCHES:
+        actual = torch.from_numpy(session.run(None, {"images": images[:batch]})[0])
+        errors.append((actual - expected[:batch]).norm(dim=1) / expected[:batch].norm(dim=1))
+    return float(torch.cat(errors).max())

@@ -1,0 +1,99 @@
+"""Which values a foreign ONNX model wants, told from what its graph does to them before its first layer.
+
+That part of the graph is run on plain images, so it may be built from any operations under any names.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.inliner
+import torch
+from onnx import helper
+
+from ..preprocessing import Preprocessing
+from .session import open_session
+
+LAYERS = "Conv", "MatMul", "Gemm", "Einsum"  # as parts of names, for their fused and quantised forms
+QUANTISERS = "QuantizeLinear", "DynamicQuantizeLinear"
+BYTES, SHARES, CENTRED = Preprocessing(0.0, 1.0), Preprocessing(0.0, 255.0), Preprocessing()
+# Networks work on values of about 1. A graph that divides by more than this, or subtracts it, expects bytes.
+LARGE = 16
+
+Feed = Callable[[np.ndarray], dict[str, np.ndarray]]
+"""From NCHW images to the graph's input."""
+
+
+def guess_scaling(path: Path, feed: Feed, shape: tuple[int, ...]) -> tuple[Preprocessing, str]:
+    """And the reason, to follow "because". `shape` is that of a batch which the model takes."""
+
+    def plain(*colour: float) -> dict[str, np.ndarray]:
+        return feed(np.broadcast_to(np.reshape(colour, (-1, 1, 1)), shape))
+
+    try:
+        stem = open_session(_stem(path, next(iter(plain(0)))), torch.device("cpu"))
+        grey = {x: stem.run(None, plain(x))[0].astype(float) for x in (0, 0.5, 1, 127.5, 255)}
+        red = stem.run(None, plain(255, 0, 0))[0] - grey[0]
+    except Exception:  # neither library's errors share a narrower base
+        return CENTRED, "its first operations cannot be examined, and insightface's models take that"
+    scaling, reason = _wanted({x: float(np.median(values)) for x, values in grey.items()})
+    # Whether that takes OpenCV's order to an RGB network or the other way round, no graph shows.
+    reverses = red.ndim == 4 and red.shape[1] == 3 and red[:, 2].any() and not red[:, 0].any()
+    return scaling, reason + ". The graph reverses the channels, so it may well want --bgr" * bool(reverses)
+
+
+def _wanted(grey: dict[float, float]) -> tuple[Preprocessing, str]:
+    """From what becomes of each level of grey."""
+
+    def line(white: float) -> tuple[float, float]:
+        """The zero and the unit of (x - zero) / unit, if the graph does that from 0 to `white`."""
+        low, middle, high = grey[0], grey[white / 2], grey[white]
+        if not abs(middle - (low + high) / 2) < 0.1 * abs(high - low):
+            return np.nan, np.nan
+        return -low * white / (high - low) + 0.0, white / (high - low)
+
+    zero, unit = line(255)
+    if zero >= LARGE or abs(unit) >= LARGE:
+        return BYTES, f"its graph itself computes about (x - {zero:.4g}) / {unit:.4g}"
+    zero, unit = line(1)
+    if 0.25 < zero < 0.75 or abs(unit) < 1 / 200:
+        return SHARES, f"its graph goes on to compute about (x - {zero:.4g}) / {unit:.4g}, which suits 0 to 1"
+    return CENTRED, "its graph shows no scaling of its own, and insightface's models take that"
+
+
+def _stem(path: Path, input_name: str) -> bytes:
+    """The model up to the tensor in which the image reaches its first layer."""
+    model = onnx.load(path, load_external_data=False)
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    graph, nodes, image, last = model.graph, list[onnx.NodeProto](), {input_name}, input_name
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if taken := [name for name in node.input if name in image]:
+            if _is_layer(node, stored):
+                last = taken[0]
+                break
+            image.update(node.output)
+            last = node.output[0]
+        nodes.append(node)
+    # Quantised values no longer have the scale that the layer works in.
+    last = next((node.input[0] for node in nodes if node.op_type in QUANTISERS and last in node.output), last)
+    constants = [stored[name] for name in {name for node in nodes for name in node.input} & stored.keys()]
+    for tensor in filter(onnx.external_data_helper.uses_external_data, constants):
+        onnx.external_data_helper.load_external_data_for_tensor(tensor, str(path.absolute().parent))
+    stem = helper.make_graph(
+        [*nodes, helper.make_node("Identity", [last], ["svface.stem"])],
+        "stem",
+        [entry for entry in graph.input if entry.name == input_name],
+        [helper.make_empty_tensor_value_info("svface.stem")],
+        constants,
+    )
+    version = max(model.ir_version, 4)  # before that, every constant had to be an input too
+    return helper.make_model(stem, opset_imports=model.opset_import, ir_version=version).SerializeToString()
+
+
+def _is_layer(node: onnx.NodeProto, stored: dict[str, onnx.TensorProto]) -> bool:
+    """A convolution that maps each pixel's three values to three is a way to write scaling."""
+    weights = [list(stored[name].dims) for name in node.input[1:2] if name in stored]
+    return any(kind in node.op_type for kind in LAYERS) and weights not in ([[3, 1, 1, 1]], [[3, 3, 1, 1]])

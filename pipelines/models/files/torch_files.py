@@ -1,0 +1,167 @@
+"""Other trainers' torch files: reading them without running them, and finding the backbone in one."""
+
+import pickle
+import warnings
+import zipfile
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...runtime.errors import InputError
+from ..registry import NETWORKS, build_backbone
+from ..settings import ModelSettings
+
+SUFFIXES = ".pt", ".pth", ".ckpt"
+# For each of arcface_torch's families, a tensor that is as long as an embedding.
+LAST_KEYS = {"iresnet": "features.bias", "mobilefacenet": "features.layers.3.bias", "vit": "feature.3.bias"}
+ADAFACE_KEY = "input_layer.0.weight"
+MAX_DEPTH = 4
+# What trainers keep beside the weights: arguments, callbacks, paths and scores. None of it is imported.
+BOOKKEEPING = (
+    "argparse.Namespace", "types.SimpleNamespace", "collections.defaultdict", "easydict.", "omegaconf.",
+    "pytorch_lightning.", "lightning.", "lightning_fabric.", "pathlib.", "typing.Any",
+    "builtins.dict", "builtins.list", "builtins.int", "numpy.dtype", "numpy.ndarray",
+    "numpy.core.multiarray.", "numpy._core.multiarray.",
+)  # fmt: skip
+
+
+class Backbone(NamedTuple):
+    state: dict[str, Tensor]
+    settings: ModelSettings
+    unused: list[str]
+    """The file's other tensors, by the part of their keys that sets them apart."""
+
+
+class _Ignored:
+    """Stands in for a piece of bookkeeping."""
+
+    def __init__(self, *_: object) -> None: ...
+
+    def __setstate__(self, _: object) -> None: ...
+
+
+class _PlainMapping:
+    """Stands in for a subclass of dict, since torch's reader fills none."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
+
+
+def read_pickled_data(path: Path) -> Any:
+    """Tensors and plain containers only. A large file is mapped, so only what is used is read."""
+    try:
+        is_zip = zipfile.is_zipfile(path)
+        allowed = torch.serialization.safe_globals(_stand_ins(path) if is_zip else [])
+        with allowed, warnings.catch_warnings(action="ignore"):  # about pickles that it goes on to refuse
+            return torch.load(path, "cpu", weights_only=True, mmap=is_zip)
+    except InputError:
+        raise
+    except pickle.UnpicklingError as error:
+        raise _not_run(path, "is damaged, or asks for more than tensors") from error
+    except Exception as error:  # torch documents no closed set of errors for damaged files
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise InputError(f"{path}: cannot be read as a torch file ({cause}). Copy it again.") from error
+
+
+def _stand_ins(path: Path) -> list[Any]:
+    with zipfile.ZipFile(path) as archive:
+        if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+            raise _not_run(path, "is a TorchScript program")
+    names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    if others := [name for name in names if not name.startswith(BOOKKEEPING)]:
+        raise _not_run(path, f"asks for more than tensors ({others[0]})")
+    return [(_PlainMapping if name.lower().endswith("dict") else _Ignored, name) for name in names]
+
+
+def _not_run(path: Path, cause: str) -> InputError:
+    return InputError(
+        f"{path}: {cause}, and was not run. Give a file that holds a state_dict, such as arcface_torch's "
+        "model.pt."
+    )
+
+
+def find_backbone(stored: Any, path: Path) -> Backbone:
+    """One of arcface_torch's networks, under any wrapper or prefix and whatever lies beside it."""
+    tensors = {key.replace("_orig_mod.", ""): value for key, value in _tensors(stored, "", set())}
+    found = dict(_backbones(tensors))
+    if not found:
+        raise InputError(f"{path}: {_what_else(tensors)}")
+    plain = [prefix for prefix in found if "ema" not in prefix.replace("_", ".").lower().split(".")]
+    prefix, *others = plain or found
+    state, settings = found[prefix]
+    if rivals := [other for other in others if not _equal(found[other][0], state)]:
+        raise InputError(
+            f"{path}: holds different networks under {prefix or 'no prefix'} and {rivals[0]}, and does not "
+            "say which is the model. Save the state_dict of one in a file of its own."
+        )
+    unused = tensors.keys() - {prefix + key for key in state}
+    return Backbone(state, settings, sorted({_branch(key, prefix) for key in unused}))
+
+
+def fits(state: Mapping[str, Tensor], settings: ModelSettings) -> bool:
+    return _shapes(state) == _shapes_of(settings)
+
+
+def _tensors(stored: Any, prefix: str, seen: set[int], depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    """Nested mappings as dotted keys. A pickle can hold one mapping many times, or inside itself."""
+    if isinstance(stored, Tensor):
+        yield prefix.removesuffix("."), stored
+    elif isinstance(stored, dict) and id(stored) not in seen and depth < MAX_DEPTH:
+        seen.add(id(stored))
+        for key, value in stored.items():
+            if isinstance(key, str):
+                yield from _tensors(value, f"{prefix}{key}.", seen, depth + 1)
+
+
+def _backbones(tensors: dict[str, Tensor]) -> Iterator[tuple[str, tuple[dict[str, Tensor], ModelSettings]]]:
+    """Each with its prefix."""
+    for family, last in LAST_KEYS.items():
+        for prefix in (key.removesuffix(last) for key in tensors if f".{key}".endswith(f".{last}")):
+            below = {key.removeprefix(prefix): v for key, v in tensors.items() if key.startswith(prefix)}
+            for name in (name for name, recipe in NETWORKS.items() if recipe[0] == family):
+                settings = ModelSettings(name=name).model_copy(update={"dim": below[last].numel()})
+                shapes = _shapes_of(settings)
+                # Within the network's own modules nothing may be left over, or r34 would pass for r18.
+                modules = {key.partition(".")[0] for key in shapes}
+                state = {key: value for key, value in below.items() if key.partition(".")[0] in modules}
+                if _shapes(state) == shapes:
+                    yield prefix, (state, settings)
+                    break
+
+
+def _what_else(tensors: Mapping[str, Tensor]) -> str:
+    if any(key.endswith(ADAFACE_KEY) for key in tensors):
+        return (
+            "holds an IR network as AdaFace and CVLface build it, which is not arcface_torch's IResNet. "
+            "svface cannot train or export it. `embed` and `eval` take it as ONNX, AdaFace's with --bgr."
+        )
+    example = f"Its first tensor is {next(iter(tensors))}" if tensors else "It has no tensors"
+    return (
+        "holds none of arcface_torch's networks (r18 to r200, mbf, mbf_large, vit_t to vit_h) for 112-pixel "
+        f"crops. {example}. svface trains and exports no other trainer's networks; `embed` and `eval` take "
+        "them as ONNX."
+    )
+
+
+def _shapes(state: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {key: value.shape for key, value in state.items() if "num_batches_tracked" not in key}
+
+
+def _shapes_of(settings: ModelSettings) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        return _shapes(build_backbone(settings).state_dict())
+
+
+def _equal(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
+    return first.keys() == second.keys() and all(first[key].equal(second[key]) for key in first)
+
+
+def _branch(key: str, prefix: str) -> str:
+    """`key` up to its first part that the backbone's prefix lacks."""
+    parts, own = key.split("."), prefix.split(".")
+    shared = next((at for at, pair in enumerate(zip(parts, own, strict=False)) if pair[0] != pair[1]), 0)
+    return ".".join(parts[: shared + 1])

@@ -1,0 +1,157 @@
+"""A backbone with its settings: as one safetensors file, and out of whatever else holds one."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from ...runtime.errors import InputError
+from ...runtime.files import atomic
+from ...runtime.run_files import CHECKPOINTS, METRICS, MODEL_FILE
+from ..preprocessing import Overrides
+from ..registry import build_backbone
+from ..settings import ModelSettings
+from . import torch_files
+from .metadata import (
+    PROVENANCE_KEY,
+    VERSION_KEY,
+    describe,
+    imported_from,
+    read_settings,
+    refuse_detector,
+    trained_in,
+)
+from .model_input import settle
+
+log = logging.getLogger(__name__)
+
+
+class Stored(NamedTuple):
+    path: Path
+    state: dict[str, Tensor]
+    settings: ModelSettings
+    provenance: str
+    foreign: bool = False
+    """The file is another trainer's, so the preprocessing in `settings` is a guess."""
+    unused: Sequence[str] = ()
+    """What lies beside the backbone in it."""
+
+    def settled(self, overrides: Overrides) -> "Stored":
+        """With the preprocessing that it is to be used with. It tells the user what was assumed."""
+        if self.unused:
+            others = ", ".join(self.unused[:5]) + ", ..." * (len(self.unused) > 5)
+            log.info("%s: took the %s in it, and left out %s.", self.path, self.settings.name, others)
+        guess = "it is one of arcface_torch's networks, which take that" if self.foreign else ""
+        used = settle(self.path, self.settings.preprocessing, guess, overrides)
+        return self._replace(settings=self.settings.model_copy(update=vars(used)))
+
+    def network(self) -> nn.Module:
+        try:
+            return inference_copy(self.state, self.settings)
+        except RuntimeError as error:
+            raise InputError(
+                f"{self.path}: its weights do not fit the network that it names, {self.settings.name} with "
+                f"dim {self.settings.dim} and side {self.settings.side}. Export the model again from its run."
+            ) from error
+
+
+def is_finished_run(folder: Path) -> bool:
+    return all((folder / name).exists() for name in (MODEL_FILE, METRICS))
+
+
+def save_model(backbone: nn.Module, settings: ModelSettings, path: Path, provenance: str = "") -> None:
+    state = {
+        key: (value.float() if value.is_floating_point() else value).cpu().contiguous().clone()
+        for key, value in backbone.state_dict().items()
+    }
+    with atomic(path) as draft:
+        draft.write_bytes(safetensors.torch.save(state, describe(settings, provenance)))
+
+
+def load_model(path: Path) -> tuple[nn.Module, ModelSettings]:
+    """The network of a run, a safetensors file or a torch file: float32, on the CPU, in evaluation mode."""
+    stored = read_model(path)
+    return stored.network(), stored.settings
+
+
+def read_model(path: Path) -> Stored:
+    with _reading(path):
+        path = locate_weights(path)
+        return _read_checkpoint(path) if path.is_dir() else _read_file(path)
+
+
+def locate_weights(path: Path) -> Path:
+    """The file or the checkpoint that holds a model now."""
+    with _reading(path):
+        if (path / MODEL_FILE).exists():
+            return path / MODEL_FILE
+        if (path / "model.pt").exists() and not (path / CHECKPOINTS).exists():
+            return path / "model.pt"
+        if not path.is_dir():
+            return path
+        from ...checkpoints.history import checkpoint_in  # a finished model needs none of the training code
+
+        return checkpoint_in(path).folder
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"{path}: cannot be read ({error.strerror}). Check the path and its access."
+        ) from error
+
+
+def inference_copy(state: Mapping[str, Tensor], settings: ModelSettings) -> nn.Module:
+    """A float32 network on the CPU, in evaluation mode, that shares nothing with the one in training.
+
+    Building it anew leaves the engine's hooks and precision behind. It draws no random number from the run.
+    """
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        backbone = build_backbone(settings)
+    backbone.load_state_dict(state)
+    return backbone.eval()
+
+
+def _read_file(path: Path) -> Stored:
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder. Give a run folder or an exported model.")
+    if path.suffix.lower() == ".onnx":
+        raise InputError(f"{path}: is ONNX already. Give its run folder or its {MODEL_FILE}.")
+    if path.suffix.lower() in torch_files.SUFFIXES:
+        return _foreign(torch_files.read_pickled_data(path), path)
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+        refuse_detector(metadata, path)
+        if VERSION_KEY not in metadata:
+            return _foreign(safetensors.torch.load_file(path), path)
+        settings = read_settings(metadata, path)
+        return Stored(path, safetensors.torch.load_file(path), settings, metadata.get(PROVENANCE_KEY, ""))
+    except (SafetensorError, OSError) as error:
+        raise InputError(
+            f"{path}: cannot be read as a safetensors model ({error}). "
+            f"Give a run folder or a whole copy of its {MODEL_FILE}. "
+            f"A torch file's name must end in {', '.join(torch_files.SUFFIXES)}."
+        ) from error
+
+
+def _foreign(contents: Any, path: Path) -> Stored:
+    state, settings, unused = torch_files.find_backbone(contents, path)
+    return Stored(path, state, settings, imported_from(path), foreign=True, unused=unused)
+
+
+def _read_checkpoint(folder: Path) -> Stored:
+    from ...checkpoints.checkpoint import NETWORK, Checkpoint
+
+    found = Checkpoint.open(folder)
+    settings = ModelSettings.model_validate(found.manifest.config["model"])
+    return Stored(folder, found.read(NETWORK), settings, trained_in(found.manifest))

@@ -1,0 +1,199 @@
+"""Each protocol from its files to its findings. All ranks of a job call one alike."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ...data.crops import ImageList
+from ...data.photos import image_lists
+from ...evaluate.formats.ijb_lists import read_ijb
+from ...evaluate.metrics.roc import Rule
+from ...evaluate.protocols.blufr import read_blufr, score_blufr
+from ...evaluate.protocols.ijb import score_ijb
+from ...evaluate.protocols.megaface import replace_noise, score_megaface
+from ...evaluate.protocols.pairs import pair_results, read_pairs
+from ...evaluate.protocols.trillion import score_trillion
+from ...evaluate.results import Results, digest
+from ...inference.collapse import warn_if_strangers_alike
+from ...inference.embed import normalise
+from ...models.files.weights import is_finished_run
+from ...runtime.errors import InputError
+from ...runtime.files import writing
+from ...runtime.job import Job
+from .model_embeddings import ModelEmbeddings
+from .options import Evaluation
+from .saved_embeddings import SavedEmbeddings
+
+log = logging.getLogger(__name__)
+
+
+def pairs(evaluation: Evaluation, job: Job, file: Path) -> Results:
+    source, listed = _open(evaluation, job), read_pairs(file, evaluation.images)
+    images = ImageList(file, listed.names, listed.crops.__getitem__, len(listed.crops), listed.pairs.ravel())
+    embeddings, pictures = normalise(source.raw(images)), isinstance(source, ModelEmbeddings)
+    findings = pair_results(embeddings, listed, flip=evaluation.flip, pictures=pictures)
+    return _finish(findings, source, evaluation, job)
+
+
+def blufr(evaluation: Evaluation, job: Job, file: Path) -> Results:
+    source, lists = _open(evaluation, job), read_blufr(file)
+    embeddings = normalise(source.raw(ImageList.below(evaluation.images, file, lists.names)))
+    findings = score_blufr(embeddings, lists, job)
+    findings.inputs = digest(lists.names, lists.people, *(part for trial in lists.trials for part in trial))
+    return _finish(findings, source, evaluation, job)
+
+
+def megaface(
+    evaluation: Evaluation,
+    job: Job,
+    probes: Path,
+    distractors: Path,
+    distractor_images: Path | None = None,
+    probe_noise: Path | None = None,
+    distractor_noise: Path | None = None,
+) -> Results:
+    source, notes = _open(evaluation, job), []
+    known, people, unknown = _read_lists(probes, distractors, evaluation.images, distractor_images)
+
+    def noise(file: Path | None, listed: Sequence[str], depth: int, kind: str) -> np.ndarray:
+        if not file:
+            return np.zeros(len(listed), bool)
+        found, entries = image_lists.read_noise(file, listed, depth)
+        notes.append(f"Cleaned: {found.sum():,} {kind} match the {entries:,} entries of {file.name}")
+        return found
+
+    noisy = noise(probe_noise, known.names, 1, "probes")
+    removed = noise(distractor_noise, unknown.names, 3, "distractors")
+    if (lost := ~np.isin(people, people[~noisy])).any():
+        name = known.names[int(lost.argmax())]
+        raise InputError(f"{probe_noise}: leaves the person of {name} no clean image. Keep one.")
+    if removed.all():
+        raise InputError(f"{distractor_noise}: leaves no distractor of {distractors}. Check both lists.")
+    embedded = replace_noise(normalise(source.raw(known)), people, noisy)
+    gallery = normalise(source.distractors(unknown, ~removed))
+    findings = score_megaface(embedded, people, gallery, job, int(removed.sum()))
+    findings.name += f"-{len(unknown)}{'-cleaned' if notes else ''}"
+    findings.inputs = digest(known.names, people, unknown.names, noisy, removed)
+    findings.figures |= {"noisy_probes": int(noisy.sum()), "noisy_distractors": int(removed.sum())}
+    findings.notes += notes or ["Raw: no noise list"]
+    return _finish(findings, source, evaluation, job)
+
+
+def trillion(
+    evaluation: Evaluation, job: Job, labelled: Path, distractors: Path, distractor_images: Path | None = None
+) -> Results:
+    source = _open(evaluation, job)
+    known, people, unknown = _read_lists(labelled, distractors, evaluation.images, distractor_images)
+    embedded = normalise(source.raw(known))
+    others = normalise(source.distractors(unknown, np.ones(len(unknown), bool)))
+    findings = score_trillion(embedded, people, others, job)
+    findings.name += f"-{labelled.stem}"
+    findings.inputs = digest(known.names, people, unknown.names)
+    return _finish(findings, source, evaluation, job)
+
+
+def ijb(
+    evaluation: Evaluation,
+    job: Job,
+    folder: Path,
+    lengths: bool = True,
+    detector: bool = True,
+    rule: Rule = "nearest",
+) -> Results:
+    source, lists = _open(evaluation, job), read_ijb(folder)
+    crops = evaluation.images or lists.file.absolute().parent.parent / "loose_crop"
+    raw = source.raw(ImageList.below(crops, lists.file, lists.names, lists.landmarks))
+    if lengths and np.allclose(np.einsum("ij,ij->i", raw, raw), 1, atol=1e-3):
+        log.warning("All embeddings have length 1, so they are not weighed by it as in published figures.")
+        lengths = False
+    alone = Job(device=job.device)  # the products take a second, and sharing their results would take longer
+    findings = job.on_main(
+        lambda: score_ijb(raw, lists, alone, lengths=lengths, detector=detector, rule=rule)
+    )
+    findings.inputs = digest(lists.names, lists.templates, lists.pairs, [f"{lengths} {detector} {rule}"])
+    return _finish(findings, source, evaluation, job)
+
+
+def _read_lists(
+    labelled: Path, distractors: Path, images: Path | None, distractor_images: Path | None
+) -> tuple[ImageList, np.ndarray, ImageList]:
+    folders = images or labelled.parent, distractor_images or images or distractors.parent
+    names, people = image_lists.read_labelled(labelled, folders[0])
+    others = image_lists.read_distractors(distractors, folders[1])
+    first, second = (os.path.realpath(folder) for folder in folders)
+    taken = {image_lists.stem_below(first, name) for name in names}
+    if both := next((name for name in others if image_lists.stem_below(second, name) in taken), None):
+        raise InputError(
+            f"{distractors}: {both} is in {labelled.name} too, and would be paired with itself. "
+            "Distractors must show other people: take it out, or give --distractor-images."
+        )
+    return (
+        ImageList.below(folders[0], labelled, names),
+        people,
+        ImageList.below(folders[1], distractors, others),
+    )
+
+
+def _open(evaluation: Evaluation, job: Job) -> ModelEmbeddings | SavedEmbeddings:
+    if save := evaluation.save:
+        job.on_main(lambda: _require_writable(save))
+    if evaluation.model.suffix.lower() not in (".npz", ".npy"):
+        return ModelEmbeddings(
+            evaluation.model,
+            job,
+            flip=evaluation.flip,
+            cache=evaluation.cache,
+            overrides=evaluation.overrides,
+            precision=evaluation.precision,
+        )
+    given = {f"--{name}": value is not None for name, value in vars(evaluation.overrides).items()}
+    given |= {"--no-flip": not evaluation.flip, "--precision": evaluation.precision != "float32"}
+    if flag := next(filter(given.get, given), None):
+        raise InputError(f"{flag}: saved embeddings are used as they are. Drop it, or give a model.")
+    return SavedEmbeddings(evaluation.model)
+
+
+def _require_writable(save: Path) -> None:
+    if save.suffix.lower() != ".json":
+        raise InputError(f"{save}: findings are written as JSON. End the name in .json.")
+    with writing(save):
+        if save.exists():
+            try:
+                Results.read(save)
+            except InputError as error:
+                raise InputError(
+                    f"{save}: already exists, and holds no scores of svface's. Choose another --save."
+                ) from error
+        tempfile.TemporaryFile(dir=next(filter(Path.exists, save.absolute().parents))).close()
+
+
+def _finish(
+    findings: Results, source: ModelEmbeddings | SavedEmbeddings, evaluation: Evaluation, job: Job
+) -> Results:
+    findings.name += "" if evaluation.flip else "-no-flip"
+    findings.notes.append(source.note)
+    findings.figures["flip"] = evaluation.flip if isinstance(source, ModelEmbeddings) else None
+    given = source.preprocessing if isinstance(source, ModelEmbeddings) else None
+    if isinstance(source, ModelEmbeddings):
+        findings.notes.append(f"Input: {given}")
+        if source.precision != "float32":
+            findings.name += f"-{source.precision}"
+            findings.notes.append(f"Computed in {source.precision}")
+        findings.figures |= {"preprocessing": str(given), "precision": source.precision}
+    warn_if_strangers_alike(findings.curves.impostor, given)
+
+    def keep() -> None:
+        if is_finished_run(evaluation.model) and not evaluation.overrides:  # those are not the run's scores
+            try:
+                findings.keep_in(evaluation.model)
+            except InputError as error:
+                log.warning("The run's report will lack these scores. %s", error)
+        if evaluation.save:
+            findings.write(evaluation.save)
+
+    job.on_main(keep)
+    return findings

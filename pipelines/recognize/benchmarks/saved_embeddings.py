@@ -1,0 +1,102 @@
+"""Embeddings from a file, in the place of a model in an evaluation."""
+
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from ...data.crops import ImageList, fail_on
+from ...data.photos.image_lists import plain_path, tail
+from ...runtime.errors import InputError
+
+ROWS_AT_ONCE = 8192
+
+
+class SavedEmbeddings:
+    """An .npz file with the arrays `paths` and `embeddings`, as `svface embed` writes it."""
+
+    note = "Saved embeddings, as they are"
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        remedy = "Give an .npz file with `paths` and as many `embeddings`, as `svface embed` writes."
+        if file.suffix.lower() == ".npy":
+            raise InputError(f"{file}: is a bare array. {remedy}")
+        try:
+            with np.load(file) as stored:
+                self._rows = np.ascontiguousarray(stored["embeddings"], np.float32)
+                paths = stored["paths"].astype(str).ravel() if "paths" in stored else None
+        except (OSError, ValueError, KeyError, TypeError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+            raise InputError(f"{file}: cannot be read ({error}). {remedy}") from error
+        self._paths = None if paths is None else [plain_path(str(path)) for path in paths]
+        if self._rows.ndim != 2 or (paths is not None and len(paths) != len(self._rows)):
+            raise InputError(f"{file}: its embeddings have the shape {self._rows.shape}. {remedy}")
+
+    def raw(self, images: ImageList) -> np.ndarray:
+        return self._rows[self._find(images, np.arange(len(images)))]
+
+    def distractors(self, images: ImageList, wanted: np.ndarray) -> np.ndarray:
+        """In any order, and in the memory of the file's rows, so ask for them last."""
+        return move_up(self._rows, np.sort(self._find(images, np.flatnonzero(wanted))))
+
+    def _find(self, images: ImageList, places: np.ndarray) -> np.ndarray:
+        rows = self._by_name(images, places) if images.names else self._by_position(images)
+        squares = np.einsum("ij,ij->i", self._rows, self._rows)[rows]
+        if not (sound := np.isfinite(squares) & (squares > 0)).all():
+            name = images.crop(int(places[sound.argmin()])).name
+            raise InputError(f"{self._file}: the embedding of {name} is zero or not finite. Embed it again.")
+        return rows
+
+    def _by_position(self, images: ImageList) -> np.ndarray:
+        if self._paths is not None or len(self._rows) != len(images.mentions):
+            raise InputError(
+                f"{images.file}: gives its images no names. Give a model, or an .npz file with no `paths` "
+                f"and {len(images.mentions):,} `embeddings` in its order."
+            )
+        return np.unique(images.mentions, return_index=True)[1]
+
+    def _by_name(self, images: ImageList, places: np.ndarray) -> np.ndarray:
+        if (paths := self._paths) is None:
+            raise InputError(
+                f"{self._file}: has no `paths` to find the images of {images.file} by. Add them."
+            )
+
+        @cache
+        def by_tail(depth: int) -> dict[str, list[int]]:
+            rows = defaultdict(list)
+            for row, path in enumerate(paths):
+                rows[tail(path, depth)].append(row)
+            return rows
+
+        def candidates(name: str) -> Iterator[list[int] | None]:
+            """A saved path may start further up than a listed one, or further down."""
+            depth = name.count("/") + 1
+            yield by_tail(depth).get(tail(name, depth))
+            yield from (by_tail(depth).get(tail(name, fewer)) for fewer in range(depth - 1, 0, -1))
+
+        rows, problems = [], []
+        for name in (plain_path(images.names[at]) for at in places):
+            found = next(filter(None, candidates(name)), [])
+            found = [row for row in found if paths[row] == name] or found
+            rows += found[:1]
+            if len(found) != 1:
+                twice = " and ".join(paths[row] for row in found[:2])
+                problems.append(f"{name}: fits both {twice}" if found else f"{name}: is missing")
+        fail_on(problems, len(places), images.file, f"have no one embedding in {self._file}. Embed them too.")
+        if len(np.unique(rows)) < len(rows):
+            raise InputError(
+                f"{self._file}: its paths are too short to tell the images of {images.file} apart. "
+                "Embed a folder further up."
+            )
+        return np.array(rows)
+
+
+def move_up(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """table[rows] for ascending rows, in the table's own memory."""
+    for start in range(0, len(rows), ROWS_AT_ONCE):
+        part = rows[start : start + ROWS_AT_ONCE]
+        table[start : start + len(part)] = table[part]
+    return table[: len(rows)]

@@ -1,0 +1,1 @@
+"""The machine's GPUs, memory and number formats."""

@@ -1,0 +1,298 @@
+"""DeepSpeed around a network: gradient averaging, ZeRO, loss scaling, accumulation and clipping."""
+
+import logging
+import os
+import sys
+import warnings
+from collections import ChainMap
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ...models.backbones.block import recompute_blocks
+from ...runtime.hardware.machine import keep_freed_memory
+from ...runtime.hardware.precision import compute_dtype
+from ...runtime.job import Job
+from ..settings import TrainSettings
+from .forward_pass import ForwardPass, Mode
+from .gradient_buckets import GradientBuckets, bucket_bytes
+from .loss_scale import KEYS as LOSS_SCALE_KEYS
+from .loss_scale import LossScale
+from .muon import Muon
+
+log = logging.getLogger(__name__)
+
+MOMENTS = {"sgd": ("momentum_buffer",), **dict.fromkeys(("adamw", "muon"), ("exp_avg", "exp_avg_sq"))}
+ZERO_COMMUNICATION = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+
+
+class Engine:
+    """Call it like the network. A step is `train.accumulate` calls of `backward`, `clip`, then `step`."""
+
+    overflowed = False
+    """The last step was skipped only because the loss scale was too high. The same on all ranks."""
+
+    def __init__(self, network: nn.Module, settings: TrainSettings, job: Job) -> None:
+        self._network, self._settings, self._job, self._frozen = network, settings, job, False
+        if settings.recompute and not recompute_blocks(network):
+            log.warning("train.recompute: this network has no blocks to compute again, so it has no effect.")
+        self._forward = ForwardPass(network, settings, job)
+        self._parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        parameters = list(self._parameters.values())
+        self._optimizer = _optimizer(parameters, settings)
+        self._deepspeed, self._engine = _initialize(self._forward, self._optimizer, settings, job)
+
+        wire = getattr(torch, settings.reduce_dtype) if job.world_size > 1 else torch.float32
+        scaled = torch.float16 in (wire, compute_dtype(settings.precision, job.device))
+        self._scale = LossScale() if scaled else None
+        self._buckets = None
+        if not settings.zero:  # the later stages keep the weights flat, and reduce gradients themselves
+            network.to(memory_format=self._forward.layout)
+            self._engine.enable_backward_allreduce = False
+            self._buckets = GradientBuckets(parameters, wire, job)
+
+        self._buffers = _Backup(list(network.buffers()))
+        self._statistics = [buffer for buffer in self._buffers.live if buffer.is_floating_point()]
+        self._before_backward = _Backup(self._buffers.live if settings.recompute else [])
+        self._finite: list[Tensor] = []  # whether each forward pass of this step was
+        if job.device.type == "cpu":
+            keep_freed_memory(True)
+
+    @property
+    def loss_scale(self) -> float | None:
+        return self._scale.value if self._scale else None
+
+    @property
+    def mode(self) -> Mode:
+        """What really runs, which is known after the first step."""
+        return self._forward.mode
+
+    def __call__(self, *inputs: Any) -> Any:
+        with torch.set_grad_enabled(not self._frozen):
+            outputs = self._engine(*inputs)
+        return self._scale.attach(outputs) if self._scale else outputs
+
+    def freeze(self, frozen: bool) -> None:
+        """Between steps. A frozen network is in evaluation mode, and steps change nothing of it."""
+        if frozen != self._frozen:
+            self._frozen = frozen
+            self._network.train(not frozen)
+
+    def backward(self, loss: Tensor) -> None:
+        if self._frozen:
+            (loss / self._settings.accumulate).backward()
+            self._finite.append(loss.isfinite())
+            return
+        # Trouble on any rank must reach the gradients, which decide for all whether a step counts.
+        # A running variance can overflow while the loss stays finite.
+        self._finite.append(loss.isfinite() & nn.utils.get_total_norm(self._statistics, 1).isfinite())
+        loss = loss * torch.where(self._finite[-1], 1.0, torch.nan)
+        if self._scale and self._settings.zero:
+            # ZeRO must know the scale to take it out again, and would also put it on the whole loss.
+            self._engine.optimizer.override_loss_scale(self._scale.value)
+            loss = loss / self._scale.value
+        first, last = len(self._finite) == 1, self._engine.is_gradient_accumulation_boundary()
+        self._before_backward.save()  # blocks that are computed again would count the batch twice
+        with self._buckets.collecting(first, last) if self._buckets else nullcontext():
+            self._engine.backward(loss)
+        self._before_backward.restore()
+        if not last:
+            self._engine.step()  # it only counts the micro-batch
+
+    def clip(self) -> Tensor:
+        """Unscale and clip the gradients, and return whether they are spoilt, with no wait for the device."""
+        if self._frozen:
+            return ~torch.stack(self._finite).all()
+        if not self._buckets:  # the later ZeRO stages check and clip their shards in `step`
+            return torch.zeros((), dtype=torch.bool, device=self._job.device)
+        self._buckets.wait()
+        scale, limit = self.loss_scale or 1, self._settings.clip or torch.inf
+        norm = nn.utils.get_total_norm(self._buckets.gradients) / scale
+        if self._scale or self._settings.clip:
+            self._buckets.flat.mul_((limit / (norm + 1e-6)).clamp(max=1) / scale)
+        return ~norm.isfinite()
+
+    def step(self, lr: float, spoilt: bool = False) -> bool:
+        """Apply the gradients. If they are not finite, undo the step on all ranks and return False."""
+        finite, self._finite, self.overflowed = self._finite, [], False
+        if self._frozen:
+            return not spoilt
+        applied = self._apply(lr, spoilt)
+        (self._buffers.save if applied else self._buffers.restore)()
+        if self._scale and applied:
+            self._scale.count_good_step()
+        elif self._scale:
+            diverged = self._job.sum((~torch.stack(finite)).sum())
+            self.overflowed = not diverged and self._scale.lower()
+        return applied
+
+    def abandon(self) -> None:
+        """Undo the forward passes of an unfinished step. The engine is then fit to be saved, and no more."""
+        self._buffers.restore()
+
+    def close(self) -> None:
+        """Leave the network and the allocator as a caller expects them."""
+        if self._buckets:
+            self._buckets.close()
+        self._engine.destroy()
+        if self._job.device.type == "cpu":
+            keep_freed_memory(False)
+
+    def _apply(self, lr: float, spoilt: bool) -> bool:
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        if self._buckets:
+            self._buckets.wait()
+            if not spoilt:
+                self._buckets.lend_to_parameters()
+        self._engine.step()
+        return not spoilt and self._engine.was_step_applied()
+
+    @contextmanager
+    def main_statistics(self) -> Iterator[None]:
+        """Between steps, lend every rank the BatchNorm statistics of rank 0, which are the ones saved."""
+        for buffer in self._buffers.live if self._job.world_size > 1 else ():
+            dist.broadcast(buffer, 0)
+        try:
+            yield
+        finally:
+            self._buffers.restore()
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        """Whole moments by parameter name, whatever the ZeRO stage. All ranks call it; rank 0 gets them."""
+        any_state: dict[str, Tensor] = dict(ChainMap(*self._optimizer.state.values()))
+        state = self._scale.state() if self._scale else {}
+        if "step" in any_state:
+            state["step"] = any_state["step"].cpu()
+        for moment in MOMENTS[self._settings.optimizer]:
+            for name, parameter in self._parameters.items() if moment in any_state else ():
+                if self._settings.zero:
+                    value = self._deepspeed.utils.safe_get_full_optimizer_state(parameter, moment)
+                else:
+                    value = self._optimizer.state[parameter].get(moment)
+                if self._job.is_main and value is not None:
+                    state[f"{moment}/{name}"] = value.cpu()
+        return state
+
+    def load_optimizer_state(self, state: dict[str, Tensor]) -> None:
+        if self._scale:
+            self._scale.load(state)
+        state = {key: value for key, value in state.items() if key not in LOSS_SCALE_KEYS}
+        if not state or (self._settings.optimizer == "sgd" and not self._settings.momentum):
+            return
+        # ZeRO's state can be set only once it exists, and a step at rate 0 makes it without moving a weight.
+        for _ in range(self._settings.accumulate):
+            self.backward(torch.stack([p.sum() for p in self._parameters.values()]).sum() * 0)
+        self._apply(lr=0.0, spoilt=False)
+        self._finite = []
+        for key, value in state.items():
+            moment, _, name = key.partition("/")
+            if moment == "step":
+                for each in self._optimizer.state.values():
+                    if "step" in each:  # Muon's matrices need none
+                        each["step"].copy_(value)
+            elif self._settings.zero:
+                whole = value.to(self._job.device)
+                self._deepspeed.utils.safe_set_full_optimizer_state(self._parameters[name], whole, moment)
+            else:
+                self._optimizer.state[self._parameters[name]][moment].copy_(value)
+
+
+class _Backup:
+    """A copy of the network's buffers as the last good step left them."""
+
+    def __init__(self, live: list[Tensor]) -> None:
+        self.live = live
+        by_type = ([buffer for buffer in live if buffer.dtype == dtype] for dtype in {b.dtype for b in live})
+        self._pairs = [(group, [buffer.clone() for buffer in group]) for group in by_type]  # a launch each
+
+    def save(self) -> None:
+        for live, saved in self._pairs:
+            torch._foreach_copy_(saved, live)
+
+    def restore(self) -> None:
+        for live, saved in self._pairs:
+            torch._foreach_copy_(live, saved)
+
+
+def _optimizer(parameters: list[nn.Parameter], settings: TrainSettings) -> torch.optim.Optimizer:
+    common: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay, "fused": True}
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(parameters, momentum=settings.momentum, **common)
+    kind = Muon if settings.optimizer == "muon" else torch.optim.AdamW
+    return kind(parameters, betas=(settings.momentum, 0.999), **common)
+
+
+def _initialize(
+    model: nn.Module, optimizer: torch.optim.Optimizer, settings: TrainSettings, job: Job
+) -> tuple[Any, Any]:
+    """DeepSpeed's module and its engine."""
+    bucket = bucket_bytes(optimizer.param_groups[0]["params"]) // torch.float32.itemsize
+    config = {
+        "train_batch_size": settings.batch,
+        "gradient_accumulation_steps": settings.accumulate,
+        "gradient_clipping": settings.clip if settings.zero else 0.0,  # left out, it would be 1
+        "zero_optimization": {
+            "stage": settings.zero,
+            "reduce_bucket_size": bucket,
+            "overlap_comm": job.world_size > 1,
+        },
+        "communication_data_type": ZERO_COMMUNICATION[
+            settings.reduce_dtype if job.world_size > 1 else "float32"
+        ],
+        "zero_allow_untested_optimizer": True,
+        "timers": {"throughput": {"enabled": False}},  # it waits for the GPU twice in every micro-batch
+        "log_level": "error",
+    }
+    deepspeed = import_deepspeed(job)
+    # Its own copy of the group would cost a second communicator, with torch's ten minutes as its timeout.
+    deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
+    model.to(memory_format=torch.contiguous_format)  # it can broadcast no other
+    with _deepspeed_environment(job):
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    return deepspeed, engine
+
+
+def import_deepspeed(job: Job) -> Any:
+    """Without a process group DeepSpeed would look for MPI, so a lone rank gets one of its own."""
+    if not dist.is_initialized():
+        backend = "nccl" if job.device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    with _deepspeed_environment(job):
+        import deepspeed
+
+    deepspeed.ops.__compatible_ops__ = {}  # or it compiles a shared-memory collective for 40 s at each start
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # its calls
+    return deepspeed
+
+
+@contextmanager
+def own_process_group(job: Job) -> Iterator[None]:
+    """Around training in a caller's process: the group that a lone rank is given does not outlive it."""
+    had_group = dist.is_initialized()
+    try:
+        yield
+    finally:
+        if groups := sys.modules.get("deepspeed.utils.groups"):
+            groups._WORLD_GROUP = None  # type: ignore[attr-defined]
+        if dist.is_initialized() and not had_group:
+            dist.destroy_process_group()
+
+
+@contextmanager
+def _deepspeed_environment(job: Job) -> Iterator[None]:
+    """The variables that it reads, and writes, as it starts."""
+    before = dict(os.environ)
+    os.environ["DS_ACCELERATOR"] = job.device.type
+    os.environ["LOCAL_RANK"] = str(job.device.index or 0)  # it takes this for the number of its GPU
+    os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)  # which it would require to be the same
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)

@@ -1,0 +1,146 @@
+"""How the network runs in training: its precision and layout, and whether it is compiled.
+
+The network itself stays plain, so validation and export compile nothing.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ...runtime.hardware.precision import compute_dtype
+from ...runtime.job import Job
+from ...runtime.progress import working
+from ..settings import TrainSettings
+from .gradient_buckets import bucket_bytes
+
+log = logging.getLogger(__name__)
+
+Mode = Literal["eager", "compiled", "cuda graphs"]
+
+MOST_IMAGES_FOR_GRAPHS = 64  # above it a GPU takes longer for the kernels than the host for their launches
+REHEARSALS: dict[Mode, int] = {"compiled": 1, "cuda graphs": 3}  # graphs warm up, record, and then replay
+# BatchNorm's output is cheaper to compute again in each loop than to write to memory and read back.
+CPU_OPTIONS = {
+    "realize_reads_threshold": 16,
+    "realize_acc_reads_threshold": 32,
+    "realize_opcount_threshold": 100,
+}
+
+
+def modes(settings: TrainSettings, job: Job) -> list[Mode]:
+    """The mode that the settings ask for, and then those to fall back to."""
+    graphs = settings.cuda_graphs
+    if graphs is None:
+        images = settings.batch // settings.accumulate // job.world_size
+        graphs = settings.compile and images <= MOST_IMAGES_FOR_GRAPHS and not settings.zero
+    if graphs and job.device.type == "cuda":
+        return ["cuda graphs", "compiled", "eager"]
+    return ["compiled", "eager"] if settings.compile else ["eager"]
+
+
+class ForwardPass(nn.Module):
+    def __init__(self, network: nn.Module, settings: TrainSettings, job: Job) -> None:
+        super().__init__()
+        self.network, self._job = network, job
+        self.layout = torch.channels_last if settings.channels_last else torch.contiguous_format
+        self.mode: Mode = "eager"
+        self._untried = modes(settings, job)[:-1]
+        self._dtype = compute_dtype(settings.precision, job.device)
+        self._run: Callable[..., Any] = network.__call__
+
+    def forward(self, *inputs: Tensor) -> Any:
+        inputs = tuple(x.contiguous(memory_format=self.layout) if x.ndim == 4 else x for x in inputs)
+        while self._untried:  # also if frozen: later, minutes of compiling would hold up a stop and its save
+            self._try(self._untried.pop(0), inputs)
+        if not torch.is_grad_enabled():  # a frozen network, which is not worth a second compilation
+            return self._call(self.network, "eager", inputs)
+        return self._call(self._run, self.mode, inputs)
+
+    def _call(self, run: Callable[..., Any], mode: Mode, inputs: tuple[Tensor, ...]) -> Any:
+        with torch.autocast(self._job.device.type, self._dtype, enabled=self._dtype != torch.float32):
+            if mode != "cuda graphs":
+                return run(*inputs)
+            torch.compiler.cudagraph_mark_step_begin()
+            return tree_map_only(Tensor, Tensor.clone, run(*inputs))  # the next replay overwrites them
+
+    def _try(self, mode: Mode, inputs: tuple[Tensor, ...]) -> None:
+        """All ranks take the mode or none does, since ZeRO needs gradients to arrive in one order."""
+        failure = None
+        log.info(
+            "Compiling the network. It takes minutes the first time on a node, and is cached after that."
+        )
+        try:
+            with self._job.pulse.timed(False), working("Compiling"):
+                run = self._compile(mode)
+                self._rehearse(run, mode, inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # no compiler, no Python headers, a card that Triton does not know, ...
+            cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+            failure = f"rank {self._job.rank}: {cause or type(error).__name__}"
+        if failures := [text for text in self._job.gather(failure) if text]:
+            key, instead = ("cuda_graphs", "without") if mode == "cuda graphs" else ("compile", "uncompiled")
+            log.warning(
+                "train.%s: failed on %s. Training goes on %s, which is slower. "
+                "Mend the cause, or set train.%s=false to skip the attempt.", key, failures[0], instead, key,
+            )  # fmt: skip
+        else:
+            self._run, self.mode, self._untried = run, mode, []
+
+    def _compile(self, mode: Mode) -> Callable[..., Any]:
+        from torch._inductor.compile_fx import compile_fx
+
+        options = {
+            "triton.cudagraphs": mode == "cuda graphs",
+            "layout_optimization": self.layout == torch.channels_last,
+            # Left to itself it is off in the backward pass, which then transposes depthwise layers' inputs.
+            "force_layout_optimization": True,
+            **(CPU_OPTIONS if self._job.device.type == "cpu" else {}),
+        }
+        backend: Callable[..., Any] = partial(compile_fx, config_patches=options)
+        if size := self._piece_bytes():
+            backend = _in_pieces(backend, size)
+        network = self.network
+        return torch.compile(lambda *inputs: network(*inputs), backend=backend, dynamic=False)
+
+    def _rehearse(self, run: Callable[..., Any], mode: Mode, inputs: tuple[Tensor, ...]) -> None:
+        """Whole passes that leave no trace. The backward pass is built only when it first runs, and a failure
+        in a real one, with gradients on their way to other ranks, could not be undone."""
+        device, buffers = self._job.device, [(live, live.clone()) for live in self.network.buffers()]
+        counts = torch._dynamo.utils.counters["inductor"]
+        skipped, training = counts["cudagraph_skips"], self.network.training
+        self.network.train()
+        try:
+            with torch.enable_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+                for _ in range(REHEARSALS[mode]):
+                    means = [output.float().mean() for output in tree_leaves(self._call(run, mode, inputs))]
+                    torch.autograd.grad(torch.stack(means).sum(), self._trained(), allow_unused=True)
+        finally:
+            self.network.train(training)
+            for live, saved in buffers:
+                live.copy_(saved)
+        if counts["cudagraph_skips"] > skipped:
+            raise RuntimeError("Inductor cannot record this network (TORCH_LOGS=cudagraphs says why)")
+
+    def _piece_bytes(self) -> int | None:
+        return bucket_bytes(self._trained()) if self._job.world_size > 1 else None
+
+    def _trained(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.network.parameters() if parameter.requires_grad]
+
+
+def _in_pieces(backend: Callable[..., Any], size: int) -> Callable[..., Any]:
+    """One compiled backward pass would give all its gradients at its end, too late for any overlap."""
+    from torch._dynamo.backends.distributed import DDPOptimizer
+
+    class Splitter(DDPOptimizer):
+        def add_param(self, bucket: Any, param: nn.Parameter, name: str) -> None:
+            super().add_param(bucket, param, name)
+            bucket.size += param.nbytes - param.untyped_storage().nbytes()  # ZeRO's share one storage
+
+    return Splitter(size, backend, first_bucket_cap=size).compile_fn

@@ -1,0 +1,85 @@
+import re
+
+import pytest
+import torch
+
+from support.footprints import Meter, face_config, sends_as_planned, step_head
+from support.ranks import on_ranks
+from svface.pipelines.diagnostics.plan import GIB, Cluster, plan
+from svface.pipelines.models.registry import build_backbone
+
+R100 = "model.name=r100", "model.dim=512", "train.precision=auto"
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        ["head.workspace_mb=4", "loss.t=1"],
+        ["head.sample_rate=0.3", "train.precision=bfloat16"],
+        ["head.sample_rate=0.2", "train.accumulate=2", "train.optimizer=adamw"],
+        ["head.sample_rate=0.001", "train.batch=1024"],
+    ],
+)
+def test_head_memory_is_what_real_steps_hold(overrides):
+    config = face_config("model.dim=48", "train.batch=128", "train.precision=float32", *overrides)
+    with Meter() as meter:
+        step_head(config, 20_000)
+    assert plan(config, 20_000, Cluster(1, on_cpu=True)).head_bytes == pytest.approx(meter.peak, rel=0.1)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+def test_activations_are_what_a_real_forward_pass_holds(precision):
+    config = face_config("model.name=mbf", "model.side=48", "train.batch=16", f"train.precision={precision}")
+    network = build_backbone(config.model)
+    with Meter() as meter, torch.autocast("cpu", getattr(torch, precision), precision != "float32"):
+        network(torch.randn(16, 3, 48, 48))
+    planned = plan(config, 1000, Cluster(1)).memory["backbone_activations"]
+    assert planned == pytest.approx(meter.peak, rel=0.1)
+
+
+def test_traffic_is_what_real_ranks_send():
+    cases = [
+        [f"train={{zero: {stage}, precision: {precision}, reduce_dtype: {wire}, accumulate: {parts}}}"]
+        for stage in (0, 1, 2)
+        for precision, wire, parts in (
+            ("float32", "float32", 2), ("bfloat16", "float32", 1), ("float32", "bfloat16", 2),
+        )
+    ]  # fmt: skip
+    on_ranks(2, sends_as_planned, cases)
+
+
+def test_a_hundred_million_identities_on_a_thousand_gpus():
+    config = face_config(*R100, "train.batch=131072", "head.sample_rate=0.1")
+    result = plan(config, 100_000_000, Cluster(1024))
+    assert result.fits and not result.advice
+    assert result.memory["head_state"] == 97_657 * (2 * 512 * 4 + 4)
+
+
+def test_each_piece_of_advice_is_enough():
+    settings = [*R100, "train.batch=2048", "head.workspace_mb=4096"]
+    result = plan(face_config(*settings), 20_000_000, Cluster(8, 28 * GIB))
+    assert not result.fits and len(result.advice) == 5
+    for line in result.advice:
+        gpus = int(found[1]) if (found := re.match(r"Use (\d+) GPUs", line)) else 8
+        changed = face_config(*settings, *re.findall(r"\w+\.\w+=\w+", line))
+        assert plan(changed, 20_000_000, Cluster(gpus, 28 * GIB)).fits, line
+
+
+def test_no_more_gpus_are_advised_than_the_batch_splits_over():
+    result = plan(face_config(*R100, "train.batch=48"), 100_000_000, Cluster(8, 16 * GIB))
+    assert not result.fits and not any(re.match(r"Use \d+ GPUs", line) for line in result.advice)
+
+
+def test_a_hopeless_card_and_an_uneven_batch_get_advice_too():
+    result = plan(face_config(*R100, "train.batch=100"), 1000, Cluster(8, GIB))
+    assert "train.batch=104" in result.advice[0] and result.advice[1].startswith("Use GPUs of")
+
+
+@pytest.mark.parametrize("name", ["r18", "vit_t"])
+def test_recomputing_is_planned_with_less_memory(name):
+    def activations(flag):
+        config = face_config(f"model.name={name}", "train.batch=512", f"train.recompute={flag}")
+        return plan(config, 1000, Cluster(1)).memory["backbone_activations"]
+
+    assert 0.1 < activations("true") / activations("false") < 0.8
