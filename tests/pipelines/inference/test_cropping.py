@@ -18,9 +18,8 @@ from svface.pipelines.inference.cropping import (
     crop_at,
     crop_main_faces,
     crop_photos,
-    subject,
 )
-from svface.pipelines.inference.main_face import main_face_landmarks
+from svface.pipelines.inference.main_face import main_face_landmarks, subject
 
 
 def gap(image, other):
