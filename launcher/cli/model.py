@@ -1,4 +1,4 @@
-"""The commands that use a trained model: `svface export`, `svface embed` and `svface compare`."""
+"""The commands that use a trained model: `svface embed` and `svface compare`."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,7 +8,6 @@ from typing import Annotated, Any
 import typer
 
 from ...pipelines.detect.choice import DEFAULT, MIN_SCORE, SIDE, DetectorChoice
-from ...pipelines.models.preprocessing import Overrides
 from ...pipelines.runtime.errors import InputError
 from ..entry_points import plain
 from .model_options import Bgr, Mean, Precision, Std
@@ -16,30 +15,6 @@ from .options import AsJson, Detector, DetectSide, LandmarkCnn, MinScore, Model,
 from .output import listed, show, stdout_kept_clean
 
 Aligned = Annotated[bool, typer.Option("--aligned", help="The images are aligned face crops.")]
-
-
-def export(
-    model: Model,
-    out: Annotated[Path, typer.Argument(help="The .onnx, .safetensors or arcface_torch .pt file to write.")],
-    mean: Mean = None,
-    std: Std = None,
-    bgr: Bgr = None,
-    overwrite: Overwrite = False,
-    as_json: AsJson = False,
-) -> None:
-    """Export a model, and check an ONNX file against torch."""
-    overrides = Overrides.parse(mean, std, bgr)
-    with stdout_kept_clean():
-        from ...pipelines.models.files import replacing
-        from ...pipelines.models.files.onnx import export_model
-        from ...pipelines.runtime.progress import working
-
-        if not overwrite:
-            replacing.require_free(out, replacing.MODELS, model)
-        with working("Exporting"):
-            exported = export_model(model, out, overrides)
-    checked = f"; largest error against torch {exported.max_error:.1e}" * (out.suffix.lower() == ".onnx")
-    show(plain(exported), as_json, f"Wrote {exported.path}{checked}")
 
 
 def embed(

@@ -1,1 +1,1 @@
-"""Embedding networks: their settings, their registry and their files."""
+"""Backbones (embedding networks): their settings, their registry and their model files."""

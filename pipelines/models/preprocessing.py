@@ -1,4 +1,4 @@
-"""How RGB values from 0 to 255 become a network's input. It imports nothing heavy."""
+"""How RGB values from 0 to 255 become a network's input. This module imports neither torch nor NumPy."""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ Numbers = float | str | Iterable[float]
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """(x - mean) / std in RGB, and then with `bgr` the channels in reverse."""
+    """Normalisation as (x - mean) / std in RGB order. With `bgr`, the channels are reversed afterwards."""
 
     mean: PerChannel = 127.5
     std: PerChannel = 127.5
@@ -26,7 +26,7 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class Overrides:
-    """What a user says of a model's preprocessing. None leaves that part to the model."""
+    """The user's --mean, --std and --bgr. A field that is None keeps the model's own value."""
 
     mean: PerChannel | None = None
     std: PerChannel | None = None
@@ -45,12 +45,12 @@ class Overrides:
     def __bool__(self) -> bool:
         return self != Overrides()
 
-    def applied_to(self, usual: Preprocessing) -> Preprocessing:
-        return replace(usual, **{name: value for name, value in vars(self).items() if value is not None})
+    def applied_to(self, default: Preprocessing) -> Preprocessing:
+        return replace(default, **{name: value for name, value in vars(self).items() if value is not None})
 
 
 def per_channel(value: Any) -> PerChannel:
-    """From a number, three numbers, or text such as `1,2,3`. Three equal ones become one."""
+    """Parse a number, three numbers, or text such as `1,2,3`. Three equal numbers become one."""
     parts = value.strip("()[] ").split(",") if isinstance(value, str) else value
     try:
         numbers = [float(part) for part in (parts if isinstance(parts, Iterable) else [parts])]
@@ -72,7 +72,7 @@ def rgb(value: PerChannel) -> tuple[float, float, float]:
 
 
 def as_text(value: PerChannel) -> str:
-    """As `per_channel` reads it back, exactly."""
+    """Text that `per_channel` parses back to exactly the same value."""
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 

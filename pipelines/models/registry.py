@@ -1,4 +1,4 @@
-"""Every network by name. Torch is imported only when one is built, so checking a config stays quick."""
+"""The backbones by name. Torch is imported only when one is built, so checking a config stays quick."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ NETWORKS: dict[str, Recipe] = {
 
 
 def build_backbone(settings: NetworkSettings) -> nn.Module:
-    """A fresh network: scaled NCHW images in, raw [N, dim] embeddings out."""
+    """A randomly initialised backbone, which maps normalised NCHW images to raw [N, dim] embeddings."""
     module, function, arguments = NETWORKS[settings.name]
     build = getattr(import_module(f".backbones.{module}", __package__), function)
     return build(dim=settings.dim, side=settings.side, dropout=settings.dropout, **arguments)

@@ -1,4 +1,4 @@
-"""The `model` section of a config. It travels inside every model file."""
+"""The `model` section of a config. Every model file stores a copy of it."""
 
 from difflib import get_close_matches
 from typing import Annotated
@@ -14,15 +14,15 @@ class ModelSettings(Settings):
     name: str = "r50"
     """One of arcface_torch's names (r50, mbf, vit_t ...), attention56, attention_irse, small or tiny."""
     dim: int = Field(default=512, ge=2, le=16384)
-    """The length of an embedding."""
+    """The dimension of an embedding (arcface_torch's `embedding_size`)."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    """The share of features dropped before the last linear layer in training."""
+    """The dropout probability before the last linear layer."""
     side: int = Field(default=112, ge=16, le=1024)
-    """The side of the network's square input, in pixels. Crops of another size are resized."""
+    """The input size: the side of the square input image, in pixels. Crops of another size are resized."""
     mean: Annotated[PerChannel, BeforeValidator(per_channel)] = 127.5
-    """The network sees (x - mean) / std for values x from 0 to 255. One number, or three as R,G,B."""
+    """Input normalisation: the network gets (x - mean) / std for x from 0 to 255. One number, or R,G,B."""
     std: Annotated[PerChannel, BeforeValidator(positive_per_channel)] = 127.5
-    """The divisor in that scaling. One number above 0, or three as R,G,B."""
+    """The divisor in that normalisation. One number above 0, or three as R,G,B."""
     bgr: bool = False
     """The network takes its channels in the order B, G, R. `mean` and `std` stay in the order R, G, B."""
 

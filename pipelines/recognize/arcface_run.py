@@ -1,4 +1,4 @@
-"""arcface_torch's checkpoint_gpu_N.pt files, seen as a checkpoint that any number of ranks can load."""
+"""arcface_torch's checkpoint_gpu_N.pt files, read as a checkpoint that loads at any world size."""
 
 import itertools
 import logging
@@ -27,7 +27,7 @@ ROWS_AT_ONCE = 1 << 16
 
 
 class ArcfaceRun:
-    """It goes on after the epochs that are done, whatever the batch was there."""
+    """Training resumes after the completed epochs, whatever batch size arcface_torch used."""
 
     def __init__(self, config: FaceConfig, dataset: Dataset) -> None:
         assert config.init.checkpoints
@@ -101,10 +101,10 @@ class ArcfaceRun:
         return moments
 
     def _rows_of_classes(self, dataset: Dataset) -> np.ndarray:
-        """There a row is a label as stored. Here classes close up over the labels that have no image."""
+        """arcface_torch has a row for every stored label. svface has none for labels without an image."""
         if len(dataset.sources) > 1 or self._config.data.exclude:
             raise InputError(
-                "init.checkpoints: goes on with the same data, so give that one set in data.train, and no "
+                "init.checkpoints: resumes on the same data, so give that one set in data.train, and no "
                 "data.exclude. For other data, set init.model instead."
             )
         stored, count = dataset.sources[0].index.identities, sum(len(s["weight"]) for s in self._shards)

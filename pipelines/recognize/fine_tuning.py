@@ -1,4 +1,4 @@
-"""Starting a run from a trained backbone, with a new head for other people."""
+"""Fine-tuning: starting a run from a pretrained backbone, with a new head for new identities."""
 
 import logging
 from functools import partial
@@ -57,7 +57,7 @@ def require_same_network(stored: Stored, settings: ModelSettings, key: str) -> N
     if differing == ["name"] and fits(stored.state, settings):
         return
     if differing:
-        cause = "takes its input otherwise" if differing[0] in PREPROCESSING else "is another network"
+        cause = "has other preprocessing" if differing[0] in PREPROCESSING else "is another network"
         keys = " ".join(f"model.{name}={as_text(theirs[name])}" for name in differing)
         raise InputError(f"{key}: {stored.path} {cause} than this run's. Set {keys}.")
 
@@ -65,11 +65,11 @@ def require_same_network(stored: Stored, settings: ModelSettings, key: str) -> N
 def center_on_means(
     head: PartialFC, dataset: Dataset, embedder: Embedder, show: bool, patience: Patience | None = None
 ) -> None:
-    """Turn this rank's fresh centres to the mean embedding of some of their images, at the same length."""
+    """Point each of this rank's class centres at the mean embedding of its images, keeping its L2 norm."""
     indices, rows = dataset.some_of_each(head.classes, IMAGES_PER_CENTER), head.weight.detach()
-    lengths, seen = rows.norm(dim=1), torch.zeros(len(rows), dtype=torch.bool, device=rows.device)
+    norms, seen = rows.norm(dim=1), torch.zeros(len(rows), dtype=torch.bool, device=rows.device)
     decoded = in_order(partial(_decode, patience or Patience()), dataset.each_record(indices), READ_THREADS)
-    with progress("Setting the centres", len(indices), show=show) as advance:
+    with progress("Initialising the class centres", len(indices), show=show) as advance:
         for batch in batched(filter(None, decoded), embedder.batch):
             labels, images = zip(*batch, strict=True)
             embeddings = torch.from_numpy(embedder(images, flip=False)).to(rows.device)
@@ -80,7 +80,7 @@ def center_on_means(
             sums = F.one_hot(places).T.to(embeddings.dtype) @ embeddings
             rows[own], seen[own] = rows[own] * seen[own, None] + sums, True
             advance(len(batch))
-    rows.mul_((lengths / rows.norm(dim=1).clamp_min(1e-12))[:, None])
+    rows.mul_((norms / rows.norm(dim=1).clamp_min(1e-12))[:, None])
 
 
 def _decode(patience: Patience, record: Record) -> tuple[int, np.ndarray] | None:

@@ -42,7 +42,7 @@ class RunFootprint:
 
     @property
     def own_batch(self) -> int:
-        """The samples on one GPU at a time."""
+        """The micro-batch size per GPU."""
         return -(-self.config.train.batch // (self.config.train.accumulate * self.cluster.gpus))
 
     @property
@@ -95,9 +95,9 @@ class RunFootprint:
 
     def sent(self) -> dict[str, int]:
         train, gpus, network = self.config.train, self.cluster.gpus, self.network
-        # A sum sends the gradients twice, and ZeRO then gathers the new weights.
-        sums = train.accumulate if train.zero == 2 else 1
-        each = 2 * sums * getattr(torch, train.reduce_dtype).itemsize + FLOAT * (train.zero > 0)
+        # An all-reduce sends the gradients twice, and ZeRO then gathers the new weights.
+        reductions = train.accumulate if train.zero == 2 else 1
+        each = 2 * reductions * getattr(torch, train.reduce_dtype).itemsize + FLOAT * (train.zero > 0)
         return {"backbone": network.parameters * each * (gpus - 1) // gpus, "head": self.head.sent}
 
     def changed(self, section: str, **values: Any) -> "RunFootprint":
@@ -113,7 +113,7 @@ class _Network(NamedTuple):
 
 @cache
 def _trace(model: ModelSettings, dtype: torch.dtype, recompute: bool) -> _Network:
-    """Run the network on shapes alone, and add up the bytes that autograd keeps for the backward pass."""
+    """Run the network on the meta device, and add up the bytes that autograd saves for the backward pass."""
     with torch.device("meta"):
         network = build_backbone(model).to(dtype)
     # The tensors kept outside the blocks, then inside each. Blocks that recompute hold theirs one at a time.

@@ -14,7 +14,7 @@ MakeBlock = Callable[[int, int], nn.Module]
 
 
 class Bottleneck(Block):
-    """Activated before its convolutions, so that the shortcut is a plain sum."""
+    """A pre-activation bottleneck block, whose shortcut is a plain sum."""
 
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         super().__init__()
@@ -32,8 +32,8 @@ class Bottleneck(Block):
         return self.branch(active) + (self.project(active) if self.project else maps)
 
 
-class SqueezedBlock(Block):
-    """ArcFace's block, with its channels weighed by squeeze and excitation (Hu et al. 2018)."""
+class IRSEBlock(Block):
+    """ArcFace's residual block with squeeze-and-excitation (Hu et al. 2018)."""
 
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ class SqueezedBlock(Block):
 
 
 class Hourglass(nn.Module):
-    """Halves the maps `depth` times and doubles them again, with a side path at each size between."""
+    """Downsamples `depth` times and upsamples again, with a skip connection at each size between."""
 
     def __init__(self, block: MakeBlock, width: int, depth: int) -> None:
         super().__init__()
@@ -76,7 +76,7 @@ class Hourglass(nn.Module):
 
 
 class AttentionModule(nn.Module):
-    """A trunk, amplified by a mask that has seen the maps at smaller sizes."""
+    """A trunk branch, amplified by a soft mask branch that sees the feature maps at lower resolutions."""
 
     def __init__(self, block: MakeBlock, width: int, depth: int) -> None:
         super().__init__()
@@ -102,13 +102,13 @@ def attention56(dim: int, side: int, dropout: float) -> nn.Module:
 
 def attention_irse(dim: int, side: int, dropout: float) -> nn.Module:
     """The paper gives only the kind of block and the counts of modules. The rest follows IResNet."""
-    stem = nn.Sequential(_conv(3, 64, 3), nn.BatchNorm2d(64), nn.PReLU(64), SqueezedBlock(64, 64, stride=2))
-    return _network(stem, SqueezedBlock, 64, (3, 6, 2), nn.BatchNorm2d(512), dim, side, dropout)
+    stem = nn.Sequential(_conv(3, 64, 3), nn.BatchNorm2d(64), nn.PReLU(64), IRSEBlock(64, 64, stride=2))
+    return _network(stem, IRSEBlock, 64, (3, 6, 2), nn.BatchNorm2d(512), dim, side, dropout)
 
 
 def _network(
     stem: nn.Module,
-    block: type[Bottleneck | SqueezedBlock],
+    block: type[Bottleneck | IRSEBlock],
     width: int,
     modules: tuple[int, int, int],
     norm: nn.Module,

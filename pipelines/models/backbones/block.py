@@ -1,4 +1,4 @@
-"""The repeated unit of a network, whose inner activations can be computed again instead of kept."""
+"""A backbone's repeated block, which is the unit of activation (gradient) checkpointing."""
 
 import torch
 from torch import Tensor, nn

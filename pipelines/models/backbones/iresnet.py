@@ -1,4 +1,4 @@
-"""The residual networks of ArcFace (Deng et al. 2019). Layer names are arcface_torch's, so weights fit."""
+"""ArcFace's IResNet (Deng et al. 2019). The layer names are arcface_torch's, so its weights load."""
 
 import math
 from collections import OrderedDict
@@ -52,6 +52,6 @@ def iresnet(dim: int, side: int, dropout: float, depths: tuple[int, ...]) -> nn.
 
 def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
     conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
-    # Before BatchNorm a weight's scale sets its effective learning rate; published rates assume this one.
+    # Before BatchNorm, a weight's scale sets its effective learning rate. Published recipes assume this one.
     nn.init.normal_(conv.weight, std=0.1)
     return conv

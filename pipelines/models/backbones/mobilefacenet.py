@@ -1,4 +1,4 @@
-"""MobileFaceNet (Chen et al. 2018). Layer names and widths are arcface_torch's, so weights fit."""
+"""MobileFaceNet (Chen et al. 2018). Layer names and widths are arcface_torch's, so its weights load."""
 
 import math
 from collections import OrderedDict
@@ -9,7 +9,7 @@ from .block import Block
 
 
 class Chain(nn.Module):
-    """Layers in a row, under the name `layers`."""
+    """An `nn.Sequential` under the attribute `layers`, which arcface_torch's state-dict keys require."""
 
     def __init__(self, *layers: nn.Module) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class Bottleneck(Block):
 
 
 def mobilefacenet(dim: int, side: int, dropout: float, width: int, depths: tuple[int, ...]) -> nn.Module:
-    """`depths` counts the residual bottlenecks at each of four sizes; a first of 0 is one grouped layer."""
+    """`depths` counts each stage's bottlenecks. With 0, the first stage is one grouped convolution."""
     wide = 2 * width
     body = nn.Sequential(
         _unit(3, width, 3, stride=2, padding=1),

@@ -1,4 +1,4 @@
-"""Networks that train on a CPU. Both shrink the image in their first layer, where most work would be."""
+"""Networks that train on a CPU. Both downsample the image in their first layer, where most work would be."""
 
 from torch import nn
 
@@ -26,7 +26,7 @@ def small(dim: int, side: int, dropout: float) -> nn.Module:
 
 
 def tiny(dim: int, side: int, dropout: float) -> nn.Module:
-    """Two convolutions, for smoke tests. It has no BatchNorm, so the number of ranks changes nothing."""
+    """Two convolutions, for smoke tests. It has no BatchNorm, so results do not depend on the world size."""
     return nn.Sequential(
         nn.Conv2d(3, 16, 8, stride=8, bias=False),
         nn.GroupNorm(4, 16),

@@ -1,4 +1,4 @@
-"""Vision transformers for faces (An et al. 2022). Layer names are arcface_torch's, so weights fit."""
+"""Vision transformers for faces (An et al. 2022). Layer names are arcface_torch's, so its weights load."""
 
 from collections import OrderedDict
 
@@ -24,7 +24,7 @@ class SelfAttention(nn.Module):
 
 
 class Encoder(Block):
-    """In training, each of its two branches is left out for a share `drop_path` of the images."""
+    """A transformer block with stochastic depth: each branch is dropped with probability `drop_path`."""
 
     def __init__(self, width: int, drop_path: float) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class Encoder(Block):
 
 
 class VisionTransformer(nn.Module):
-    """In training, a share `masked` of the patches skips the encoders, and a learnt token stands for them."""
+    """In training, a fraction `masked` of the patches skips the encoder, and a mask token replaces them."""
 
     def __init__(
         self, dim: int, side: int, dropout: float, width: int, depth: int, drop_path: float, masked: float

@@ -1,1 +1,1 @@
-"""Model files in and out: safetensors, ONNX and those of other trainers."""
+"""Reading and writing model files: safetensors, ONNX and other trainers' checkpoints."""

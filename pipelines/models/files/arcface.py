@@ -1,4 +1,4 @@
-"""Writing arcface_torch's model.pt: a backbone's bare state, which says nothing of the network it fits."""
+"""Writing arcface_torch's model.pt: a bare state dict, which does not name its network."""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -16,18 +16,18 @@ from .torch_files import LAST_KEYS
 
 
 def write_model_pt(state: Mapping[str, Tensor], settings: ModelSettings, path: Path) -> None:
-    usual = ModelSettings()
+    default = ModelSettings()
     if NETWORKS[settings.name][0] not in LAST_KEYS:
         raise InputError(
             f"{path}: not written, because arcface_torch has no {settings.name}. Export to .onnx."
         )
-    if (settings.side, settings.preprocessing) != (usual.side, usual.preprocessing):
+    if (settings.side, settings.preprocessing) != (default.side, default.preprocessing):
         raise InputError(
-            f"{path}: not written, because arcface_torch would give it {usual.side}-pixel crops as "
-            f"{usual.preprocessing}, and it takes {settings.side} as {settings.preprocessing}. "
+            f"{path}: not written, because arcface_torch would give it {default.side}-pixel crops as "
+            f"{default.preprocessing}, and it takes {settings.side} as {settings.preprocessing}. "
             "Export to .onnx."
         )
     marked = OrderedDict(state)
-    vars(marked)["_metadata"] = {VERSION_KEY: {}}  # in the one place that load_state_dict passes over
+    vars(marked)["_metadata"] = {VERSION_KEY: {}}  # the one place that load_state_dict ignores
     with atomic(path) as draft, draft.open("wb") as file:
         torch.save(marked, file)

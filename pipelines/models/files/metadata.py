@@ -1,4 +1,4 @@
-"""What a model file says about itself. Safetensors and ONNX files carry the same text keys."""
+"""A model file's metadata. Safetensors and ONNX files carry the same text keys."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 VERSION_KEY, PROVENANCE_KEY = "svface_format", "provenance"
 DETECTOR_VERSION_KEY = "svface_detector_format"
-CURVES_TITLE = "svface detector eval"  # by which a chart is known as svface's own
+CURVES_TITLE = "svface detector eval"  # marks a chart as written by svface
 VERSION = 1
 RECIPE_KEYS = "seed", "loss", "head", "train"
 
@@ -41,7 +41,7 @@ def describe(settings: ModelSettings, provenance: str = "") -> dict[str, str]:
 
 
 def trained_in(run: Manifest) -> str:
-    """A model's provenance, as JSON. Models get passed on, so it holds no folder's name and no person's."""
+    """A model's provenance, as JSON. Models get shared, so it holds no path and no person's name."""
     return json.dumps({
         "step": run.progress.step,
         "samples": run.progress.samples,

@@ -1,4 +1,4 @@
-"""A model's input: making it from pixels, and telling the user how."""
+"""Normalising pixels for a model, and telling the user which preprocessing is assumed."""
 
 import logging
 from pathlib import Path
@@ -13,14 +13,14 @@ ADVICE = "If it wants another, give --mean, --std or --bgr"
 
 
 def scaled(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
-    """NHWC RGB values from 0 to 255 as float32 NCHW."""
+    """Turn NHWC RGB values from 0 to 255 into normalised float32 NCHW."""
     mean, std = np.array([rgb(preprocessing.mean), rgb(preprocessing.std)], np.float32)[..., None, None]
     images = (pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C") - mean) / std
     return images[:, ::-1].copy() if preprocessing.bgr else images
 
 
 def settle(model: Path, found: Preprocessing, guess: str, overrides: Overrides) -> Preprocessing:
-    """What a model is given. `guess` is the reason for `found`, or empty if the file itself states it."""
+    """The preprocessing to use. `guess` is the reason for `found`, or empty if the file states it."""
     used = overrides.applied_to(found)
     if not guess:
         if used != found:

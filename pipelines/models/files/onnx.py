@@ -1,4 +1,4 @@
-"""ONNX files in insightface's recognition convention, checked against torch before they appear."""
+"""ONNX files in insightface's recognition convention, checked against torch before they are written."""
 
 import io
 import tempfile
@@ -24,7 +24,7 @@ from .weights import inference_copy, read_model, save_model
 OPSET = 17
 MOST_IN_ONE_FILE = 2_000_000_000  # ONNX holds 2 GiB. Past this, the weights go to NAME.onnx.data
 CHECKED_BATCHES = (1, 2, 4)
-# Float32 sums in another order differ by about 1e-6 of an embedding's length, and by more in the deepest
+# Float32 sums in another order differ by about 1e-6 of an embedding's L2 norm, and by more in the deepest
 # networks. An error of 1e-3 moves no cosine by more than 0.002, under half a step of the threshold grid.
 TOLERANCE = 1e-3
 
@@ -35,11 +35,11 @@ Axes = dict[str, dict[int, str]]
 class Exported:
     path: Path
     max_error: float
-    """From `export_onnx`; 0 for the other kinds, which hold the weights themselves."""
+    """The result of `export_onnx`, or 0 for the other formats, which store the weights unchanged."""
 
 
 def export_model(model: Path, out: Path, overrides: Overrides | None = None) -> Exported:
-    """Write a model as the kind of file that `out` names."""
+    """Write a model in the format that the suffix of `out` names."""
     kind, stored = kind_to_write(out, ".pt"), read_model(model).settled(overrides or Overrides())
     backbone = stored.network()
     if kind == ".onnx":
@@ -55,12 +55,12 @@ def export_model(model: Path, out: Path, overrides: Overrides | None = None) -> 
 def kind_to_write(out: Path, *more: str) -> str:
     kinds = ".onnx", ".safetensors", *more
     if out.suffix.lower() not in kinds:
-        raise InputError(f"{out}: svface cannot write this kind. End the name in {' or '.join(kinds)}.")
+        raise InputError(f"{out}: svface cannot write this format. End the name in {' or '.join(kinds)}.")
     return out.suffix.lower()
 
 
 def export_onnx(backbone: nn.Module, settings: ModelSettings, path: Path, provenance: str = "") -> float:
-    """Write `path`, and return the largest distance from torch's embedding as a share of its length."""
+    """Write `path`, and return the largest distance from torch's embedding, relative to its L2 norm."""
     network = inference_copy(backbone.state_dict(), settings)
     require_finite(network, path)
     shape = max(CHECKED_BATCHES), settings.side, settings.side, 3
@@ -95,7 +95,7 @@ def _checked_error(file: Path, network: nn.Module, images: np.ndarray, path: Pat
     if error > TOLERANCE:
         raise SvfaceError(
             f"{path}: not written, because onnxruntime's embeddings differ from torch's by {error:.2g} "
-            f"of their length (the limit is {TOLERANCE}). Try the versions in svface's constraints.txt."
+            f"of their L2 norm (the limit is {TOLERANCE}). Try the versions in svface's constraints.txt."
         )
     return error
 

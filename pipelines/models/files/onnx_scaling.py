@@ -1,6 +1,6 @@
-"""Which values a foreign ONNX model wants, told from what its graph does to them before its first layer.
+"""Inferring a foreign ONNX model's input range from what its graph computes before its first layer.
 
-That part of the graph is run on plain images, so it may be built from any operations under any names.
+That part of the graph is run on constant images, so it may be built from any operations under any names.
 """
 
 from collections.abc import Callable
@@ -17,24 +17,24 @@ from .session import open_session
 
 LAYERS = "Conv", "MatMul", "Gemm", "Einsum"  # as parts of names, for their fused and quantised forms
 QUANTISERS = "QuantizeLinear", "DynamicQuantizeLinear"
-BYTES, SHARES, CENTRED = Preprocessing(0.0, 1.0), Preprocessing(0.0, 255.0), Preprocessing()
+BYTES, UNIT_RANGE, CENTRED = Preprocessing(0.0, 1.0), Preprocessing(0.0, 255.0), Preprocessing()
 # Networks work on values of about 1. A graph that divides by more than this, or subtracts it, expects bytes.
 LARGE = 16
 
 Feed = Callable[[np.ndarray], dict[str, np.ndarray]]
-"""From NCHW images to the graph's input."""
+"""Maps NCHW images to the graph's input."""
 
 
 def guess_scaling(path: Path, feed: Feed, shape: tuple[int, ...]) -> tuple[Preprocessing, str]:
-    """And the reason, to follow "because". `shape` is that of a batch which the model takes."""
+    """The likely preprocessing, and a reason that can follow "because". `shape` is a valid batch's."""
 
-    def plain(*colour: float) -> dict[str, np.ndarray]:
+    def constant(*colour: float) -> dict[str, np.ndarray]:
         return feed(np.broadcast_to(np.reshape(colour, (-1, 1, 1)), shape))
 
     try:
-        stem = open_session(_stem(path, next(iter(plain(0)))), torch.device("cpu"))
-        grey = {x: stem.run(None, plain(x))[0].astype(float) for x in (0, 0.5, 1, 127.5, 255)}
-        red = stem.run(None, plain(255, 0, 0))[0] - grey[0]
+        stem = open_session(_stem(path, next(iter(constant(0)))), torch.device("cpu"))
+        grey = {x: stem.run(None, constant(x))[0].astype(float) for x in (0, 0.5, 1, 127.5, 255)}
+        red = stem.run(None, constant(255, 0, 0))[0] - grey[0]
     except Exception:  # neither library's errors share a narrower base
         return CENTRED, "its first operations cannot be examined, and insightface's models take that"
     scaling, reason = _wanted({x: float(np.median(values)) for x, values in grey.items()})
@@ -44,7 +44,7 @@ def guess_scaling(path: Path, feed: Feed, shape: tuple[int, ...]) -> tuple[Prepr
 
 
 def _wanted(grey: dict[float, float]) -> tuple[Preprocessing, str]:
-    """From what becomes of each level of grey."""
+    """Infer the preprocessing from the value that the graph computes for each grey level."""
 
     def line(white: float) -> tuple[float, float]:
         """The zero and the unit of (x - zero) / unit, if the graph does that from 0 to `white`."""
@@ -58,7 +58,10 @@ def _wanted(grey: dict[float, float]) -> tuple[Preprocessing, str]:
         return BYTES, f"its graph itself computes about (x - {zero:.4g}) / {unit:.4g}"
     zero, unit = line(1)
     if 0.25 < zero < 0.75 or abs(unit) < 1 / 200:
-        return SHARES, f"its graph goes on to compute about (x - {zero:.4g}) / {unit:.4g}, which suits 0 to 1"
+        return (
+            UNIT_RANGE,
+            f"its graph goes on to compute about (x - {zero:.4g}) / {unit:.4g}, which suits 0 to 1",
+        )
     return CENTRED, "its graph shows no scaling of its own, and insightface's models take that"
 
 

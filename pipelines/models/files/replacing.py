@@ -1,4 +1,4 @@
-"""Which files a command may replace unasked: those like its own output, and no others."""
+"""Which files a command may replace without --overwrite: only those that the same command writes."""
 
 import os
 import zipfile

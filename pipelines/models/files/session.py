@@ -1,4 +1,4 @@
-"""onnxruntime, kept quiet and to the threads that torch may use."""
+"""Opening onnxruntime sessions, with logging off and with as many threads as torch may use."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ def is_onnx(model: Path) -> bool:
 def open_session(
     model: Path | bytes, device: torch.device, threads: int | None = None
 ) -> onnxruntime.InferenceSession:
-    """On `device` where the installed onnxruntime can use it, and otherwise on the CPU, with a warning."""
+    """Run on `device` if the installed onnxruntime supports it, and otherwise on the CPU with a warning."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or torch.get_num_threads()
     options.log_severity_level = 4  # errors still arrive as exceptions

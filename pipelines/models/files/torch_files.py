@@ -1,4 +1,4 @@
-"""Other trainers' torch files: reading them without running them, and finding the backbone in one."""
+"""Reading other trainers' torch checkpoints without running their code, and finding the backbone in one."""
 
 import pickle
 import warnings
@@ -16,7 +16,7 @@ from ..registry import NETWORKS, build_backbone
 from ..settings import ModelSettings
 
 SUFFIXES = ".pt", ".pth", ".ckpt"
-# For each of arcface_torch's families, a tensor that is as long as an embedding.
+# For each of arcface_torch's families, a tensor whose size is the embedding dimension.
 LAST_KEYS = {"iresnet": "features.bias", "mobilefacenet": "features.layers.3.bias", "vit": "feature.3.bias"}
 ADAFACE_KEY = "input_layer.0.weight"
 MAX_DEPTH = 4
@@ -37,7 +37,7 @@ class Backbone(NamedTuple):
 
 
 class _Ignored:
-    """Stands in for a piece of bookkeeping."""
+    """A placeholder for an object of one of the BOOKKEEPING classes."""
 
     def __init__(self, *_: object) -> None: ...
 
@@ -45,18 +45,18 @@ class _Ignored:
 
 
 class _PlainMapping:
-    """Stands in for a subclass of dict, since torch's reader fills none."""
+    """A placeholder for a subclass of dict, because torch's weights-only reader cannot fill one."""
 
     def __new__(cls, *_: object) -> Any:
         return OrderedDict()
 
 
 def read_pickled_data(path: Path) -> Any:
-    """Tensors and plain containers only. A large file is mapped, so only what is used is read."""
+    """Load tensors and plain containers only. The file is memory-mapped, so only what is used is read."""
     try:
         is_zip = zipfile.is_zipfile(path)
-        allowed = torch.serialization.safe_globals(_stand_ins(path) if is_zip else [])
-        with allowed, warnings.catch_warnings(action="ignore"):  # about pickles that it goes on to refuse
+        allowed = torch.serialization.safe_globals(_placeholders(path) if is_zip else [])
+        with allowed, warnings.catch_warnings(action="ignore"):  # about pickles that it then refuses
             return torch.load(path, "cpu", weights_only=True, mmap=is_zip)
     except InputError:
         raise
@@ -67,7 +67,7 @@ def read_pickled_data(path: Path) -> Any:
         raise InputError(f"{path}: cannot be read as a torch file ({cause}). Copy it again.") from error
 
 
-def _stand_ins(path: Path) -> list[Any]:
+def _placeholders(path: Path) -> list[Any]:
     with zipfile.ZipFile(path) as archive:
         if any(name.endswith("/constants.pkl") for name in archive.namelist()):
             raise _not_run(path, "is a TorchScript program")
@@ -85,7 +85,7 @@ def _not_run(path: Path, cause: str) -> InputError:
 
 
 def find_backbone(stored: Any, path: Path) -> Backbone:
-    """One of arcface_torch's networks, under any wrapper or prefix and whatever lies beside it."""
+    """Find a known network under any wrapping keys or prefix, whatever else the checkpoint holds."""
     tensors = {key.replace("_orig_mod.", ""): value for key, value in _tensors(stored, "", set())}
     found = dict(_backbones(tensors))
     if not found:
@@ -107,7 +107,7 @@ def fits(state: Mapping[str, Tensor], settings: ModelSettings) -> bool:
 
 
 def _tensors(stored: Any, prefix: str, seen: set[int], depth: int = 0) -> Iterator[tuple[str, Tensor]]:
-    """Nested mappings as dotted keys. A pickle can hold one mapping many times, or inside itself."""
+    """Flatten nested mappings to dotted keys. A pickle can hold one mapping many times, or inside itself."""
     if isinstance(stored, Tensor):
         yield prefix.removesuffix("."), stored
     elif isinstance(stored, dict) and id(stored) not in seen and depth < MAX_DEPTH:
@@ -118,7 +118,7 @@ def _tensors(stored: Any, prefix: str, seen: set[int], depth: int = 0) -> Iterat
 
 
 def _backbones(tensors: dict[str, Tensor]) -> Iterator[tuple[str, tuple[dict[str, Tensor], ModelSettings]]]:
-    """Each with its prefix."""
+    """Yield every known network among the tensors, with its key prefix."""
     for family, last in LAST_KEYS.items():
         for prefix in (key.removesuffix(last) for key in tensors if f".{key}".endswith(f".{last}")):
             below = {key.removeprefix(prefix): v for key, v in tensors.items() if key.startswith(prefix)}

@@ -1,4 +1,4 @@
-"""A backbone with its settings: as one safetensors file, and out of whatever else holds one."""
+"""Saving a backbone with its settings as safetensors, and reading one from any supported source."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,10 +40,10 @@ class Stored(NamedTuple):
     foreign: bool = False
     """The file is another trainer's, so the preprocessing in `settings` is a guess."""
     unused: Sequence[str] = ()
-    """What lies beside the backbone in it."""
+    """The file's other tensors, such as a classifier's."""
 
     def settled(self, overrides: Overrides) -> "Stored":
-        """With the preprocessing that it is to be used with. It tells the user what was assumed."""
+        """Apply the user's preprocessing overrides, and log what was assumed."""
         if self.unused:
             others = ", ".join(self.unused[:5]) + ", ..." * (len(self.unused) > 5)
             log.info("%s: took the %s in it, and left out %s.", self.path, self.settings.name, others)
@@ -87,7 +87,7 @@ def read_model(path: Path) -> Stored:
 
 
 def locate_weights(path: Path) -> Path:
-    """The file or the checkpoint that holds a model now."""
+    """The file or the checkpoint that holds a model's newest weights."""
     with _reading(path):
         if (path / MODEL_FILE).exists():
             return path / MODEL_FILE

@@ -36,6 +36,7 @@ def test_the_file_matches_torch_at_any_batch(tmp_path, name, capfd):
         torch.testing.assert_close(actual, backbone.eval()(images), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.quick
 def test_a_file_that_differs_from_torch_never_appears(tmp_path, monkeypatch):
     convert = exporting.traced
 
@@ -62,6 +63,7 @@ def test_a_dead_network_is_not_exported(tmp_path, value):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.quick
 def test_the_suffix_chooses_the_format(tmp_path):
     backbone, settings = settled_model()
     save_model(backbone.bfloat16(), settings, tmp_path / "model.safetensors")

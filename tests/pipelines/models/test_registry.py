@@ -55,6 +55,7 @@ def test_the_papers_networks_have_their_size(name, side, parameters):
     assert sum(parameter.numel() for parameter in backbone.parameters()) == parameters
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("side", [112, 120])
 @pytest.mark.parametrize("name", ["r18", "mbf", "vit_t", "small", "tiny"])
 def test_each_family_works_at_the_usual_sides(name, side):

@@ -89,6 +89,7 @@ class Writes:
         return open, (self.path, "w")
 
 
+@pytest.mark.quick
 def test_a_refusal_names_the_true_cause_and_nothing_is_run(state, tmp_path):
     path, loop = tmp_path / "model.ckpt", {}
     loop["again"] = loop

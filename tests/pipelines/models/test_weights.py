@@ -13,6 +13,8 @@ from svface.pipelines.models.files.metadata import describe
 from svface.pipelines.models.files.weights import load_model, save_model
 from svface.pipelines.runtime.errors import InputError
 
+pytestmark = pytest.mark.quick
+
 STORED = Path(__file__).parent / "model_v1.safetensors"
 RAMP = torch.linspace(-1, 1, 768).reshape(1, 3, 16, 16)
 EMBEDDING = pytest.approx([-0.26716, -1.37186, 0.29761, -0.12254], abs=1e-4)
