@@ -1,4 +1,4 @@
-"""The work that commands hand to their ranks. Only a rank imports what the work needs."""
+"""The functions that commands run on their ranks. Each imports its pipeline late, in the rank."""
 
 from __future__ import annotations
 
@@ -68,4 +68,4 @@ def trial(config: FaceConfig, trial: Trial, job: Job) -> Measurement:
 def doctor(job: Job) -> list[dict[str, Any]]:
     from ..pipelines.diagnostics.doctor import examine
 
-    return [plain(finding) for finding in examine(job)]
+    return [plain(result) for result in examine(job)]

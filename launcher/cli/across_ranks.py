@@ -19,9 +19,9 @@ class RankCommand(NamedTuple):
     folder: Callable[[Arguments], Path]
     """Checks the arguments alone, and returns where the job's log belongs."""
     check_data: Callable[[Arguments, int], None]
-    """For so many ranks."""
+    """Checks the data, for a given world size."""
     advise: Callable[[Arguments, int], Iterable[str]] = lambda *_: ()
-    """Warnings for so many GPUs."""
+    """Warnings for a given number of GPUs."""
 
 
 def _run_folder(arguments: Arguments) -> Path:
@@ -51,7 +51,7 @@ def _tuning_folder(arguments: Arguments) -> Path:
 
 
 def _check_tuning(arguments: Arguments, ranks: int) -> None:
-    """A run that is in `out` already, or the lack of an `out`, is nothing to tune."""
+    """A run that is in `out` already, or the lack of an `out`, does not matter to tuning."""
     from ...pipelines.recognize.preflight import check_batch, check_identities
     from ...pipelines.recognize.training_data import open_training_data
 

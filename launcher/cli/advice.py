@@ -24,9 +24,9 @@ GIB = 1 << 30
 
 def plan(
     config: Config,
-    gpus: Annotated[int, typer.Option(min=1, max=1 << 20, help="On all nodes together.")],
+    gpus: Annotated[int, typer.Option(min=1, max=1 << 20, help="The world size: GPUs on all nodes.")],
     overrides: Overrides = None,
-    gpu_memory: Annotated[float, typer.Option(min=0.001, max=1e6, help="GiB on each GPU.")] = 80,
+    gpu_memory: Annotated[float, typer.Option(min=0.001, max=1e6, help="Memory per GPU, in GiB.")] = 80,
     identities: Annotated[
         int | None, typer.Option(min=2, max=1 << 40, help="By default, counted in data.train.")
     ] = None,
@@ -56,12 +56,11 @@ def doctor(
 ) -> None:
     """Check the devices, libraries, decoding, a collective and the kernels. Exits 1 if one fails."""
     with stdout_kept_clean():
-        findings = _findings(nproc)
-    healthy = all(finding["status"] != "failed" for finding in findings)
-    show({"ok": healthy, "checks": findings}, as_json, *map(_finding_lines, findings))
-    if (
-        not healthy and read_rank_environment(os.environ).rank == 0
-    ):  # a launcher would kill it before it has spoken
+        checks = _run_checks(nproc)
+    healthy = all(check["status"] != "failed" for check in checks)
+    show({"ok": healthy, "checks": checks}, as_json, *map(_check_lines, checks))
+    # If another rank failed first, a launcher would kill rank 0 before it has printed.
+    if not healthy and read_rank_environment(os.environ).rank == 0:
         raise typer.Exit(1)
 
 
@@ -76,7 +75,7 @@ def _plan_lines(result: Plan, unit: str) -> Iterator[str]:
     yield from (f"  {line}" for line in result.advice)
 
 
-def _findings(nproc: int | None) -> list[dict[str, Any]]:
+def _run_checks(nproc: int | None) -> list[dict[str, Any]]:
     quieten_torch()
     try:
         import torch
@@ -91,7 +90,7 @@ def _findings(nproc: int | None) -> list[dict[str, Any]]:
     except SvfaceError as error:
         if nproc == 1:
             raise
-        failure = _failed("collective", str(error), "Mend that, and run svface doctor again.")
+        failure = _failed("collective", str(error), "Fix that, and run svface doctor again.")
     return [failure if each["check"] == "collective" else each for each in launch(entry_points.doctor)]
 
 
@@ -99,6 +98,6 @@ def _failed(check: str, detail: str, remedy: str) -> dict[str, Any]:
     return {"check": check, "status": "failed", "detail": detail, "remedy": remedy}
 
 
-def _finding_lines(finding: dict[str, Any]) -> str:
-    remedy = f"\n{'':20}{finding['remedy']}" if finding["remedy"] else ""
-    return f"{finding['status']:8}{finding['check']:12}{finding['detail']}{remedy}"
+def _check_lines(check: dict[str, Any]) -> str:
+    remedy = f"\n{'':20}{check['remedy']}" if check["remedy"] else ""
+    return f"{check['status']:8}{check['check']:12}{check['detail']}{remedy}"

@@ -26,9 +26,9 @@ app = new_app("Measure speed and memory beside a baseline.")
 @app.command()
 def head(
     classes: Annotated[int, typer.Option(min=1, help="Identities on all ranks together.")] = 200_000,
-    sample_rate: Annotated[float, typer.Option(help="The share of them used in a step.")] = 1.0,
-    batch: Annotated[int, typer.Option(min=1, help="The global batch.")] = 512,
-    dim: Annotated[int, typer.Option(min=1, help="The length of an embedding.")] = 512,
+    sample_rate: Annotated[float, typer.Option(help="The share of classes sampled in a step.")] = 1.0,
+    batch: Annotated[int, typer.Option(min=1, help="The global batch size.")] = 512,
+    dim: Annotated[int, typer.Option(min=1, help="The embedding dimension.")] = 512,
     t: Annotated[float, typer.Option("--t", min=1, help="The support-vector boost; 1 is off.")] = 1.2,
     workspace_mb: Annotated[float | None, typer.Option(min=0, help="Memory for kept tiles.")] = None,
     nproc: Nproc = 1,
@@ -81,7 +81,7 @@ def train(
     nproc: Nproc = 1,
     steps: Annotated[int, typer.Option(min=1, help="Timed steps.")] = 30,
     classes: Annotated[
-        int | None, typer.Option(min=2, help="Size the head for so many identities, and not for the data's.")
+        int | None, typer.Option(min=2, help="Size the head for this many identities, not the data's.")
     ] = None,
     peer: Annotated[
         Path | None, typer.Option(help="Also time the whole step of this arcface_torch checkout.")
@@ -111,7 +111,7 @@ def train(
             f"{other['speedup']:.2f}x the {other['samples_per_second']:,.1f} samples/s of {other['name']} "
             f"(rounds: {min(other['speedups']):.2f}x to {max(other['speedups']):.2f}x)"
         )
-    show(result, as_json, *lines, table(["part", "ms a step", "share"], rows))
+    show(result, as_json, *lines, table(["part", "ms/step", "share"], rows))
 
 
 @app.command()
@@ -139,9 +139,9 @@ def detect(
 
 def _head_lines(result: HeadBench) -> Iterable[str]:
     case = result.case
-    yield f"{case.classes:,} classes at rate {case.sample_rate:g}, batch {case.batch}, dimension {case.dim}"
-    yield f"{result.device}; ranks: {case.ranks}; threads a rank: {case.threads}"
-    titles = ["head", "type", "ms a step", "speed-up", "peak MiB", "over products", "over floor"]
+    yield f"{case.classes:,} classes, sample rate {case.sample_rate:g}, batch {case.batch}, dim {case.dim}"
+    yield f"{result.device}; ranks: {case.ranks}; threads per rank: {case.threads}"
+    titles = ["head", "type", "ms/step", "speed-up", "peak MiB", "over products", "over floor"]
     yield table(titles, [_head_cells(row) for row in result.rows])
     yield "Peak memory is beyond weights and momentum. The floor adds one pass over those to the products."
 

@@ -1,4 +1,4 @@
-"""`svface detector`: a detector's own life cycle."""
+"""`svface detector`: training, scoring and exporting a face detector."""
 
 from functools import partial
 from pathlib import Path
@@ -52,7 +52,7 @@ def evaluate(
         Path, typer.Argument(help="WIDER FACE's ground_truth folder, a label file, or a list of landmarks.")
     ],
     images: Images = None,
-    curves: Annotated[Path | None, typer.Option(help="Draw precision against recall: a .png, say.")] = None,
+    curves: Annotated[Path | None, typer.Option(help="Plot precision against recall to this image.")] = None,
     landmark_cnn: LandmarkCnn = None,
     detect_side: DetectSide = SIDE,
     min_score: MinScore = MIN_SCORE,
@@ -74,7 +74,7 @@ def evaluate(
         lines.append(f"Found the face in {scores.found:.2%}")
     if error := scores.landmarks:
         lines += [
-            f"Landmark error, by the distance between the eyes: median {error.median:.2%}, "
+            f"Landmark error, over the inter-ocular distance: median {error.median:.2%}, "
             f"mean {error.mean:.2%}, above 10% in {error.failures:.1%} of the faces",
             f"{error.faces:,} faces; left out: {error.missed:,} missed, {error.unlabelled:,} unlabelled",
         ]

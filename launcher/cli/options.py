@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..distributed.launch import one_rank_per_gpu
+from .plain_flags import App, Group
 
 if TYPE_CHECKING:
     from ...pipelines.detect.training.config import DetectorConfig
@@ -49,34 +50,39 @@ def _count_ranks(context: typer.Context, value: object) -> int | None:
     with suppress(ValueError):
         if (count := int(str(value))) >= 1:
             return count
-    raise typer.BadParameter(f"{value!r} will not do. Give a number from 1 up, or auto.")
+    raise typer.BadParameter(f"{value!r} is not valid. Give a number from 1 up, or auto.")
 
 
 def nproc_option(default: str = "") -> Any:
-    text = f"Ranks to start on this machine. `auto` is one for each GPU. {default}"
+    text = f"The number of processes (ranks) to start on this machine. `auto` is one per GPU. {default}"
     return typer.Option(parser=lambda text: text, callback=_count_ranks, metavar="N|auto", help=text.strip())
 
 
 Config = Annotated[str, typer.Argument(help="A preset's name or a YAML file.", autocompletion=_presets)]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=0.05.", autocompletion=_keys),
+    typer.Argument(
+        metavar="[KEY=VALUE]...", help="Config overrides, such as train.lr=0.05.", autocompletion=_keys
+    ),
 ]
 Model = Annotated[Path, typer.Argument(help="A run folder, or a .safetensors, .pt or .onnx file.")]
 Nproc = Annotated[int, nproc_option()]
-NoFlip = Annotated[bool, typer.Option("--no-flip", help="Do not add the embedding of the mirror image.")]
+NoFlip = Annotated[
+    bool, typer.Option("--no-flip", help="Skip test-time flipping, which adds the mirror image.")
+]
 DETECTOR_HELP = "A detector's run folder or .safetensors file, an SCRFD or YuNet .onnx file, or `default`."
 Detector = Annotated[str, typer.Option(help=DETECTOR_HELP)]
 LandmarkCnn = Annotated[Path | None, typer.Option(help="A trained landmark CNN, to follow FaceBoxes.")]
 DetectSide = Annotated[int, typer.Option(min=64, max=4096, help="Shrink larger photos to this longer side.")]
-MinScore = Annotated[float, typer.Option(min=0, max=1, help="The least score of a face.")]
+MinScore = Annotated[float, typer.Option(min=0, max=1, help="The minimum detection score.")]
 Images = Annotated[Path | None, typer.Option(help="The folder that a list's paths start from.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that svface did not write.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
 def new_app(description: str) -> typer.Typer:
-    return typer.Typer(
+    return App(
+        cls=Group,
         help=description,
         no_args_is_help=True,
         pretty_exceptions_enable=False,

@@ -30,32 +30,36 @@ Words = Annotated[
 def submit(
     context: typer.Context,
     words: Words,
-    nodes: Annotated[int, typer.Option(min=1, help="Nodes to ask for.")] = 1,
+    nodes: Annotated[int, typer.Option(min=1, help="The number of nodes.")] = 1,
     gpus_per_node: Annotated[str | None, typer.Option(help="Such as 8 or a100:8. Without it, CPUs.")] = None,
-    ranks_per_node: Annotated[int | None, typer.Option(min=1, help="By default one a GPU, or 1.")] = None,
+    ranks_per_node: Annotated[int | None, typer.Option(min=1, help="By default one per GPU, or 1.")] = None,
     cpus_per_rank: Annotated[
-        int | None, typer.Option(min=1, help=f"By default {sbatch.CPUS_PER_GPU} beside a GPU.")
+        int | None, typer.Option(min=1, help=f"By default {sbatch.CPUS_PER_GPU} with a GPU.")
     ] = None,
     partition: Annotated[str | None, typer.Option(help="SLURM's partition.")] = None,
     account: Annotated[str | None, typer.Option(help="The account to charge.")] = None,
-    time: Annotated[str | None, typer.Option(help="The limit of each allocation, such as 24:00:00.")] = None,
+    time: Annotated[
+        str | None, typer.Option(help="The time limit of one allocation, such as 24:00:00.")
+    ] = None,
     signal_seconds: Annotated[
         int | None,
         typer.Option(
             min=1,
             max=sbatch.MOST_SIGNAL_SECONDS,
-            help=f"Save and requeue so long before the limit: {sbatch.SIGNAL_SECONDS}, or a quarter of it.",
+            help=f"Save this long before the limit. By default {sbatch.SIGNAL_SECONDS}, or a quarter of it.",
         ),
     ] = None,
     name: Annotated[str, typer.Option(help="The job's name in the queue.")] = "svface",
     logs: Annotated[Path | None, typer.Option(help="The log's folder. By default the run's.")] = None,
     extra: Annotated[
-        list[str] | None, typer.Option("--sbatch", help="Any other option: --sbatch=--mem=0. Repeatable.")
+        list[str] | None,
+        typer.Option("--sbatch", metavar="OPTION", help="Any other option: --sbatch=--mem=0. Repeatable."),
     ] = None,
     setup: Annotated[
-        list[str] | None, typer.Option(help="A shell line to run first: 'module load cuda'. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="LINE", help="A shell line to run first: 'module load cuda'. Repeatable."),
     ] = None,
-    check_data: Annotated[bool, typer.Option(help="Turn it off for data that only the nodes see.")] = True,
+    check_data: Annotated[bool, typer.Option(help="Skip it if only the nodes see the data.")] = True,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script and submit nothing.")] = False,
     as_json: AsJson = False,
 ) -> None:

@@ -8,9 +8,9 @@ import typer
 
 from .. import entry_points
 from ..distributed.launch import launch
-from . import photos as photos_cli
 from .options import AsJson, Config, Nproc, Overrides, face_config
 from .output import show, stdout_kept_clean
+from .photos import alignment_lines
 
 
 def demo(
@@ -18,7 +18,7 @@ def demo(
         Path | None, typer.Option(help="Where the crops and the run go: runs/demo, or runs/demo-photos.")
     ] = None,
     photos: Annotated[
-        Path | None, typer.Option(help="A folder a person, to use instead of synthetic photos.")
+        Path | None, typer.Option(help="Your own photos, with one folder per identity.")
     ] = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
@@ -34,7 +34,7 @@ def demo(
         )
         if steps.alignment:
             aligned = launch(partial(entry_points.align, steps.alignment), steps.nproc)
-            print(*photos_cli.alignment_lines(aligned), sep="\n", flush=True)
+            print(*alignment_lines(aligned), sep="\n", flush=True)
             steps.hold_out()
         result = launch(partial(entry_points.train, steps.config), steps.nproc)
     faces = "faces" if photos else "synthetic faces"
@@ -58,13 +58,13 @@ def train(config: Config, overrides: Overrides = None, nproc: Nproc = 1, as_json
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(help="Run folders, or findings from `eval --save`.")],
+    runs: Annotated[list[Path], typer.Argument(help="Run folders, or results from `eval --save`.")],
     out: Annotated[
-        Path | None, typer.Option(help="By default a lone run's report.html, or comparison.html here.")
+        Path | None, typer.Option(help="By default the run's report.html, or comparison.html here.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Draw a run, or compare several, on one self-contained page."""
+    """Write the HTML report of a run, or a comparison of several."""
     with stdout_kept_clean():
         from ...pipelines.evaluate.report.page import write_report
 

@@ -13,29 +13,29 @@ from ...pipelines.runtime.errors import InputError
 from .rank_environment import LOOPBACK, RankEnvironment
 
 
-def locate(place: RankEnvironment) -> RankEnvironment:
+def locate(rank_env: RankEnvironment) -> RankEnvironment:
     """Complete the address, and on rank 0 bind it."""
-    if place.launcher == "mpirun":
-        return _through_mpi(place)
-    if place.launcher == "srun":
-        place = replace(place, host=_node_address(place.host))
-    if place.rank or place.listener is not None or place.launcher_holds_store:
-        return place
-    return listen(place)
+    if rank_env.launcher == "mpirun":
+        return _through_mpi(rank_env)
+    if rank_env.launcher == "srun":
+        rank_env = replace(rank_env, host=_node_address(rank_env.host))
+    if rank_env.rank or rank_env.listener is not None or rank_env.launcher_holds_store:
+        return rank_env
+    return listen(rank_env)
 
 
-def listen(place: RankEnvironment) -> RankEnvironment:
+def listen(rank_env: RankEnvironment) -> RankEnvironment:
     """Bind the first free port. 0 stands for any."""
     # On its own machine a host's name often means 127.0.1.1, which no other node reaches.
-    address = LOOPBACK if place.host in (LOOPBACK, "localhost") else ""
+    address = LOOPBACK if rank_env.host in (LOOPBACK, "localhost") else ""
     both = not address and socket.has_dualstack_ipv6()
-    for port in place.ports:
+    for port in rank_env.ports:
         with suppress(OSError):
             family = socket.AF_INET6 if both else socket.AF_INET
             server = socket.create_server((address, port), family=family, dualstack_ipv6=both)
-            return replace(place, ports=(server.getsockname()[1],), listener=server.detach())
+            return replace(rank_env, ports=(server.getsockname()[1],), listener=server.detach())
     raise InputError(
-        f"MASTER_PORT: {place.ports[0]} is taken on {socket.gethostname()}, perhaps by another job. "
+        f"MASTER_PORT: {rank_env.ports[0]} is taken on {socket.gethostname()}, perhaps by another job. "
         "Set it, or the launcher's --master_port, to a free port."
     )
 
@@ -67,7 +67,7 @@ def _node_address(node: str) -> str:
     raise InputError(f"{node}: this name of the first node does not resolve. Set MASTER_ADDR to its address.")
 
 
-def _through_mpi(place: RankEnvironment) -> RankEnvironment:
+def _through_mpi(rank_env: RankEnvironment) -> RankEnvironment:
     remedy = (
         "Build it for this MPI with `MPICC=mpicc pip install --force-reinstall --no-binary mpi4py mpi4py`."
     )
@@ -77,16 +77,16 @@ def _through_mpi(place: RankEnvironment) -> RankEnvironment:
         cause = str(error).partition("\n")[0]
         raise InputError(f"mpirun: needs mpi4py, which does not load ({cause}). {remedy}") from None
     world = MPI.COMM_WORLD
-    if world.size != place.world_size:
+    if world.size != rank_env.world_size:
         raise InputError(
-            f"mpirun: has started {place.world_size} ranks, but mpi4py sees {world.size}, "
+            f"mpirun: has started {rank_env.world_size} ranks, but mpi4py sees {world.size}, "
             f"so it uses another MPI library. {remedy}"
         )
     hosts = world.allgather(socket.gethostname())
-    host = LOOPBACK if len(set(hosts)) == 1 else place.host or hosts[0]
-    place = replace(place, host=host, local_rank=hosts[: place.rank].count(hosts[place.rank]))
-    if place.rank == 0:
-        place = listen(replace(place, ports=(0,)))
-    place = replace(place, ports=world.bcast(place.ports))
+    host = LOOPBACK if len(set(hosts)) == 1 else rank_env.host or hosts[0]
+    rank_env = replace(rank_env, host=host, local_rank=hosts[: rank_env.rank].count(hosts[rank_env.rank]))
+    if rank_env.rank == 0:
+        rank_env = listen(replace(rank_env, ports=(0,)))
+    rank_env = replace(rank_env, ports=world.bcast(rank_env.ports))
     MPI.Finalize()  # torch does the rest, and a rank may now exit without waiting for MPI
-    return place
+    return rank_env

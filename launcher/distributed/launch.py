@@ -21,7 +21,7 @@ from .timeouts import Timeouts
 
 if TYPE_CHECKING:
     from ...pipelines.runtime.job import Job
-    from .shutdown import Verdict
+    from .shutdown import ExitReason
 
 T = TypeVar("T")
 
@@ -34,36 +34,36 @@ def launch(work: Callable[[Job], T], nproc: int = 1) -> T:
     Under another launcher each rank gets its own result, and a failure is printed once and exits them all.
     """
     quieten_torch()
-    place = place_for(nproc)
+    rank_env = environment_for(nproc)
     if nproc > 1:
         return on_local_ranks(work, nproc)
     stop = threading.Event()
-    if place.launcher in ("deepspeed", "torchrun"):
+    if rank_env.launcher in ("deepspeed", "torchrun"):
         follow_launcher(stop.set)
     faulthandler.register(STACK_SIGNAL, file=2)
-    with on_stop_signal(stop.set, _quit if place.world_size == 1 else None):
+    with on_stop_signal(stop.set, _quit if rank_env.world_size == 1 else None):
         from .rank import run_as_rank  # torch takes seconds to load, and a launcher of others never needs it
 
-        return run_as_rank(work, place, stop.is_set, tell)
+        return run_as_rank(work, rank_env, stop.is_set, report)
 
 
-def place_for(nproc: int) -> RankEnvironment:
-    """This process's, which must allow it to start so many ranks."""
+def environment_for(nproc: int) -> RankEnvironment:
+    """This process's rank environment, checked to allow it to start `nproc` ranks."""
     Timeouts.from_environment()  # a mistake in them shows before anything starts
-    place = _own_place()
-    if place.world_size == 1:
-        _warn_of_idle_nodes(place, nproc)
+    rank_env = _own_environment()
+    if rank_env.world_size == 1:
+        _warn_of_idle_nodes(rank_env, nproc)
     elif nproc > 1:
         raise InputError(
-            f"--nproc: {place.world_size} ranks have been started already, and each would start a run of its "
-            "own in the same folder. Drop --nproc, and have the launcher start one task a GPU."
+            f"--nproc: {rank_env.world_size} ranks have been started already, and each would start a run "
+            "of its own in the same folder. Drop --nproc, and have the launcher start one task per GPU."
         )
-    return place
+    return rank_env
 
 
 def one_rank_per_gpu() -> int:
     """What `--nproc auto` stands for. It is 1 on a CPU, and where another launcher has started the ranks."""
-    if _own_place().world_size > 1:
+    if _own_environment().world_size > 1:
         return 1
     quieten_torch()
     import torch
@@ -72,13 +72,13 @@ def one_rank_per_gpu() -> int:
 
 
 def exit_with(error: SvfaceError) -> NoReturn:
-    """For an error from `launch` or before it. Most likely every rank has it, and one says so."""
+    """For an error from `launch` or before it. Most likely every rank has it, and only one prints it."""
     with suppress(InputError):
-        if (place := _own_place()).world_size > 1:
+        if (rank_env := _own_environment()).world_size > 1:
             quieten_torch()
             from .rank import fail_as_rank
 
-            fail_as_rank(error, place, tell)
+            fail_as_rank(error, rank_env, report)
     if own_rank() == 0:
         print(error, file=sys.stderr)
     leave_rank_0_time()
@@ -86,19 +86,19 @@ def exit_with(error: SvfaceError) -> NoReturn:
 
 
 def leave_rank_0_time() -> None:
-    """To say what is wrong: a launcher kills all ranks once one has failed."""
+    """Rank 0 needs time to print the error, because a launcher kills all ranks once one has failed."""
     if own_rank():
         time.sleep(2)
 
 
-def _own_place() -> RankEnvironment:
+def _own_environment() -> RankEnvironment:
     return read_rank_environment(os.environ, ascii([Path.cwd(), *sys.argv[1:]]))
 
 
-def _warn_of_idle_nodes(place: RankEnvironment, nproc: int) -> None:
+def _warn_of_idle_nodes(rank_env: RankEnvironment, nproc: int) -> None:
     nodes, tasks = (os.environ.get(name, "") for name in ("SLURM_JOB_NUM_NODES", "SLURM_NTASKS"))
     more = (nodes.isdecimal() and int(nodes) > 1) or (nproc == 1 and tasks.isdecimal() and int(tasks) > 1)
-    if more and place.launcher == "none":
+    if more and rank_env.launcher == "none":
         log.warning(
             "This runs on %d rank(s) of this node alone, and SLURM has granted more. "
             "To use it all, put srun in front and drop --nproc.",
@@ -107,12 +107,12 @@ def _warn_of_idle_nodes(place: RankEnvironment, nproc: int) -> None:
 
 
 def quieten_torch() -> None:
-    """Before it loads. Every rank would log C++ stacks about a lost store, above the cause."""
+    """Call it before torch loads, or every rank logs C++ stacks about a lost store above the cause."""
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
 
-def tell(verdict: Verdict) -> None:
-    print(verdict.message, file=sys.stderr, flush=True)
+def report(reason: ExitReason) -> None:
+    print(reason.message, file=sys.stderr, flush=True)
 
 
 def _quit() -> None:

@@ -30,7 +30,7 @@ ERRORS = {kind.exit_code: kind for kind in (SvfaceError, InputError, Stopped)}
 
 
 def on_local_ranks(work: Callable[[Job], T], nproc: int) -> T:
-    """They meet at a port of the kernel's choice and report to a private folder, so jobs cannot collide."""
+    """The ranks use a free port and report to a private folder, so that jobs cannot collide."""
     ranks: list[subprocess.Popen[bytes]] = []
     ended: queue.SimpleQueue[tuple[int, int] | None] = queue.SimpleQueue()
 
@@ -44,10 +44,10 @@ def on_local_ranks(work: Callable[[Job], T], nproc: int) -> T:
         write_work(folder, [first, *others], work)
         try:
             hold_stop_signals()  # the ranks inherit that, so no signal can kill one that is still starting
-            for place in first, *others:
-                ranks.append(start_rank(place, folder))
+            for rank_env in first, *others:
+                ranks.append(start_rank(rank_env, folder))
                 threading.Thread(
-                    target=lambda r=place.rank: ended.put((r, ranks[r].wait())), daemon=True
+                    target=lambda r=rank_env.rank: ended.put((r, ranks[r].wait())), daemon=True
                 ).start()
             with on_stop_signal(ask_to_stop, lambda: ended.put(None)):
                 for _ in range(nproc):
@@ -63,16 +63,16 @@ def on_local_ranks(work: Callable[[Job], T], nproc: int) -> T:
         return pickle.loads((folder / RESULT).read_bytes())
 
 
-def write_work(folder: Path, places: Sequence[RankEnvironment], work: Callable[[Job], object]) -> None:
-    (folder / WORK).write_bytes(pickle.dumps((places, pickle.dumps(work))))
+def write_work(folder: Path, rank_envs: Sequence[RankEnvironment], work: Callable[[Job], object]) -> None:
+    (folder / WORK).write_bytes(pickle.dumps((rank_envs, pickle.dumps(work))))
 
 
-def start_rank(place: RankEnvironment, folder: Path, **options: Any) -> subprocess.Popen[bytes]:
-    sockets = [] if place.listener is None else [place.listener]
+def start_rank(rank_env: RankEnvironment, folder: Path, **options: Any) -> subprocess.Popen[bytes]:
+    sockets = [] if rank_env.listener is None else [rank_env.listener]
     try:
         return subprocess.Popen(
             # -P keeps the user's folder, which may hold its own modules, off sys.path.
-            [sys.executable, "-P", "-m", f"{__package__}.worker", folder, str(place.rank)],
+            [sys.executable, "-P", "-m", f"{__package__}.worker", folder, str(rank_env.rank)],
             stdin=subprocess.PIPE,  # it closes when this process dies, and the rank then stops
             pass_fds=sockets,
             **options,

@@ -1,4 +1,4 @@
-"""The log: standard error, on which only rank 0 speaks, and whose failure ends no work."""
+"""The log: standard error, on which only rank 0 prints, and whose failure ends no work."""
 
 import io
 import logging
@@ -27,7 +27,7 @@ class _Log(io.FileIO):
 
 
 def start_logging(rank: int = 0) -> None:
-    """All ranks would say the same, so only the first speaks. A log that fails ends no work."""
+    """All ranks would log the same lines, so the others log only errors."""
     if sys.stderr is sys.__stderr__:  # else it is wrapped already, or a caller's own
         if sys.stderr is None:  # closed from the start, so the next file to be opened would become the log
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -1,4 +1,4 @@
-"""Where a process stands in its job, from the variables that its launcher has set."""
+"""A process's rank, world size and rendezvous address, from the variables that its launcher has set."""
 
 import os
 import re
@@ -33,18 +33,18 @@ class RankEnvironment:
     world_size: int = 1
     local_rank: int = 0
     host: str = LOOPBACK
-    """Where the ranks meet. Under mpirun they learn it, and the port, through MPI."""
+    """The rendezvous address. Under mpirun they learn it, and the port, through MPI."""
     ports: tuple[int, ...] = ()
     """Rank 0 takes the first that is free."""
     job: str = ""
-    """Tells the job from others that try the same ports."""
+    """Distinguishes the job from others that try the same ports."""
     listener: int | None = None
     """The descriptor of a socket that is bound for rank 0 already."""
     launcher_holds_store: bool = False
 
     @property
-    def speaks_for_rank_0(self) -> bool:
-        """Once rank 0 is lost. One on each node does, as the whole first node may be gone."""
+    def reports_for_rank_0(self) -> bool:
+        """If rank 0 is lost, one rank per node prints the error, as the whole first node may be gone."""
         return self.rank <= 1 or self.local_rank == 0
 
 
@@ -55,16 +55,16 @@ def read_rank_environment(env: Environment, command: str = "") -> RankEnvironmen
         if task is None and _number(env, "WORLD_SIZE", 1) > 1:
             raise InputError("RANK: is not set, though WORLD_SIZE is. Set both or neither.")
         return task or RankEnvironment()
-    place = _from_variables(env, command)
-    copies = _number(env, "GROUP_WORLD_SIZE", _number(env, "CROSS_SIZE", place.world_size))
+    rank_env = _from_variables(env, command)
+    copies = _number(env, "GROUP_WORLD_SIZE", _number(env, "CROSS_SIZE", rank_env.world_size))
     if task and task.world_size > copies:
-        inner = "WORLD_SIZE" if place.launcher == "variables" else place.launcher
+        inner = "WORLD_SIZE" if rank_env.launcher == "variables" else rank_env.launcher
         raise InputError(
             f"{task.launcher} has started {task.world_size} tasks, but {inner} joins only {copies} of them, "
             f"so several runs would share one folder. Let {task.launcher} start svface itself, "
-            "with one task a GPU and without RANK and WORLD_SIZE."
+            "with one task per GPU and without RANK and WORLD_SIZE."
         )
-    return place
+    return rank_env
 
 
 def own_rank(env: Environment = os.environ) -> int:
@@ -123,7 +123,8 @@ def _from_variables(env: Environment, command: str) -> RankEnvironment:
     if world_size > 1 and not (env.get("MASTER_ADDR") and env.get("MASTER_PORT")):
         raise InputError(
             f"MASTER_ADDR and MASTER_PORT: are not both set, so the {world_size} ranks of WORLD_SIZE "
-            "cannot meet. Set them to rank 0's address and a free port, or unset RANK and WORLD_SIZE."
+            "cannot find each other. Set them to rank 0's address and a free port, "
+            "or unset RANK and WORLD_SIZE."
         )
     host, port = env.get("MASTER_ADDR", LOOPBACK), _port(env) if world_size > 1 else 0
     if "TORCHELASTIC_RUN_ID" in env:
@@ -148,7 +149,7 @@ def _ports_from(first: int) -> tuple[int, ...]:
 
 def _port(env: Environment) -> int:
     if not 0 < (port := _number(env, "MASTER_PORT")) < 1 << 16:
-        raise InputError(f"MASTER_PORT: {port} is no port. Give one from 1024 to 65535.")
+        raise InputError(f"MASTER_PORT: {port} is not a valid port. Give one from 1024 to 65535.")
     return port
 
 

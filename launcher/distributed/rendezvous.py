@@ -1,7 +1,7 @@
 """Brings the ranks to one key-value store, whose keys belong to this start of this job alone.
 
-torchrun keeps its store over restarts, and a port may be another job's. So each rank leaves a random word,
-and rank 0 answers that word with the prefix of all further keys.
+torchrun keeps its store over restarts, and a port may be another job's. So each rank leaves a random token,
+and rank 0 answers that token with the prefix of all further keys.
 """
 
 import json
@@ -19,83 +19,87 @@ from torch.distributed import DistError, PrefixStore, Store, TCPStore
 from ...pipelines.runtime.errors import SvfaceError
 from .rank_environment import RankEnvironment
 from .timeouts import JOIN
-from .topology import Card
+from .topology import RankInfo
 
 POLL_SECONDS = 0.05
-SECONDS_AFTER_SIGNAL = (
-    15  # the others should hear of it, but it may have killed them before they could listen
-)
+# The other ranks should learn of a signal, but it may have killed them before they could handle it.
+SECONDS_AFTER_SIGNAL = 15
 
 
-def meet(
-    place: RankEnvironment, card: Card, seconds: float, signalled: Callable[[], bool]
-) -> tuple[Store, list[Card | None]]:
-    """The store, and each rank's card: None for one that has not come in time."""
+def rendezvous(
+    rank_env: RankEnvironment, info: RankInfo, seconds: float, signalled: Callable[[], bool]
+) -> tuple[Store, list[RankInfo | None]]:
+    """The store, and each rank's info, which is None for one that has not joined in time."""
     began = time.monotonic()
 
     def in_time() -> bool:
         time.sleep(POLL_SECONDS)
         return time.monotonic() - began < (min(seconds, SECONDS_AFTER_SIGNAL) if signalled() else seconds)
 
-    doors: queue.SimpleQueue[Store] = queue.SimpleQueue()
+    stores: queue.SimpleQueue[Store] = queue.SimpleQueue()
     found = threading.Event()
-    for port in place.ports:  # in threads, since a stranger on a port may never answer
-        threading.Thread(target=_knock, args=(place, port, seconds, doors, found), daemon=True).start()
-    while doors.empty() and in_time():
+    for port in rank_env.ports:  # in threads, since another program on a port may never answer
+        threading.Thread(target=_connect, args=(rank_env, port, seconds, stores, found), daemon=True).start()
+    while stores.empty() and in_time():
         pass
     found.set()
-    if doors.empty():
+    if stores.empty():
         raise SvfaceError(
-            f"Rank {place.rank} on {card.host} did not find rank 0 at {place.host}, port {place.ports[0]}, "
-            f"within {seconds:g} s. Check that rank 0 has started, MASTER_ADDR and the firewall. "
+            f"Rank {rank_env.rank} on {info.host} did not find rank 0 at {rank_env.host}, "
+            f"port {rank_env.ports[0]}, within {seconds:g} s. "
+            "Check that rank 0 has started, MASTER_ADDR and the firewall. "
             f"If it is only slow to start, raise {JOIN}."
         )
-    door = doors.get()
-    if place.rank == 0:
-        return _receive(door, place.world_size, card, in_time)
-    word = secrets.token_hex()
-    door.set(f"word/{place.rank}", word)
-    door.wait([f"answer/{word}"], timedelta(seconds=seconds))
-    store = PrefixStore(door.get(f"answer/{word}").decode(), door)
-    store.set(f"card/{place.rank}", json.dumps(card))
-    store.wait(["cards"], timedelta(seconds=2 * seconds))
-    return store, [each and Card(*each) for each in json.loads(store.get("cards"))]
+    shared = stores.get()
+    if rank_env.rank == 0:
+        return _admit_ranks(shared, rank_env.world_size, info, in_time)
+    token = secrets.token_hex()
+    shared.set(f"token/{rank_env.rank}", token)
+    shared.wait([f"answer/{token}"], timedelta(seconds=seconds))
+    store = PrefixStore(shared.get(f"answer/{token}").decode(), shared)
+    store.set(f"info/{rank_env.rank}", json.dumps(info))
+    store.wait(["topology"], timedelta(seconds=2 * seconds))
+    return store, [each and RankInfo(*each) for each in json.loads(store.get("topology"))]
 
 
-def _knock(
-    place: RankEnvironment, port: int, seconds: float, doors: queue.SimpleQueue[Store], found: threading.Event
+def _connect(
+    rank_env: RankEnvironment,
+    port: int,
+    seconds: float,
+    stores: queue.SimpleQueue[Store],
+    found: threading.Event,
 ) -> None:
-    door, serves = None, place.listener is not None
+    shared, serves = None, rank_env.listener is not None
     while not found.is_set():
         with suppress(OSError, DistError):
-            if door is None:
+            if shared is None:
                 if not serves:  # torch would log every attempt at length
-                    socket.create_connection((place.host, port), seconds).close()
+                    socket.create_connection((rank_env.host, port), seconds).close()
                 store = TCPStore(
-                    place.host, port, is_master=serves, timeout=timedelta(seconds=seconds),
-                    wait_for_workers=False, master_listen_fd=place.listener,
+                    rank_env.host, port, is_master=serves, timeout=timedelta(seconds=seconds),
+                    wait_for_workers=False, master_listen_fd=rank_env.listener,
                 )  # fmt: skip
-                door = PrefixStore(f"svface {place.job}", store)
-            asked, door = door, None  # if it fails, its owner has left the port
-            if place.rank == 0 or asked.check(["open"]):
-                doors.put(asked)
+                shared = PrefixStore(f"svface {rank_env.job}", store)
+            asked, shared = shared, None  # if it fails, its owner has left the port
+            if rank_env.rank == 0 or asked.check(["open"]):
+                stores.put(asked)
                 return
-            door = asked
+            shared = asked
         time.sleep(POLL_SECONDS)
 
 
-def _receive(
-    door: Store, world_size: int, own: Card, in_time: Callable[[], bool]
-) -> tuple[Store, list[Card | None]]:
+def _admit_ranks(
+    shared: Store, world_size: int, own: RankInfo, in_time: Callable[[], bool]
+) -> tuple[Store, list[RankInfo | None]]:
     prefix = secrets.token_hex(8)
-    store = PrefixStore(prefix, door)
-    door.set("open", "")
-    cards: list[Card | None] = [own, *[None] * (world_size - 1)]
-    while not all(cards) and in_time():
-        for rank in [rank for rank, card in enumerate(cards) if not card]:
-            if store.check([f"card/{rank}"]):
-                cards[rank] = Card(*json.loads(store.get(f"card/{rank}")))
-            elif door.check([f"word/{rank}"]):
-                door.set(f"answer/{door.get(f'word/{rank}').decode()}", prefix)
-    store.set("cards", json.dumps(cards))
-    return store, cards
+    store = PrefixStore(prefix, shared)
+    shared.set("open", "")
+    topology: list[RankInfo | None] = [own, *[None] * (world_size - 1)]
+    while not all(topology) and in_time():
+        for rank in [rank for rank, info in enumerate(topology) if not info]:
+            if store.check([f"info/{rank}"]):
+                topology[rank] = RankInfo(*json.loads(store.get(f"info/{rank}")))
+            elif shared.check([f"token/{rank}"]):
+                shared.set(f"answer/{shared.get(f'token/{rank}').decode()}", prefix)
+    store.set("topology", json.dumps(topology))
+    return store, topology

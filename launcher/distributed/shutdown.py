@@ -1,4 +1,4 @@
-"""Ends all ranks of a job together, with one message: that of the first failure."""
+"""Shuts down all ranks of a job together, with one message: that of the first failure."""
 
 import json
 import os
@@ -16,13 +16,13 @@ from torch.distributed import DistError, Store
 from ...pipelines.runtime.errors import FailedElsewhere, Stopped, SvfaceError
 from .rank_environment import RankEnvironment
 from .signals import STACK_SIGNAL
-from .topology import Card, neighbours
+from .topology import RankInfo, neighbours
 
-VERDICT = "verdict"
+EXIT_REASON = "exit_reason"
 GRACE = 3  # the seconds that a rank waits for another at each stage
 
 
-class Verdict(NamedTuple):
+class ExitReason(NamedTuple):
     message: str
     exit_code: int = SvfaceError.exit_code
     rank: int | None = None
@@ -34,11 +34,11 @@ class Verdict(NamedTuple):
 class Shutdown:
     """Any thread may call its methods. They exit without clean-up, which would wait for lost ranks."""
 
-    def __init__(self, place: RankEnvironment, tell: Callable[[Verdict], None]) -> None:
+    def __init__(self, rank_env: RankEnvironment, report: Callable[[ExitReason], None]) -> None:
         self.store: Store | None = None
-        self.cards: Sequence[Card] = ()
-        self._place, self._tell = place, tell
-        self._begun, self._spoken = threading.Lock(), threading.Lock()
+        self.topology: Sequence[RankInfo] = ()
+        self._rank_env, self._report = rank_env, report
+        self._begun, self._reported = threading.Lock(), threading.Lock()
         self._own_message: str | None = None
         self._work_ended = threading.Event()
 
@@ -47,75 +47,80 @@ class Shutdown:
         self._own_message = str(error)
         self._work_ended.set()
         if isinstance(error, FailedElsewhere):
-            time.sleep(GRACE)  # that rank tells it better, and its verdict ends this one meanwhile
+            time.sleep(GRACE)  # the failed rank has the full error, and will end this one meanwhile
         self.end(
-            Verdict(str(error), error.exit_code, None if isinstance(error, Stopped) else self._place.rank)
+            ExitReason(
+                str(error), error.exit_code, None if isinstance(error, Stopped) else self._rank_env.rank
+            )
         )
 
-    def end(self, verdict: Verdict) -> NoReturn:
-        """If another rank has a verdict already, that one stands."""
+    def end(self, reason: ExitReason) -> NoReturn:
+        """If another rank has given a reason already, that one stands."""
         self._begun.acquire()
         if self.store is None:
-            self._leave_alone(verdict)
-        with self._at_the_latest(lambda: self._leave_alone(verdict), 5 * GRACE), suppress(DistError):
-            verdict = Verdict(*json.loads(self.store.compare_set(VERDICT, "", json.dumps(verdict))))
-            self._agree(self.store, verdict)
-        self._leave_alone(verdict)
+            self._leave_alone(reason)
+        with self._at_the_latest(lambda: self._leave_alone(reason), 5 * GRACE), suppress(DistError):
+            reason = ExitReason(*json.loads(self.store.compare_set(EXIT_REASON, "", json.dumps(reason))))
+            self._agree(self.store, reason)
+        self._leave_alone(reason)
 
-    def end_without_store(self, verdict: Verdict) -> NoReturn:
+    def end_without_store(self, reason: ExitReason) -> NoReturn:
         self._begun.acquire()
-        self._leave_alone(verdict)
+        self._leave_alone(reason)
 
     def name(self, rank: int) -> str:
-        return f"Rank {rank} on {self.cards[rank].host}" if self.cards else f"Rank {rank}"
+        return f"Rank {rank} on {self.topology[rank].host}" if self.topology else f"Rank {rank}"
 
     @contextmanager
     def within(self, seconds: float, explain: Callable[[], str]) -> Iterator[None]:
         """End the job if the block, which may be stuck in a library, takes longer."""
-        with self._at_the_latest(lambda: self.end(Verdict(explain())), seconds):
+        with self._at_the_latest(lambda: self.end(ExitReason(explain())), seconds):
             yield
 
-    def _agree(self, store: Store, verdict: Verdict) -> NoReturn:
+    def _agree(self, store: Store, reason: ExitReason) -> NoReturn:
         """No rank leaves before the message is out, as launchers then kill the rest."""
-        first = 1 if 0 in verdict.silent else 0
-        if self._place.rank != first:
-            _wait_for(lambda: store.check(["told"]), 2 * GRACE)
-        elif verdict.rank is not None or verdict.exit_code == Stopped.exit_code:
+        first = 1 if 0 in reason.silent else 0
+        if self._rank_env.rank != first:
+            _wait_for(lambda: store.check(["reported"]), 2 * GRACE)
+        elif reason.rank is not None or reason.exit_code == Stopped.exit_code:
             self._work_ended.wait(GRACE - 1)  # it may be about to end in the same way
-        if store.add("speakers", 1) == 1:
-            self._speak(verdict)
-            store.set("told", "")
-        self._spoken.acquire(blocking=False)
-        self._kill(verdict.silent)
-        leave(store, self._place, len(verdict.silent))
-        _exit(verdict.exit_code)
+        if store.add("reporters", 1) == 1:
+            self._report_once(reason)
+            store.set("reported", "")
+        self._reported.acquire(blocking=False)
+        self._kill(reason.silent)
+        leave(store, self._rank_env, len(reason.silent))
+        _exit(reason.exit_code)
 
-    def _leave_alone(self, verdict: Verdict) -> NoReturn:
-        if self._place.speaks_for_rank_0:
-            self._speak(verdict._replace(rank=None))
-            self._kill(verdict.silent)
+    def _leave_alone(self, reason: ExitReason) -> NoReturn:
+        if self._rank_env.reports_for_rank_0:
+            self._report_once(reason._replace(rank=None))
+            self._kill(reason.silent)
         else:
             time.sleep(GRACE)
-        _exit(verdict.exit_code)
+        _exit(reason.exit_code)
 
-    def _speak(self, verdict: Verdict) -> None:
-        if verdict.rank is not None and verdict.message != self._own_message:
-            verdict = verdict._replace(message=f"{self.name(verdict.rank)}: {verdict.message}")
-        if self._spoken.acquire(blocking=False):
-            self._tell(verdict)
+    def _report_once(self, reason: ExitReason) -> None:
+        if reason.rank is not None and reason.message != self._own_message:
+            reason = reason._replace(message=f"{self.name(reason.rank)}: {reason.message}")
+        if self._reported.acquire(blocking=False):
+            self._report(reason)
 
     def _kill(self, ranks: Sequence[int]) -> None:
         """Not every launcher would. The first rank left on each machine does it, after asking for stacks."""
-        if not (ranks and self.cards):
+        if not (ranks and self.topology):
             return
-        local, silent = neighbours(self.cards, self._place.rank), [self.cards[rank] for rank in ranks]
-        if next((card for card in local if card not in silent), None) != self.cards[self._place.rank]:
+        local, silent = (
+            neighbours(self.topology, self._rank_env.rank),
+            [self.topology[rank] for rank in ranks],
+        )
+        if next((info for info in local if info not in silent), None) != self.topology[self._rank_env.rank]:
             return
         for numbers in (STACK_SIGNAL, signal.SIGCONT), (signal.SIGKILL,):
-            for card in set(local) & set(silent):
+            for info in set(local) & set(silent):
                 with suppress(psutil.Error):
                     # In another container the same number is another process.
-                    if abs((process := psutil.Process(card.pid)).create_time() - card.started) < 2:
+                    if abs((process := psutil.Process(info.pid)).create_time() - info.started) < 2:
                         for number in numbers:
                             process.send_signal(number)
             time.sleep(0.2)
@@ -132,12 +137,12 @@ class Shutdown:
             timer.cancel()
 
 
-def leave(store: Store, place: RankEnvironment, lost: int = 0) -> None:
-    """The store goes with rank 0, which so waits a little for the others to be done with it."""
+def leave(store: Store, rank_env: RankEnvironment, lost: int = 0) -> None:
+    """Rank 0 hosts the store, so it waits a little for the others to finish with it."""
     with suppress(DistError):
         store.add("left", 1)
-        if place.rank == 0:
-            _wait_for(lambda: store.add("left", 0) >= place.world_size - lost, GRACE)
+        if rank_env.rank == 0:
+            _wait_for(lambda: store.add("left", 0) >= rank_env.world_size - lost, GRACE)
 
 
 def _wait_for(condition: Callable[[], bool], seconds: float) -> None:

@@ -68,7 +68,7 @@ def on_stop_signal(
 
 
 def follow_launcher(ask_to_stop: Callable[[], None]) -> None:
-    """Some signals kill torchrun or the deepspeed command, which pass nothing on. Take their end for one."""
+    """Some signals kill torchrun or the deepspeed command without being passed on, so stop if they exit."""
     launchers = []
     for process in psutil.Process().parents():
         with suppress(psutil.Error):

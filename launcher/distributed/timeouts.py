@@ -1,4 +1,4 @@
-"""How long a job waits before it gives a rank up. They are variables, so every launcher passes them on."""
+"""How long a job waits for a rank. They are environment variables, which every launcher passes on."""
 
 import math
 import os
@@ -14,9 +14,9 @@ MOST_SECONDS = 1_000_000
 @dataclass(frozen=True)
 class Timeouts:
     join: float
-    """For all ranks to meet, and again for their first collective."""
+    """Seconds for the rendezvous, and again for the first collective."""
     hang: float
-    """Without a sign of life."""
+    """Seconds without a heartbeat."""
 
     @classmethod
     def from_environment(cls) -> "Timeouts":
@@ -28,5 +28,5 @@ def _seconds(name: str, default: float) -> float:
     with suppress(ValueError):
         seconds = float(text)
     if not 1 <= seconds <= MOST_SECONDS:
-        raise InputError(f"{name}: {text!r} will not do. Give seconds, from 1 to {MOST_SECONDS}.")
+        raise InputError(f"{name}: {text!r} is not valid. Give seconds, from 1 to {MOST_SECONDS}.")
     return seconds

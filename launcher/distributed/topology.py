@@ -1,4 +1,4 @@
-"""What the ranks tell each other when they meet, and how they then share a machine."""
+"""The job's topology: each rank's host, cores and GPU, and how the ranks share a machine."""
 
 import os
 import socket
@@ -15,7 +15,7 @@ from .rank_environment import RankEnvironment
 RUNS_NAMED = 8
 
 
-class Card(NamedTuple):
+class RankInfo(NamedTuple):
     host: str
     cores: int
     """A bit for each core that the rank may run on."""
@@ -28,45 +28,45 @@ class Card(NamedTuple):
     """Why the rank cannot use a GPU that it has."""
 
 
-def own_card(gpu: str | None) -> Card:
+def own_info(gpu: str | None) -> RankInfo:
     cores = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
     mask = sum(1 << core for core in cores)
-    return Card(socket.gethostname(), mask, gpu, os.getpid(), psutil.Process().create_time())
+    return RankInfo(socket.gethostname(), mask, gpu, os.getpid(), psutil.Process().create_time())
 
 
-def neighbours(cards: Sequence[Card], rank: int) -> list[Card]:
+def neighbours(topology: Sequence[RankInfo], rank: int) -> list[RankInfo]:
     """The ranks on this one's machine, itself among them."""
-    return [card for card in cards if card.host == cards[rank].host]
+    return [info for info in topology if info.host == topology[rank].host]
 
 
-def thread_share(cards: Sequence[Card], rank: int) -> int:
+def thread_share(topology: Sequence[RankInfo], rank: int) -> int:
     """A rank that is bound to cores of its own has them all. Others split theirs."""
-    cores = cards[rank].cores
-    return max(1, cores.bit_count() // sum(bool(card.cores & cores) for card in neighbours(cards, rank)))
+    cores = topology[rank].cores
+    return max(1, cores.bit_count() // sum(bool(info.cores & cores) for info in neighbours(topology, rank)))
 
 
-def check_devices(cards: Sequence[Card]) -> None:
+def check_devices(topology: Sequence[RankInfo]) -> None:
     owners: dict[str, int] = {}
-    for rank, card in enumerate(cards):
-        if card.gpu and (first := owners.setdefault(card.gpu, rank)) != rank:
+    for rank, info in enumerate(topology):
+        if info.gpu and (first := owners.setdefault(info.gpu, rank)) != rank:
             raise InputError(
-                f"Ranks {first} and {rank} would share a GPU on {card.host}, and each needs its own. Start "
+                f"Ranks {first} and {rank} would share a GPU on {info.host}, and each needs its own. Start "
                 "no more ranks (--nproc, or tasks) on a node than it has GPUs, give each its LOCAL_RANK, "
                 "or set CUDA_VISIBLE_DEVICES= to use the CPU."
             )
-    without = [rank for rank, card in enumerate(cards) if not card.gpu]
+    without = [rank for rank, info in enumerate(topology) if not info.gpu]
     if owners and without:
-        remedy = cards[without[0]].fault or "Check the driver and CUDA_VISIBLE_DEVICES there."
+        remedy = topology[without[0]].fault or "Check the driver and CUDA_VISIBLE_DEVICES there."
         raise InputError(
-            f"No GPU is visible to {named(without, cards)}, while the other ranks have one. {remedy}"
+            f"No GPU is visible to {named(without, topology)}, while the other ranks have one. {remedy}"
         )
 
 
-def idle_gpus(place: RankEnvironment, local_ranks: int, gpus: int) -> str | None:
+def idle_gpus(rank_env: RankEnvironment, local_ranks: int, gpus: int) -> str | None:
     """A warning, unless --nproc has chosen the number."""
-    if local_ranks >= gpus or place.launcher == "svface":
+    if local_ranks >= gpus or rank_env.launcher == "svface":
         return None
-    if place.world_size == 1 and place.launcher in ("none", "srun"):
+    if rank_env.world_size == 1 and rank_env.launcher in ("none", "srun"):
         remedy = "Add --nproc auto"
     else:
         remedy = f"Have the launcher start {gpus} ranks on each node"
@@ -76,12 +76,14 @@ def idle_gpus(place: RankEnvironment, local_ranks: int, gpus: int) -> str | None
     )
 
 
-def named(ranks: Iterable[int], cards: Sequence[Card] = ()) -> str:
+def named(ranks: Iterable[int], topology: Sequence[RankInfo] = ()) -> str:
     """Such as `ranks 2, 8-15 on gpu1, gpu2`."""
     ranks = sorted(ranks)
     runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
     numbers = _first_few([f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs])
-    hosts = f" on {_first_few(list(dict.fromkeys(cards[rank].host for rank in ranks)))}" if cards else ""
+    hosts = (
+        f" on {_first_few(list(dict.fromkeys(topology[rank].host for rank in ranks)))}" if topology else ""
+    )
     return f"{'ranks' if ranks[1:] else 'rank'} {numbers}{hosts}"
 
 

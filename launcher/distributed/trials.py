@@ -30,14 +30,14 @@ from ...pipelines.runtime.errors import Stopped, SvfaceError
 from ...pipelines.runtime.hardware.out_of_memory import failed_allocation
 from ...pipelines.runtime.job import Job
 from .addresses import listen
-from .launch import place_for, tell
+from .launch import environment_for, report
 from .local_ranks import FAILURE, RESULT, failure_of, start_rank, write_work
-from .rank import meet_ranks
+from .rank import join_ranks
 from .rank_environment import RankEnvironment
 from .shutdown import Shutdown, leave
 from .signals import on_stop_signal
 from .timeouts import JOIN, Timeouts
-from .topology import own_card
+from .topology import own_info
 
 T = TypeVar("T")
 Work = Callable[[Trial, Job], Measurement]
@@ -49,63 +49,63 @@ STOPPED = "Stopped before anything was measured."
 
 def with_trials(work: Work, search: Callable[[int, Runner], T], nproc: int = 1) -> T | None:
     """On rank 0, call `search` with the world size and a way to run `work`. Other ranks get None."""
-    place, stop = place_for(nproc), threading.Event()
+    rank_env, stop = environment_for(nproc), threading.Event()
     with on_stop_signal(stop.set):
-        if place.world_size == 1:
-            place = RankEnvironment("svface", world_size=nproc) if nproc > 1 else place
-            return search(nproc, _Supervisor(work, place, None, stop).run)
-        ending = Shutdown(place, tell)
+        if rank_env.world_size == 1:
+            rank_env = RankEnvironment("svface", world_size=nproc) if nproc > 1 else rank_env
+            return search(nproc, _Supervisor(work, rank_env, None, stop).run)
+        shutdown = Shutdown(rank_env, report)
         try:
-            place, store, _ = meet_ranks(
-                place, ending, Timeouts.from_environment().join, stop.is_set,
-                claim=lambda _: (torch.device("cpu"), own_card(None)),
+            rank_env, store, _ = join_ranks(
+                rank_env, shutdown, Timeouts.from_environment().join, stop.is_set,
+                claim=lambda _: (torch.device("cpu"), own_info(None)),
             )  # fmt: skip
         except SvfaceError as error:
-            ending.fail(error)
-        supervisor = _Supervisor(work, place, store, stop)
+            shutdown.fail(error)
+        supervisor = _Supervisor(work, rank_env, store, stop)
         try:
-            if place.rank == 0:
+            if rank_env.rank == 0:
                 return supervisor.lead(search)
             supervisor.follow()
             return None
-        except (SvfaceError, DistError) as error:  # here, since the ranks cannot meet a second time
-            if isinstance(error, SvfaceError) or place.speaks_for_rank_0:
+        except (SvfaceError, DistError) as error:  # here, since the ranks cannot rendezvous a second time
+            if isinstance(error, SvfaceError) or rank_env.reports_for_rank_0:
                 print(error if isinstance(error, SvfaceError) else "Rank 0 was lost.", file=sys.stderr)
             sys.exit(getattr(error, "exit_code", SvfaceError.exit_code))
 
 
 class _Supervisor:
     def __init__(
-        self, work: Work, place: RankEnvironment, store: Store | None, stop: threading.Event
+        self, work: Work, rank_env: RankEnvironment, store: Store | None, stop: threading.Event
     ) -> None:
         self._work, self._store, self._stop = work, store, stop
-        self._place = replace(place, listener=None, launcher_holds_store=False)
+        self._rank_env = replace(rank_env, listener=None, launcher_holds_store=False)
         self._turns = itertools.count()
 
     def lead(self, search: Callable[[int, Runner], T]) -> T:
         assert self._store
         try:
-            return search(self._place.world_size, self.run)
+            return search(self._rank_env.world_size, self.run)
         finally:
             self._store.set(f"trial/{next(self._turns)}", json.dumps(None))
-            leave(self._store, self._place)
+            leave(self._store, self._rank_env)
 
     def run(self, trial: Trial, seconds: float) -> Measurement | Failure:
         turn, store, end = next(self._turns), self._store, monotonic() + seconds
-        places = [self._place]
-        if self._place.world_size > 1:
-            first = listen(replace(self._place, launcher="svface", ports=(0,)))
+        rank_envs = [self._rank_env]
+        if self._rank_env.world_size > 1:
+            first = listen(replace(self._rank_env, launcher="svface", ports=(0,)))
             others = () if store else range(1, first.world_size)
-            places = [first, *(replace(first, rank=r, local_rank=r, listener=None) for r in others)]
+            rank_envs = [first, *(replace(first, rank=r, local_rank=r, listener=None) for r in others)]
         if store:
-            store.set(f"trial/{turn}", json.dumps([trial, places[0].ports]))
+            store.set(f"trial/{turn}", json.dumps([trial, rank_envs[0].ports]))
         try:
-            with _Ranks.started(self._work, trial, places) as ranks:
+            with _Ranks.started(self._work, trial, rank_envs) as ranks:
                 while not ranks.have_ended():
                     if self._stop.is_set() or (store and store.check([STOP])):
                         raise Stopped(STOPPED)
                     if store and store.check([f"failure/{turn}"]):
-                        return ranks.told() or Failure(*json.loads(store.get(f"failure/{turn}")))
+                        return ranks.reported() or Failure(*json.loads(store.get(f"failure/{turn}")))
                     if monotonic() > end:
                         return Failure("timed out", f"It had not finished after {seconds:.0f} s.")
                     sleep(POLL_SECONDS)
@@ -123,13 +123,13 @@ class _Supervisor:
             self._wait_for(f"trial/{turn}")
             if not (order := json.loads(store.get(f"trial/{turn}"))):
                 break
-            place = replace(self._place, launcher="svface", ports=tuple(order[1]))
-            with _Ranks.started(self._work, Trial(*order[0]), [place]) as ranks:
+            rank_env = replace(self._rank_env, launcher="svface", ports=tuple(order[1]))
+            with _Ranks.started(self._work, Trial(*order[0]), [rank_env]) as ranks:
                 self._wait_for(f"over/{turn}", ranks.have_ended)
                 if failure := ranks.failure():
                     store.compare_set(f"failure/{turn}", "", json.dumps(failure))
             store.add(f"cleared/{turn}", 1)
-        leave(store, self._place)
+        leave(store, self._rank_env)
 
     def _wait_for(self, key: str, or_until: Callable[[], bool] = lambda: False) -> None:
         assert self._store
@@ -144,11 +144,11 @@ class _Supervisor:
             return
         self._store.set(f"over/{turn}", "")
         seconds, began = Timeouts.from_environment().join, monotonic()
-        while missing := self._place.world_size - 1 - self._store.add(f"cleared/{turn}", 0):
+        while missing := self._rank_env.world_size - 1 - self._store.add(f"cleared/{turn}", 0):
             if monotonic() - began > seconds:
                 raise SvfaceError(
-                    f"No answer from {missing} of {self._place.world_size} ranks for {seconds:g} s ({JOIN}). "
-                    "Look for their errors, and check their nodes."
+                    f"No answer from {missing} of {self._rank_env.world_size} ranks for {seconds:g} s "
+                    f"({JOIN}). Look for their errors, and check their nodes."
                 )
             sleep(POLL_SECONDS)
 
@@ -162,17 +162,17 @@ class _Ranks:
 
     @classmethod
     @contextmanager
-    def started(cls, work: Work, trial: Trial, places: Sequence[RankEnvironment]) -> Iterator["_Ranks"]:
-        """Only the first trial is heard: the others would repeat its warnings."""
+    def started(cls, work: Work, trial: Trial, rank_envs: Sequence[RankEnvironment]) -> Iterator["_Ranks"]:
+        """Only the first trial's output is shown: the others would repeat its warnings."""
         output = subprocess.DEVNULL if trial.number else None
         with tempfile.TemporaryDirectory(prefix="svface-") as name:
             ranks = cls(Path(name))
-            by_rank = places if len(places) > 1 else [places[0]] * places[0].world_size
+            by_rank = rank_envs if len(rank_envs) > 1 else [rank_envs[0]] * rank_envs[0].world_size
             write_work(ranks.folder, by_rank, partial(_attempt, work, trial))
             try:
-                for place in places:
-                    ranks._processes[place.rank] = start_rank(
-                        place, ranks.folder, stdout=output, stderr=output, start_new_session=True
+                for rank_env in rank_envs:
+                    ranks._processes[rank_env.rank] = start_rank(
+                        rank_env, ranks.folder, stdout=output, stderr=output, start_new_session=True
                     )
                 yield ranks
             finally:
@@ -182,7 +182,7 @@ class _Ranks:
                     process.communicate()
 
     def have_ended(self) -> bool:
-        """All of them well, or one badly."""
+        """All have succeeded, or one has failed."""
         codes = [process.poll() for process in self._processes.values()]
         return any(codes) or None not in codes
 
@@ -190,8 +190,8 @@ class _Ranks:
         failed = [(rank, code) for rank, process in self._processes.items() if (code := process.poll())]
         return _as_failure(failure_of(self.folder, *failed[0])) if failed else None
 
-    def told(self) -> Failure | None:
-        """The ranks tell their cause through rank 0, before any of them exits."""
+    def reported(self) -> Failure | None:
+        """The ranks report their cause through rank 0, before any of them exits."""
         return _as_failure(failure_of(self.folder, 0, 1)) if (self.folder / FAILURE).exists() else None
 
 

@@ -1,4 +1,4 @@
-"""A thread in each rank that shows its pulse to the others, and ends the job when one is lost or hangs."""
+"""A thread in each rank that publishes its heartbeat, and ends the job when one is lost or hangs."""
 
 import json
 import resource
@@ -16,7 +16,7 @@ from torch.distributed import DistError, Store
 from ...pipelines.runtime.errors import Stopped
 from ...pipelines.runtime.heartbeat import Heartbeat
 from .rank_environment import RankEnvironment
-from .shutdown import VERDICT, Shutdown, Verdict, leave
+from .shutdown import EXIT_REASON, ExitReason, Shutdown, leave
 from .signals import SECONDS_TO_SAVE
 from .timeouts import HANG
 from .topology import named
@@ -24,10 +24,10 @@ from .topology import named
 # Time is counted in rounds and not by the clock, so that a job which was suspended has not hung.
 ROUND = 0.5
 BUSY_SHARE = 0.03  # of one core; the threads of an idle rank take about 1%
-JUDGES = 2  # the second is for when rank 0 is lost
+MONITORS = 2  # the second is for when rank 0 is lost
 STACKS_SHOWN = 3
-STOPPED_EARLY = "Stopped while starting, with nothing to save. The same command goes on."
-WHY_SILENT = "It was killed, often for want of memory, or it is frozen, or its node is down."
+STOPPED_EARLY = "Stopped while starting, with nothing to save. Run the same command to resume."
+WHY_SILENT = "It was killed, often for lack of memory, or it is frozen, or its node is down."
 
 
 class Stack(NamedTuple):
@@ -40,20 +40,20 @@ class Watchdog:
     def __init__(
         self,
         store: Store,
-        place: RankEnvironment,
-        ending: Shutdown,
+        rank_env: RankEnvironment,
+        shutdown: Shutdown,
         signalled: Callable[[], bool],
         seconds: float,
     ) -> None:
-        self.pulse = Heartbeat()
-        self._store, self._place, self._ending = store, place, ending
+        self.heartbeat = Heartbeat()
+        self._store, self._rank_env, self._shutdown = store, rank_env, shutdown
         self._signalled, self._seconds, self._limit = signalled, seconds, seconds / ROUND
-        self._life = _Life(self.pulse, BUSY_SHARE * seconds)
+        self._activity = _Activity(self.heartbeat, BUSY_SHARE * seconds)
         self._rounds, self._work_can_stop, self._orphaned = 0, False, False
         self._closed = threading.Event()
         self._threads = [threading.Thread(target=run, daemon=True) for run in (self._run, self._guard_store)]
-        for rank in range(place.world_size) if place.rank < JUDGES else ():
-            store.compare_set(f"pulse/{rank}", "", "0 0")
+        for rank in range(rank_env.world_size) if rank_env.rank < MONITORS else ():
+            store.compare_set(f"heartbeat/{rank}", "", "0 0")
         for thread in self._threads:
             thread.start()
 
@@ -64,12 +64,12 @@ class Watchdog:
     def finish(self) -> None:
         """Wait until the work of all ranks has ended well."""
         self._work_can_stop = True
-        with self.pulse.timed():
+        with self.heartbeat.timed():
             self._store.add("finished", 1)
-            while self._store.add("finished", 0) < self._place.world_size:
+            while self._store.add("finished", 0) < self._rank_env.world_size:
                 time.sleep(0.05)
         self.close()
-        leave(self._store, self._place)
+        leave(self._store, self._rank_env)
 
     def close(self) -> None:
         self._closed.set()
@@ -77,47 +77,47 @@ class Watchdog:
             thread.join()
 
     def blame_lost_rank(self) -> None:
-        """After a broken connection: end the job in the name of any rank whose pulse has stopped."""
+        """After a lost connection: end the job in the name of any rank whose heartbeat has stopped."""
         try:
-            before = self._pulses()
+            before = self._heartbeats()
             time.sleep(5 * ROUND)
-            now = self._pulses()
+            now = self._heartbeats()
         except DistError:
             self._lose_store()
         else:
-            if silent := [rank for rank, pulse in enumerate(now) if pulse == before[rank]]:
-                self._ending.end(self._lost(silent, ""))
+            if silent := [rank for rank, heartbeat in enumerate(now) if heartbeat == before[rank]]:
+                self._shutdown.end(self._lost(silent, ""))
 
     def _run(self) -> None:
         own, rounds, lives = _Stillness(), _Stillness(), _Stillness()
         try:
             while not self._closed.wait(ROUND):
                 self._rounds += 1
-                signs = self._life.signs()
-                self._store.set(f"pulse/{self._place.rank}", f"{self._rounds} {signs}")
+                signs = self._activity.signs()
+                self._store.set(f"heartbeat/{self._rank_env.rank}", f"{self._rounds} {signs}")
                 if own.count([signs]) == [int(self._limit / 2)]:
-                    self._store.set(f"stack/{self._place.rank}", json.dumps(_own_stack()))
-                if self._store.check([VERDICT]):
-                    self._ending.end(Verdict(*json.loads(self._store.get(VERDICT))))
+                    self._store.set(f"stack/{self._rank_env.rank}", json.dumps(_own_stack()))
+                if self._store.check([EXIT_REASON]):
+                    self._shutdown.end(ExitReason(*json.loads(self._store.get(EXIT_REASON))))
                 if self._signalled() and not self._work_can_stop:
-                    self._ending.end(Verdict(STOPPED_EARLY, Stopped.exit_code))
-                if self._place.rank < JUDGES:
-                    their_rounds, their_signs = zip(*self._pulses(), strict=True)
-                    self._judge(rounds.count(their_rounds), lives.count(their_signs))
+                    self._shutdown.end(ExitReason(STOPPED_EARLY, Stopped.exit_code))
+                if self._rank_env.rank < MONITORS:
+                    their_rounds, their_signs = zip(*self._heartbeats(), strict=True)
+                    self._check_ranks(rounds.count(their_rounds), lives.count(their_signs))
         except DistError:
             self._lose_store()
 
-    def _judge(self, silence: list[int], stillness: list[int]) -> None:
+    def _check_ranks(self, silence: list[int], stillness: list[int]) -> None:
         """A rank may wait for any time, as long as another works."""
         all_still = min(stillness) >= self._limit
         if all_still or max(silence) >= self._limit:
             if silent := [rank for rank, rounds in enumerate(silence) if rounds >= self._limit / 2]:
-                self._ending.end(self._lost(silent, f" for {self._seconds:g} s ({HANG})"))
-            keys = {rank: f"stack/{rank}" for rank in range(self._place.world_size)}
+                self._shutdown.end(self._lost(silent, f" for {self._seconds:g} s ({HANG})"))
+            keys = {rank: f"stack/{rank}" for rank in range(self._rank_env.world_size)}
             stacks = {
                 r: Stack(*json.loads(self._store.get(k))) for r, k in keys.items() if self._store.check([k])
             }
-            self._ending.end(Verdict(self._hang(stacks)))
+            self._shutdown.end(ExitReason(self._hang(stacks)))
 
     def _guard_store(self) -> None:
         """A store whose process is frozen raises nothing: it keeps the other thread waiting."""
@@ -127,23 +127,23 @@ class Watchdog:
                 self._lose_store()
 
     def _lose_store(self) -> None:
-        if not self._place.launcher_holds_store:
-            self._ending.end_without_store(self._lost([0], ""))
+        if not self._rank_env.launcher_holds_store:
+            self._shutdown.end_without_store(self._lost([0], ""))
         if threading.current_thread() is not threading.main_thread():
             # The ranks may all be well, and can still save.
             self._orphaned = True
             time.sleep(min(self._seconds, SECONDS_TO_SAVE))
-        self._ending.end_without_store(
-            Verdict(f"No answer from torchrun on {self._place.host}. {WHY_SILENT}")
+        self._shutdown.end_without_store(
+            ExitReason(f"No answer from torchrun on {self._rank_env.host}. {WHY_SILENT}")
         )
 
-    def _pulses(self) -> list[list[bytes]]:
-        keys = [f"pulse/{rank}" for rank in range(self._place.world_size)]
-        return [pulse.split() for pulse in self._store.multi_get(keys)]
+    def _heartbeats(self) -> list[list[bytes]]:
+        keys = [f"heartbeat/{rank}" for rank in range(self._rank_env.world_size)]
+        return [heartbeat.split() for heartbeat in self._store.multi_get(keys)]
 
-    def _lost(self, ranks: list[int], how_long: str) -> Verdict:
-        return Verdict(
-            f"No answer from {named(ranks, self._ending.cards)}{how_long}. {WHY_SILENT}", silent=ranks
+    def _lost(self, ranks: list[int], how_long: str) -> ExitReason:
+        return ExitReason(
+            f"No answer from {named(ranks, self._shutdown.topology)}{how_long}. {WHY_SILENT}", silent=ranks
         )
 
     def _hang(self, stacks: dict[int, Stack]) -> str:
@@ -153,29 +153,32 @@ class Watchdog:
             groups[stack].append(rank)
         ordered = sorted(groups, key=lambda stack: (stack.collectives, len(groups[stack])))
         behind = [rank for rank, stack in stacks.items() if stack.collectives == ordered[0].collectives]
-        cards = self._ending.cards
+        topology = self._shutdown.topology
         lines = [
-            f"The job hangs in {named(behind, cards)}: no progress for {self._seconds:g} s. "
+            f"The job hangs in {named(behind, topology)}: no progress for {self._seconds:g} s. "
             f"If it is only slow, raise {HANG}.",
-            *(f"Stack of {named(groups[stack], cards)}:\n{stack.text}" for stack in ordered[:STACKS_SHOWN]),
+            *(
+                f"Stack of {named(groups[stack], topology)}:\n{stack.text}"
+                for stack in ordered[:STACKS_SHOWN]
+            ),
         ]
         return "\n".join(lines)
 
 
-class _Life:
+class _Activity:
     """Counts this rank's signs of life."""
 
-    def __init__(self, pulse: Heartbeat, busy_seconds: float) -> None:
-        self._pulse, self._busy_seconds = pulse, busy_seconds
+    def __init__(self, heartbeat: Heartbeat, busy_seconds: float) -> None:
+        self._heartbeat, self._busy_seconds = heartbeat, busy_seconds
         self._signs, self._beats, self._blocks, self._computed = 0, 0, 0, 0.0
 
     def signs(self) -> int:
         usage = resource.getrusage(resource.RUSAGE_SELF)
         blocks, computed = usage.ru_inblock + usage.ru_oublock, time.process_time() - time.thread_time()
         busy = blocks != self._blocks or computed - self._computed > self._busy_seconds
-        if self._pulse.beats != self._beats or (busy and not self._pulse.is_timed):
+        if self._heartbeat.beats != self._beats or (busy and not self._heartbeat.is_timed):
             self._signs += 1
-            self._beats, self._blocks, self._computed = self._pulse.beats, blocks, computed
+            self._beats, self._blocks, self._computed = self._heartbeat.beats, blocks, computed
         return self._signs
 
 

@@ -16,17 +16,17 @@ from .local_ranks import ERRORS, FAILURE, RESULT, STACKS, WORK
 from .signals import SECONDS_TO_SAVE, STACK_SIGNAL, on_stop_signal
 
 if TYPE_CHECKING:
-    from .shutdown import Verdict
+    from .shutdown import ExitReason
 
 
 def main(folder: Path, rank: int) -> None:
-    def tell(verdict: Verdict) -> None:
+    def report(reason: ExitReason) -> None:
         draft = folder / f"{FAILURE}-{rank}"
         try:
-            draft.write_bytes(pickle.dumps(ERRORS.get(verdict.exit_code, SvfaceError)(verdict.message)))
+            draft.write_bytes(pickle.dumps(ERRORS.get(reason.exit_code, SvfaceError)(reason.message)))
             draft.replace(folder / FAILURE)
         except OSError:  # a full disk may be the very cause
-            print(verdict.message, file=sys.stderr, flush=True)
+            print(reason.message, file=sys.stderr, flush=True)
 
     stop = threading.Event()
     threading.Thread(target=_follow_launcher, args=(stop,), daemon=True).start()
@@ -34,8 +34,8 @@ def main(folder: Path, rank: int) -> None:
         faulthandler.register(STACK_SIGNAL, stacks)
         from .rank import run_as_rank
 
-        places, work = pickle.loads((folder / WORK).read_bytes())
-        result = run_as_rank(lambda job: pickle.loads(work)(job), places[rank], stop.is_set, tell)
+        rank_envs, work = pickle.loads((folder / WORK).read_bytes())
+        result = run_as_rank(lambda job: pickle.loads(work)(job), rank_envs[rank], stop.is_set, report)
         if rank == 0:
             (folder / RESULT).write_bytes(pickle.dumps(result))
         sys.stdout.flush()

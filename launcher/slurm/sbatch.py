@@ -18,8 +18,8 @@ MOST_SIGNAL_SECONDS = 65535  # SLURM's limit
 CPUS_PER_GPU = 6  # four decoding threads, the training loop, and the reads
 SECONDS_TO_FOLLOW = 60  # then srun kills the ranks that are left, such as a frozen one
 
-ENDING = f"""\
-# {Stopped.exit_code} is stopped with nothing lost. A job that SLURM has cancelled or requeued is not RUNNING.
+REQUEUE = f"""\
+# {Stopped.exit_code} means stopped and saved. A job that SLURM has cancelled or requeued is not RUNNING.
 if [[ $status == {Stopped.exit_code} && $(squeue -h -j "$SLURM_JOB_ID" -o %T) == RUNNING ]]; then
     if [[ $(saved) == "$saved_before" ]]; then
         echo "Nothing was saved, so the job is not requeued. If the lines above tell of storage that is" \\
@@ -58,7 +58,7 @@ class Request:
             return self.ranks_per_node or 1
         if not (found := re.fullmatch(r"(?:[\w.-]+:)?([1-9]\d*)", self.gpus_per_node)):
             raise InputError(
-                f"--gpus-per-node: {self.gpus_per_node!r} will not do. Give a count from 1 up, as in 8, "
+                f"--gpus-per-node: {self.gpus_per_node!r} is not valid. Give a count from 1 up, as in 8, "
                 "or a type and a count, as in a100:8. Leave it out to use CPUs."
             )
         if (self.ranks_per_node or 0) > int(found[1]):
@@ -92,7 +92,7 @@ def script(request: Request) -> str:
         f"    {svface}",
         "status=$?",
         "",
-        ENDING,
+        REQUEUE,
     ]
     return "\n".join(lines)
 
@@ -163,7 +163,7 @@ def _options(request: Request) -> list[str]:
 def _extra(option: str) -> str:
     if not (found := re.fullmatch(r"(--[a-z][a-z0-9-]*)(?:=(.*))?", option, re.DOTALL)):
         raise InputError(
-            f"--sbatch: {option!r} will not do. Give one long option, as in --sbatch=--qos=high."
+            f"--sbatch: {option!r} is not valid. Give one long option, as in --sbatch=--qos=high."
         )
     if found[1] == "--time":
         raise InputError("--sbatch: the signal depends on the time limit. Use submit's own --time.")
@@ -196,7 +196,7 @@ def _limit_seconds(time: str) -> int:
     if time.lower() in ("unlimited", "infinite"):
         return 0
     if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)):
-        raise InputError(f"--time: {time!r} is no time limit. Give minutes, HH:MM:SS or DAYS-HH:MM:SS.")
+        raise InputError(f"--time: {time!r} is not a time limit. Give minutes, HH:MM:SS or DAYS-HH:MM:SS.")
     parts = [int(part) for part in found[2].split(":")]
     units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
     seconds = 86400 * int(found[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))

@@ -21,7 +21,7 @@ SUMMED_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     check: str
     status: Literal["ok", "absent", "failed"]
     """`absent` is for a part that svface can do without."""
@@ -33,20 +33,20 @@ class Absent(Exception):
     """An optional part is not installed."""
 
 
-def examine(job: Job) -> list[Finding]:
-    """Run every check on all ranks. A check's finding is the worst that any rank has."""
-    findings = []
+def examine(job: Job) -> list[CheckResult]:
+    """Run every check on all ranks. A check's result is the worst that any rank has."""
+    results = []
     for name, (check, remedy) in CHECKS.items():
         try:
-            own = Finding(name, "ok", check(job))
+            own = CheckResult(name, "ok", check(job))
         except Absent as cause:
-            own = Finding(name, "absent", str(cause), remedy)
+            own = CheckResult(name, "absent", str(cause), remedy)
         except Exception as error:
             cause_line = str(error).strip().partition("\n")[0]
             place = f"rank {job.rank}: " if job.rank else ""
-            own = Finding(name, "failed", f"{place}{type(error).__name__}: {cause_line}", remedy)
-        findings.append(max(job.gather(own), key=lambda each: (each.status == "failed", each.status != "ok")))
-    return findings
+            own = CheckResult(name, "failed", f"{place}{type(error).__name__}: {cause_line}", remedy)
+        results.append(max(job.gather(own), key=lambda each: (each.status == "failed", each.status != "ok")))
+    return results
 
 
 def _libraries(_: Job) -> str:
@@ -141,11 +141,11 @@ def _mpi(_: Job) -> str:
 NETWORK_REMEDY = "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to an interface that joins the nodes."
 CHECKS: dict[str, tuple[Callable[[Job], str], str]] = {
     "libraries": (_libraries, "Install the library again with pip install --force-reinstall."),
-    "device": (_device, "Until that is mended, svface will not train here. The checks below used the CPU."),
+    "device": (_device, "Until that is fixed, svface will not train here. The checks below used the CPU."),
     "collective": (_collective, f"Run svface doctor under your launcher, on two nodes. {NETWORK_REMEDY}"),
     "kernels": (_kernels, "Triton needs a C compiler and Python's headers. Or set head.kernels=torch."),
     "DALI": (_dali, "Install nvidia-dali-cuda120 or -cuda130, to match torch. Or set data.loader=torch."),
-    "DeepSpeed": (_deepspeed, "Mend any failure above. Else install svface again, with its own DeepSpeed."),
+    "DeepSpeed": (_deepspeed, "Fix any failure above. Else install svface again, with its own DeepSpeed."),
     "ONNX": (_onnx, "Install onnx and onnxruntime again with pip install --force-reinstall."),
     "MPI": (_mpi, "To use mpirun, load your site's MPI and pip install mpi4py."),
 }

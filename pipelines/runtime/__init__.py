@@ -1,1 +1,1 @@
-"""What every pipeline needs: its place in the job, errors, safe writes and progress."""
+"""What every pipeline needs: its Job, configs, errors, safe writes and progress."""

@@ -21,7 +21,7 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 8
 NOTHING = ("", "~", "null", "Null", "NULL")
 NO_BREAK_SPACE = "holds a no-break space, as text from a web page can. Type a plain one."
-NEAR = 0.75  # the least likeness of a mistyped name to the right one
+NEAR = 0.75  # the minimum similarity of a mistyped name to the right one
 # What people set in other trainers' configs, by the words in such a key.
 KINDS = {
     r"wandb|mlflow|comet|neptune|clearml|tensorboard": (
@@ -107,7 +107,7 @@ def _read(source: str, named: Mapping[str, Path]) -> list[tuple[str, Any, str]]:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(
-            f"{source}: is no preset and cannot be read as a file ({error.strerror}). "
+            f"{source}: is not a preset and cannot be read as a file ({error.strerror}). "
             f"Give a YAML file or one of {', '.join(named)}."
         ) from None
     if len(content) > MAX_BYTES:

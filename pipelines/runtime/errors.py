@@ -2,7 +2,7 @@
 
 
 class SvfaceError(Exception):
-    """The job cannot go on, and the message says why and what to do."""
+    """The job cannot continue, and the message says why and what to do."""
 
     exit_code = 1
 
@@ -18,10 +18,10 @@ class FailedElsewhere(SvfaceError):
 
 
 class Stopped(SvfaceError):
-    """The job was told to stop and lost nothing: the same command goes on with it."""
+    """The job was told to stop and lost nothing: the same command resumes it."""
 
     exit_code = 75  # EX_TEMPFAIL
 
 
 class Outage(Stopped):
-    """Storage has stayed away for longer than the job waits. The data itself may be valid."""
+    """Storage has been unavailable for longer than the job waits. The data itself may be valid."""

@@ -1,4 +1,4 @@
-"""Writes that become visible only when whole."""
+"""Atomic writes: a file or folder becomes visible only when it is complete."""
 
 import os
 import re
@@ -94,7 +94,7 @@ def writing(target: Path) -> Iterator[None]:
 
 
 def _is_abandoned(draft: Path) -> bool:
-    """Whether another host's process lives cannot be seen, so its draft must have lain still for long."""
+    """Whether another host's process lives cannot be seen, so its draft must have been idle for long."""
     match = DRAFT.fullmatch(draft.name)
     assert match
     if match["host"] in (_host(), None):

@@ -1,4 +1,4 @@
-"""A process's place among the ranks of one job."""
+"""A process's view of its job: rank, world size, device and a few collectives."""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -85,7 +85,7 @@ class Job:
             if self.is_shared(error):
                 raise
             if isinstance(error, SvfaceError):
-                self.gather(_Failure(error))  # it raises the first rank's, so that all tell the same
+                self.gather(_Failure(error))  # it raises the first rank's, so that all report the same
             cause = traceback.format_exception_only(error)[0].strip()
             self._exchange(_Failure(FailedElsewhere(f"Rank {self.rank} failed: {cause}")))
             self.shared(error)

@@ -97,7 +97,9 @@ def test_missing_ranks_are_named(tmp_path):
     places = by_hand(5, SVFACE_JOIN_TIMEOUT=3)
     with forked_ranks(tmp_path, "steps", [places[0], places[2]]) as ranks:
         assert ranks.finish() == [1, 1]
-    assert ranks.said(0).startswith("Of 5 ranks, ranks 1, 3-4 did not come to 127.0.0.1 within 3 s.")
+    assert ranks.said(0).startswith(
+        "Of 5 ranks, ranks 1, 3-4 did not join the rendezvous at 127.0.0.1 within 3 s."
+    )
 
 
 def test_a_missing_rank_0_is_named_with_its_address(tmp_path):
@@ -112,7 +114,9 @@ def test_a_wrong_interface_is_named_with_the_right_one(tmp_path):
     places[1]["GLOO_SOCKET_IFNAME"] = "virbr9"
     with forked_ranks(tmp_path, "steps", places) as ranks:
         assert ranks.finish() == [1, 1]
-    assert ranks.said(0).startswith(f"Rank 1 on {HOST}: The ranks met, but their first collective failed")
+    assert ranks.said(0).startswith(
+        f"Rank 1 on {HOST}: The rendezvous succeeded, but the first collective failed"
+    )
     assert "GLOO_SOCKET_IFNAME is virbr9" in ranks.said(0)
     assert "try GLOO_SOCKET_IFNAME=lo" in ranks.said(0)
 

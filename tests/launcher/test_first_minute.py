@@ -16,7 +16,7 @@ from support.processes import run
 from svface.launcher.cli import app
 from svface.launcher.distributed.rank import run_as_rank
 from svface.launcher.distributed.rank_environment import RankEnvironment
-from svface.launcher.distributed.topology import Card, check_devices, idle_gpus
+from svface.launcher.distributed.topology import RankInfo, check_devices, idle_gpus
 from svface.launcher.slurm.sbatch import Request, script
 from svface.pipelines.diagnostics.plan import GIB, Cluster, plan
 from svface.pipelines.recognize import resources
@@ -124,7 +124,7 @@ def test_a_job_whose_gpus_are_unusable_says_so_once_and_is_not_requeued(tmp_path
 
 def test_a_node_with_a_bad_driver_among_good_ones_gives_its_cause():
     with pytest.raises(InputError, match=r"rank 1 on b, while the other ranks have one\. The driver is old"):
-        check_devices([Card("a", 1, "x"), Card("b", 1, fault="The driver is old.")])
+        check_devices([RankInfo("a", 1, "x"), RankInfo("b", 1, fault="The driver is old.")])
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 """What the command does before any work: help, version, completion, and a config's error."""
 
 import pytest
+from typer.testing import CliRunner
 
 from support.processes import run
+from support.surface import commands
+from svface.launcher.cli import app
 from svface.pipelines import __version__
 
 
@@ -41,3 +44,10 @@ def test_completion(tmp_path, typed, offered):
     line = {"COMP_WORDS": f"svface {typed}", "COMP_CWORD": len(typed.split())}
     done = run(["svface"], tmp_path, _SVFACE_COMPLETE="complete_bash", **line)
     assert sorted(done.stdout.split()) == offered
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("command", ["", "eval", *commands(app)])
+def test_help_shows_no_type_after_a_flag(command):
+    shown = CliRunner().invoke(app, [*command.split(), "--help"])
+    assert shown.exit_code == 0 and "--help" in shown.output and "bool" not in shown.output

@@ -39,13 +39,13 @@ def test_a_short_job_gets_its_signal_a_quarter_before_the_end(time, seconds):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"time": "2h"}, "--time: '2h' is no time limit"),
+        ({"time": "2h"}, "--time: '2h' is not a time limit"),
         ({"time": "5", "signal_seconds": 300}, "--signal-seconds: 300 leaves none"),
-        ({"gpus_per_node": "a100"}, "--gpus-per-node: 'a100' will not do"),
+        ({"gpus_per_node": "a100"}, "--gpus-per-node: 'a100' is not valid"),
         ({"gpus_per_node": "2", "ranks_per_node": 4}, "--ranks-per-node: is more"),
         ({"name": "a\ntouch b"}, "has a line break"),
         ({"sbatch": ["--time=4"]}, "Use submit's own --time"),
-        ({"sbatch": ["-p gpu"]}, "--sbatch: '-p gpu' will not do"),
+        ({"sbatch": ["-p gpu"]}, "--sbatch: '-p gpu' is not valid"),
     ],
 )
 def test_a_bad_flag_is_named(flags, message):

@@ -67,7 +67,9 @@ def _bench(paths: list[Path], choice: DetectorChoice, yunet: Path | None) -> Det
         "svface align": partial(_align, paths, choice, job),
     }
     if yunet:
-        contenders["YuNet, a photo a thread"] = partial(_yunet_side_by_side, yunet, paths, choice, threads)
+        contenders["YuNet, one photo per thread"] = partial(
+            _yunet_side_by_side, yunet, paths, choice, threads
+        )
         contenders["YuNet, OpenCV's threads"] = partial(_yunet_in_turn, yunet, paths, choice, threads)
         _YuNet(yunet, choice)
     seconds: dict[str, list[float]] = {name: [] for name in contenders}

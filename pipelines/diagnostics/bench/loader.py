@@ -40,11 +40,11 @@ class LoaderBench:
 
 
 def bench_loader(config: FaceConfig, images: int = 10_000) -> LoaderBench:
-    """With the config's data, augmentation and threads, for about so many images a round."""
+    """With the config's data, augmentation and threads, for about this many images per round."""
     dataset, job = open_training_data(config), Job()
     threads, count = decoding_threads(config.data.threads, job.device.type), -(-images // BATCH)
     names = ["dali", "torch"] if has_dali() else ["torch"]
-    storages = {"": dataset, f", {1000 * LATENCY:g} ms a read": with_latency(dataset)}
+    storages = {"": dataset, f", {1000 * LATENCY:g} ms per read": with_latency(dataset)}
     rates: dict[str, Callable[[], float]] = {
         name + note: partial(_loader_rate, name, storage, config, job, count)
         for name in names

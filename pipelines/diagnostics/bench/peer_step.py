@@ -43,7 +43,7 @@ class _Case:
     store: str
 
 
-def check_rival(config: FaceConfig, peer: Path | None, job: Job) -> None:
+def check_peer(config: FaceConfig, peer: Path | None, job: Job) -> None:
     if len(set(job.gather(socket.gethostname()))) > 1:
         raise InputError("--peer and --baseline: run on one node only. Drop them, or use fewer ranks.")
     if peer is None and job.world_size > 1:
@@ -58,8 +58,10 @@ def check_rival(config: FaceConfig, peer: Path | None, job: Job) -> None:
 
 
 @contextmanager
-def rival(config: FaceConfig, classes: int, peer: Path | None, job: Job) -> Iterator[Callable[[int], float]]:
-    """On all ranks. It yields a function that takes so many steps, and returns the seconds of one.
+def peer_steps(
+    config: FaceConfig, classes: int, peer: Path | None, job: Job
+) -> Iterator[Callable[[int], float]]:
+    """On all ranks. It yields a function that takes a number of steps, and returns the seconds of one.
 
     With no `peer`, svface's plain network and Partial FC as published stand in for arcface_torch's code.
     """
@@ -137,7 +139,7 @@ class _Loop:
         return build_backbone(config.model), head
 
 
-_loops: list[_Loop] = []  # the one of the rival's process
+_loops: list[_Loop] = []  # the one of the peer's process
 
 
 def _start(case: _Case) -> None:

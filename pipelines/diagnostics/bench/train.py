@@ -21,7 +21,7 @@ from ...train.stopwatch import Stopwatch
 from ...train.trainer import Trainer, micro_batch
 from .. import meters
 from . import baselines
-from .peer_step import check_rival, rival
+from .peer_step import check_peer, peer_steps
 
 WARM_UP_STEPS = {"cpu": 2, "cuda": 5}
 ROUNDS = 5
@@ -29,7 +29,7 @@ PARTS = "data", "backbone", "head", "waiting"
 
 
 @dataclass(frozen=True)
-class Rival:
+class PeerResult:
     name: str
     samples_per_second: float
     speedup: float
@@ -49,7 +49,7 @@ class TrainBench:
     """With any compilation."""
     skipped_share: float
     """Of the steps. A non-finite one has no update, and so seems faster."""
-    peer: Rival | None
+    peer: PeerResult | None
 
 
 def bench_train(
@@ -66,7 +66,7 @@ def bench_train(
     if peer:
         peer = baselines.find_peer(peer)
     if peer or baseline:
-        check_rival(config, peer, job)
+        check_peer(config, peer, job)
     dataset = open_training_data(config, job)
     if classes and classes < dataset.num_classes:
         raise InputError(f"--classes: data.train has {dataset.num_classes:,}. Give at least that many.")
@@ -78,9 +78,11 @@ def bench_train(
 
     with ExitStack() as held:
         theirs = (
-            held.enter_context(rival(config, dataset.num_classes, peer, job)) if peer or baseline else None
+            held.enter_context(peer_steps(config, dataset.num_classes, peer, job))
+            if peer or baseline
+            else None
         )
-        task = _MeetingTask(config, dataset, job)
+        task = _SynchronisedTask(config, dataset, job)
         trainer = Trainer(task, config, job)
         held.callback(trainer.close)
         batches = held.enter_context(closing(task.batches(size, 0)))
@@ -105,14 +107,14 @@ def bench_train(
     for seconds in others:
         ratios = [slow / fast for slow, fast in zip(seconds, own, strict=True)]
         name = "arcface_torch" if peer else "baseline"
-        result = Rival(name, config.train.batch / median(seconds), median(ratios), ratios)
+        result = PeerResult(name, config.train.batch / median(seconds), median(ratios), ratios)
     precision = str(compute_dtype(config.train.precision, job.device)).removeprefix("torch.")
     pace, skipped = config.train.batch / median(own), applied.count(False) / len(applied)
     return TrainBench(pace, parts, precision, trainer.engine.mode, first, skipped, result)
 
 
-class _MeetingTask(FaceTask):
-    """With a stopwatch, the ranks meet before the head, which would otherwise seem to take their wait."""
+class _SynchronisedTask(FaceTask):
+    """With a stopwatch, the ranks synchronise first, so that their wait does not count as the head's time."""
 
     watch: Stopwatch | None = None
 
@@ -125,7 +127,9 @@ class _MeetingTask(FaceTask):
         return super().loss(lambda _: embeddings, batch)
 
 
-def _parts(task: _MeetingTask, trainer: Trainer, step: Callable[[], None], steps: int) -> dict[str, float]:
+def _parts(
+    task: _SynchronisedTask, trainer: Trainer, step: Callable[[], None], steps: int
+) -> dict[str, float]:
     watch = task.watch = trainer.watch
     trained = [parameter for parameter in task.network.parameters() if parameter.requires_grad]
     with torch.autograd.graph.register_multi_grad_hook(trained, lambda _: watch.switch("waiting")):

@@ -62,7 +62,7 @@ def _recompute(config: FaceConfig, _: Measurement) -> Iterator[Changes]:
 
 
 def _accumulate(config: FaceConfig, last: Measurement) -> Iterator[Changes]:
-    """More micro-batches can suit a CPU's caches, but must leave BatchNorm enough images."""
+    """More gradient accumulation can suit a CPU's caches, but must leave BatchNorm enough images."""
     parts, run = config.train.accumulate, footprint(config, last)
     if parts > 1:
         yield {"train.accumulate": max(fewer for fewer in range(1, parts) if parts % fewer == 0)}

@@ -96,7 +96,7 @@ def _asked_for() -> str | None:
 
 
 def _installed() -> bool:
-    """nvidia-smi fails where the driver is broken, and WSL has no device files."""
+    """nvidia-smi fails where the driver is faulty, and WSL has no device files."""
     files = list(DEVICE_FILES.glob("nvidia[0-9]*"))
     if "SLURM_JOB_ID" in os.environ:  # it bars a job from the GPUs of other jobs
         files = [file for file in files if os.access(file, os.R_OK)]

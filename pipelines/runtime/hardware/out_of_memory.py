@@ -1,4 +1,4 @@
-"""Knows a failed allocation, whichever library reports it."""
+"""Recognises a failed allocation, whichever library reports it."""
 
 import errno
 import re
@@ -22,7 +22,7 @@ def failed_allocation(error: BaseException | None) -> str | None:
         return None
     lines = str(error).strip().splitlines() or [type(error).__name__]
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return ". ".join(lines[0].split(". ")[:3]).rstrip(".")  # torch goes on about its allocator
+        return ". ".join(lines[0].split(". ")[:3]).rstrip(".")  # the rest is allocator statistics
     if isinstance(error, OSError) and error.errno == errno.ENOMEM:
         return lines[0]
     if cause := failed_allocation(error.__cause__):

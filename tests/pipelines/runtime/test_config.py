@@ -173,7 +173,7 @@ def test_a_config_of_arcface_torchs_is_not_run(tmp_path):
 
 
 def test_a_missing_file_lists_the_presets():
-    with pytest.raises(InputError, match=r"smok: is no preset .* smoke"):
+    with pytest.raises(InputError, match=r"smok: is not a preset .* smoke"):
         load_config(FaceConfig, "smok")
 
 

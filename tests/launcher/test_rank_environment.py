@@ -3,7 +3,7 @@
 import pytest
 
 from svface.launcher.distributed.rank_environment import first_node, read_rank_environment
-from svface.launcher.distributed.topology import Card, check_devices, named, thread_share
+from svface.launcher.distributed.topology import RankInfo, check_devices, named, thread_share
 from svface.pipelines.runtime.errors import InputError
 
 SRUN = {
@@ -43,7 +43,7 @@ def test_the_innermost_launcher_gives_the_place(variables, expected):
         (BY_HAND | {"RANK": "4"}, "RANK: is 4, but WORLD_SIZE is 4"),
         (BY_HAND | {"RANK": "one"}, "RANK: 'one' is not a whole number"),
         (BY_HAND | {"MASTER_ADDR": ""}, "MASTER_ADDR and MASTER_PORT: are not both set"),
-        (BY_HAND | {"MASTER_PORT": "70000"}, "MASTER_PORT: 70000 is no port"),
+        (BY_HAND | {"MASTER_PORT": "70000"}, "MASTER_PORT: 70000 is not a valid port"),
     ],
 )
 def test_variables_that_make_no_one_job_are_refused(variables, message):
@@ -67,16 +67,23 @@ def test_first_node(nodes, first):
 
 
 def test_ranks_split_the_cores_that_they_share():
-    cards = [Card("a", 0xFF), Card("a", 0xFF), Card("b", 0x0F), Card("b", 0xF0), Card("c", 1), Card("c", 1)]
-    assert [thread_share(cards, rank) for rank in range(6)] == [4, 4, 4, 4, 1, 1]
+    topology = [
+        RankInfo("a", 0xFF),
+        RankInfo("a", 0xFF),
+        RankInfo("b", 0x0F),
+        RankInfo("b", 0xF0),
+        RankInfo("c", 1),
+        RankInfo("c", 1),
+    ]
+    assert [thread_share(topology, rank) for rank in range(6)] == [4, 4, 4, 4, 1, 1]
 
 
 def test_each_rank_needs_a_gpu_of_its_own_or_none_has_one():
-    check_devices([Card("a", 1, "x"), Card("a", 1, "y")])
+    check_devices([RankInfo("a", 1, "x"), RankInfo("a", 1, "y")])
     with pytest.raises(InputError, match="Ranks 0 and 2 would share a GPU on a"):
-        check_devices([Card("a", 1, "x"), Card("a", 1, "y"), Card("a", 1, "x")])
+        check_devices([RankInfo("a", 1, "x"), RankInfo("a", 1, "y"), RankInfo("a", 1, "x")])
     with pytest.raises(InputError, match="No GPU is visible to rank 1 on b"):
-        check_devices([Card("a", 1, "x"), Card("b", 1)])
+        check_devices([RankInfo("a", 1, "x"), RankInfo("b", 1)])
 
 
 def test_many_ranks_are_named_briefly():
