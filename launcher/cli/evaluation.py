@@ -14,7 +14,7 @@ from .model_options import Bgr, Mean, Precision, Std
 from .options import AsJson, NoFlip, Nproc, new_app
 from .output import show, stdout_kept_clean
 
-app = new_app("Score a model by a benchmark's protocol.")
+app = new_app("Evaluate a model on a benchmark, or on your own labelled faces.")
 
 Model = Annotated[
     Path, typer.Argument(help="A run folder, a .safetensors, .onnx or torch file, or an .npz of embeddings.")
@@ -22,10 +22,10 @@ Model = Annotated[
 Crops = Annotated[
     Path | None, typer.Option(help="The folder or data set of the list's crops. Default: beside it.")
 ]
-Distractors = Annotated[Path, typer.Argument(help="Their list: MegaFace's JSON, or a path a row.")]
+Distractors = Annotated[Path, typer.Argument(help="The distractors: MegaFace's JSON, or one path per row.")]
 DistractorCrops = Annotated[Path | None, typer.Option(help="The distractors' folder, if it is another.")]
-Cache = Annotated[bool, typer.Option(help="Keep embeddings for the next evaluation of this model.")]
-Save = Annotated[Path | None, typer.Option(help="A .json file for the findings, which `report` draws.")]
+Cache = Annotated[bool, typer.Option(help="Cache the embeddings for the next evaluation of this model.")]
+Save = Annotated[Path | None, typer.Option(help="Write the results to this .json file, for `svface report`.")]
 
 
 @app.command()
@@ -71,7 +71,7 @@ def blufr(
 @app.command()
 def megaface(
     model: Model,
-    probes: Annotated[Path, typer.Argument(help="FaceScrub's list: JSON, or `person/image` a row.")],
+    probes: Annotated[Path, typer.Argument(help="FaceScrub's list: JSON, or one `person/image` per row.")],
     distractors: Distractors,
     images: Crops = None,
     distractor_images: DistractorCrops = None,
@@ -96,7 +96,9 @@ def megaface(
 @app.command()
 def trillion(
     model: Model,
-    labelled: Annotated[Path, typer.Argument(help="A list of paths and people, or `person/image` a row.")],
+    labelled: Annotated[
+        Path, typer.Argument(help="A list of paths and people, or one `person/image` per row.")
+    ],
     distractors: Distractors,
     images: Crops = None,
     distractor_images: DistractorCrops = None,
@@ -121,8 +123,8 @@ def ijb(
     model: Model,
     folder: Annotated[Path, typer.Argument(help="IJB-B's or IJB-C's folder, with meta/ and loose_crop/.")],
     images: Annotated[Path | None, typer.Option(help="The loose crops, if they are elsewhere.")] = None,
-    lengths: Annotated[bool, typer.Option(help="Weigh an image by the length of its embedding.")] = True,
-    detector_score: Annotated[bool, typer.Option(help="Weigh an image by its listed score.")] = True,
+    lengths: Annotated[bool, typer.Option(help="Weight an image by its embedding's L2 norm.")] = True,
+    detector_score: Annotated[bool, typer.Option(help="Weight an image by its listed score.")] = True,
     rule: Annotated[
         Literal["nearest", "default"],
         typer.Option(help="The nearest FAR, as insightface reports; `default` never exceeds the FAR."),
@@ -159,7 +161,7 @@ def _evaluate(protocol: str, evaluation: Evaluation, nproc: int, as_json: bool, 
 
 
 def _rate(value: float | None) -> str:
-    return "cannot be told from so few impostors" if value is None else f"{value:.4f}"
+    return "cannot be measured with so few impostor pairs" if value is None else f"{value:.4f}"
 
 
 def _point(point: dict[str, Any]) -> str:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class PackedPairs:
     images: int
-    """Distinct ones."""
+    """The number of distinct images."""
     pairs: int
 
 

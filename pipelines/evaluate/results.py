@@ -1,4 +1,4 @@
-"""What an evaluation found, in the one form that is printed, saved and drawn for every protocol."""
+"""The results of an evaluation, in the one format that every protocol prints, saves and reports."""
 
 import hashlib
 import json
@@ -29,13 +29,13 @@ class WorstPair(BaseModel):
 
 
 class Curves(BaseModel):
-    """Of one verification."""
+    """The ROC curve and score histograms of one verification protocol."""
 
     genuine_pairs: int
     impostor_pairs: int
     points: list[OperatingPoint]
     roc: list[tuple[float, float]]
-    """FAR and TAR, as far up as the largest impostor scores were kept."""
+    """Pairs of FAR and TAR, up to the highest FAR that the kept impostor scores reach."""
     genuine: list[float]
     """The share of the scores in each bin from -1 to 1."""
     impostor: list[float]
@@ -60,11 +60,11 @@ class Results(BaseModel):
     format: int = FORMAT
     name: str
     inputs: str = ""
-    """A digest of the benchmark's lists and switches. Runs are compared only where it is the same."""
+    """A digest of the benchmark's lists and options. Runs are compared only where it is the same."""
     figures: dict[str, Any]
-    """The protocol's own, for programs. `accuracy` is the first of `headlines`."""
+    """The protocol's metrics, as --json prints them. `accuracy` is the first of `headlines`."""
     headlines: dict[str, float | None]
-    """By title. None where the pairs are too few to tell."""
+    """The main metrics by title. A value is None if there are too few pairs to measure it."""
     notes: list[str]
     """The counts and choices without which the figures cannot be compared."""
     curves: Curves

@@ -36,7 +36,9 @@ def read_bin(file: Path) -> tuple[list[bytes], np.ndarray]:
     except Exception as error:  # pickle documents no closed set of errors for damaged input
         raise InputError(f"{file}: is damaged or is not a verification .bin ({error}). {REMEDY}") from error
     if len(images) != 2 * len(same):
-        raise InputError(f"{file}: has {len(images)} images for {len(same)} pairs, not two a pair. {REMEDY}")
+        raise InputError(
+            f"{file}: has {len(images)} images for {len(same)} pairs, not two per pair. {REMEDY}"
+        )
     return images, same
 
 
@@ -46,7 +48,7 @@ def write_bin(file: Path, images: Sequence[bytes], same: Sequence[bool]) -> None
 
 
 def _check_opcodes(data: bytes) -> None:
-    """A dry pass, because the unpickler allocates whatever length or memo slot a damaged file states."""
+    """Runs first, because the unpickler allocates whatever length or memo slot a corrupt file states."""
     containers = 0
     for count, (opcode, argument, position) in enumerate(pickletools.genops(data)):
         containers += opcode.name in CONTAINERS
@@ -89,12 +91,12 @@ def _scalar(dtype: _Dtype, data: bytes) -> object:
 class _DataUnpickler(pickle.Unpickler):
     def __init__(self, data: bytes) -> None:
         super().__init__(io.BytesIO(data), encoding="bytes")
-        self._room = 2 * len(data)  # protocol 2 makes a bytearray in two steps
+        self._bytes_left = 2 * len(data)  # protocol 2 makes a bytearray in two steps
 
     def _copy(self, data: str | bytes = b"", *_: object) -> bytes:
         """Protocol 2 spells bytes as Latin-1 text."""
         copy = data.encode("latin-1") if isinstance(data, str) else _as_bytes(data)
-        self._room = _left(self._room, copy)
+        self._bytes_left = _charge(self._bytes_left, copy)
         return copy
 
     def find_class(self, module: str, name: str) -> Any:
@@ -112,23 +114,23 @@ class _DataUnpickler(pickle.Unpickler):
         raise ValueError(f"it asks for {module}.{name}, which is not data and was not run")
 
 
-def _left(room: int, copy: bytes) -> int:
-    if len(copy) > room:
+def _charge(bytes_left: int, copy: bytes) -> int:
+    if len(copy) > bytes_left:
         raise ValueError("it unpacks to more than its own size")
-    return room - len(copy)
+    return bytes_left - len(copy)
 
 
 def _unwrap(value: Any) -> Any:
     return value.values if isinstance(value, _Array) else value
 
 
-def _each_as_bytes(values: Iterable[Any], room: int) -> Iterator[bytes]:
-    """A file may name one image any number of times, and it is copied once."""
+def _each_as_bytes(values: Iterable[Any], bytes_left: int) -> Iterator[bytes]:
+    """A file may refer to one image any number of times. The image is copied only once."""
     copies: dict[int, bytes] = {}
     for value in values:
         if id(value) not in copies:
             copies[id(value)] = _as_bytes(value)
-            room = _left(room, copies[id(value)])
+            bytes_left = _charge(bytes_left, copies[id(value)])
         yield copies[id(value)]
 
 

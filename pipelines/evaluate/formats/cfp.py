@@ -1,4 +1,4 @@
-"""The protocol folder of Celebrities in Frontal-Profile, whose pairs number the rows of two lists."""
+"""The protocol folder of Celebrities in Frontal-Profile, whose pairs are row numbers in two image lists."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +13,7 @@ IMAGES = "../Data/Images/"  # from the protocol folder, as its lists start their
 
 
 def find_split(folder: Path) -> Path:
-    """The folder of the ten folds. Above Split/FF and Split/FP, it is the usual one, FP."""
+    """The folder of the ten folds. A folder above Split/FF and Split/FP stands for FP, the usual one."""
     folder = folder.resolve()
     for split in (folder, *(folder / below / "FP" for below in ("", "Split", "Protocol/Split"))):
         if split.name in ("FF", "FP") and split.parent.name == "Split" and split.is_dir():

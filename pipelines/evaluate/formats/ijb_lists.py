@@ -27,14 +27,14 @@ class Ijb:
     landmarks: np.ndarray
     scores: np.ndarray
     templates: np.ndarray
-    """Each image's, numbered from 0."""
+    """Each image's template, numbered from 0."""
     media: np.ndarray
     pairs: np.ndarray
     same: np.ndarray
 
 
 def read_ijb(folder: Path) -> Ijb:
-    """`folder` holds meta/, or is it."""
+    """`folder` is meta/ or its parent."""
     ending = "face_tid_mid.txt"
     found = [
         path for path in (*folder.glob(f"meta/*{ending}"), *folder.glob(f"*{ending}")) if path.name[0] != "."
@@ -88,7 +88,7 @@ def _photo_rows(file: Path, count: int, expected: str) -> Iterator[tuple[Row, li
 
 
 def _pairs(file: Path, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """There are 15 million, so NumPy parses them, and rows are read one by one only to name a fault."""
+    """IJB-C has 15 million pairs, so NumPy parses them. Rows are read one by one only to name an error."""
     try:
         first = next(_pair_rows(file))
         text = file.read_bytes().replace(b"\r\n", b"\n").translate(TO_SPACES)
@@ -97,21 +97,21 @@ def _pairs(file: Path, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             io.BytesIO(text), comments=comments, skiprows=first.line - 1, ndmin=2, encoding="utf-8-sig"
         )
         pairs = np.searchsorted(known, table[:, :2]).clip(max=len(known) - 1).astype(np.int32)
-        sound = (
+        valid = (
             table.shape[1] == 3
             and (known[pairs] == table[:, :2]).all()
             and np.isin(table[:, 2], (0, 1)).all()
         )
     except (StopIteration, ValueError):
-        sound = False
-    if not sound:
+        valid = False
+    if not valid:
         templates = set(known.tolist())
         for row in _pair_rows(file):
             if len(values := _values(row)) != 3 or values[2] not in (0, 1):
                 raise bad_row(file, row, PAIR)
             if not templates.issuperset(values[:2]):
                 raise bad_row(file, row, "two templates that the list of images has")
-        raise InputError(f"{file}: is no list of pairs. Each row must be {PAIR}.")
+        raise InputError(f"{file}: is not a list of pairs. Each row must be {PAIR}.")
     same = table[:, 2] == 1
     if same.all() or not same.any():
         raise InputError(
@@ -126,7 +126,7 @@ def _pair_rows(file: Path) -> Iterator[Row]:
 
 
 def _is_title(row: Row) -> bool:
-    """A first pair with one damaged cell is none."""
+    """A first pair with one corrupt cell is not a title."""
     words = " ".join(row.cells).split()
     return not _values(row) and sum(word[0].isdecimal() for word in words) < 2
 

@@ -29,14 +29,14 @@ class PairList:
     same: list[bool]
     folds: int
     fold_of: np.ndarray
-    """Each pair's, from 0."""
+    """Each pair's fold, numbered from 0."""
     folds_assumed: bool
     folder: Path
-    """Where the paths start, unless the user names another."""
+    """The folder that the paths are relative to, unless the user names another."""
 
 
 def read_pair_list(file: Path) -> PairList:
-    """The first rows tell the layout."""
+    """The layout is detected from the first rows."""
     if file.is_dir():
         split = cfp.find_split(file)
         log.info("%s: the pairs are those of CFP-%s.", file, split.name)
@@ -49,7 +49,7 @@ def read_pair_list(file: Path) -> PairList:
             body = itertools.chain(head[start:], rows)
             if sum(map(is_photo_name, row.cells)) < 2:
                 return _gather(
-                    file, _two_lines_per_pair(file, list(map(filled, body))), file.parent, deal=True
+                    file, _two_lines_per_pair(file, list(map(filled, body))), file.parent, stratify=True
                 )
             _name_doubtful_titles(file, head[:start])
             return _gather(file, table_pairs(file, head[:start], body), file.parent)
@@ -62,14 +62,14 @@ def read_pair_list(file: Path) -> PairList:
             return _gather(file, _lfw_pairs(file, itertools.chain(head[start:], rows)), _lfw_folder(file))
     raise InputError(
         f"{file}, line {head[0].line if head else 1}: this is not the start of a pair list. Give rows "
-        "`a.jpg b.jpg label`, LFW's `name i j` and `name1 i name2 j`, or two rows `image.jpg label` a pair."
+        "`a.jpg b.jpg label`, LFW's `name i j` and `name1 i name2 j`, or two rows `image.jpg label` per pair."
     )
 
 
 def _gather(
-    file: Path, pairs: Iterable[Pair], folder: Path, *, deal: bool = False, folds: int | None = None
+    file: Path, pairs: Iterable[Pair], folder: Path, *, stratify: bool = False, folds: int | None = None
 ) -> PairList:
-    """`deal` is for the layouts whose fold k is the k-th part of each kind of pair."""
+    """`stratify` is for the layouts whose fold k is the k-th part of each kind of pair."""
     images, same, stated, known = list[Mention](), [], [], dict[str, Mention]()
     for pair in pairs:
         images += (known.setdefault(image.path, image) for image in pair[:2])
@@ -81,7 +81,7 @@ def _gather(
         return PairList(images, same, len(names), np.array([number[name] for name in stated]), False, folder)
     kinds, fold_of = np.array(same, bool), consecutive_folds(len(same))
     how = "its consecutive tenths"
-    if deal or one_sided_folds(kinds, fold_of):
+    if stratify or one_sided_folds(kinds, fold_of):
         fold_of = balanced_folds(kinds, folds or FOLDS)
         how = "each a tenth of its genuine pairs with a tenth of its impostor pairs"
     if not folds:
@@ -90,7 +90,7 @@ def _gather(
 
 
 def _name_doubtful_titles(file: Path, titles: list[Row]) -> None:
-    """Nothing counts the pairs of such a list, so a damaged first one would go unnoticed."""
+    """Such a list states no pair count, so a corrupt first pair would otherwise go unnoticed."""
     for row in map(filled, titles):
         if len(row.cells) > 2 and any(whole_number(cell) is not None for cell in row.cells):
             log.warning(
@@ -106,9 +106,9 @@ def _counted_lfw(file: Path, header: Row, rows: Iterable[Row]) -> PairList:
     if not genuine == len(pairs) - genuine == folds * size:
         raise InputError(
             f"{file}, line {header.line}: announces {folds * size} pairs of each kind, but {genuine} "
-            f"genuine and {len(pairs) - genuine} impostor pairs follow. Restore the list or mend the line."
+            f"genuine and {len(pairs) - genuine} impostor pairs follow. Restore the list or correct the line."
         )
-    return _gather(file, pairs, _lfw_folder(file), deal=True, folds=folds if folds > 1 and size else None)
+    return _gather(file, pairs, _lfw_folder(file), stratify=True, folds=folds if folds > 1 and size else None)
 
 
 def _lfw_folder(file: Path) -> Path:

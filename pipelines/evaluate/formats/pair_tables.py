@@ -20,7 +20,7 @@ LABELS = {
         ("0", "-1", "false", "no", "diff", "different", "impostor", "imposter", "mismatch"), False
     ),
 }
-JUDGED_ROWS = 200
+SAMPLED_ROWS = 200
 A_PAIR = "`path1 path2 label`, with 1 for one person and 0 for two"
 
 
@@ -36,7 +36,7 @@ class Pair(NamedTuple):
     second: Mention
     same: bool
     fold: str = ""
-    """Where the list states it."""
+    """Empty if the list states no folds."""
 
 
 def split_pair_row(line: str) -> list[str]:
@@ -49,7 +49,7 @@ def split_pair_row(line: str) -> list[str]:
 
 def table_pairs(file: Path, titles: Sequence[Row], rows: Iterator[Row]) -> Iterator[Pair]:
     """The rows are streamed, since BFW has nearly a million."""
-    first = list(itertools.islice(rows, JUDGED_ROWS))
+    first = list(itertools.islice(rows, SAMPLED_ROWS))
     rows, columns = itertools.chain(first, rows), _titled_columns(titles, first[0])
     if not columns:  # with no titles to keep to, several tabs are one gap
         first, rows = list(map(filled, first)), map(filled, rows)
@@ -97,7 +97,7 @@ def _split_at_spaces(line: str) -> list[str]:
 
 
 def _titled_columns(titles: Sequence[Row], first: Row) -> dict[str, int]:
-    """Where the label and the fold stand, in a table that has more than paths and labels."""
+    """The columns of the label and the fold, in a table that has more than paths and labels."""
     for row in reversed(titles):
         names = [re.sub(r"[\W_]", "", cell.lower()) for cell in row.cells]
         if names[0] and len(names) + 1 == len(first.cells) and first.cells[0].isdecimal():

@@ -1,19 +1,21 @@
-"""The comparisons that protocols are made of. All ranks call each with the same unit embeddings."""
+"""The comparisons that protocols are built from. Every rank calls them with the same unit embeddings."""
 
 import math
 
 import numpy as np
 import torch
 
-from .tiles import Best, Embeddings, Largest, Scorer
+from .tiles import Embeddings, Scorer, TopImpostors, TopPerRow
 
 
 def genuine_count(people: np.ndarray) -> int:
-    """Of unordered pairs."""
+    """The number of unordered genuine pairs."""
     return sum(math.comb(count, 2) for count in np.unique(people, return_counts=True)[1].tolist())
 
 
-def all_pairs(scorer: Scorer, embeddings: np.ndarray, people: np.ndarray, impostors: Largest) -> np.ndarray:
+def all_pairs(
+    scorer: Scorer, embeddings: np.ndarray, people: np.ndarray, impostors: TopImpostors
+) -> np.ndarray:
     """Score every unordered pair once: return the genuine scores, and add the others to `impostors`."""
     if (np.diff(people) < 0).any():
         order = people.argsort(kind="stable")
@@ -33,14 +35,16 @@ def all_pairs(scorer: Scorer, embeddings: np.ndarray, people: np.ndarray, impost
     return np.concatenate(scorer.job.gather(np.concatenate(genuine)))
 
 
-def against(scorer: Scorer, probes: Embeddings, distractors: Embeddings, *collectors: Best | Largest) -> None:
+def against(
+    scorer: Scorer, probes: Embeddings, distractors: Embeddings, *collectors: TopPerRow | TopImpostors
+) -> None:
     for tile in scorer.tiles(probes, distractors):
         for collector in collectors:
             collector.add(tile)
 
 
 def search(
-    scorer: Scorer, probes: np.ndarray, gallery: np.ndarray, mates: np.ndarray, others: Best
+    scorer: Scorer, probes: np.ndarray, gallery: np.ndarray, mates: np.ndarray, others: TopPerRow
 ) -> np.ndarray:
     """Each probe's score with gallery image `mates`, or minus infinity for -1. The rest go to `others`."""
     scores = np.full(len(probes), -np.inf, np.float32)
@@ -54,7 +58,7 @@ def search(
 
 
 def listed(scorer: Scorer, left: np.ndarray, right: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """The scores of [P, 2] positions in `left` and `right`. Products are quicker than fetching both rows."""
+    """The scores of [P, 2] indices into `left` and `right`. A matrix product beats gathering rows."""
     height, width = scorer.shape
     across = -(-len(right) // width)
     places = pairs[:, 0] // height * across + pairs[:, 1] // width
@@ -69,5 +73,5 @@ def listed(scorer: Scorer, left: np.ndarray, right: np.ndarray, pairs: np.ndarra
 
 
 def cmc(mates: np.ndarray, best_others: np.ndarray) -> list[float]:
-    """The share of mates at each rank or better, given their rivals in falling order. A tie is lost."""
+    """The share of mates at each rank or better, given non-mate scores in descending order. Ties lose."""
     return (mates[:, None] > best_others).mean(axis=0).tolist()

@@ -1,4 +1,4 @@
-"""The ROC of genuine and impostor scores, and the figures read from it. Equal scores move together."""
+"""The ROC of genuine and impostor scores, and the figures read from it. Tied scores are never split."""
 
 from dataclasses import dataclass
 from fractions import Fraction
@@ -14,7 +14,7 @@ Rule = Literal["default", "blufr", "nearest"]
 
 @dataclass(frozen=True)
 class Roc:
-    """From (0, 0), one point for each distinct score, in falling order."""
+    """From (0, 0), one point for each distinct score, in descending order."""
 
     far: np.ndarray
     tar: np.ndarray
@@ -44,21 +44,21 @@ class OperatingPoint:
 
 @dataclass(frozen=True)
 class Impostors:
-    """What thresholds need of `count` impostor scores."""
+    """A summary of `count` impostor scores that is enough to set thresholds."""
 
     count: int
     top: np.ndarray
-    """The largest, in falling order."""
+    """The largest, in descending order."""
     histogram: np.ndarray
-    more_like_the_last: int = 0
-    """So many others equal the last of `top`."""
+    ties_with_last: int = 0
+    """How many scores outside `top` equal its last one."""
 
     @classmethod
     def of(cls, scores: np.ndarray) -> Self:
         return cls(len(scores), np.sort(scores)[::-1], histogram(scores))
 
     def at(self, rank: int) -> float:
-        """The score that `rank` others come before."""
+        """The score at a zero-based rank, counted from the largest."""
         return float(self.top[rank]) if rank < len(self.top) else -np.inf
 
     def above(self, score: float) -> int:
@@ -66,7 +66,7 @@ class Impostors:
 
     def reaching(self, score: float) -> int:
         below = int(np.searchsorted(self.top[::-1], self.top.dtype.type(score)))
-        return len(self.top) - below + (0 if below else self.more_like_the_last)
+        return len(self.top) - below + (0 if below else self.ties_with_last)
 
 
 def roc(genuine: np.ndarray, impostor: np.ndarray) -> Roc:
@@ -90,7 +90,7 @@ def tar_at_far(
 def operating_point(
     genuine: np.ndarray, impostors: Impostors, far: float, rule: Rule = "default"
 ) -> OperatingPoint:
-    """No rule interpolates. `impostors` must hold `needed_for` this rate, and for `nearest` all.
+    """No rule interpolates. `impostors.top` needs `needed_for(far)` scores, or all of them for `nearest`.
 
     - default: the best TAR whose FAR does not exceed `far`.
     - blufr: the threshold is the k-th largest impostor, with k rounded to the nearest.
@@ -121,12 +121,12 @@ def operating_point(
 
 
 def needed_for(far: float, count: int) -> int:
-    """How many of the largest impostor scores settle the threshold."""
+    """How many of the largest impostor scores determine the threshold."""
     return int(_share_of(far, count)) + 1
 
 
 def powers_of_ten(count: int, lowest: float) -> list[float]:
-    """Rates from `lowest` up to 0.1, as far as the scores that they need stay few."""
+    """FARs from `lowest` up to 0.1, without those that would need more than MOST_KEPT scores."""
     rates = [float(f"1e-{power}") for power in range(round(-np.log10(lowest)), 0, -1)]
     return [far for far in rates if far == lowest or needed_for(far, count) <= MOST_KEPT]
 

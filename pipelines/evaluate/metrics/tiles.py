@@ -1,4 +1,4 @@
-"""Cosines of two sets of unit embeddings, a tile at a time, and the few of them that a protocol needs."""
+"""Cosine similarities of two sets of unit embeddings, computed in tiles, and their top-k selection."""
 
 import math
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ HISTOGRAM_SAMPLES = 1 << 21
 
 
 class Tile:
-    """Scores of `rows` against `columns`. Those that take no part, and the padding, are minus infinity."""
+    """Scores of `rows` against `columns`. Masked pairs and the padding are minus infinity."""
 
     def __init__(self, rows: slice, columns: slice, padded: Tensor) -> None:
         self.rows, self.columns = rows, columns
@@ -30,15 +30,15 @@ class Tile:
         padded[:, self.scores.shape[1] :] = -math.inf
 
     @cached_property
-    def peaks(self) -> Tensor:
+    def maxima(self) -> Tensor:
         """The largest score of each group. Read it only once the scores are masked."""
         return self.groups.amax(1)
 
 
 class Scorer:
-    """Every product has one shape, so that equal embeddings get equal scores wherever they stand.
+    """Every product has one shape, so that equal embeddings get equal scores at any position.
 
-    A library sums in another order for another shape, and rounding would then decide ties.
+    BLAS sums in a different order for each shape, and rounding would then decide ties.
     """
 
     def __init__(self, rows: int, columns: int, job: Job) -> None:
@@ -46,7 +46,7 @@ class Scorer:
         self.shape = tuple(map(_even_part, (rows, columns), MOST_ROWS_AND_COLUMNS[job.device.type]))
 
     def tiles(self, left: Embeddings, right: Embeddings, *, upper: bool = False) -> Iterator[Tile]:
-        """This rank's share, each in the memory of the last. `upper` leaves out those below the diagonal."""
+        """This rank's tiles, which reuse one buffer. `upper` leaves out those below the diagonal."""
         (height, width), job = self.shape, self.job
         left, right = torch.as_tensor(left).to(job.device), torch.as_tensor(right)
         first, second = (left.new_zeros(size, left.shape[1]) for size in self.shape)
@@ -62,7 +62,7 @@ class Scorer:
                 advance(1)
 
 
-class Largest:
+class TopImpostors:
     """The `keep` largest of `count` impostor scores, exactly, and the histogram of a sample of them."""
 
     def __init__(self, keep: int, count: int, job: Job) -> None:
@@ -74,9 +74,9 @@ class Largest:
 
     def add(self, tile: Tile) -> None:
         self._histogram += tile.scores[:, :: self._stride].mul(1 - 1e-5).histc(BINS, -1, 1)
-        if tile.peaks.numel() > self._keep:  # one tile can show how high the floor is at least
-            self._raise_floor_by(tile.peaks)
-        rows, groups = (tile.peaks >= self._floor).nonzero().T
+        if tile.maxima.numel() > self._keep:  # one tile can show how high the floor is at least
+            self._raise_floor_by(tile.maxima)
+        rows, groups = (tile.maxima >= self._floor).nonzero().T
         for part in zip(rows.split(1 << 17), groups.split(1 << 17), strict=True):
             near = tile.groups[part[0], :, part[1]]
             self._held.append(near[near >= self._floor])
@@ -94,9 +94,9 @@ class Largest:
         tied = np.sum(rest == top[-1]) + np.sum(dropped, where=np.equal(floors, top[-1])) if len(top) else 0
         return Impostors(self._count, top, np.sum(histograms, axis=0), int(tied))
 
-    def _raise_floor_by(self, peaks: Tensor) -> None:
+    def _raise_floor_by(self, maxima: Tensor) -> None:
         if self._floor == -2:
-            self._floor = max(-2.0, peaks.flatten().topk(self._keep, sorted=False).values.min().item())
+            self._floor = max(-2.0, maxima.flatten().topk(self._keep, sorted=False).values.min().item())
 
     def _drop_the_rest(self) -> None:
         held = torch.cat(self._held)
@@ -109,7 +109,7 @@ class Largest:
         self._held, self._size = [held], len(held)
 
 
-class Best:
+class TopPerRow:
     """The `keep` largest scores of each row."""
 
     def __init__(self, rows: int, keep: int, job: Job) -> None:
@@ -118,14 +118,14 @@ class Best:
     def add(self, tile: Tile) -> None:
         best = self._best[tile.rows]
         keep = best.shape[1]
-        # A row's largest scores lie in its groups with the largest peaks.
-        if needed := min(keep, int((tile.peaks > best.amin(1, keepdim=True)).sum(1).max())):
-            groups = tile.peaks.topk(needed, sorted=False).indices
+        # A row's largest scores lie in its groups with the largest maxima.
+        if needed := min(keep, int((tile.maxima > best.amin(1, keepdim=True)).sum(1).max())):
+            groups = tile.maxima.topk(needed, sorted=False).indices
             near = tile.groups.gather(2, groups[:, None].expand(-1, GROUP, -1)).flatten(1)
             best.copy_(torch.cat([best, near], dim=1).topk(keep, sorted=False).values)
 
     def result(self) -> np.ndarray:
-        """In falling order. Call it on all ranks."""
+        """The scores in descending order. Call it on all ranks."""
         joined = np.concatenate(self._job.gather(self._best.cpu().numpy()), axis=1)
         return np.sort(joined, axis=1)[:, ::-1][:, : self._best.shape[1]]
 

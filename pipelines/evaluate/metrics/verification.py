@@ -14,7 +14,7 @@ FARS = (1e-1, 1e-2, 1e-3, 1e-4)
 @dataclass(frozen=True)
 class Verification:
     accuracy: float
-    """The mean over the folds, each judged at the threshold that is best on the others."""
+    """The mean over the folds, each evaluated at the threshold that is best on the others."""
     accuracy_std: float
     """The standard deviation over the folds, with their number as its divisor."""
     threshold: float
@@ -28,14 +28,8 @@ class Verification:
     """Whether each embedding is the sum of an image's and its mirror's."""
 
 
-def verify_pairs(
-    first: np.ndarray, second: np.ndarray, same: np.ndarray, folds: np.ndarray, *, flip: bool
-) -> Verification:
-    """Every figure for pairs of unit embeddings. `folds` numbers each pair's fold."""
-    return verify_cosines(np.einsum("ij,ij->i", first, second, dtype=np.float64), same, folds, flip=flip)
-
-
 def verify_cosines(cosines: np.ndarray, same: np.ndarray, folds: np.ndarray, *, flip: bool) -> Verification:
+    """Every metric of a list of pairs. `folds` holds each pair's fold."""
     # Rounding must not take a distance below 0, where it would pass the first threshold.
     accuracies, thresholds = fold_accuracies(np.maximum(2 - 2 * cosines, 0), same, folds)
     genuine, impostor = cosines[same], cosines[~same]

@@ -12,7 +12,7 @@ from ...runtime.errors import InputError
 from ...runtime.job import Job
 from ..metrics import comparing
 from ..metrics.roc import Impostors, needed_for, operating_point
-from ..metrics.tiles import Best, Largest, Scorer
+from ..metrics.tiles import Scorer, TopImpostors, TopPerRow
 from ..results import Curves, Results
 
 VERIFICATION_FAR, IDENTIFICATION_FAR = 1e-3, 1e-2
@@ -21,7 +21,7 @@ RANKS = 100
 
 
 class Trial(NamedTuple):
-    """Positions among the images, from 0."""
+    """Zero-based indices into the list of images."""
 
     test: np.ndarray
     gallery: np.ndarray
@@ -73,7 +73,7 @@ def score_blufr(embeddings: np.ndarray, blufr: Blufr, job: Job) -> Results:
         figures={"accuracy": vr["figure"], "vr": vr, "dir": dir_},
         headlines={"VR at FAR 0.1%": vr["figure"], "DIR at rank 1 and FAR 1%": dir_["figure"]},
         notes=[
-            f"Each figure is the mean less the standard deviation of {len(blufr.trials)} trials",
+            f"Each figure is the mean minus the standard deviation of {len(blufr.trials)} trials",
             *notes,
             "Pair counts, thresholds and curves are the first trial's, by BLUFR's rule",
         ],
@@ -84,7 +84,7 @@ def score_blufr(embeddings: np.ndarray, blufr: Blufr, job: Job) -> Results:
 
 def _verify(embeddings: np.ndarray, people: np.ndarray, job: Job) -> Curves:
     count = math.comb(len(people), 2) - comparing.genuine_count(people)
-    largest = Largest(needed_for(VERIFICATION_FAR, count), count, job)
+    largest = TopImpostors(needed_for(VERIFICATION_FAR, count), count, job)
     genuine = comparing.all_pairs(Scorer(len(people), len(people), job), embeddings, people, largest)
     impostors = largest.result()
     return Curves.of(genuine, impostors, [operating_point(genuine, impostors, far, "blufr") for far in FARS])
@@ -97,12 +97,12 @@ def _identify(
     _, gallery, probes = trial
     place = {person: at for at, person in enumerate(people[gallery].tolist())}
     mates = np.array([place.get(person, -1) for person in people[probes].tolist()])
-    scorer, best = Scorer(len(probes), len(gallery), job), Best(len(probes), RANKS, job)
+    scorer, best = Scorer(len(probes), len(gallery), job), TopPerRow(len(probes), RANKS, job)
     scores = comparing.search(scorer, embeddings[probes], embeddings[gallery], mates, best)
-    rivals, known = best.result(), mates >= 0
-    first = np.where(scores > rivals[:, 0], scores, -np.inf)[known]
-    point = operating_point(first, Impostors.of(rivals[~known, 0]), IDENTIFICATION_FAR, "blufr")
-    return point.tar, comparing.cmc(scores[known], rivals[known])
+    non_mates, known = best.result(), mates >= 0
+    first = np.where(scores > non_mates[:, 0], scores, -np.inf)[known]
+    point = operating_point(first, Impostors.of(non_mates[~known, 0]), IDENTIFICATION_FAR, "blufr")
+    return point.tar, comparing.cmc(scores[known], non_mates[known])
 
 
 def _over_trials(rates: list[Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def score_ijb(
     detector: bool = True,
     rule: Rule = "nearest",
 ) -> Results:
-    """An image counts by the length of its raw embedding, if `lengths`, and by its score, if `detector`."""
+    """An image is weighted by its embedding's L2 norm if `lengths`, and by its face score if `detector`."""
     weights = ijb.scores if detector else np.ones(len(raw))
     templates = _templates(raw, weights if lengths else weights / np.linalg.norm(raw, axis=1), ijb)
     (left, first), (right, second) = (_used(side, len(templates)) for side in ijb.pairs.T)
@@ -31,7 +31,7 @@ def score_ijb(
     scores = comparing.listed(scorer, templates[left], templates[right], pairs)
     genuine, impostors = scores[ijb.same], Impostors.of(scores[~ijb.same])
     points = {far: operating_point(genuine, impostors, far, rule) for far in FARS}
-    weighed = " and ".join(["embedding length"] * lengths + ["detector score"] * detector)
+    weighted = " and ".join(["embedding norm"] * lengths + ["detector score"] * detector)
     return Results(
         name=ijb.name,
         figures={
@@ -42,7 +42,7 @@ def score_ijb(
         },
         headlines={"TAR at FAR 1e-4": points[HEADLINE_FAR].tar},
         notes=[
-            f"{len(templates):,} templates of {len(raw):,} images, weighed by {weighed or 'nothing'}",
+            f"{len(templates):,} templates of {len(raw):,} images, weighted by {weighted or 'nothing'}",
             f"Thresholds by the {rule} rule",
         ],
         curves=Curves.of(genuine, impostors, list(points.values())),
@@ -58,7 +58,9 @@ def _templates(raw: np.ndarray, weights: np.ndarray, ijb: Ijb) -> np.ndarray:
     norms = np.linalg.norm(sums, axis=1, keepdims=True)
     if not norms.all():
         name = ijb.names[int(np.argmax(ijb.templates == norms.argmin()))]
-        raise InputError(f"The template of {name} sums to zero. Mend its scores, or add --no-detector-score.")
+        raise InputError(
+            f"The template of {name} sums to zero. Correct its scores, or add --no-detector-score."
+        )
     return sums / norms
 
 

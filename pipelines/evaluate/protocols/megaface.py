@@ -5,7 +5,7 @@ import numpy as np
 from ...runtime.job import Job
 from ..metrics import comparing
 from ..metrics.roc import needed_for, operating_point, powers_of_ten
-from ..metrics.tiles import Best, Embeddings, Largest, Scorer
+from ..metrics.tiles import Embeddings, Scorer, TopImpostors, TopPerRow
 from ..results import Curves, Results
 
 FAR, RANKS, SHOWN_RANKS = 1e-6, 100, (1, 5, 10, 100)
@@ -26,13 +26,13 @@ def score_megaface(
     """`removed` further distractors are noise: they lose against every probe, and still count."""
     count, scorer = len(probes) * (len(distractors) + removed), Scorer(len(probes), len(distractors), job)
     fars = powers_of_ten(count, FAR)[:2]  # a higher rate would cost more time than the products
-    best, largest = Best(len(probes), RANKS, job), Largest(needed_for(fars[-1], count), count, job)
+    best, largest = TopPerRow(len(probes), RANKS, job), TopImpostors(needed_for(fars[-1], count), count, job)
     comparing.against(scorer, probes, distractors, best, largest)
-    rivals, impostors = best.result(), largest.result()
+    non_mates, impostors = best.result(), largest.result()
 
     pairs = _mates(people)
     mates = comparing.listed(scorer, probes, probes, pairs)
-    cmc = [float(np.mean(mates > rival[pairs[:, 0]])) for rival in rivals.T]
+    cmc = [float(np.mean(mates > non_mate[pairs[:, 0]])) for non_mate in non_mates.T]
     genuine = mates[pairs[:, 0] < pairs[:, 1]]
     points = [operating_point(genuine, impostors, far) for far in fars]
     return Results(

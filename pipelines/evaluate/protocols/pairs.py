@@ -35,7 +35,7 @@ class PairSet:
     crops: list[Crop]
     """Each distinct image once."""
     pairs: np.ndarray
-    """[P, 2] positions in `crops`."""
+    """[P, 2] indices into `crops`."""
     same: np.ndarray
     folds: np.ndarray
     names: Sequence[str] = ()
@@ -97,7 +97,7 @@ def pair_results(embeddings: np.ndarray, pairs: PairSet, *, flip: bool, pictures
 
 
 def _cosines(embeddings: np.ndarray, pairs: PairSet) -> np.ndarray:
-    """In parts, because the embeddings of BFW's pairs would take 4 GB."""
+    """Computed in chunks, because the embeddings of BFW's pairs would take 4 GB."""
     parts = np.split(pairs.pairs, range(PAIRS_AT_ONCE, len(pairs.pairs), PAIRS_AT_ONCE))
     return np.concatenate([np.einsum("ij,ij->i", *embeddings[part.T], dtype=np.float64) for part in parts])
 

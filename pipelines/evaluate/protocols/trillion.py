@@ -1,4 +1,4 @@
-"""Two measures in the style of Trillion Pairs, whose own labels were never public, on a user's lists."""
+"""Two metrics in the style of Trillion Pairs, whose own labels were never public, on a user's lists."""
 
 import math
 
@@ -7,7 +7,7 @@ import numpy as np
 from ...runtime.job import Job
 from ..metrics import comparing
 from ..metrics.roc import Impostors, needed_for, operating_point, powers_of_ten
-from ..metrics.tiles import Best, Largest, Scorer
+from ..metrics.tiles import Scorer, TopImpostors, TopPerRow
 from ..results import Curves, Results
 
 IDENTIFICATION_FAR, VERIFICATION_FAR, RANKS = 1e-3, 1e-9, 20
@@ -17,7 +17,7 @@ def score_trillion(labelled: np.ndarray, people: np.ndarray, distractors: np.nda
     size = len(labelled)
     count = math.comb(size, 2) - comparing.genuine_count(people) + size * len(distractors)
     fars, scorer = powers_of_ten(count, VERIFICATION_FAR), Scorer(size, max(size, len(distractors)), job)
-    best, largest = Best(size, RANKS, job), Largest(needed_for(fars[-1], count), count, job)
+    best, largest = TopPerRow(size, RANKS, job), TopImpostors(needed_for(fars[-1], count), count, job)
     comparing.against(scorer, labelled, distractors, best, largest)
     genuine = comparing.all_pairs(scorer, labelled, people, largest)
     impostors = largest.result()
@@ -27,9 +27,9 @@ def score_trillion(labelled: np.ndarray, people: np.ndarray, distractors: np.nda
     _, firsts, mates = np.unique(people, return_index=True, return_inverse=True)
     queries = np.setdiff1d(np.arange(size), firsts)
     scores = comparing.search(scorer, labelled, labelled[firsts], mates, best)[queries]
-    rivals = best.result()[queries]
-    first = np.where(scores > rivals[:, 0], scores, -np.inf)
-    found = operating_point(first, Impostors.of(rivals[:, 0]), IDENTIFICATION_FAR)
+    non_mates = best.result()[queries]
+    first = np.where(scores > non_mates[:, 0], scores, -np.inf)
+    found = operating_point(first, Impostors.of(non_mates[:, 0]), IDENTIFICATION_FAR)
     return Results(
         name="trillion",
         figures={
@@ -46,5 +46,5 @@ def score_trillion(labelled: np.ndarray, people: np.ndarray, distractors: np.nda
             f"{len(queries):,} queries against {len(firsts):,} people and {len(distractors):,} distractors",
         ],
         curves=Curves.of(genuine, impostors, points),
-        cmc=comparing.cmc(scores, rivals),
+        cmc=comparing.cmc(scores, non_mates),
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""The report's drawings, as SVG. No name goes into one: matplotlib would read its dollar signs as maths."""
+"""The report's charts, as SVG. No name goes into one: matplotlib would read its dollar signs as maths."""
 
 import io
 from collections.abc import Mapping, Sequence

@@ -17,21 +17,21 @@ from . import charts
 from .run_record import RunRecord, read_record
 
 # Key in metrics.jsonl -> title and number format.
-MEASURES = {
+METRICS = {
     "loss": ("Loss", ".4g"),
     "accuracy": ("Training accuracy", ".4f"),
     "iou": ("IoU of the boxes", ".3f"),
-    "landmark_loss": ("Landmark error, by the face's size", ".3f"),
+    "landmark_loss": ("Landmark error, relative to the face's size", ".3f"),
     "lr": ("Learning rate", ".3g"),
     "support_share": ("Share of logits that are support vectors", ".3g"),
-    "samples_per_second": ("Samples a second", ",.0f"),
+    "samples_per_second": ("Samples per second", ",.0f"),
     "data_wait": ("Share of time waiting for data", ".3f"),
 }
 PARTS = {
     "data": "waiting for data",
-    "backbone": "network, with the exchange of gradients",
+    "backbone": "backbone, with the gradient all-reduce",
     "head": "head and loss, with their wait for other ranks",
-    "waiting": "the exchange that ends a step",
+    "waiting": "synchronisation at the end of a step",
     "validation": "validation",
     "saving": "saving",
 }
@@ -51,7 +51,7 @@ meter { width: 9rem; margin-right: .5rem }
 
 
 def write_report(run: Path, *others: Path, out: Path | None = None, replace: bool = False) -> Path:
-    """Each is a run folder or a file of findings. Without `replace`, only a report is overwritten."""
+    """Each is a run folder or a file of results. Without `replace`, only a report is overwritten."""
     paths = [run, *others]
     records = [read_record(path) for path in paths]
     page = _Page(_short_names(paths), records).html()
@@ -76,13 +76,11 @@ class _Page:
 
     def __init__(self, names: Sequence[str], records: Sequence[RunRecord]) -> None:
         self._names, self._runs = [escape(name) for name in names], dict(enumerate(records))
-        self._benchmarks = {key: found.name for run in records for key, found in run.findings.items()}
+        self._benchmarks = {key: found.name for run in records for key, found in run.results.items()}
 
     def html(self) -> str:
         title = ", ".join(self._names)
-        found = [
-            {n: r.findings[b] for n, r in self._runs.items() if b in r.findings} for b in self._benchmarks
-        ]
+        found = [{n: r.results[b] for n, r in self._runs.items() if b in r.results} for b in self._benchmarks]
         body = [
             self._headlines(found),
             self._training(),
@@ -96,9 +94,9 @@ class _Page:
             f"{''.join(body)}</html>\n"
         )
 
-    def _title(self, findings: Results) -> str:
+    def _title(self, results: Results) -> str:
         """Benchmarks of one name, such as two pairs.txt, are told apart by their digests."""
-        return findings.key if list(self._benchmarks.values()).count(findings.name) > 1 else findings.name
+        return results.key if list(self._benchmarks.values()).count(results.name) > 1 else results.name
 
     def _label(self, number: int) -> str:
         return self._swatch(number) + self._names[number]
@@ -115,10 +113,10 @@ class _Page:
 
     def _headlines(self, benchmarks: Iterable[Mapping[int, Results]]) -> str:
         rows: dict[str, dict[int, str]] = {}
-        for number, findings in (item for found in benchmarks for item in found.items()):
-            for title, value in findings.headlines.items():
+        for number, results in (item for found in benchmarks for item in found.items()):
+            for title, value in results.headlines.items():
                 shown = "too few impostors" if value is None else f"<b>{value:.4f}</b>"
-                rows.setdefault(f"{self._title(findings)}: {title}", {})[number] = shown
+                rows.setdefault(f"{self._title(results)}: {title}", {})[number] = shown
         return self._table("Scores", rows)
 
     def _training(self) -> str:
@@ -126,8 +124,8 @@ class _Page:
         for name in dict.fromkeys(name for _, run in runs for name in run.validations):
             lines = {number: run.validations[name] for number, run in runs if name in run.validations}
             panels.append(self._over_steps(f"Validation: {name}", ".4f", lines))
-        for key, (title, number_format) in MEASURES.items():
-            if lines := {number: run.measures[key] for number, run in runs if key in run.measures}:
+        for key, (title, number_format) in METRICS.items():
+            if lines := {number: run.metrics[key] for number, run in runs if key in run.metrics}:
                 panels.append(self._over_steps(title, number_format, lines))
         return f'<h2>Training</h2><div class="grid">{"".join(panels)}</div>\n' if panels else ""
 

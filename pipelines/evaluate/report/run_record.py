@@ -1,4 +1,4 @@
-"""What a report reads of a run folder, or of a file of findings."""
+"""What a report reads from a run folder or a results file."""
 
 import json
 import math
@@ -16,17 +16,17 @@ Series = dict[str, list[tuple[int, float]]]
 @dataclass
 class RunRecord:
     config: str = ""
-    measures: Series = field(default_factory=lambda: defaultdict(list))
+    metrics: Series = field(default_factory=lambda: defaultdict(list))
     """Steps and values, by their key in metrics.jsonl."""
     validations: Series = field(default_factory=lambda: defaultdict(list))
     seconds: Counter[str] = field(default_factory=Counter)
-    findings: dict[str, Results] = field(default_factory=dict)
+    results: dict[str, Results] = field(default_factory=dict)
 
 
 def read_record(path: Path) -> RunRecord:
     if path.is_file():
         found = Results.read(path)
-        return RunRecord(findings={found.key: found})
+        return RunRecord(results={found.key: found})
     try:
         record = RunRecord((path / CONFIG).read_text(encoding="utf-8", errors="replace"))
         _read_metrics(path / METRICS, record)
@@ -35,7 +35,7 @@ def read_record(path: Path) -> RunRecord:
             f"{error.filename}: cannot be read ({error.strerror}). Give a run folder."
         ) from error
     kept = (file for file in sorted(path.glob(f"{FOLDER}/*{SUFFIX}")) if not file.name.startswith("."))
-    record.findings = {found.key: found for found in map(Results.read, kept)}
+    record.results = {found.key: found for found in map(Results.read, kept)}
     return record
 
 
@@ -44,7 +44,7 @@ def _read_metrics(file: Path, record: RunRecord) -> None:
         try:
             row = json.loads(line) if line.strip() else {}
             record.seconds.update({part: float(spent) for part, spent in row.pop("seconds", {}).items()})
-            for series, values in (record.validations, row.pop("val", None) or {}), (record.measures, row):
+            for series, values in (record.validations, row.pop("val", None) or {}), (record.metrics, row):
                 for name, value in values.items():
                     if value is not None and math.isfinite(value):
                         series[name].append((int(row["step"]), value))

@@ -1,1 +1,1 @@
-"""Running a model through the evaluation protocols."""
+"""Evaluation of a model on each benchmark, from its files to its results."""

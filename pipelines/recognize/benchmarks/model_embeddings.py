@@ -1,4 +1,4 @@
-"""A model's embeddings of a list of images, made across ranks and kept in a cache."""
+"""A model's embeddings of a list of images, computed across ranks and cached."""
 
 import hashlib
 import logging
@@ -30,19 +30,19 @@ from .saved_embeddings import move_up
 log = logging.getLogger(__name__)
 
 CACHE_VERSION = 1
-PART = 512  # neighbours in a list, which one rank embeds at a time and one file of the cache holds
+PART = 512  # consecutive images of a list, which one rank embeds at a time and one file of the cache holds
 PARTS_PER_TURN = {"cuda": 16}  # ranks exchange their rows after each turn, and a GPU waits meanwhile
 MISSING = "are missing. Restore them, or name their folder with --images."
 
 
 class _Part(NamedTuple):
     key: str
-    """Changes when one of its images does."""
+    """The cache key, which changes when one of the part's images does."""
     places: np.ndarray
 
 
 class ModelEmbeddings:
-    """All ranks call it alike, and each gets every row."""
+    """Every rank makes the same calls, and receives all embeddings."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class ModelEmbeddings:
         self._job, self._flip, overrides = job, flip, overrides or Overrides()
         if is_onnx(model):
             embedder, digest = onnx_embedder(model, job.device, overrides, precision), _onnx_digest(model)
-        else:  # a run may save a newer checkpoint between two ranks' looks
+        else:  # a run may save a newer checkpoint while the ranks are starting
             stored = read_model(job.on_main(partial(locate_weights, model))).settled(overrides)
             embedder = torch_embedder(stored.network(), stored.settings, job.device, precision)
             digest = _weights_digest(stored)
@@ -74,7 +74,7 @@ class ModelEmbeddings:
         return self.distractors(images, np.ones(len(images), bool))
 
     def distractors(self, images: ImageList, wanted: np.ndarray) -> np.ndarray:
-        """The others are embedded too if they are there, so that the cache serves with and without them."""
+        """Unwanted images are embedded too if they exist, so that one cache serves with and without them."""
         job, starts, own = self._job, range(0, len(images), PART), list[_Part]()
         look_up = partial(_look_up, images, wanted, starts[job.rank :: job.world_size], own, job.is_main)
         fail_on([name for names in job.on_all(look_up) for name in names], len(images), images.file, MISSING)
@@ -166,9 +166,9 @@ def _weights_digest(stored: Stored) -> str:
 
 
 def _open_cache(name: str) -> Path:
-    """Embeddings of models that were not scored for a while make way."""
-    shelf = cache_folder() / f"embeddings-v{CACHE_VERSION}"
+    """Also evicts the embeddings of models that have not been evaluated for a while."""
+    folder = cache_folder() / f"embeddings-v{CACHE_VERSION}"
     with suppress(OSError):
-        os.utime(shelf / name)
-    remove_unused(shelf)
-    return shelf / name
+        os.utime(folder / name)
+    remove_unused(folder)
+    return folder / name

@@ -1,4 +1,4 @@
-"""What a user asks of `svface eval`. It imports nothing heavy."""
+"""The options of `svface eval`. It imports nothing heavy."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,10 +11,10 @@ class Evaluation:
     model: Path
     """A run folder, a .safetensors, .onnx or torch file, or saved embeddings in an .npz file."""
     images: Path | None = None
-    """Where a list's paths start. By default beside the list."""
+    """The folder that a list's paths are relative to. By default it is the list's own."""
     flip: bool = True
     cache: bool = True
     save: Path | None = None
-    """A file for the findings. A finished run keeps them in any case."""
+    """A JSON file for the results. A finished run stores them in its folder in any case."""
     overrides: Overrides = field(default_factory=Overrides)
     precision: str = "float32"

@@ -1,4 +1,4 @@
-"""Each protocol from its files to its findings. All ranks of a job call one alike."""
+"""Each protocol from its files to its results. Every rank of a job makes the same call."""
 
 import logging
 import os
@@ -35,16 +35,16 @@ def pairs(evaluation: Evaluation, job: Job, file: Path) -> Results:
     source, listed = _open(evaluation, job), read_pairs(file, evaluation.images)
     images = ImageList(file, listed.names, listed.crops.__getitem__, len(listed.crops), listed.pairs.ravel())
     embeddings, pictures = normalise(source.raw(images)), isinstance(source, ModelEmbeddings)
-    findings = pair_results(embeddings, listed, flip=evaluation.flip, pictures=pictures)
-    return _finish(findings, source, evaluation, job)
+    results = pair_results(embeddings, listed, flip=evaluation.flip, pictures=pictures)
+    return _finish(results, source, evaluation, job)
 
 
 def blufr(evaluation: Evaluation, job: Job, file: Path) -> Results:
     source, lists = _open(evaluation, job), read_blufr(file)
     embeddings = normalise(source.raw(ImageList.below(evaluation.images, file, lists.names)))
-    findings = score_blufr(embeddings, lists, job)
-    findings.inputs = digest(lists.names, lists.people, *(part for trial in lists.trials for part in trial))
-    return _finish(findings, source, evaluation, job)
+    results = score_blufr(embeddings, lists, job)
+    results.inputs = digest(lists.names, lists.people, *(part for trial in lists.trials for part in trial))
+    return _finish(results, source, evaluation, job)
 
 
 def megaface(
@@ -75,12 +75,12 @@ def megaface(
         raise InputError(f"{distractor_noise}: leaves no distractor of {distractors}. Check both lists.")
     embedded = replace_noise(normalise(source.raw(known)), people, noisy)
     gallery = normalise(source.distractors(unknown, ~removed))
-    findings = score_megaface(embedded, people, gallery, job, int(removed.sum()))
-    findings.name += f"-{len(unknown)}{'-cleaned' if notes else ''}"
-    findings.inputs = digest(known.names, people, unknown.names, noisy, removed)
-    findings.figures |= {"noisy_probes": int(noisy.sum()), "noisy_distractors": int(removed.sum())}
-    findings.notes += notes or ["Raw: no noise list"]
-    return _finish(findings, source, evaluation, job)
+    results = score_megaface(embedded, people, gallery, job, int(removed.sum()))
+    results.name += f"-{len(unknown)}{'-cleaned' if notes else ''}"
+    results.inputs = digest(known.names, people, unknown.names, noisy, removed)
+    results.figures |= {"noisy_probes": int(noisy.sum()), "noisy_distractors": int(removed.sum())}
+    results.notes += notes or ["Raw: no noise list"]
+    return _finish(results, source, evaluation, job)
 
 
 def trillion(
@@ -90,10 +90,10 @@ def trillion(
     known, people, unknown = _read_lists(labelled, distractors, evaluation.images, distractor_images)
     embedded = normalise(source.raw(known))
     others = normalise(source.distractors(unknown, np.ones(len(unknown), bool)))
-    findings = score_trillion(embedded, people, others, job)
-    findings.name += f"-{labelled.stem}"
-    findings.inputs = digest(known.names, people, unknown.names)
-    return _finish(findings, source, evaluation, job)
+    results = score_trillion(embedded, people, others, job)
+    results.name += f"-{labelled.stem}"
+    results.inputs = digest(known.names, people, unknown.names)
+    return _finish(results, source, evaluation, job)
 
 
 def ijb(
@@ -108,14 +108,14 @@ def ijb(
     crops = evaluation.images or lists.file.absolute().parent.parent / "loose_crop"
     raw = source.raw(ImageList.below(crops, lists.file, lists.names, lists.landmarks))
     if lengths and np.allclose(np.einsum("ij,ij->i", raw, raw), 1, atol=1e-3):
-        log.warning("All embeddings have length 1, so they are not weighed by it as in published figures.")
+        log.warning(
+            "All embeddings have an L2 norm of 1, so they are not weighted by it as in published figures."
+        )
         lengths = False
     alone = Job(device=job.device)  # the products take a second, and sharing their results would take longer
-    findings = job.on_main(
-        lambda: score_ijb(raw, lists, alone, lengths=lengths, detector=detector, rule=rule)
-    )
-    findings.inputs = digest(lists.names, lists.templates, lists.pairs, [f"{lengths} {detector} {rule}"])
-    return _finish(findings, source, evaluation, job)
+    results = job.on_main(lambda: score_ijb(raw, lists, alone, lengths=lengths, detector=detector, rule=rule))
+    results.inputs = digest(lists.names, lists.templates, lists.pairs, [f"{lengths} {detector} {rule}"])
+    return _finish(results, source, evaluation, job)
 
 
 def _read_lists(
@@ -159,7 +159,7 @@ def _open(evaluation: Evaluation, job: Job) -> ModelEmbeddings | SavedEmbeddings
 
 def _require_writable(save: Path) -> None:
     if save.suffix.lower() != ".json":
-        raise InputError(f"{save}: findings are written as JSON. End the name in .json.")
+        raise InputError(f"{save}: results are written as JSON. End the name in .json.")
     with writing(save):
         if save.exists():
             try:
@@ -172,28 +172,28 @@ def _require_writable(save: Path) -> None:
 
 
 def _finish(
-    findings: Results, source: ModelEmbeddings | SavedEmbeddings, evaluation: Evaluation, job: Job
+    results: Results, source: ModelEmbeddings | SavedEmbeddings, evaluation: Evaluation, job: Job
 ) -> Results:
-    findings.name += "" if evaluation.flip else "-no-flip"
-    findings.notes.append(source.note)
-    findings.figures["flip"] = evaluation.flip if isinstance(source, ModelEmbeddings) else None
+    results.name += "" if evaluation.flip else "-no-flip"
+    results.notes.append(source.note)
+    results.figures["flip"] = evaluation.flip if isinstance(source, ModelEmbeddings) else None
     given = source.preprocessing if isinstance(source, ModelEmbeddings) else None
     if isinstance(source, ModelEmbeddings):
-        findings.notes.append(f"Input: {given}")
+        results.notes.append(f"Input: {given}")
         if source.precision != "float32":
-            findings.name += f"-{source.precision}"
-            findings.notes.append(f"Computed in {source.precision}")
-        findings.figures |= {"preprocessing": str(given), "precision": source.precision}
-    warn_if_strangers_alike(findings.curves.impostor, given)
+            results.name += f"-{source.precision}"
+            results.notes.append(f"Computed in {source.precision}")
+        results.figures |= {"preprocessing": str(given), "precision": source.precision}
+    warn_if_strangers_alike(results.curves.impostor, given)
 
     def keep() -> None:
         if is_finished_run(evaluation.model) and not evaluation.overrides:  # those are not the run's scores
             try:
-                findings.keep_in(evaluation.model)
+                results.keep_in(evaluation.model)
             except InputError as error:
                 log.warning("The run's report will lack these scores. %s", error)
         if evaluation.save:
-            findings.write(evaluation.save)
+            results.write(evaluation.save)
 
     job.on_main(keep)
-    return findings
+    return results

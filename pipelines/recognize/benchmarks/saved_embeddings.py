@@ -1,4 +1,4 @@
-"""Embeddings from a file, in the place of a model in an evaluation."""
+"""Embeddings from a file, used instead of a model in an evaluation."""
 
 import zipfile
 from collections import defaultdict
@@ -39,14 +39,14 @@ class SavedEmbeddings:
         return self._rows[self._find(images, np.arange(len(images)))]
 
     def distractors(self, images: ImageList, wanted: np.ndarray) -> np.ndarray:
-        """In any order, and in the memory of the file's rows, so ask for them last."""
+        """The rows come in any order and overwrite the file's rows in memory, so ask for them last."""
         return move_up(self._rows, np.sort(self._find(images, np.flatnonzero(wanted))))
 
     def _find(self, images: ImageList, places: np.ndarray) -> np.ndarray:
         rows = self._by_name(images, places) if images.names else self._by_position(images)
         squares = np.einsum("ij,ij->i", self._rows, self._rows)[rows]
-        if not (sound := np.isfinite(squares) & (squares > 0)).all():
-            name = images.crop(int(places[sound.argmin()])).name
+        if not (valid := np.isfinite(squares) & (squares > 0)).all():
+            name = images.crop(int(places[valid.argmin()])).name
             raise InputError(f"{self._file}: the embedding of {name} is zero or not finite. Embed it again.")
         return rows
 

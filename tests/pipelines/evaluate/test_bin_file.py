@@ -65,6 +65,7 @@ def test_damage_gives_a_result_or_a_message(file, form, data):
         assert len(images) == 2 * len(same)
 
 
+@pytest.mark.quick
 def test_code_is_refused_and_not_run(file, tmp_path):
     class MakesFolder:
         def __reduce__(self):

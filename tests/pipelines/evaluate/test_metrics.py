@@ -4,7 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from svface.pipelines.evaluate.metrics.roc import roc, tar_at_far
-from svface.pipelines.evaluate.metrics.verification import consecutive_folds, fold_accuracies, verify_pairs
+from svface.pipelines.evaluate.metrics.verification import consecutive_folds, fold_accuracies, verify_cosines
+
+pytestmark = pytest.mark.quick
 
 GENUINE = np.array([0.9, 0.8, 0.7, 0.6, 0.4])
 IMPOSTOR = np.array([0.7, 0.5, 0.5, 0.3, 0.2, 0.1, 0.1, 0, -0.1, -0.2])
@@ -53,17 +55,15 @@ def test_fold_accuracy_equals_the_procedure_written_out(pairs):
 
 def test_one_wrong_pair_shows_in_one_fold():
     same = np.arange(20) % 2 == 0
-    angles = np.arccos(np.where(same, 0.9, 0.252))
-    angles[0] = np.pi
-    second = np.column_stack([np.cos(angles), np.sin(angles)])
-    result = verify_pairs(np.tile([1.0, 0], (20, 1)), second, same, consecutive_folds(20), flip=False)
+    cosines = np.where(same, 0.901, 0.252)
+    cosines[0] = -1
+    result = verify_cosines(cosines, same, consecutive_folds(20), flip=False)
     assert (result.accuracy, result.accuracy_std, result.auc) == pytest.approx((0.95, 0.15, 0.9))
     assert 0.89 < result.threshold <= 0.9
 
 
 def test_a_collapsed_model_scores_chance():
-    point = np.full((40, 3), 3**-0.5, np.float32)
-    result = verify_pairs(point, point, np.arange(40) % 2 == 0, consecutive_folds(40), flip=True)
+    result = verify_cosines(np.full(40, 1 + 1e-7), np.arange(40) % 2 == 0, consecutive_folds(40), flip=True)
     assert (result.accuracy, result.auc, result.eer) == (0.5, 0.5, 0.5)
     assert [point.tar for point in result.tar_at_far] == [0, None, None, None]
 

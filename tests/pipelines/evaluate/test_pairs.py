@@ -81,6 +81,7 @@ def test_damage_gives_a_result_or_a_message(file, rows, at, junk):
         assert len(listed.images) == 2 * len(listed.same)
 
 
+@pytest.mark.quick
 def test_a_list_finds_each_image_once_and_names_a_missing_one(tmp_path):
     (tmp_path / "pairs.txt").write_text(text(LFW), encoding="utf-8")
     write_images(tmp_path / "faces", LFW_PATHS)

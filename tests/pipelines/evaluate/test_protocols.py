@@ -12,7 +12,7 @@ from support import brute_force
 from support.brute_force import tied_embeddings
 from svface.pipelines.evaluate.metrics import comparing, tiles
 from svface.pipelines.evaluate.metrics.roc import tar_at_far
-from svface.pipelines.evaluate.metrics.tiles import Best, Largest, Scorer
+from svface.pipelines.evaluate.metrics.tiles import Scorer, TopImpostors, TopPerRow
 from svface.pipelines.evaluate.protocols.blufr import Blufr, Trial, read_blufr, score_blufr
 from svface.pipelines.evaluate.protocols.megaface import replace_noise, score_megaface
 from svface.pipelines.evaluate.protocols.trillion import score_trillion
@@ -36,14 +36,15 @@ def crowd(images, people, seed, **options):
     return tied_embeddings(labels, seed, **options), labels
 
 
-def assert_points(findings, genuine, impostor, rule="default"):
-    curves = findings.curves
+def assert_points(results, genuine, impostor, rule="default"):
+    curves = results.curves
     assert (curves.genuine_pairs, curves.impostor_pairs) == (len(genuine), len(impostor))
     assert any(point.tar for point in curves.points)
     for point in curves.points:
         assert (point.tar, point.achieved_far) == brute_force.point(genuine, impostor, point.far, rule)
 
 
+@pytest.mark.quick
 def test_the_rules_give_their_worked_values():
     genuine = np.array([0.9, 0.8, 0.7, 0.6, 0.4])
     impostor = np.array([0.7, 0.5, 0.5, 0.3, 0.2, 0.1, 0.1, 0, -0.1, -0.2])
@@ -67,7 +68,7 @@ def test_the_largest_scores_are_exact(job, small_tiles, tied, keep):
     if not tied:  # still exact products
         right *= np.random.default_rng(0).integers(1, 1 << 12, (len(right), 1)) / (1 << 12)
     matrix = left @ right.T
-    largest, best = Largest(keep, matrix.size, job), Best(len(left), min(keep, 50), job)
+    largest, best = TopImpostors(keep, matrix.size, job), TopPerRow(len(left), min(keep, 50), job)
     comparing.against(Scorer(*matrix.shape, job), left, right, largest, best)
     found = largest.result()
     assert np.array_equal(found.top, np.sort(matrix, axis=None)[::-1][:keep])
@@ -76,6 +77,7 @@ def test_the_largest_scores_are_exact(job, small_tiles, tied, keep):
     assert np.array_equal(best.result(), -np.sort(-matrix)[:, : min(keep, 50)])
 
 
+@pytest.mark.quick
 def test_megaface(job, small_tiles):
     (probes, people), (distractors, _) = crowd(201, 25, 1, flips=0.06), crowd(5003, 5003, 2)
     distractors = distractors[(distractors @ probes.T).max(axis=1) < 1]
@@ -113,6 +115,7 @@ def trillion_case():
     return *crowd(1230, 90, 3, flips=0.04), crowd(700, 700, 4)[0]
 
 
+@pytest.mark.quick
 def test_trillion(job, small_tiles):
     labelled, people, distractors = trillion_case()
     found = score_trillion(labelled, people, distractors, job)

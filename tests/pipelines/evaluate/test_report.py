@@ -23,6 +23,7 @@ def report(run, rows, config="seed: 0\n"):
     return write_report(run).read_text(encoding="utf-8")
 
 
+@pytest.mark.quick
 def test_the_page_shows_what_was_logged_and_keeps_names_as_text(tmp_path):
     name = r"<script>$\oops$王"
     rows = [
@@ -90,10 +91,10 @@ def test_runs_are_compared_and_only_a_report_is_overwritten(two_runs, tmp_path):
         write_report(two_runs[0])
 
 
-def test_damaged_or_newer_findings_are_explained(two_runs):
+def test_damaged_or_newer_results_are_explained(two_runs):
     file = two_runs[0] / "scores/megaface.scores.json"
-    sound = file.read_text()
-    for text, cause in (sound[:99], "is damaged"), (sound.replace('"format": 1', '"format": 2'), "Upgrade"):
+    valid = file.read_text()
+    for text, cause in (valid[:99], "is damaged"), (valid.replace('"format": 1', '"format": 2'), "Upgrade"):
         file.write_text(text)
         with pytest.raises(InputError, match=cause):
             write_report(two_runs[0])
@@ -125,7 +126,8 @@ def test_a_browser_shows_all_of_it_and_runs_nothing(two_runs, tmp_path):
     assert seen == {"pictures": [80] * 48, "drawings": [True] * 6, "overflows": False, "ran": False}
 
 
-def test_findings_of_format_1_are_drawn(tmp_path):
+@pytest.mark.quick
+def test_results_of_format_1_are_drawn(tmp_path):
     """Never write scores_v1.json again: users have such files. Its pictures are generated patterns."""
     page = write_report(Path(__file__).with_name("scores_v1.json"), out=tmp_path / "old.html").read_text()
     assert "patterns: Accuracy<td><b>0.9500" in page and page.count("data:image/jpeg") == 2

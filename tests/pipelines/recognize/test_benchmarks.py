@@ -1,4 +1,4 @@
-"""From the benchmarks' own kinds of files to findings."""
+"""From the benchmarks' own kinds of files to results."""
 
 import json
 import os
@@ -89,7 +89,7 @@ def test_only_what_changed_is_embedded_again(model, lists, tmp_path, monkeypatch
     assert [embedded(model), embedded(other), embedded(model, cache=False)] == [90] * 3
 
 
-def test_a_missing_or_broken_image_is_named(model, lists, tmp_path):
+def test_a_missing_or_corrupt_image_is_named(model, lists, tmp_path):
     (tmp_path / "person_003/1.jpg").rename(tmp_path / "person_003/1.png")  # found all the same
     (tmp_path / "person_015/2.jpg").unlink()
     embed_folder(model, tmp_path, saved := tmp_path / "all.npz")
@@ -101,6 +101,7 @@ def test_a_missing_or_broken_image_is_named(model, lists, tmp_path):
     assert "person_015/2.jpg: not a JPEG" in outcome.error(InputError)
 
 
+@pytest.mark.quick
 def test_noise_lists_clean_and_are_counted(model, lists, tmp_path):
     (tmp_path / "noise.txt").write_text("# found by eye\n0.9\tperson_010/0.png\nperson_099/0.jpg\n")
     (tmp_path / "person_010/0.jpg").unlink()
@@ -147,7 +148,7 @@ def test_a_bad_labelled_list_is_explained(tmp_path, name, text, cause):
         read_labelled(tmp_path / name)
 
 
-def test_trillion_saves_findings_and_overwrites_nothing_else(model, lists, tmp_path):
+def test_trillion_saves_results_and_overwrites_nothing_else(model, lists, tmp_path):
     found = benchmarks.trillion(Evaluation(model, save=tmp_path / "found.json"), CPU, *lists.values())
     assert found.curves.impostor_pairs == 30 * 27 // 2 + 30 * 60
     assert Results.read(tmp_path / "found.json").curves == found.curves
