@@ -1,1 +1,1 @@
-"""From photos to aligned crops, across ranks."""
+"""Distributed face alignment, from photos to aligned crops."""

@@ -1,4 +1,4 @@
-"""The unit of work: a fixed stretch of the plan, written whole or not at all."""
+"""The unit of work: a fixed range of the plan's photos, which is written atomically."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -20,9 +20,9 @@ from ..runtime.outages import Patience
 from .plan import POINTS, Photo, Plan
 from .storage import Storage, is_back
 
-FEWEST_PHOTOS, MOST_PHOTOS, USUAL_PARTS = 32, 8192, 256
-ON_THE_SHEET = 96
-NO_PERSON = Skip("no person", "it is in no person's folder")
+MIN_PHOTOS, MAX_PHOTOS, USUAL_PARTS = 32, 8192, 256
+SHEET_CROPS = 96
+NO_PERSON = Skip("no person", "it is in no identity's folder")
 
 
 class Encoded(NamedTuple):
@@ -44,13 +44,13 @@ class Receipt(BaseModel):
     samples: list[tuple[int, int, int]] = []
     """Records for the contact sheet: each one's place on it, start and end."""
     turned: dict[int, int] = {}
-    """The degrees by which photos were turned, by their numbers."""
+    """The degrees by which photos were rotated, keyed by their numbers."""
     doubtful: list[int] = []
 
 
-def stretches(photos: int) -> list[range]:
-    """They depend on nothing else, so any number of ranks can finish what another began."""
-    size = min(max(photos // USUAL_PARTS, FEWEST_PHOTOS), MOST_PHOTOS)
+def part_ranges(photos: int) -> list[range]:
+    """The parts depend on the number of photos alone, so a job can resume with any world size."""
+    size = min(max(photos // USUAL_PARTS, MIN_PHOTOS), MAX_PHOTOS)
     return [range(start, min(start + size, photos)) for start in range(0, photos, size)]
 
 
@@ -106,7 +106,7 @@ def _encoded(found: Portrait | np.ndarray | Skip) -> Encoded | Skip:
 
 
 def write_part(out: Path, part: int, outcomes: Iterable[Outcome], photos_in_all: int) -> None:
-    receipt, sheet_stride, sampled = Receipt(), -(-photos_in_all // ON_THE_SHEET), -1
+    receipt, sheet_stride, sampled = Receipt(), -(-photos_in_all // SHEET_CROPS), -1
     with atomic(part_file(out, part)) as draft, draft.open("wb") as records:
         for photo, crop in outcomes:
             if isinstance(crop, Skip):

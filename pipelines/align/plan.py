@@ -54,11 +54,11 @@ INSERT INTO photos SELECT row_number() OVER (ORDER BY label, path) - 1, path, la
 class Photo(NamedTuple):
     number: int
     path: bytes
-    """From the root of the photos."""
+    """Relative to the root of the photos."""
     label: int | None
     points: bytes | None
     was_there: bool
-    """When the photos were listed. If it is gone later, that is an outage."""
+    """Whether it existed when the photos were listed. If so, its absence later is an outage."""
 
 
 class Plan:
@@ -217,10 +217,10 @@ def _check(db: sqlite3.Connection, options: AlignOptions, root: Path) -> None:
     (people,) = db.execute("SELECT count(*) FROM people").fetchone()
     if not people:
         remedy = "Lower --person-depth" if options.person_depth > 1 else "Give one folder per identity"
-        raise InputError(f"{options.photos}: holds no photo of any person. {remedy}.")
+        raise InputError(f"{options.photos}: holds no photo of any identity. {remedy}.")
     if people > MAX_LABEL:
         raise InputError(
-            f"{options.photos}: has {people:,} people, and a RecordIO label holds {MAX_LABEL:,} (2^24). "
+            f"{options.photos}: has {people:,} identities, and a RecordIO label holds {MAX_LABEL:,} (2^24). "
             "Align them as several sets, and list those in data.train."
         )
     twins = "SELECT min(name), max(name) FROM people GROUP BY folded(name) HAVING count(*) > 1"
@@ -232,7 +232,7 @@ def _check(db: sqlite3.Connection, options: AlignOptions, root: Path) -> None:
         )
         raise InputError(
             f"{options.landmarks}: names none of the photos. It has paths such as {theirs}, and the photos "
-            f"such as {ours}. Write them from {root}."
+            f"such as {ours}. Write them relative to {root}."
         )
 
 

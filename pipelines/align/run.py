@@ -1,4 +1,4 @@
-"""A whole alignment, on all ranks. Stopped or killed at any moment, it goes on from its finished parts."""
+"""A whole alignment, on all ranks. If it is stopped or killed, it resumes from its finished parts."""
 
 import hashlib
 import itertools
@@ -40,7 +40,7 @@ from ..runtime.outages import Away, Patience
 from ..runtime.progress import progress
 from ..runtime.run_files import MODEL_FILE
 from .options import AlignOptions
-from .parts import Cropper, Outcome, is_done, stretches, write_part
+from .parts import Cropper, Outcome, is_done, part_ranges, write_part
 from .plan import Plan, upgrade_plan, write_plan
 from .storage import Records, Storage, is_back, open_storage
 from .summary import NoFaces, summarise
@@ -49,7 +49,7 @@ log = logging.getLogger(__name__)
 
 PLAN, RECIPE = f"{UNFINISHED}/plan.sqlite", f"{UNFINISHED}/recipe.json"
 SUBMITTED = "slurm-[0-9]*.*"  # the log and the script that `svface submit` puts in the folder
-IMPLIED = {"--person-depth": "1"}  # by recipes from before the option
+IMPLIED = {"--person-depth": "1"}  # for recipes that were stored before the option existed
 TERMS = (
     "The shipped detector was trained on data for non-commercial use only. To use your own, give --detector."
 )
@@ -101,7 +101,7 @@ def align(options: AlignOptions, job: Job | None = None) -> Aligned:
 
 
 def check_alignment(options: AlignOptions) -> None:
-    """What can be refused quickly, such as before the job is queued."""
+    """Raise the errors that can be found quickly, such as before the job is queued."""
     storage = open_storage(options)
     _detector(options, Job())
     _recipe(options, storage)
@@ -121,7 +121,7 @@ def _detector(options: AlignOptions, job: Job) -> Detector | None:
 
 
 def _recipe(options: AlignOptions, storage: Storage) -> dict[str, str]:
-    """All that decides the crops, by the names that a user knows it by."""
+    """Everything that determines the crops, keyed by its command-line name."""
     choice, images = options.detector, None
     if isinstance(storage, Records):
         photos = f"records with the fingerprint {storage.fingerprint[:16]}"
@@ -149,7 +149,7 @@ def _checksum(path: Path) -> str:
         path = next(itertools.chain(path.glob(MODEL_FILE), sorted(path.glob("**/manifest.json"))[::-1]), path)
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # it is read twice
-            raise InputError(f"{path}: is no regular file. Save the list in one.")
+            raise InputError(f"{path}: is not a regular file. Save the list in one.")
         with path.open("rb") as file:
             return f"a file with SHA-256 {hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
     except OSError as error:
@@ -162,7 +162,7 @@ def _refuse_foreign(out: Path) -> None:
             {entry.name for entry in out.iterdir() if not entry.match(SUBMITTED)} if out.exists() else set()
         )
     if names - {LOCK, OWNER} and not names & {UNFINISHED, MANIFEST}:
-        raise InputError(f"{out}: already exists, and is no alignment. Choose a new or empty folder.")
+        raise InputError(f"{out}: already exists, and is not an aligned set. Choose a new or empty folder.")
 
 
 @contextmanager
@@ -239,8 +239,8 @@ def _require_same_as_finished(options: AlignOptions, storage: Storage, recipe: d
 def _write_parts(
     options: AlignOptions, plan: Plan, storage: Storage, detector: Detector | None, job: Job
 ) -> None:
-    """In rounds of one part a rank. After each, all ranks learn of any rank's failure or stop."""
-    out, parts, ended = options.out, stretches(plan.size), threading.Event()
+    """Works in rounds of one part per rank. After each, all ranks learn of any rank's failure or stop."""
+    out, parts, ended = options.out, part_ranges(plan.size), threading.Event()
     patience = Patience(
         options.outage_seconds, replace(job, should_stop=lambda: ended.is_set() or job.should_stop())
     )
@@ -249,24 +249,24 @@ def _write_parts(
     done = plan.size - sum(len(parts[part]) for part in left)
     if done:
         log.info(
-            "Going on after %s of the %s photos that were listed at first.", f"{done:,}", f"{plan.size:,}"
+            "Resuming after %s of the %s photos that were listed at first.", f"{done:,}", f"{plan.size:,}"
         )
     own = (photo for part in left[job.rank :: job.world_size] for photo in plan.photos(parts[part]))
 
-    def write(turn: list[int], advance: Callable[[float], None]) -> None:
-        if job.rank >= len(turn):
+    def write(parts_in_round: list[int], advance: Callable[[float], None]) -> None:
+        if job.rank >= len(parts_in_round):
             return
-        size = len(parts[turn[job.rank]])
-        pace = sum(len(parts[part]) for part in turn) / size  # as if all ranks keep up
+        size = len(parts[parts_in_round[job.rank]])
+        pace = sum(len(parts[part]) for part in parts_in_round) / size  # as if all ranks keep up
 
         def watched() -> Iterator[Outcome]:
             for outcome in itertools.islice(outcomes, size):
                 if job.should_stop():
-                    raise Stopped("Stopped, and kept the finished parts. The same command goes on.")
+                    raise Stopped("Stopped, and kept the finished parts. The same command resumes.")
                 advance(pace)
                 yield outcome
 
-        write_part(out, turn[job.rank], watched(), plan.size)
+        write_part(out, parts_in_round[job.rank], watched(), plan.size)
 
     with (
         closing(in_batches(cropper, own, working_threads(job.device))) as outcomes,

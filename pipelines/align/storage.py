@@ -46,7 +46,7 @@ class Records:
         self.fingerprint = self._dataset.fingerprint
 
     def listed(self) -> Iterator[tuple[str, str]]:
-        """Each record's path and person."""
+        """Each record's path and identity."""
         (source,) = self._dataset.sources
         identities = source.names() or source.index.identities
         for record in self._dataset.each_record(range(len(self._dataset))):
@@ -63,7 +63,7 @@ Storage = Files | Records
 
 
 def is_back(storage: Storage, path: bytes) -> bool:
-    """Whether a photo that was skipped as unreadable decodes now: it was away, or is mended."""
+    """Whether a photo that was skipped as unreadable decodes now: it was away, or has been repaired."""
     try:
         decode_image(storage.read(path, was_there=False))
     except CorruptImage:
@@ -75,17 +75,17 @@ def open_storage(options: AlignOptions) -> Storage:
     photos = options.photos
     is_folder, is_set = os.path.isdir(photos), holds_records(photos)  # noqa: PTH112 (Path's can raise)
     if options.images and (is_folder or is_set):
-        raise InputError(f"--images: is for a list of paths, and {photos} is none. Drop it.")
+        raise InputError(f"--images: is for a list of paths, and {photos} is not one. Drop it.")
     if options.person_depth != 1 and (is_set or not is_folder):
-        raise InputError(f"--person-depth: is for a folder of photos, and {photos} is none. Drop it.")
+        raise InputError(f"--person-depth: is for a folder of photos, and {photos} is not one. Drop it.")
     if is_aligned_set(photos):
         raise InputError(f"{photos}: is aligned already, and `train` reads it as it is. Give the photos.")
     if is_set:
         return Records(photos)
     if not is_folder and (not os.path.isfile(photos) or is_photo_name(photos.name)):  # noqa: PTH113
         raise InputError(
-            f"{photos}: is no folder and no list. Give a folder with a subfolder of photos for each "
-            "person, a text file with a path and a person in each row, or a RecordIO set."
+            f"{photos}: is neither a folder nor a list. Give a folder with one subfolder per "
+            "identity, a text file with a path and an identity in each row, or a RecordIO set."
         )
     return Files(absolute(photos if is_folder else options.images or photos.parent), options.skip_missing)
 

@@ -15,7 +15,7 @@ from ..data.formats.recordio import NAMES_FILE, parse_record, write_names
 from ..data.photos.images import decode_image, encode_jpeg
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
-from .parts import Receipt, receipt_file, stretches
+from .parts import Receipt, part_ranges, receipt_file
 from .plan import Plan
 
 SHEET_COLUMNS, CAPTION_HEIGHT = 12, 16
@@ -33,10 +33,10 @@ def summarise(out: Path, plan: Plan, recipe: dict[str, str], side: int) -> Manif
         _table(out / SKIPPED_FILE, "path", "reason", "detail") as add_skipped,
         _table(out / SOURCES_FILE, "record", "path", "turn", "doubtful") as add_source,
     ):
-        for part, numbers in enumerate(stretches(plan.size)):
+        for part, numbers in enumerate(part_ranges(plan.size)):
             receipt = Receipt.model_validate_json(receipt_file(out, part).read_bytes())
             sizes.append(receipt.size)
-            identities += sum(label > last_label for label in receipt.labels)  # a person can span parts
+            identities += sum(label > last_label for label in receipt.labels)  # an identity can span parts
             last_label = max([last_label, *receipt.labels])
             samples = dict(_records(part_file(out, part), receipt.samples)) | samples
             turned, doubtful = turned + len(receipt.turned), doubtful + len(receipt.doubtful)

@@ -1,7 +1,7 @@
-"""A second look at one face: several views of it, side by side in one small picture.
+"""A second detection pass over one face, with several augmented views of it tiled into one small image.
 
-The face gets the size and the margin that networks know best, wherever it was and however much of it the
-photo cuts off.
+The face gets the size and the margin at which detectors work best, wherever it was and however much of it
+the photo cuts off.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from ..data.photos.images import warped
 from .faces import MIRRORED, Faces
 
 COLUMNS = 2
-MOST_OFFSET, LEAST_SIDE = 0.3, 0.55  # of a proposal that is this face, as shares of the face's side
+MAX_OFFSET, MIN_SIDE = 0.3, 0.55  # for a proposal to match the face, relative to the face's side
 
 
 class View(NamedTuple):
@@ -34,14 +34,14 @@ MIRROR_PAIR = Layout(128, 88, (View(), View(mirrored=True)))
 
 class CloseUp:
     def __init__(self, photo: np.ndarray, box: np.ndarray, layout: Layout, degrees: float = 0) -> None:
-        """`degrees` turns the face clockwise before each view's own turn."""
+        """`degrees` rotates the face clockwise before each view's own rotation."""
         self._layout, tile, count = layout, layout.tile, len(layout.views)
         self._scale = layout.face / max(*(box[2:] - box[:2]), 1)
         self._corners = tile * np.column_stack(np.divmod(np.arange(count), COLUMNS)[::-1])
         centre = (box[:2] + box[2:]) / 2
         self._maps = [self._into_tile(centre, view, degrees) for view in layout.views]
         self.picture = np.zeros((tile * -(-count // COLUMNS), tile * COLUMNS, 3), np.uint8)
-        # Quarter turns and mirror images only move pixels, so they share a warp.
+        # Rotations by 90 degrees and mirror images only move pixels, so they share a warp.
         tilts = {view.degrees % 90 for view in layout.views}
         warps = {tilt: warped(photo, self._into_tile(centre, View(tilt), degrees), tile) for tilt in tilts}
         for (left, top), view in zip(self._corners, layout.views, strict=True):
@@ -69,7 +69,7 @@ class CloseUp:
         """[views, proposals]: a proposal's score in the view whose face it is, and otherwise 0."""
         centres, face = (proposals.boxes[:, :2] + proposals.boxes[:, 2:]) / 2, self._layout.face
         offsets = np.abs(centres - self._corners[:, None] - self._layout.tile / 2).max(2)
-        return ((offsets < MOST_OFFSET * face) & (proposals.sides > LEAST_SIDE * face)) * proposals.scores
+        return ((offsets < MAX_OFFSET * face) & (proposals.sides > MIN_SIDE * face)) * proposals.scores
 
     def _into_tile(self, centre: np.ndarray, view: View, degrees: float) -> np.ndarray:
         turn = self._scale * np.exp(1j * np.radians(degrees + view.degrees))

@@ -113,7 +113,7 @@ def _counted(file: Path, top: Row, rows: list[Row]) -> list[Row]:
     if count != [len(faces)]:
         raise InputError(
             f"{file}, line {rows[0].line}: announces {count[0]:g} faces, and {len(faces)} rows follow. "
-            "Restore the file or mend the count."
+            "Restore the file or correct the count."
         )
     return faces
 

@@ -36,14 +36,14 @@ class DetectorScores:
     ap: dict[str, float] = field(default_factory=dict)
     """`easy`, `medium` and `hard` on WIDER FACE; `all` on a label file."""
     found: float | None = None
-    """On portraits: the share with a box that reaches the least score and holds the landmarks' centre."""
+    """On portraits: the share with a box that reaches `min_score` and contains the landmarks' centre."""
     landmarks: LandmarkError | None = None
 
 
 def score_detector(
     choice: DetectorChoice, labels: Path, images: Path | None = None, curves: Path | None = None
 ) -> DetectorScores:
-    """`curves` is a picture to write, of precision against recall."""
+    """`curves` is the image file to draw the precision-recall curves in."""
     detector = open_detector(choice)
     is_wider = os.path.isdir(labels)  # noqa: PTH112 (Path's can raise)
     if not is_wider and lists_landmarks(labels):
@@ -51,7 +51,7 @@ def score_detector(
             raise InputError(f"--curves: {labels} has landmarks and no boxes, so there is no curve. Drop it.")
         return _on_portraits(detector, labels, images or labels.parent)
     if curves and curves.suffix.lower() not in CURVE_FORMATS:
-        raise InputError(f"{curves}: svface cannot draw this kind. End it in {', '.join(CURVE_FORMATS)}.")
+        raise InputError(f"{curves}: is of an unsupported type. End it in {', '.join(CURVE_FORMATS)}.")
     measure = _on_wider if is_wider else _on_labels
     count, drawn, landmarks = measure(detector, labels, images or labels.parent / "images")
     if curves:
@@ -106,7 +106,7 @@ def _detect(detector: Detector, paths: Sequence[Path]) -> list[Faces]:
             paths, faces_in(detector, paths, working_threads(default_device())), strict=True
         ):
             if isinstance(faces, CorruptImage):
-                raise InputError(f"{path}: {faces}. Without it the scores would be wrong: fetch it again.")
+                raise InputError(f"{path}: {faces}. Without it the scores would be wrong: download it again.")
             found.append(faces)
             advance(1)
     return found

@@ -1,4 +1,4 @@
-"""One photo's aligned crop, or why it gives none."""
+"""A photo's aligned crop, or the reason why it has none."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from ..detect.detector import Detector
 from ..detect.stream import PhotoFile, each_photo
 from .main_face import MainFace, main_faces
 
-LEAST_FIT = 0.35
+MIN_FIT = 0.35
 UNREADABLE, NO_FACE, TOO_SMALL = "unreadable", "no face", "too small"
 
 
@@ -26,7 +26,7 @@ class Portrait(NamedTuple):
 
 
 def crop_at(photo: np.ndarray, landmarks: np.ndarray, side: int, min_face: float) -> np.ndarray | Skip:
-    if fit(landmarks) < LEAST_FIT:
+    if fit(landmarks) < MIN_FIT:
         return Skip(NO_FACE, "its landmarks do not form a face")
     matrix, (x, y) = similarity(landmarks, side), landmarks.sum(0) / 5
     if not (0 <= x <= photo.shape[1] and 0 <= y <= photo.shape[0]):

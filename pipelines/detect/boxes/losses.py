@@ -1,6 +1,6 @@
-"""Losses between predicted and true boxes, each a row of continuous x1, y1, x2, y2.
+"""Box regression losses. Each predicted or ground-truth box is a row of continuous x1, y1, x2, y2.
 
-Give pixels or strides: on coordinates scaled to [0, 1], EPSILON would bias small faces.
+Pass them in pixels or strides: on coordinates scaled to [0, 1], EPSILON would bias small faces.
 """
 
 import math
@@ -26,9 +26,9 @@ class Overlap(NamedTuple):
 
 
 def overlap(predicted: Tensor, true: Tensor) -> Overlap:
-    predicted, true = _widened(predicted), _widened(true)
+    predicted, true = _upcast(predicted), _upcast(true)
     size, true_size = _size(predicted), _size(true)
-    shared, union = _shared_and_union(predicted, true)
+    shared, union = _intersection_and_union(predicted, true)
     hull = predicted[..., 2:].maximum(true[..., 2:]) - predicted[..., :2].minimum(true[..., :2])
     hull = hull.clamp(min=0)
     between_centres = (predicted[..., :2] + predicted[..., 2:] - true[..., :2] - true[..., 2:]) / 2
@@ -43,38 +43,38 @@ def overlap(predicted: Tensor, true: Tensor) -> Overlap:
 
 
 def iou(boxes: Tensor, others: Tensor) -> Tensor:
-    """The cheap part of `overlap`. The two broadcast."""
-    shared, union = _shared_and_union(boxes, others)
+    """IoU alone, which is cheaper than `overlap`. The two arguments broadcast."""
+    shared, union = _intersection_and_union(boxes, others)
     return shared / (union + EPSILON)
 
 
 def box_loss(name: str, predicted: Tensor, true: Tensor) -> Tensor:
-    """One value a pair, by `l1`, `smooth_l1`, `iou`, `giou`, `diou`, `ciou` or `eiou`."""
+    """The loss of each pair. `name` is `l1`, `smooth_l1`, `iou`, `giou`, `diou`, `ciou` or `eiou`."""
     if name == "l1":
-        return (_widened(predicted) - _widened(true)).abs().sum(-1)
+        return (_upcast(predicted) - _upcast(true)).abs().sum(-1)
     if name == "smooth_l1":
-        return functional.smooth_l1_loss(_widened(predicted), _widened(true), reduction="none").sum(-1)
+        return functional.smooth_l1_loss(_upcast(predicted), _upcast(true), reduction="none").sum(-1)
     return 1 - getattr(overlap(predicted, true), name)
 
 
 def distribution_focal_loss(logits: Tensor, distances: Tensor) -> Tensor:
-    """DFL, one value a box, from logits [..., 4, bins] and the true distances [..., 4] in bins."""
-    distances = _widened(distances).clamp(0, logits.shape[-1] - 1.01)
+    """The DFL of each box, from logits [..., 4, bins] and the true distances [..., 4] in bins."""
+    distances = _upcast(distances).clamp(0, logits.shape[-1] - 1.01)
     shares = (1 - (distances[..., None] - _bins(logits)).abs()).clamp(min=0)  # the two nearest bins
-    return -(shares * _widened(logits).log_softmax(-1)).sum(-1).mean(-1)
+    return -(shares * _upcast(logits).log_softmax(-1)).sum(-1).mean(-1)
 
 
 def expected_distances(logits: Tensor) -> Tensor:
-    """What the distributions that DFL trains decode to."""
-    return (_widened(logits).softmax(-1) * _bins(logits)).sum(-1)
+    """Decode DFL's distributions to their expected distances."""
+    return (_upcast(logits).softmax(-1) * _bins(logits)).sum(-1)
 
 
 def _bins(logits: Tensor) -> Tensor:
     return torch.arange(logits.shape[-1], device=logits.device, dtype=torch.float32)
 
 
-def _widened(values: Tensor) -> Tensor:
-    """Autocast narrows only products of matrices, so what starts as float32 here stays so."""
+def _upcast(values: Tensor) -> Tensor:
+    """At least float32. Autocast lowers the precision of matrix products alone, so the losses keep it."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
@@ -86,7 +86,7 @@ def _area(size: Tensor) -> Tensor:
     return size[..., 0] * size[..., 1]
 
 
-def _shared_and_union(boxes: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
+def _intersection_and_union(boxes: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
     sides = boxes[..., 2:].minimum(others[..., 2:]) - boxes[..., :2].maximum(others[..., :2])
     shared = _area(sides.clamp(min=0))
     return shared, _area(_size(boxes)) + _area(_size(others)) - shared

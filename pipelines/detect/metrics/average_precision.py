@@ -8,7 +8,7 @@ import numpy as np
 from ..boxes.overlap import pixel_iou
 
 THRESHOLDS = 1 - np.arange(1, 1001) / 1000
-HIT_IOU = 0.5
+MATCH_IOU = 0.5
 
 
 class Scored(NamedTuple):
@@ -18,7 +18,7 @@ class Scored(NamedTuple):
     scores: np.ndarray
     true_boxes: np.ndarray
     counted: np.ndarray
-    """Which true boxes count. To find another is neither right nor wrong."""
+    """Which ground-truth boxes count. A detection of any other is neither a true nor a false positive."""
 
 
 class Curve(NamedTuple):
@@ -33,7 +33,7 @@ class Curve(NamedTuple):
 
 def precision_and_recall(photos: Sequence[Scored]) -> Curve:
     """At each of THRESHOLDS, on scores rescaled to span 0 to 1."""
-    proposals, finds = (np.concatenate(part) for part in zip(*map(_judge, photos), strict=True))
+    proposals, finds = (np.concatenate(part) for part in zip(*map(_match, photos), strict=True))
     scores = np.concatenate([photo.scores for photo in photos]).astype(float)
     low, span = (scores.min(), np.ptp(scores)) if len(scores) else (0, 0)
 
@@ -45,13 +45,13 @@ def precision_and_recall(photos: Sequence[Scored]) -> Curve:
     return Curve(found / np.maximum(reaching(proposals), 1), found / max(faces, 1))
 
 
-def _judge(photo: Scored) -> tuple[np.ndarray, np.ndarray]:
+def _match(photo: Scored) -> tuple[np.ndarray, np.ndarray]:
     """The scores of the proposals, and the best score on each counted face that was found."""
     scores = photo.scores.astype(float)
     if not len(photo.true_boxes):
         return scores, scores[:0]
     overlaps = pixel_iou(photo.boxes, photo.true_boxes)
-    face, hit = overlaps.argmax(1), overlaps.max(1) >= HIT_IOU
+    face, hit = overlaps.argmax(1), overlaps.max(1) >= MATCH_IOU
     best = np.full(len(photo.true_boxes), -np.inf)
     np.maximum.at(best, face[hit], scores[hit])
     return scores[~hit | photo.counted[face]], best[photo.counted & (best > -np.inf)]

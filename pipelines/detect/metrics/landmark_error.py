@@ -9,7 +9,7 @@ FAILURE = 0.1
 
 @dataclass(frozen=True)
 class LandmarkError:
-    """Errors are shares of the distance between the true eyes. They are None if no face was found."""
+    """Errors are normalised by the true inter-ocular distance. They are None if no face was found."""
 
     faces: int
     missed: int
@@ -19,7 +19,7 @@ class LandmarkError:
     failures: float | None
     """The share of the found faces with an error above 0.1."""
     mean_by_box: float | None
-    """As a share of the root of the true box's area, which holds up in profile. It needs boxes."""
+    """Normalised by the square root of the true box's area, which also suits profiles. It needs boxes."""
 
 
 def landmark_error(found: np.ndarray, true: np.ndarray, boxes: np.ndarray | None = None) -> LandmarkError:

@@ -31,7 +31,9 @@ def read_ground_truth(folder: Path) -> list[Truth]:
                 counted = {key: np.isin(numbers, lists[event][index, 0]) for key, lists in subsets.items()}
                 photos.append(Truth(f"{title[0]}/{name[0]}.jpg", np.hstack([corner, corner + size]), counted))
     except (IndexError, ValueError, TypeError) as error:
-        raise InputError(f"{folder}: its .mat files do not fit each other. Fetch all four again.") from error
+        raise InputError(
+            f"{folder}: its .mat files do not match each other. Download all four again."
+        ) from error
     return photos
 
 

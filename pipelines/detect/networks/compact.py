@@ -1,6 +1,6 @@
-"""The default detector: a residual network and a feature pyramid, with one anchor a cell.
+"""The default detector: a residual network and a feature pyramid, with one anchor per cell.
 
-Its convolutions are dense. A CPU runs those near its peak rate, and depthwise ones far below it.
+Its convolutions are dense. A CPU runs those near its peak throughput, and depthwise ones far below it.
 """
 
 import math

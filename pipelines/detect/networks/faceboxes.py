@@ -54,7 +54,7 @@ class FaceBoxes(nn.Module):
                 nn.Sequential(unit(256, 128, 1), unit(128, 256, stride=2)),
             ]
         )
-        self.heads = nn.ModuleList(  # the paper's two heads a source, side by side
+        self.heads = nn.ModuleList(  # the paper's two heads per feature map, side by side
             nn.Conv2d(width, 6 * len(_in_cell(stride)), 3, padding=1)
             for width, stride in zip((128, 256, 256), ANCHORS, strict=True)
         )

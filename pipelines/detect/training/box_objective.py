@@ -1,4 +1,4 @@
-"""The chosen box loss of a run, its measures for the log, and the fall back from CIoU to DIoU."""
+"""The chosen box loss of a run, its logged metrics, and the fallback from CIoU to DIoU."""
 
 import logging
 import math
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 LOGGED = "iou", "giou", "diou", "ciou", "alpha"
 DFL_WEIGHT = 0.125  # beside CIoU, as in Li et al. 2020
-SPIKE, MEMORY = 2.0, 0.98
+SPIKE_FACTOR, EMA_DECAY = 2.0, 0.98
 
 
 class BoxObjective:
@@ -39,18 +39,18 @@ class BoxObjective:
         return mean(losses), logged
 
     def _falls_back(self, losses: Tensor) -> bool:
-        """All ranks decide alike."""
+        """The loss is all-reduced, so every rank makes the same decision."""
         total, count = self._job.sum(torch.stack([losses.sum(), losses.new_tensor(len(losses))])).tolist()
         self.fallback_left = max(self.fallback_left - 1, 0)
         if not count:
             return self.fallback_left > 0
         loss, usual = total / count, self.usual_loss
-        if not self.fallback_left and not (math.isfinite(loss) and loss <= SPIKE * usual):
+        if not self.fallback_left and not (math.isfinite(loss) and loss <= SPIKE_FACTOR * usual):
             self.fallback_left = self._settings.fallback
             log.warning(
                 "The CIoU loss is unstable: %.3g, where it was about %.3g. Using DIoU for %d batches.",
                 loss, usual, self.fallback_left,
             )  # fmt: skip
         if math.isfinite(loss):
-            self.usual_loss = MEMORY * usual + (1 - MEMORY) * loss if math.isfinite(usual) else loss
+            self.usual_loss = EMA_DECAY * usual + (1 - EMA_DECAY) * loss if math.isfinite(usual) else loss
         return self.fallback_left > 0

@@ -1,7 +1,7 @@
-"""Which anchors of the compact detector answer for which face, and how far off they are.
+"""The compact detector's label assignment, score loss and landmark loss.
 
-A face takes the nearby anchors that already find it best, and more of them the better they do (SimOTA, Ge
-et al. 2021). A score is trained towards its box's IoU (quality focal loss, Li et al. 2020).
+A face is assigned the nearby anchors that already predict it best, and more of them the better they do
+(SimOTA, Ge et al. 2021). A score is trained towards its box's IoU (quality focal loss, Li et al. 2020).
 """
 
 import torch
@@ -13,10 +13,10 @@ from ..networks.compact import STRIDES, Compact, anchors
 from ..networks.layers import centres_and_sizes
 from .matching import Matches, Targets, mean
 
-FACE_SIZES = (0, 56), (24, 144), (72, 10_000)  # that each stride may answer for, as the root of the area
-MOST_ANCHORS = 6
+FACE_SIZES = (0, 56), (24, 144), (72, 10_000)  # for each stride, as the square root of the area
+MAX_ANCHORS = 6
 IOU_COST = 3.0
-LEAST_LANDMARK_SIZE = 12  # smaller faces show no eyes or mouth
+MIN_LANDMARK_SIZE = 12  # smaller faces show no eyes or mouth
 
 
 def match(network: Compact, outputs: Tensor, targets: Targets, side: int) -> Matches:
@@ -50,7 +50,7 @@ def _size(boxes: Tensor) -> Tensor:
 
 
 def _candidates(targets: Targets, side: int) -> tuple[Tensor, Tensor]:
-    """For each face, the 3 x 3 anchors around its centre at every stride, and which of them may answer."""
+    """For each face, the 3 x 3 anchors around its centre at every stride, and which are eligible."""
     centres, sizes = centres_and_sizes(targets.boxes)[0], _size(targets.boxes)[:, None]
     steps = torch.arange(-1, 2, device=centres.device)
     first = targets.image[:, None] * sum((side // stride) ** 2 for stride in STRIDES)
@@ -69,8 +69,8 @@ def _choose(near: Tensor, allowed: Tensor, overlaps: Tensor, logits: Tensor) -> 
     """Rows and columns of the chosen candidates. An anchor goes to the face that it overlaps most."""
     cost = -functional.logsigmoid(logits[near]) - IOU_COST * (overlaps + 1e-4).log()
     rank = cost.masked_fill(~allowed, torch.inf).argsort(dim=1, stable=True).argsort(1)
-    due = overlaps.topk(MOST_ANCHORS).values.sum(1, keepdim=True).round().clamp(min=1)
-    face, slot = (allowed & (rank < due)).nonzero().T
+    dynamic_k = overlaps.topk(MAX_ANCHORS).values.sum(1, keepdim=True).round().clamp(min=1)
+    face, slot = (allowed & (rank < dynamic_k)).nonzero().T
 
     best_first = overlaps[face, slot].argsort(descending=True, stable=True)
     face, slot = face[best_first], slot[best_first]
@@ -88,5 +88,5 @@ def _encoded(network: Compact, numbers: Tensor, true_offsets: Tensor) -> tuple[T
 
 
 def _landmark_loss(landmarks: Tensor, true: Tensor, sizes: Tensor) -> Tensor:
-    known = true.isfinite().flatten(1).all(1) & (sizes >= LEAST_LANDMARK_SIZE)
+    known = true.isfinite().flatten(1).all(1) & (sizes >= MIN_LANDMARK_SIZE)
     return mean((landmarks[known] - true[known]).norm(dim=-1).mean(1) / sizes[known])

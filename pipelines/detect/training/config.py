@@ -1,4 +1,4 @@
-"""The config of a detector's run. It imports nothing heavy, so that an error in it is quick."""
+"""The config of a detector's run. It imports nothing heavy, so that errors are reported quickly."""
 
 from typing import Annotated, Literal, Self
 
@@ -18,19 +18,28 @@ class PhotoSettings(Settings):
     images: UserPaths = Field(default_factory=list)
     """For each label file, the folder that its paths start from. By default `images` beside the file."""
     shares: Annotated[list[Annotated[float, Field(gt=0)]], OneOrMany] = Field(default_factory=list)
-    """For each label file, how often it is drawn from. By default in proportion to its photos."""
+    """For each label file, its sampling weight. By default, files are weighted by their numbers of photos."""
     holdout: float = Field(default=0.03, ge=0, le=0.5)
-    """The share of each file's photos that is kept from training and scored instead."""
+    """The share of each file's photos that is held out from training for validation."""
     crop: int = Field(default=256, ge=64, le=2048, multiple_of=32)
-    """The side of a training crop. The landmark CNN has its own."""
+    """The side of a training crop, in pixels. The landmark CNN has a fixed input size instead."""
     least_face: float = Field(default=5, ge=1)
-    """Faces that come out smaller in a crop, in pixels, are ignored."""
+    """The minimum face size in a crop, in pixels. Smaller faces are ignored."""
+    occluded: float = Field(default=0, ge=0, le=1)
+    """The probability that a face gets a synthetic mask, sunglasses or another object drawn over it. Only
+    faces with landmarks and at least 20 pixels in the crop do."""
+    tight: float = Field(default=0, ge=0, le=1)
+    """The probability that a photo is cut down to one face, which fills or overflows the picture."""
+    rotated: float = Field(default=0, ge=0, lt=1)
+    """The share of those tight portraits that are rotated by 90, 180 or 270 degrees and count as
+    background. This teaches the detector to score the upright orientation highest."""
     cache_mb: float = Field(default=2048, ge=0)
-    """MiB a rank for decoded photos. A WIDER FACE photo takes 3 to 4, and a crop shows up to four."""
+    """The cache of decoded photos, in MiB per rank. A WIDER FACE photo takes 3 to 4 MiB, and a crop shows
+    up to four photos."""
     threads: int | None = Field(default=None, ge=1, le=256)
-    """Threads that make crops on each rank. By default 4 beside a GPU, and 1 where the CPU also trains."""
+    """Data loading threads per rank. The default is 4 with a GPU, and 1 where the CPU also trains."""
     max_broken: float = Field(default=0.01, ge=0, le=1)
-    """Stop when more than this share of the samples had to be replaced because their photo is broken."""
+    """Stop when more than this share of the samples had to be replaced because their photo is corrupt."""
     outage_seconds: float = Field(default=OUTAGE_SECONDS, ge=0)
     """How long to wait for storage that has gone away. The run then saves and exits with 75."""
 
@@ -46,18 +55,18 @@ class NetworkSettings(Settings):
     name: Annotated[NetworkName, AnyCase] = "compact"
     """The default detector, FaceBoxes, or the landmark CNN that follows FaceBoxes."""
     init: str | None = None
-    """Weights to start from: a run folder, a .safetensors file, or `default` for the shipped detector."""
+    """Pretrained weights to fine-tune: a run folder, a .safetensors file, or `default` (shipped)."""
 
 
 class DetectorLossSettings(Settings):
     box: Annotated[BoxLossName, AnyCase] = "ciou"
     """The box loss. `dfl` adds the distribution focal loss to CIoU, and needs the compact network."""
     box_weight: float = Field(default=2.0, ge=0)
-    """Its weight beside the loss on scores."""
+    """The weight of the box loss, relative to the classification loss."""
     landmark_weight: float = Field(default=4.0, ge=0)
-    """The weight of the landmarks' mean distance, as a share of the face's size."""
+    """The weight of the landmark loss, which is the mean distance normalised by the face's size."""
     fallback: int = Field(default=200, ge=0)
-    """When CIoU doubles or is not finite, DIoU takes over for so many batches. 0 is never."""
+    """When the CIoU loss doubles or is not finite, DIoU replaces it for this many batches. 0 is off."""
 
 
 class DetectorConfig(RunConfig):

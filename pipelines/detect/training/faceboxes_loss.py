@@ -1,4 +1,4 @@
-"""FaceBoxes' own matching and score loss: anchors by IoU, and each image's hardest negatives."""
+"""FaceBoxes' own matching and score loss: anchors are matched by IoU, with hard negative mining."""
 
 import torch
 from torch import Tensor

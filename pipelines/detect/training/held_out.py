@@ -1,4 +1,4 @@
-"""Scores during training, on the photos that were kept from it. Higher is better in all of them."""
+"""Validation during training, on the held-out photos. Higher is better in every metric."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,7 +13,7 @@ from ..boxes.overlap import pixel_iou
 from ..detector import Detector
 from ..faces import Faces
 from ..labels import Labelled
-from ..metrics.average_precision import HIT_IOU, Scored, precision_and_recall
+from ..metrics.average_precision import MATCH_IOU, Scored, precision_and_recall
 from ..metrics.landmark_error import LandmarkError, landmark_error
 from ..networks.landmark_cnn import LandmarkCnn
 from ..stream import read_photo, varying_shapes
@@ -22,21 +22,21 @@ from ..weights import Network
 from .crops import has_landmarks
 
 PHOTOS_BETWEEN_STOPS = 32
-LOW_SCORE = 0.05  # a higher one would cut off recall
-LEAST_HEIGHTS = {"ap": 10, "ap_large": 40}  # in the photo's pixels: near WIDER FACE's hard and medium sets
+LOW_SCORE = 0.05  # a higher threshold would cut off recall
+MIN_HEIGHTS = {"ap": 10, "ap_large": 40}  # in the photo's pixels: near WIDER FACE's hard and medium sets
 
 
 def score(
     network: Network, photos: list[Labelled], job: Job, patience: Patience | None = None
 ) -> dict[str, float]:
-    """All ranks call it, and share the photos."""
+    """Every rank must call it. Each scores its own share of the photos."""
     with varying_shapes():
         own = list(_find(network, photos[job.rank :: job.world_size], job, patience or Patience(job=job)))
     results = [result for part in job.gather(own) for result in part]
     if not results:
         return {}
     scores = {}
-    for name, height in {} if isinstance(network, LandmarkCnn) else LEAST_HEIGHTS.items():
+    for name, height in {} if isinstance(network, LandmarkCnn) else MIN_HEIGHTS.items():
         scored = [
             Scored(
                 *faces[:2], photo.boxes, ~photo.ignored & (photo.boxes[:, 3] - photo.boxes[:, 1] >= height)
@@ -63,7 +63,7 @@ def _found_landmarks(photo: Labelled, faces: Faces) -> np.ndarray:
     """For each labelled face, those of the best-scored box that hits it, or NaN."""
     found = np.full_like(photo.landmarks, np.nan)
     if len(faces.boxes):
-        hits = pixel_iou(photo.boxes, faces.boxes) >= HIT_IOU
+        hits = pixel_iou(photo.boxes, faces.boxes) >= MATCH_IOU
         found[hits.any(1)] = faces.landmarks[hits.argmax(1)[hits.any(1)]]
     return found
 

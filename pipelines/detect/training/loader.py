@@ -1,4 +1,4 @@
-"""A detector's training batches, made ahead in threads. Each depends only on the seed and its position."""
+"""A detector's training batches, prefetched in threads. Each depends only on the seed and its position."""
 
 import itertools
 import threading
@@ -15,8 +15,9 @@ from ...runtime.job import Job
 from ...runtime.outages import OUTAGE_SECONDS, Patience
 from ...runtime.threads import in_order
 from ..networks.layers import network_input
-from .crops import NUMBERS_PER_CROP, Crop, Dice
+from .crops import Crop
 from .matching import Targets
+from .rng import NUMBERS_PER_CROP, Rng
 
 
 class Batch(NamedTuple):
@@ -26,7 +27,7 @@ class Batch(NamedTuple):
 
 
 def batches(
-    make: Callable[[Dice], Crop],
+    make: Callable[[Rng], Crop],
     job: Job,
     *,
     threads: int,
@@ -35,7 +36,7 @@ def batches(
     start: int,
     outage_seconds: float = OUTAGE_SECONDS,
 ) -> Generator[Batch, None, None]:
-    """This rank's slice of every global batch of `batch` crops, from crop `start` on, without end."""
+    """This rank's slice of every global batch of `batch` crops, from crop `start` on, indefinitely."""
     local = batch // job.world_size
     closed = threading.Event()  # then no thread waits for the storage any longer
     patience = Patience(
@@ -44,7 +45,7 @@ def batches(
 
     def crop(numbers: np.ndarray) -> Crop:
         try:
-            return patience.outlast(lambda: make(Dice(numbers)))
+            return patience.outlast(lambda: make(Rng(numbers)))
         except Outage:
             closed.set()
             raise

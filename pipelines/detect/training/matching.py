@@ -1,4 +1,4 @@
-"""What passes between a batch's faces, a detector's own loss, and the box loss that all detectors share."""
+"""A batch's ground truth, and its matches with anchors, from which the shared box loss is computed."""
 
 from typing import NamedTuple
 
@@ -6,18 +6,18 @@ from torch import Tensor
 
 
 class Targets(NamedTuple):
-    """The faces of a batch, a row each, in the pixels of their crops."""
+    """The faces of a batch, one per row, in the pixels of their crops."""
 
     image: Tensor
     boxes: Tensor
     landmarks: Tensor
     """[faces, 5, 2], NaN where unknown."""
     ignored: Tensor
-    """Finding such a face is neither rewarded nor punished."""
+    """A detection of such a face is neither rewarded nor penalised."""
 
 
 class Matches(NamedTuple):
-    """A row for each anchor that has to find a face."""
+    """One row per positive anchor."""
 
     boxes: Tensor
     true_boxes: Tensor
@@ -25,11 +25,11 @@ class Matches(NamedTuple):
     """The box as the network states it, relative to its anchor: what L1, smooth L1 and DFL compare."""
     true_encoded: Tensor
     score_loss: Tensor
-    """One number, over all anchors."""
+    """A scalar, over all anchors."""
     landmark_loss: Tensor
-    """One number."""
+    """A scalar."""
 
 
 def mean(values: Tensor) -> Tensor:
-    """0, and still part of the graph, for a batch with no face."""
+    """For a batch with no face it is 0, and still part of the autograd graph."""
     return values.sum() / max(len(values), 1)

@@ -54,11 +54,11 @@ class Photos:
         self._room = settings.cache_mb * 2**20
 
     def draw(self, chance: float) -> int:
-        """The training photo for a number in [0, 1)."""
+        """The index of the training photo that a random number in [0, 1) selects."""
         return int(self._bounds[:-1].searchsorted(chance, "right"))
 
     def pyramid(self, index: int) -> list[np.ndarray]:
-        """A photo and its halvings. All are drawn again equally soon, so the first ones stay cached.
+        """A photo's image pyramid. Photos are drawn at random, so the cache never evicts one.
 
         Raises `Away` in an outage.
         """

@@ -37,7 +37,7 @@ class TrainedDetector:
 def train_detector(config: DetectorConfig, job: Job | None = None) -> TrainedDetector:
     """Train or resume, and write the model and the report to `config.out`.
 
-    In a process group, all its ranks call it.
+    In a process group, every rank must call it.
     """
     with borrowed_process(job) as job:
         return _train(config, job)

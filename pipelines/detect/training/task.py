@@ -47,14 +47,14 @@ class DetectorTask:
         self.network.load_state_dict(network.state_dict())
 
     def adopt(self, config: RunConfig) -> None:
-        """No key of a detector depends on how its run began."""
+        """A detector has no setting that depends on how its run began."""
 
     def follow_schedule(self, length: int, lead: float) -> None:
         """A detector's loss has no schedule."""
 
     def batches(self, size: int, start: int) -> Generator[Batch, None, None]:
         data = self._config.data
-        make = partial(crops.mosaic, self._photos, side=data.crop, least_face=data.least_face)
+        make = partial(crops.mosaic, self._photos, settings=data)
         if isinstance(self.network, LandmarkCnn):
             make = partial(crops.face_square, self._photos)
         threads = decoding_threads(data.threads, self._job.device.type)

@@ -77,6 +77,7 @@ class Align:
         )
 
 
+@pytest.mark.quick
 def test_the_set_holds_each_photo_once_under_its_person(undisturbed):
     found = contents(undisturbed)
     assert [name for name, _ in found] == [name for name in NAMES for _ in range(SHOTS)]
@@ -88,12 +89,12 @@ def test_the_set_holds_each_photo_once_under_its_person(undisturbed):
 
 def test_ranks_and_stops_change_no_byte(options, undisturbed):
     (stopped,) = run_all(2, Align(options, stop_after=40))
-    assert "The same command goes on" in stopped.error(Stopped)
+    assert "The same command resumes" in stopped.error(Stopped)
     with pytest.raises(InputError, match="has not finished"):
         open_dataset([options.out])
     refused, finished, again = run_all(3, Align(replace(options, side=120)), Align(options), Align(options))
     assert "--side was 112 and is now 120" in refused.error(InputError)
-    assert "Going on after 96 of the 105" in finished.log and "finished already" in again.log
+    assert "Resuming after 96 of the 105" in finished.log and "finished already" in again.log
     assert finished.value == again.value and (again.value.images, again.value.identities) == (105, 5)
     assert files(options.out) == files(undisturbed)
 
@@ -193,7 +194,7 @@ def test_a_volume_that_was_away_from_the_start_is_named_then_and_later(volumes, 
         align(volumes)
 
 
-def test_a_photo_that_is_mended_is_noticed(tmp_path):
+def test_a_photo_that_is_repaired_is_noticed(tmp_path):
     portraits(folder := tmp_path / "photos", "ab")
     options = AlignOptions(folder, tmp_path / "out", landmarks=tmp_path / "landmarks.txt")
     whole = (folder / "a/0.jpg").read_bytes()
@@ -270,6 +271,7 @@ def test_families_are_noticed_and_split_by_the_person_depth(tmp_path, caplog):
         align(replace(options, out=tmp_path / "too deep", person_depth=3))
 
 
+@pytest.mark.quick
 def test_turned_photos_are_counted_and_records_give_what_their_files_do(tmp_path):
     portraits(folder := tmp_path / "photos", "ab")
     (folder / "b/0.jpg").write_bytes(encode_jpeg(np.rot90(decode_image((folder / "b/0.jpg").read_bytes()))))
@@ -352,7 +354,7 @@ def test_every_photo_is_written_or_has_a_reason(tmp_path, caplog):
         ("x/0.jpg a", "x/0.jpg" + " 1" * 10, r"none of its photos exists.*--images"),
         ("2/0.jpg a", "x/0.jpg" + " 1" * 10, r"names none of the photos.*x/0\.jpg.*2/0\.jpg"),
         ("2/0.jpg a", "2/0.jpg" + " 1" * 10, r"No photo gave a crop \(no face: 1\)"),
-        ("2/0.jpg a\n2/1.jpg b\n2/2.jpg c", None, r"has 3 people.*several sets"),
+        ("2/0.jpg a\n2/1.jpg b\n2/2.jpg c", None, r"has 3 identities.*several sets"),
     ],
 )
 def test_bad_input_is_explained_and_leaves_nothing(
@@ -369,7 +371,7 @@ def test_bad_input_is_explained_and_leaves_nothing(
 
 def test_a_folder_in_use_is_left_alone(options):
     before = files(options.photos)
-    with pytest.raises(InputError, match="already exists, and is no alignment"):
+    with pytest.raises(InputError, match="already exists, and is not an aligned set"):
         align(replace(options, out=options.photos))
     assert files(options.photos) == before
 
@@ -382,6 +384,7 @@ def test_a_staged_copy_reads_the_same(undisturbed, tmp_path):
     assert read == [file for _, file in contents(undisturbed)]
 
 
+@pytest.mark.quick
 def test_format_1_opens_and_damage_or_a_newer_format_is_named(tmp_path):
     stored = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "set")
     found = [(name, decode_image(file).shape) for name, file in contents(stored)]

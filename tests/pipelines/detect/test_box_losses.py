@@ -40,6 +40,7 @@ AWKWARD = [
 ]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("predicted", "true", "losses", "alpha"), WORKED)
 def test_worked_values(predicted, true, losses, alpha):
     boxes = torch.tensor([predicted, true], dtype=torch.float64)
@@ -47,6 +48,7 @@ def test_worked_values(predicted, true, losses, alpha):
     assert overlap(*boxes).alpha.item() == pytest.approx(alpha, abs=1e-6)
 
 
+@pytest.mark.quick
 def test_l1_smooth_l1_and_dfl():
     predicted, true = torch.tensor([[0, 0.5, 4, 2], [1, 1, 4, 5]])
     assert (box_loss("l1", predicted, true), box_loss("smooth_l1", predicted, true)) == (
@@ -110,7 +112,7 @@ def test_an_unstable_ciou_gives_way_to_diou_and_says_so(caplog):
 
 
 def test_the_anchor_regression_simulation(tmp_path):
-    script = Path(__file__).parents[3] / "scripts" / "box-simulation"
+    script = Path(__file__).parents[3] / "scripts" / "studies" / "box-simulation"
     command = sys.executable, "-P", script, "--centres", "100", "--plot", tmp_path / "plot.png"
     errors = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert errors["iou"] > 2.5 and max(errors["giou"], errors["diou"]) < 0.1

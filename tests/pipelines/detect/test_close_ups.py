@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,6 +11,7 @@ VIEWS = st.builds(View, st.sampled_from([0, 90, 180, 270, 20, -20]), st.booleans
 COLOURS = np.array([(255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0), (0, 255, 255)])
 
 
+@pytest.mark.quick
 @given(st.lists(VIEWS, min_size=1, max_size=4), st.floats(-40, 40), st.sampled_from([1, 3]))
 def test_points_seen_in_any_view_lead_back_to_the_photo(views, degrees, zoom):
     """Coloured spots stand for the landmarks, and a search for their colours for the network."""

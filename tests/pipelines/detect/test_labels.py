@@ -25,6 +25,7 @@ def read(folder, text):
     return read_labels(folder / "labels.txt")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("saved", SAVED)
 def test_every_layout_however_it_was_saved(tmp_path, layout, saved):
@@ -36,6 +37,7 @@ def test_every_layout_however_it_was_saved(tmp_path, layout, saved):
     assert second.boxes.shape == (0, 4)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("heading", ["Smith, J; 2.jpg\n1", "# Smith, J; 2.jpg", "# Smith, J; 2.jpg 64 48"])
 def test_a_path_may_hold_separators(tmp_path, heading):
     assert read(tmp_path, f"{heading}\n0 0 3 4")[0].path.name == "Smith, J; 2.jpg"

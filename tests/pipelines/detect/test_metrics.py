@@ -36,6 +36,7 @@ def by_counting_pixels(photos):
     return sum((high - low) * max(p for r, p in points if r >= high) for low, high in pairwise(levels))
 
 
+@pytest.mark.quick
 @given(st.integers(0, 10_000))
 def test_average_precision_equals_the_protocol_by_brute_force(seed):
     rng = np.random.default_rng(seed)
@@ -68,6 +69,7 @@ def test_wider_faces_ground_truth_gives_the_figures_of_the_usual_scorer(real_dat
         assert precision_and_recall(scored).average_precision == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.quick
 def test_another_folder_is_explained(tmp_path):
     (tmp_path / "wider_face_val.mat").write_text("<html>")
     with pytest.raises(InputError, match=r"wider_face_val\.mat: cannot be read"):

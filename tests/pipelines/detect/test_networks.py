@@ -13,6 +13,7 @@ from svface.pipelines.detect.training import compact_loss, crops, faceboxes_loss
 from svface.pipelines.detect.training.config import PhotoSettings
 from svface.pipelines.detect.training.matching import Targets
 from svface.pipelines.detect.training.photos import Photos
+from svface.pipelines.detect.training.rng import NUMBERS_PER_CROP, Rng
 
 CPU = torch.device("cpu")
 
@@ -87,10 +88,11 @@ def quadrants(tmp_path_factory):
     return Photos(PhotoSettings(train=folder / "label.txt", holdout=0))
 
 
-@given(seed=st.integers(0, 10_000), for_landmarks=st.booleans())
-def test_labels_follow_the_pixels_of_a_crop(quadrants, seed, for_landmarks):
-    dice = crops.Dice(np.random.default_rng(seed).random(crops.NUMBERS_PER_CROP))
-    crop = crops.face_square(quadrants, dice) if for_landmarks else crops.mosaic(quadrants, dice, 256, 5)
+@given(seed=st.integers(0, 10_000), for_landmarks=st.booleans(), tight=st.sampled_from([0, 1]))
+def test_labels_follow_the_pixels_of_a_crop(quadrants, seed, for_landmarks, tight):
+    rng = Rng(np.random.default_rng(seed).random(NUMBERS_PER_CROP))
+    settings = PhotoSettings(train="-", tight=tight)
+    crop = crops.face_square(quadrants, rng) if for_landmarks else crops.mosaic(quadrants, rng, settings)
     for box, points in zip(crop.boxes[~crop.ignored], crop.landmarks[~crop.ignored], strict=True):
         if (points > box[:2] + 2).all() and (points < box[2:] - 2).all():
             assert points[0, 0] < points[1, 0] and points[3, 0] < points[4, 0]

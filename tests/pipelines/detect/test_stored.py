@@ -10,6 +10,7 @@ import torch
 from svface.pipelines.detect.weights import load_network
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["compact", "faceboxes", "landmarks"])
 def test_format_1_gives_the_outputs_that_it_gave(tmp_path, name):
     with zipfile.ZipFile(Path(__file__).with_name("format_1.zip")) as archive:

@@ -68,13 +68,15 @@ def test_all_three_networks_learn_and_work_as_detectors(labels, tmp_path):
 
 
 def test_a_stopped_run_ends_as_an_undisturbed_one(labels, tmp_path):
-    whole, broken_off = (configured(labels, tmp_path / name, "train.steps=6", "log.every=1") for name in "ab")
+    whole, interrupted = (
+        configured(labels, tmp_path / name, "train.steps=6", "log.every=1") for name in "ab"
+    )
     changed = configured(labels, tmp_path / "b", "train.steps=6", "loss.box=giou")
-    _, stopped, refused, _ = run_all(2, Run(whole), Run(broken_off, 3), Run(changed), Run(broken_off))
+    _, stopped, refused, _ = run_all(2, Run(whole), Run(interrupted, 3), Run(changed), Run(interrupted))
     assert "step 3 of 6" in stopped.error(Stopped) and "loss.box was ciou" in refused.error(InputError)
-    weights = [load_network(config.out)[0].state_dict() for config in (whole, broken_off)]
+    weights = [load_network(config.out)[0].state_dict() for config in (whole, interrupted)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
-    assert metrics(whole.out) == metrics(broken_off.out)
+    assert metrics(whole.out) == metrics(interrupted.out)
     assert all(line.keys() >= {"iou", "giou", "diou", "ciou", "alpha"} for line in metrics(whole.out))
 
 
@@ -111,7 +113,7 @@ def test_crops_depend_only_on_their_position(labels):
     assert torch.equal(images(Job(device=CPU), 8, 0)[6:], images(Job(1, 2, CPU), 4, 4))
 
 
-def test_broken_photos_are_replaced_and_missing_ones_refused(tmp_path):
+def test_corrupt_photos_are_replaced_and_missing_ones_refused(tmp_path):
     labels = labelled_photos(tmp_path, 8)
     (tmp_path / "images" / "0.jpg").write_text("<html>")
     (outcome,) = run_all(1, Run(configured(labels, tmp_path / "run", "train.steps=3")))

@@ -19,13 +19,14 @@ from svface.pipelines.inference.cropping import (
     crop_main_faces,
     crop_photos,
 )
-from svface.pipelines.inference.main_face import main_face_landmarks, subject
+from svface.pipelines.inference.main_face import main_face_index, main_face_landmarks
 
 
 def gap(image, other):
     return np.abs(image.astype(float) - other).mean()
 
 
+@pytest.mark.quick
 @given(st.integers(0, 10_000), st.sampled_from([112, 120]))
 def test_the_similarity_equals_scikit_images(seed, side):
     rng = np.random.default_rng(seed)
@@ -46,6 +47,7 @@ def test_a_large_photo_is_averaged_and_stays_in_place(zoom):
     assert zoom < 3 or crop[..., 2].std() < 45  # sampled, the stripes would keep a deviation of 70 to 127
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("points", "reason", "detail"),
     [
@@ -64,14 +66,14 @@ def test_unusable_landmarks_give_a_reason(points, reason, detail):
     ("centre_and_side", "other"),
     [((100, 100, 80), (20, 100, 100)), ((60, 100, 90), (100, 100, 20)), ((100, 90, 50), (150, 90, 50))],
 )
-def test_the_subject_is_large_and_central(centre_and_side, other):
+def test_the_main_face_is_large_and_central(centre_and_side, other):
     boxes = np.array(
         [(x - side / 2, y - side / 2, x + side / 2, y + side / 2) for x, y, side in (other, centre_and_side)]
     )
-    assert subject(Faces(boxes, np.array([0.9, 0.8]), np.zeros((2, 5, 2))), 200, 200) == 1
+    assert main_face_index(Faces(boxes, np.array([0.9, 0.8]), np.zeros((2, 5, 2))), 200, 200) == 1
 
 
-def test_a_closer_look_improves_a_small_face_in_a_large_photo():
+def test_a_second_pass_improves_a_small_face_in_a_large_photo():
     detector, errors = open_detector(DetectorChoice(min_score=0.2)), []
     for seed in range(8):
         small = scene((150, 150, 1.3), height=300, width=300, seed=seed)[0]
@@ -156,6 +158,7 @@ def test_faces_that_overflow_their_photo_are_found_with_their_landmarks(real_dat
     assert close.max() < 0.2 and close.mean() < 0.8 * rough.mean()
 
 
+@pytest.mark.quick
 def test_a_photos_crop_does_not_depend_on_its_batch():
     detector, face = open_detector(), scene((80, 80, 1))[0]
     photos = [np.rot90(face), np.zeros((1, 1, 3), np.uint8), face, face[40:130, 40:120], np.rot90(face, 2)]
