@@ -52,7 +52,7 @@ class Progress(BaseModel):
     val: dict[str, float] = {}
     best: Best | None = None
     inherited: bool = False
-    """It started from trained weights. The config cannot tell: a resumed run may drop those keys."""
+    """It started from pretrained weights. The config cannot tell: a resumed run may drop those keys."""
     schedule_batch: int | None = None
     """The batch that the run began with, in whose steps its schedule is given."""
     schedule_offset: int = 0
@@ -101,7 +101,7 @@ class Damaged(InputError):
 
 
 class Saved(Protocol):
-    """What a run can go on from: a checkpoint, or another trainer's."""
+    """What a run can resume from: a checkpoint, or another trainer's."""
 
     @property
     def progress(self) -> Progress: ...
@@ -220,13 +220,13 @@ def amend(folder: Path, progress: Progress) -> None:
 
 
 def draft_of(folder: Path) -> Path:
-    """A checkpoint's name while it is not whole."""
+    """A checkpoint's name while it is incomplete."""
     return folder.with_name(f".{folder.name}.partial")
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    """A file that is there but cannot be read may be sound, so the run must not pass over it."""
+    """A file that is there but cannot be read may be valid, so the run must not skip it."""
     try:
         yield
     except FileNotFoundError as error:

@@ -55,7 +55,7 @@ def newest_valid(run: Path, rows: range, job: Job) -> tuple[Checkpoint | None, l
             return checkpoint, folders[:index]
     if causes:
         raise InputError(
-            f"{run}: has no sound checkpoint ({causes[0]}). Restore one, or train in another folder."
+            f"{run}: has no valid checkpoint ({causes[0]}). Restore one, or train in another folder."
         )
     return None, []
 
@@ -81,13 +81,13 @@ def tidy(run: Path, keep: int, progress: Progress) -> None:
 
 
 def load_backbone(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The network's state and the config in a checkpoint, or in a run's newest sound one."""
+    """The network's state and the config in a checkpoint, or in a run's newest valid one."""
     checkpoint = checkpoint_in(path)
     return checkpoint.read(NETWORK), checkpoint.manifest.config
 
 
 def checkpoint_in(path: Path) -> Checkpoint:
-    """A checkpoint, or a run's newest sound one, for reading its network."""
+    """A checkpoint, or a run's newest valid one, for reading its network."""
     checkpoint: Checkpoint | None
     if (path / MANIFEST).exists():
         try:

@@ -25,7 +25,7 @@ from ..runtime.job import Job
 from .checkpoint import MANIFEST, Contents, Manifest, Part, draft_of, manifest_text, write_part
 
 POLL_SECONDS = 0.05
-LEAST_SECONDS_TO_LINGER = 3
+MIN_SECONDS_TO_LINGER = 3
 RECEIPT = TypeAdapter(list[Part])
 
 
@@ -43,7 +43,7 @@ class Writer:
 
     @property
     def failed(self) -> bool:
-        """On this rank, so far. `wait` tells all ranks why."""
+        """A write has failed on this rank. `wait` tells all ranks why."""
         return any(each and each.done() and each.exception() for each in (self._own, *self._afterwards))
 
     def start(self, folder: Path, manifest: Manifest, files: list[Contents]) -> None:
@@ -80,10 +80,10 @@ class Writer:
         self._own, self._afterwards = None, []
 
     def close(self) -> None:
-        """Without the other ranks. One that fails alone ends the job, so it lets them finish first."""
+        """It uses no collective. A rank that fails alone ends the job, so it first lets the others finish."""
         if self._own:
             self.wait_for_own_files()
-            deadline = time.monotonic() + max(LEAST_SECONDS_TO_LINGER, self._seconds_writing)
+            deadline = time.monotonic() + max(MIN_SECONDS_TO_LINGER, self._seconds_writing)
             while not (self.failed or os.path.exists(self._folder)) and time.monotonic() < deadline:  # noqa: PTH110
                 time.sleep(POLL_SECONDS)
         self._all_parts.put(None)

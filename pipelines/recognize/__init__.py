@@ -1,1 +1,1 @@
-"""Face recognition: the training task, its config, and embedding."""
+"""Training a face recognition model: the task, its config, fine-tuning and the benchmarks."""

@@ -12,7 +12,7 @@ from .config import FaceConfig
 from .footprint import GIB, RunFootprint
 
 # The published recipes give a GPU 128 images. Half of that is a rule of thumb, not a measured edge.
-FEWEST_IMAGES, USUAL_IMAGES = 64, 128
+MIN_IMAGES_PER_GPU, USUAL_IMAGES_PER_GPU = 64, 128
 
 
 def has_batch_norm(model: ModelSettings) -> bool:
@@ -37,12 +37,12 @@ def uneven_batch_advice(run: RunFootprint) -> Iterator[str]:
 def small_batch_advice(config: FaceConfig, gpus: int) -> Iterator[str]:
     train = config.train
     own_batch, uneven = divmod(train.batch, train.accumulate * gpus)
-    if uneven or own_batch >= FEWEST_IMAGES:
+    if uneven or own_batch >= MIN_IMAGES_PER_GPU:
         return
     harm = "much of each GPU is idle"
     if has_batch_norm(config.model):
-        harm = f"BatchNorm's statistics, which each GPU takes by itself, are noisy, and {harm}"
-    batch = USUAL_IMAGES * gpus * train.accumulate
+        harm = f"BatchNorm's statistics, which each GPU computes separately, are noisy, and {harm}"
+    batch = USUAL_IMAGES_PER_GPU * gpus * train.accumulate
     growth = batch / train.batch
     lr = train.lr * (growth if train.optimizer == "sgd" else math.sqrt(growth))
     warmup = "" if train.warmup else " train.warmup=0.1"
@@ -54,13 +54,13 @@ def small_batch_advice(config: FaceConfig, gpus: int) -> Iterator[str]:
     parts = f" and train.accumulate={train.accumulate}" if train.accumulate > 1 else ""
     yield (
         f"train.batch={train.batch} is for all GPUs together: with {gpus}{parts}, each has only "
-        f"{own_batch} images at a time. Below {FEWEST_IMAGES}, {harm}. "
+        f"{own_batch} images at a time. Below {MIN_IMAGES_PER_GPU}, {harm}. "
         f"To avoid that, {', or '.join(remedies)}."
     )
 
 
 def _most_gpus(batch: int, gpus: int) -> int | None:
-    counts = range(min(gpus, batch // FEWEST_IMAGES), 0, -1)
+    counts = range(min(gpus, batch // MIN_IMAGES_PER_GPU), 0, -1)
     return next((count for count in counts if batch % count == 0), None)
 
 

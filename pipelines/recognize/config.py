@@ -20,10 +20,10 @@ ARCFACE_TORCH_KEYS = {
     "embedding_size": "Set model.dim",
     "margin_list": "Set loss.margin and loss.m",
     "batch_size": "Set train.batch, which is the batch of all GPUs together",
-    "gradient_acc": "Set train.accumulate",
+    "gradient_acc": "Set train.accumulate for gradient accumulation",
     "num_epoch": "Set train.epochs",
     "warmup_epoch": "Set train.warmup, in steps or as a share of the run",
-    "fp16": "Set train.precision",
+    "fp16": "Set train.precision for mixed precision",
     "verbose": "Set log.validate_every",
     "frequent": "Set log.every",
     "dali": "Set data.loader",
@@ -43,20 +43,20 @@ ARCFACE_TORCH_KEYS = {
 
 class InitSettings(Settings):
     model: UserPath | None = None
-    """Fine-tune this backbone with a new head: a run folder, a .safetensors file or a torch file."""
+    """Fine-tune this pretrained backbone with a new head: a run folder, a .safetensors or a torch file."""
     freeze: Span = 0
-    """Train only the head for so many steps or, below 1, for this share of the run."""
+    """Freeze the backbone for this many steps or, below 1, for this share of the run. The head trains."""
     centers: Annotated[Literal["random", "mean"], AnyCase] = "random"
-    """`mean` starts each class at the mean embedding of up to 16 of its images."""
+    """How the class centres start. `mean` puts each at the mean embedding of up to 16 of its images."""
     checkpoints: UserPath | None = None
-    """Go on with the arcface_torch run whose checkpoint_gpu_N.pt files are in this folder."""
+    """Resume the arcface_torch run whose checkpoint_gpu_N.pt files are in this folder."""
 
     @model_validator(mode="after")
     def _one_start(self) -> Self:
         if self.model and self.checkpoints:
             raise ValueError("init.model and init.checkpoints are two ways to start: set one of them")
         if (self.freeze or self.centers == "mean") and not self.model:
-            raise ValueError("init.freeze and init.centers need a trained backbone: set init.model")
+            raise ValueError("init.freeze and init.centers need a pretrained backbone: set init.model")
         return self
 
 
@@ -86,7 +86,7 @@ class FaceConfig(RunConfig):
         return self
 
     def settled(self, saved: Mapping[str, Any] | None) -> Self:
-        """With `loss.straight_through` decided, given the config in the run's checkpoint if it has one.
+        """Resolve `loss.straight_through`, given the config in the run's checkpoint if it has one.
 
         A run from before that key keeps None, so that its preset's `true` never changes it unasked.
         """

@@ -1,4 +1,4 @@
-"""What can be checked of a face run without its ranks and devices, such as before it is queued."""
+"""The checks of a run that need no ranks or devices, so that they can be made before it is queued."""
 
 from ..checkpoints import history
 from ..data.dataset import Dataset
@@ -34,7 +34,7 @@ def check_run(config: FaceConfig, ranks: int) -> None:
 def check_batch(config: FaceConfig, ranks: int) -> None:
     if micro_batch(config.train, ranks) <= ranks and has_batch_norm(config.model):
         raise InputError(
-            "train.batch: leaves a rank one sample at a time, and BatchNorm needs two. Raise it."
+            "train.batch: leaves one sample per rank in a micro-batch, and BatchNorm needs two. Raise it."
         )
 
 

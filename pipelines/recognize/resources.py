@@ -1,4 +1,4 @@
-"""Holds a run to what its devices have: advice before it starts, and in place of a failed allocation."""
+"""Checks a run against its devices' memory, and gives advice before it starts or when memory runs out."""
 
 import logging
 import os
@@ -69,7 +69,7 @@ def _check_memory(run: RunFootprint) -> None:
         raise InputError(f"Out of memory: the run is too large to try.\n{_advice(run)}")
     if cluster.on_cpu and not run.fits():
         # Linux grants more memory than it has, so there may be no failed allocation to explain.
-        log.warning("The system may kill this run for want of memory. %s", _advice(run))
+        log.warning("The system may kill this run for lack of memory. %s", _advice(run))
 
 
 def _advice(run: RunFootprint) -> str:

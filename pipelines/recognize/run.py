@@ -45,7 +45,7 @@ LOCAL_KEYS = {
 class Trained:
     step: int
     loss: float | None
-    """Of the last step that had a finite one."""
+    """The last finite loss."""
     val: dict[str, float]
     """Accuracy by the stem of each validation file."""
     skipped: int

@@ -1,4 +1,4 @@
-"""The data of a face run. A run that resumes knows what to expect of it."""
+"""Opens a run's training and validation data, and tells a storage outage from a wrong path."""
 
 import logging
 from contextlib import suppress
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def open_training_data(config: FaceConfig, job: Job | None = None) -> Dataset:
-    """It holds no collective."""
+    """It calls no collective, so one rank may call it alone."""
     data = config.data
     reading = Reading(data.person_depth, patience=Patience(data.outage_seconds, job))
     if saved := history.newest_manifest(config.out):

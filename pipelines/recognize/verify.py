@@ -26,10 +26,6 @@ def verify_model(model: Path, file: Path, images: Path | None = None, *, flip: b
     return score_pairs(embed_crops(embedder, pairs.crops, flip=flip), pairs, flip=flip)
 
 
-def verify_backbone(backbone: nn.Module, settings: ModelSettings, pairs: PairSet, job: Job) -> Verification:
-    return score_pairs(embed_in_training(backbone, settings, pairs, job), pairs, flip=True)
-
-
 def embed_in_training(
     backbone: nn.Module, settings: ModelSettings, pairs: PairSet, job: Job, patience: Patience | None = None
 ) -> np.ndarray:

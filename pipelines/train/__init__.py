@@ -1,1 +1,1 @@
-"""The training loop with its engine, checkpoints and metrics. It knows nothing of faces."""
+"""The training loop with its engine and metrics. It trains any Task, and does not depend on faces."""

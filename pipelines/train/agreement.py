@@ -1,4 +1,4 @@
-"""Checks that all ranks were given the same run. With torchrun, each node has a command line of its own."""
+"""Checks that all ranks have the same config and data. Under torchrun, each node has its own command line."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -16,9 +16,9 @@ def require_same_config(
     own = dotted(config.model_dump(mode="json")) | dict.fromkeys(local_keys) | dict(instead or {})
     first, *others = job.gather(own)
     for rank, other in enumerate(others, 1):
-        if key := next((key for key in first if other.get(key) != first[key]), None):
+        if key := next((key for key in first | other if other.get(key) != first.get(key)), None):
             raise InputError(
-                f"{key}: is {first[key]} on rank 0 and {other.get(key)} on rank {rank}. "
+                f"{key}: is {first.get(key)} on rank 0 and {other.get(key)} on rank {rank}. "
                 "Give all nodes the same config."
             )
 

@@ -1,4 +1,4 @@
-"""Training in a process that belongs to its caller, who may have a process group and signals of its own."""
+"""Training inside the caller's process, which may have its own process group and signal handlers."""
 
 import threading
 from collections.abc import Iterator

@@ -12,8 +12,8 @@ class EngineSettings(Settings):
     """Mixed precision: the type of matrix products, while weights stay float32. `float16` uses loss scaling.
     `auto` is bfloat16 where the device has it, float16 on other GPUs, and float32 on other CPUs."""
     reduce_dtype: Annotated[Literal["float32", "bfloat16", "float16"], AnyCase] = "float32"
-    """The type in which gradients cross between ranks. 16 bits halve the traffic, and `float16` uses loss
-    scaling."""
+    """The type in which gradients are all-reduced between ranks. 16 bits halve the traffic, and `float16`
+    uses loss scaling."""
     zero: int = Field(default=0, ge=0, le=2)
     """DeepSpeed's ZeRO stage: 1 shards the backbone's optimiser state, and 2 its gradients too."""
     channels_last: bool = True
@@ -24,7 +24,7 @@ class EngineSettings(Settings):
     """On a GPU, compile the network and replay it as CUDA graphs. It needs `train.zero=0`. By default it is
     on with `train.compile`, where a rank has at most 64 images in a micro-batch."""
     recompute: bool = False
-    """Activation checkpointing: keep only each block's input, and compute the rest again going back."""
+    """Activation (gradient) checkpointing: keep each block's input, and recompute the rest in backward."""
 
     @model_validator(mode="after")
     def _graphs_need_own_buckets(self) -> Self:

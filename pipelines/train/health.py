@@ -1,4 +1,4 @@
-"""Counts what goes wrong in a run, and says when that is too much. All ranks decide alike."""
+"""Counts corrupt samples and non-finite steps, and stops a run that has too many. All ranks decide alike."""
 
 import logging
 from pathlib import Path
@@ -12,8 +12,8 @@ from .trainer import Step
 
 log = logging.getLogger(__name__)
 
-# The share of broken samples is taken of at least so many, or bad luck in the first steps would stop a run.
-LEAST_SAMPLES = 10_000
+# The corrupt share is taken of at least this many samples, or bad luck in the first steps would stop a run.
+MIN_SAMPLES = 10_000
 NAMED_IN_THE_LOG = 20
 
 
@@ -28,18 +28,18 @@ class Health:
 
     @property
     def may_have_diverged(self) -> bool:
-        """Then the weights must not push out a good checkpoint."""
+        """The last step was non-finite, so these weights must not replace a good checkpoint."""
         return self._streak > 0
 
     def count(self, step: Step, progress: Progress) -> SvfaceError | None:
         """Call on all ranks after every step. It returns the reason to stop, if there is one."""
         too_many_skipped = self._count_skipped(step, progress)
-        return self._count_broken(step, progress) or too_many_skipped
+        return self._count_corrupt(step, progress) or too_many_skipped
 
-    def _count_broken(self, step: Step, progress: Progress) -> SvfaceError | None:
-        if not step.any_broken:
+    def _count_corrupt(self, step: Step, progress: Progress) -> SvfaceError | None:
+        if not step.any_corrupt:
             return None
-        messages = [message for each in self._job.gather(step.own_broken) for message in each]
+        messages = [message for each in self._job.gather(step.own_corrupt) for message in each]
         progress.broken += len(messages)
         try:
             self._job.on_main(lambda: self._name(messages))
@@ -47,11 +47,11 @@ class Health:
             return error
         # A stored count alone stops nothing: its cause may be gone, as when it was an outage.
         for since in Progress(), self._start:
-            samples = max(progress.samples - since.samples, LEAST_SAMPLES)
+            samples = max(progress.samples - since.samples, MIN_SAMPLES)
             if progress.broken - since.broken <= self._max_broken * samples:
                 return None
         return InputError(
-            f"data.train: {progress.broken:,} of the first {progress.samples:,} samples were broken "
+            f"data.train: {progress.broken:,} of the first {progress.samples:,} samples were corrupt "
             f"({progress.broken / progress.samples:.1%}), and data.max_broken is {self._max_broken:g}. "
             f"{self._list} names them. Repair the data and set another out, or raise data.max_broken."
         )
@@ -63,7 +63,7 @@ class Health:
                 with writing(self._list), self._list.open("ab") as file:
                     file.write(f"{message}\n".encode(errors="surrogateescape"))
                 if len(self._named) <= NAMED_IN_THE_LOG:
-                    log.warning("Replaced a broken sample: %s", message)
+                    log.warning("Replaced a corrupt sample: %s", message)
 
     def _count_skipped(self, step: Step, progress: Progress) -> SvfaceError | None:
         if step.overflowed:

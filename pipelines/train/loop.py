@@ -13,9 +13,9 @@ from ..runtime.progress import progress as progress_bar
 from . import run_folder
 from .health import Health
 from .metrics import Metrics
-from .pace import Pace
 from .settings import RunConfig
 from .task import Task
+from .throughput import Throughput
 from .trainer import Step, Trainer, micro_batch
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ Begin = Callable[[], Saved | None]
 def train(task: Task, config: RunConfig, job: Job, begin: Begin = lambda: None) -> Progress:
     """Train to the end, from the newest checkpoint in `config.out` if there is one.
 
-    If there is none, all ranks call `begin`, which may set the task's weights or give a state to go on from.
+    If there is none, all ranks call `begin`, which may set the task's weights or give a state to resume from.
     The caller holds `run_folder.claim`. When `job.should_stop`, all ranks save and raise `Stopped`.
     They save before any other error too, where they all raise it and the weights are healthy.
     """
@@ -40,7 +40,7 @@ def train(task: Task, config: RunConfig, job: Job, begin: Begin = lambda: None) 
             progress.val = trainer.validate()  # the validation sets may have changed since
     if progress.broken or progress.skipped:
         log.warning(
-            "Replaced %d broken samples and skipped %d steps in all.", progress.broken, progress.skipped
+            "Replaced %d corrupt samples and skipped %d steps in all.", progress.broken, progress.skipped
         )
     return progress
 
@@ -65,7 +65,7 @@ def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin) -> T
     def prepare_folder() -> None:
         history.set_aside(damaged)
         history.tidy(config.out, config.checkpoint.keep, trainer.progress)
-        run_folder.prepare(config, goes_on=_has_work_left(trainer))
+        run_folder.prepare(config, will_train=_has_work_left(trainer))
 
     job.on_main(prepare_folder)
     return trainer
@@ -80,7 +80,7 @@ class _Loop:
         task, config, job, progress = trainer.task, trainer.config, trainer.job, trainer.progress
         self._trainer, self._config, self._job, self._progress = trainer, config, job, progress
         self._health = Health(config.out, task.max_broken, config.train.max_skipped, job, progress)
-        self._pace = Pace(config.train.batch, config.IF_DATA_IS_SLOW)
+        self._throughput = Throughput(config.train.batch, config.IF_DATA_IS_SLOW)
         logged = progress.step - (progress.unlogged is not None)
         patience = Patience(config.outage_seconds(), job)
         self._metrics = Metrics(config.out, logged, trainer.total_steps, job, patience)
@@ -106,9 +106,9 @@ class _Loop:
                 try:
                     self._save_before_ending()
                 except Outage as outage:
-                    told = f"Step {progress.step} is not saved. The run goes on from its last checkpoint."
+                    told = f"Step {progress.step} is not saved. The run will resume from its last checkpoint."
                     raise Outage(f"{outage}\n{told}") from None
-                told = f"Stopped and saved at step {progress.step} of {total}. The same command goes on."
+                told = f"Stopped and saved at step {progress.step} of {total}. The same command resumes."
                 raise (Outage(f"{stop}\n{told}") if isinstance(stop, Outage) else Stopped(told)) from None
             except Exception as error:
                 if job.is_shared(error) and trainer.intact and not self._health.may_have_diverged:
@@ -119,21 +119,21 @@ class _Loop:
     def _after(self, step: Step) -> None:
         trainer, progress, every = self._trainer, self._progress, self._config.log
         failure = self._health.count(step, progress)
-        self._pace.add(step)
+        self._throughput.add(step)
         last = progress.step == trainer.total_steps and not (failure and self._health.may_have_diverged)
         healthy = step.applied or step.overflowed
         validating = last or (healthy and progress.step % every.validate_every == 0)
         if validating or progress.step % every.every == 0:
             counts = {"samples": progress.samples, "skipped": progress.skipped, "broken": progress.broken}
             epoch = progress.samples / trainer.task.samples_per_epoch
-            line = {**step.measures, "epoch": epoch, **counts, **self._pace.report()}
+            line = {**step.measures, "epoch": epoch, **counts, **self._throughput.report()}
             progress.unlogged = Unlogged(line=line, validating=validating)
         if not validating:
             self._validate_and_log()
 
         if failure:
             raise self._job.shared(failure)
-        if step.trouble:
+        if step.io_failed:
             trainer.raise_data_error()
             trainer.saver.wait()
         if step.stop and not last:

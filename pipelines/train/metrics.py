@@ -1,4 +1,4 @@
-"""A run's numbers, as metrics.jsonl, TensorBoard events and lines for people."""
+"""Writes a run's metrics to metrics.jsonl, to TensorBoard and to the console."""
 
 import io
 import json

@@ -1,4 +1,4 @@
-"""The run folder: who may write to it, and whether a config may go on with what is there."""
+"""The run folder: who may write to it, and whether a config may resume the run in it."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -37,16 +37,16 @@ def require_free(run: Path, job: Job) -> None:
             pass
 
 
-def prepare(config: RunConfig, goes_on: bool) -> None:
+def prepare(config: RunConfig, will_train: bool) -> None:
     """Write the config. Remove what a killed export left, and results that the run is about to outdate."""
     run = config.out
     with writing(run):
         for name in CONFIG, *RESULTS:
             for draft in drafts_of(run / name):
                 draft.unlink(missing_ok=True)
-        for name in RESULTS if goes_on else ():
+        for name in RESULTS if will_train else ():
             (run / name).unlink(missing_ok=True)
-        for path in run.glob(SCORES) if goes_on else ():
+        for path in run.glob(SCORES) if will_train else ():
             path.unlink()
     text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
     with atomic(run / CONFIG) as draft:
@@ -63,17 +63,17 @@ def check_usable(config: RunConfig, fingerprint: str, samples_per_epoch: int) ->
 
 
 def check_no_results(run: Path) -> None:
-    """For a run about to start from nothing: people delete checkpoints and keep the model."""
+    """For a run about to start from scratch: users often delete checkpoints and keep the model."""
     if taken := [name for name in MODELS if (run / name).exists()]:
         raise InputError(
-            f"{run}: has a finished run's {taken[0]} and no checkpoint, so training would start afresh "
+            f"{run}: has a finished run's {taken[0]} and no checkpoint, so training would start from scratch "
             "and overwrite it. Set another out."
         )
 
 
 def check_resumable(config: RunConfig, fingerprint: str, samples_per_epoch: int, saved: Manifest) -> None:
-    """Refuse, naming the cause, to go on from a checkpoint of another experiment."""
-    config, remedy = config.settled(saved.config), "To start afresh, set another out."
+    """Refuse, naming the cause, to resume from a checkpoint of another experiment."""
+    config, remedy = config.settled(saved.config), "To start a new run, set another out."
     try:
         earlier = type(config).model_validate(saved.config)
     except ValidationError as error:
@@ -94,12 +94,12 @@ def check_resumable(config: RunConfig, fingerprint: str, samples_per_epoch: int,
     if schedule.length == earlier_schedule.length or not config.depends_on_length():
         free += ["train.steps", "train.epochs"]
     before, now = (dotted(each.model_dump(mode="json")) for each in (earlier, config))
-    changed = [key for key in now if now[key] != before[key] and not _among(key, free)]
+    changed = [key for key in now | before if now.get(key) != before.get(key) and not _among(key, free)]
     binding = [key for key in changed if _among(key, config.BINDING)]
     if refused := [key for key in changed if key in binding or not _among(key, config.checkpoint.allow)]:
-        changes = "; ".join(f"{key} was {before[key]} and is now {now[key]}" for key in refused)
+        changes = "; ".join(f"{key} was {before.get(key)} and is now {now.get(key)}" for key in refused)
         if not binding:
-            remedy += f" To go on with the change, add 'checkpoint.allow=[{','.join(changed)}]'."
+            remedy += f" To resume with the change, add 'checkpoint.allow=[{','.join(changed)}]'."
         raise InputError(f"{config.out}: holds a run with another config: {changes}. {remedy}")
     if (left := schedule.steps_left(saved.progress, earlier.train.batch)) < 0:
         raise InputError(

@@ -1,4 +1,4 @@
-"""A run's saving: when it is due, and whether training waits for the disk or only for a copy to memory."""
+"""Decides when a checkpoint is due, and whether it is written asynchronously from a copy in host memory."""
 
 import logging
 import os
@@ -39,13 +39,13 @@ class Saver:
 
     @property
     def is_overdue(self) -> bool:
-        """By this rank's clock."""
+        """`checkpoint.minutes` have passed by this rank's clock."""
         minutes = self._config.checkpoint.minutes
         return minutes is not None and monotonic() - self._time >= 60 * minutes
 
     @property
     def failed(self) -> bool:
-        """On this rank. `wait` raises the cause on all."""
+        """A write has failed on this rank. `wait` raises the cause on all ranks."""
         return self._writer.failed
 
     def save(self, files: list[Contents], fingerprint: str, background: bool) -> None:
@@ -72,7 +72,7 @@ class Saver:
         elif copies is None:
             if not self._told_of_memory:
                 log.info(
-                    "This node has no memory to spare for a copy of the weights, so saving holds training up."
+                    "This node has no memory to spare for a copy of the weights, so saving blocks training."
                 )
             self._told_of_memory = True
             self._writer.wait_for_own_files()
@@ -87,7 +87,7 @@ class Saver:
         self._tidy(progress)
 
     def wait(self) -> None:
-        """Until the checkpoint under way is on disk."""
+        """Block until the checkpoint that is being written is on disk."""
         try:
             self._writer.wait()
         except SvfaceError:

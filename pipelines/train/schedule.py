@@ -15,7 +15,7 @@ class Schedule:
     length: int
     """In steps of `batch`."""
     samples: int
-    """The run ends with the step that reaches so many."""
+    """The run ends with the step that reaches this many samples."""
 
     @classmethod
     def of(cls, settings: TrainSettings, samples_per_epoch: int, progress: Progress) -> "Schedule":
@@ -25,7 +25,7 @@ class Schedule:
         return cls(batch, length, min(length * batch, asked))
 
     def position(self, progress: Progress) -> float:
-        """Of `length`. It is `progress.step` for as long as the batch has not changed."""
+        """In the steps of `length`. It equals `progress.step` until the batch size changes."""
         return (progress.samples + progress.schedule_offset) / self.batch
 
     def steps_left(self, progress: Progress, batch: int) -> int:

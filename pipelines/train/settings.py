@@ -30,36 +30,36 @@ def in_steps(span: float, total: int) -> int:
 
 class TrainSettings(EngineSettings):
     batch: int = Field(default=512, ge=1, le=1 << 20)
-    """Samples in one optimiser step, over all ranks and micro-batches. If a resumed run changes it, the
-    schedule follows the samples consumed."""
+    """The global batch size: the samples in one optimiser step, whatever the world size and the gradient
+    accumulation. If a resumed run changes it, the schedule follows the samples consumed."""
     accumulate: int = Field(default=1, ge=1)
-    """Micro-batches that a step is split into, to save memory."""
+    """Gradient accumulation: each step is split into this many micro-batches, which saves memory."""
     epochs: float = Field(default=20, gt=0, le=LONGEST)
     """The length of the run in passes over the data."""
     steps: int | None = Field(default=None, ge=1, le=LONGEST)
     """The length of the run in steps. It overrides `train.epochs`."""
     optimizer: Annotated[Literal["sgd", "adamw", "muon"], AnyCase] = "sgd"
-    """For the network and the head alike. `muon` leaves the head, vectors and thin matrices to AdamW."""
+    """The optimiser of the backbone and the head. `muon` uses AdamW for the head, vectors and thin layers."""
     lr: float = Field(default=0.1, ge=0, le=LARGEST)
-    """The learning rate after the warm-up."""
+    """The peak learning rate, which is reached at the end of the warm-up."""
     momentum: float = Field(default=0.9, ge=0, lt=1)
     """SGD's momentum, or the first beta of AdamW and Muon."""
     weight_decay: float = Field(default=5e-4, ge=0, le=LARGEST)
-    """Applied to every parameter."""
+    """The weight decay, which applies to every parameter."""
     warmup: Span = 0
-    """The rate rises linearly over so many steps or, below 1, over this share of the run."""
+    """The learning rate rises linearly over this many steps or, below 1, over this share of the run."""
     schedule: Annotated[Literal["poly", "cosine", "step", "constant"], AnyCase] = "poly"
-    """How the rate falls after the warm-up. `poly` and `cosine` reach 0 at the end."""
+    """The learning rate schedule after the warm-up. `poly` and `cosine` reach 0 at the end."""
     power: float = Field(default=1.0, gt=0)
     """The exponent of `poly`. 1 is a straight line."""
     milestones: Annotated[list[Span], OneOrMany] = Field(default_factory=list)
-    """Where `step` lowers the rate: steps or, below 1, shares of the run."""
+    """Where the `step` schedule lowers the learning rate, in steps or, below 1, as shares of the run."""
     gamma: float = Field(default=0.1, gt=0)
-    """What `step` multiplies the rate by at each milestone."""
+    """The factor by which the `step` schedule multiplies the learning rate at each milestone."""
     clip: float = Field(default=5.0, ge=0, le=LARGEST)
-    """The largest norm of the backbone's gradient. 0 is off."""
+    """Gradient clipping: the largest L2 norm of the backbone's gradient. 0 turns it off."""
     max_skipped: int = Field(default=10, ge=1)
-    """Stop after so many non-finite steps in a row."""
+    """Stop after this many non-finite steps in a row."""
 
     @model_validator(mode="after")
     def _milestones_go_with_step(self) -> Self:
@@ -68,7 +68,7 @@ class TrainSettings(EngineSettings):
         return self
 
     @model_validator(mode="after")
-    def _rate_stays_finite(self) -> Self:
+    def _learning_rate_stays_finite(self) -> Self:
         if math.log(max(self.lr, 1)) + len(self.milestones) * math.log(self.gamma) > math.log(LARGEST):
             raise ValueError(f"train.gamma would raise the learning rate past {LARGEST:g}. Lower it")
         return self
@@ -82,8 +82,8 @@ class TrainSettings(EngineSettings):
     def total_steps(self, samples_per_epoch: int) -> int:
         return self.steps or max(1, math.ceil(self.epochs * samples_per_epoch / self.batch))
 
-    def rate(self, step: float, total: int) -> float:
-        """The learning rate after `step` of `total` steps."""
+    def learning_rate(self, step: float, total: int) -> float:
+        """The schedule's value after `step` of `total` steps."""
         warmup = in_steps(self.warmup, total)
         if step < warmup:
             return self.lr * min(step + 1, warmup) / warmup
@@ -102,9 +102,9 @@ class CheckpointSettings(Settings):
     every: int = Field(default=2000, ge=1)
     """Steps between checkpoints. One is also saved at the end and when the run is told to stop."""
     minutes: float | None = Field(default=30, gt=0)
-    """Also save when so many minutes have passed since the last checkpoint. `null` is never."""
+    """Also save when this many minutes have passed since the last checkpoint. `null` turns it off."""
     keep: int = Field(default=3, ge=1)
-    """How many of the newest checkpoints stay. The one with the best validation stays too."""
+    """How many of the newest checkpoints are kept. The one with the best validation is kept too."""
     allow: Annotated[list[str], OneOrMany] = Field(default_factory=list)
     """Keys that you mean to change in resuming, such as `train.lr`. Any other change is refused."""
 
@@ -131,13 +131,13 @@ class RunConfig(Settings):
     out: UserPath
     """The run folder. The same command with the same folder resumes."""
     seed: int = Field(default=0, ge=0, lt=1 << 32)
-    """Sets the first weights, the sample order, augmentation, dropout and class sampling."""
+    """Seeds the initial weights, the sample order, augmentation, dropout and class sampling."""
     train: TrainSettings = TrainSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: LogSettings = LogSettings()
 
     def settled(self, saved: Mapping[str, Any] | None) -> Self:
-        """With the keys decided that depend on how the run began. `saved` is its checkpoint's config."""
+        """Resolve the keys that depend on how the run began. `saved` is its checkpoint's config."""
         return self
 
     def spans(self) -> list[float]:
@@ -152,7 +152,7 @@ class RunConfig(Settings):
         return False
 
     def frozen_span(self) -> float:
-        """For how long at the start the network stays as it is, while the task's other parameters train."""
+        """For how long at the start the network is frozen, while the task's other parameters train."""
         return 0
 
     def depends_on_length(self) -> bool:

@@ -1,4 +1,4 @@
-"""Where a run's time goes."""
+"""Times the parts of a training step."""
 
 from collections import defaultdict, deque
 from time import perf_counter
@@ -9,7 +9,7 @@ MARKS_UNREAD = 64  # several steps' worth, which the device has long passed
 
 
 class Stopwatch:
-    """Charges all time to one part after another. On a GPU it marks the stream, and so stalls nothing."""
+    """Charges all time to one part after another. On a GPU it records events, so it never stalls."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None

@@ -13,7 +13,7 @@ from .settings import RunConfig
 class Task(Protocol):
     @property
     def network(self) -> nn.Module:
-        """The engine trains this, the same on all ranks."""
+        """The data-parallel part, which the engine trains."""
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:
@@ -28,7 +28,7 @@ class Task(Protocol):
 
     @property
     def max_broken(self) -> float:
-        """The share of broken samples past which the run stops."""
+        """The share of corrupt samples past which the run stops."""
 
     def adopt(self, config: RunConfig) -> None:
         """Before the first step, follow `RunConfig.settled`."""
@@ -57,4 +57,4 @@ class Task(Protocol):
     def state(self) -> TaskState: ...
 
     def restore(self, shared: dict[str, Tensor], resharded: bool) -> None:
-        """Finish loading, once the sharded tensors are filled. `resharded`: the rank count has changed."""
+        """Finish loading, once the sharded tensors are filled. `resharded`: the world size has changed."""

@@ -24,23 +24,23 @@ from .task import Task
 
 log = logging.getLogger(__name__)
 
-MOST_EPOCHS_PER_STEP, LARGE_BATCH = 10, 8192
+MAX_EPOCHS_PER_STEP, LARGE_BATCH = 10, 8192
 
 
 class Step(NamedTuple):
-    """What a step did. All but `own_broken` and `seconds` is the same on every rank."""
+    """What a step did. All but `own_corrupt` and `seconds` is the same on every rank."""
 
     measures: dict[str, float]
     applied: bool
     stop: bool
     save_due: bool
-    any_broken: bool
-    own_broken: list[str]
+    any_corrupt: bool
+    own_corrupt: list[str]
     seconds: float
     seconds_waiting: float  # for data, on the rank that waited longest, which holds up the others
     overflowed: bool = False
     """It was not applied only because the loss scale was too high, which is no divergence."""
-    trouble: bool = False
+    io_failed: bool = False
     """A rank has no next batch, or has failed to write a checkpoint."""
 
 
@@ -50,14 +50,14 @@ def micro_batch(settings: TrainSettings, world_size: int) -> int:
     if settings.batch % parts:
         raise InputError(
             f"train.batch: {settings.batch} samples do not split evenly over {world_size} ranks and "
-            f"{settings.accumulate} micro-batches. Use a multiple of {parts}, or another number of ranks."
+            f"{settings.accumulate} micro-batches. Use a multiple of {parts}, or another world size."
         )
     return settings.batch // settings.accumulate
 
 
 def check_batch_against(images: int, settings: TrainSettings) -> None:
     """A usual batch may exceed a set that is only for trying things out. A huge one is a mistake."""
-    if settings.batch > max(MOST_EPOCHS_PER_STEP * images, LARGE_BATCH):
+    if settings.batch > max(MAX_EPOCHS_PER_STEP * images, LARGE_BATCH):
         raise InputError(
             f"train.batch: {settings.batch:,} would show each of the {images:,} images of data.train "
             f"{settings.batch // images:,} times in one step. Lower it, or give more data."
@@ -104,7 +104,7 @@ class Trainer:
             waited += self._fetch(batches)
             self.raise_data_error()
         try:
-            measures, broken = self._accumulate()
+            measures, corrupt = self._accumulate()
         except Exception:
             self._abandon()
             raise
@@ -115,18 +115,18 @@ class Trainer:
 
         # One exchange tells every rank what the others know. It is the step's one wait for the device.
         waits = [waited * (rank == self.job.rank) for rank in range(self.job.world_size)]
-        trouble = self._data_error is not None or self.saver.failed
-        flags = torch.tensor([self.job.should_stop(), trouble, self.saver.is_overdue, len(broken), *waits])
+        io_failed = self._data_error is not None or self.saver.failed
+        flags = torch.tensor([self.job.should_stop(), io_failed, self.saver.is_overdue, len(corrupt), *waits])
         self.watch.switch("backbone")
         on_device = torch.stack([self.engine.clip().float(), *measures.values()])
         self.watch.switch("waiting")
         summed = self.job.sum(torch.cat([flags.to(self.job.device, non_blocking=True), on_device])).tolist()
-        stops, troubles, overdue, any_broken, *waits = summed[: len(flags)]
-        spoilt, *sums = summed[len(flags) :]
+        stops, io_failures, overdue, any_corrupt, *waits = summed[: len(flags)]
+        non_finite, *sums = summed[len(flags) :]
         means = {name: total / self.job.world_size for name, total in zip(measures, sums, strict=True)}
 
-        lr = self.config.train.rate(position, self.schedule.length)
-        applied = self._apply(lr, spoilt > 0)
+        lr = self.config.train.learning_rate(position, self.schedule.length)
+        applied = self._apply(lr, non_finite > 0)
         overflowed = not applied and self.engine.overflowed
         progress.step += 1
         progress.samples += self.config.train.batch
@@ -140,16 +140,16 @@ class Trainer:
             applied=applied,
             stop=stops > 0,
             save_due=overdue > 0 or self.saver.is_due,
-            any_broken=any_broken > 0,
-            own_broken=broken,
+            any_corrupt=any_corrupt > 0,
+            own_corrupt=corrupt,
             seconds=perf_counter() - started,
             seconds_waiting=max(waits),
             overflowed=overflowed,
-            trouble=troubles > 0,
+            io_failed=io_failures > 0,
         )
 
     def raise_data_error(self) -> None:
-        """On all ranks, if any could not fetch its next batches."""
+        """Raise on all ranks if any could not fetch its next batches."""
         with self.job.failing_together():
             if self._data_error:
                 raise self._data_error
@@ -180,22 +180,22 @@ class Trainer:
         return perf_counter() - asked
 
     def _accumulate(self) -> tuple[dict[str, Tensor], list[str]]:
-        """The mean measures and the broken samples of the fetched micro-batches."""
+        """The mean measures and the corrupt samples of the fetched micro-batches."""
         self._seed_dropout()
-        count, broken = len(self._fetched), []
+        count, corrupt = len(self._fetched), []
         means: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.job.device))
         while self._fetched:
             batch = self._fetched.pop(0)
             loss, measures = self.task.loss(self._network, batch)
             self.watch.switch("backbone")
             self.engine.backward(loss)
-            broken += batch.broken
+            corrupt += batch.broken
             for name, value in {"loss": loss, **measures}.items():
                 means[name] += value.detach() / count
-        return means, broken
+        return means, corrupt
 
     def _abandon(self) -> None:
-        """Back to the end of the last step, which can then be saved."""
+        """Roll back to the end of the last step, which can then be saved."""
         self.intact, self._fetched = False, []
         with suppress(Exception):  # as on a lost device, and the first error says more
             self.engine.abandon()
@@ -209,9 +209,9 @@ class Trainer:
         self.watch.switch("head")
         return outputs
 
-    def _apply(self, lr: float, spoilt: bool) -> bool:
+    def _apply(self, lr: float, non_finite: bool) -> bool:
         self.watch.switch("backbone")
-        applied = self.engine.step(lr, spoilt)
+        applied = self.engine.step(lr, non_finite)
         self.watch.switch("head")
         for optimizer in self.task.optimizers:
             for group in optimizer.param_groups:
@@ -222,7 +222,7 @@ class Trainer:
         return applied
 
     def _seed_dropout(self) -> None:
-        """So a checkpoint needs no generator's state."""
+        """Seed the RNG from the step and the rank, so that a checkpoint needs no RNG state."""
         key = f"{self.config.seed} {self.progress.step} {self.job.rank}".encode()
         seed = int.from_bytes(hashlib.blake2b(key, digest_size=7).digest())
         torch.default_generator.manual_seed(seed)

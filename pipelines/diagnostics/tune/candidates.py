@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from ...data.settings import decoding_threads, has_dali
-from ...recognize.advice import FEWEST_IMAGES, allows_zero
+from ...recognize.advice import MIN_IMAGES_PER_GPU, allows_zero
 from ...recognize.config import FaceConfig
 from ...recognize.footprint import MIB, RunFootprint
 from .trial import Changes, Measurement
@@ -66,7 +66,7 @@ def _accumulate(config: FaceConfig, last: Measurement) -> Iterator[Changes]:
     parts, run = config.train.accumulate, footprint(config, last)
     if parts > 1:
         yield {"train.accumulate": max(fewer for fewer in range(1, parts) if parts % fewer == 0)}
-    if run.cluster.on_cpu and run.own_batch % 2 == 0 and run.own_batch // 2 >= FEWEST_IMAGES:
+    if run.cluster.on_cpu and run.own_batch % 2 == 0 and run.own_batch // 2 >= MIN_IMAGES_PER_GPU:
         yield {"train.accumulate": 2 * parts}
 
 

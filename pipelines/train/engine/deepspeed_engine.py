@@ -1,4 +1,4 @@
-"""DeepSpeed around a network: gradient averaging, ZeRO, loss scaling, accumulation and clipping."""
+"""DeepSpeed around a network: data parallelism, ZeRO, loss scaling, gradient accumulation and clipping."""
 
 import logging
 import os
@@ -39,26 +39,26 @@ class Engine:
     def __init__(self, network: nn.Module, settings: TrainSettings, job: Job) -> None:
         self._network, self._settings, self._job, self._frozen = network, settings, job, False
         if settings.recompute and not recompute_blocks(network):
-            log.warning("train.recompute: this network has no blocks to compute again, so it has no effect.")
+            log.warning("train.recompute: this network has no blocks to recompute, so it has no effect.")
         self._forward = ForwardPass(network, settings, job)
         self._parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
         parameters = list(self._parameters.values())
         self._optimizer = _optimizer(parameters, settings)
         self._deepspeed, self._engine = _initialize(self._forward, self._optimizer, settings, job)
 
-        wire = getattr(torch, settings.reduce_dtype) if job.world_size > 1 else torch.float32
-        scaled = torch.float16 in (wire, compute_dtype(settings.precision, job.device))
+        reduce_dtype = getattr(torch, settings.reduce_dtype) if job.world_size > 1 else torch.float32
+        scaled = torch.float16 in (reduce_dtype, compute_dtype(settings.precision, job.device))
         self._scale = LossScale() if scaled else None
         self._buckets = None
         if not settings.zero:  # the later stages keep the weights flat, and reduce gradients themselves
             network.to(memory_format=self._forward.layout)
             self._engine.enable_backward_allreduce = False
-            self._buckets = GradientBuckets(parameters, wire, job)
+            self._buckets = GradientBuckets(parameters, reduce_dtype, job)
 
-        self._buffers = _Backup(list(network.buffers()))
+        self._buffers = _BufferBackup(list(network.buffers()))
         self._statistics = [buffer for buffer in self._buffers.live if buffer.is_floating_point()]
-        self._before_backward = _Backup(self._buffers.live if settings.recompute else [])
-        self._finite: list[Tensor] = []  # whether each forward pass of this step was
+        self._before_backward = _BufferBackup(self._buffers.live if settings.recompute else [])
+        self._finite: list[Tensor] = []  # one flag for each forward pass of this step
         if job.device.type == "cpu":
             keep_freed_memory(True)
 
@@ -87,7 +87,7 @@ class Engine:
             (loss / self._settings.accumulate).backward()
             self._finite.append(loss.isfinite())
             return
-        # Trouble on any rank must reach the gradients, which decide for all whether a step counts.
+        # A non-finite value on any rank must reach the gradients, which decide whether all skip the step.
         # A running variance can overflow while the loss stays finite.
         self._finite.append(loss.isfinite() & nn.utils.get_total_norm(self._statistics, 1).isfinite())
         loss = loss * torch.where(self._finite[-1], 1.0, torch.nan)
@@ -96,7 +96,7 @@ class Engine:
             self._engine.optimizer.override_loss_scale(self._scale.value)
             loss = loss / self._scale.value
         first, last = len(self._finite) == 1, self._engine.is_gradient_accumulation_boundary()
-        self._before_backward.save()  # blocks that are computed again would count the batch twice
+        self._before_backward.save()  # recomputed blocks would count the batch twice
         with self._buckets.collecting(first, last) if self._buckets else nullcontext():
             self._engine.backward(loss)
         self._before_backward.restore()
@@ -104,7 +104,7 @@ class Engine:
             self._engine.step()  # it only counts the micro-batch
 
     def clip(self) -> Tensor:
-        """Unscale and clip the gradients, and return whether they are spoilt, with no wait for the device."""
+        """Unscale and clip the gradients, and return whether any is non-finite, with no host sync."""
         if self._frozen:
             return ~torch.stack(self._finite).all()
         if not self._buckets:  # the later ZeRO stages check and clip their shards in `step`
@@ -116,12 +116,12 @@ class Engine:
             self._buckets.flat.mul_((limit / (norm + 1e-6)).clamp(max=1) / scale)
         return ~norm.isfinite()
 
-    def step(self, lr: float, spoilt: bool = False) -> bool:
+    def step(self, lr: float, non_finite: bool = False) -> bool:
         """Apply the gradients. If they are not finite, undo the step on all ranks and return False."""
         finite, self._finite, self.overflowed = self._finite, [], False
         if self._frozen:
-            return not spoilt
-        applied = self._apply(lr, spoilt)
+            return not non_finite
+        applied = self._apply(lr, non_finite)
         (self._buffers.save if applied else self._buffers.restore)()
         if self._scale and applied:
             self._scale.count_good_step()
@@ -142,19 +142,19 @@ class Engine:
         if self._job.device.type == "cpu":
             keep_freed_memory(False)
 
-    def _apply(self, lr: float, spoilt: bool) -> bool:
+    def _apply(self, lr: float, non_finite: bool) -> bool:
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         if self._buckets:
             self._buckets.wait()
-            if not spoilt:
+            if not non_finite:
                 self._buckets.lend_to_parameters()
         self._engine.step()
-        return not spoilt and self._engine.was_step_applied()
+        return not non_finite and self._engine.was_step_applied()
 
     @contextmanager
     def main_statistics(self) -> Iterator[None]:
-        """Between steps, lend every rank the BatchNorm statistics of rank 0, which are the ones saved."""
+        """Between steps, give every rank rank 0's BatchNorm statistics, which are the ones saved."""
         for buffer in self._buffers.live if self._job.world_size > 1 else ():
             dist.broadcast(buffer, 0)
         try:
@@ -184,10 +184,10 @@ class Engine:
         state = {key: value for key, value in state.items() if key not in LOSS_SCALE_KEYS}
         if not state or (self._settings.optimizer == "sgd" and not self._settings.momentum):
             return
-        # ZeRO's state can be set only once it exists, and a step at rate 0 makes it without moving a weight.
+        # ZeRO's state can be set only once it exists, and a step with lr=0 makes it and moves no weight.
         for _ in range(self._settings.accumulate):
             self.backward(torch.stack([p.sum() for p in self._parameters.values()]).sum() * 0)
-        self._apply(lr=0.0, spoilt=False)
+        self._apply(lr=0.0, non_finite=False)
         self._finite = []
         for key, value in state.items():
             moment, _, name = key.partition("/")
@@ -202,7 +202,7 @@ class Engine:
                 self._optimizer.state[self._parameters[name]][moment].copy_(value)
 
 
-class _Backup:
+class _BufferBackup:
     """A copy of the network's buffers as the last good step left them."""
 
     def __init__(self, live: list[Tensor]) -> None:
@@ -258,7 +258,7 @@ def _initialize(
 
 
 def import_deepspeed(job: Job) -> Any:
-    """Without a process group DeepSpeed would look for MPI, so a lone rank gets one of its own."""
+    """Without a process group DeepSpeed would look for MPI, so a single rank gets one of its own."""
     if not dist.is_initialized():
         backend = "nccl" if job.device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
@@ -272,7 +272,7 @@ def import_deepspeed(job: Job) -> Any:
 
 @contextmanager
 def own_process_group(job: Job) -> Iterator[None]:
-    """Around training in a caller's process: the group that a lone rank is given does not outlive it."""
+    """Around training in a caller's process: the group that a single rank is given does not outlive it."""
     had_group = dist.is_initialized()
     try:
         yield

@@ -1,4 +1,4 @@
-"""How the network runs in training: its precision and layout, and whether it is compiled.
+"""How the network runs in training: its mixed precision and layout, and whether it is compiled.
 
 The network itself stays plain, so validation and export compile nothing.
 """
@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 
 Mode = Literal["eager", "compiled", "cuda graphs"]
 
-MOST_IMAGES_FOR_GRAPHS = 64  # above it a GPU takes longer for the kernels than the host for their launches
-REHEARSALS: dict[Mode, int] = {"compiled": 1, "cuda graphs": 3}  # graphs warm up, record, and then replay
+MAX_IMAGES_FOR_GRAPHS = 64  # above it a GPU takes longer for the kernels than the host for their launches
+WARMUP_PASSES: dict[Mode, int] = {"compiled": 1, "cuda graphs": 3}  # graphs warm up, record, and then replay
 # BatchNorm's output is cheaper to compute again in each loop than to write to memory and read back.
 CPU_OPTIONS = {
     "realize_reads_threshold": 16,
@@ -37,7 +37,7 @@ def modes(settings: TrainSettings, job: Job) -> list[Mode]:
     graphs = settings.cuda_graphs
     if graphs is None:
         images = settings.batch // settings.accumulate // job.world_size
-        graphs = settings.compile and images <= MOST_IMAGES_FOR_GRAPHS and not settings.zero
+        graphs = settings.compile and images <= MAX_IMAGES_FOR_GRAPHS and not settings.zero
     if graphs and job.device.type == "cuda":
         return ["cuda graphs", "compiled", "eager"]
     return ["compiled", "eager"] if settings.compile else ["eager"]
@@ -77,7 +77,7 @@ class ForwardPass(nn.Module):
         try:
             with self._job.pulse.timed(False), working("Compiling"):
                 run = self._compile(mode)
-                self._rehearse(run, mode, inputs)
+                self._warm_up(run, mode, inputs)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # no compiler, no Python headers, a card that Triton does not know, ...
@@ -86,8 +86,8 @@ class ForwardPass(nn.Module):
         if failures := [text for text in self._job.gather(failure) if text]:
             key, instead = ("cuda_graphs", "without") if mode == "cuda graphs" else ("compile", "uncompiled")
             log.warning(
-                "train.%s: failed on %s. Training goes on %s, which is slower. "
-                "Mend the cause, or set train.%s=false to skip the attempt.", key, failures[0], instead, key,
+                "train.%s: failed on %s. Training continues %s, which is slower. "
+                "Fix the cause, or set train.%s=false to skip the attempt.", key, failures[0], instead, key,
             )  # fmt: skip
         else:
             self._run, self.mode, self._untried = run, mode, []
@@ -108,7 +108,7 @@ class ForwardPass(nn.Module):
         network = self.network
         return torch.compile(lambda *inputs: network(*inputs), backend=backend, dynamic=False)
 
-    def _rehearse(self, run: Callable[..., Any], mode: Mode, inputs: tuple[Tensor, ...]) -> None:
+    def _warm_up(self, run: Callable[..., Any], mode: Mode, inputs: tuple[Tensor, ...]) -> None:
         """Whole passes that leave no trace. The backward pass is built only when it first runs, and a failure
         in a real one, with gradients on their way to other ranks, could not be undone."""
         device, buffers = self._job.device, [(live, live.clone()) for live in self.network.buffers()]
@@ -117,7 +117,7 @@ class ForwardPass(nn.Module):
         self.network.train()
         try:
             with torch.enable_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-                for _ in range(REHEARSALS[mode]):
+                for _ in range(WARMUP_PASSES[mode]):
                     means = [output.float().mean() for output in tree_leaves(self._call(run, mode, inputs))]
                     torch.autograd.grad(torch.stack(means).sum(), self._trained(), allow_unused=True)
         finally:

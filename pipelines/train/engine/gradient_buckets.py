@@ -1,4 +1,4 @@
-"""The network's gradients in one flat buffer, summed over the ranks while the backward pass still runs.
+"""The network's gradients in one flat buffer, all-reduced in buckets while the backward pass still runs.
 
 DeepSpeed's ZeRO 0 reduces them only afterwards. DDP lays its buckets out again after the first step, so a
 resumed run would add in another order than an undisturbed one; these buckets never change.
@@ -17,13 +17,13 @@ from torch import Tensor, nn
 from ...runtime.job import Job
 
 BUCKETS = 12  # the last one cannot overlap with anything
-LEAST_BUCKET_BYTES = 256 << 10
+MIN_BUCKET_BYTES = 256 << 10
 ALIGNMENT = 16  # elements; fused kernels are slower on unaligned tensors
 
 
 def bucket_bytes(parameters: Sequence[nn.Parameter]) -> int:
-    """A bucket is closed once it holds so many bytes of float32."""
-    return max(LEAST_BUCKET_BYTES, sum(parameter.nbytes for parameter in parameters) // BUCKETS)
+    """A bucket is closed once it holds this many bytes of float32."""
+    return max(MIN_BUCKET_BYTES, sum(parameter.nbytes for parameter in parameters) // BUCKETS)
 
 
 @dataclass
@@ -31,8 +31,8 @@ class _Bucket:
     parameters: list[nn.Parameter]
     gradients: list[Tensor]
     flat: Tensor
-    wire: Tensor
-    """What crosses between ranks: `flat` itself, or its copy in 16 bits."""
+    payload: Tensor
+    """What is all-reduced: `flat` itself, or its copy in 16 bits."""
     missing: int = 0
     exchange: dist.Work | None = None
 
@@ -40,7 +40,7 @@ class _Bucket:
 class GradientBuckets:
     """Run each backward pass in `collecting`, and then call `wait`. `flat` then holds the ranks' mean."""
 
-    def __init__(self, parameters: Sequence[nn.Parameter], wire_dtype: torch.dtype, job: Job) -> None:
+    def __init__(self, parameters: Sequence[nn.Parameter], reduce_dtype: torch.dtype, job: Job) -> None:
         self._ranks = job.world_size
         self._parameters = list(reversed(parameters))  # about the order in which gradients arrive
         starts = [0, *accumulate(-(-p.numel() // ALIGNMENT) * ALIGNMENT for p in self._parameters)]
@@ -54,9 +54,9 @@ class GradientBuckets:
         for end in range(1, len(starts)):
             if end == len(parameters) or (self._ranks > 1 and starts[end] - starts[first] >= full):
                 flat = self.flat[starts[first] : starts[end]]
-                wire = flat.to(wire_dtype) if self._ranks > 1 else flat
+                payload = flat.to(reduce_dtype) if self._ranks > 1 else flat
                 self._buckets.append(
-                    _Bucket(self._parameters[first:end], self.gradients[first:end], flat, wire)
+                    _Bucket(self._parameters[first:end], self.gradients[first:end], flat, payload)
                 )
                 first = end
         self._hooks = [
@@ -82,7 +82,7 @@ class GradientBuckets:
             if bucket.exchange:
                 bucket.exchange.wait()
                 bucket.exchange = None
-                bucket.flat.copy_(bucket.wire)
+                bucket.flat.copy_(bucket.payload)
 
     def lend_to_parameters(self) -> None:
         for parameter, gradient in zip(self._parameters, self.gradients, strict=True):
@@ -107,5 +107,5 @@ class GradientBuckets:
         for parameter in bucket.parameters:
             parameter.grad = None  # under CUDA graphs the next replay overwrites it
         if self._sends:
-            torch.div(bucket.flat, self._ranks, out=bucket.wire)  # first, so that the sum fits float16
-            bucket.exchange = dist.all_reduce(bucket.wire, async_op=True)
+            torch.div(bucket.flat, self._ranks, out=bucket.payload)  # first, so that the sum fits float16
+            bucket.exchange = dist.all_reduce(bucket.payload, async_op=True)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-FIRST, LEAST, MOST = 2.0**10, 1.0, 2.0**24
-STEPS_TO_DOUBLE = 1000
+INITIAL_SCALE, MIN_SCALE, MAX_SCALE = 2.0**10, 1.0, 2.0**24
+GROWTH_INTERVAL = 1000
 KEYS = "loss_scale", "loss_scale_steps"
 
 
@@ -15,7 +15,7 @@ class LossScale:
     """It is applied where the gradient enters the network, so a head and its optimiser never see it."""
 
     def __init__(self) -> None:
-        self.value, self._good_steps = FIRST, 0
+        self.value, self._good_steps = INITIAL_SCALE, 0
 
     def attach(self, outputs: Any) -> Any:
         """The network's outputs in float32, whose gradients are scaled before they become float16."""
@@ -23,21 +23,23 @@ class LossScale:
 
     def count_good_step(self) -> None:
         self._good_steps += 1
-        if self._good_steps >= STEPS_TO_DOUBLE:
-            self.value, self._good_steps = min(2 * self.value, MOST), 0
+        if self._good_steps >= GROWTH_INTERVAL:
+            self.value, self._good_steps = min(2 * self.value, MAX_SCALE), 0
 
     def lower(self) -> bool:
         """After an overflow. False if it can go no lower, so that the gradients themselves are too large."""
-        lowered = self.value > LEAST
-        self.value, self._good_steps = max(self.value / 2, LEAST), 0
+        lowered = self.value > MIN_SCALE
+        self.value, self._good_steps = max(self.value / 2, MIN_SCALE), 0
         return lowered
 
     def state(self) -> dict[str, Tensor]:
         return dict(zip(KEYS, map(torch.tensor, (self.value, self._good_steps)), strict=True))
 
     def load(self, state: dict[str, Tensor]) -> None:
-        """A run that was not scaled so far starts afresh."""
-        value, steps = (state.get(key, default) for key, default in zip(KEYS, (FIRST, 0), strict=True))
+        """A run that was not scaled so far starts at the initial scale."""
+        value, steps = (
+            state.get(key, default) for key, default in zip(KEYS, (INITIAL_SCALE, 0), strict=True)
+        )
         self.value, self._good_steps = float(value), int(steps)
 
     def _attach(self, output: Tensor) -> Tensor:

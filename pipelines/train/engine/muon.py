@@ -10,8 +10,8 @@ from torch import Tensor
 
 NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 ROUNDS = 5
-LEAST_SIDE = 16  # thinner matrices are mostly output layers, whose rows differ in scale
-ADAMW_STEP_SIZE = 0.2  # root mean square (Liu et al. 2025), so that one rate and decay serve both
+MIN_SIDE = 16  # thinner matrices are mostly output layers, whose rows differ in scale
+ADAMW_STEP_SIZE = 0.2  # root mean square (Liu et al. 2025), so that one learning rate serves both
 
 
 class Muon(torch.optim.AdamW):
@@ -22,7 +22,7 @@ class Muon(torch.optim.AdamW):
         for group in self.param_groups:
             momentum = group["betas"][0]
             for weight in group["params"]:
-                if weight.grad is None or weight.ndim < 2 or min(weight.flatten(1).shape) < LEAST_SIDE:
+                if weight.grad is None or weight.ndim < 2 or min(weight.flatten(1).shape) < MIN_SIDE:
                     continue
                 if "exp_avg" not in (state := self.state[weight]):
                     state["exp_avg"] = torch.zeros_like(weight)

@@ -54,7 +54,7 @@ def right_paths_pass(config):
     run = quick(config)
     plain = run(Trial(PLAIN, timed=False)).gradients
     rounded = {name: run(Trial(PLAIN, 0, False, bits)).gradients for name, bits in KEPT_BITS.items()}
-    loss_scale.FIRST = 2.0**24  # so that float16 overflows, with and without timed steps before
+    loss_scale.INITIAL_SCALE = 2.0**24  # so that float16 overflows, with and without timed steps before
     cases = [
         ({"train.zero": 2, "train.reduce_dtype": "bfloat16", "head.workspace_mb": 0}, None),
         ({"train.precision": "float16"}, "float16"),

@@ -108,13 +108,13 @@ def check_device(config, faulty, job):
         if faulty and job.rank == 1:
             patch.setattr(TorchKernels, "sgd", lambda *_: None)
         task.check_device()
-    return "sound"
+    return "valid"
 
 
 def test_a_faulty_kernel_on_one_rank_stops_all_with_its_remedy(faces, tmp_path):
     auto, plain = (configured(faces, tmp_path, f"head.kernels={name}") for name in ("auto", "torch"))
     cases = [(auto, False), (auto, True), (plain, True)]
-    sound, first, second = run_all(2, *(partial(check_device, *case) for case in cases))
-    assert sound.results == ["sound"] * 2
+    valid, first, second = run_all(2, *(partial(check_device, *case) for case in cases))
+    assert valid.results == ["valid"] * 2
     assert "on rank 1" in first.error(SvfaceError) and "Set head.kernels=torch" in first.error(SvfaceError)
     assert "Check the GPU and its driver" in second.error(SvfaceError)

@@ -6,16 +6,21 @@ import torch
 import torch.distributed as dist
 
 from support.models import pairs_bin, settled_model
-from svface.pipelines.evaluate.protocols.pairs import load_pairs
+from svface.pipelines.evaluate.protocols.pairs import load_pairs, score_pairs
 from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.recognize import verify
-from svface.pipelines.recognize.verify import verify_backbone, verify_model
+from svface.pipelines.recognize.verify import embed_in_training, verify_model
 from svface.pipelines.runtime.errors import InputError, Stopped
 from svface.pipelines.runtime.job import Job
 
 CPU = torch.device("cpu")
 
 
+def verify_backbone(backbone, settings, pairs, job):
+    return score_pairs(embed_in_training(backbone, settings, pairs, job), pairs, flip=True)
+
+
+@pytest.mark.quick
 @pytest.mark.parametrize("flip", [True, False])
 def test_a_model_file_is_scored_on_the_right_pairs(tmp_path, flip):
     backbone, settings = settled_model()

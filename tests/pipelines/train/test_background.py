@@ -51,7 +51,7 @@ class OnASlowDisk(Run):
         task.network.register_forward_hook(count)
 
 
-def test_steps_go_on_beside_the_write_which_holds_the_step_that_was_due(faces, tmp_path):
+def test_steps_continue_beside_the_write_which_holds_the_step_that_was_due(faces, tmp_path):
     slow, stopped, short, failing, at_once = (
         configured(faces, tmp_path / name, *SETTINGS) for name in "abcde"
     )

@@ -84,7 +84,7 @@ def test_a_run_with_no_checkpoint_that_it_can_use_is_left_alone(faces, runs, tmp
     path.write_text(json.dumps(fields | {"crc32": zlib.crc32(json.dumps(fields, sort_keys=True).encode())}))
 
     first, second = run_all(2, *(Run(configured(faces, run, *SETTINGS)) for run in (damaged, newer)))
-    assert "has no sound checkpoint" in first.error(InputError)
+    assert "has no valid checkpoint" in first.error(InputError)
     assert "has format 2" in second.error(InputError)
     assert checkpoints(damaged) == checkpoints(newer) == [2, 4]
 
@@ -109,15 +109,15 @@ def test_the_parts_must_hold_each_row_once(runs, held, fault):
 
 @given(st.integers(0, 10_000), st.integers(0, 7))
 def test_no_flipped_bit_changes_what_a_manifest_says(runs, tmp_path_factory, at, bit):
-    sound, folder = folder_at(runs[0], 6), tmp_path_factory.mktemp("checkpoint")
-    content = bytearray((sound / "manifest.json").read_bytes())
+    valid, folder = folder_at(runs[0], 6), tmp_path_factory.mktemp("checkpoint")
+    content = bytearray((valid / "manifest.json").read_bytes())
     content[at % len(content)] ^= 1 << bit
     (folder / "manifest.json").write_bytes(content)
     try:
         found = Checkpoint.open(folder)
     except Damaged:
         return
-    assert found.manifest == Checkpoint.open(sound).manifest
+    assert found.manifest == Checkpoint.open(valid).manifest
 
 
 @dataclass
@@ -169,6 +169,7 @@ def test_the_newest_few_and_the_best_stay_also_across_a_resume(faces, tmp_path):
     assert (finished.value.best.step, finished.value.val) == (3, {"dev": 0.6})
 
 
+@pytest.mark.quick
 def test_scores_on_other_sets_do_not_compete():
     progress = Progress()
     scores = {"easy": 0.9}, {"easy": 0.8}, {}, {"hard": 0.6}, {"hard": 0.6}, {"hard": 0.5}

@@ -58,18 +58,18 @@ def test_every_zero_stage_tells_an_overflow_from_a_divergence():
 
 class RestlessScale(Run):
     def meddle(self, task):
-        loss_scale.FIRST, loss_scale.STEPS_TO_DOUBLE = 2.0**16, 2
+        loss_scale.INITIAL_SCALE, loss_scale.GROWTH_INTERVAL = 2.0**16, 2
 
 
 @pytest.mark.parametrize("zero", [0, 2])
 def test_the_scale_is_saved_and_its_overflows_stop_nothing(faces, tmp_path, zero):
     options = *NOISY, "train.precision=float16", "train.max_skipped=1", "train.steps=16", f"train.zero={zero}"
-    whole, broken = (configured(faces, tmp_path / name, *options) for name in "ab")
-    attempts = [RestlessScale(broken, stop_at=at) for at in (1, 11, None)]
+    whole, stopped = (configured(faces, tmp_path / name, *options) for name in "ab")
+    attempts = [RestlessScale(stopped, stop_at=at) for at in (1, 11, None)]
     first, *_, last = run_all(2, RestlessScale(whole), *attempts)
     assert first.value.step == last.value.step == 16 and "not finite" not in first.log
     assert 1 < tensors(whole.out)["optimizer/loss_scale"] < 2**16
-    assert_identical(whole.out, broken.out)
+    assert_identical(whole.out, stopped.out)
 
 
 def test_float16_follows_float32_and_either_resumes_the_other(faces, tmp_path):

@@ -24,7 +24,7 @@ def resumed(tmp_path_factory):
     return config.out, *run_all(3, Load(config), Run(config))
 
 
-def test_a_format_1_run_loads_as_documented_and_goes_on(resumed):
+def test_a_format_1_run_loads_as_documented_and_resumes(resumed):
     run, loaded, finished = resumed
     saved = tensors(STORED / "run")
     assert saved["rows/last"].min() < saved["shared/clock"] == 3
@@ -39,6 +39,7 @@ def test_a_format_1_run_loads_as_documented_and_goes_on(resumed):
     assert tensors(run).keys() == saved.keys()
 
 
+@pytest.mark.quick
 def test_a_format_1_checkpoint_is_a_model():
     assert load_model(STORED / "run")[1].name == "tiny"
 

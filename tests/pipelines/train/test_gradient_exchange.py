@@ -86,10 +86,10 @@ def test_ranks_may_differ_in_the_layers_that_they_use():
 
 def test_three_ranks_resume_bit_for_bit_over_several_buckets(faces, tmp_path):
     options = *NOISY, "train.reduce_dtype=float16", "model.dim=1200", "train.steps=4"
-    whole, broken = (configured(faces, tmp_path / name, *options) for name in "ab")
-    first, _, last = run_all(3, Run(whole), Run(broken, stop_at=2), Run(broken))
+    whole, stopped = (configured(faces, tmp_path / name, *options) for name in "ab")
+    first, _, last = run_all(3, Run(whole), Run(stopped, stop_at=2), Run(stopped))
     assert first.value.step == last.value.step == 4 and "Resuming" in last.log
-    assert_identical(whole.out, broken.out)
+    assert_identical(whole.out, stopped.out)
 
 
 def test_r50_on_64_ranks_sends_87_mb_in_a_few_collectives_and_reads_nothing_back():

@@ -1,4 +1,4 @@
-"""Non-finite steps, broken records and slow data."""
+"""Non-finite steps, corrupt records and slow data."""
 
 import itertools
 import logging
@@ -22,13 +22,13 @@ from support.training import (
 from svface.pipelines.checkpoints.checkpoint import Progress
 from svface.pipelines.runtime.errors import InputError, Stopped, SvfaceError
 from svface.pipelines.runtime.job import Job
-from svface.pipelines.train import pace
+from svface.pipelines.train import throughput
 from svface.pipelines.train.health import Health
 from svface.pipelines.train.trainer import Step
 
 
 @dataclass
-class Spoilt(Run):
+class NonFinite(Run):
     """The last rank alone goes wrong in some forward passes, counted from 1."""
 
     passes: tuple = ()
@@ -37,7 +37,7 @@ class Spoilt(Run):
     def meddle(self, task):
         loss, counter = task.loss, itertools.count(1)
 
-        def spoilt_loss(network, batch):
+        def non_finite_loss(network, batch):
             if next(counter) not in self.passes or self.job.rank < self.job.world_size - 1:
                 return loss(network, batch)
             if self.kind == "gradient":
@@ -47,7 +47,7 @@ class Spoilt(Run):
                 return value + torch.inf, measures
             return loss(network, batch._replace(images=batch.images * FACTORS[self.kind]))
 
-        task.loss = spoilt_loss
+        task.loss = non_finite_loss
 
 
 # A variance of 1e44 overflows, and BatchNorm then gives finite outputs and an infinite running variance.
@@ -60,7 +60,7 @@ def with_infinite_gradient(embeddings):
     return scaled
 
 
-def test_the_run_goes_on_as_if_a_spoilt_step_had_no_gradient(faces, tmp_path):
+def test_the_run_continues_as_if_a_non_finite_step_had_no_gradient(faces, tmp_path):
     cases = [
         ("images", (1, 4), ["train.zero=0"]),
         ("images", (1, 7), ["train.zero=2", "train.accumulate=2"]),
@@ -69,7 +69,7 @@ def test_the_run_goes_on_as_if_a_spoilt_step_had_no_gradient(faces, tmp_path):
         ("loss", (1, 4), ["train.zero=2"]),
     ]
     works = [
-        Spoilt(configured(faces, tmp_path / str(number), *overrides), passes=passes, kind=kind)
+        NonFinite(configured(faces, tmp_path / str(number), *overrides), passes=passes, kind=kind)
         for number, (kind, passes, overrides) in enumerate(cases)
     ]
     for work, outcome in zip(works, run_all(2, *works), strict=True):
@@ -83,8 +83,8 @@ def test_a_skipped_step_leaves_weights_momentum_and_statistics_as_they_were(face
     works = []
     for kind, zero in ("images", 0), ("variance", 0), ("variance", 1), ("gradient", 2):
         config = configured(faces, tmp_path / f"{kind}{zero}", *NOISY, f"train.zero={zero}")
-        works += [Run(config, stop_at=2), Spoilt(config, stop_at=1, passes=(1,), kind=kind)]
-    for outcome in run_all(1, *works):  # one rank, so that the spoilt statistics are those saved
+        works += [Run(config, stop_at=2), NonFinite(config, stop_at=1, passes=(1,), kind=kind)]
+    for outcome in run_all(1, *works):  # one rank, so that the non-finite statistics are those saved
         outcome.error(Stopped)
     for work in works[::2]:
         torch.testing.assert_close(tensors(work.config.out, 3), tensors(work.config.out, 2), rtol=0, atol=0)
@@ -98,7 +98,7 @@ def test_a_streak_stops_all_ranks_and_keeps_the_good_checkpoints(faces, tmp_path
     )
     diverging = configured(faces, tmp_path / "diverging", *NOISY, "train.max_skipped=3", "train.lr=1e30")
     stopped, finished, diverged = run_all(
-        2, Spoilt(streak, passes=range(4, 11)), Spoilt(scattered, passes=(2, 3, 5, 6)), Run(diverging)
+        2, NonFinite(streak, passes=range(4, 11)), NonFinite(scattered, passes=(2, 3, 5, 6)), Run(diverging)
     )
     assert "3 steps in a row, up to step 6" in stopped.error(SvfaceError)
     assert checkpoints(streak.out) == [2, 3]
@@ -107,7 +107,7 @@ def test_a_streak_stops_all_ranks_and_keeps_the_good_checkpoints(faces, tmp_path
     assert "Lower train.lr" in diverged.error(SvfaceError)
 
 
-def test_broken_records_are_counted_and_named_and_too_many_stop_all_ranks(tmp_path):
+def test_corrupt_records_are_counted_and_named_and_too_many_stop_all_ranks(tmp_path):
     records = face_records(people=12, shots=2, side=16)
     records[5], records[20] = (2, b"junk"), (-1, records[20][1])
     data = write_records(tmp_path / "data", records)
@@ -137,7 +137,7 @@ def test_a_stored_count_of_corrupt_records_stops_no_resume_by_itself(tmp_path):
 def test_overflows_of_the_loss_scale_are_no_divergence(faces, tmp_path):
     settings = "train.reduce_dtype=float16", "train.max_skipped=1", "checkpoint.every=1", "checkpoint.keep=99"
     config = configured(faces, tmp_path, *settings, "log.validate_every=2")
-    (outcome,) = run_all(2, Spoilt(config, passes=(2, 3), kind="gradient"))
+    (outcome,) = run_all(2, NonFinite(config, passes=(2, 3), kind="gradient"))
     assert outcome.value.skipped == 0 and "kipped" not in outcome.log
     assert checkpoints(tmp_path) == list(range(1, 11))
     scales = [line["loss_scale"] for line in metrics(tmp_path)]
@@ -154,7 +154,7 @@ class SlowData(Run):
                 yield batch
 
         task.batches = slow_batches
-        pace.JUDGED_STEPS, pace.JUDGED_SECONDS, pace.MAX_WAIT_SHARE = 2, 0, 0.01
+        throughput.JUDGED_STEPS, throughput.JUDGED_SECONDS, throughput.MAX_WAIT_SHARE = 2, 0, 0.01
 
 
 def test_one_rank_that_waits_for_data_raises_the_warning_once(faces, tmp_path):
@@ -173,8 +173,8 @@ def test_one_rank_that_waits_for_data_raises_the_warning_once(faces, tmp_path):
     ],
 )
 def test_the_warning_needs_a_tenth_of_a_whole_stretch(waits, warns, caplog, monkeypatch):
-    monkeypatch.setattr(pace, "log", logging.getLogger("heard"))
-    meter = pace.Pace(50, "Set data.stage, or raise data.threads.")
+    monkeypatch.setattr(throughput, "log", logging.getLogger("heard"))
+    meter = throughput.Throughput(50, "Set data.stage, or raise data.threads.")
     for wait in waits:
         meter.add(Step({}, True, False, False, False, [], seconds=1, seconds_waiting=wait))
     assert ("waits for data" in caplog.text) == warns

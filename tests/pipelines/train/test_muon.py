@@ -5,6 +5,7 @@ from svface.pipelines.train.engine.muon import Muon
 from svface.pipelines.train.settings import TrainSettings
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("shape", [(32, 8, 3, 3), (64, 16)])
 def test_matrices_follow_torchs_muon_and_the_rest_its_adamw(shape):
     torch.manual_seed(0)

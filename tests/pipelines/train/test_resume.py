@@ -1,4 +1,4 @@
-"""A run that is stopped or killed goes on as if it had not been, on any number of ranks."""
+"""A run that is stopped or killed resumes as if it had not been, on any number of ranks."""
 
 import itertools
 import os

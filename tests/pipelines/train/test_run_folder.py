@@ -1,4 +1,4 @@
-"""Who may use a run folder, and what may change when a run goes on."""
+"""Who may use a run folder, and what may change when a run resumes."""
 
 import os
 import shutil
@@ -54,7 +54,7 @@ def test_a_changed_config_or_data_set_is_refused_by_name_and_changes_nothing(fac
     assert contents(begun) == before
 
 
-def test_harmless_and_allowed_changes_go_on(faces, pairs, begun, tmp_path):
+def test_harmless_and_allowed_changes_resume(faces, pairs, begun, tmp_path):
     changes = {
         "same": [],
         "moved": [f"data.train={shutil.copytree(faces, tmp_path / 'copy')}", "checkpoint.every=3"],

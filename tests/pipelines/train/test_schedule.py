@@ -8,7 +8,7 @@ from svface.pipelines.train.settings import TrainSettings
 
 
 def rates(total, **settings):
-    return [TrainSettings(**settings).rate(step, total) for step in range(total)]
+    return [TrainSettings(**settings).learning_rate(step, total) for step in range(total)]
 
 
 def torch_rates(total, scheduler, *arguments):
@@ -39,6 +39,7 @@ def test_after_the_warm_up_each_schedule_is_torchs(falling, warmup, power, miles
     )
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
@@ -53,6 +54,7 @@ def test_worked_schedules(settings, expected):
     assert rates(8, lr=8, **settings) == pytest.approx(expected)
 
 
+@pytest.mark.quick
 def test_steps_override_epochs_and_a_last_part_of_a_batch_counts():
     assert TrainSettings(batch=10, epochs=2.5).total_steps(101) == 26
     assert TrainSettings(batch=10, epochs=2.5, steps=7).total_steps(101) == 7

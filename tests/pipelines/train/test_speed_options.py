@@ -66,11 +66,13 @@ class CountedCompilations(Run):
 def test_a_network_is_compiled_once_and_follows_the_plain_one(faces, tmp_path):
     plain = configured(faces, tmp_path / "a")
     options = "train.compile=true", "checkpoint.every=2", "log.validate_every=2"
-    whole, broken = (configured(faces, tmp_path / name, *options) for name in "bc")
-    _, counted, _, resumed = run_all(1, Run(plain), CountedCompilations(whole), Run(broken, 6), Run(broken))
+    whole, interrupted = (configured(faces, tmp_path / name, *options) for name in "bc")
+    _, counted, _, resumed = run_all(
+        1, Run(plain), CountedCompilations(whole), Run(interrupted, 6), Run(interrupted)
+    )
     assert counted.value == 1 and "failed" not in counted.log and "Resuming from step 6" in resumed.log
     assert losses(whole.out) == pytest.approx(losses(plain.out), rel=1e-4)
-    assert_identical(whole.out, broken.out)
+    assert_identical(whole.out, interrupted.out)
 
 
 def fail_in_backward_on_rank_1(graph, inputs, **_):
@@ -96,7 +98,7 @@ def test_where_one_rank_cannot_build_all_warn_and_train_as_if_never_asked(faces,
     )
     _, fallen = run_all(2, Run(plain), CannotBuild(asked))
     assert (
-        "train.compile: failed on rank 1: Python.h: No such file. Training goes on uncompiled" in fallen.log
+        "train.compile: failed on rank 1: Python.h: No such file. Training continues uncompiled" in fallen.log
     )
     assert_identical(plain.out, asked.out)
 

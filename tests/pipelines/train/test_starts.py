@@ -1,4 +1,4 @@
-"""Runs that start from a trained backbone, or go on from arcface_torch's checkpoints."""
+"""Runs that start from a trained backbone, or resume from arcface_torch's checkpoints."""
 
 import itertools
 import json
@@ -106,7 +106,7 @@ def their_run(config, folder, ranks):
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
-def test_arcface_torchs_checkpoints_go_on_as_they_would_there(tmp_path, optimizer):
+def test_arcface_torchs_checkpoints_resume_as_they_would_there(tmp_path, optimizer):
     """The labels have a gap. Other ranks change BatchNorm, so on two only the loading is compared."""
     data = write_records(tmp_path / "set", [(p + 2 * (p > 2), file) for p, file in face_records(6, 2)])
     options = "model.name=mbf", "model.side=112", "train.batch=4", "train.steps=5", "train.schedule=constant"

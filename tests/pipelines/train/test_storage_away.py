@@ -113,6 +113,7 @@ def test_validation_images_that_are_away_are_an_outage_also_at_a_resume(faces, t
         open_task(config("long", 0), Job(device=CPU))
 
 
+@pytest.mark.quick
 def test_centres_from_means_wait_for_the_images(tmp_path):
     data, model = people_folder(tmp_path / "set"), tmp_path / "model.safetensors"
     config = configured(data, tmp_path / "run", f"init.model={model}", "init.centers=mean")

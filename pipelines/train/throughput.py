@@ -1,4 +1,4 @@
-"""How fast a run goes, and a warning when the data holds it back. Validating and saving do not count."""
+"""Samples per second, and a warning when the loader is the bottleneck. Validating and saving do not count."""
 
 import logging
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ from .trainer import Step
 log = logging.getLogger(__name__)
 
 MAX_WAIT_SHARE = 0.1
-# The share is judged over stretches of at least this length, so that one hiccup raises no alarm.
+# The share is judged over windows of at least this length, so that one slow read raises no alarm.
 JUDGED_STEPS, JUDGED_SECONDS = 20, 5.0
 
 
 @dataclass
-class _Stretch:
+class _Window:
     steps: int = 0
     seconds: float = 0.0
     waiting: float = 0.0
@@ -24,28 +24,28 @@ class _Stretch:
         self.waiting += min(step.seconds_waiting, step.seconds)
 
 
-class Pace:
+class Throughput:
     def __init__(self, batch: int, remedy: str) -> None:
         self._batch, self._remedy, self._warned = batch, remedy, False
-        self._reported = _Stretch()
-        self._judged: _Stretch | None = None
+        self._reported = _Window()
+        self._judged: _Window | None = None
 
     def add(self, step: Step) -> None:
         self._reported.add(step)
         if self._judged is None:  # the first step also waits for the loader to start
-            self._judged = _Stretch()
+            self._judged = _Window()
             return
         self._judged.add(step)
         if self._judged.steps >= JUDGED_STEPS and self._judged.seconds >= JUDGED_SECONDS:
             self._judge(self._judged.waiting / self._judged.seconds)
-            self._judged = _Stretch()
+            self._judged = _Window()
 
     def report(self) -> dict[str, float]:
-        """About the steps since the last report."""
-        stretch, self._reported = self._reported, _Stretch()
+        """The figures for the steps since the last report."""
+        window, self._reported = self._reported, _Window()
         return {
-            "samples_per_second": stretch.steps * self._batch / stretch.seconds,
-            "data_wait": stretch.waiting / stretch.seconds,
+            "samples_per_second": window.steps * self._batch / window.seconds,
+            "data_wait": window.waiting / window.seconds,
         }
 
     def _judge(self, share: float) -> None:
