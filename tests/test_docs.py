@@ -83,7 +83,7 @@ def test_from_photos_to_a_comparison_as_the_manual_says(tmp_path):
         assert done.returncode == 0, done.stderr
 
     (tmp_path / "runs/faces").symlink_to("ours")
-    (example,) = blocks("docs/evaluation.md", "python")
+    example = blocks("docs/recognition.md", "python")[0]
     printed = run([sys.executable, "-c", f"{example}print(f'{{cosine:.4f}}', rows[0] @ rows[1])"], tmp_path)
     same, other = printed.stdout.split()
     assert f"Cosine: {same}" in done.stdout and float(same) > float(other)

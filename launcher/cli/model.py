@@ -36,7 +36,7 @@ def embed(
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write a unit embedding for the main face of every photo, or for every aligned crop."""
+    """Write the L2-normalised embedding of the main face of every photo, or of every aligned crop."""
     choice = DetectorChoice(detector, landmark_cnn, detect_side, min_score)
     _refuse_unused(choice, aligned)
     with stdout_kept_clean():
@@ -50,7 +50,7 @@ def embed(
         )
         embedder = open_embedder(model, mean=mean, std=std, bgr=bgr, precision=precision)
         embedded = work(embedder, images, out, flip=not no_flip)
-    lines = [f"Wrote {embedded.images:,} embeddings of length {embedded.dim} to {out}"]
+    lines = [f"Wrote {embedded.images:,} embeddings of dimension {embedded.dim} to {out}"]
     lines += [f"Turned upright: {embedded.turned:,}"] if embedded.turned else []
     show(plain(embedded), as_json, *lines, *(listed("Skipped", embedded.skipped) if embedded.skipped else []))
 
@@ -58,7 +58,7 @@ def embed(
 def compare(
     model: Model,
     first: Annotated[Path, typer.Argument(help="A photo.")],
-    second: Annotated[Path, typer.Argument(help="Another.")],
+    second: Annotated[Path, typer.Argument(help="The photo to compare it with.")],
     aligned: Aligned = False,
     no_flip: NoFlip = False,
     mean: Mean = None,

@@ -6,7 +6,7 @@ import typer
 
 Precision = Annotated[
     Literal["float32", "float16", "bfloat16"],
-    typer.Option(help="The type that networks compute in. Half precision is for speed on a GPU."),
+    typer.Option(help="The dtype of inference. float16 and bfloat16 are mixed precision, for a GPU."),
 ]
 Mean = Annotated[
     str | None,
@@ -15,5 +15,5 @@ Mean = Annotated[
         help="The model takes (x - mean) / std, for x from 0 to 255. One number serves all channels.",
     ),
 ]
-Std = Annotated[str | None, typer.Option(metavar="R,G,B", help="The divisor in that scaling.")]
-Bgr = Annotated[bool | None, typer.Option("--bgr", help="The model takes its channels as B, G, R.")]
+Std = Annotated[str | None, typer.Option(metavar="R,G,B", help="The divisor in that normalisation.")]
+Bgr = Annotated[bool | None, typer.Option("--bgr/--rgb", help="The channel order that the model takes.")]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ...pipelines.runtime.hub import is_on_hub, local_model
 from ..distributed.launch import one_rank_per_gpu
 from .plain_flags import App, Group
 
@@ -53,6 +54,11 @@ def _count_ranks(context: typer.Context, value: object) -> int | None:
     raise typer.BadParameter(f"{value!r} is not valid. Give a number from 1 up, or auto.")
 
 
+def downloaded(context: typer.Context, model: Path | None) -> Path | None:
+    """Replace a hub address by its file in the cache, except while the shell completes a command."""
+    return local_model(model) if model and is_on_hub(model) and not context.resilient_parsing else model
+
+
 def nproc_option(default: str = "") -> Any:
     text = f"The number of processes (ranks) to start on this machine. `auto` is one per GPU. {default}"
     return typer.Option(parser=lambda text: text, callback=_count_ranks, metavar="N|auto", help=text.strip())
@@ -65,12 +71,16 @@ Overrides = Annotated[
         metavar="[KEY=VALUE]...", help="Config overrides, such as train.lr=0.05.", autocompletion=_keys
     ),
 ]
-Model = Annotated[Path, typer.Argument(help="A run folder, or a .safetensors, .pt or .onnx file.")]
+MODEL_HELP = "A run folder, a .safetensors, .pt or .onnx file, or hf://OWNER/REPO/FILE."
+Model = Annotated[Path, typer.Argument(help=MODEL_HELP, callback=downloaded)]
 Nproc = Annotated[int, nproc_option()]
 NoFlip = Annotated[
     bool, typer.Option("--no-flip", help="Skip test-time flipping, which adds the mirror image.")
 ]
-DETECTOR_HELP = "A detector's run folder or .safetensors file, an SCRFD or YuNet .onnx file, or `default`."
+DETECTOR_HELP = (
+    "A detector's run folder or .safetensors file, an SCRFD or YuNet .onnx file, hf://OWNER/REPO/FILE, "
+    "or `default`."
+)
 Detector = Annotated[str, typer.Option(help=DETECTOR_HELP)]
 LandmarkCnn = Annotated[Path | None, typer.Option(help="A trained landmark CNN, to follow FaceBoxes.")]
 DetectSide = Annotated[int, typer.Option(min=64, max=4096, help="Shrink larger photos to this longer side.")]

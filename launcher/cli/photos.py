@@ -31,7 +31,7 @@ def detect(
     landmark_cnn: LandmarkCnn = None,
     detect_side: DetectSide = SIDE,
     min_score: MinScore = MIN_SCORE,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a photo.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object per photo.")] = False,
     precision: Precision = "float32",
 ) -> None:
     """Find faces, each with a box, a score and five landmarks."""
@@ -50,7 +50,7 @@ def detect(
 def align(
     context: typer.Context,
     photos: Annotated[
-        Path, typer.Argument(help="One folder per identity, a list of paths and people, or RecordIO.")
+        Path, typer.Argument(help="One folder per identity, a list of paths and identities, or RecordIO.")
     ],
     out: Annotated[Path, typer.Argument(help="A new folder for the data set, or one to resume.")],
     images: Images = None,

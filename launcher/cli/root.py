@@ -8,6 +8,7 @@ import typer
 
 from ...pipelines import __version__
 from ...pipelines.runtime.errors import SvfaceError
+from ...pipelines.runtime.libraries import needing_full_install
 from ..distributed.launch import exit_with, leave_rank_0_time
 from ..distributed.logs import start_logging
 from ..distributed.rank_environment import own_rank
@@ -53,7 +54,8 @@ def main() -> None:
     if across_ranks := rank_command(sys.argv[1:]):
         hold_stop_signals()
     try:
-        sys.exit(app(standalone_mode=own_rank() == 0))
+        with needing_full_install("This command"):
+            sys.exit(app(standalone_mode=own_rank() == 0))
     except typer.TyperException as error:  # a wrong flag, which rank 0 explains
         leave_rank_0_time()
         sys.exit(error.exit_code)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from ...pipelines.runtime.errors import InputError, SvfaceError
+from ...pipelines.runtime.libraries import require_torch
 from .local_ranks import on_local_ranks
 from .rank_environment import RankEnvironment, own_rank, read_rank_environment
 from .signals import INTERRUPTED, STACK_SIGNAL, follow_launcher, on_stop_signal
@@ -35,6 +36,7 @@ def launch(work: Callable[[Job], T], nproc: int = 1) -> T:
     """
     quieten_torch()
     rank_env = environment_for(nproc)
+    require_torch("This command")
     if nproc > 1:
         return on_local_ranks(work, nproc)
     stop = threading.Event()

@@ -13,7 +13,10 @@ PRECISIONS = "float32", "float16", "bfloat16"
 @dataclass(frozen=True)
 class DetectorChoice:
     detector: str | PathLike[str] = DEFAULT
-    """A detector's run folder, its .safetensors file, an .onnx file, or `default` for the shipped one."""
+    """A detector's run folder, its .safetensors file, an .onnx file, or `default` for the shipped one.
+
+    A file may be on the Hugging Face hub: hf://OWNER/REPO/FILE.
+    """
     landmark_cnn: str | PathLike[str] | None = None
     """The run folder or .safetensors file of a landmark CNN, for a detector that finds only boxes."""
     side: int = SIDE

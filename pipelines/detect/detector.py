@@ -1,4 +1,4 @@
-"""Faces in photos of any size, from a network that takes batches of one size."""
+"""Detecting faces in photos of any size, with a network whose batches each have one image size."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -21,18 +21,18 @@ SMALL_TRACE_MARGIN = 0.15  # the best of a photo's many small things often passe
 
 
 class Proposer(Protocol):
-    """Threads may share one."""
+    """A network with the decoding of its anchors. It is thread-safe."""
 
     fixed_size: tuple[int, int] | None
-    """The only height and width that it takes, if so."""
+    """The input height and width, if the network has fixed ones."""
     has_landmarks: bool
     most_overlap: float
-    """The IoU above which two of its boxes are one face."""
+    """The IoU threshold of non-maximum suppression."""
     sure_score: float
     """Most clear, upright faces reach it, and hardly any that lie on their side or upside down."""
 
     def __call__(self, images: np.ndarray, min_score: float) -> list[Faces]:
-        """For uint8 NHWC RGB, every anchor's face that reaches `min_score`."""
+        """The proposals that reach `min_score`, for each image of a uint8 NHWC RGB batch."""
 
 
 class Landmarker(Protocol):
@@ -48,7 +48,7 @@ class Detector:
     min_score: float = MIN_SCORE
 
     def detect(self, photos: Sequence[np.ndarray]) -> list[Faces]:
-        """For uint8 RGB photos. What is found in one does not depend on the others."""
+        """The faces in each uint8 RGB photo. A photo's result does not depend on the others."""
         proposals = self._search(photos)
         found = [each.rows(each.scores >= self.min_score) for each in proposals]
         missed = [
@@ -62,7 +62,7 @@ class Detector:
         return [self._finish(photo, faces) for photo, faces in zip(photos, found, strict=True)]
 
     def scale(self, photo: np.ndarray) -> float:
-        """At which the network sees a photo."""
+        """The factor by which a photo is resized for the network."""
         return min(1, *np.divide(self.proposer.fixed_size or (self.side, self.side), photo.shape[:2]))
 
     def look_at(self, close_ups: Sequence[CloseUp]) -> list[Faces]:
@@ -74,7 +74,7 @@ class Detector:
         return [each.faces(found[at]) for at, each in enumerate(close_ups)]
 
     def _search(self, photos: Sequence[np.ndarray]) -> list[Faces]:
-        """Each photo's proposals, down to traces."""
+        """Each photo's proposals, including the low-scoring ones (traces) that may get a second look."""
         found: list[list[Faces]] = [[] for _ in photos]
         views, least_side = {at: shrunk(photo, self.scale(photo)) for at, photo in enumerate(photos)}, 0
         while views:
@@ -90,7 +90,7 @@ class Detector:
         return [Faces.joined(parts) for parts in found]
 
     def _propose(self, views: dict[int, np.ndarray]) -> Iterator[tuple[int, Faces]]:
-        """In a batch for each padded size."""
+        """Run the network, with one batch for each padded size."""
         batches: dict[tuple[int, ...], dict[int, np.ndarray]] = defaultdict(dict)
         for at, view in views.items():
             padded = tuple(-(-side // MULTIPLE) * MULTIPLE for side in view.shape[:2])

@@ -1,29 +1,34 @@
-"""The compact detector as ONNX in insightface's convention, checked against torch before it appears."""
+"""The compact detector as ONNX in insightface's convention, checked against torch before it is written."""
 
+import io
+import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 from torch import Tensor, nn
 
-from ..models.files.onnx import Exported, kind_to_write, require_finite, traced
+from ..models.files.onnx import OPSET, Axes, Exported, kind_to_write, require_finite, traced
 from ..runtime.errors import InputError, SvfaceError
 from ..runtime.files import atomic
-from .networks.compact import STRIDES, Compact
-from .networks.layers import MEAN, STD
+from .files import VERSION, VERSION_KEY
+from .networks.architecture import MEAN, STD, STRIDES
+from .networks.compact import Compact
 from .onnx_backend import open_onnx
 from .torch_backend import TorchProposer
-from .weights import VERSION, VERSION_KEY, load_network, save_network
+from .weights import load_network, save_network
 
 CHECKED_SIZES = (128, 128), (160, 288)
 TOLERANCE = 1e-2  # in scores, and in pixels; float32 sums in another order differ by about 1e-4
 OUTPUTS = [f"{kind}_{stride}" for kind in ("scores", "boxes", "landmarks") for stride in STRIDES]
+METADATA = {VERSION_KEY: str(VERSION), "preprocessing": f"RGB, NCHW, float32, (x - {MEAN}) / {STD}"}
 
 
 class _Insightface(nn.Module):
     """Scores, distances to the box's sides, and landmark offsets, each for every stride.
 
-    insightface's package takes one image, and two anchors a cell. The second is given a score of 0.
+    insightface's package takes one image, and two anchors per cell. The second is given a score of 0.
     """
 
     def __init__(self, network: Compact, for_package: bool) -> None:
@@ -45,14 +50,41 @@ class _Insightface(nn.Module):
 
 
 def as_onnx(network: Compact, for_package: bool) -> bytes:
-    """Not `for_package`, it takes batches, and has one anchor a cell."""
+    """Unless it is for insightface's package, the model takes batches and has one anchor per cell."""
+    return traced(_Insightface(network, for_package).eval(), _example(), *_axes(for_package), METADATA)
+
+
+def weightless_graph() -> bytes:
+    """The file that `compact_graph` fills with weights. onnxruntime folds its BatchNorm when it loads it."""
+    (inputs, outputs), file = _axes(for_package=False), io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            _Insightface(Compact(), for_package=False).eval(),
+            (_example(),),
+            file,  # type: ignore[arg-type]
+            dynamo=False,
+            export_params=False,
+            keep_initializers_as_inputs=True,  # or weights that start equal would become one
+            do_constant_folding=False,
+            opset_version=OPSET,
+            input_names=list(inputs),
+            output_names=list(outputs),
+            dynamic_axes=inputs | outputs,
+        )
+    model = onnx.load_from_string(file.getvalue())
+    onnx.helper.set_model_props(model, METADATA)
+    return model.SerializeToString()
+
+
+def _example() -> Tensor:
+    return torch.zeros(1, 3, 64, 96)
+
+
+def _axes(for_package: bool) -> tuple[Axes, Axes]:
+    """The dynamic axes of the input and of the outputs."""
     batch = {} if for_package else {0: "batch"}
-    axes = {name: batch | {len(batch): f"anchors_{name.split('_')[1]}"} for name in OUTPUTS}
-    inputs = {"images": batch | {2: "height", 3: "width"}}
-    metadata = {VERSION_KEY: str(VERSION), "preprocessing": f"RGB, NCHW, float32, (x - {MEAN}) / {STD}"}
-    return traced(
-        _Insightface(network, for_package).eval(), torch.zeros(1, 3, 64, 96), inputs, axes, metadata
-    )
+    outputs = {name: batch | {len(batch): f"anchors_{name.split('_')[1]}"} for name in OUTPUTS}
+    return {"images": batch | {2: "height", 3: "width"}}, outputs
 
 
 def export_detector(model: str | Path, out: Path, *, half: bool = False) -> Exported:

@@ -1,4 +1,4 @@
-"""The faces in one picture."""
+"""The detections in one image, and non-maximum suppression."""
 
 from typing import NamedTuple, Self
 
@@ -33,7 +33,7 @@ class Faces(NamedTuple):
         return type(self)(*(part[which] for part in self))
 
     def scaled(self, factors: np.ndarray) -> Self:
-        """By one factor for x and one for y."""
+        """Scale by one factor for x and one for y."""
         return self._replace(boxes=self.boxes * np.tile(factors, 2), landmarks=self.landmarks * factors)
 
     def distinct(self, most_overlap: float) -> Self:
@@ -43,7 +43,7 @@ class Faces(NamedTuple):
         return self.rows(np.array(kept, int))
 
     def merged(self, most_overlap: float) -> Self:
-        """As `distinct`, with the best faces moved to the mean of their proposals, which is steadier."""
+        """`distinct` with box voting: the best faces move to the score-weighted mean of their proposals."""
         faces = self.distinct(most_overlap)
         best = slice(MOST_VOTED_ON)
         votes = (pixel_iou(faces.boxes[best], self.boxes) >= VOTING_IOU) * self.scores.astype(float) ** 2

@@ -1,19 +1,24 @@
 """Detectors in ONNX files: insightface's convention, which SCRFD and svface follow, and YuNet's."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
 import onnxruntime
-import torch
 
 from ..models.files.session import open_session
 from ..runtime.errors import InputError
+from ..runtime.hardware.device import Device
 from .faces import Faces
-from .networks.compact import STRIDES, SURE_SCORE
-from .networks.layers import MEAN, STD
-from .weights import VERSION_KEY, require_known_version
+from .files import VERSION_KEY, require_known_version
+from .networks.architecture import MEAN, STD, STRIDES, SURE_SCORE
+
+if TYPE_CHECKING:
+    import torch
 
 YUNET_OUTPUTS = [f"{kind}_{stride}" for kind in ("cls", "obj", "bbox", "kps") for stride in STRIDES]
 PIXELS_PER_CPU_BATCH = 1 << 18  # more would fall out of the cache
@@ -21,8 +26,8 @@ PIXELS_PER_GPU_BATCH = 1 << 24
 REMEDY = "Give a face detector from `svface detector export`, or an SCRFD or YuNet file."
 
 
-def open_onnx(model: Path | bytes, name: str, device: torch.device) -> "OnnxProposer":
-    """Callers bring their own threads, which beats several threads on one photo."""
+def open_onnx(model: Path | bytes, name: str, device: Device | torch.device) -> OnnxProposer:
+    """The session has one thread: one photo per thread is faster than several threads per photo."""
     try:
         session = open_session(model, device, threads=1)
     except Exception as error:  # onnxruntime's errors share no narrower base
@@ -38,7 +43,7 @@ def open_onnx(model: Path | bytes, name: str, device: torch.device) -> "OnnxProp
 
 
 class OnnxProposer:
-    """insightface's convention."""
+    """Decodes outputs in insightface's convention."""
 
     most_overlap = 0.4
     sure_score = 0.81  # SCRFD's

@@ -1,45 +1,43 @@
-"""From a user's choice to a detector that is ready on a device."""
+"""Opening the detector that a user chose. torch is imported only where onnxruntime cannot run it."""
+
+from __future__ import annotations
 
 import logging
 import os
-
-import torch
+from typing import TYPE_CHECKING
 
 from ..models.files.session import is_onnx
 from ..runtime.errors import InputError
-from ..runtime.job import default_device
+from ..runtime.hardware.device import Device, choose_device
+from ..runtime.libraries import is_installed, require_torch
+from . import compact_graph
 from .choice import DetectorChoice
-from .detector import Detector, Proposer
-from .export import as_onnx
-from .networks.compact import Compact
-from .networks.landmark_cnn import LandmarkCnn
+from .detector import Detector, Landmarker, Proposer
+from .files import locate, read_architecture, weights_in
 from .onnx_backend import open_onnx
-from .torch_backend import TorchLandmarker, TorchProposer
-from .weights import load_network, locate
+
+if TYPE_CHECKING:
+    import torch
 
 log = logging.getLogger(__name__)
 
 
 def open_detector(
     choice: DetectorChoice | str | os.PathLike[str] | None = None,
-    device: torch.device | str | None = None,
+    device: Device | torch.device | str | None = None,
     *,
     landmarks: bool = False,
 ) -> Detector:
-    """By default the shipped one, on a GPU if there is any. `landmarks` refuses one that finds none."""
+    """Open a detector: by default the shipped one, on a GPU if there is one.
+
+    With `landmarks`, a detector that finds only boxes is refused.
+    """
     if not isinstance(choice, DetectorChoice):
         choice = DetectorChoice() if choice is None else DetectorChoice(choice)
-    device = default_device() if device is None else torch.device(device)
-    proposer, landmarker = _proposer(os.fspath(choice.detector), device, choice.precision), None
-    if choice.landmark_cnn:
-        network, architecture = load_network(choice.landmark_cnn)
-        if not isinstance(network, LandmarkCnn):
-            raise InputError(
-                f"--landmark-cnn: {choice.landmark_cnn} is the {architecture.name} detector. "
-                "Give a run of `svface detector train landmarks`."
-            )
-        landmarker = TorchLandmarker(network.to(device), device)
-    elif landmarks and not proposer.has_landmarks:
+    device = choose_device(device)
+    proposer = _proposer(os.fspath(choice.detector), device, choice.precision)
+    landmarker = _landmarker(os.fspath(choice.landmark_cnn), device) if choice.landmark_cnn else None
+    if landmarks and not (landmarker or proposer.has_landmarks):
         raise InputError(
             f"{choice.detector}: finds no landmarks, and alignment needs them. "
             "Add --landmark-cnn with a run of `svface detector train landmarks`."
@@ -47,16 +45,47 @@ def open_detector(
     return Detector(proposer, landmarker, max(proposer.fixed_size or [choice.side]), choice.min_score)
 
 
-def _proposer(name: str, device: torch.device, precision: str) -> Proposer:
-    if is_onnx(locate(name)):
+def _proposer(name: str, device: Device, precision: str) -> Proposer:
+    path = weights_in(locate(name))
+    if is_onnx(path):
         if precision != "float32":
             log.warning(
                 "%s: an ONNX file computes in its own types, so --precision has no effect on it.", name
             )
-        return open_onnx(locate(name), name, device)
-    network, _ = load_network(name)
+        return open_onnx(path, name, device)
+    fits_graph = not os.path.isdir(path) and read_architecture(path) == compact_graph.ARCHITECTURE  # noqa: PTH112
+    # onnxruntime is faster than torch on a CPU.
+    if fits_graph and (device.type == "cpu" or not is_installed("torch")):
+        return open_onnx(compact_graph.graph_with_weights(path), name, device)
+    require_torch(name, "Or give an .onnx file from `svface detector export`.")
+    import torch
+
+    from .export import as_onnx
+    from .networks.compact import Compact
+    from .networks.landmark_cnn import LandmarkCnn
+    from .torch_backend import TorchProposer
+    from .weights import load_network
+
+    network, _ = load_network(path.absolute())
     if isinstance(network, LandmarkCnn):
         raise InputError(f"{name}: is a landmark CNN, and finds no faces. Give it as --landmark-cnn.")
-    if isinstance(network, Compact) and device.type == "cpu":  # where onnxruntime is the faster
+    if isinstance(network, Compact) and device.type == "cpu":
         return open_onnx(as_onnx(network, for_package=False), name, device)
-    return TorchProposer(network, device, getattr(torch, precision))
+    return TorchProposer(network, torch.device(str(device)), getattr(torch, precision))
+
+
+def _landmarker(name: str, device: Device) -> Landmarker:
+    require_torch("--landmark-cnn")
+    import torch
+
+    from .networks.landmark_cnn import LandmarkCnn
+    from .torch_backend import TorchLandmarker
+    from .weights import load_network
+
+    network, architecture = load_network(name)
+    if not isinstance(network, LandmarkCnn):
+        raise InputError(
+            f"--landmark-cnn: {name} is the {architecture.name} detector. "
+            "Give a run of `svface detector train landmarks`."
+        )
+    return TorchLandmarker(network.to(str(device)), torch.device(str(device)))

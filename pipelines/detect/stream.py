@@ -1,20 +1,26 @@
-"""Photo files through a detector: in batches, in threads, in order and in bounded memory."""
+"""Running a detector over photo files, in batches and threads, in their order and in bounded memory."""
+
+from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import cv2
 import numpy as np
-import torch
 
 from ..data.photos.images import CorruptImage, decode_image, read_image_file
 from ..data.settings import decoding_threads
+from ..runtime.hardware.device import Device, cpu_threads
 from ..runtime.threads import batched, in_order
 from .detector import Detector
 from .faces import Faces
+
+if TYPE_CHECKING:
+    import torch
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -26,12 +32,12 @@ PhotoFile = Path | bytes | Callable[[], bytes]
 Seen = tuple[np.ndarray, Faces] | CorruptImage
 
 
-def working_threads(device: torch.device) -> int:
-    return max(torch.get_num_threads(), decoding_threads(None, device.type))
+def working_threads(device: Device | torch.device) -> int:
+    return max(cpu_threads(), decoding_threads(None, device.type))
 
 
 def in_batches(work: Callable[[list[T]], Iterable[R]], items: Iterable[T], threads: int) -> Generator[R]:
-    """One result an item. Each thread takes whole batches, so OpenCV's own threads would only compete."""
+    """Yield one result per item. Each thread takes whole batches, so OpenCV's threads are turned off."""
     before = cv2.getNumThreads()
     cv2.setNumThreads(1)
     try:
@@ -44,7 +50,10 @@ def in_batches(work: Callable[[list[T]], Iterable[R]], items: Iterable[T], threa
 
 @contextmanager
 def varying_shapes() -> Iterator[None]:
-    """For training, cuDNN times its algorithms at each new shape. Photos would keep it at that."""
+    """Turn off cuDNN's benchmark mode, which would time its algorithms again for each size of photo."""
+    if not (torch := sys.modules.get("torch")):
+        yield
+        return
     before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
     try:
         yield
@@ -53,7 +62,7 @@ def varying_shapes() -> Iterator[None]:
 
 
 def read_photo(file: PhotoFile) -> np.ndarray | CorruptImage:
-    """Raises `Away` in an outage, which is no reason to give the photo up."""
+    """In a storage outage it raises `Away`, so that the photo does not count as corrupt."""
     try:
         return decode_image(file() if callable(file) else read_image_file(file))
     except CorruptImage as cause:
@@ -63,7 +72,7 @@ def read_photo(file: PhotoFile) -> np.ndarray | CorruptImage:
 def each_photo(
     work: Callable[[list[np.ndarray]], Iterable[R]], files: Iterable[PhotoFile]
 ) -> Iterator[R | CorruptImage]:
-    """What `work` makes of each file's pixels, or why the file cannot be read."""
+    """The result of `work` for each file's pixels, or why the file cannot be read."""
     photos = map(read_photo, files)
     while batch := list(_while_they_fit(photos)):
         results = iter(work([photo for photo in batch if isinstance(photo, np.ndarray)]))

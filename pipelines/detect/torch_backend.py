@@ -1,4 +1,4 @@
-"""svface's own networks, run by torch."""
+"""Running svface's own detectors with torch."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +12,8 @@ from torch import Tensor
 from ..data.photos.images import warped
 from .faces import Faces
 from .networks import landmark_cnn
-from .networks.compact import SURE_SCORE, Compact
+from .networks.architecture import SURE_SCORE
+from .networks.compact import Compact
 from .networks.faceboxes import FaceBoxes
 from .networks.landmark_cnn import LandmarkCnn
 from .networks.layers import network_input
@@ -33,7 +34,7 @@ class TorchProposer:
         self.sure_score = SURE_SCORE if isinstance(network, Compact) else 1.0
 
     def __call__(self, images: np.ndarray, min_score: float) -> list[Faces]:
-        # Every anchor comes back: picking the faces on a GPU would wait for it to count them.
+        # Every anchor comes back: filtering them on the GPU would need a host synchronisation.
         scores, boxes, *landmarks = _run(self._propose, images, self._device, self._dtype)
         points = landmarks[0] if landmarks else np.broadcast_to(np.float32("nan"), (*scores.shape, 5, 2))
         return [faces.rows(faces.scores >= min_score) for faces in map(Faces, boxes, scores, points)]

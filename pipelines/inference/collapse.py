@@ -1,4 +1,4 @@
-"""Noticing a model that gives every face nearly the same embedding, as one does when its scaling is wrong."""
+"""Detecting embedding collapse, in which all faces get nearly the same. Wrong preprocessing causes it."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ class ParallelCheck:
     def see(
         self, rows: np.ndarray, embed: Callable[[Sequence[np.ndarray]], np.ndarray], given: Preprocessing
     ) -> None:
-        """`rows` are further unit embeddings, and `embed` gives raw ones."""
+        """Add the L2-normalised `rows` to those seen so far. `embed` maps crops to raw embeddings."""
         if self._done:
             return
         self._sum, self._count = self._sum + rows.sum(0, np.float64), self._count + len(rows)
@@ -41,7 +41,7 @@ class ParallelCheck:
 
 
 def warn_if_strangers_alike(histogram: Sequence[float], given: Preprocessing | None) -> None:
-    """From the share of the impostor scores in each bin from -1 to 1. Saved embeddings have no `given`."""
+    """`histogram` has the fraction of impostor scores per bin, -1 to 1. Saved embeddings have no `given`."""
     edges = np.linspace(-1, 1, len(histogram) + 1)
     if (cosine := float(np.dot(histogram, (edges[:-1] + edges[1:]) / 2))) > ALIKE_STRANGERS:
         _warn(cosine, given)
@@ -58,5 +58,5 @@ def _warn(cosine: float, given: Preprocessing | None) -> None:
 
 
 def _mean_cosine(total: np.ndarray, count: int) -> float:
-    """Over all pairs of `count` unit vectors, from their sum."""
+    """The mean cosine over all pairs of `count` unit vectors, computed from their sum."""
     return float(total @ total - count) / (count * (count - 1))

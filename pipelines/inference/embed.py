@@ -1,13 +1,15 @@
 """Embeddings of photos and of aligned crops, from any kind of model file."""
 
+from __future__ import annotations
+
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
 from ..data.crops import Crop, check_crops
 from ..data.named_images import NamedImage, NamedImages, holds_records, named_images
@@ -16,17 +18,20 @@ from ..detect.choice import DetectorChoice
 from ..detect.opening import open_detector
 from ..detect.stream import in_batches, read_photo, working_threads
 from ..models.files.session import is_onnx
-from ..models.files.weights import read_model
 from ..models.preprocessing import Numbers, Overrides
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
-from ..runtime.job import default_device
+from ..runtime.hardware.device import Device, choose_device
+from ..runtime.hub import local_model
+from ..runtime.libraries import is_installed, require_torch
 from ..runtime.progress import progress
-from ..runtime.settings import at_home
 from ..runtime.threads import batched, in_order
 from .cropping import UNREADABLE, Skip, crop_files
 from .embedder import Embedder, require_precision, torch_embedder
 from .onnx_embedder import onnx_embedder
+
+if TYPE_CHECKING:
+    import torch
 
 log = logging.getLogger(__name__)
 
@@ -41,43 +46,51 @@ class Embedded:
     skipped: list[str] = field(default_factory=list)
     """Each photo or record that gave no face, with the cause."""
     left_out: list[str] = field(default_factory=list)
-    """The files that are no images, counted by kind."""
+    """The files that are not images, counted by kind."""
     turned: int = 0
     """Photos that lay on their side or upside down."""
     doubtful: list[str] = field(default_factory=list)
-    """Photos that were taken as they are, and may not be upright."""
+    """Photos that were embedded as they are, but may not be upright."""
     preprocessing: str = ""
 
 
 def open_embedder(
     model: str | os.PathLike[str],
-    device: torch.device | str | None = None,
+    device: Device | torch.device | str | None = None,
     *,
     mean: Numbers | None = None,
     std: Numbers | None = None,
     bgr: bool | None = None,
     precision: str = "float32",
 ) -> Embedder:
-    """A function from aligned RGB crops to unit embeddings.
+    """Open a model as a function from aligned RGB crops to L2-normalised embeddings.
 
     Args:
-        model: a run folder, or a .safetensors, .onnx or torch file.
+        model: a run folder, a .safetensors, .onnx or torch file, or hf://OWNER/REPO/FILE.
         device: by default a GPU, if there is one.
         mean, std: the model takes (x - mean) / std for x from 0 to 255; one number, or three for R, G, B.
-        bgr: it takes its channels in reverse. By default these three are as the model states or shows them.
+        bgr: the model takes BGR. By default, these three come from its metadata or its graph.
         precision: float32, float16 or bfloat16.
     """
-    path, overrides = at_home(model), Overrides.parse(mean, std, bgr)
-    device = default_device() if device is None else torch.device(device)
+    path, overrides = local_model(model), Overrides.parse(mean, std, bgr)
+    device = choose_device(device)
     require_precision(precision)
     if is_onnx(path):
         return onnx_embedder(path, device, overrides, precision)
+    if not is_installed("torch") and not os.path.exists(path):  # noqa: PTH110 (Path's can raise)
+        raise InputError(f"{path}: no such file. Give an .onnx model.")
+    require_torch(str(path), "Or give an .onnx file, which every finished run has.")
+    import torch
+
+    from ..models.files.weights import read_model
+
     stored = read_model(path).settled(overrides)
-    return torch_embedder(stored.network(), stored.settings, device, precision)
+    embedder = torch_embedder(stored.network(), stored.settings, torch.device(str(device)), precision)
+    return replace(embedder, provenance=stored.provenance)
 
 
 def embed_folder(model: Path | Embedder, images: Path, out: Path, *, flip: bool = True) -> Embedded:
-    """Write the arrays `paths` and unit `embeddings` for every crop of a folder or a data set."""
+    """Write the arrays `paths` and normalised `embeddings` for every crop of a folder or a data set."""
     _require_npz(out)
     return _embed_aligned(model, named_images(images, crops=True), out, flip)
 
@@ -100,7 +113,7 @@ def embed_photos(
 
     def crops() -> Iterator[np.ndarray | Skip]:
         nonlocal turned
-        files, threads = (image.read for image in listed), working_threads(default_device())
+        files, threads = (image.read for image in listed), working_threads(choose_device())
         portraits = in_batches(lambda batch: crop_files(finder, batch, embedder.side), files, threads)
         for image, found in zip(listed, portraits, strict=True):
             if not isinstance(found, Skip):
@@ -173,7 +186,7 @@ def _write(
 
 
 def embed_crops(embedder: Embedder, crops: Sequence[Crop], *, flip: bool, show: bool = True) -> np.ndarray:
-    """Unit embeddings, with few batches of pixels in memory at a time. `show` allows progress and notices."""
+    """L2-normalised embeddings, with few batches in memory at a time. `show` allows progress and notices."""
     with progress("Embedding", len(crops), show=show) as advance:
         raw, unusual = raw_embeddings(embedder, crops, flip=flip, advance=advance)
     if show:
@@ -182,7 +195,7 @@ def embed_crops(embedder: Embedder, crops: Sequence[Crop], *, flip: bool, show: 
 
 
 def normalise(raw: np.ndarray) -> np.ndarray:
-    """In place, since there may be gigabytes."""
+    """L2-normalise the rows in place, since there may be gigabytes of them."""
     raw /= np.sqrt(np.einsum("ij,ij->i", raw, raw))[:, None]
     return raw
 
@@ -190,7 +203,7 @@ def normalise(raw: np.ndarray) -> np.ndarray:
 def raw_embeddings(
     embedder: Embedder, crops: Sequence[Crop], *, flip: bool, advance: Callable[[int], None] = lambda _: None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """And whether each crop has an unusual size. Threads read ahead of the network."""
+    """The raw embeddings, and whether each crop has an unusual size. Threads prefetch the crops."""
     raw, unusual = np.empty((len(crops), embedder.dim), np.float32), np.zeros(len(crops), bool)
     usual = usual_sizes(embedder)
     batches = [slice(start, start + embedder.batch) for start in range(0, len(crops), embedder.batch)]

@@ -1,4 +1,4 @@
-"""The faces in a photo, a folder of photos or a data set, as plain values and as pictures."""
+"""Detecting the faces in a photo, a folder or a data set, and drawing them."""
 
 import os
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from ..detect.opening import open_detector
 from ..detect.stream import in_batches, look, working_threads
 from ..runtime.errors import InputError
 from ..runtime.files import atomic, require_unused
-from ..runtime.job import default_device
+from ..runtime.hardware.device import choose_device
 from ..runtime.progress import progress
 
 MAX_JPEG_SIDE = 65_500
@@ -31,7 +31,7 @@ def find_faces(
     *,
     show_progress: bool = True,
 ) -> Iterator[dict[str, Any]]:
-    """For each photo its `path` and `faces`, and the `error` if it cannot be read.
+    """Yield for each photo its `path` and `faces`, and the `error` if it cannot be read.
 
     `draw` is a new folder for copies with the faces marked.
     """
@@ -54,7 +54,7 @@ def find_faces(
             yield {"path": name, "faces": _plain(seen[1])}
 
     with progress("Detecting", len(photos), show=show_progress) as advance:
-        for result in in_batches(work, photos, working_threads(default_device())):
+        for result in in_batches(work, photos, working_threads(choose_device())):
             yield result
             advance(1)
 
@@ -76,12 +76,12 @@ def marked(photo: np.ndarray, faces: Faces) -> np.ndarray:
 
 
 def _below_a_folder(name: str) -> Path:
-    """A data set's names are its maker's text, which may be absolute or lead upwards."""
+    """Make a name safe as a relative path: in a data set it may be absolute or contain `..`."""
     return Path(*("_" + part if part in ("", "..") else part for part in name.replace("\0", "_").split("/")))
 
 
 def _save(picture: np.ndarray, path: Path) -> None:
-    """As a JPEG, under a name that no other photo's copy has."""
+    """Save as a JPEG, under a name that no other photo's copy has."""
     if path.suffix.lower() not in (".jpg", ".jpeg") or is_photo_name(path.stem):
         path = path.with_name(f"{path.name}.jpg")
     with atomic(path) as draft:

@@ -1,34 +1,40 @@
 """Any recognition ONNX file as an Embedder, whatever the type and layout of its input and outputs."""
 
+from __future__ import annotations
+
 import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnxruntime
-import torch
 
-from ..models.files.metadata import VERSION_KEY, read_settings, refuse_detector
+from ..models.files.metadata import PROVENANCE_KEY, VERSION_KEY, read_settings, refuse_detector
 from ..models.files.model_input import settle
 from ..models.files.onnx_scaling import BYTES, guess_scaling
 from ..models.files.session import CUDA, open_session
 from ..models.preprocessing import Overrides, Preprocessing
 from ..runtime.errors import InputError
+from ..runtime.hardware.device import Device
 from .embedder import CPU_BATCH, GPU_BATCH, Embedder
+
+if TYPE_CHECKING:
+    import torch
 
 log = logging.getLogger(__name__)
 
 REMEDY = "Give a recognition model, which takes square colour crops and gives a vector for each."
 TYPES = {"float": "float32", "float16": "float16", "double": "float64", "uint8": "uint8"}
-SIDES = 112, 120, 128, 160, 224  # tried in turn on a model that names none
+SIDES = 112, 120, 128, 160, 224  # tried in turn on a model with a dynamic input size
 EMBEDDING_NAMES = "emb", "feat"
 
 
 @dataclass(frozen=True)
 class _Network:
-    """A session as a function from NCHW images of any number to [N, dim]."""
+    """A session as a function from any number of NCHW images to [N, dim]."""
 
     path: Path
     session: onnxruntime.InferenceSession
@@ -36,7 +42,7 @@ class _Network:
     channels_last: bool
     side: int
     batch: int | None
-    """The only batch size that it takes, if so."""
+    """The batch size, if the model has a fixed one."""
     output: str = ""
 
     def feed(self, images: np.ndarray) -> dict[str, np.ndarray]:
@@ -62,7 +68,7 @@ class _Network:
 
 
 def onnx_embedder(
-    path: Path, device: torch.device, overrides: Overrides | None = None, precision: str = "float32"
+    path: Path, device: Device | torch.device, overrides: Overrides | None = None, precision: str = "float32"
 ) -> Embedder:
     try:
         session = open_session(path, device)
@@ -76,7 +82,8 @@ def onnx_embedder(
         log.warning("--precision has no effect on %s: an ONNX model computes in the types it has.", path)
     used = _preprocessing(network, settings.preprocessing if settings else None, overrides or Overrides())
     batch = GPU_BATCH if CUDA in session.get_providers() else CPU_BATCH
-    return Embedder(network, dim, network.side, used.mean, used.std, batch, used.bgr)
+    provenance = metadata.get(PROVENANCE_KEY, "")
+    return Embedder(network, dim, network.side, used.mean, used.std, batch, used.bgr, provenance=provenance)
 
 
 def _preprocessing(network: _Network, stated: Preprocessing | None, overrides: Overrides) -> Preprocessing:
@@ -92,9 +99,9 @@ def _preprocessing(network: _Network, stated: Preprocessing | None, overrides: O
 def _working_network(
     path: Path, session: onnxruntime.InferenceSession, sides: tuple[int, ...]
 ) -> tuple[_Network, int]:
-    """The first reading of the model's input under which it gives embeddings, and their dimension."""
+    """The first candidate input format with which the model gives embeddings, and their dimension."""
     causes, names = [], [output.name for output in session.get_outputs()]
-    for network in _readings(path, session, sides):
+    for network in _candidates(path, session, sides):
         shape = network.trial_shape
         try:
             outputs = dict(zip(names, session.run(None, network.feed(np.zeros(shape))), strict=True))
@@ -114,7 +121,7 @@ def _working_network(
     raise InputError(f"{path}: {causes[0]}. {REMEDY}")
 
 
-def _readings(
+def _candidates(
     path: Path, session: onnxruntime.InferenceSession, sides: tuple[int, ...]
 ) -> Iterator[_Network]:
     """The layouts, sides and batch sizes that the declared input allows, the likeliest first."""
@@ -151,7 +158,7 @@ def _readings(
 
 
 def _dim(output: object, batch: int) -> int:
-    """The length of the vector that an output holds for each image, or 0."""
+    """The dimension of the vector that an output holds for each image, or 0."""
     if not isinstance(output, np.ndarray) or output.dtype.kind != "f":
         return 0
     match output.shape:
@@ -165,7 +172,7 @@ def _dim(output: object, batch: int) -> int:
 
 
 def _likeliest(dims: dict[str, int]) -> str:
-    """The others are mostly class scores, whose number is seldom a power of two."""
+    """Pick the embedding. Other outputs are mostly class logits, whose number is seldom a power of two."""
     return max(
         dims,
         key=lambda name: (

@@ -1,13 +1,14 @@
 """Photos to embeddings, and two photos to a score: what a program needs of a trained model."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
-import torch
 
 from ..data.photos.images import CorruptImage, decode_image, read_image_file
 from ..detect.choice import DEFAULT, DetectorChoice
@@ -18,6 +19,9 @@ from ..runtime.settings import at_home
 from .cropping import Skip, crop_photos
 from .embed import open_embedder, usual_sizes
 from .main_face import MainFace
+
+if TYPE_CHECKING:
+    import torch
 
 log = logging.getLogger(__name__)
 

@@ -7,6 +7,9 @@ from pydantic import Field
 from ...runtime.settings import Settings
 
 DFL_BINS = 9
+MEAN, STD = 127.5, 128.0
+STRIDES = 8, 16, 32
+SURE_SCORE = 0.87  # the compact network's `Proposer.sure_score`
 
 
 NetworkName = Literal["compact", "faceboxes", "landmarks"]

@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..boxes.losses import expected_distances
+from .architecture import STRIDES
 from .layers import LARGEST_LOG_SIZE, Proposals, by_anchor, cell_corners, corners, unit
 
-STRIDES = 8, 16, 32
 WIDTHS = 48, 64, 96
 FIRST_SCORE, FIRST_SIZE = 0.01, 3.0  # before training; the size is in strides
-SURE_SCORE = 0.87
 
 
 class Residual(nn.Module):

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-MEAN, STD = 127.5, 128.0
+from .architecture import MEAN, STD
+
 LARGEST_LOG_SIZE = 5.0  # of a box over its anchor, so that an untrained network gives finite boxes
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx.inliner
-import torch
 from onnx import helper
 
 from ..preprocessing import Preprocessing
@@ -32,7 +31,7 @@ def guess_scaling(path: Path, feed: Feed, shape: tuple[int, ...]) -> tuple[Prepr
         return feed(np.broadcast_to(np.reshape(colour, (-1, 1, 1)), shape))
 
     try:
-        stem = open_session(_stem(path, next(iter(constant(0)))), torch.device("cpu"))
+        stem = open_session(_stem(path, next(iter(constant(0)))), "cpu")
         grey = {x: stem.run(None, constant(x))[0].astype(float) for x in (0, 0.5, 1, 127.5, 255)}
         red = stem.run(None, constant(255, 0, 0))[0] - grey[0]
     except Exception:  # neither library's errors share a narrower base

@@ -11,10 +11,8 @@ import onnx
 from safetensors import safe_open
 
 from ...runtime.errors import InputError
-from ...runtime.run_files import MODEL_FILE
+from ...runtime.run_files import METRICS, MODEL_FILE
 from .metadata import CURVES_TITLE, DETECTOR_VERSION_KEY, VERSION_KEY
-from .torch_files import read_pickled_data
-from .weights import is_finished_run
 
 Marks = Mapping[str, Callable[[Path], bool]]  # by suffix, whether a file is the command's own
 
@@ -23,7 +21,7 @@ def require_free(path: Path, marks: Marks, source: Path | None = None) -> None:
     is_own = marks.get(path.suffix.lower())  # the command itself refuses any other suffix
     if not is_own or not os.path.isfile(path) or not path.stat().st_size:  # noqa: PTH113 (Path's can raise)
         return
-    of_a_run = path.name == MODEL_FILE and is_finished_run(path.parent)
+    of_a_run = path.name == MODEL_FILE and path.with_name(METRICS).exists()
     if of_a_run or (source and os.path.realpath(source) == os.path.realpath(path)):
         raise InputError(
             f"{path}: is {'the result of a run' if of_a_run else 'also the input'}, and may be the only copy "
@@ -48,6 +46,8 @@ def _safetensors_has(key: str, path: Path) -> bool:
 
 
 def _is_exported_state(path: Path) -> bool:
+    from .torch_files import read_pickled_data  # `embed` uses this module, and may have no torch
+
     return VERSION_KEY in read_pickled_data(path)._metadata
 
 

@@ -1,11 +1,18 @@
 """Opening onnxruntime sessions, with logging off and with as many threads as torch may use."""
 
+from __future__ import annotations
+
 import logging
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import onnxruntime
-import torch
+
+from ...runtime.hardware.device import Device, choose_device, cpu_threads
+
+if TYPE_CHECKING:
+    import torch
 
 log = logging.getLogger(__name__)
 
@@ -17,16 +24,16 @@ def is_onnx(model: Path) -> bool:
 
 
 def open_session(
-    model: Path | bytes, device: torch.device, threads: int | None = None
+    model: Path | bytes, device: Device | torch.device | str, threads: int | None = None
 ) -> onnxruntime.InferenceSession:
     """Run on `device` if the installed onnxruntime supports it, and otherwise on the CPU with a warning."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads or torch.get_num_threads()
+    device, options = choose_device(device), onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or cpu_threads()
     options.log_severity_level = 4  # errors still arrive as exceptions
     providers: list[object] = ["CPUExecutionProvider"]
     if device.type == "cuda" and CUDA in onnxruntime.get_available_providers():
         # By default it would time every cuDNN algorithm anew for each size of photo.
-        cuda = {"device_id": device.index or 0, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
+        cuda = {"device_id": device.number or 0, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
         providers.insert(0, (CUDA, cuda))
     session = onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False)
     if device.type == "cuda" and CUDA not in session.get_providers():

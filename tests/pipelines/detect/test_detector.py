@@ -16,13 +16,14 @@ from svface.pipelines.detect.choice import DetectorChoice
 from svface.pipelines.detect.detector import Detector
 from svface.pipelines.detect.export import export_detector
 from svface.pipelines.detect.faces import Faces
+from svface.pipelines.detect.files import SHIPPED
 from svface.pipelines.detect.networks.architecture import Architecture
 from svface.pipelines.detect.networks.compact import Compact
 from svface.pipelines.detect.networks.faceboxes import FaceBoxes
 from svface.pipelines.detect.opening import open_detector
 from svface.pipelines.detect.stream import in_batches
 from svface.pipelines.detect.torch_backend import TorchProposer
-from svface.pipelines.detect.weights import SHIPPED, load_network, save_network
+from svface.pipelines.detect.weights import load_network, save_network
 from svface.pipelines.models.files.onnx import export_onnx
 from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.runtime.errors import InputError

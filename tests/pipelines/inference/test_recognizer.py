@@ -11,7 +11,7 @@ from support.models import settled_model
 from support.photos import portraits, scene
 from svface.launcher import cli
 from svface.pipelines.data.photos.images import decode_image
-from svface.pipelines.detect.weights import locate
+from svface.pipelines.detect.files import locate
 from svface.pipelines.inference import cropping
 from svface.pipelines.inference.embed import embed_photos
 from svface.pipelines.inference.recognizer import NoFace, Recognizer
@@ -72,7 +72,7 @@ def test_a_detector_is_taken_by_its_name_or_path(model, tmp_path):
 
 
 def test_compare_says_how_many_faces_it_saw_and_which_it_took(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(cli, "start_logging", lambda _: None)  # it would outlast the test
+    monkeypatch.setattr(cli.root, "start_logging", lambda _: None)  # it would outlast the test
     photo, boxes, _ = scene((60, 80, 0.6), (190, 80, 1.0), width=320)
     (two := tmp_path / "two.jpg").write_bytes(encode(photo, quality=95))
     words = [

@@ -1,0 +1,31 @@
+"""The compact detector as an ONNX model, made from its safetensors file without torch.
+
+The package ships the network's graph with no weights: each is an input, named as in the state dict.
+`scripts/detector-graph` writes that graph again after a change to the network.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+from safetensors import safe_open
+
+from .files import reading_weights
+from .networks.architecture import Architecture
+
+GRAPH = Path(__file__).with_name("compact_graph.onnx")
+ARCHITECTURE = Architecture(name="compact")
+WEIGHT_PREFIX = "network."
+
+
+def graph_with_weights(weights: Path) -> bytes:
+    model = onnx.load(GRAPH)
+    inputs = model.graph.input[1:]
+    with reading_weights(weights), safe_open(weights, "numpy") as file:
+        for entry in inputs:
+            value = file.get_tensor(entry.name.removeprefix(WEIGHT_PREFIX)).astype(np.float32)
+            if value.shape != tuple(axis.dim_value for axis in entry.type.tensor_type.shape.dim):
+                raise RuntimeError(f"{entry.name} has the shape {value.shape}")
+            model.graph.initializer.append(onnx.numpy_helper.from_array(value, entry.name))
+    del model.graph.input[1:]
+    return model.SerializeToString()

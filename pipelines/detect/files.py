@@ -1,0 +1,55 @@
+"""Finding a detector's file and reading its metadata, without torch."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
+
+from ..models.files.metadata import DETECTOR_VERSION_KEY, refuse_newer
+from ..runtime.errors import InputError
+from ..runtime.hub import local_model
+from ..runtime.run_files import MODEL_FILE
+from .choice import DEFAULT
+from .networks.architecture import Architecture
+
+SHIPPED = Path(__file__).with_name("default.safetensors")
+VERSION_KEY, VERSION = DETECTOR_VERSION_KEY, 1
+
+
+def locate(name: str | os.PathLike[str]) -> Path:
+    return SHIPPED if os.fspath(name) == DEFAULT else local_model(name)
+
+
+def weights_in(path: Path) -> Path:
+    """A finished run's model file. Any other path stays as it is."""
+    return path / MODEL_FILE if os.path.isfile(path / MODEL_FILE) else path  # noqa: PTH113 (Path's can raise)
+
+
+def require_known_version(metadata: Mapping[str, str], name: str | Path) -> None:
+    refuse_newer(name, "detector", metadata.get(VERSION_KEY, ""), VERSION)
+
+
+def read_architecture(path: Path) -> Architecture:
+    with reading_weights(path):
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+        require_known_version(metadata, path)
+        return Architecture.model_validate_json(metadata.get("architecture", ""))
+
+
+@contextmanager
+def reading_weights(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, OSError) as error:
+        raise InputError(
+            f"{path}: cannot be read as a detector's weights ({error}). "
+            f"Give a detector's run folder, its {MODEL_FILE}, or `default`."
+        ) from error
+    except (ValidationError, RuntimeError) as error:
+        raise InputError(
+            f"{path}: holds no detector that this svface knows. Give a run of `svface detector train`."
+        ) from error

@@ -1,0 +1,58 @@
+"""A torch backbone for inference: uint8 crops go to its device, and are normalised and flipped there."""
+
+import logging
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..models.preprocessing import Preprocessing, rgb
+from ..runtime.hardware.precision import full_precision, has_bfloat16
+
+log = logging.getLogger(__name__)
+
+
+class TorchNetwork:
+    def __init__(self, backbone: nn.Module, device: torch.device, precision: str) -> None:
+        on_gpu = device.type == "cuda"
+        if precision != "float32" and not (has_bfloat16(device) if precision == "bfloat16" else on_gpu):
+            text = "--precision %s is likely to be slower than float32 on this %s."
+            log.warning(text, precision, device.type)
+        self.device, self._dtype = device, getattr(torch, precision)
+        # Only cuDNN's float32 kernels, which use no tensor cores here, prefer NCHW to channels-last.
+        self._layout = torch.contiguous_format if on_gpu and precision == "float32" else torch.channels_last
+        self._backbone = backbone.to(device, memory_format=self._layout)  # type: ignore[call-overload]
+
+    @torch.inference_mode()
+    def forward(self, images: Tensor) -> Tensor:
+        autocast = torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32)
+        with full_precision(self.device), autocast:
+            return self._backbone(images.contiguous(memory_format=self._layout)).float()
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        return self.forward(torch.from_numpy(images).to(self.device)).cpu().numpy()
+
+    def start(self, pixels: np.ndarray, preprocessing: Preprocessing, flip: bool) -> Callable[[], np.ndarray]:
+        """Queue a batch without synchronising, and return a function that waits for its raw embeddings."""
+        scaling = torch.tensor([rgb(preprocessing.mean), rgb(preprocessing.std)], dtype=torch.float32)
+        mean, std = self._uploaded(scaling)
+        images = self._uploaded(torch.from_numpy(pixels)).float().sub(mean).div_(std)
+        images = (images.flip(3) if preprocessing.bgr else images).permute(0, 3, 1, 2)
+        raw = self.forward(images)
+        if flip:
+            raw = raw + self.forward(images.flip(3))
+        if self.device.type != "cuda":
+            return raw.cpu().numpy
+        result = raw.to("cpu", non_blocking=True)  # into pinned memory
+        copied = torch.cuda.current_stream(self.device).record_event()
+
+        def finish() -> np.ndarray:
+            copied.synchronize()
+            return result.numpy().copy()  # so that the pinned block can be used again
+
+        return finish
+
+    def _uploaded(self, values: Tensor) -> Tensor:
+        pinned = values.pin_memory() if self.device.type == "cuda" else values
+        return pinned.to(self.device, non_blocking=True)
