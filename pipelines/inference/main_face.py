@@ -69,6 +69,23 @@ class _Detected(NamedTuple):
 
 def main_faces(detector: Detector, photos: Sequence[np.ndarray]) -> list[MainFace | str]:
     """Each photo's main face, or why it has none."""
+    upright = _detect_upright(detector, photos)
+    found = [each for each in upright if not isinstance(each, str)]
+    results = map(_in_given_photo, found, _landmarks(detector, found))
+    return [each if isinstance(each, str) else next(results) for each in upright]
+
+
+def all_faces(detector: Detector, photo: np.ndarray) -> list[MainFace] | str:
+    """Every face of a photo, the main one first, or why it has none. The main face decides the rotation."""
+    (upright,) = _detect_upright(detector, [photo])
+    if isinstance(upright, str):
+        return upright
+    faces, order = upright.faces, np.arange(len(upright.faces.scores))
+    each_first = [upright._replace(faces=faces.rows(np.roll(order, -at))) for at in order]
+    return list(map(_in_given_photo, each_first, _landmarks(detector, each_first)))
+
+
+def _detect_upright(detector: Detector, photos: Sequence[np.ndarray]) -> list[_Detected | str]:
     detected = _detect(detector, photos)
     leads = [np.inf if each.has_face else 0.0 for each in detected]
     unsure = [each.has_face and not _is_confident(detector, each) for each in detected]
@@ -79,9 +96,7 @@ def main_faces(detector: Detector, photos: Sequence[np.ndarray]) -> list[MainFac
         (min(detector.side, COARSE_SIDE), [0 <= lead < PLAINLY_UPRIGHT for lead in leads]),
     ):
         upright = _update_where(upright, where, detected, partial(_upright, detector, side))
-    found = [each for each in upright if not isinstance(each, str)]
-    results = map(_in_given_photo, found, _landmarks(detector, found))
-    return [each if isinstance(each, str) else next(results) for each in upright]
+    return upright
 
 
 def main_face_index(faces: Faces, height: int, width: int) -> int:
