@@ -2,7 +2,7 @@
 # with Attention-56. The paper trains on MS-Celeb-1M-v1c. Add data.train=FOLDER.
 # docs/paper.md lists the overrides for each loss of its tables.
 #
-# The paper names no precision and no clipping, so this has float32 and none. train.precision=auto is quicker.
+# The paper names no precision and no clipping, so this has float32 and none. train.precision=auto is faster.
 out: runs/paper
 data:
   augment: {flip: 0.5}

@@ -1,4 +1,4 @@
-"""A class-sharded softmax head for millions of classes, with margins, mining and support vectors.
+"""Partial FC: a model parallel softmax head for millions of classes, with margins and support vectors.
 
 The public names are those below, `partial_fc.reference.loss` and `partial_fc.check.check_kernels`.
 """

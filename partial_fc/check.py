@@ -14,7 +14,7 @@ from .kernels import KernelSet
 from .losses import AM, Loss
 from .optim import SGD, AdamW
 
-# The error allowed, as a share of the norm. bfloat16 rounds a logit near 16 by up to 0.06, and so its
+# The error allowed, as a fraction of the norm. bfloat16 rounds a logit near 16 by up to 0.06, and so its
 # probability by 6%; over a batch that averages out to about 1%. TF32 and float16 are 8 times as precise.
 TOLERANCE = {torch.float32: 5e-3, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
@@ -33,7 +33,7 @@ def check_kernels(
     compute_dtype: torch.dtype = torch.float32,
     kernels: KernelSet = "auto",
 ) -> float:
-    """Train a small head with each optimiser, and return its largest error. Past TOLERANCE, raise.
+    """Train a small head with each optimiser, and return its largest error. It raises above TOLERANCE.
 
     With a process group, call it on all ranks.
     """

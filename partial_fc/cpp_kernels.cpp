@@ -29,7 +29,7 @@ static inline float at_least(float value, float least) { return value < least ? 
 
 // e^x for x up to 0, to 2e-7. Unlike the C library's, it vectorises.
 static inline float exponential(float x) {
-  x = at_least(x, LEAST_EXPONENT);
+  x = at_least(x, MIN_EXPONENT);
   const float rounder = 0x1.8p23f;  // adding it leaves the nearest whole number in the lowest bits
   float rounded = x * 1.44269504f + rounder, n = rounded - rounder;
   float r = x - n * 0.693359375f + n * 2.12194440e-4f;  // x - n ln 2, in two parts
@@ -47,9 +47,9 @@ struct Rows {
   Index ring_size;
 
   Index row(Index slot) const { return ids ? ids[slot] : start + slot; }
-  const double *carry(Index slot) const { return ring + last[row(slot)] % ring_size * 4; }
+  const double *catch_up(Index slot) const { return ring + last[row(slot)] % ring_size * 4; }
 
-  // The hardware cannot foresee scattered rows, and stops at the edge of a page.
+  // The hardware prefetcher cannot predict scattered rows, and stops at a page boundary.
   void prefetch(Index slot) const {
     if (slot >= size) return;
     Index next = row(slot);
@@ -61,7 +61,7 @@ struct Rows {
   }
 };
 
-static inline float inverse_norm(float square) { return 1 / at_least(__builtin_sqrtf(square), LEAST_NORM); }
+static inline float inverse_norm(float square) { return 1 / at_least(__builtin_sqrtf(square), MIN_NORM); }
 
 template <class Out> static void gather_as(Index threads, const Rows *tile, Out *out) {
   const Index dim = tile->dim;
@@ -72,69 +72,71 @@ template <class Out> static void gather_as(Index threads, const Rows *tile, Out 
     float ww = 1, wv = 0, square = 0;
     if (tile->ring) {
       v = tile->momentum + tile->row(slot) * dim;
-      ww = tile->carry(slot)[0], wv = tile->carry(slot)[1];
+      ww = tile->catch_up(slot)[0], wv = tile->catch_up(slot)[1];
     }
 #pragma omp simd reduction(+ : square)
     for (Index j = 0; j < dim; j++) square += (ww * w[j] + wv * v[j]) * (ww * w[j] + wv * v[j]);
-    const float stretch = inverse_norm(square);
+    const float inv_norm = inverse_norm(square);
 #pragma omp simd
-    for (Index j = 0; j < dim; j++) store(out + slot * dim + j, (ww * w[j] + wv * v[j]) * stretch);
+    for (Index j = 0; j < dim; j++) store(out + slot * dim + j, (ww * w[j] + wv * v[j]) * inv_norm);
   }
 }
 
-// Into a tile, or else as floats, for the targets.
+// Into a tile, or else as floats for the target centres.
 extern "C" void gather(Index threads, const Rows *tile, Element *out, float *exact) {
   exact ? gather_as(threads, tile, exact) : gather_as(threads, tile, out);
 }
 
 extern "C" void exponentiate(
     Index threads, Element *logits, Index batch, Index stride, Index start, Index size, const bool *active,
-    const Index *targets, const float *bars, float gain, float offset,
-    float *hardest, float *peaks, float *totals, Index *boosted, float *rescales) {
+    const Index *target_slots, const float *target_logits, float gain, float offset,
+    float *hardest, float *maxima, float *totals, Index *boosted, float *rescales) {
 #pragma omp parallel for num_threads(threads)
   for (Index sample = 0; sample < batch; sample++) {
     Element *z = logits + sample * stride;
-    const Index target = targets[sample] - start;
-    if (target >= 0 && target < size) store(z + target, ABSENT);
+    const Index target = target_slots[sample] - start;
+    if (target >= 0 && target < size) store(z + target, MASKED);
     for (Index k = 0; active && k < size; k++)
-      if (!active[k]) store(z + k, ABSENT);
+      if (!active[k]) store(z + k, MASKED);
 
-    float largest = ABSENT;
+    float largest = MASKED;
 #pragma omp simd reduction(max : largest)
     for (Index k = 0; k < size; k++) largest = at_least(largest, load(z[k]));
     hardest[sample] = at_least(hardest[sample], largest);
-    const float bar = bars ? bars[sample] : __builtin_inff();
-    const float peak = at_least(peaks[sample], largest > bar ? largest + gain * largest + offset : largest);
+    const float target_logit = target_logits ? target_logits[sample] : __builtin_inff();
+    const float top = largest > target_logit ? largest + gain * largest + offset : largest;
+    const float maximum = at_least(maxima[sample], top);
 
     float sum = 0;
     int count = 0;
 #pragma omp simd reduction(+ : sum, count)
     for (Index k = 0; k < size; k++) {
-      const float logit = load(z[k]), steepness = logit > bar ? 1 + gain : 1;
-      const float term = exponential(logit * steepness + (logit > bar ? offset - peak : -peak));
-      count += logit > bar;
+      const float logit = load(z[k]), derivative = logit > target_logit ? 1 + gain : 1;
+      const float addend = logit > target_logit ? offset - maximum : -maximum;
+      const float term = exponential(logit * derivative + addend);
+      count += logit > target_logit;
       sum += term;
-      store(z + k, term * steepness);
+      store(z + k, term * derivative);
     }
-    rescales[sample] = __builtin_expf(peaks[sample] - peak);
-    peaks[sample] = peak;
+    rescales[sample] = __builtin_expf(maxima[sample] - maximum);
+    maxima[sample] = maximum;
     totals[sample] = totals[sample] * rescales[sample] + sum;
     boosted[sample] += count;
   }
 }
 
-extern "C" void weigh(
-    Index threads, Element *slopes, Index batch, Index stride, Index start, Index size, const float *levels,
-    const Index *targets, const float *peaks, const float *total_grads, const float *target_grads,
-    const float *x, Index dim, Element *out) {
+extern "C" void apply_upstream(
+    Index threads, Element *logit_grads, Index batch, Index stride, Index start, Index size,
+    const float *shifts, const Index *target_slots, const float *maxima, const float *total_grads,
+    const float *target_grads, const float *x, Index dim, Element *out) {
 #pragma omp parallel for num_threads(threads)
   for (Index sample = 0; sample < batch; sample++) {
-    float factor = __builtin_expf(levels[sample] - peaks[sample]) * total_grads[sample];
-    const Index target = targets[sample] - start;
+    float factor = __builtin_expf(shifts[sample] - maxima[sample]) * total_grads[sample];
+    const Index target = target_slots[sample] - start;
     if (target >= 0 && target < size) {
-      const float least = __builtin_fabsf(target_grads[sample]) * LEAST_FACTOR;
-      if (__builtin_fabsf(factor) < least) factor = least;
-      store(slopes + sample * stride + target, factor == 0 ? 0 : target_grads[sample] / factor);
+      const float min_factor = __builtin_fabsf(target_grads[sample]) * MIN_FACTOR;
+      if (__builtin_fabsf(factor) < min_factor) factor = min_factor;
+      store(logit_grads + sample * stride + target, factor == 0 ? 0 : target_grads[sample] / factor);
     }
 #pragma omp simd
     for (Index j = 0; j < dim; j++) store(out + sample * dim + j, x[sample * dim + j] * factor);
@@ -142,12 +144,12 @@ extern "C" void weigh(
 }
 
 template <class Gradient>
-static inline void step_row(const Rows *tile, Index slot, const Gradient *g, float lr, float mu, float decay) {
+static inline void step_row(const Rows *tile, Index slot, const Gradient *g, float lr, float mu, float wd) {
   const Index dim = tile->dim;
   float *w = tile->weight + tile->row(slot) * dim, *v = tile->momentum + tile->row(slot) * dim;
   if (tile->ring) {
-    const double *carry = tile->carry(slot);
-    const float ww = carry[0], wv = carry[1], vw = carry[2], vv = carry[3];
+    const double *catch_up = tile->catch_up(slot);
+    const float ww = catch_up[0], wv = catch_up[1], vw = catch_up[2], vv = catch_up[3];
 #pragma omp simd
     for (Index j = 0; j < dim; j++) {
       const float stale = w[j];
@@ -158,15 +160,15 @@ static inline void step_row(const Rows *tile, Index slot, const Gradient *g, flo
   float square = 0, overlap = 0;
 #pragma omp simd reduction(+ : square, overlap)
   for (Index j = 0; j < dim; j++) square += w[j] * w[j], overlap += w[j] * load(g[j]);
-  const float stretch = inverse_norm(square), along = decay - overlap * stretch * stretch * stretch;
+  const float inv_norm = inverse_norm(square), radial = wd - overlap * inv_norm * inv_norm * inv_norm;
 #pragma omp simd
   for (Index j = 0; j < dim; j++) {
-    v[j] = mu * v[j] + stretch * load(g[j]) + along * w[j];
+    v[j] = mu * v[j] + inv_norm * load(g[j]) + radial * w[j];
     w[j] -= lr * v[j];
   }
 }
 
-// The gradient is one product's, or else the float sum of several micro-batches'.
+// The gradient is one matrix product or, under gradient accumulation, a float sum of several.
 extern "C" void sgd(
     Index threads, const Rows *tile, const bool *active, const Element *product, const float *sum,
     float lr, float mu, float decay) {

@@ -16,8 +16,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .kernels import ABSENT, LEAST_FACTOR, LEAST_NORM, Boost, Lag, Running, SgdRule, Tile, Upstream
-from .torch_kernels import LEAST_EXPONENT, TorchKernels
+from .kernels import MASKED, MIN_FACTOR, MIN_NORM, Boost, Lag, Running, SgdRule, Tile, Upstream
+from .torch_kernels import MIN_EXPONENT, TorchKernels
 
 ELEMENTS = {torch.float32: "float", torch.bfloat16: "Bfloat16"}
 # Not -ffast-math, which would lose NaNs and change how the whole process rounds.
@@ -34,7 +34,7 @@ def worth_building(batch: int, rows: int, dim: int) -> bool:
 
 
 class CppKernels(TorchKernels):
-    """For tiles of type `dtype`. AdamW stays in torch operations."""
+    """Kernels for tiles of type `dtype`. AdamW's update stays in torch operations."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(torch.device("cpu"))
@@ -44,19 +44,34 @@ class CppKernels(TorchKernels):
         self._call("gather", _rows(weight, lag.momentum if lag else None, lag, tile), *_by_type(out))
 
     def exponentiate(
-        self, logits: Tensor, tile: Tile, targets: Tensor, bar: Tensor, boost: Boost | None, running: Running
+        self,
+        logits: Tensor,
+        tile: Tile,
+        target_slots: Tensor,
+        target_logit: Tensor,
+        boost: Boost | None,
+        running: Running,
     ) -> tuple[Tensor, Tensor]:
-        rescale = torch.empty_like(bar)
+        rescale = torch.empty_like(target_logit)
         self._call(
-            "exponentiate", *_matrix(logits, tile), tile.active, targets, bar if boost else None,
-            *map(float, boost or (0, 0)), *running, rescale,
+            "exponentiate", *_matrix(logits, tile), tile.active, target_slots,
+            target_logit if boost else None, *map(float, boost or (0, 0)), *running, rescale,
         )  # fmt: skip
-        return rescale, running.peak.clone()
+        return rescale, running.maximum.clone()
 
-    def weigh(
-        self, slopes: Tensor, level: Tensor, tile: Tile, targets: Tensor, up: Upstream, x: Tensor, out: Tensor
+    def apply_upstream(
+        self,
+        logit_grads: Tensor,
+        shift: Tensor,
+        tile: Tile,
+        target_slots: Tensor,
+        up: Upstream,
+        x: Tensor,
+        out: Tensor,
     ) -> None:
-        self._call("weigh", *_matrix(slopes, tile), level, targets, *up, x, x.shape[1], out)
+        self._call(
+            "apply_upstream", *_matrix(logit_grads, tile), shift, target_slots, *up, x, x.shape[1], out
+        )
 
     def sgd(
         self, weight: Tensor, momentum: Tensor, lag: Lag | None, tile: Tile, unit_grad: Tensor, rule: SgdRule
@@ -104,12 +119,12 @@ def _to_c(value: object) -> object:
 
 @cache
 def _build(element: str) -> ctypes.CDLL:
-    """Anew in each process: a stored library could meet another kind of CPU."""
+    """Compiled in each process, because a cached library might be loaded on another kind of CPU."""
     constants = {
-        "ABSENT": ABSENT,
-        "LEAST_NORM": LEAST_NORM,
-        "LEAST_FACTOR": LEAST_FACTOR,
-        "LEAST_EXPONENT": LEAST_EXPONENT[torch.float32],
+        "MASKED": MASKED,
+        "MIN_NORM": MIN_NORM,
+        "MIN_FACTOR": MIN_FACTOR,
+        "MIN_EXPONENT": MIN_EXPONENT[torch.float32],
     }
     command = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS.split(), f"-DElement={element}"]
     command += [f"-D{name}={value}f" for name, value in constants.items()]

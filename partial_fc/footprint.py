@@ -1,4 +1,4 @@
-"""What a head holds and sends on one rank, worked out from its shapes without allocating anything."""
+"""A head's memory and network traffic per rank, computed from its shapes without allocating anything."""
 
 from dataclasses import dataclass
 
@@ -43,7 +43,7 @@ class Footprint:
 
     @property
     def scratch(self) -> int:
-        """Tiles under way, and everything of the batch's size."""
+        """The tiles being computed, and all buffers that have the size of the batch."""
         logits, rows, batch = self._tile * self.batch, self._tile * self.dim, self.batch * self.dim
         total = (rows + (1 + 2 * self.micro_batches) * batch) * self.compute_bytes
         total += (5 + self.micro_batches * (self.compute_bytes < FLOAT)) * batch * FLOAT
@@ -65,7 +65,7 @@ class Footprint:
 
     @property
     def sent(self) -> int:
-        """In a step, with ring collectives: a gather or a scatter sends its tensor once, and a sum twice."""
+        """Per step. On a ring, all-gather and reduce-scatter send their tensor once, and all-reduce twice."""
         gathered, scattered = self.dim * FLOAT + INDEX, self.dim * FLOAT
         reduced = FLOAT + 2 * FLOAT + 3 * INDEX  # the target, two maxima and three sums
         per_sample = gathered + scattered + 2 * reduced

@@ -1,4 +1,4 @@
-"""The sharded head: its rows, its exchanges with other ranks, and its place in autograd."""
+"""The model parallel head: its shard of the class centres, its collectives, and its place in autograd."""
 
 import warnings
 from collections.abc import Callable
@@ -12,58 +12,68 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.parallel import DistributedDataParallel
 
+from . import lazy
 from .cpp_kernels import ELEMENTS, BuildError, CppKernels, worth_building
 from .kernels import Boost, Kernels, KernelSet, Lag, Tile
 from .losses import Loss
 from .ranks import Ranks
 from .sampling import Sample, choose, seeded
-from .tiles import Bench, Pending, Scores, default_tile_rows, weight_gradients
+from .tiles import KernelContext, Pending, Scores, default_tile_rows, weight_gradients
 from .torch_kernels import TorchKernels, write
 from .workspace import Scratch, Workspace, new_table
 
 
 class AttachedOptimizer(Protocol):
-    """What a head needs of the fused optimiser that trains it."""
+    """All that a head asks of the fused optimiser that trains it."""
 
-    _pending: list[Pending]
-    _just_loaded: bool
+    def record(self, pending: Pending) -> None:
+        """Keep the result of a backward pass for the next step."""
 
-    def catch_up(self) -> None: ...
-    def zero_grad(self, set_to_none: bool = True) -> None: ...
-    def _centers(self) -> Tensor: ...
-    def _lag(self) -> Lag | None: ...
-    def _follow_weight(self) -> None: ...
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop what was recorded."""
+
+    def lag(self) -> Lag | None:
+        """The deferred updates of the rows that were not sampled, if there are any."""
+
+    def catch_up(self) -> None:
+        """Apply those updates now."""
+
+    def before_weight_loads(self) -> None:
+        """`load_state_dict` is about to replace the head's rows."""
+
+    def after_weight_moved(self) -> None:
+        """The head's rows may have another device or dtype."""
 
 
 ROWS_PER_SEED = 4096
-NARROW = torch.float16, torch.bfloat16
+HALF_TYPES = torch.float16, torch.bfloat16
 
 
 class Stats(NamedTuple):
-    """About the last global batch, as tensors on the head's device."""
+    """Statistics of the last global batch, as tensors on the head's device."""
 
-    accuracy: Tensor  # the share of samples closer to their own centre than to any other sampled one
-    support_share: Tensor  # the share of other classes' logits that were boosted; 0 when t is 1
+    accuracy: Tensor  # the fraction of samples closer to their own centre than to any other sampled one
+    support_share: Tensor  # the fraction of negative logits that were boosted; 0 when t is 1
 
 
 class PartialFC(nn.Module):
-    """A softmax classifier whose class centres are shared out between the ranks of a process group.
+    """A model parallel softmax classifier: the class centres are sharded over the ranks of a process group.
 
     Call it like a loss, on all ranks together, with batches of one size. Keep it outside DDP and DeepSpeed.
 
     Args:
         num_classes: the number of classes on all ranks together.
-        dim: the length of an embedding.
+        dim: the embedding dimension.
         loss: margin, support vectors and mining. The default is plain softmax.
-        sample_rate: the share of each rank's classes that a step uses. Those in the batch always are.
-        compute_dtype: the type of the matrix products. Everything else has the weights' type.
+        sample_rate: the fraction of each rank's classes that a step uses. Those in the batch always are.
+        compute_dtype: the dtype of the matrix products, for mixed precision. All else has the weights' dtype.
         workspace_mb: MiB for logits kept from the forward pass; the rest are computed again in the update,
             with the same result. The default is a quarter of the free memory.
-        seed: sets the first centres, which are the same for any number of ranks, and the sampling.
+        seed: seeds the sampling and the initial centres, which are the same at any world size.
         group: the process group. The default is the default group, or none if there is none.
         kernels: for float32 weights, "auto" is Triton on CUDA, and C++ for a large head on a CPU that has a
             compiler. All else uses torch operations.
-        tile_rows: classes in a tile. The default suits the device and the size of the first batch.
+        tile_rows: classes per tile. The default suits the device and the size of the first batch.
     """
 
     # How far the clock of t's ramp and the margin is ahead of `steps`, as after a change of batch size.
@@ -92,7 +102,7 @@ class PartialFC(nn.Module):
             )
         if not 0 < sample_rate <= 1:
             raise ValueError(f"sample_rate must be above 0 and at most 1, not {sample_rate}")
-        if compute_dtype not in (None, *NARROW, torch.float32, torch.float64):
+        if compute_dtype not in (None, *HALF_TYPES, torch.float32, torch.float64):
             raise ValueError(f"compute_dtype must be float16, bfloat16 or float32, not {compute_dtype}")
         if workspace_mb is not None and not workspace_mb >= 0:
             raise ValueError(f"workspace_mb must be 0 or more, not {workspace_mb}")
@@ -106,7 +116,7 @@ class PartialFC(nn.Module):
         self.stats: Stats | None = None
         self._sample_rate, self._compute_dtype = sample_rate, compute_dtype
         self._workspace_mb, self._kernels, self._tile_rows = workspace_mb, kernels, tile_rows
-        self._bench: Bench | None = None
+        self._context: KernelContext | None = None
         self._sample: Sample | None = None
         self._optimizer: AttachedOptimizer | None = None
         like = torch.empty(0, device=device, dtype=dtype)  # fills in torch's defaults
@@ -133,7 +143,8 @@ class PartialFC(nn.Module):
 
     def centers(self) -> Tensor:
         """An up-to-date copy of this rank's rows. Under sampling, rows of `weight` itself can lag."""
-        return self._optimizer._centers() if self._optimizer else self.weight.detach().clone()
+        weight, lag = self.weight.detach(), self._lag()
+        return lazy.current_weight(weight, lag) if lag else weight.clone()
 
     @torch.no_grad()
     def load_centers(self, rows: Tensor) -> None:
@@ -152,14 +163,27 @@ class PartialFC(nn.Module):
         if self._optimizer:
             self._optimizer.zero_grad(set_to_none)
 
+    # The other side of AttachedOptimizer: all that a fused optimiser asks of its head.
+    def attach(self, optimizer: AttachedOptimizer | None) -> None:
+        """Send later gradients to `optimizer`, or with None to `weight.grad`. Its forerunner catches up."""
+        if self._optimizer:
+            self._optimizer.catch_up()
+        self._optimizer = optimizer
+
+    def is_attached(self, optimizer: AttachedOptimizer) -> bool:
+        return self._optimizer is optimizer
+
+    def end_step(self) -> None:
+        self.steps += 1
+
     @torch.compiler.disable
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         """The mean loss of the global batch, given this rank's embeddings, of any norm, and labels."""
         self._check_call(embeddings, labels)
         own = F.normalize(embeddings.to(self.weight.dtype))
-        cosine, total, peak = _Softmax.apply(own, self.weight, labels, self, torch.is_grad_enabled())
-        # The cross-entropy, arranged to keep its precision when the target is the peak.
-        gap = peak - self.loss._target_logit(cosine, self._clock)
+        cosine, total, maximum = _Softmax.apply(own, self.weight, labels, self, torch.is_grad_enabled())
+        # The cross-entropy, arranged to keep its precision when the target is the maximum.
+        gap = maximum - self.loss._target_logit(cosine, self._clock)
         return self.loss._mean(gap + torch.log1p(total + torch.expm1(-gap)))
 
     def _check_call(self, embeddings: Tensor, labels: Tensor) -> None:
@@ -182,7 +206,7 @@ class PartialFC(nn.Module):
 
     def _gather_labels(self, labels: Tensor) -> Tensor:
         """The global batch's labels, counted from this rank's first class. All ranks fail together."""
-        labels = self._ranks.gather(labels.flatten().to(self.weight.device, torch.int64))
+        labels = self._ranks.all_gather(labels.flatten().to(self.weight.device, torch.int64))
         known = (labels >= 0) & (labels < self.num_classes)
         rule = f"labels must be from 0 to {self.num_classes - 1}"
         if not labels.is_cpu:
@@ -191,13 +215,15 @@ class PartialFC(nn.Module):
             raise ValueError(f"label {labels[~known][0]} is out of range: {rule}")
         return labels - self.classes.start
 
-    def _targets(self, rows: Tensor) -> Tensor:
-        """Each label's unit centre in full precision, or zeros where another rank owns it."""
+    def _target_centers(self, rows: Tensor) -> Tensor:
+        """Each label's normalised centre in full precision, or zeros where another rank owns it."""
         centers = self.weight.new_zeros(len(rows), self.dim)
         if not self.classes:
             return centers
         nearest = rows.clamp(0, len(self.classes) - 1)
-        self._tools(len(rows)).kernels.gather(self.weight, self._lag(), Tile(0, len(rows), nearest), centers)
+        self._kernel_context(len(rows)).kernels.gather(
+            self.weight, self._lag(), Tile(0, len(rows), nearest), centers
+        )
         return centers.masked_fill_((nearest != rows)[:, None], 0)
 
     def _scores(self, unit: Tensor, rows: Tensor, cosine: Tensor) -> Scores:
@@ -205,16 +231,18 @@ class PartialFC(nn.Module):
         self._sample = choose(rows, len(self.classes), int(self.sample_rate * len(self.classes)), generator)
         loss, extra = self.loss, self.loss.t_after(self._clock) - 1
         boost = Boost(0 if loss.fixed else extra, loss.scale * extra) if loss.t != 1 else None
-        bar = loss._target_logit(cosine, self._clock)
-        bench = self._tools(len(unit))
-        return Scores(bench, self.weight.detach(), self._lag(), self._sample, unit, loss.scale, bar, boost)
+        target_logit = loss._target_logit(cosine, self._clock)
+        context = self._kernel_context(len(unit))
+        return Scores(
+            context, self.weight.detach(), self._lag(), self._sample, unit, loss.scale, target_logit, boost
+        )
 
     def _record(self, pending: Pending) -> Tensor | None:
         """Hand a gradient to the fused optimiser, or without one, form it in full."""
         if self._optimizer:
-            self._optimizer._pending.append(pending)
+            self._optimizer.record(pending)
             return None
-        self.steps += 1
+        self.end_step()
         dense, kernels = torch.zeros_like(self.weight), TorchKernels(self.weight.device)
         for tile, unit_grad in weight_gradients([pending]):
             write(dense, tile, kernels.row_gradient(self.weight, tile, unit_grad)[1])
@@ -222,18 +250,20 @@ class PartialFC(nn.Module):
         return dense
 
     def _lag(self) -> Lag | None:
-        return self._optimizer._lag() if self._optimizer else None
+        return self._optimizer.lag() if self._optimizer else None
 
-    def _tools(self, batch: int) -> Bench:
+    def _kernel_context(self, batch: int) -> KernelContext:
         """Made at the first use, when the device, the type, the batch and the free memory are known."""
-        if self._bench is None:
+        if self._context is None:
             device, dtype = self.weight.device, self.weight.dtype
-            if dtype == torch.float32 and self._compute_dtype in NARROW:
+            if dtype == torch.float32 and self._compute_dtype in HALF_TYPES:
                 dtype = self._compute_dtype
             tile_rows = self._tile_rows or default_tile_rows(batch, on_cpu=device.type == "cpu")
             workspace = Workspace(self._workspace_mb, device)
-            self._bench = Bench(self._new_kernels(batch, dtype), Scratch(device), workspace, dtype, tile_rows)
-        return self._bench
+            self._context = KernelContext(
+                self._new_kernels(batch, dtype), Scratch(device), workspace, dtype, tile_rows
+            )
+        return self._context
 
     def _new_kernels(self, batch: int, dtype: torch.dtype) -> Kernels:
         device, asked = self.weight.device, "torch" if dtype == torch.float64 else self._kernels
@@ -253,7 +283,7 @@ class PartialFC(nn.Module):
 
     @torch.no_grad()
     def _draw_centers(self) -> None:
-        """Blocks of classes have their own seeds, so a class starts alike on any number of ranks."""
+        """Blocks of classes have their own seeds, so a class starts alike at any world size."""
         start, stop = self.classes.start, self.classes.stop
         block = self.weight.new_empty(min(ROWS_PER_SEED, self.num_classes), self.dim, dtype=torch.float32)
         for first in range(start - start % ROWS_PER_SEED, stop, ROWS_PER_SEED):
@@ -264,17 +294,16 @@ class PartialFC(nn.Module):
             self.weight[low - start : high - start] = block[low - first : high - first]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Behind `to` and `double`: the optimiser's state follows the weights."""
+        """`to` and `double` call this. The optimiser's state follows the weights."""
         super()._apply(fn, recurse)
-        self._bench = None
+        self._context = None
         if self._optimizer:
-            self._optimizer._follow_weight()
+            self._optimizer.after_weight_moved()
         return self
 
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
-        """The lag of the old rows must not be applied to the new ones, unless it was loaded for them."""
-        if self._optimizer and not self._optimizer._just_loaded:
-            self._optimizer.catch_up()
+        if self._optimizer:
+            self._optimizer.before_weight_loads()
         super()._load_from_state_dict(*arguments, **keywords)
 
     def get_extra_state(self) -> Tensor:
@@ -284,7 +313,7 @@ class PartialFC(nn.Module):
         self.steps = int(state)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_bench": None}
+        return {**super().__getstate__(), "_context": None}
 
     def extra_repr(self) -> str:
         shard = f"{self.classes} of {self.num_classes}"
@@ -305,52 +334,54 @@ def _refuse_wrapping(wrapper: str) -> NoReturn:
 
 class _Softmax(torch.autograd.Function):
     """For each sample of the global batch: the target's cosine, the sum over the other classes of
-    exp(logit - peak), and that peak, which counts as a constant."""
+    exp(logit - maximum), and that maximum, which counts as a constant."""
 
     @staticmethod
     def forward(
         ctx: Any, own: Tensor, weight: Tensor, labels: Tensor, head: PartialFC, training: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         ranks = head._ranks
-        unit, rows = ranks.gather(own.detach()), head._gather_labels(labels)
+        unit, rows = ranks.all_gather(own.detach()), head._gather_labels(labels)
         # The target comes first, because every rank's mask depends on it.
-        targets = head._targets(rows)
-        cosine = ranks.sum((unit * targets).sum(1))
+        target_centers = head._target_centers(rows)
+        cosine = ranks.sum((unit * target_centers).sum(1))
 
         scores = head._scores(unit, rows, cosine)
-        running, pulled = scores.forward(
-            pull=training and own.requires_grad, keep=training and weight.requires_grad
+        running, embedding_grad = scores.forward(
+            with_embedding_grad=training and own.requires_grad, keep_tiles=training and weight.requires_grad
         )
 
-        peak, hardest = ranks.max(torch.stack([running.peak, running.hardest])).unbind()
-        rescale = (running.peak - peak).exp_()
+        maximum, hardest = ranks.max(torch.stack([running.maximum, running.hardest])).unbind()
+        rescale = (running.maximum - maximum).exp_()
         sample = scores.sample
         used = torch.full_like(running.boosted, sample.size) if sample.active is None else sample.active.sum()
-        sums = (running.total * rescale).double(), running.boosted.double(), used.double().expand_as(peak)
+        sums = (running.total * rescale).double(), running.boosted.double(), used.double().expand_as(maximum)
         total, boosted, classes = ranks.sum(torch.stack(sums)).unbind()
         correct = cosine * scores.scale > hardest
         head.stats = Stats(correct.float().mean(), (boosted / (classes - 1).clamp_min(1)).mean().float())
 
-        peak = peak.clone()
-        ctx.mark_non_differentiable(peak)
-        ctx.save_for_backward(weight, peak, targets, pulled, rescale)  # autograd notices a changed weight
+        maximum = maximum.clone()
+        ctx.mark_non_differentiable(maximum)
+        ctx.save_for_backward(
+            weight, maximum, target_centers, embedding_grad, rescale
+        )  # autograd notices a changed weight
         total = total.to(cosine.dtype, copy=True)
         ctx.head, ctx.scores, ctx.total = head, scores, total.detach()
-        return cosine, total, peak
+        return cosine, total, maximum
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, cosine_grad: Tensor, total_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        _, peak, targets, pulled, rescale = ctx.saved_tensors
+        _, maximum, target_centers, embedding_grad, rescale = ctx.saved_tensors
         own_grad = weight_grad = None
         if ctx.needs_input_grad[0]:
             ranks = ctx.head._ranks
-            share = pulled * (total_grad * rescale * ctx.scores.scale)[:, None]
-            share.addcmul_(targets, cosine_grad[:, None])
-            # DDP and DeepSpeed divide the backbone's gradient by the number of ranks.
-            own_grad = ranks.sum_and_scatter(share).mul_(ranks.size)
+            share = embedding_grad * (total_grad * rescale * ctx.scores.scale)[:, None]
+            share.addcmul_(target_centers, cosine_grad[:, None])
+            # DDP and DeepSpeed divide the backbone's gradient by the world size.
+            own_grad = ranks.reduce_scatter(share).mul_(ranks.world_size)
         if ctx.needs_input_grad[1]:
-            weight_grad = ctx.head._record(Pending(ctx.scores, peak, ctx.total, total_grad, cosine_grad))
+            weight_grad = ctx.head._record(Pending(ctx.scores, maximum, ctx.total, total_grad, cosine_grad))
         else:  # no optimiser counts for frozen centres, and their sample must still change
-            ctx.head.steps += 1
+            ctx.head.end_step()
         return own_grad, weight_grad, None, None, None

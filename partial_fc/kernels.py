@@ -1,6 +1,7 @@
-"""The passes over one tile, as an interface. The three *_kernels.py implement it.
+"""The interface of the kernels that work on one tile. The three *_kernels.py files implement it.
 
-A tile is some rows of the shard against the whole batch. Its logits have a row for each sample.
+A tile is a block of this rank's class centres, scored against the global batch. Its logits have one row per
+sample and one column per class.
 """
 
 from typing import Literal, NamedTuple, Protocol
@@ -9,17 +10,17 @@ from torch import Tensor
 
 KernelSet = Literal["auto", "torch", "triton", "cpp"]
 
-# Stands for a logit that takes no part. It is finite, because a mask of zeros multiplies it.
-ABSENT = -1e30
-# The least norm that is divided by, as in torch.nn.functional.normalize.
-LEAST_NORM = 1e-12
-# The least factor, as a share of the target's gradient, that `weigh` divides by.
-LEAST_FACTOR = 1e-12
-# How far below the target's logit the level of a float16 tile can be.
-LOWEST_LEVEL = -40.0
-# The largest slope of a target in float16. With less, the other slopes of its sample would underflow sooner;
-# with more, its weighed embedding would.
-STEEPEST_TARGET = 32.0
+# The value of a logit that takes no part. It is finite, because it is multiplied by masks of zeros.
+MASKED = -1e30
+# The smallest norm that is divided by, as in torch.nn.functional.normalize.
+MIN_NORM = 1e-12
+# The smallest factor that `apply_upstream` divides by, as a fraction of the target logit's gradient.
+MIN_FACTOR = 1e-12
+# How far below the target logit the shift of a float16 tile can be.
+LOWEST_SHIFT = -40.0
+# The largest gradient that a float16 tile stores for a target logit. With less, the sample's other logit
+# gradients would underflow sooner; with more, its weighted embedding would.
+MAX_TARGET_GRAD = 32.0
 
 
 class Tile(NamedTuple):
@@ -34,7 +35,7 @@ class Tile(NamedTuple):
 
 
 class Lag(NamedTuple):
-    """What brings a row up to date: the 2x2 matrix ring[last[row] % len(ring)] on its (weight, momentum)."""
+    """Deferred SGD updates. A row's (weight, momentum) catches up through ring[last[row] % len(ring)]."""
 
     momentum: Tensor
     last: Tensor
@@ -49,18 +50,18 @@ class Boost(NamedTuple):
 
 
 class Running(NamedTuple):
-    """Each sample's statistics over the other classes so far."""
+    """The online softmax: each sample's statistics over the negative classes of the tiles so far."""
 
-    hardest: Tensor  # the largest logit before any boost
-    peak: Tensor  # the largest logit after it, or the target's if that is larger
-    total: Tensor  # the sum of exp(logit - peak)
+    hardest: Tensor  # the largest negative logit, before any boost
+    maximum: Tensor  # the running maximum of the boosted logits and the target logit
+    total: Tensor  # the sum of exp(logit - maximum)
     boosted: Tensor  # the number of support vectors
 
 
 class Upstream(NamedTuple):
-    """For each sample: its peak over all ranks, and the gradients of its total and its target's logit."""
+    """For each sample: its maximum over all ranks, and the loss's gradients by its total and target logit."""
 
-    peak: Tensor
+    maximum: Tensor
     total_grad: Tensor
     target_grad: Tensor
 
@@ -81,32 +82,47 @@ class AdamRule(NamedTuple):
 
 class Kernels(Protocol):
     def gather(self, weight: Tensor, lag: Lag | None, tile: Tile, out: Tensor) -> None:
-        """Write the tile's rows to `out`, up to date and of length 1. The shard is left as it is."""
+        """Write the tile's rows to `out`, up to date and L2-normalised. The shard is left as it is."""
 
     def exponentiate(
-        self, logits: Tensor, tile: Tile, targets: Tensor, bar: Tensor, boost: Boost | None, running: Running
+        self,
+        logits: Tensor,
+        tile: Tile,
+        target_slots: Tensor,
+        target_logit: Tensor,
+        boost: Boost | None,
+        running: Running,
     ) -> tuple[Tensor, Tensor]:
-        """Add a tile to `running`, boosting the logits above `bar` and leaving out the slots `targets`.
+        """Add a tile to the online softmax `running`. It skips the targets, and boosts support vectors.
 
-        Each logit is replaced by its slope: the derivative of exp(boosted logit - level). The level is the
-        new peak. In float16 it is the sample's largest logit in this tile, so that small slopes survive.
-        Returns the factor that takes sums over the earlier tiles to the new peak, and the level.
+        Each logit is overwritten by its unnormalised gradient, the derivative of exp(boosted logit - shift).
+        The shift is the new running maximum. In float16 it is the sample's largest logit in this tile, so
+        that small gradients survive. Returns the factor that rescales sums over the earlier tiles to the new
+        maximum, and the shift.
         """
 
-    def weigh(
-        self, slopes: Tensor, level: Tensor, tile: Tile, targets: Tensor, up: Upstream, x: Tensor, out: Tensor
+    def apply_upstream(
+        self,
+        logit_grads: Tensor,
+        shift: Tensor,
+        tile: Tile,
+        target_slots: Tensor,
+        up: Upstream,
+        x: Tensor,
+        out: Tensor,
     ) -> None:
-        """Make slopesᵀ out the gradient of the tile's unit rows, without another pass over the slopes.
+        """Make logit_gradsᵀ out the gradient of the tile's normalised rows, with no pass over the tile.
 
-        A sample's logit gradient is its slopes, which refer to `level`, times one factor. So `out` gets its
-        embedding `x` times that factor, and the slope of its target gets that gradient over the factor.
-        In float16, a sample whose quotient would pass STEEPEST_TARGET first has its level raised, in place.
+        A sample's true logit gradients are the stored ones, which refer to `shift`, times one factor. So
+        `out` gets its embedding `x` times that factor, and its target's entry gets the target logit's
+        gradient divided by it. In float16, if that quotient would exceed MAX_TARGET_GRAD, the sample's shift
+        is first raised in place.
         """
 
     def sgd(
         self, weight: Tensor, momentum: Tensor, lag: Lag | None, tile: Tile, unit_grad: Tensor, rule: SgdRule
     ) -> None:
-        """Bring the tile's rows up to date and step them, given the gradient of their unit vectors."""
+        """Bring the tile's rows up to date and step them, given the gradient of the normalised rows."""
 
     def adamw(
         self,
@@ -118,4 +134,4 @@ class Kernels(Protocol):
         unit_grad: Tensor,
         rule: AdamRule,
     ) -> None:
-        """Step the tile's rows. `steps` holds how many each row has had, and the caller counts this one."""
+        """Step the tile's rows. `steps` holds each row's step count, which the caller increments."""

@@ -1,7 +1,7 @@
-"""Exact SGD for rows that were not sampled, paid for only when they are next needed.
+"""Lazy SGD: the exact update of the rows that were not sampled, deferred until they are next needed.
 
 A row with no gradient still moves, through momentum and weight decay, but linearly: idle steps multiply
-its (weight, momentum) by one 2x2 matrix. A ring holds that matrix for each of the latest steps. Prefix
+its (weight, momentum) by one 2x2 matrix. A ring buffer holds that matrix for each of the latest steps. Prefix
 products would need inverses, which do not exist in floating point after a few hundred steps.
 """
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .kernels import Lag, SgdRule, Tile
-from .torch_kernels import carries, write
+from .torch_kernels import catch_up_matrices, write
 
 RING_SIZE = 1024
 ROWS_AT_ONCE = 8192
@@ -19,8 +19,8 @@ def identity_ring(device: torch.device) -> Tensor:
     return torch.eye(2, dtype=torch.float64, device=device).repeat(RING_SIZE, 1, 1)
 
 
-def advance(weight: Tensor, lag: Lag, clock: Tensor, rule: SgdRule, go: Tensor | None) -> None:
-    """End a step whose sampled rows already have `last` = `clock` + 1. If `go` is false, do nothing."""
+def advance(weight: Tensor, lag: Lag, clock: Tensor, rule: SgdRule, applied: Tensor | None) -> None:
+    """End a step whose sampled rows already have `last` = `clock` + 1. If `applied` is false, do nothing."""
     ring = lag.ring.clone()
     ring[:, 1].mul_(rule.momentum).add_(ring[:, 0], alpha=rule.weight_decay)
     ring[:, 0].add_(ring[:, 1], alpha=-rule.lr)
@@ -28,18 +28,18 @@ def advance(weight: Tensor, lag: Lag, clock: Tensor, rule: SgdRule, go: Tensor |
     ring.index_copy_(
         0, ((clock + 1) % len(ring)).view(1), torch.eye(2, dtype=ring.dtype, device=ring.device)[None]
     )
-    lag.ring.copy_(ring if go is None else torch.where(go, ring, lag.ring))
-    clock.add_(1 if go is None else go)
+    lag.ring.copy_(ring if applied is None else torch.where(applied, ring, lag.ring))
+    clock.add_(1 if applied is None else applied)
 
     # A sweep reaches every row in len(ring) - 1 steps, before its matrix is the oldest.
     if count := -(-len(weight) // (len(ring) - 1)):
         ids = (clock * count + torch.arange(count, device=weight.device)) % len(weight)
-        _settle(weight, lag, clock, Tile(0, count, ids, None if go is None else go.expand(count)))
+        _catch_up(weight, lag, clock, Tile(0, count, ids, None if applied is None else applied.expand(count)))
 
 
-def settle_all(weight: Tensor, lag: Lag, clock: Tensor) -> None:
+def catch_up_all(weight: Tensor, lag: Lag, clock: Tensor) -> None:
     for tile in _blocks(weight):
-        _settle(weight, lag, clock, tile)
+        _catch_up(weight, lag, clock, tile)
 
 
 def current_weight(weight: Tensor, lag: Lag) -> Tensor:
@@ -49,7 +49,7 @@ def current_weight(weight: Tensor, lag: Lag) -> Tensor:
     return current
 
 
-def _settle(weight: Tensor, lag: Lag, clock: Tensor, tile: Tile) -> None:
+def _catch_up(weight: Tensor, lag: Lag, clock: Tensor, tile: Tile) -> None:
     rows, velocity = _caught_up(weight, lag, tile)
     write(weight, tile, rows)
     write(lag.momentum, tile, velocity)
@@ -57,8 +57,8 @@ def _settle(weight: Tensor, lag: Lag, clock: Tensor, tile: Tile) -> None:
 
 
 def _caught_up(weight: Tensor, lag: Lag, tile: Tile) -> tuple[Tensor, Tensor]:
-    carry, rows, velocity = carries(lag, tile), weight[tile.rows], lag.momentum[tile.rows]
-    new_rows, new_velocity = ((rows * carry[:, i, 0]).addcmul_(velocity, carry[:, i, 1]) for i in range(2))
+    matrix, rows, velocity = catch_up_matrices(lag, tile), weight[tile.rows], lag.momentum[tile.rows]
+    new_rows, new_velocity = ((rows * matrix[:, i, 0]).addcmul_(velocity, matrix[:, i, 1]) for i in range(2))
     return new_rows, new_velocity
 
 

@@ -1,6 +1,6 @@
 """The loss family: a margin on the target, a boost on the support vectors, a weight on each sample.
 
-Margins and mining see one number a sample, so they are plain torch and autograd differentiates them.
+Margins and mining see one number per sample, so they are plain torch and autograd differentiates them.
 """
 
 import math
@@ -107,7 +107,7 @@ class Sphere:
 
 @dataclass(frozen=True)
 class Focal:
-    """Weighs each sample by (1 - p)^gamma, where p is the probability of its class."""
+    """Weights each sample by (1 - p)^gamma, where p is the probability of its class."""
 
     gamma: float = 2.0
 
@@ -122,7 +122,7 @@ class Focal:
 
 @dataclass(frozen=True)
 class Hard:
-    """Averages the hardest share of the global batch. A tie goes to the earlier sample."""
+    """Averages the hardest fraction of the global batch. A tie goes to the earlier sample."""
 
     keep: float = 0.9
 
@@ -162,7 +162,7 @@ class Loss:
         _require(self.t_ramp >= 0, "t_ramp must be 0 or more", self.t_ramp)
 
     def t_after(self, steps: float) -> float:
-        """The t in force after so many optimiser steps."""
+        """The t in force after `steps` optimiser steps."""
         return 1 + (self.t - 1) * steps / self.t_ramp if steps < self.t_ramp else self.t
 
     def _target_logit(self, cosine: Tensor, steps: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Optimisers that form each tile's weight gradient and apply it at once, so no dense gradient exists."""
+"""Fused optimisers. They form each tile's weight gradient and apply it at once, so no dense one exists."""
 
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -26,11 +26,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             if name != "betas" and not value >= 0:
                 raise ValueError(f"{name} must be 0 or more, not {value}")
         super().__init__([head.weight], defaults)
-        if head._optimizer:
-            head._optimizer.catch_up()
-        head._optimizer, self._head = self, head
+        self._head = head
         self._pending: list[Pending] = []
         self._just_loaded = False
+        head.attach(self)
 
     @torch.no_grad()
     def step(self, grad_scale: Tensor | float | None = None, skip: Tensor | bool | None = None) -> None:  # type: ignore[override]
@@ -42,17 +41,17 @@ class FusedOptimizer(torch.optim.Optimizer):
                 read by the host, so then `head.steps` counts the step although no weight or state changes.
         """
         head = self._head
-        if head._optimizer is not self:
+        if not head.is_attached(self):
             raise RuntimeError("this optimiser was detached, or a newer one has taken over its head")
-        go = None
+        applied = None
         if isinstance(skip, Tensor) and not skip.is_cpu:
-            go, skip = skip.reshape(()) == 0, False
+            applied, skip = skip.reshape(()) == 0, False
         if self._pending and not skip:
             gradients = weight_gradients(self._pending, 1.0 if grad_scale is None else grad_scale)
-            kernels = self._pending[0].scores.bench.kernels
-            self._update(kernels, gradients if go is None else _only_if(go, gradients), go)
+            kernels = self._pending[0].scores.context.kernels
+            self._update(kernels, gradients if applied is None else _only_if(applied, gradients), applied)
             torch.autograd.graph.increment_version(head.weight)  # Triton's writes are not counted
-            head.steps += 1
+            head.end_step()
             self._just_loaded = False
         self._drop_pending()
 
@@ -68,10 +67,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._drop_pending()
 
     def detach(self) -> None:
-        """Catch up and let go of the head, so that one of torch's optimisers can take over."""
-        if self._head._optimizer is self:
-            self.catch_up()
-            self._head._optimizer = None
+        """Catch up and release the head, so that one of torch's optimisers can take over."""
+        if self._head.is_attached(self):
+            self._head.attach(None)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but in place, and without rounding counters and the ring to the weights' type."""
@@ -91,6 +89,23 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise ValueError("this optimiser steps only the head: give other parameters their own")
         super().add_param_group(param_group)
 
+    # The rest of the head's AttachedOptimizer.
+    def record(self, pending: Pending) -> None:
+        self._pending.append(pending)
+
+    def lag(self) -> Lag | None:
+        return None
+
+    def before_weight_loads(self) -> None:
+        """The old rows' deferred updates must not reach the new ones, unless they were loaded for them."""
+        if not self._just_loaded:
+            self.catch_up()
+
+    def after_weight_moved(self) -> None:
+        weight = self._head.weight
+        for name, value in self._state.items():
+            self._state[name] = value.to(weight.device, weight.dtype if value.dim() == 2 else value.dtype)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_head": self._head, "_pending": [], "_just_loaded": False}
 
@@ -108,20 +123,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         head = self._head
         return new_table(len(head.classes), head.dim, head.weight.dtype, head.weight.device)
 
-    def _update(self, kernels: Kernels, gradients: Gradients, go: Tensor | None) -> None:
+    def _update(self, kernels: Kernels, gradients: Gradients, applied: Tensor | None) -> None:
         raise NotImplementedError
-
-    def _lag(self) -> Lag | None:
-        return None
-
-    def _centers(self) -> Tensor:
-        weight, lag = self._head.weight.detach(), self._lag()
-        return lazy.current_weight(weight, lag) if lag else weight.clone()
-
-    def _follow_weight(self) -> None:
-        weight = self._head.weight
-        for name, value in self._state.items():
-            self._state[name] = value.to(weight.device, weight.dtype if value.dim() == 2 else value.dtype)
 
     def _drop_pending(self) -> None:
         for pending in self._pending:
@@ -149,15 +152,15 @@ class SGD(FusedOptimizer):
     @torch.no_grad()
     def catch_up(self) -> None:
         super().catch_up()
-        if lag := self._lag():
-            lazy.settle_all(self._head.weight, lag, self._state["clock"])
+        if lag := self.lag():
+            lazy.catch_up_all(self._head.weight, lag, self._state["clock"])
 
-    def _lag(self) -> Lag | None:
+    def lag(self) -> Lag | None:
         state = self._state
         return Lag(state["momentum_buffer"], state["last"], state["ring"]) if "ring" in state else None
 
-    def _update(self, kernels: Kernels, gradients: Gradients, go: Tensor | None) -> None:
-        group, weight, lag = self.param_groups[0], self._head.weight.detach(), self._lag()
+    def _update(self, kernels: Kernels, gradients: Gradients, applied: Tensor | None) -> None:
+        group, weight, lag = self.param_groups[0], self._head.weight.detach(), self.lag()
         rule = SgdRule(float(group["lr"]), group["momentum"], group["weight_decay"])
         stamp = (self._state["clock"] + 1).int() if lag else None
         for tile, unit_grad in gradients:
@@ -165,7 +168,7 @@ class SGD(FusedOptimizer):
             if lag and stamp is not None:
                 write(lag.last, tile, stamp.expand(tile.size))
         if lag:
-            lazy.advance(weight, lag, self._state["clock"], rule, go)
+            lazy.advance(weight, lag, self._state["clock"], rule, applied)
 
 
 class AdamW(FusedOptimizer):
@@ -192,7 +195,7 @@ class AdamW(FusedOptimizer):
             row_steps=head.weight.new_zeros(len(head.weight), dtype=torch.int32),
         )
 
-    def _update(self, kernels: Kernels, gradients: Gradients, go: Tensor | None) -> None:
+    def _update(self, kernels: Kernels, gradients: Gradients, applied: Tensor | None) -> None:
         group, weight, state = self.param_groups[0], self._head.weight.detach(), self._state
         beta1, beta2 = group["betas"]
         rule = AdamRule(float(group["lr"]), beta1, beta2, group["eps"], group["weight_decay"])
@@ -202,8 +205,8 @@ class AdamW(FusedOptimizer):
             write(steps, tile, steps[tile.rows] + 1)
 
 
-def _only_if(go: Tensor, gradients: Gradients) -> Gradients:
-    """The same tiles, with no active row unless `go`."""
+def _only_if(applied: Tensor, gradients: Gradients) -> Gradients:
+    """The same tiles, with no active row unless `applied`."""
     for (start, size, ids, active), unit_grad in gradients:
-        ids = torch.arange(start, start + size, device=go.device) if ids is None else ids
-        yield Tile(start, size, ids, go.repeat(size) if active is None else active & go), unit_grad
+        ids = torch.arange(start, start + size, device=applied.device) if ids is None else ids
+        yield Tile(start, size, ids, applied.repeat(size) if active is None else active & applied), unit_grad

@@ -1,4 +1,4 @@
-"""Which classes a rank owns, and the collectives between ranks. With one rank these do nothing."""
+"""The model parallel layout: each rank's classes, and the collectives. At world size 1 these do nothing."""
 
 import torch
 import torch.distributed as dist
@@ -13,42 +13,42 @@ class Ranks:
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.group = group
         self.rank = dist.get_rank(group) if dist.is_initialized() else 0
-        self.size = dist.get_world_size(group) if dist.is_initialized() else 1
+        self.world_size = dist.get_world_size(group) if dist.is_initialized() else 1
 
     def shard(self, num_classes: int) -> range:
         """Consecutive classes; the first ranks take one more when the count does not divide."""
-        each, left_over = divmod(num_classes, self.size)
+        each, left_over = divmod(num_classes, self.world_size)
         start = self.rank * each + min(self.rank, left_over)
         return range(start, start + each + (self.rank < left_over))
 
-    def gather(self, rows: Tensor) -> Tensor:
-        if self.size == 1:
+    def all_gather(self, rows: Tensor) -> Tensor:
+        if self.world_size == 1:
             return rows
-        everything = rows.new_empty(self.size * len(rows), *rows.shape[1:])
+        everything = rows.new_empty(self.world_size * len(rows), *rows.shape[1:])
         _all_gather(everything, rows.contiguous(), group=self.group)
         return everything
 
     def sum(self, values: Tensor) -> Tensor:
-        if self.size > 1:
+        if self.world_size > 1:
             dist.all_reduce(values, group=self.group)
         return values
 
     def max(self, values: Tensor) -> Tensor:
-        if self.size > 1:
+        if self.world_size > 1:
             dist.all_reduce(values, dist.ReduceOp.MAX, group=self.group)
         return values
 
-    def sum_and_scatter(self, rows: Tensor) -> Tensor:
-        if self.size == 1:
+    def reduce_scatter(self, rows: Tensor) -> Tensor:
+        if self.world_size == 1:
             return rows
-        own = rows.new_empty(len(rows) // self.size, *rows.shape[1:])
+        own = rows.new_empty(len(rows) // self.world_size, *rows.shape[1:])
         _reduce_scatter(own, rows, group=self.group)
         return own
 
     def require_equal_batches(self, batch: Tensor) -> None:
         """Only on CPU: on a GPU, reading the other ranks' sizes would stall the stream."""
-        if self.size > 1 and batch.is_cpu:
-            sizes = self.gather(torch.tensor([len(batch)])).tolist()
+        if self.world_size > 1 and batch.is_cpu:
+            sizes = self.all_gather(torch.tensor([len(batch)])).tolist()
             if len(set(sizes)) > 1:
                 raise ValueError(
                     f"every rank must bring an equal batch, but their sizes are {sizes}. "

@@ -1,4 +1,4 @@
-"""Which rows of a shard a step uses. No shape depends on the data, and no cost on the shard's size."""
+"""Partial FC's class sampling. No shape depends on the data, and no cost depends on the shard's size."""
 
 import hashlib
 import math
@@ -18,8 +18,8 @@ class Sample(NamedTuple):
     size: int
     ids: Tensor | None  # the row in each slot; None when slot and row are the same
     active: Tensor | None  # which slots count; None when all do
-    shared: int  # so many leading slots are the same whatever the labels
-    targets: Tensor  # each label's slot, out of range when another rank owns it
+    shared: int  # this many leading slots are the same whatever the labels
+    target_slots: Tensor  # each label's slot, out of range when another rank owns it
 
 
 def seeded(device: torch.device, *key: object, offset: int = 0) -> torch.Generator | None:
@@ -34,9 +34,9 @@ def choose(labels: Tensor, population: int, count: int, generator: torch.Generat
     """Every label that is a row of the shard, then uniformly drawn rows until there are `count`."""
     if count >= population:
         return Sample(population, None, None, population, labels)
-    most_positives = min(len(labels), population)
-    size = max(count, most_positives)
-    shared = size - most_positives
+    max_positives = min(len(labels), population)
+    size = max(count, max_positives)
+    shared = size - max_positives
     drawn = draw(size, population, generator, labels.device)
 
     # In order of precedence: the draws that no batch can crowd out, the labels, the other draws.
@@ -46,12 +46,12 @@ def choose(labels: Tensor, population: int, count: int, generator: torch.Generat
     first = first_occurrence(queue)
     admitted = in_shard & (first == torch.arange(len(queue), device=queue.device))
     slots = torch.where(in_shard, (admitted.cumsum(0) - 1)[first], -1)
-    targets = slots[shared : shared + len(labels)]
+    target_slots = slots[shared : shared + len(labels)]
 
     active = None
     if count < size:
-        active = torch.arange(size, device=queue.device) <= targets.max().clamp_min(count - 1)
-    return Sample(size, _first_kept(queue, admitted, size), active, shared, targets)
+        active = torch.arange(size, device=queue.device) <= target_slots.max().clamp_min(count - 1)
+    return Sample(size, _first_kept(queue, admitted, size), active, shared, target_slots)
 
 
 def draw(count: int, population: int, generator: torch.Generator | None, device: torch.device) -> Tensor:
@@ -72,7 +72,7 @@ def draw(count: int, population: int, generator: torch.Generator | None, device:
 
 
 def first_occurrence(values: Tensor) -> Tensor:
-    """For each value, the position where it first stands."""
+    """For each value, the position of its first occurrence."""
     ordered, positions = values.sort(stable=True)
     return torch.empty_like(positions).scatter_(0, positions, positions[torch.searchsorted(ordered, ordered)])
 

@@ -1,7 +1,8 @@
 """The algorithm on one rank: a batch's scores tile by tile, and then each tile's weight gradient.
 
-With g the logit gradient, x the unit embeddings and w a tile's unit rows, a step is three products:
-the logits x wᵀ and the embedding gradient g w in the forward pass, the weight gradient gᵀ x in the update.
+With g the logit gradients, x the normalised embeddings and w a tile's normalised centres, a step is three
+matrix products: the logits x wᵀ and the embedding gradient g w in the forward pass, and the weight gradient
+gᵀ x in the update.
 """
 
 import math
@@ -13,25 +14,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .kernels import ABSENT, LOWEST_LEVEL, Boost, Kernels, Lag, Running, Tile, Upstream
+from .kernels import LOWEST_SHIFT, MASKED, Boost, Kernels, Lag, Running, Tile, Upstream
 from .sampling import Sample, first_occurrence
 from .workspace import Scratch, Workspace
 
-# Matrix products and loads are fastest on rows that start at a multiple of so many numbers.
+# Matrix products and loads are fastest on rows that start at a multiple of this many elements.
 ALIGNMENT = 16
-# What the sums in a float16 product are kept below. The type ends at 65,504.
-HALF_LIMIT = 49152
+# Sums in a float16 matrix product are kept below this. The type's largest value is 65,504.
+FLOAT16_LIMIT = 49152
 
 
 def default_tile_rows(batch: int, *, on_cpu: bool) -> int:
-    """Enough to outlast the Python that launches a tile, but with a bound on its logits in a huge batch."""
-    rows, most_logits = (4096, 1 << 22) if on_cpu else (32768, 1 << 28)
-    return min(rows, max(256, most_logits // batch // ALIGNMENT * ALIGNMENT))
+    """Enough classes to hide the launch overhead, but a bounded number of logits in a huge batch."""
+    rows, max_logits = (4096, 1 << 22) if on_cpu else (32768, 1 << 28)
+    return min(rows, max(256, max_logits // batch // ALIGNMENT * ALIGNMENT))
 
 
 @dataclass(frozen=True)
-class Bench:
-    """Where tiles are worked on: the kernels, their memory and the type of the products."""
+class KernelContext:
+    """What every tile of a head shares: the kernels, their memory and the dtype of the matrix products."""
 
     kernels: Kernels
     scratch: Scratch
@@ -41,118 +42,135 @@ class Bench:
 
 
 class Scores:
-    """One global batch against one sample of a shard."""
+    """One global batch, scored against the sampled classes of this rank's shard."""
 
     def __init__(
         self,
-        bench: Bench,
+        context: KernelContext,
         weight: Tensor,
         lag: Lag | None,
         sample: Sample,
         unit: Tensor,
         scale: float,
-        bar: Tensor,
+        target_logit: Tensor,
         boost: Boost | None,
     ) -> None:
-        self.bench, self.weight, self.lag, self.sample = bench, weight, lag, sample
-        self.scale, self.bar, self.boost = scale, bar, boost
+        self.context, self.weight, self.lag, self.sample = context, weight, lag, sample
+        self.scale, self.target_logit, self.boost = scale, target_logit, boost
         self.exact = (unit * scale).contiguous()
-        self.scaled = self.exact.to(bench.dtype)
-        self._half, self._steepest = bench.dtype == torch.float16, 1 + (boost.gain if boost else 0)
-        # A sample's slopes in a float16 tile add up to at most its rows times the steepest.
-        most_rows = max(1, int(HALF_LIMIT / self._steepest)) if self._half else bench.tile_rows
-        self.tiles = _cut(sample, min(bench.tile_rows, most_rows))
-        self.kept: dict[int, tuple[Tensor, Tensor]] = {}  # first slot -> slopes, and their level
+        self.scaled = self.exact.to(context.dtype)
+        self._float16, self._max_derivative = context.dtype == torch.float16, 1 + (boost.gain if boost else 0)
+        # In a float16 tile, a sample's logit gradients sum to at most its classes times that derivative.
+        max_rows = max(1, int(FLOAT16_LIMIT / self._max_derivative)) if self._float16 else context.tile_rows
+        self.tiles = _cut(sample, min(context.tile_rows, max_rows))
+        self.kept: dict[int, tuple[Tensor, Tensor]] = {}  # first slot -> logit gradients and their shift
 
-    def forward(self, *, pull: bool, keep: bool) -> tuple[Running, Tensor | None]:
-        """The statistics, and if `pull`, the derivative of their total by the scaled embeddings."""
-        running, scratch = self._start(), self.bench.scratch
-        pulled = torch.zeros_like(self.scaled, dtype=self.bar.dtype) if pull else None
+    def forward(self, *, with_embedding_grad: bool, keep_tiles: bool) -> tuple[Running, Tensor | None]:
+        """The softmax statistics and, on request, the gradient of their total by the scaled embeddings."""
+        running, scratch = self._start(), self.context.scratch
+        embedding_grad = (
+            torch.zeros_like(self.scaled, dtype=self.target_logit.dtype) if with_embedding_grad else None
+        )
         for tile in self.tiles:
-            loan = self.bench.workspace.lend(self._padded(tile), self.bench.dtype) if keep else None
-            slopes = self._spare(tile) if loan is None else loan[:, : tile.size]
-            rows, rescale, level = self._score(tile, running, slopes)
+            loan = self.context.workspace.lend(self._padded(tile), self.context.dtype) if keep_tiles else None
+            logit_grads = self._scratch_logits(tile) if loan is None else loan[:, : tile.size]
+            rows, rescale, shift = self._score(tile, running, logit_grads)
             if loan is not None:
-                self.kept[tile.start] = loan, level
-            if pulled is not None:
-                product = torch.mm(slopes, rows, out=scratch("pull", pulled.shape, rows.dtype))
+                self.kept[tile.start] = loan, shift
+            if embedding_grad is not None:
+                product = torch.mm(
+                    logit_grads, rows, out=scratch("product", embedding_grad.shape, rows.dtype)
+                )
                 if product.is_cpu:  # there a sum of mixed types would allocate its own wider copy
-                    product = scratch("pull", pulled.shape, pulled.dtype).copy_(product)
-                if self._half:
-                    pulled.mul_(rescale[:, None]).addcmul_(product, (level - running.peak).exp_()[:, None])
+                    product = scratch("product", embedding_grad.shape, embedding_grad.dtype).copy_(product)
+                if self._float16:
+                    embedding_grad.mul_(rescale[:, None]).addcmul_(
+                        product, (shift - running.maximum).exp_()[:, None]
+                    )
                 else:
-                    torch.addcmul(product, pulled, rescale[:, None], out=pulled)
-        return running, pulled
+                    torch.addcmul(product, embedding_grad, rescale[:, None], out=embedding_grad)
+        return running, embedding_grad
 
     def gradients(self, total: Tensor, up: Upstream) -> Iterator[Tensor]:
-        """The gradient of each tile's unit rows in turn, in a buffer that the next one overwrites.
+        """The gradient of each tile's normalised rows in turn, in a buffer that the next one overwrites.
 
-        A tile that was not kept is scored again from the same peak, which gives the same bits.
+        A tile that was not kept is scored again from the same running maximum, which gives the same bits.
         """
-        if self._half:
-            shrink = self._largest_gradient(total, up) / HALF_LIMIT
-            up = Upstream(up.peak, up.total_grad / shrink, up.target_grad / shrink)
-        running, level, weighed = None, self.bar, torch.empty_like(self.scaled)
+        if self._float16:
+            shrink = self._largest_gradient(total, up) / FLOAT16_LIMIT
+            up = Upstream(up.maximum, up.total_grad / shrink, up.target_grad / shrink)
+        running, shift, weighted = None, self.target_logit, torch.empty_like(self.scaled)
         for tile in self.tiles:
             if tile.start in self.kept:
-                loan, level = self.kept[tile.start]
-                slopes = loan[:, : tile.size]
+                loan, shift = self.kept[tile.start]
+                logit_grads = loan[:, : tile.size]
             else:
-                running, slopes = running or self._start(), self._spare(tile)
-                running.peak.copy_(level)
-                level = self._score(tile, running, slopes)[2]
-            self.bench.kernels.weigh(slopes, level, tile, self.sample.targets, up, self.exact, weighed)
-            product = torch.mm(slopes.T, weighed, out=self._rows(tile))
-            if self._half:
-                wide = self.bench.scratch("wide", product.shape, shrink.dtype)
+                running, logit_grads = running or self._start(), self._scratch_logits(tile)
+                running.maximum.copy_(shift)
+                shift = self._score(tile, running, logit_grads)[2]
+            self.context.kernels.apply_upstream(
+                logit_grads, shift, tile, self.sample.target_slots, up, self.exact, weighted
+            )
+            product = torch.mm(logit_grads.T, weighted, out=self._rows(tile))
+            if self._float16:
+                wide = self.context.scratch("wide", product.shape, shrink.dtype)
                 product = torch.mul(product, shrink, out=wide)
             yield product
 
     def _largest_gradient(self, total: Tensor, up: Upstream) -> Tensor:
-        """A bound on every entry of a unit row's gradient, and on every partial sum on the way to it."""
-        others = up.total_grad.abs() * (total + math.exp(LOWEST_LEVEL)) * self._steepest
+        """A bound on every entry of a normalised row's gradient, and on every partial sum of it."""
+        others = up.total_grad.abs() * (total + math.exp(LOWEST_SHIFT)) * self._max_derivative
         # It keeps a dimension, or multiplying float16 by it would give float16.
         return ((others + up.target_grad.abs()).sum(0, keepdim=True) * self.scale).clamp_min(1e-30)
 
     def _score(self, tile: Tile, running: Running, out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        rows, kernels = self._rows(tile), self.bench.kernels
+        rows, kernels = self._rows(tile), self.context.kernels
         kernels.gather(self.weight, self.lag, tile, rows)
         torch.mm(self.scaled, rows.T, out=out)
-        return rows, *kernels.exponentiate(out, tile, self.sample.targets, self.bar, self.boost, running)
+        return rows, *kernels.exponentiate(
+            out, tile, self.sample.target_slots, self.target_logit, self.boost, running
+        )
 
     def _start(self) -> Running:
-        bar = self.bar
-        counts = torch.zeros_like(bar, dtype=torch.int64)
-        return Running(torch.full_like(bar, ABSENT), bar.clone(), torch.zeros_like(bar), counts)
+        target_logit = self.target_logit
+        counts = torch.zeros_like(target_logit, dtype=torch.int64)
+        return Running(
+            torch.full_like(target_logit, MASKED),
+            target_logit.clone(),
+            torch.zeros_like(target_logit),
+            counts,
+        )
 
     def _padded(self, tile: Tile) -> tuple[int, int]:
         return len(self.scaled), tile.size + -tile.size % ALIGNMENT
 
-    def _spare(self, tile: Tile) -> Tensor:
-        return self.bench.scratch("logits", self._padded(tile), self.bench.dtype)[:, : tile.size]
+    def _scratch_logits(self, tile: Tile) -> Tensor:
+        return self.context.scratch("logits", self._padded(tile), self.context.dtype)[:, : tile.size]
 
     def _rows(self, tile: Tile) -> Tensor:
-        return self.bench.scratch("rows", (tile.size, self.weight.shape[1]), self.bench.dtype)
+        return self.context.scratch("rows", (tile.size, self.weight.shape[1]), self.context.dtype)
 
 
 class Pending(NamedTuple):
     """What `backward` leaves for the optimiser: the scores, and the gradients of their two results."""
 
     scores: Scores
-    peak: Tensor
+    maximum: Tensor
     total: Tensor
     total_grad: Tensor
     cosine_grad: Tensor
 
     def gradients(self, grad_scale: Tensor | float) -> Iterator[Tensor]:
         grads = self.total_grad / grad_scale, self.cosine_grad / (grad_scale * self.scores.scale)
-        return self.scores.gradients(self.total, Upstream(self.peak, *(g.to(self.peak.dtype) for g in grads)))
+        return self.scores.gradients(
+            self.total, Upstream(self.maximum, *(g.to(self.maximum.dtype) for g in grads))
+        )
 
 
 def weight_gradients(
     pending: Sequence[Pending], grad_scale: Tensor | float = 1.0
 ) -> Iterator[tuple[Tile, Tensor]]:
-    """Tiles that hold each sampled row once, with the gradient of their unit rows summed over `pending`.
+    """Tiles that hold each sampled row once, with their normalised rows' gradient summed over `pending`.
 
     The caller may update a tile's rows as soon as it has them: nothing later depends on those rows.
     """
@@ -161,14 +179,14 @@ def weight_gradients(
         yield from zip(batches[0].tiles, streams[0], strict=True)
         return
 
-    # The micro-batches of a step draw the same rows, so all but their last tiles line up.
-    bench, weight = batches[0].bench, batches[0].weight
+    # Gradient accumulation: a step's micro-batches draw the same rows, so all but their last tiles line up.
+    context, weight = batches[0].context, batches[0].weight
     shared = min(scores.sample.shared for scores in batches)
     common = 0
     for tiles in zip(*(scores.tiles for scores in batches), strict=False):
         if any(tile.size != tiles[0].size or tile.start + tile.size > shared for tile in tiles):
             break
-        total = bench.scratch("sum", (tiles[0].size, weight.shape[1]), weight.dtype).zero_()
+        total = context.scratch("sum", (tiles[0].size, weight.shape[1]), weight.dtype).zero_()
         for stream in streams:
             total.add_(next(stream))
         yield tiles[0], total
@@ -179,7 +197,7 @@ def weight_gradients(
         for tile in scores.tiles[common:]
     ]
     if rest:
-        yield from _merged(rest, weight, bench.tile_rows)
+        yield from _merged(rest, weight, context.tile_rows)
 
 
 def _merged(

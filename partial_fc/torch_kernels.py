@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from .kernels import (
-    ABSENT,
-    LEAST_FACTOR,
-    LEAST_NORM,
-    LOWEST_LEVEL,
-    STEEPEST_TARGET,
+    LOWEST_SHIFT,
+    MASKED,
+    MAX_TARGET_GRAD,
+    MIN_FACTOR,
+    MIN_NORM,
     AdamRule,
     Boost,
     Lag,
@@ -22,8 +22,8 @@ from .kernels import (
 from .workspace import Scratch
 
 # Subnormal numbers slow a CPU's exp and matrix products a hundredfold, so exponents stop here. Each term
-# is then off by less than 1e-10 of the type's precision, against a sum of at least 1.
-LEAST_EXPONENT = {torch.float32: -40.0, torch.float64: -80.0}
+# is then off by less than 1e-10 of the type's precision, against a sum of at min_factor 1.
+MIN_EXPONENT = {torch.float32: -40.0, torch.float64: -80.0}
 LOG2_E = math.log2(math.e)
 
 
@@ -36,54 +36,71 @@ class TorchKernels:
     def gather(self, weight: Tensor, lag: Lag | None, tile: Tile, out: Tensor) -> None:
         rows = self._read(weight, tile, "A")
         if lag:
-            carry = carries(lag, tile)
-            rows.mul_(carry[:, 0, 0]).addcmul_(self._read(lag.momentum, tile, "B"), carry[:, 0, 1])
+            catch_up = catch_up_matrices(lag, tile)
+            rows.mul_(catch_up[:, 0, 0]).addcmul_(self._read(lag.momentum, tile, "B"), catch_up[:, 0, 1])
         unit = self._wide(out, weight.dtype, "A")
         out.copy_(torch.mul(rows, _inverse_norms(rows), out=unit))
 
     def exponentiate(
-        self, logits: Tensor, tile: Tile, targets: Tensor, bar: Tensor, boost: Boost | None, running: Running
+        self,
+        logits: Tensor,
+        tile: Tile,
+        target_slots: Tensor,
+        target_logit: Tensor,
+        boost: Boost | None,
+        running: Running,
     ) -> tuple[Tensor, Tensor]:
-        z = self._wide(logits, bar.dtype, "A").copy_(logits)
+        z = self._wide(logits, target_logit.dtype, "A").copy_(logits)
         if tile.active is not None:
-            z.add_(torch.where(tile.active, 0.0, ABSENT))
-        _put(z, targets - tile.start, ABSENT)
+            z.add_(torch.where(tile.active, 0.0, MASKED))
+        _put(z, target_slots - tile.start, MASKED)
 
         # The boost keeps the order of a sample's logits, so the largest stays the largest.
         largest = z.amax(1)
         torch.maximum(running.hardest, largest, out=running.hardest)
         if boost:
-            largest = torch.where(largest > bar, largest * (1 + boost.gain) + boost.offset, largest)
-            mask = torch.gt(z, bar[:, None], out=self._like(z, "B"))
+            largest = torch.where(largest > target_logit, largest * (1 + boost.gain) + boost.offset, largest)
+            mask = torch.gt(z, target_logit[:, None], out=self._like(z, "B"))
             running.boosted.add_(mask.sum(1).long())
-            _steepen(z, mask, boost.gain).add_(mask, alpha=boost.offset)
-        peak = torch.maximum(running.peak, largest)
-        rescale = (running.peak - peak).exp_()
-        running.peak.copy_(peak)
-        level = torch.maximum(largest, bar + LOWEST_LEVEL) if logits.dtype == torch.float16 else peak
+            _apply_gain(z, mask, boost.gain).add_(mask, alpha=boost.offset)
+        maximum = torch.maximum(running.maximum, largest)
+        rescale = (running.maximum - maximum).exp_()
+        running.maximum.copy_(maximum)
+        shift = (
+            torch.maximum(largest, target_logit + LOWEST_SHIFT) if logits.dtype == torch.float16 else maximum
+        )
 
         # Powers of two, because torch's exp is four times slower than its exp2 on AMD's CPUs.
-        torch.add(level[:, None] * -LOG2_E, z, alpha=LOG2_E, out=z)
-        z.clamp_min_(LEAST_EXPONENT[z.dtype] * LOG2_E).exp2_()
-        running.total.mul_(rescale).add_(z.sum(1) if level is peak else z.sum(1) * (level - peak).exp_())
-        logits.copy_(_steepen(z, mask, boost.gain) if boost else z)
-        return rescale, level
+        torch.add(shift[:, None] * -LOG2_E, z, alpha=LOG2_E, out=z)
+        z.clamp_min_(MIN_EXPONENT[z.dtype] * LOG2_E).exp2_()
+        running.total.mul_(rescale).add_(
+            z.sum(1) if shift is maximum else z.sum(1) * (shift - maximum).exp_()
+        )
+        logits.copy_(_apply_gain(z, mask, boost.gain) if boost else z)
+        return rescale, shift
 
-    def weigh(
-        self, slopes: Tensor, level: Tensor, tile: Tile, targets: Tensor, up: Upstream, x: Tensor, out: Tensor
+    def apply_upstream(
+        self,
+        logit_grads: Tensor,
+        shift: Tensor,
+        tile: Tile,
+        target_slots: Tensor,
+        up: Upstream,
+        x: Tensor,
+        out: Tensor,
     ) -> None:
-        columns = targets - tile.start
+        columns = target_slots - tile.start
         here = (columns >= 0) & (columns < tile.size)
-        if slopes.dtype == torch.float16:
-            wanted = up.peak + (up.target_grad / up.total_grad / STEEPEST_TARGET).abs_().log_()
-            raised = torch.where(here & (wanted > level), wanted, level)
-            shrink = (level - raised).exp_()[:, None]
-            slopes.copy_(self._wide(slopes, x.dtype, "A").copy_(slopes).mul_(shrink))
-            level.copy_(raised)
-        factor = (level - up.peak).exp_().mul_(up.total_grad)
-        least = up.target_grad.abs() * LEAST_FACTOR
-        factor = torch.where(here & (factor.abs() < least), least, factor)
-        _put(slopes, columns, torch.where(factor == 0, 0, up.target_grad / factor).to(slopes.dtype))
+        if logit_grads.dtype == torch.float16:
+            wanted = up.maximum + (up.target_grad / up.total_grad / MAX_TARGET_GRAD).abs_().log_()
+            raised = torch.where(here & (wanted > shift), wanted, shift)
+            shrink = (shift - raised).exp_()[:, None]
+            logit_grads.copy_(self._wide(logit_grads, x.dtype, "A").copy_(logit_grads).mul_(shrink))
+            shift.copy_(raised)
+        factor = (shift - up.maximum).exp_().mul_(up.total_grad)
+        min_factor = up.target_grad.abs() * MIN_FACTOR
+        factor = torch.where(here & (factor.abs() < min_factor), min_factor, factor)
+        _put(logit_grads, columns, torch.where(factor == 0, 0, up.target_grad / factor).to(logit_grads.dtype))
         out.copy_(torch.mul(x, factor[:, None], out=self._wide(out, x.dtype, "A")))
 
     def sgd(
@@ -91,14 +108,16 @@ class TorchKernels:
     ) -> None:
         rows, velocity = self._read(weight, tile, "A"), self._read(momentum, tile, "B")
         if lag:
-            carry = carries(lag, tile)
-            stale, rows = rows, torch.mul(rows, carry[:, 0, 0], out=self._like(rows, "C"))
-            rows.addcmul_(velocity, carry[:, 0, 1])
-            velocity.mul_(carry[:, 1, 1] * rule.momentum).addcmul_(stale, carry[:, 1, 0], value=rule.momentum)
+            catch_up = catch_up_matrices(lag, tile)
+            stale, rows = rows, torch.mul(rows, catch_up[:, 0, 0], out=self._like(rows, "C"))
+            rows.addcmul_(velocity, catch_up[:, 0, 1])
+            velocity.mul_(catch_up[:, 1, 1] * rule.momentum).addcmul_(
+                stale, catch_up[:, 1, 0], value=rule.momentum
+            )
         else:
             velocity.mul_(rule.momentum)
-        grad, stretch, along = self._through_norm(rows, unit_grad, spare="A" if lag else "C")
-        velocity.addcmul_(grad, stretch).addcmul_(rows, along + rule.weight_decay)
+        grad, inv_norm, radial = self._through_norm(rows, unit_grad, spare="A" if lag else "C")
+        velocity.addcmul_(grad, inv_norm).addcmul_(rows, radial + rule.weight_decay)
         rows.add_(velocity, alpha=-rule.lr)
         write(weight, tile, rows)
         write(momentum, tile, velocity)
@@ -116,27 +135,27 @@ class TorchKernels:
         rows, grad = self.row_gradient(weight, tile, unit_grad)
         first = self._read(mean, tile, "B").lerp_(grad, 1 - rule.beta1)
         second = self._read(square, tile, "C").mul_(rule.beta2).addcmul_(grad, grad, value=1 - rule.beta2)
-        rate, unbias = adam_corrections(steps, tile, rule, rows.dtype)
-        spread = torch.sqrt(second, out=grad).mul_(unbias[:, None]).add_(rule.eps)
+        lr, unbias = adam_corrections(steps, tile, rule, rows.dtype)
+        denominator = torch.sqrt(second, out=grad).mul_(unbias[:, None]).add_(rule.eps)
         rows.mul_(1 - rule.lr * rule.weight_decay).addcmul_(
-            torch.div(first, spread, out=spread), -rate[:, None]
+            torch.div(first, denominator, out=denominator), -lr[:, None]
         )
         write(weight, tile, rows)
         write(mean, tile, first)
         write(square, tile, second)
 
     def row_gradient(self, weight: Tensor, tile: Tile, unit_grad: Tensor) -> tuple[Tensor, Tensor]:
-        """A tile's rows and their gradient, given that of their unit vectors, which it may overwrite."""
+        """A tile's rows and their gradient, given that of the normalised rows, which it may overwrite."""
         rows = self._read(weight, tile, "A")
-        grad, stretch, along = self._through_norm(rows, unit_grad, spare="C")
-        return rows, grad.mul_(stretch).addcmul_(rows, along)
+        grad, inv_norm, radial = self._through_norm(rows, unit_grad, spare="C")
+        return rows, grad.mul_(inv_norm).addcmul_(rows, radial)
 
     def _through_norm(self, rows: Tensor, unit_grad: Tensor, spare: str) -> tuple[Tensor, Tensor, Tensor]:
         """(g, a, b), with a and b for each row, such that the gradient of rows is a g + b rows."""
         grad = self._wide(unit_grad, rows.dtype, "D").copy_(unit_grad)
-        stretch = _inverse_norms(rows)
+        inv_norm = _inverse_norms(rows)
         overlap = torch.mul(grad, rows, out=self._like(rows, spare)).sum(1, keepdim=True)
-        return grad, stretch, -overlap * stretch * stretch * stretch
+        return grad, inv_norm, -overlap * inv_norm * inv_norm * inv_norm
 
     def _read(self, table: Tensor, tile: Tile, name: str) -> Tensor:
         """A view of consecutive rows, or a copy of scattered ones."""
@@ -153,13 +172,13 @@ class TorchKernels:
         return tensor if tensor.dtype == dtype else self._scratch(name, tensor.shape, dtype)
 
 
-def carries(lag: Lag, tile: Tile) -> Tensor:
+def catch_up_matrices(lag: Lag, tile: Tile) -> Tensor:
     """Each row's catch-up matrix, shaped [rows, 2, 2, 1] to multiply rows with."""
     return lag.ring.index_select(0, lag.last[tile.rows] % len(lag.ring)).to(lag.momentum.dtype)[..., None]
 
 
 def adam_corrections(steps: Tensor, tile: Tile, rule: AdamRule, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Each row's rate and the factor on its root mean square, both corrected for the moments' bias."""
+    """Each row's learning rate and the factor on its root mean square, corrected for the moments' bias."""
     count = steps[tile.rows].double() + 1
     return (rule.lr / (1 - rule.beta1**count)).to(dtype), (1 - rule.beta2**count).rsqrt().to(dtype)
 
@@ -184,10 +203,10 @@ def write(table: Tensor, tile: Tile, values: Tensor) -> None:
 
 
 def _inverse_norms(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_min_(LEAST_NORM).reciprocal_()
+    return torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_min_(MIN_NORM).reciprocal_()
 
 
-def _steepen(values: Tensor, mask: Tensor, gain: float) -> Tensor:
+def _apply_gain(values: Tensor, mask: Tensor, gain: float) -> Tensor:
     return values.addcmul_(values, mask, value=gain) if gain else values
 
 

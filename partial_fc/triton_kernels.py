@@ -19,11 +19,11 @@ from . import kernels
 from .kernels import AdamRule, Boost, Lag, Running, SgdRule, Tile, Upstream
 from .torch_kernels import adam_corrections
 
-ABSENT = tl.constexpr(kernels.ABSENT)
-LEAST_NORM = tl.constexpr(kernels.LEAST_NORM)
-LEAST_FACTOR = tl.constexpr(kernels.LEAST_FACTOR)
-LOWEST_LEVEL = tl.constexpr(kernels.LOWEST_LEVEL)
-STEEPEST_TARGET = tl.constexpr(kernels.STEEPEST_TARGET)
+MASKED = tl.constexpr(kernels.MASKED)
+MIN_NORM = tl.constexpr(kernels.MIN_NORM)
+MIN_FACTOR = tl.constexpr(kernels.MIN_FACTOR)
+LOWEST_SHIFT = tl.constexpr(kernels.LOWEST_SHIFT)
+MAX_TARGET_GRAD = tl.constexpr(kernels.MAX_TARGET_GRAD)
 LOGITS_AT_ONCE = 2048
 WARPS_FOR_LOGITS = 8
 
@@ -34,25 +34,38 @@ class TritonKernels:
         _over_rows(gather, weight, tile, momentum, last, ring, len(ring) if ring is not None else 0, out)
 
     def exponentiate(
-        self, logits: Tensor, tile: Tile, targets: Tensor, bar: Tensor, boost: Boost | None, running: Running
+        self,
+        logits: Tensor,
+        tile: Tile,
+        target_slots: Tensor,
+        target_logit: Tensor,
+        boost: Boost | None,
+        running: Running,
     ) -> tuple[Tensor, Tensor]:
-        rescale, level = torch.empty_like(bar), torch.empty_like(bar)
+        rescale, shift = torch.empty_like(target_logit), torch.empty_like(target_logit)
         gain, offset = boost or (0, 0)
         with _on_device(logits):
             exponentiate[len(logits),](
-                logits, logits.stride(0), tile.start, tile.size, tile.active, targets, bar,
-                float(gain), float(offset), *running, rescale, level,
+                logits, logits.stride(0), tile.start, tile.size, tile.active, target_slots, target_logit,
+                float(gain), float(offset), *running, rescale, shift,
                 BOOST=boost is not None, BLOCK=LOGITS_AT_ONCE, num_warps=WARPS_FOR_LOGITS,
             )  # fmt: skip
-        return rescale, level
+        return rescale, shift
 
-    def weigh(
-        self, slopes: Tensor, level: Tensor, tile: Tile, targets: Tensor, up: Upstream, x: Tensor, out: Tensor
+    def apply_upstream(
+        self,
+        logit_grads: Tensor,
+        shift: Tensor,
+        tile: Tile,
+        target_slots: Tensor,
+        up: Upstream,
+        x: Tensor,
+        out: Tensor,
     ) -> None:
-        with _on_device(slopes):
-            weigh[len(slopes),](
-                slopes, slopes.stride(0), tile.start, tile.size, level, targets, *up, x, out, x.shape[1],
-                **_row_layout(x.shape[1]),
+        with _on_device(logit_grads):
+            apply_upstream[len(logit_grads),](
+                logit_grads, logit_grads.stride(0), tile.start, tile.size, shift, target_slots, *up,
+                x, out, x.shape[1], **_row_layout(x.shape[1]),
             )  # fmt: skip
 
     def sgd(
@@ -74,11 +87,11 @@ class TritonKernels:
         unit_grad: Tensor,
         rule: AdamRule,
     ) -> None:
-        rate, unbias = adam_corrections(steps, tile, rule, weight.dtype)
+        lr, unbias = adam_corrections(steps, tile, rule, weight.dtype)
         # Scalars arrive as float32, so the differences from 1 are taken here.
         scalars = 1 - rule.beta1, 1 - rule.beta2, rule.eps, rule.lr * rule.weight_decay
         _over_rows(
-            adamw, weight, tile, tile.active, mean, square, rate, unbias, unit_grad, *map(float, scalars)
+            adamw, weight, tile, tile.active, mean, square, lr, unbias, unit_grad, *map(float, scalars)
         )
 
 
@@ -99,7 +112,9 @@ def _on_device(tensor: Tensor) -> AbstractContextManager[object]:
 
 
 # These differ from tile to tile, and compiling for their divisibility would gain nothing.
-_kernel = triton.jit(do_not_specialize=["start", "size"], do_not_specialize_on_alignment=["ids", "targets"])
+_kernel = triton.jit(
+    do_not_specialize=["start", "size"], do_not_specialize_on_alignment=["ids", "target_slots"]
+)
 
 
 @triton.jit
@@ -120,22 +135,22 @@ def _writable(active, slot, inside):
 
 @triton.jit
 def _caught_up(w, v, row, last, ring, ring_size):
-    carry = ring + tl.load(last + row) % ring_size * 4
-    ww, wv = tl.load(carry).to(tl.float32), tl.load(carry + 1).to(tl.float32)
-    vw, vv = tl.load(carry + 2).to(tl.float32), tl.load(carry + 3).to(tl.float32)
+    catch_up = ring + tl.load(last + row) % ring_size * 4
+    ww, wv = tl.load(catch_up).to(tl.float32), tl.load(catch_up + 1).to(tl.float32)
+    vw, vv = tl.load(catch_up + 2).to(tl.float32), tl.load(catch_up + 3).to(tl.float32)
     return ww * w + wv * v, vw * w + vv * v
 
 
 @triton.jit
 def _inverse_norm(w):
-    return 1.0 / tl.maximum(tl.sqrt(tl.sum(w * w, 0)), LEAST_NORM)
+    return 1.0 / tl.maximum(tl.sqrt(tl.sum(w * w, 0)), MIN_NORM)
 
 
 @triton.jit
 def _row_gradient(w, unit_grad):
-    stretch = _inverse_norm(w)
-    unit = w * stretch
-    return (unit_grad - tl.sum(unit_grad * unit, 0) * unit) * stretch
+    inv_norm = _inverse_norm(w)
+    unit = w * inv_norm
+    return (unit_grad - tl.sum(unit_grad * unit, 0) * unit) * inv_norm
 
 
 @triton.jit
@@ -144,7 +159,7 @@ def _negatives(row, columns, stride, size, active, target):
     counts = (columns < size) & (columns != target)
     if active is not None:
         counts = counts & (tl.load(active + columns, columns < size, other=0) != 0)
-    return tl.where(counts, z, ABSENT)
+    return tl.where(counts, z, MASKED)
 
 
 @_kernel
@@ -161,27 +176,27 @@ def gather(weight, dim, start, ids, momentum, last, ring, ring_size, out, BLOCK:
 
 @_kernel
 def exponentiate(
-    logits, stride, start, size, active, targets, bars, gain, offset,
-    hardest, peaks, totals, boosted, rescales, levels, BOOST: tl.constexpr, BLOCK: tl.constexpr,
+    logits, stride, start, size, active, target_slots, target_logits, gain, offset,
+    hardest, maxima, totals, boosted, rescales, shifts, BOOST: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     sample = tl.program_id(0).to(tl.int64)
     row = logits + sample * stride
-    target = tl.load(targets + sample) - start
-    bar = tl.load(bars + sample)
-    old_hardest, old_peak = tl.load(hardest + sample), tl.load(peaks + sample)
+    target = tl.load(target_slots + sample) - start
+    target_logit = tl.load(target_logits + sample)
+    old_hardest, old_maximum = tl.load(hardest + sample), tl.load(maxima + sample)
     old_total, old_boosted = tl.load(totals + sample), tl.load(boosted + sample)
 
-    tops = tl.full([BLOCK], ABSENT, tl.float32)
+    tops = tl.full([BLOCK], MASKED, tl.float32)
     for first in range(0, size, BLOCK):
         tops = tl.maximum(tops, _negatives(row, first + tl.arange(0, BLOCK), stride, size, active, target))
     largest = tl.max(tops, 0)
     top = largest
     if BOOST:
-        top = tl.where(largest > bar, largest + gain * largest + offset, largest)
-    peak = tl.maximum(top, old_peak)
-    level = peak
+        top = tl.where(largest > target_logit, largest + gain * largest + offset, largest)
+    maximum = tl.maximum(top, old_maximum)
+    shift = maximum
     if logits.dtype.element_ty == tl.float16:
-        level = tl.maximum(top, bar + LOWEST_LEVEL)
+        shift = tl.maximum(top, target_logit + LOWEST_SHIFT)
 
     sums = tl.zeros([BLOCK], tl.float32)
     counts = tl.zeros([BLOCK], tl.int32)
@@ -189,53 +204,57 @@ def exponentiate(
         columns = first + tl.arange(0, BLOCK)
         z = _negatives(row, columns, stride, size, active, target)
         if BOOST:
-            mask = z > bar
+            mask = z > target_logit
             counts += mask.to(tl.int32)
-            term = tl.exp(tl.where(mask, z + gain * z + offset, z) - level)
-            slope = tl.where(mask, term + gain * term, term)
+            term = tl.exp(tl.where(mask, z + gain * z + offset, z) - shift)
+            logit_grad = tl.where(mask, term + gain * term, term)
         else:
-            term = tl.exp(z - level)
-            slope = term
+            term = tl.exp(z - shift)
+            logit_grad = term
         sums += term
-        tl.store(row + columns, slope.to(logits.dtype.element_ty), columns < stride)
+        tl.store(row + columns, logit_grad.to(logits.dtype.element_ty), columns < stride)
 
-    rescale = tl.exp(old_peak - peak)
+    rescale = tl.exp(old_maximum - maximum)
     tl.store(hardest + sample, tl.maximum(old_hardest, largest))
-    tl.store(peaks + sample, peak)
-    tl.store(totals + sample, old_total * rescale + tl.sum(sums, 0) * tl.exp(level - peak))
+    tl.store(maxima + sample, maximum)
+    tl.store(totals + sample, old_total * rescale + tl.sum(sums, 0) * tl.exp(shift - maximum))
     tl.store(boosted + sample, old_boosted + tl.sum(counts, 0))
     tl.store(rescales + sample, rescale)
-    tl.store(levels + sample, level)
+    tl.store(shifts + sample, shift)
 
 
 @_kernel
-def weigh(
-    slopes, stride, start, size, levels, targets, peaks, total_grads, target_grads, x, out, dim,
+def apply_upstream(
+    logit_grads, stride, start, size, shifts, target_slots, maxima, total_grads, target_grads, x, out, dim,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     sample = tl.program_id(0).to(tl.int64)
-    target, target_grad = tl.load(targets + sample) - start, tl.load(target_grads + sample)
+    target, target_grad = tl.load(target_slots + sample) - start, tl.load(target_grads + sample)
     here = (target >= 0) & (target < size)
-    level, peak, total_grad = tl.load(levels + sample), tl.load(peaks + sample), tl.load(total_grads + sample)
-    if slopes.dtype.element_ty == tl.float16:
-        wanted = peak + tl.log(tl.abs(target_grad / total_grad / STEEPEST_TARGET))
-        if here & (wanted > level):
+    shift, maximum, total_grad = (
+        tl.load(shifts + sample),
+        tl.load(maxima + sample),
+        tl.load(total_grads + sample),
+    )
+    if logit_grads.dtype.element_ty == tl.float16:
+        wanted = maximum + tl.log(tl.abs(target_grad / total_grad / MAX_TARGET_GRAD))
+        if here & (wanted > shift):
             for first in range(0, size, BLOCK):
                 at = first + tl.arange(0, BLOCK)
-                shrunk = tl.load(slopes + sample * stride + at, at < stride) * tl.exp(level - wanted)
-                tl.store(slopes + sample * stride + at, shrunk.to(tl.float16), at < stride)
-            level = wanted
-        tl.debug_barrier()  # all threads have read the level and written their slopes, before one overwrites
-        tl.store(levels + sample, level)
-    factor = tl.exp(level - peak) * total_grad
-    least = tl.abs(target_grad) * LEAST_FACTOR
-    factor = tl.where(here & (tl.abs(factor) < least), least, factor)
-    slope = target_grad / tl.where(factor == 0, 1.0, factor)
-    tl.store(slopes + sample * stride + target, slope.to(slopes.dtype.element_ty), here)
+                shrunk = tl.load(logit_grads + sample * stride + at, at < stride) * tl.exp(shift - wanted)
+                tl.store(logit_grads + sample * stride + at, shrunk.to(tl.float16), at < stride)
+            shift = wanted
+        tl.debug_barrier()  # all threads have read the shift and stored their gradients before one overwrites
+        tl.store(shifts + sample, shift)
+    factor = tl.exp(shift - maximum) * total_grad
+    min_factor = tl.abs(target_grad) * MIN_FACTOR
+    factor = tl.where(here & (tl.abs(factor) < min_factor), min_factor, factor)
+    logit_grad = target_grad / tl.where(factor == 0, 1.0, factor)
+    tl.store(logit_grads + sample * stride + target, logit_grad.to(logit_grads.dtype.element_ty), here)
 
     columns = tl.arange(0, BLOCK)
-    weighed = tl.load(x + sample * dim + columns, columns < dim) * factor
-    tl.store(out + sample * dim + columns, weighed.to(out.dtype.element_ty), columns < dim)
+    weighted = tl.load(x + sample * dim + columns, columns < dim) * factor
+    tl.store(out + sample * dim + columns, weighted.to(out.dtype.element_ty), columns < dim)
 
 
 @_kernel
@@ -258,8 +277,8 @@ def sgd(
 
 @_kernel
 def adamw(
-    weight, dim, start, ids, active, mean, square, rates, unbiases, unit_grad,
-    mean_share, square_share, eps, shrink, BLOCK: tl.constexpr,
+    weight, dim, start, ids, active, mean, square, lrs, unbiases, unit_grad,
+    mean_weight, square_weight, eps, shrink, BLOCK: tl.constexpr,
 ):  # fmt: skip
     slot, row = _row(start, ids)
     columns = tl.arange(0, BLOCK)
@@ -268,9 +287,9 @@ def adamw(
     w = tl.load(weight + at, live, other=0.0)
     first, second = tl.load(mean + at, live, other=0.0), tl.load(square + at, live, other=0.0)
     grad = _row_gradient(w, tl.load(unit_grad + slot * dim + columns, live, other=0.0).to(tl.float32))
-    first += mean_share * (grad - first)
-    second += square_share * (grad * grad - second)
-    step = tl.load(rates + slot) * first / (tl.sqrt(second) * tl.load(unbiases + slot) + eps)
+    first += mean_weight * (grad - first)
+    second += square_weight * (grad * grad - second)
+    step = tl.load(lrs + slot) * first / (tl.sqrt(second) * tl.load(unbiases + slot) + eps)
     tl.store(mean + at, first, live)
     tl.store(square + at, second, live)
     tl.store(weight + at, w - shrink * w - step, live)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 MIB = 1 << 20
 # A CPU job's memory limit is often far below what the machine has free, and recomputing costs little.
-MOST_BY_DEFAULT_ON_CPU = 2048 * MIB
+MAX_DEFAULT_ON_CPU = 2048 * MIB
 HUGE_PAGES_FROM = 32 * MIB
 
 
@@ -82,15 +82,15 @@ class Workspace:
 
 
 def default_workspace(free_bytes: int, on_cpu: bool) -> int:
-    return min(free_bytes // 4, MOST_BY_DEFAULT_ON_CPU) if on_cpu else free_bytes // 4
+    return min(free_bytes // 4, MAX_DEFAULT_ON_CPU) if on_cpu else free_bytes // 4
 
 
 def _free_bytes(device: torch.device) -> int:
-    """On a CPU, this rank's share of them."""
+    """The device's free memory. On a CPU, it is this rank's share of the machine's."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     meminfo = Path("/proc/meminfo")
     available = re.search(r"MemAvailable:\s*(\d+) kB", meminfo.read_text()) if meminfo.exists() else None
     if not available:
-        return 2 * MOST_BY_DEFAULT_ON_CPU
+        return 2 * MAX_DEFAULT_ON_CPU
     return int(available[1]) * 1024 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -46,7 +46,7 @@ class LossSettings(Settings):
     t: float = Field(default=1.2, ge=1)
     """How much support vectors are boosted. 1 turns them off."""
     t_ramp: Span = 0
-    """t rises from 1 over so many steps or, below 1, over this share of the run."""
+    """t rises from 1 over this many steps or, below 1, over this fraction of the run."""
     fixed: bool = False
     """Boost a support vector's cosine c to c + t - 1, not to t c + t - 1."""
     mining: Annotated[Literal["none", "focal", "hard"], Named, AnyCase] = "none"
@@ -54,7 +54,7 @@ class LossSettings(Settings):
     gamma: float = Field(default=2.0, ge=0)
     """The exponent of `focal`."""
     keep: float = Field(default=0.9, gt=0, le=1)
-    """The share of samples that `hard` keeps."""
+    """The fraction of samples that `hard` keeps."""
 
     def unused(self) -> list[str]:
         """Keys that are not at their default, and belong to another margin or mining."""
@@ -68,8 +68,9 @@ class LossSettings(Settings):
 
 class HeadSettings(Settings):
     sample_rate: float = Field(default=1.0, gt=0, le=1)
-    """The share of each rank's classes used in a step. Classes in the batch always are."""
+    """Partial FC: the fraction of each rank's classes that a step uses. The batch's classes always count."""
     workspace_mb: float | None = Field(default=None, ge=0)
-    """MiB a rank for logits kept between passes; the rest are recomputed. Default: by the free memory."""
+    """MiB per rank for logits kept between passes; the rest are recomputed. The default follows the free
+    memory."""
     kernels: Annotated[Literal["auto", "torch"], AnyCase] = "auto"
     """`auto` uses Triton on a GPU, and C++ for a large head on a CPU. `torch` is the plain path."""

@@ -91,7 +91,7 @@ class FaceTask:
         config, job = self._config, self._job
         if config.init.checkpoints:
             saved = ArcfaceRun(config, self.dataset)
-            log.info("Going on from %s, which is step %d here.", config.init.checkpoints, saved.progress.step)
+            log.info("Resuming from %s, which is step %d here.", config.init.checkpoints, saved.progress.step)
             return saved
         if config.init.model:
             backbone = read_backbone(config).network()

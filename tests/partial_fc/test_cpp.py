@@ -16,13 +16,13 @@ from support import heads
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 
 
-def trained(classes=300, rate=0.5, batch=8, dim=64, spoil=None, **options):
+def trained(classes=300, rate=0.5, batch=8, dim=64, corrupt=None, **options):
     head = partial_fc.PartialFC(classes, dim, heads.SV_AM, rate, **options)
     optimizer, generator = partial_fc.SGD(head, **heads.SGD_OPTIONS), torch.Generator().manual_seed(0)
     for _ in range(3):
         embeddings = torch.randn(batch, dim, generator=generator, requires_grad=True)
-        if spoil:
-            spoil(head.weight.detach(), embeddings.detach())
+        if corrupt:
+            corrupt(head.weight.detach(), embeddings.detach())
         loss = head(embeddings, torch.randint(classes // 2, (batch,), generator=generator))
         loss.backward()
         optimizer.step()
@@ -66,17 +66,17 @@ def test_kept_and_recomputed_tiles_give_the_same_bits(dtype):
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("in_centers", [True, False])
 def test_a_non_finite_number_reaches_the_loss(dtype, value, in_centers):
-    def spoil(centers, embeddings):
+    def corrupt(centers, embeddings):
         (centers if in_centers else embeddings)[-1, 5] = value
 
-    assert trained(rate=1, spoil=spoil, kernels="cpp", compute_dtype=dtype)[1].isnan()
+    assert trained(rate=1, corrupt=corrupt, kernels="cpp", compute_dtype=dtype)[1].isnan()
 
 
 def test_a_large_head_builds_them_or_says_why_not(monkeypatch):
     large = {"classes": 4096, "rate": 1, "batch": 128}
-    assert type(trained()[0]._bench.kernels) is TorchKernels
+    assert type(trained()[0]._context.kernels) is TorchKernels
     built, _ = trained(**large)
-    assert type(built._bench.kernels) is cpp_kernels.CppKernels
+    assert type(built._context.kernels) is cpp_kernels.CppKernels
 
     monkeypatch.setattr(cpp_kernels, "_build", cpp_kernels._build.__wrapped__)
     for compiler in "no-such-compiler", "c++ -no-such-flag":

@@ -39,6 +39,7 @@ def test_equals_dense_training(world_size, cases):
     on_ranks(world_size, heads.all_follow_reference, cases)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("seed", range(30))
 def test_any_shape_with_no_process_group(seed):
     pick = random.Random(seed)

@@ -44,6 +44,7 @@ def assert_same(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
+@pytest.mark.quick
 @every_setup
 def test_state_dict_resumes_bit_for_bit(rate, kind):
     head, optimizer = build(rate, kind)
@@ -79,6 +80,7 @@ def test_a_state_of_another_kind_is_refused():
         build(1.0)[1].load_state_dict(build(0.3)[1].state_dict())
 
 
+@pytest.mark.quick
 @every_setup
 def test_only_a_step_changes_state(rate, kind):
     head, optimizer = build(rate, kind)

@@ -5,6 +5,8 @@ import partial_fc
 from partial_fc import AM, Arc, Combined, Focal, Hard, Loss, PartialFC, Sphere, reference
 from support.heads import EVERY_LOSS
 
+pytestmark = pytest.mark.quick
+
 X = torch.tensor([[3, 2, 1], [1, 2, 2], [-2, -1, -4]], dtype=torch.float64)
 Y = torch.tensor([0, 2, 3])
 W = torch.tensor([[2, 0, 0], [0, 1, 0], [1, 2, 3], [1, 0, 2]], dtype=torch.float64)

@@ -3,6 +3,8 @@ import torch
 
 from partial_fc import PartialFC, sampling
 
+pytestmark = pytest.mark.quick
+
 CPU = torch.device("cpu")
 
 

@@ -28,10 +28,10 @@ def test_interpreted_kernels(check):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_the_self_check_passes_sound_kernels_and_fails_others(monkeypatch, dtype):
+def test_the_self_check_passes_correct_kernels_and_fails_others(monkeypatch, dtype):
     assert 0 < check_kernels("cpu", dtype, "torch") < 0.04
-    sound = TorchKernels.sgd
-    monkeypatch.setattr(TorchKernels, "sgd", lambda self, w, v, lag, *rest: sound(self, w, v, None, *rest))
+    correct = TorchKernels.sgd
+    monkeypatch.setattr(TorchKernels, "sgd", lambda self, w, v, lag, *rest: correct(self, w, v, None, *rest))
     with pytest.raises(ArithmeticError, match="differ from the reference"):
         check_kernels("cpu", dtype, "torch")
 
@@ -89,7 +89,13 @@ def test_real_launches_compile_to_wide_loads_and_no_spills(capability, dtype, tm
         stepper(11_679, 1.0, dtype, partial_fc.Loss())()
         stepper(257_489, 0.2, dtype)()
         stepper(11_679, 0.01, dtype, optimizer_class=partial_fc.AdamW)(micro_batches=2)
-    assert {kernel.name for kernel in compiled} == {"gather", "exponentiate", "weigh", "sgd", "adamw"}
+    assert {kernel.name for kernel in compiled} == {
+        "gather",
+        "exponentiate",
+        "apply_upstream",
+        "sgd",
+        "adamw",
+    }
     for kernel in compiled:
         ptx, about = kernel.asm["ptx"], f"{kernel.name} {kernel.src.signature}"
         assert re.search(r"ld\.global\.v4", ptx) and not re.search(r"ld\.global\.b16", ptx), about

@@ -41,7 +41,7 @@ class Case:
     tolerance: float = 1e-9
 
 
-def everyones(value):
+def from_all_ranks(value):
     if not dist.is_initialized():
         return [value]
     values = [None] * dist.get_world_size()
@@ -49,7 +49,7 @@ def everyones(value):
     return values
 
 
-def place():
+def rank_and_world_size():
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
@@ -63,7 +63,7 @@ def optimizers(case, head, centers):
 
 
 def follows_reference(case):
-    rank, world_size = place()
+    rank, world_size = rank_and_world_size()
     generator = torch.Generator().manual_seed(1)
     start = torch.randn(case.classes, case.dim, dtype=torch.float64, generator=generator)
     head = PartialFC(
@@ -88,9 +88,11 @@ def follows_reference(case):
         touched = set()
         for index, batch in enumerate(case.batches):
             labels = torch.randint(case.labels_below or case.classes, (batch,), generator=generator)
-            pull = 3 * torch.randn(batch, 1, generator=generator)  # from opposite its centre to close to it
+            closeness = 3 * torch.randn(
+                batch, 1, generator=generator
+            )  # from opposite its centre to close to it
             exact = (
-                pull * start[labels] + torch.randn(batch, case.dim, generator=generator)
+                closeness * start[labels] + torch.randn(batch, case.dim, generator=generator)
             ).requires_grad_()
             own = slice(rank * batch // world_size, (rank + 1) * batch // world_size)
             embeddings = exact[own].detach().to(device, case.dtype).requires_grad_()
@@ -100,7 +102,7 @@ def follows_reference(case):
             used = head.sampled.tolist()
             assert positives <= set(used) <= set(head.classes)
             assert len(used) == len(set(used)) == max(len(positives), int(case.rate * len(head.classes)))
-            sampled = torch.cat(everyones(head.sampled.cpu()))
+            sampled = torch.cat(from_all_ranks(head.sampled.cpu()))
             touched |= set(sampled.tolist())
             # A head cannot see a torch optimiser's steps, so there it counts the calls of backward.
             steps = step * len(case.batches) + index if case.optimizer == "dense" else step
@@ -127,15 +129,15 @@ def all_follow_reference(cases):
 
 
 def reports_global_stats():
-    rank, world_size = place()
+    rank, world_size = rank_and_world_size()
     generator = torch.Generator().manual_seed(2)
     head = PartialFC(50, 8, SV_AM, 0.5, dtype=torch.float64)
-    centers = torch.cat(everyones(head.centers()))
+    centers = torch.cat(from_all_ranks(head.centers()))
     labels = torch.randint(50, (24,), generator=generator)
     embeddings = centers[labels] + 0.008 * torch.randn(24, 8, generator=generator)
     head(embeddings.chunk(world_size)[rank], labels.chunk(world_size)[rank])
 
-    sampled = torch.cat(everyones(head.sampled))
+    sampled = torch.cat(from_all_ranks(head.sampled))
     cosines = F.cosine_similarity(embeddings[:, None], centers[sampled], dim=2)
     is_target = sampled == labels[:, None]
     masked = (cosines > cosines[is_target][:, None] - 0.35)[~is_target].float().mean()
@@ -147,11 +149,11 @@ def reports_global_stats():
 def starts_alike():
     alone = dist.new_subgroups(1)[0]
     whole = PartialFC(10_001, 4, seed=3, group=alone).centers()
-    assert torch.equal(torch.cat(everyones(PartialFC(10_001, 4, seed=3).centers())), whole)
+    assert torch.equal(torch.cat(from_all_ranks(PartialFC(10_001, 4, seed=3).centers())), whole)
 
 
 def refuses_together():
-    rank, _ = place()
+    rank, _ = rank_and_world_size()
     head = PartialFC(10, 4)
     with pytest.raises(ValueError, match=r"equal batch.*\[2, 3"):
         head(torch.randn(2 + rank, 4), torch.zeros(2 + rank, dtype=torch.long))

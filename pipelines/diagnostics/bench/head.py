@@ -1,4 +1,4 @@
-"""A whole step of the head beside its baselines, each in processes of its own. It needs only torch."""
+"""Times a whole step of the head and of its baselines, each in processes of its own. It needs only torch."""
 
 import multiprocessing
 import os
@@ -36,7 +36,7 @@ class Case:
     workspace_mb: float | None = None
     ranks: int = 1
     threads: int | None = None
-    """For each rank. By default the ranks share out torch's."""
+    """CPU threads per rank. By default torch's threads are divided among the ranks."""
     steps: int = 5
 
 
@@ -49,12 +49,12 @@ class Row:
     seconds: float | None = None
     """The median of forward, backward and SGD together."""
     peak_mib: float | None = None
-    """Beyond weights and momentum."""
+    """The peak memory beyond weights and momentum."""
     products_seconds: float | None = None
     floor_seconds: float | None = None
-    """The products, and one read and write of the sampled weights and momentum."""
+    """The time of the matrix products, plus one read and write of the sampled weights and momentum."""
     speedup: float | None = None
-    """Over the baseline: on a GPU that of the same type, and on a CPU that in float32."""
+    """Relative to the baseline: on a GPU the one of the same dtype, and on a CPU the one in float32."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,9 @@ def _check(case: Case, device: torch.device) -> None:
     if sys.platform != "linux":
         raise InputError("bench head: reads memory figures that only Linux keeps. Run it there.")
     if not 0 < case.sample_rate <= 1:
-        raise InputError(f"--sample-rate: {case.sample_rate} is no share. Give a number above 0, up to 1.")
+        raise InputError(
+            f"--sample-rate: {case.sample_rate} is out of range. Give a fraction above 0, up to 1."
+        )
     if case.batch % case.ranks:
         raise InputError(f"--batch: {case.batch} does not split over {case.ranks} ranks. Give a multiple.")
     if device.type == "cuda" and case.ranks > torch.cuda.device_count():
