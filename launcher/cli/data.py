@@ -22,7 +22,7 @@ PersonDepth = Annotated[
 
 
 def inspect(
-    data: Annotated[Path, typer.Argument(help="A RecordIO set or a folder of people.")],
+    data: Annotated[Path, typer.Argument(help="A RecordIO set, or one folder per identity.")],
     as_json: AsJson = False,
     person_depth: PersonDepth = 1,
 ) -> None:
@@ -42,7 +42,9 @@ def inspect(
 def pack(
     folder: Annotated[
         Path,
-        typer.Argument(help="What `align` wrote, or crops in a folder a person. For a .bin, the pairs."),
+        typer.Argument(
+            help="The output of `align`, or one folder of crops per identity. For a .bin, a pair list."
+        ),
     ],
     out: Annotated[Path, typer.Argument(help="A new folder for the RecordIO set, or a new .bin file.")],
     images: Images = None,

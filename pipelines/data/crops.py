@@ -77,7 +77,7 @@ class ImageList:
 
 
 def finder(folder: Path, names: Sequence[str], *, or_records: bool) -> Callable[[str], Crop]:
-    """From one of `names` to its file, or else to its record where `folder` is a data set."""
+    """A function from one of `names` to its file, or else to its record where `folder` is a data set."""
     in_records = or_records and holds_records(folder)
 
     @cache
@@ -116,7 +116,7 @@ def locate(path: Path) -> Path:
 
 
 def check_crops(crops: Sequence[Crop], owner: Path, remedy: str) -> None:
-    """Decode every crop. That costs little beside a network, and finds all damage before the long part."""
+    """Decode every crop. That costs little beside a network, and finds every corrupt one before the long part."""
     problems = []
     with progress("Checking images", len(crops)) as advance:
         for crop in crops:

@@ -1,4 +1,4 @@
-"""One or more sets on disk, seen as one run of images with dense labels."""
+"""One or more sets on disk, seen as one sequence of images with dense labels."""
 
 import hashlib
 import logging
@@ -22,7 +22,7 @@ NOTES_LOGGED = 5
 
 
 class Record(NamedTuple):
-    """Where one image is. `label` is its class in the whole data set, or -1 if it is known to be broken."""
+    """Where one image is. `label` is its class in the whole data set, or -1 if it is known to be corrupt."""
 
     source: Source
     row: int
@@ -43,7 +43,7 @@ class _Member:
 
     def __init__(self, source: Source, excluded: list[int], first_label: int) -> None:
         self.source = source
-        # The extra last entry serves the label -1: broken records stay, so that they are counted and named.
+        # The extra last entry serves the label -1: corrupt records stay, so that they are counted and named.
         is_kept = np.ones(len(source.index.identities) + 1, bool)
         is_kept[excluded] = False
         self.num_classes = int(is_kept.sum()) - 1
@@ -69,7 +69,7 @@ class _Member:
 
 
 class Dataset:
-    """Made by `open_dataset`. Its length includes broken records, which the loader replaces."""
+    """Made by `open_dataset`. Its length includes corrupt records, which the loader replaces."""
 
     def __init__(self, paths: Sequence[Path], exclude: Sequence[str], reading: Reading | None = None) -> None:
         self.paths, reading = list(paths), reading or Reading()
@@ -87,7 +87,7 @@ class Dataset:
         return int(self._starts[-1])
 
     def descriptors(self) -> list[int]:
-        """A process that inherits these reads the very same files through a pickle of this."""
+        """A process that inherits these file descriptors reads the same files through a pickled data set."""
         return [file.descriptor for source in self.sources for file in source.open_files()]
 
     def records(self, indices: np.ndarray) -> list[Record]:
@@ -115,7 +115,7 @@ class Dataset:
 def open_dataset(
     paths: Sequence[Path], exclude: Sequence[str | int | Path] = (), person_depth: int = 1
 ) -> Dataset:
-    """Open RecordIO sets and folders of people as one; each set's labels follow those of the set before."""
+    """Open sets of any format as one data set. Each set's labels follow those of the set before it."""
     absolute = [Path(path).absolute() for path in paths]
     return checked(Dataset(absolute, list(map(exclusion_entry, exclude)), Reading(person_depth)))
 
@@ -123,15 +123,15 @@ def open_dataset(
 def checked(dataset: Dataset) -> Dataset:
     """Refuse a data set that cannot be trained on, and warn of what is odd about it."""
     if not dataset.sources:
-        raise InputError("data.train: names no data. Give a RecordIO set or a folder a person.")
+        raise InputError("data.train: names no data. Give a RecordIO set or one folder per identity.")
     seen = set()
     for source in dataset.sources:
         if (digest := source.index.digest.tobytes()) in seen:
-            log.warning("%s: is in data.train twice, so each person in it is two classes", source.path)
+            log.warning("%s: is in data.train twice, so each identity in it is two classes", source.path)
         seen.add(digest)
         if not len(source.index.identities):
             raise InputError(
-                f"{source.path}: has no sound record with a label. Run `svface inspect` on it for the causes."
+                f"{source.path}: has no valid record with a label. Run `svface inspect` on it for the causes."
             )
         notes = source.notes()
         if len(notes) > NOTES_LOGGED:

@@ -59,7 +59,9 @@ def _matches(identity: str, classes: list[dict[str, int]], origin: str) -> list[
     matches = [(number, classes[number][identity]) for number in numbers if identity in classes[number]]
     if len(matches) > 1 and identity.isdigit():
         choices = " or ".join(f"set{number + 1}:{identity}" for number, _ in matches)
-        raise InputError(f"{origin}: {identity} is another person in each of several sets. Write {choices}.")
+        raise InputError(
+            f"{origin}: {identity} is a different identity in each of several sets. Write {choices}."
+        )
     return matches
 
 
@@ -86,7 +88,7 @@ def _read_list(path: Path, reading: Reading) -> list[str]:
 
 
 def _people_in(folder: Path, reading: Reading) -> list[str]:
-    """Somebody who is overlooked here would be trained on."""
+    """An identity that is overlooked here would be trained on."""
     people = People(folder, reading.person_depth, reading.suffixes)
     names = [name for name, _ in people]
     if lost := people.lost_volume():
@@ -97,7 +99,7 @@ def _people_in(folder: Path, reading: Reading) -> list[str]:
 
 
 def can_be_listed(name: str) -> bool:
-    """Whether it reads back from a line of its own."""
+    """Whether a name is read back unchanged from a line of an exclusion list."""
     return name.isprintable() and not name.startswith("#") and _one_name(name) == [name]
 
 

@@ -22,9 +22,9 @@ class Inspection:
     images: int
     """Usable images."""
     identities: int
-    """People with at least one usable image."""
+    """Identities with at least one usable image."""
     broken: int
-    """Records that training would replace."""
+    """Corrupt records, which training would replace."""
     problems: list[str]
     """The place and cause of each problem. Past `MAX_PROBLEMS`, one last entry counts the rest."""
     sizes: dict[str, int]
@@ -34,8 +34,8 @@ class Inspection:
 
 
 def inspect_data(path: Path, person_depth: int = 1) -> Inspection:
-    """Decode every image of a RecordIO set or a folder of people."""
-    reading = Reading(person_depth, as_it_is=True)
+    """Decode every image of a data set."""
+    reading = Reading(person_depth, allow_dead_links=True)
     dataset = Dataset([path], (), reading)
     (source,) = dataset.sources
     problems = [f"{source.path}: {note}" for note in source.notes()]

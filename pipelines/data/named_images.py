@@ -44,7 +44,7 @@ class NamedImages:
     each: Callable[[], Iterator[NamedImage]]
     size: int
     are_crops: bool = False
-    """Known to be aligned already. Of a folder that is never known."""
+    """Whether they are known to be aligned already, which is never known of a folder."""
     left_out: Sequence[str] = ()
     """The warnings about a folder's other files."""
 
@@ -56,13 +56,13 @@ class NamedImages:
 
 
 def holds_records(path: Path) -> bool:
-    """Whether it is a RecordIO set or an aligned set, and no folder of image files."""
+    """Whether a path is a set of packed records, and not a folder of image files."""
     is_rec_file = path.suffix.lower() == ".rec" and not os.path.isdir(path)  # noqa: PTH112 (Path's can raise)
     return is_rec_file or os.path.lexists(path / "train.rec") or is_aligned_set(path)
 
 
 def named_images(path: Path, *, crops: bool = False) -> NamedImages:
-    """Photos in formats that svface cannot read are listed, to be named as unreadable. `crops` are not."""
+    """Unless they are `crops`, photos in formats that svface cannot read are listed, to be reported."""
     if holds_records(path):
         dataset = open_dataset([path])
         are_crops = is_aligned_set(path) or _first_size(dataset) in CROP_SIZES

@@ -1,4 +1,4 @@
-"""A folder of aligned crops a person, or a set from `svface align`, to one RecordIO file."""
+"""Packing aligned crops into one RecordIO file."""
 
 import logging
 from collections import Counter
@@ -33,7 +33,7 @@ class Packed:
 
 
 def pack(folder: Path, out: Path, person_depth: int = 1) -> Packed:
-    """Write train.rec, train.idx, property and the people's names to the new folder `out`."""
+    """Write train.rec, train.idx, property and the identities' names to the new folder `out`."""
     require_unused(out)
     if is_aligned_set(folder):
         return _merge(folder, out)
@@ -66,8 +66,8 @@ def pack(folder: Path, out: Path, person_depth: int = 1) -> Packed:
         if not names:
             example = f" ({skipped[0]})" if skipped else ""
             raise InputError(
-                f"{folder}: holds no usable image of any person{example}. "
-                "Give a folder with a subfolder of images a person."
+                f"{folder}: holds no usable image of any identity{example}. "
+                "Give a folder with one subfolder of images per identity."
             )
 
     images = write_recordio(out, records(), names)
@@ -82,11 +82,13 @@ def pack(folder: Path, out: Path, person_depth: int = 1) -> Packed:
 
 
 def _merge(folder: Path, out: Path) -> Packed:
-    """Its crops stay as they are. Labels close up over the people who got none."""
+    """Pack an aligned set. Its crops stay as they are, and identities without a crop lose their labels."""
     dataset, skipped, patience = open_dataset([folder]), list[str](), Patience()
     has_sources, corrupt = source_paths(folder) is not None, set[int]()
     if has_sources and len(dataset) != read_manifest(folder).images:
-        log.warning("%s: left out %s, since damage has changed the number of records", folder, SOURCES_FILE)
+        log.warning(
+            "%s: left out %s, since corruption has changed the number of records", folder, SOURCES_FILE
+        )
         has_sources = False
 
     def add_sources(draft: Path) -> None:

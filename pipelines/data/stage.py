@@ -1,4 +1,4 @@
-"""`data.stage`: a copy of each training set on the node's own disk, made once and shared by its ranks."""
+"""`data.stage`: a copy of each training set on the node's local disk, made once and shared by its ranks."""
 
 import errno
 import logging
@@ -36,27 +36,28 @@ def stage(dataset: Dataset, folder: Path, job: Job, outage_seconds: float = OUTA
 
 def _try_staging(source: Source, folder: Path, job: Job, patience: Patience) -> str | None:
     """The cause of a failure, if any."""
-    shelf = folder / f"svface-{os.getuid()}" / short_hash(os.fsencode(source.path.resolve()))
-    copy = shelf / short_hash(source.stamp)
+    private = folder / f"svface-{os.getuid()}"
+    parent = private / short_hash(os.fsencode(source.path.resolve()))
+    copy = parent / short_hash(source.stamp)
     try:
-        shelf.parent.mkdir(0o700, parents=True, exist_ok=True)  # faces are private, and the disk is shared
-        if shelf.parent.lstat().st_uid != os.getuid():
-            return f"{shelf.parent} is another user's"
-        with FileLock(shelf.with_suffix(".lock")):
+        private.mkdir(0o700, parents=True, exist_ok=True)  # faces are private, and the disk is shared
+        if private.lstat().st_uid != os.getuid():
+            return f"{private} is another user's"
+        with FileLock(parent.with_suffix(".lock")):
             if copy.exists():
                 with suppress(Away):
                     if source.read_from(copy):
                         return None
                 log.warning("data.stage: the copy %s is truncated or unreadable, and is made again.", copy)
             # Also an older state of the set, or a killed copy. A job that still reads it holds it open.
-            shutil.rmtree(shelf, ignore_errors=True)
+            shutil.rmtree(parent, ignore_errors=True)
             _copy(source, copy, job, patience)
             with suppress(Away):
                 if source.read_from(copy):
                     return None
     except OSError as error:
         return error.strerror or str(error)
-    return "the new copy does not read back whole"
+    return "the new copy cannot be read back in full"
 
 
 def _copy(source: Source, copy: Path, job: Job, patience: Patience) -> None:
@@ -80,4 +81,6 @@ def _require_unchanged(source: Source) -> None:
     if size < source.size:
         raise Away(f"{source.path}: has only {size:,} of its {source.size:,} bytes now")
     if stamp != source.stamp:
-        raise InputError(f"{source.path}: changed while it was being copied. Start again once it rests.")
+        raise InputError(
+            f"{source.path}: changed while it was being copied. Start again once nothing writes to it."
+        )

@@ -1,4 +1,4 @@
-"""Invented faces, painted with OpenCV into any image, with their five landmarks.
+"""Synthetic faces, drawn with OpenCV into any image, with their five landmarks.
 
 Positions are in pixels of the 112x112 alignment template, with x counted from the face's midline.
 """
@@ -78,7 +78,7 @@ class Person:
 
 
 class _Brush:
-    """Paints flat shapes that stand at a depth on a head turned by (yaw, pitch) radians."""
+    """Draws flat shapes that stand at a depth on a head turned by (yaw, pitch) radians."""
 
     def __init__(self, image: np.ndarray, placement: np.ndarray, turn: np.ndarray) -> None:
         self.image = image
@@ -104,18 +104,18 @@ class _Brush:
 def draw_face(
     image: np.ndarray, person: Person, placement: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """Paint `person` over RGB uint8 `image` in a random pose and mood, and return the [5, 2] landmarks.
+    """Draw `person` over RGB uint8 `image` in a random pose and expression, and return the [5, 2] landmarks.
 
     `placement` is the 2x3 affine map from the template to the image.
     """
     brush = _Brush(image, placement, turn=rng.uniform((-0.45, -0.2), (0.45, 0.2)))
-    _paint_head(brush, person, rng)
+    _draw_head(brush, person, rng)
     return np.vstack(
-        [_paint_eyes(brush, person, rng), _paint_nose(brush, person), _paint_mouth(brush, person, rng)]
+        [_draw_eyes(brush, person, rng), _draw_nose(brush, person), _draw_mouth(brush, person, rng)]
     )
 
 
-def _paint_head(brush: _Brush, person: Person, rng: np.random.Generator) -> None:
+def _draw_head(brush: _Brush, person: Person, rng: np.random.Generator) -> None:
     width, hair = person.face_width, person.hair * rng.uniform(0.8, 1.2)
     length = person.hair_length * rng.uniform(0.8, 1.2)
     brush.oval((0, length - 8), (width + rng.uniform(3, 10), length), hair * 0.85, -6)
@@ -143,7 +143,7 @@ def _paint_head(brush: _Brush, person: Person, rng: np.random.Generator) -> None
         brush.band(SPAN * (width + 8), 24 - 40 * np.sqrt(ARCH), brim, rng.uniform(0, 255, 3), 4)
 
 
-def _paint_eyes(brush: _Brush, person: Person, rng: np.random.Generator) -> np.ndarray:
+def _draw_eyes(brush: _Brush, person: Person, rng: np.random.Generator) -> np.ndarray:
     width, height = person.eye_size * (1, rng.uniform(0.7, 1.15))
     gaze, brow_y = rng.uniform(-2, 2), EYE_Y - person.brow_height + rng.uniform(-1.5, 1.5)
     for side in (-1, 1):
@@ -161,7 +161,7 @@ def _paint_eyes(brush: _Brush, person: Person, rng: np.random.Generator) -> np.n
     return brush.project([(-person.eye_x, EYE_Y), (person.eye_x, EYE_Y)], EYE_DEPTH)
 
 
-def _paint_nose(brush: _Brush, person: Person) -> np.ndarray:
+def _draw_nose(brush: _Brush, person: Person) -> np.ndarray:
     width = person.nose_width
     bridge = np.array([(-2, EYE_Y + 2), (2, EYE_Y + 2), (width, NOSE_Y + 2), (-width, NOSE_Y + 2)])
     brush.fill(bridge, person.skin * 0.9, MOUTH_DEPTH + 2)
@@ -174,7 +174,7 @@ def _paint_nose(brush: _Brush, person: Person) -> np.ndarray:
     return brush.project([(0, NOSE_Y)], NOSE_DEPTH)
 
 
-def _paint_mouth(brush: _Brush, person: Person, rng: np.random.Generator) -> np.ndarray:
+def _draw_mouth(brush: _Brush, person: Person, rng: np.random.Generator) -> np.ndarray:
     smile, gap = rng.uniform(-1.5, 4), max(0.0, rng.uniform(-3, 4.5))
     x = SPAN * (person.mouth_width + 0.3 * smile)
     upper = MOUTH_Y + (smile - gap / 2) * ARCH

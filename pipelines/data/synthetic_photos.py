@@ -1,4 +1,4 @@
-"""A data set of painted faces, for the demo and for tests. It shows that training works, and no more."""
+"""A data set of synthetic faces, for the demo and for tests. It shows that training works, and no more."""
 
 import cv2
 import numpy as np

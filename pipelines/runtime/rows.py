@@ -1,4 +1,4 @@
-"""Text files of rows, as editors and spreadsheets save them, read a line at a time."""
+"""Text files of rows, as editors and spreadsheets save them, read one line at a time."""
 
 import csv
 import re
@@ -68,7 +68,7 @@ def read_rows(
     split: Callable[[str], list[str]] = split_cells,
     remedy: str = "Save it as UTF-8, from a spreadsheet as CSV.",
 ) -> Iterator[Row]:
-    """The rows that are not empty. `remedy` is for a file that is no text."""
+    """The rows that are not empty. `remedy` is for a file that is not text."""
     try:
         with file.open(encoding="utf-8-sig", errors="surrogateescape") as text:
             for number, line in enumerate(iter(partial(text.readline, MAX_LINE), ""), start=1):
@@ -88,7 +88,7 @@ def composed(name: str) -> str:
 
 
 def whole_number(cell: str) -> int | None:
-    """One from 0 up, also as NumPy or a spreadsheet writes it: 1.000 or 1.000000e+00."""
+    """A whole number from 0 up, also as NumPy or a spreadsheet writes it: 1.000 or 1.000000e+00."""
     if cell.isdecimal() and len(cell) < 10:
         return int(cell)
     if re.fullmatch(r"\d{1,9}[.,]0+|\d([.,]\d+)?[eE]\+0?\d", cell):

@@ -1,6 +1,6 @@
-"""The layout of a set that `svface align` writes: RecordIO in parts, and a manifest.
+"""The set that `svface align` writes: RecordIO in parts, and a manifest.
 
-docs/alignment.md describes it. Every later release must open what this one writes.
+docs/alignment.md describes its layout. Every later release must open what this one writes.
 """
 
 import csv
@@ -24,7 +24,7 @@ class Manifest(BaseModel):
     images: int
     identities: int
     skipped: dict[str, int]
-    """Photos by reason."""
+    """The number of skipped photos for each reason."""
     turned: int = 0
     """Photos that lay on their side or upside down."""
     doubtful: int = 0
@@ -32,7 +32,7 @@ class Manifest(BaseModel):
     recipe: dict[str, str]
     """The options and files that decided the crops."""
     plan: str
-    """A digest of the photos' paths, people and given landmarks."""
+    """A digest of the photos' paths, identities and given landmarks."""
     part_sizes: list[int]
 
 
@@ -65,7 +65,7 @@ def read_manifest(folder: Path) -> Manifest:
         return Manifest.model_validate(stored)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
-            f"{folder / MANIFEST}: is damaged or cannot be read. Restore it, or align again."
+            f"{folder / MANIFEST}: is corrupt or cannot be read. Restore it, or align again."
         ) from error
 
 
@@ -90,7 +90,7 @@ def source_paths(folder: Path) -> Iterator[str] | None:
 
 
 def copy_sources(folder: Path, to: Path, without: Container[int]) -> None:
-    """The table, which `source_paths` has checked, for a copy of the set that lacks some records."""
+    """Copy the table, once `source_paths` has checked it, for a copy of the set that lacks some records."""
     with (
         (folder / SOURCES_FILE).open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file,
         (to / SOURCES_FILE).open("w", encoding="utf-8", errors="surrogateescape", newline="") as copy,
@@ -103,7 +103,7 @@ def copy_sources(folder: Path, to: Path, without: Container[int]) -> None:
 
 
 def skipped_photos(folder: Path) -> Iterator[tuple[str, str]]:
-    """Each one's path and reason, if the set still has that table."""
+    """The path and reason of each skipped photo, if the set still has that table."""
     return (
         _paths_with(folder / SKIPPED_FILE, "reason") if os.path.lexists(folder / SKIPPED_FILE) else iter(())
     )

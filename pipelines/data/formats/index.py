@@ -29,15 +29,15 @@ ROW = np.dtype([("low", "<u4"), ("high", "<u2"), ("size", "<u4"), ("label", "<i4
 
 class Index(NamedTuple):
     rows: np.ndarray
-    """A `ROW` an image: where to find it, and its class from 0, or -1 if it is known to be broken."""
+    """One `ROW` per image: where to find it, and its class from 0, or -1 if it is known to be corrupt."""
     keys: np.ndarray
     """RecordIO: each row's key. Folders: the bytes of all relative paths, which the rows point into."""
     identities: np.ndarray
     """Each class's label in the .rec file, or the name of its folder as bytes."""
     digest: np.ndarray
-    """SHA-256 over the contents. Checkpoints store it, so its recipe must never change."""
+    """SHA-256 over the contents. Checkpoints store it, so the way it is computed must never change."""
     notes: np.ndarray
-    """Oddities that belong to no single record, as text."""
+    """Problems that belong to no single record, as text."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process maps a cached index itself."""
@@ -77,14 +77,14 @@ def file_stamp(file: Path | os.DirEntry[str]) -> bytes:
 
 def cached_index(source: Path, stamp: bytes, build: Callable[[], Index]) -> Index:
     """The index of `source` in the state `stamp`. One process builds it while the others wait."""
-    shelf = cache_folder() / f"index-v{VERSION}" / short_hash(os.fsencode(source.resolve()))
-    folder = shelf / short_hash(stamp)
+    parent = cache_folder() / f"index-v{VERSION}" / short_hash(os.fsencode(source.resolve()))
+    folder = parent / short_hash(stamp)
     if index := _load(folder):
         with suppress(OSError):
             os.utime(folder)
         return index
     try:
-        shelf.mkdir(parents=True, exist_ok=True)
+        parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder.with_suffix(".lock")).acquire()
     except (OSError, NotImplementedError) as error:
         _warn_uncached(source, error)
@@ -111,10 +111,10 @@ def _clear(folder: Path) -> None:
     remove_unused(folder.parent)
 
 
-def remove_unused(shelf: Path) -> None:
-    """The folders of a cache that were not touched for `KEPT_SECONDS`."""
+def remove_unused(parent: Path) -> None:
+    """Remove the folders of a cache that were not touched for `KEPT_SECONDS`."""
     with suppress(OSError):
-        for folder in list(shelf.glob("*/")):
+        for folder in list(parent.glob("*/")):
             with suppress(OSError):
                 if time.time() - folder.stat().st_mtime > KEPT_SECONDS:
                     shutil.rmtree(folder, ignore_errors=True)

@@ -18,11 +18,11 @@ from .recordio import FIRST, HEADER, LENGTH_BITS, MAGIC, PART, parse_record
 
 WINDOW = 8 << 20
 USUAL_RECORD = 1 << 16  # bytes at most
-DAMAGED_ROW = re.compile(r"-?\d|\S+ \d+( |$)")  # which is not to be taken for a title
+CORRUPT_ROW = re.compile(r"-?\d|\S+ \d+( |$)")  # which is not to be taken for a title
 KEY_AND_OFFSET = re.compile(r"[0-9]{1,18}\s+[0-9]{1,18}")
-IDX_REMEDY = "Mend the file, or delete it: svface finds the records without it."
-# A size of 0 marks a record whose framing is damaged.
-FACTS = np.dtype([("size", "<u4"), ("label", "<f4"), ("checksum", "<u4"), ("is_metadata", "?")])
+IDX_REMEDY = "Correct the file, or delete it: svface finds the records without it."
+# A size of 0 marks a record whose framing is corrupt.
+RECORD_INFO = np.dtype([("size", "<u4"), ("label", "<f4"), ("checksum", "<u4"), ("is_metadata", "?")])
 
 
 def index_recordio(rec: Path) -> Index:
@@ -34,12 +34,12 @@ def index_recordio(rec: Path) -> Index:
             offsets = _find_records(rec, file_size, advance)
         keys = np.arange(len(offsets))
     with progress(f"Indexing {rec.name}", len(offsets)) as advance:
-        facts = _examine(rec, file_size, offsets, advance)
-    return _index(keys, offsets, facts, file_size, idx if has_idx else None)
+        info = _examine(rec, file_size, offsets, advance)
+    return _index(keys, offsets, info, file_size, idx if has_idx else None)
 
 
 def index_parts(parts: Sequence[Path], name: str) -> Index:
-    """Of .rec files that are read as one, end to end."""
+    """The index of .rec files that are read as one, end to end."""
     found, start = [], 0
     with progress(f"Indexing {name} (parts)", len(parts)) as advance:
         for part in parts:
@@ -48,29 +48,29 @@ def index_parts(parts: Sequence[Path], name: str) -> Index:
             found.append((start + own, _examine(part, size, own, lambda _: None)))
             start += size
             advance(1)
-    offsets, facts = map(np.concatenate, zip(*found, strict=True))
-    return _index(np.arange(len(offsets)), offsets, facts, start, None)
+    offsets, info = map(np.concatenate, zip(*found, strict=True))
+    return _index(np.arange(len(offsets)), offsets, info, start, None)
 
 
 def _index(
-    keys: np.ndarray, offsets: np.ndarray, facts: np.ndarray, file_size: int, idx: Path | None
+    keys: np.ndarray, offsets: np.ndarray, info: np.ndarray, file_size: int, idx: Path | None
 ) -> Index:
     notes = []
-    unlisted = file_size - int(facts["size"].sum())
-    if unlisted > 0 and facts["size"].all():
+    unlisted = file_size - int(info["size"].sum())
+    if unlisted > 0 and info["size"].all():
         notes.append(
             f"{unlisted:,} bytes belong to no record of {idx.name}. If that is not meant, delete {idx.name}"
             if idx
-            else f"{unlisted:,} bytes are damaged, and the records in them are lost"
+            else f"{unlisted:,} bytes are corrupt, and the records in them are lost"
         )
 
-    is_image = ~facts["is_metadata"]
-    keys, offsets, facts = keys[is_image], offsets[is_image], facts[is_image]
-    is_valid = (facts["size"] > 0) & is_class(facts["label"])
-    identities = np.unique(facts["label"][is_valid])
-    labels = np.where(is_valid, np.searchsorted(identities, facts["label"]), -1)
-    rows = make_rows(offsets, facts["size"], labels)
-    return make_index(rows, keys, identities.astype(np.int64), facts["checksum"], notes)
+    is_image = ~info["is_metadata"]
+    keys, offsets, info = keys[is_image], offsets[is_image], info[is_image]
+    is_valid = (info["size"] > 0) & is_class(info["label"])
+    identities = np.unique(info["label"][is_valid])
+    labels = np.where(is_valid, np.searchsorted(identities, info["label"]), -1)
+    rows = make_rows(offsets, info["size"], labels)
+    return make_index(rows, keys, identities.astype(np.int64), info["checksum"], notes)
 
 
 def is_class(labels: np.ndarray) -> np.ndarray:
@@ -97,12 +97,12 @@ def _read_idx(idx: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _read_idx_rows(idx: Path) -> np.ndarray:
-    """One that was edited, or saved from a spreadsheet."""
+    """The slow way, for an .idx that was edited, or saved from a spreadsheet."""
     values = array("q")
     for index, row in enumerate(read_rows(idx, remedy=IDX_REMEDY)):
         if KEY_AND_OFFSET.fullmatch(text := " ".join(row.cells)):
             values.extend(map(int, text.split()))
-        elif values or index >= TITLE_ROWS or DAMAGED_ROW.match(text):
+        elif values or index >= TITLE_ROWS or CORRUPT_ROW.match(text):
             raise InputError(f"{bad_row(idx, row, 'a key and an offset')} {IDX_REMEDY}")
     if not values:
         raise InputError(f"{idx}: it lists no record. {IDX_REMEDY}")
@@ -110,7 +110,7 @@ def _read_idx_rows(idx: Path) -> np.ndarray:
 
 
 def _find_records(rec: Path, file_size: int, advance: Callable[[int], None]) -> np.ndarray:
-    """The format keeps the magic out of payloads, so this also finds the records after a damaged one."""
+    """The format keeps the magic out of payloads, so this also finds the records after a corrupt one."""
     found = [np.empty(0, np.int64)]
     for start in range(0, file_size, WINDOW):
         words = _words(_read(rec, start, min(start + WINDOW + 4, file_size)))
@@ -121,17 +121,17 @@ def _find_records(rec: Path, file_size: int, advance: Callable[[int], None]) -> 
 
 
 def _examine(rec: Path, file_size: int, offsets: np.ndarray, advance: Callable[[int], None]) -> np.ndarray:
-    facts = np.zeros(len(offsets), FACTS)
+    info = np.zeros(len(offsets), RECORD_INFO)
     for members in _windows(offsets, file_size):
         start, last = offsets[members[[0, -1]]].tolist()
         own = offsets[members] - start
         for reach in USUAL_RECORD, MAX_BYTES:
             data = _read(rec, start, min(last + reach, file_size))
-            facts[members] = found = _examine_window(data, own)
+            info[members] = found = _examine_window(data, own)
             if not (_words(data)[own[found["size"] == 0] // 4] == MAGIC).any():  # none may run on past `data`
                 break
         advance(len(members))
-    return facts
+    return info
 
 
 def _windows(offsets: np.ndarray, file_size: int) -> Iterator[np.ndarray]:
@@ -150,24 +150,24 @@ def _examine_window(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     # The kind shares a word with the length, so a record in parts fails the limit too.
     is_plain = (words[at] == MAGIC) & (size <= MAX_BYTES) & (image_size >= 0) & (offsets + size <= len(data))
 
-    facts = np.zeros(len(at), FACTS)
-    facts["size"] = np.where(is_plain, size, 0)
-    facts["label"] = words.view("<f4")[at + np.where(is_plain & (extra_labels > 0), 8, 3)]
-    facts["is_metadata"] = is_plain & (extra_labels > 0) & (image_size == 0)
+    info = np.zeros(len(at), RECORD_INFO)
+    info["size"] = np.where(is_plain, size, 0)
+    info["label"] = words.view("<f4")[at + np.where(is_plain & (extra_labels > 0), 8, 3)]
+    info["is_metadata"] = is_plain & (extra_labels > 0) & (image_size == 0)
     for row in np.flatnonzero(~is_plain):
         try:
             label, image, stored_size = parse_record(data[offsets[row] :].data)
         except CorruptImage:
             continue
-        facts[row] = stored_size, label, 0, image is None
+        info[row] = stored_size, label, 0, image is None
 
     # The sum of a record's words sees any changed byte, and costs no more than reading them.
-    ends = np.clip(at + facts["size"] // 4, at + 1, len(words))
+    ends = np.clip(at + info["size"] // 4, at + 1, len(words))
     edges = np.stack([at, np.minimum(ends, len(words) - 1)], axis=1).ravel()
     sums = np.add.reduceat(words[: edges.max() + 1], edges, dtype=np.uint32)[::2]
     sums[ends == len(words)] += words[-1]  # reduceat takes no edge past the last word
-    facts["checksum"] = sums
-    return facts
+    info["checksum"] = sums
+    return info
 
 
 def _read(rec: Path, start: int, stop: int) -> np.ndarray:

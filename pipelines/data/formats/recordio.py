@@ -30,7 +30,7 @@ def parse_record(data: bytes | memoryview) -> tuple[float, bytes | None, int]:
         magic, word = PART.unpack_from(data, at)
         kind, length = word >> LENGTH_BITS, word & LENGTH_MASK
         if magic != MAGIC or kind not in ((MIDDLE, LAST) if parts else (WHOLE, FIRST)):
-            raise CorruptImage("no sound record starts here")
+            raise CorruptImage("no valid record starts here")
         at += PART.size + length
         if at > MAX_BYTES:
             raise CorruptImage(f"the record is over the limit of {MAX_BYTES >> 20} MiB")
@@ -43,7 +43,7 @@ def parse_record(data: bytes | memoryview) -> tuple[float, bytes | None, int]:
     extra_labels, label, _, _ = HEADER.unpack_from(record.ljust(HEADER.size))
     image_start = HEADER.size + 4 * extra_labels
     if image_start > len(record):
-        raise CorruptImage("the record's header is damaged")
+        raise CorruptImage("the record's header is corrupt")
     if extra_labels:
         (label,) = struct.unpack_from("<f", record, HEADER.size)
     is_metadata = extra_labels and image_start == len(record)
@@ -71,7 +71,7 @@ def write_recordio(
     names: Sequence[str] = (),
     add_files: Callable[[Path], None] = lambda folder: None,
 ) -> int:
-    """Write (label, image file) pairs to a new folder, whole or not at all, and return their count.
+    """Write (label, image file) pairs to a new folder, atomically, and return their count.
 
     `names[label]` is kept for `data.exclude`. It is read last, so it may grow as records are yielded.
     `add_files` is given the folder just before it appears.

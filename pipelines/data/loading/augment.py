@@ -1,4 +1,4 @@
-"""What is done to each sample, drawn as plain numbers so that every decoder does the same."""
+"""Data augmentation. Its random parameters are drawn as plain numbers, so that both loaders do the same."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -15,8 +15,8 @@ LUMA = np.array([0.299, 0.587, 0.114])
 ERASED_SIDE = 0.15, 0.5
 
 
-class Look(NamedTuple):
-    """How the images of a batch are made: the same for a whole run."""
+class Preprocessing(NamedTuple):
+    """How a decoded image becomes the network's input. It is the same for a whole run."""
 
     augment: AugmentSettings
     side: int
@@ -36,7 +36,7 @@ class Look(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """A row a sample, in the order in which they apply."""
+    """The random parameters, with one row per sample, in the order in which they apply."""
 
     window: np.ndarray
     """Top, left, bottom and right of the part to show, as shares of the stored image's sides."""
@@ -50,8 +50,8 @@ class Draws(NamedTuple):
         return Draws(*(column[rows] for column in self))
 
 
-def draw(look: Look, seed: int, positions: np.ndarray) -> Draws:
-    augment, numbers = look.augment, uniforms(seed, positions, 12)
+def draw(preprocessing: Preprocessing, seed: int, positions: np.ndarray) -> Draws:
+    augment, numbers = preprocessing.augment, uniforms(seed, positions, 12)
     flip, erase, zoom, brightness, contrast, saturation = numbers[:6]
     window_place, erased_size, erased_place = numbers[6:8], numbers[8:10], numbers[10:12]
 
@@ -59,8 +59,10 @@ def draw(look: Look, seed: int, positions: np.ndarray) -> Draws:
     corner = (1 - share) * window_place
     window = np.concatenate([corner, np.minimum(corner + share, 1)])
 
-    extent = np.rint(np.interp(erased_size, (0, 1), ERASED_SIDE) * look.side) * (erase < augment.erase)
-    erased = np.concatenate([np.floor(erased_place * (look.side - extent + 1)), extent])
+    extent = np.rint(np.interp(erased_size, (0, 1), ERASED_SIDE) * preprocessing.side) * (
+        erase < augment.erase
+    )
+    erased = np.concatenate([np.floor(erased_place * (preprocessing.side - extent + 1)), extent])
 
     colour = _colour_maps(
         _factors(brightness, augment.brightness),
@@ -75,9 +77,9 @@ def draw(look: Look, seed: int, positions: np.ndarray) -> Draws:
     )
 
 
-def render(images: Iterable[np.ndarray], draws: Draws, look: Look) -> np.ndarray:
+def render(images: Iterable[np.ndarray], draws: Draws, preprocessing: Preprocessing) -> np.ndarray:
     """Apply the draws to RGB images with OpenCV, and give them as one uint8 array, not yet normalised."""
-    augment, side = look.augment, look.side
+    augment, side = preprocessing.augment, preprocessing.side
     rendered = np.empty((len(draws.flip), side, side, 3), np.uint8)
     for row, stored in enumerate(images):
         image = resize(stored, side, draws.window[row] if augment.crop < 1 else None)
@@ -86,7 +88,7 @@ def render(images: Iterable[np.ndarray], draws: Draws, look: Look) -> np.ndarray
         if augment.erase:
             top, left, height, width = map(int, draws.erased[row])
             image[top : top + height, left : left + width] = GREY
-        if look.bgr:
+        if preprocessing.bgr:
             image = cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
         if draws.flip[row]:
             cv2.flip(image, 1, dst=rendered[row])

@@ -7,15 +7,15 @@ from nvidia.dali import Pipeline, fn, types
 from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
 from ..photos.images import CorruptImage
-from .augment import GREY, Look
+from .augment import GREY, Preprocessing
 from .reader import Files, Form, Prepared
 
 
 class DaliDecoder:
     form = Form.FILES
 
-    def __init__(self, look: Look, device: torch.device, threads: int) -> None:
-        self.look, self.threads = look, threads
+    def __init__(self, preprocessing: Preprocessing, device: torch.device, threads: int) -> None:
+        self.preprocessing, self.threads = preprocessing, threads
         self._gpu = None
         if device.type == "cuda":
             self._gpu = torch.cuda.current_device() if device.index is None else device.index
@@ -25,7 +25,7 @@ class DaliDecoder:
         """Run in a worker thread. Raises `CorruptImage` if DALI fails, which does not say on which file."""
         files, draws = batch.images, batch.draws
         assert isinstance(files, Files)
-        augment, side = self.look.augment, self.look.side
+        augment, side = self.preprocessing.augment, self.preprocessing.side
         resizes = augment.crop < 1 or files.sizes != {
             (side, side)
         }  # DALI charges for a resize to the same size
@@ -64,7 +64,7 @@ class DaliDecoder:
 
     def graph(self, batch: int, input_names: list[str], resizes: bool) -> Any:
         """A pipeline that is not built yet. Up to here no GPU is needed."""
-        look = self.look
+        preprocessing = self.preprocessing
         pipeline = Pipeline(batch, self.threads, self._gpu, prefetch_queue_depth=1, exec_dynamic=True)
         with pipeline:
             given = {name: fn.external_source(name=name, no_copy=name == "files") for name in input_names}
@@ -78,16 +78,18 @@ class DaliDecoder:
                 window = {}
                 if "start" in given:
                     window = {"roi_start": given["start"], "roi_end": given["end"], "roi_relative": True}
-                images = fn.resize(images, size=(look.side, look.side), antialias=True, **window)
+                images = fn.resize(
+                    images, size=(preprocessing.side, preprocessing.side), antialias=True, **window
+                )
             if "colour" in given:
                 images = fn.coord_transform(images, MT=given["colour"], dtype=types.UINT8)
             if "anchor" in given:
                 images = fn.erase(
                     images, anchor=given["anchor"], shape=given["shape"], axes=(0, 1), fill_value=GREY
                 )
-            if look.bgr:
+            if preprocessing.bgr:
                 images = fn.color_space_conversion(images, image_type=types.RGB, output_type=types.BGR)
-            mean, std = look.mean_as_output, look.std_as_output
+            mean, std = preprocessing.mean_as_output, preprocessing.std_as_output
             pipeline.set_outputs(
                 fn.crop_mirror_normalize(
                     images, mirror=given["flip"], mean=mean, std=std, output_layout="HWC"

@@ -19,15 +19,15 @@ from ...runtime.threads import ahead
 from ..dataset import Dataset
 from ..photos.images import CorruptImage, decode_image, encode_jpeg
 from ..settings import DataSettings, decoding_threads, has_dali
-from .augment import Look, render
+from .augment import Preprocessing, render
 from .opencv_decoder import OpenCvDecoder
-from .reader import Files, Form, Prepared, Reader, Recipe
+from .reader import Files, Form, Prepared, Reader, BatchPlan
 from .reader_process import ReaderProcess
 
 log = logging.getLogger(__name__)
 
 BATCHES_READY = 2
-EARLY_SAMPLES = 256  # are read in this process, so that no run waits for the reader's to start
+EARLY_SAMPLES = 256  # are read in this process, so that no run waits for the reader process to start
 # DALI builds its pipeline again after each failure. It decodes no more once both are reached.
 FAILURES, FAILED_SHARE = 3, 0.1
 CHECKED_SAMPLES = 32
@@ -44,7 +44,7 @@ class Batch(NamedTuple):
     labels: torch.Tensor
     """int64 on the job's device."""
     broken: list[str]
-    """The place and cause of each record of this rank's batch that was replaced."""
+    """The place and cause of each corrupt record of this rank's batch that was replaced."""
 
 
 class Decoder(Protocol):
@@ -74,26 +74,26 @@ def batches(
     It raises `Outage` if the storage stays away for `settings.outage_seconds`, or until `job.should_stop`.
     """
     mean, std = (tuple(np.broadcast_to(each, 3).astype(float).tolist()) for each in (mean, std))
-    look, local = Look(settings.augment, side, mean, std, bgr), batch // job.world_size
+    preprocessing, local = Preprocessing(settings.augment, side, mean, std, bgr), batch // job.world_size
     threads = decoding_threads(settings.threads, job.device.type)
-    decoder = _decoder(settings.loader, look, job.device, threads)
-    recipe = Recipe(dataset, look, seed, start + job.rank * local, batch, local, threads)
-    with closing(_Feed(recipe, decoder, settings.outage_seconds, job)) as feed:
-        for images, prepared in feed:
+    decoder = _decoder(settings.loader, preprocessing, job.device, threads)
+    plan = BatchPlan(dataset, preprocessing, seed, start + job.rank * local, batch, local, threads)
+    with closing(_Prefetcher(plan, decoder, settings.outage_seconds, job)) as prefetcher:
+        for images, prepared in prefetcher:
             labels = torch.from_numpy(prepared.labels)
             if job.device.type == "cuda":
                 labels = labels.pin_memory().to(job.device, non_blocking=True)
-            yield Batch(decoder.hand_over(images), labels, prepared.broken)
+            yield Batch(decoder.hand_over(images), labels, prepared.replaced)
 
 
-class _Feed:
+class _Prefetcher:
     """One thread that fetches each batch from a reader and decodes it."""
 
-    def __init__(self, recipe: Recipe, decoder: Decoder, outage_seconds: float, job: Job) -> None:
+    def __init__(self, plan: BatchPlan, decoder: Decoder, outage_seconds: float, job: Job) -> None:
         self._decoder, self._form, self._failures = decoder, decoder.form, 0
-        self._early_batches = max(1, EARLY_SAMPLES // recipe.size)
-        self._early, self._process = Reader(recipe, self._early_batches), ReaderProcess(recipe)
-        self._thread, self._closed = ThreadPoolExecutor(1, "svface-feed"), threading.Event()
+        self._early_batches = max(1, EARLY_SAMPLES // plan.size)
+        self._early, self._process = Reader(plan, self._early_batches), ReaderProcess(plan)
+        self._thread, self._closed = ThreadPoolExecutor(1, "svface-prefetch"), threading.Event()
         job = replace(job, should_stop=lambda asked=job.should_stop: self._closed.is_set() or asked())  # type: ignore[misc]
         self._patience = Patience(outage_seconds, job)
 
@@ -116,14 +116,14 @@ class _Feed:
         stored = self._fetch(number, self._form)
         try:
             return self._decoder.decode(stored), stored
-        except CorruptImage as error:  # damage past a header, a kind that only OpenCV reads, or DALI's fault
+        except CorruptImage as error:  # corrupt past its header, read only by OpenCV, or DALI's fault
             cause = error
         bitmaps = self._fetch(number, Form.BITMAPS)
         try:
             images = self._decoder.decode(bitmaps)
         except CorruptImage as error:
             raise SvfaceError(f"{error}\nThe images are valid. {USE_OPENCV}") from error
-        if bitmaps.broken == stored.broken:
+        if bitmaps.replaced == stored.replaced:
             self._note_failure_on_valid_images(number, cause)
         return images, bitmaps
 
@@ -148,16 +148,18 @@ def check_decoder(dataset: Dataset, settings: DataSettings, job: Job, *, side: i
     """Make sure that DALI on this device, with no fallback, gives the pictures that OpenCV gives."""
     if settings.loader != "dali":
         return
-    look = Look(settings.augment, side, (0.0,) * 3, (1.0,) * 3, bgr=False)
-    decoder = _decoder("dali", look, job.device, decoding_threads(settings.threads, job.device.type))
+    preprocessing = Preprocessing(settings.augment, side, (0.0,) * 3, (1.0,) * 3, bgr=False)
+    decoder = _decoder("dali", preprocessing, job.device, decoding_threads(settings.threads, job.device.type))
     patience = Patience(settings.outage_seconds, job)
 
     def gap(batch: Prepared) -> float:
-        expected = torch.from_numpy(render(_pixels(batch), batch.draws, look)).permute(0, 3, 1, 2)
+        expected = torch.from_numpy(render(_pixels(batch), batch.draws, preprocessing)).permute(0, 3, 1, 2)
         found = decoder.hand_over(decoder.decode(batch)).cpu()
         return (found - expected).abs().mean(dim=(1, 2, 3)).max().item()
 
-    with closing(ReaderProcess(Recipe(dataset, look, 0, 0, CHECKED_SAMPLES, CHECKED_SAMPLES, 1))) as reader:
+    with closing(
+        ReaderProcess(BatchPlan(dataset, preprocessing, 0, 0, CHECKED_SAMPLES, CHECKED_SAMPLES, 1))
+    ) as reader:
         stored = patience.outlast(lambda: reader.get(0, Form.FILES, Form.FILES))
         bitmaps = patience.outlast(lambda: reader.get(0, Form.BITMAPS, Form.FILES))
     try:
@@ -181,11 +183,11 @@ def _pixels(batch: Prepared) -> list[np.ndarray]:
     return list(map(decode_image, batch.images.each()))
 
 
-def _decoder(name: str, look: Look, device: torch.device, threads: int) -> Decoder:
+def _decoder(name: str, preprocessing: Preprocessing, device: torch.device, threads: int) -> Decoder:
     if name == "torch":
-        return OpenCvDecoder(look, device)
+        return OpenCvDecoder(preprocessing, device)
     if not has_dali():
         raise InputError("data.loader: DALI is not installed. Install it, or set data.loader=torch.")
     from .dali_decoder import DaliDecoder
 
-    return DaliDecoder(look, device, threads)
+    return DaliDecoder(preprocessing, device, threads)

@@ -1,6 +1,6 @@
 """Every random choice of the loader, as a pure function of the seed and a sample's position in the run.
 
-No state and no library's generator is involved, so a run resumes the same anywhere, on any number of ranks.
+No state and no library's generator is involved, so a run resumes the same anywhere, at any world size.
 """
 
 import math
@@ -24,13 +24,13 @@ def sample_indices(seed: int, positions: np.ndarray, size: int) -> np.ndarray:
 
 
 def replacements(seed: int, position: int, size: int, count: int) -> np.ndarray:
-    """Up to `count` different images to try, in turn, when the one at `position` is broken."""
+    """Up to `count` different images to try, in turn, when the one at `position` is corrupt."""
     slots = np.arange(min(size, count))
     return _permute(slots, _keys(seed, Purpose.REPLACE, np.array([position])).repeat(len(slots)), size)
 
 
 def uniforms(seed: int, positions: np.ndarray, count: int) -> np.ndarray:
-    """`count` rows of numbers in [0, 1), a column a position."""
+    """`count` rows of numbers in [0, 1), with one column per position."""
     keys = _keys(seed, Purpose.AUGMENT, positions)
     return (_mix(keys + np.arange(count, dtype=np.uint64)[:, None]) >> 11) * 2.0**-53
 

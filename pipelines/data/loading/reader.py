@@ -18,9 +18,9 @@ import numpy as np
 from ...runtime.errors import InputError
 from ...runtime.outages import Away
 from ..dataset import Dataset, Record
-from ..formats.sources import READ_THREADS
+from ..formats.interface import READ_THREADS
 from ..photos.images import JPEG_OR_PNG, CorruptImage, check_header, decode_image, needs_pillow
-from .augment import Draws, Look, draw, render
+from .augment import Draws, Preprocessing, draw, render
 from .order import replacements, sample_indices
 
 PLANNED_AT_ONCE = 4096
@@ -39,11 +39,11 @@ class Form(Enum):
     """Decoded and augmented by OpenCV."""
 
 
-class Recipe(NamedTuple):
+class BatchPlan(NamedTuple):
     """Batch `n` has the `size` samples from position `first + n * stride` on."""
 
     dataset: Dataset
-    look: Look
+    preprocessing: Preprocessing
     seed: int
     first: int
     stride: int
@@ -73,7 +73,7 @@ class Prepared(NamedTuple):
     images: Files | np.ndarray
     draws: Draws
     labels: np.ndarray
-    broken: list[str]
+    replaced: list[str]
 
 
 class _Sample(NamedTuple):
@@ -81,18 +81,18 @@ class _Sample(NamedTuple):
     record: Record
     file: bytes
     size: tuple[int, int]
-    broken: str | None = None
+    replaced: str | None = None
 
 
 class Reader:
     """Reads ahead in many threads, up to batch `end`."""
 
-    def __init__(self, recipe: Recipe, end: float = math.inf) -> None:
-        self._recipe, self._end = recipe, end
+    def __init__(self, plan: BatchPlan, end: float = math.inf) -> None:
+        self._plan, self._end = plan, end
         self._read_pool = ThreadPoolExecutor(READ_THREADS, "svface-read")
-        self._decode_pool = ThreadPoolExecutor(recipe.threads, "svface-decode")
+        self._decode_pool = ThreadPoolExecutor(plan.threads, "svface-decode")
         # Enough batches under way to keep every decoding and every reading thread busy.
-        self._depth = max(recipe.threads + 1, READ_THREADS // math.ceil(recipe.size / READS_PER_TASK))
+        self._depth = max(plan.threads + 1, READ_THREADS // math.ceil(plan.size / READS_PER_TASK))
         self._pending: dict[tuple[int, Form], Future[Prepared]] = {}
         self._planned_block = lru_cache(2)(self._plan_block)
 
@@ -115,20 +115,20 @@ class Reader:
         self._pending = {}
 
     def _start(self, number: int, form: Form) -> Future[Prepared]:
-        size = self._recipe.size
+        size = self._plan.size
         count = max(1, PLANNED_AT_ONCE // size)
         positions, indices, draws = self._planned_block(number - number % count, count)
         rows = slice(number % count * size, (number % count + 1) * size)
-        places = list(zip(positions[rows].tolist(), self._recipe.dataset.records(indices[rows]), strict=True))
+        places = list(zip(positions[rows].tolist(), self._plan.dataset.records(indices[rows]), strict=True))
         tasks = (places[at : at + READS_PER_TASK] for at in range(0, size, READS_PER_TASK))
         reads = [self._read_pool.submit(self._read, task) for task in tasks]
         return self._decode_pool.submit(self._assemble, reads, draws.rows(rows), form)
 
     def _plan_block(self, number: int, count: int) -> tuple[np.ndarray, np.ndarray, Draws]:
         """The positions, images and draws of `count` batches, since NumPy charges by the call."""
-        dataset, look, seed, first, stride, size, _ = self._recipe
+        dataset, preprocessing, seed, first, stride, size, _ = self._plan
         positions = (first + stride * np.arange(number, number + count)[:, None] + np.arange(size)).ravel()
-        return positions, sample_indices(seed, positions, len(dataset)), draw(look, seed, positions)
+        return positions, sample_indices(seed, positions, len(dataset)), draw(preprocessing, seed, positions)
 
     def _read(self, places: list[tuple[int, Record]]) -> list[_Sample]:
         samples = []
@@ -146,13 +146,13 @@ class Reader:
         if form is Form.PIXELS:
             # `_decoded` puts replacements into `samples` as it goes.
             images = render(
-                (self._decoded(samples, row) for row in range(len(samples))), draws, self._recipe.look
+                (self._decoded(samples, row) for row in range(len(samples))), draws, self._plan.preprocessing
             )
         else:
             files = [self._for_dali(samples, row, form) for row in range(len(samples))]
             images = Files.joined(files, {sample.size for sample in samples})
         labels = np.array([sample.record.label for sample in samples], np.int64)
-        return Prepared(images, draws, labels, [sample.broken for sample in samples if sample.broken])
+        return Prepared(images, draws, labels, [sample.replaced for sample in samples if sample.replaced])
 
     def _for_dali(self, samples: list[_Sample], row: int, form: Form) -> bytes:
         if (
@@ -161,7 +161,7 @@ class Reader:
             and _dali_parses(samples[row].file)
         ):
             return samples[row].file
-        image = self._decoded(samples, row)  # DALI takes some damaged BMP and TIFF files that OpenCV refuses
+        image = self._decoded(samples, row)  # DALI takes some corrupt BMP and TIFF files that OpenCV refuses
         file = samples[row].file
         if form is Form.FILES and not needs_pillow(file) and _dali_parses(file):
             return file
@@ -169,7 +169,7 @@ class Reader:
         return cv2.imencode(".bmp", image[..., ::-1])[1].tobytes()
 
     def _decoded(self, samples: list[_Sample], row: int) -> np.ndarray:
-        """The pixels of a sample. One with damage past its header is first replaced in `samples`."""
+        """The pixels of a sample. One that is corrupt past its header is first replaced in `samples`."""
         try:
             return decode_image(samples[row].file)
         except CorruptImage as cause:
@@ -177,23 +177,23 @@ class Reader:
         return decode_image(samples[row].file)
 
     def _replace(self, position: int, corrupt: Record, cause: CorruptImage) -> _Sample:
-        dataset, broken = self._recipe.dataset, corrupt.explain(cause)
+        dataset, replaced = self._plan.dataset, corrupt.explain(cause)
         if corrupt.source.is_staged:
-            with suppress(CorruptImage, Away):  # the damage may be the copy's alone
+            with suppress(CorruptImage, Away):  # it may be corrupt only in the copy
                 return _valid_sample(position, corrupt._replace(source=corrupt.source.unstaged()), None)
-        candidates = replacements(self._recipe.seed, position, len(dataset), REPLACEMENT_TRIES)
+        candidates = replacements(self._plan.seed, position, len(dataset), REPLACEMENT_TRIES)
         for candidate in candidates[:, None]:
             with suppress(CorruptImage):
-                return _valid_sample(position, dataset.records(candidate)[0], broken)
+                return _valid_sample(position, dataset.records(candidate)[0], replaced)
         raise InputError(
-            f"{broken}; and none of the {len(candidates):,} records tried in its place is sound. "
+            f"{replaced}; and none of the {len(candidates):,} records tried in its place is valid. "
             "Run `svface inspect` on the data, and fetch or pack it again."
         )
 
 
-def _valid_sample(position: int, record: Record, broken: str | None) -> _Sample:
+def _valid_sample(position: int, record: Record, replaced: str | None) -> _Sample:
     decode_image(file := record.read())
-    return _Sample(position, record, file, check_header(file), broken)
+    return _Sample(position, record, file, check_header(file), replaced)
 
 
 def _dali_parses(file: bytes) -> bool:

@@ -20,7 +20,7 @@ import numpy as np
 
 from ...runtime.errors import SvfaceError
 from ...runtime.outages import PAUSE, Away
-from .reader import Form, Prepared, Reader, Recipe
+from .reader import Form, Prepared, Reader, BatchPlan
 
 SILENT_SECONDS = 30.0  # a hard NFS mount gives no error in an outage: it keeps the read waiting
 LARGE_BUFFER = 1 << 16
@@ -29,13 +29,13 @@ BLOCKED_SIGNALS = signal.valid_signals() - {signal.SIGTSTP, signal.SIGCONT}
 
 
 class ReaderProcess:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, plan: BatchPlan) -> None:
+        self._plan = plan
         self._socket, self._other_end = socket.socketpair()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._socket, selectors.EVENT_READ)
         self._process: subprocess.Popen[bytes] | None = None
-        self._has_recipe = self._is_overdue = False
+        self._has_plan = self._is_overdue = False
 
     def start(self) -> None:
         """Start the process, unless it has been started. This does not wait for it."""
@@ -49,7 +49,7 @@ class ReaderProcess:
                 [sys.executable, "-P", "-m", __name__, str(descriptor), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[descriptor, *self._recipe.dataset.descriptors()],
+                pass_fds=[descriptor, *self._plan.dataset.descriptors()],
                 env=os.environ | lean | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
         finally:
@@ -60,14 +60,14 @@ class ReaderProcess:
         """As `Reader.get`."""
         self.start()
         try:
-            if not self._has_recipe:
-                _send(self._socket, self._recipe)
-                self._has_recipe = _receive(self._socket)
+            if not self._has_plan:
+                _send(self._socket, self._plan)
+                self._has_plan = _receive(self._socket)
             if not self._is_overdue:
                 _send(self._socket, (number, form, then))
             self._is_overdue = not self._selector.select(PAUSE if self._is_overdue else SILENT_SECONDS)
             if self._is_overdue:
-                paths = ", ".join(map(str, self._recipe.dataset.paths))
+                paths = ", ".join(map(str, self._plan.dataset.paths))
                 raise Away(f"{paths}: has not answered a read for over {SILENT_SECONDS:g} s")
             answer = _receive(self._socket)
         except (EOFError, ConnectionError) as error:

@@ -1,4 +1,4 @@
-"""Paths that lead nowhere, and whether so many do that their storage must be away."""
+"""Dangling symbolic links, and whether there are so many that their storage must be away."""
 
 import os
 from pathlib import Path

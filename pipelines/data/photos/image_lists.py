@@ -1,4 +1,4 @@
-"""Lists of probes, distractors and noise: MegaFace's JSON, or a row an image."""
+"""Lists of probes, distractors and noise: MegaFace's JSON, or one row per image."""
 
 import json
 import logging
@@ -20,7 +20,7 @@ MAX_JSON_BYTES = 1 << 30
 
 
 def read_labelled(file: Path, folder: Path | None = None) -> tuple[list[str], np.ndarray]:
-    """Paths, and their people as numbers. In a list of bare paths, a person is a folder."""
+    """Paths, and their identities as numbers. In a list of bare paths, the folder names the identity."""
     if file.is_fifo():
         raise InputError(f"{file}: is a pipe, and the list is read twice. Save it to a file.")
     if _is_json(file):
@@ -37,7 +37,7 @@ def read_labelled(file: Path, folder: Path | None = None) -> tuple[list[str], np
     if len(set(people)) == len(people):
         raise InputError(
             f"{file}: has no two images of one person, so there is no genuine pair. Its first row gave "
-            f"{names[0]} of the person {people[0]}. Add images, or mend its columns."
+            f"{names[0]} of the person {people[0]}. Add images, or correct its columns."
         )
     if len(set(people)) == 1:
         log.warning("%s: all its images count as one person, %r. Check its columns.", file, people[0])
@@ -95,7 +95,9 @@ def _json_lists(file: Path, *keys: str) -> list[list[str]]:
     remedy = f"Give MegaFace's layout, with equally long lists under {' and '.join(keys)}."
     try:
         if file.stat().st_size > MAX_JSON_BYTES:
-            raise InputError(f"{file}: is over the limit of {MAX_JSON_BYTES >> 30} GiB. Give a path a row.")
+            raise InputError(
+                f"{file}: is over the limit of {MAX_JSON_BYTES >> 30} GiB. Give a text file with one path per row."
+            )
         stored = json.loads(file.read_bytes())
     except OSError as error:
         raise InputError(f"{file}: cannot be read ({error.strerror}). Check the path.") from error

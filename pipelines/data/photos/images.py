@@ -27,7 +27,7 @@ HEIF_PLUGIN = next(filter(find_spec, ("pillow_heif", "pi_heif")), None)
 OPENCV_FORMATS = "PNG", "WEBP", "BMP", "TIFF", "PPM"
 PILLOW_FORMATS = "GIF", "JPEG2000", "AVIF", *(["HEIF"] if HEIF_PLUGIN else [])
 FIRST_SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".pgm", ".ppm"
-"""All that release 0.1.0 read. The runs that it began keep to them."""
+"""All that release 0.1.0 read. A run that it began reads only these when it resumes."""
 BUILT_IN_SUFFIXES = *FIRST_SUFFIXES, ".jpe", ".jpg_large", ".mpo", ".avif", ".gif", ".jp2", ".j2k"
 HEIF_SUFFIXES = ".heic", ".heif"
 SUFFIXES = BUILT_IN_SUFFIXES + (HEIF_SUFFIXES if HEIF_PLUGIN else ())
@@ -57,7 +57,7 @@ def decode_image(encoded: bytes) -> np.ndarray:
     except cv2.error:
         image = None
     if image is None:
-        raise CorruptImage("the image is damaged or cut short")
+        raise CorruptImage("the image is corrupt or cut short")
     return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
 
 
@@ -74,7 +74,7 @@ def _decode_with_pillow(encoded: bytes) -> np.ndarray:
                 return cv2.cvtColor((np.asarray(image) >> 8).astype(np.uint8), cv2.COLOR_GRAY2RGB)
             return np.array(image.convert("RGB"))
     except Exception as error:  # each plugin has errors of its own
-        raise CorruptImage("the image is damaged or cut short") from error
+        raise CorruptImage("the image is corrupt or cut short") from error
 
 
 def encode_jpeg(image: np.ndarray) -> bytes:
@@ -85,12 +85,12 @@ def encode_jpeg(image: np.ndarray) -> bytes:
 
 
 def check_header(encoded: bytes) -> tuple[int, int]:
-    """Refuse what can be seen to be broken or too large without decoding; give the stored height, width."""
+    """Refuse what can be seen to be corrupt or too large without decoding; give the stored height, width."""
     if not encoded:
         raise CorruptImage("the image is empty")
     height, width = _jpeg_size(encoded) if encoded.startswith(JPEG_START) else _other_size(encoded)
     if min(height, width) < 1:
-        raise CorruptImage("the image's header is damaged")
+        raise CorruptImage("the image's header is corrupt")
     if height * width > MAX_PIXELS:
         raise CorruptImage(f"the image has {width}x{height} pixels, over the limit of {MAX_PIXELS:,}")
     return height, width
@@ -105,7 +105,7 @@ def _jpeg_size(encoded: bytes) -> tuple[int, int]:
             return struct.unpack_from(">HH", encoded, at + 5)
         is_filler = marker in (0x00, 0xFF)
         at += 1 if is_filler else 2 + (encoded[at + 2] << 8 | encoded[at + 3])
-    raise CorruptImage("the JPEG is cut short or its header is damaged")
+    raise CorruptImage("the JPEG is cut short or its header is corrupt")
 
 
 def _other_size(encoded: bytes) -> tuple[int, int]:

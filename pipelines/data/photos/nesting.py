@@ -14,7 +14,7 @@ def person_of(path: str, depth: int) -> str:
 
 
 class Nesting:
-    """Is shown each image of a walk, folder by folder, and keeps nothing for each."""
+    """It is given each image of a walk, folder by folder, and uses constant memory."""
 
     def __init__(self, root: Path, depth: int) -> None:
         self._root, self._depth = root, depth
@@ -38,7 +38,7 @@ class Nesting:
             self._most_divided = self._subfolders, folder
 
     def warning(self) -> str | None:
-        """To follow the root's name and a colon."""
+        """The text is to follow the root's name and a colon."""
         deeper = self._images_by_depth.copy()
         del deeper[self._depth]
         subfolders, example = self._most_divided

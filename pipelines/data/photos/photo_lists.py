@@ -69,7 +69,7 @@ class _PhotoRow(NamedTuple):
 
 
 def read_people(file: Path) -> Iterator[Listed]:
-    """The first row tells which cell is the person, and all others must be like it. Nobody is ""."""
+    """The first row tells which cell is the person, and all others must be like it. No person is ""."""
     first, rows = _peek(_photo_rows(file), 1)
     person_at, size = _person_column(file, first[0]), len(first[0].row.cells)
     # In insightface's .lst, only some rows have a box and landmarks.

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from support.datasets import MAGIC, face_records, people_folder, recordio_set, write_records
 from svface.pipelines.data.dataset import Dataset, open_dataset
-from svface.pipelines.data.formats import rec_index, sources
+from svface.pipelines.data.formats import rec_index, record_file
 from svface.pipelines.data.pack import pack
 from svface.pipelines.data.photos.images import CorruptImage
 from svface.pipelines.runtime.errors import InputError
@@ -22,7 +22,7 @@ record_lists = st.lists(st.tuples(st.integers(0, 2**24), payloads), min_size=1, 
 
 
 def contents(dataset):
-    """Each record's label and file, or None if it is broken."""
+    """Each record's label and file, or None if it is corrupt."""
     found = []
     for record in dataset.records(np.arange(len(dataset))):
         try:
@@ -32,7 +32,7 @@ def contents(dataset):
     return found
 
 
-def sound_files(path):
+def valid_files(path):
     try:
         return [found[1] for found in contents(Dataset([path], ())) if found]
     except InputError as error:
@@ -49,10 +49,11 @@ def builds(monkeypatch):
         time.sleep(0.05)  # long enough for others to arrive
         return rec_index.index_recordio(rec)
 
-    monkeypatch.setattr(sources, "index_recordio", build)
+    monkeypatch.setattr(record_file, "index_recordio", build)
     return built
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("make", [recordio_set, people_folder])
 def test_both_kinds_give_their_images(tmp_path, make):
     dataset = open_dataset([make(tmp_path)])
@@ -84,6 +85,7 @@ def test_sets_written_by_mxnet(real_data, layout):
 
 
 @given(record_lists, st.booleans(), st.booleans(), st.sampled_from([16, 64, 1 << 20]))
+@pytest.mark.quick
 def test_any_records_come_back(tmp_path_factory, records, has_idx, array_labels, window):
     stored = [([label, 1] if array_labels else label, file) for label, file in records]
     folder = write_records(tmp_path_factory.mktemp("set"), stored)
@@ -107,7 +109,7 @@ def test_a_cut_file_keeps_the_records_before_the_cut(tmp_path_factory, records, 
     os.truncate(folder / "train.rec", cut)
     if not has_idx:
         (folder / "train.idx").unlink()
-    assert sound_files(folder) == [file for (_, file), end in zip(records, ends, strict=True) if end <= cut]
+    assert valid_files(folder) == [file for (_, file), end in zip(records, ends, strict=True) if end <= cut]
 
 
 @given(record_lists, st.integers(0, 999), st.integers(1, 255), st.booleans())
@@ -118,7 +120,7 @@ def test_a_flipped_byte_costs_one_record_at_most(tmp_path_factory, records, at, 
     (folder / "train.rec").write_bytes(data)
     if not has_idx:
         (folder / "train.idx").unlink()
-    found = sound_files(folder)
+    found = valid_files(folder)
     assert sum(file not in found for _, file in records) <= 1
 
 
@@ -216,6 +218,7 @@ def test_the_fingerprint_follows_the_label_map(tmp_path):
     assert len({open_dataset(*choice).fingerprint for choice in choices}) == len(choices)
 
 
+@pytest.mark.quick
 def test_fingerprints_stay_as_checkpoints_stored_them(tmp_path):
     (tmp_path / "people/Ann").mkdir(parents=True)
     (tmp_path / "people/Ann/1.jpg").write_bytes(b"x")
@@ -231,7 +234,7 @@ def test_one_opener_builds_the_index_for_all(tmp_path, builds):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["train.idx", "train.rec"]
 
 
-def test_a_stale_or_damaged_cache_is_replaced(tmp_path, monkeypatch, builds):
+def test_a_stale_or_corrupt_cache_is_replaced(tmp_path, monkeypatch, builds):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     open_dataset([recordio_set(tmp_path / "set", people=2)])
     (oldest,) = (tmp_path / "cache").rglob("rows.npy")
@@ -291,6 +294,7 @@ def test_an_unwritable_cache_only_warns(tmp_path, monkeypatch, caplog):
     assert "XDG_CACHE_HOME" in caplog.text
 
 
+@pytest.mark.quick
 class TestExclusion:
     without_1_and_2 = tuple((min(label, 1), file) for label, file in face_records() if label in (0, 3))
 

@@ -11,6 +11,8 @@ from support.datasets import encode, picture
 from svface.pipelines.data.photos.images import CorruptImage, check_header, decode_image, find_images, resize
 from svface.pipelines.runtime.errors import InputError
 
+pytestmark = pytest.mark.quick
+
 IMAGE = picture(0)[:24]
 FILES = {
     format: encode(IMAGE, format)

@@ -4,6 +4,8 @@ from support.datasets import face_records, people_folder, write_records
 from svface.pipelines.data import inspect
 from svface.pipelines.data.inspect import inspect_data
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("layout", "images", "identities", "problems"),

@@ -62,16 +62,17 @@ def pixels(batch):
     return batch.images.permute(0, 2, 3, 1).numpy()
 
 
-def damaged_records():
+def corrupt_records():
     records = face_records(people=12, shots=1)
-    sound = records[2][1]
-    records[2] = 2, sound[: len(sound) // 2]
-    records[5] = 5, sound.replace(b"\xff\xda", b"\xff\xc4")  # only decoding shows this one
+    valid = records[2][1]
+    records[2] = 2, valid[: len(valid) // 2]
+    records[5] = 5, valid.replace(b"\xff\xda", b"\xff\xc4")  # only decoding shows this one
     records[7] = 7, b""
-    records[11] = -1, sound
+    records[11] = -1, valid
     return records
 
 
+@pytest.mark.quick
 def test_epochs_show_each_image_once_with_its_label(tmp_path, loader):
     write_records(tmp_path, face_records(people=10, shots=1, format="PNG"))
     found = load(tmp_path, loader, steps=5, batch=4, flip=0, mean=127.5, std=64)
@@ -93,7 +94,7 @@ def test_each_channel_has_its_mean_and_std_in_either_order(tmp_path, loader, bgr
 
 
 def test_samples_depend_on_the_position_alone(tmp_path, loader):
-    write_records(tmp_path, damaged_records())
+    write_records(tmp_path, corrupt_records())
     whole = load(tmp_path, loader, steps=1, batch=36, **EVERYTHING)
     for ranks, batch, start in (2, 4, 0), (3, 6, 18), (1, 1, 29):
         part = load(tmp_path, loader, (36 - start) // batch, batch, ranks=ranks, start=start, **EVERYTHING)
@@ -121,22 +122,23 @@ def test_both_loaders_agree(tmp_path, side, augment):
     assert gap[..., 1:-1, 1:-1].max() <= 3 and gap.mean() < 0.5  # rounding; the filters' edges differ
 
 
-def test_broken_records_are_replaced_and_named_in_place(tmp_path, loader):
-    sound = load(write_records(tmp_path / "sound", face_records(people=12, shots=1)), loader, 6, 4, flip=0)
-    found = load(write_records(tmp_path / "bad", damaged_records()), loader, 6, 4, flip=0)
-    was_broken = torch.isin(sound.labels, torch.tensor([2, 5, 7, 11]))
-    assert torch.equal(found.labels[~was_broken], sound.labels[~was_broken])
-    image_of = dict(zip(sound.labels.tolist(), sound.images, strict=True))
+@pytest.mark.quick
+def test_corrupt_records_are_replaced_and_named_in_place(tmp_path, loader):
+    valid = load(write_records(tmp_path / "valid", face_records(people=12, shots=1)), loader, 6, 4, flip=0)
+    found = load(write_records(tmp_path / "bad", corrupt_records()), loader, 6, 4, flip=0)
+    was_corrupt = torch.isin(valid.labels, torch.tensor([2, 5, 7, 11]))
+    assert torch.equal(found.labels[~was_corrupt], valid.labels[~was_corrupt])
+    image_of = dict(zip(valid.labels.tolist(), valid.images, strict=True))
     assert torch.equal(found.images, torch.stack([image_of[label] for label in found.labels.tolist()]))
-    causes = {2: "cut short", 5: "damaged", 7: "empty", 11: "label is -1"}
-    for message, key in zip(found.broken, sound.labels[was_broken].tolist(), strict=True):
+    causes = {2: "cut short", 5: "corrupt", 7: "empty", 11: "label is -1"}
+    for message, key in zip(found.broken, valid.labels[was_corrupt].tolist(), strict=True):
         assert f"bad/train.rec, key {key} at offset " in message and causes[key] in message
 
 
 @needs_dali
 @hypothesis_settings(max_examples=30)
 @given(st.sampled_from(["JPEG", "PNG", "BMP"]), st.integers(0, 700), st.integers(1, 255))
-def test_both_loaders_replace_the_same_damaged_files(tmp_path_factory, format, at, bits):
+def test_both_loaders_replace_the_same_corrupt_files(tmp_path_factory, format, at, bits):
     file = bytearray(encode(picture(9), format))
     file[at % len(file)] ^= bits
     folder = write_records(tmp_path_factory.mktemp("set"), [*face_records(3, 1), (3, bytes(file))])
@@ -155,14 +157,14 @@ def test_a_header_that_dali_cannot_parse_never_reaches_a_pipeline(tmp_path, monk
         return run(pipeline, **inputs)
 
     monkeypatch.setattr(Pipeline, "run", recording_run)
-    sound = encode(picture(0))
-    stray_bytes = sound.replace(b"\xff\xc0", b"??\xff\xc0")  # libjpeg skips them
+    valid = encode(picture(0))
+    stray_bytes = valid.replace(b"\xff\xc0", b"??\xff\xc0")  # libjpeg skips them
     found = load(write_records(tmp_path, [(0, stray_bytes)]), "dali", 1, 4, flip=0)
     assert fed and not any(stray_bytes in files for files in fed) and not found.broken
-    assert (pixels(found) == decode_image(sound)).all()
+    assert (pixels(found) == decode_image(valid)).all()
 
 
-def test_a_set_with_nothing_sound_is_an_error(tmp_path, loader):
+def test_a_set_with_nothing_valid_is_an_error(tmp_path, loader):
     with pytest.raises(InputError, match="none of the 3 records"):
         load(write_records(tmp_path, [(0, b"junk")] * 3), loader, 1, 4)
 
@@ -222,12 +224,12 @@ class TestAugmentation:
 
 
 def test_slow_reads_overlap_and_closing_ends_the_threads(tmp_path, loader, monkeypatch):
-    before, pread, meeting = threading.active_count(), os.pread, threading.Barrier(16)
+    before, pread, barrier = threading.active_count(), os.pread, threading.Barrier(16)
     arrivals = itertools.count()
 
     def slow_read(*arguments):
-        if next(arrivals) < meeting.parties:
-            meeting.wait(timeout=30)
+        if next(arrivals) < barrier.parties:
+            barrier.wait(timeout=30)
         return pread(*arguments)
 
     monkeypatch.setattr(os, "pread", slow_read)
@@ -275,7 +277,7 @@ def test_the_decoder_check_takes_no_fallback(tmp_path, pipelines_that_fail_on_jp
 @needs_dali
 def test_the_decoder_check_does_not_blame_dali_for_corrupt_files(tmp_path):
     check_decoder(
-        open_dataset([write_records(tmp_path, damaged_records())]),
+        open_dataset([write_records(tmp_path, corrupt_records())]),
         DataSettings(train=tmp_path),
         Job(),
         side=32,
@@ -296,9 +298,11 @@ def test_a_decoder_that_keeps_failing_is_reported_and_given_up(tmp_path, pipelin
 def test_the_gpu_graph_builds_without_a_card(bgr):
     from svface.pipelines.data.loading.dali_decoder import DaliDecoder
 
-    look = augment.Look(AugmentSettings(**EVERYTHING), 112, (1.0, 2.0, 3.0), (4.0, 5.0, 6.0), bgr)
+    preprocessing = augment.Preprocessing(
+        AugmentSettings(**EVERYTHING), 112, (1.0, 2.0, 3.0), (4.0, 5.0, 6.0), bgr
+    )
     inputs = ["files", "first_byte", "end_byte", "flip", "start", "end", "colour", "anchor", "shape"]
-    pipeline = DaliDecoder(look, torch.device("cuda", 0), 2).graph(8, inputs, resizes=True)
+    pipeline = DaliDecoder(preprocessing, torch.device("cuda", 0), 2).graph(8, inputs, resizes=True)
     pipeline._build_graph()  # all of `build` that needs no driver
     devices = [operator._op.device for operator in pipeline._ops]
     assert devices.count("mixed") == 1 and devices.count("gpu") == 4 + bgr

@@ -13,7 +13,7 @@ import torch
 
 from support.datasets import face_records, people_folder, recordio_set
 from svface.pipelines.data.dataset import Dataset, open_dataset
-from svface.pipelines.data.formats import rec_index, sources
+from svface.pipelines.data.formats import folder, rec_index, record_file
 from svface.pipelines.data.formats.sources import Reading
 from svface.pipelines.data.inspect import inspect_data
 from svface.pipelines.data.loading.loader import batches
@@ -28,8 +28,8 @@ from svface.pipelines.runtime.outages import Away, Patience
 IMPATIENT = Reading(patience=Patience(0))
 
 
-def aligned_set(folder):
-    return shutil.copytree(Path(__file__).parents[1] / "align/format_1", folder)
+def aligned_set(path):
+    return shutil.copytree(Path(__file__).parents[1] / "align/format_1", path)
 
 
 @contextmanager
@@ -136,9 +136,12 @@ def test_an_index_never_stores_failed_reads(tmp_path, monkeypatch, make, code):
     assert open_dataset([data]).fingerprint == expected
 
 
-@pytest.mark.parametrize(("make", "part"), [(recordio_set, "train.idx"), (people_folder, "person_001")])
-def test_an_index_never_stores_what_left_after_the_listing(tmp_path, monkeypatch, make, part):
-    data, cached_index = make(tmp_path / "set"), sources.cached_index
+@pytest.mark.parametrize(
+    ("module", "make", "part"),
+    [(record_file, recordio_set, "train.idx"), (folder, people_folder, "person_001")],
+)
+def test_an_index_never_stores_what_left_after_the_listing(tmp_path, monkeypatch, module, make, part):
+    data, cached_index = make(tmp_path / "set"), module.cached_index
 
     def during_an_outage(*arguments):
         monkeypatch.undo()
@@ -148,7 +151,7 @@ def test_an_index_never_stores_what_left_after_the_listing(tmp_path, monkeypatch
         finally:
             (tmp_path / "away").rename(data / part)
 
-    monkeypatch.setattr(sources, "cached_index", during_an_outage)
+    monkeypatch.setattr(module, "cached_index", during_an_outage)
     with pytest.raises(Outage, match="while it was being indexed"):
         Dataset([data], (), IMPATIENT)
     assert contents(open_dataset([data])) == face_records()

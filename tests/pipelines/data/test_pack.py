@@ -12,13 +12,15 @@ from svface.pipelines.data.pack import pack
 from svface.pipelines.data.photos.images import decode_image
 from svface.pipelines.runtime.errors import InputError
 
+pytestmark = pytest.mark.quick
+
 
 def assert_same_files(found, expected):
     for name in "train.rec", "train.idx":
         assert (found / name).read_bytes() == (expected / name).read_bytes()
 
 
-def test_pack_skips_what_is_broken_and_keeps_labels_dense(tmp_path):
+def test_pack_skips_what_is_corrupt_and_keeps_labels_dense(tmp_path):
     people = people_folder(tmp_path / "people")
     (people / "nobody").mkdir()
     (people / "nobody/0.jpg").write_bytes(b"junk")

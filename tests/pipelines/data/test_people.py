@@ -13,6 +13,8 @@ from svface.pipelines.data.inspect import inspect_data
 from svface.pipelines.data.pack import pack
 from svface.pipelines.data.photos.images import decode_image, find_images
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def splits(tmp_path):

@@ -12,6 +12,8 @@ from svface.pipelines.data.photos.image_lists import read_labelled
 from svface.pipelines.data.photos.photo_lists import read_landmarks, read_people
 from svface.pipelines.runtime.errors import InputError
 
+pytestmark = pytest.mark.quick
+
 INTERLEAVED, PLANAR = "108 110 146 116 118 135 108 154 138 160.5", "108 146 118 108 138 110 116 135 154 160.5"
 TAB = "\t"
 

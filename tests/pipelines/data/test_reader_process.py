@@ -25,9 +25,9 @@ HOLDS_A_READER = """
 import os, sys
 from pathlib import Path
 from svface.pipelines.data.dataset import open_dataset
-from svface.pipelines.data.loading.reader import Recipe
+from svface.pipelines.data.loading.reader import BatchPlan
 from svface.pipelines.data.loading.reader_process import ReaderProcess
-(reader := ReaderProcess(Recipe(open_dataset([Path(sys.argv[1])]), None, 0, 0, 1, 1, 1))).start()
+(reader := ReaderProcess(BatchPlan(open_dataset([Path(sys.argv[1])]), None, 0, 0, 1, 1, 1))).start()
 if os.fork():
     print(flush=True)
 input()

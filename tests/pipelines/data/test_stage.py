@@ -18,7 +18,7 @@ from torch.multiprocessing import ProcessExitedException
 from support.datasets import face_records, people_folder, recordio_set
 from support.training import run_all
 from svface.pipelines.data.dataset import open_dataset
-from svface.pipelines.data.formats import sources
+from svface.pipelines.data.formats import record_file
 from svface.pipelines.data.loading.loader import batches
 from svface.pipelines.data.photos.images import CorruptImage
 from svface.pipelines.data.settings import DataSettings
@@ -51,6 +51,7 @@ def copies(local):
     return sorted(local.glob("*/*/*"))
 
 
+@pytest.mark.quick
 def test_after_staging_the_set_itself_is_not_read(tmp_path, make):
     dataset = staged(make(tmp_path / "set"), tmp_path / "local")
     for path in (tmp_path / "set").rglob("*.*"):
@@ -114,8 +115,8 @@ def test_ranks_get_past_a_killed_copy_and_a_full_disk(tmp_path):
         run_all(1, Staging(data, local, is_killed=True))
     assert [path.suffix for path in copies(local)] == [".partial"]
 
-    sound, full = run_all(3, Staging(data, local), Staging(data, tmp_path / "full", file_bytes=1000))
-    assert sound.results == full.results == [face_records()] * 3
+    valid, full = run_all(3, Staging(data, local), Staging(data, tmp_path / "full", file_bytes=1000))
+    assert valid.results == full.results == [face_records()] * 3
     assert [path.read_bytes() for path in copies(local)] == [(data / "train.rec").read_bytes()]
     assert "on rank 2 (File too large), so 1 of 3 ranks read the set where it is" in full.log
     assert not copies(tmp_path / "full" / "node2")
@@ -133,8 +134,8 @@ class Opening:
     data: Path
 
     def __call__(self, job):
-        built, build = [], sources.index_recordio
-        sources.index_recordio = lambda path: built.append(time.sleep(0.5)) or build(path)
+        built, build = [], record_file.index_recordio
+        record_file.index_recordio = lambda path: built.append(time.sleep(0.5)) or build(path)
         job.gather(None)
         return images(open_dataset([self.data])), len(built)
 
