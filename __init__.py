@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .pipelines.detect.choice import DetectorChoice
     from .pipelines.detect.opening import open_detector
     from .pipelines.inference.recognizer import NoFace, Recognizer
+    from .pipelines.models.registry import register_backbone
     from .pipelines.recognize.config import FaceConfig
     from .pipelines.runtime.config import load_config
 
@@ -20,6 +21,7 @@ _MODULES = {
     "Recognizer": ".pipelines.inference.recognizer",
     "load_config": ".pipelines.runtime.config",
     "open_detector": ".pipelines.detect.opening",
+    "register_backbone": ".pipelines.models.registry",
 }
 
 __all__ = [
@@ -34,6 +36,7 @@ __all__ = [
     "__version__",
     "load_config",
     "open_detector",
+    "register_backbone",
 ]
 
 

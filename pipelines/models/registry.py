@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
+from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ..runtime.errors import InputError
+from .preprocessing import Preprocessing
 
 if TYPE_CHECKING:
     from torch import nn
 
 # A module, a function in it and its own arguments. Each function also takes dim, side and dropout.
 Recipe = tuple[str, str, dict[str, object]]
+Factory = Callable[..., "nn.Module"]
+
+TIMM = "timm:"
 
 
 class NetworkSettings(Protocol):
@@ -23,6 +34,10 @@ class NetworkSettings(Protocol):
     def side(self) -> int: ...
     @property
     def dropout(self) -> float: ...
+    @property
+    def options(self) -> dict[str, Any]: ...
+    @property
+    def preprocessing(self) -> Preprocessing: ...
 
 
 def _vit(width: int, depth: int, drop_path: float, masked: float) -> Recipe:
@@ -39,6 +54,9 @@ NETWORKS: dict[str, Recipe] = {
     "r50": ("iresnet", "iresnet", {"depths": (3, 4, 14, 3)}),
     "r100": ("iresnet", "iresnet", {"depths": (3, 13, 30, 3)}),
     "r200": ("iresnet", "iresnet", {"depths": (6, 26, 60, 6)}),
+    "ir18": ("ir", "ir", {"depths": (2, 2, 2, 2)}),
+    "ir50": ("ir", "ir", {"depths": (3, 4, 14, 3)}),
+    "ir101": ("ir", "ir", {"depths": (3, 13, 30, 3)}),
     "mbf": ("mobilefacenet", "mobilefacenet", {"width": 128, "depths": (0, 4, 6, 2)}),
     "mbf_large": ("mobilefacenet", "mobilefacenet", {"width": 256, "depths": (2, 8, 12, 4)}),
     "vit_t": _vit(256, 12, drop_path=0.1, masked=0.1),
@@ -57,8 +75,68 @@ NETWORKS: dict[str, Recipe] = {
 }
 
 
+_registered: dict[str, Factory] = {}
+
+
+def register_backbone(name: str, factory: Factory) -> None:
+    """Make `model.name=NAME` build the network that `factory` returns, in this process.
+
+    The factory gets `dim`, `side`, `dropout` and the keys of `model.options` as keywords. It returns a new
+    module that maps [N, 3, side, side] images to [N, dim] embeddings. Model files of that name then load too.
+    """
+    if not isinstance(name, str) or not name or not callable(factory):
+        raise InputError("register_backbone: give a name, and a function or class that builds the network.")
+    if name in NETWORKS or name.startswith(TIMM):
+        raise InputError(f"register_backbone: {name!r} is a built-in name. Choose another.")
+    _registered[name] = factory
+
+
+def registered_backbones() -> dict[str, Factory]:
+    return dict(_registered)
+
+
+def is_import_path(name: str) -> bool:
+    module, _, factory = name.partition(":")
+    return not name.startswith(TIMM) and all(map(str.isidentifier, f"{module}.{factory}".split(".")))
+
+
+def is_known(name: str) -> bool:
+    """Whether the network can be built without importing a module that its name chooses."""
+    return name in NETWORKS or name in _registered or name.startswith(TIMM)
+
+
 def build_backbone(settings: NetworkSettings) -> nn.Module:
-    """A randomly initialised backbone, which maps normalised NCHW images to raw [N, dim] embeddings."""
-    module, function, arguments = NETWORKS[settings.name]
-    build = getattr(import_module(f".backbones.{module}", __package__), function)
-    return build(dim=settings.dim, side=settings.side, dropout=settings.dropout, **arguments)
+    """A randomly initialised backbone, which maps normalised NCHW images to raw [N, dim] embeddings.
+
+    It imports a name of the form `module:factory`, so check first a name that comes from a model file.
+    """
+    name, options = settings.name, deepcopy(settings.options)
+    common = {"dim": settings.dim, "side": settings.side, "dropout": settings.dropout}
+    if name in NETWORKS:
+        module, function, arguments = NETWORKS[name]
+        return getattr(import_module(f".backbones.{module}", __package__), function)(**common, **arguments)
+    from .backbones.timm_network import TimmNetwork
+    from .factories import build_checked, import_factory
+
+    if name.startswith(TIMM):
+        network = partial(TimmNetwork, name.removeprefix(TIMM), settings.preprocessing, options)
+        return build_checked(name, network, common)
+    return build_checked(name, _registered.get(name) or import_factory(name), common | options)
+
+
+def skeleton(settings: NetworkSettings) -> nn.Module:
+    """The backbone on the meta device, for its shapes, or on the CPU if its code needs real values."""
+    import torch
+
+    with suppress(InputError), warnings.catch_warnings(action="ignore"), torch.device("meta"):
+        return build_backbone(settings)
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        return build_backbone(settings)
+
+
+def load_pretrained(network: nn.Module) -> None:
+    """At a run's first step, load the weights that `model.options.pretrained` asks timm for."""
+    from .backbones.timm_network import TimmNetwork
+
+    if isinstance(network, TimmNetwork) and network.arguments.get("pretrained"):
+        network.load_pretrained()

@@ -1,18 +1,39 @@
 """The `model` section of a config. Every model file stores a copy of it."""
 
+import math
+import re
+from collections.abc import Mapping
 from difflib import get_close_matches
-from typing import Annotated
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from ..runtime.settings import Settings
 from .preprocessing import PerChannel, Preprocessing, per_channel, positive_per_channel
-from .registry import NETWORKS
+from .registry import NETWORKS, is_import_path, is_known, registered_backbones
+
+STORED = {"stored": True}
+INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*)")
+DECIMAL = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=e))(e[-+]?[0-9]+)?", re.IGNORECASE)
+
+
+def _typed(value: Any) -> Any:
+    """An option's value as JSON's types. Configs give text, and no schema says what an option is."""
+    if isinstance(value, Mapping):
+        return {str(key): _typed(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_typed(each) for each in value]
+    if isinstance(value, str):
+        number = int if INTEGER.fullmatch(value) else float if DECIMAL.fullmatch(value) else None
+        return _typed(number(value)) if number else {"true": True, "false": False}.get(value.lower(), value)
+    if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    raise ValueError(f"model.options: cannot store {value!r}. Give finite numbers, text, booleans or lists")
 
 
 class ModelSettings(Settings):
     name: str = "r50"
-    """One of arcface_torch's names (r50, mbf, vit_t ...), attention56, attention_irse, small or tiny."""
+    """The [backbone](networks.md): r50, mbf, vit_t, ir101 ..., `timm:NAME` or `package.module:factory`."""
     dim: int = Field(default=512, ge=2, le=16384)
     """The dimension of an embedding (arcface_torch's `embedding_size`)."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
@@ -25,16 +46,40 @@ class ModelSettings(Settings):
     """The divisor in that normalisation. One number above 0, or three as R,G,B."""
     bgr: bool = False
     """The network takes its channels in the order B, G, R. `mean` and `std` stay in the order R, G, B."""
+    options: Annotated[dict[str, Any], BeforeValidator(lambda options: _typed(options or {}))] = {}
+    """Keywords for timm or for your own factory, each as `model.options.KEY`, such as timm's `pretrained`."""
 
     @property
     def preprocessing(self) -> Preprocessing:
         return Preprocessing(self.mean, self.std, self.bgr)
 
+    @classmethod
+    def stored(cls, values: Mapping[str, Any]) -> Self:
+        """A model file's settings, whose network may be unknown to this process."""
+        return cls.model_validate(values, context=STORED)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.dim, self.side))  # `options` is a dict
+
     @field_validator("name")
     @classmethod
-    def _registered(cls, name: str) -> str:
-        if name not in NETWORKS:
-            nearest = get_close_matches(name.lower(), NETWORKS, n=1, cutoff=0.4)
-            hint = f" Did you mean {nearest[0]}?" if nearest else ""
-            raise ValueError(f"there is no network {name!r}.{hint} The networks are {', '.join(NETWORKS)}")
-        return name
+    def _can_be_built(cls, name: str, info: ValidationInfo) -> str:
+        if is_known(name) or is_import_path(name) or info.context == STORED:
+            return name
+        names = [*NETWORKS, *registered_backbones()]
+        nearest = get_close_matches(name.lower(), names, n=1, cutoff=0.4) if ":" not in name else []
+        hint = f" Did you mean {nearest[0]}?" if nearest else ""
+        raise ValueError(
+            f"there is no network {name!r}.{hint} The networks are {', '.join(names)}, timm:NAME and "
+            "package.module:factory"
+        )
+
+    @model_validator(mode="after")
+    def _options_are_used(self) -> Self:
+        for key in self.options:
+            if key in ("dim", "side", "dropout"):
+                raise ValueError(f"model.options.{key}: is a key of its own. Set model.{key}")
+            if self.name in NETWORKS:
+                remedy = "Set init.model to a file of pretrained weights" if key == "pretrained" else "Remove it"
+                raise ValueError(f"model.options.{key}: the built-in {self.name} takes no options. {remedy}")
+        return self

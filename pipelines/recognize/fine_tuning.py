@@ -18,6 +18,7 @@ from ..models.files.torch_files import fits
 from ..models.files.weights import Stored, read_model
 from ..models.preprocessing import as_text
 from ..models.settings import ModelSettings
+from ..runtime.config import dotted
 from ..runtime.errors import InputError
 from ..runtime.outages import Patience
 from ..runtime.progress import progress
@@ -42,24 +43,39 @@ def read_backbone(config: FaceConfig) -> Stored:
     except InputError as error:
         raise InputError(f"init.model: {error}") from error
     if stored.foreign:
+        if stored.settings.bgr and "bgr" not in config.model.model_fields_set:
+            raise InputError(
+                f"init.model: {stored.path} is saved as {stored.foreign} saves its networks, which take BGR. "
+                "Set model.bgr=true, or model.bgr=false if this one was trained on RGB."
+            )
         used = config.model.preprocessing
         text = "%s does not state its preprocessing. It gets %s, as model.mean, model.std and model.bgr say."
         log.warning(text, stored.path, used)
         stored = stored._replace(settings=stored.settings.model_copy(update=vars(used)))
     require_same_network(stored, config.model, "init.model")
-    return stored
+    return stored._replace(settings=config.model)  # so the name that gets imported is the user's own
 
 
 def require_same_network(stored: Stored, settings: ModelSettings, key: str) -> None:
     """Names may differ where the layers do not, as among the transformers' training variants."""
     theirs, ours = stored.settings.model_dump(), settings.model_dump()
     differing = [name for name in ("name", "dim", "side", *PREPROCESSING) if theirs[name] != ours[name]]
-    if differing == ["name"] and fits(stored.state, settings):
-        return
-    if differing:
-        cause = "has other preprocessing" if differing[0] in PREPROCESSING else "is another network"
-        keys = " ".join(f"model.{name}={as_text(theirs[name])}" for name in differing)
-        raise InputError(f"{key}: {stored.path} {cause} than this run's. Set {keys}.")
+    keys = [f"model.{name}={as_text(theirs[name])}" for name in differing]
+    their_options, our_options = dotted(theirs["options"]), dotted(ours["options"])
+    options = {
+        f"model.options.{name}": their_options.get(name, "(not set)")
+        for name in their_options | our_options
+        if name != "pretrained" and their_options.get(name) != our_options.get(name)
+    }
+    keys += [f"{name}={value}" for name, value in options.items()]
+    if differing in ([], ["name"]) and fits(stored.state, settings):
+        if options:
+            log.warning("%s: %s was trained with %s. Its weights fit.", key, stored.path, " ".join(keys))
+    elif keys:
+        cause = "has other preprocessing" if differing and differing[0] in PREPROCESSING else "is another network"
+        raise InputError(f"{key}: {stored.path} {cause} than this run's. Set {' '.join(keys)}.")
+    else:
+        raise InputError(f"{key}: the weights in {stored.path} do not fit {settings.name}. Did its code change?")
 
 
 def center_on_means(

@@ -1,17 +1,18 @@
 """The memory and traffic of a run on each GPU, predicted from its config. Nothing is allocated."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from partial_fc.footprint import FLOAT, Footprint
 from partial_fc.workspace import default_workspace
 
-from ..models.backbones.block import Block
-from ..models.registry import build_backbone
+from ..models.backbones.block import blocks_of
+from ..models.registry import Factory, build_backbone, registered_backbones, skeleton
 from ..models.settings import ModelSettings
 from ..runtime.hardware.precision import compute_dtype
 from .config import FaceConfig
@@ -65,7 +66,8 @@ class RunFootprint:
 
     @property
     def network(self) -> "_Network":
-        return _trace(self.config.model, self.dtype, self.config.train.recompute)
+        model = self.config.model
+        return _measure(model, self.dtype, self.config.train.recompute, registered_backbones().get(model.name))
 
     def memory(self) -> dict[str, int]:
         config, head, network = self.config, self.head, self.network
@@ -112,23 +114,33 @@ class _Network(NamedTuple):
 
 
 @cache
-def _trace(model: ModelSettings, dtype: torch.dtype, recompute: bool) -> _Network:
-    """Run the network on the meta device, and add up the bytes that autograd saves for the backward pass."""
-    with torch.device("meta"):
-        network = build_backbone(model).to(dtype)
+def _measure(model: ModelSettings, dtype: torch.dtype, recompute: bool, _factory: Factory | None) -> _Network:
+    """The factory is part of the cache's key, since a notebook may register a name again."""
+    network = skeleton(model)
+    with suppress(Exception):  # a user's network may need real values, or keep a tensor in float32
+        return _trace(network.to("meta", dtype), model.side, recompute, 1024)
+    with torch.random.fork_rng(devices=[]), torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        return _trace(build_backbone(model), model.side, recompute, 2)
+
+
+def _trace(network: nn.Module, side: int, recompute: bool, batch: int) -> _Network:
+    """Run the network at two batch sizes, and add up the bytes that autograd saves for the backward pass."""
+    weight = next(network.parameters())
     # The tensors kept outside the blocks, then inside each. Blocks that recompute hold theirs one at a time.
     groups: list[dict[torch.UntypedStorage, int]] = []
     current = 0
 
     def note(tensor: Tensor) -> Tensor:
         # In 16 bits the weights count too: there they stand for autocast's copies.
-        if dtype != torch.float32 or not isinstance(tensor, torch.nn.Parameter):
+        if weight.dtype != torch.float32 or not isinstance(tensor, nn.Parameter):
             groups[current][tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    def enter(_: object, inputs: tuple[Tensor]) -> None:
+    def enter(_: object, inputs: tuple[object, ...]) -> None:
         nonlocal current
-        note(inputs[0])
+        for tensor in inputs:
+            if isinstance(tensor, Tensor):
+                note(tensor)
         groups.append({})
         current = len(groups) - 1
 
@@ -136,17 +148,16 @@ def _trace(model: ModelSettings, dtype: torch.dtype, recompute: bool) -> _Networ
         nonlocal current
         current = 0
 
-    for block in network.modules() if recompute else ():
-        if isinstance(block, Block):
-            block.register_forward_pre_hook(enter)
-            block.register_forward_hook(leave)
+    for block in blocks_of(network) if recompute else ():
+        block.register_forward_pre_hook(enter)
+        block.register_forward_hook(leave)
 
-    def kept(batch: int) -> int:
+    def kept(size: int) -> int:
         groups[:] = [{}]
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            network(torch.empty(batch, 3, model.side, model.side, dtype=dtype, device="meta"))
+            network(weight.new_zeros(size, 3, side, side))
         outside, *blocks = (sum(group.values()) for group in groups)
         return outside + max(blocks, default=0)
 
-    small, large = kept(1024), kept(2048)
-    return _Network(sum(p.numel() for p in network.parameters()), 2 * small - large, (large - small) // 1024)
+    small, large = kept(batch), kept(2 * batch)
+    return _Network(sum(p.numel() for p in network.parameters()), 2 * small - large, (large - small) // batch)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_origin
 
 import yaml
 from pydantic import ValidationError
@@ -49,8 +49,14 @@ def load_config(
     entries |= {key: (value, "") for key, value in _overridden(overrides)}
 
     nested: dict[str, Any] = {}
+    open_keys = tuple(f"{key}." for key, field in known.items() if get_origin(field.annotation) is dict)
     for key, (value, place) in entries.items():
-        if key not in known:
+        if f"{key}." in open_keys and value is None:
+            continue
+        if key.startswith(open_keys) or f"{key}." in open_keys:  # such as model.options.KEY
+            if inner := next((name for name in entries if name.startswith(f"{key}.")), None):
+                raise InputError(f"{place}{key}: is set to a value, and {inner} is set too. Keep one of them.")
+        elif key not in known:
             if value is None and any(name.startswith(f"{key}.") for name in known):
                 continue  # an empty section
             raise InputError(f"{place}{key}: {_unknown(key, list(known), schema.OTHER_KEYS)}")

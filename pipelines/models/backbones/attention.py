@@ -27,7 +27,7 @@ class Bottleneck(Block):
         )  # fmt: skip
         self.project = _conv(inputs, outputs, 1, stride) if stride > 1 or inputs != outputs else None
 
-    def compute(self, maps: Tensor) -> Tensor:
+    def forward(self, maps: Tensor) -> Tensor:
         active = self.activate(maps)
         return self.branch(active) + (self.project(active) if self.project else maps)
 
@@ -50,7 +50,7 @@ class IRSEBlock(Block):
         if stride > 1 or inputs != outputs:
             self.shortcut = nn.Sequential(_conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
 
-    def compute(self, maps: Tensor) -> Tensor:
+    def forward(self, maps: Tensor) -> Tensor:
         branch = self.branch(maps)
         return branch * self.excite(branch.mean(dim=(2, 3)))[:, :, None, None] + self.shortcut(maps)
 

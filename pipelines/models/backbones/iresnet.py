@@ -23,7 +23,7 @@ class Residual(Block):
         if stride > 1:
             self.downsample = nn.Sequential(_conv(inputs, width, 1, stride), nn.BatchNorm2d(width))
 
-    def compute(self, maps: Tensor) -> Tensor:
+    def forward(self, maps: Tensor) -> Tensor:
         hidden = self.prelu(self.bn2(self.conv1(self.bn1(maps))))
         return self.bn3(self.conv2(hidden)) + self.downsample(maps)
 

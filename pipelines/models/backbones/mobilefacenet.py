@@ -29,7 +29,7 @@ class Bottleneck(Block):
         )
         self.shortcut = stride == 1
 
-    def compute(self, maps: Tensor) -> Tensor:
+    def forward(self, maps: Tensor) -> Tensor:
         return maps + self.layers(maps) if self.shortcut else self.layers(maps)
 
 

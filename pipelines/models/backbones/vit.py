@@ -34,7 +34,7 @@ class Encoder(Block):
         )
         self.drop_path = drop_path
 
-    def compute(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor) -> Tensor:
         tokens = self._add(tokens, self.attn(self.norm1(tokens)))
         return self._add(tokens, self.mlp(self.norm2(tokens)))
 

@@ -12,12 +12,12 @@ from ...runtime.files import atomic
 from ..registry import NETWORKS
 from ..settings import ModelSettings
 from .metadata import VERSION_KEY
-from .torch_files import LAST_KEYS
+from .torch_files import ARCFACE_TORCH
 
 
 def write_model_pt(state: Mapping[str, Tensor], settings: ModelSettings, path: Path) -> None:
     default = ModelSettings()
-    if NETWORKS[settings.name][0] not in LAST_KEYS:
+    if settings.name not in NETWORKS or NETWORKS[settings.name][0] not in ARCFACE_TORCH:
         raise InputError(
             f"{path}: not written, because arcface_torch has no {settings.name}. Export to .onnx."
         )

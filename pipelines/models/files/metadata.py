@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,7 +33,8 @@ def describe(settings: ModelSettings, provenance: str = "") -> dict[str, str]:
         VERSION_KEY: str(VERSION),
         "svface_version": __version__,
         "preprocessing": f"{order}, NCHW, float32, (x - {mean}) / {std}{legend}",
-        **{key: str(value) for key, value in settings.model_dump().items()},
+        **{key: str(value) for key, value in settings.model_dump(exclude={"options"}).items()},
+        **({"options": json.dumps(settings.options)} if settings.options else {}),
         # A release that knows no `bgr` refuses three means, so it cannot misread the file.
         "mean": as_text(rgb(settings.mean)) if settings.bgr else mean,
         "std": std,
@@ -53,10 +55,10 @@ def trained_in(run: Manifest) -> str:
     })  # fmt: skip
 
 
-def imported_from(path: Path) -> str:
+def imported_from(path: Path, trainer: str) -> str:
     with path.open("rb") as file:
         return json.dumps(
-            {"imported": "arcface_torch", "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+            {"imported": trainer, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
         )
 
 
@@ -80,12 +82,14 @@ def read_settings(metadata: Mapping[str, str], path: Path) -> ModelSettings:
             "Give a run folder, its model.safetensors, or a file from `svface export`."
         )
     refuse_newer(path, "model", version, VERSION)
-    stated = {"bgr": "False", **metadata}  # earlier files lack it
+    stated: dict[str, object] = {"bgr": "False", **metadata}  # earlier files lack it
+    with suppress(ValueError, RecursionError):  # the text is then refused below
+        stated["options"] = json.loads(metadata.get("options", "{}"))
     try:
-        return ModelSettings.model_validate({key: stated.get(key) for key in ModelSettings.model_fields})
+        return ModelSettings.stored({key: stated.get(key) for key in ModelSettings.model_fields})
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(
-            f"{path}: its setting {problem['loc'][0]} is unusable ({problem['msg']}). "
+            f"{path}: its setting {next(iter(problem['loc']), 'options')} is unusable ({problem['msg']}). "
             "Upgrade svface, or export the model again."
         ) from error

@@ -3,6 +3,8 @@
 import io
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -86,7 +88,13 @@ def export_onnx(backbone: nn.Module, settings: ModelSettings, path: Path, proven
 
 
 def _checked_error(file: Path, network: nn.Module, images: np.ndarray, path: Path) -> float:
-    error = _largest_error(file, network, images)
+    try:
+        error = _largest_error(file, network, images)
+    except Exception as cause:  # onnxruntime's errors share no narrower base
+        raise SvfaceError(
+            f"{path}: not written, because onnxruntime cannot run it at every batch size ({cause}). "
+            "In a network of your own, use x.shape[0] or -1 for the batch size, and not len(x)."
+        ) from cause
     if not np.isfinite(error):
         raise SvfaceError(
             f"{path}: not written, because the network's embeddings are zero or not finite. It has "
@@ -95,7 +103,8 @@ def _checked_error(file: Path, network: nn.Module, images: np.ndarray, path: Pat
     if error > TOLERANCE:
         raise SvfaceError(
             f"{path}: not written, because onnxruntime's embeddings differ from torch's by {error:.2g} "
-            f"of their L2 norm (the limit is {TOLERANCE}). Try the versions in svface's constraints.txt."
+            f"of their L2 norm (the limit is {TOLERANCE}). Try the versions in svface's constraints.txt. "
+            "A network of your own must not branch on its input's values, or be random in evaluation mode."
         )
     return error
 
@@ -121,17 +130,29 @@ def traced(
 
 
 def _trace(network: nn.Module, example: Tensor, inputs: Axes, outputs: Axes, file: io.BytesIO | str) -> None:
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), _explaining_unsupported():
         torch.onnx.export(
             network,
             (example,),
             file,  # type: ignore[arg-type]
-            dynamo=False,  # tracing is several times quicker, and no network has a data-dependent branch
+            dynamo=False,  # tracing is several times quicker, and the check catches a branch that it froze
             opset_version=OPSET,
             input_names=list(inputs),
             output_names=list(outputs),
             dynamic_axes=inputs | outputs,
         )
+
+
+@contextmanager
+def _explaining_unsupported() -> Iterator[None]:
+    try:
+        yield
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(". ")
+        raise SvfaceError(
+            f"The network cannot be exported to ONNX ({cause}). Its .safetensors file still works. "
+            "Replace that operation in the network's code, and run `svface export`."
+        ) from error
 
 
 def _largest_error(path: Path, network: nn.Module, images: np.ndarray) -> float:

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from ...runtime.errors import InputError
-from ..registry import NETWORKS, build_backbone
+from ..registry import NETWORKS, skeleton
 from ..settings import ModelSettings
 
 SUFFIXES = ".pt", ".pth", ".ckpt"
-# For each of arcface_torch's families, a tensor whose size is the embedding dimension.
-LAST_KEYS = {"iresnet": "features.bias", "mobilefacenet": "features.layers.3.bias", "vit": "feature.3.bias"}
-ADAFACE_KEY = "input_layer.0.weight"
+# For each family of networks, a tensor whose size is the embedding dimension.
+ARCFACE_TORCH = {"iresnet": "features.bias", "mobilefacenet": "features.layers.3.bias", "vit": "feature.3.bias"}
+LAST_KEYS = {**ARCFACE_TORCH, "ir": "output_layer.3.bias"}
+IR_KEY = "input_layer.0.weight"
 MAX_DEPTH = 4
 # What trainers keep beside the weights: arguments, callbacks, paths and scores. None of it is imported.
 BOOKKEEPING = (
@@ -34,6 +35,8 @@ class Backbone(NamedTuple):
     settings: ModelSettings
     unused: list[str]
     """The file's other tensors, by the part of their keys that sets them apart."""
+    trainer: str
+    """Which trainer saves this network under this prefix."""
 
 
 class _Ignored:
@@ -99,7 +102,16 @@ def find_backbone(stored: Any, path: Path) -> Backbone:
             "say which is the model. Save the state_dict of one in a file of its own."
         )
     unused = tensors.keys() - {prefix + key for key in state}
-    return Backbone(state, settings, sorted({_branch(key, prefix) for key in unused}))
+    trainer = _trainer(settings.name, prefix)
+    settings = settings.model_copy(update={"bgr": trainer == "AdaFace"})
+    return Backbone(state, settings, sorted({_branch(key, prefix) for key in unused}), trainer)
+
+
+def _trainer(name: str, prefix: str) -> str:
+    """AdaFace trains on BGR and CVLface on RGB. Only CVLface's wrapper, `net`, tells their files apart."""
+    if NETWORKS[name][0] in ARCFACE_TORCH:
+        return "arcface_torch"
+    return "CVLface" if "net" in prefix.split(".") else "AdaFace"
 
 
 def fits(state: Mapping[str, Tensor], settings: ModelSettings) -> bool:
@@ -134,16 +146,16 @@ def _backbones(tensors: dict[str, Tensor]) -> Iterator[tuple[str, tuple[dict[str
 
 
 def _what_else(tensors: Mapping[str, Tensor]) -> str:
-    if any(key.endswith(ADAFACE_KEY) for key in tensors):
+    if any(key.endswith(IR_KEY) for key in tensors):
         return (
-            "holds an IR network as AdaFace and CVLface build it, which is not arcface_torch's IResNet. "
-            "svface cannot train or export it. `embed` and `eval` take it as ONNX, AdaFace's with --bgr."
+            "holds an IR network other than AdaFace's and CVLface's IR-18, IR-50 and IR-101 for 112-pixel "
+            "crops. svface cannot train or export it. `embed` and `eval` take it as ONNX, AdaFace's with --bgr."
         )
     example = f"Its first tensor is {next(iter(tensors))}" if tensors else "It has no tensors"
     return (
-        "holds none of arcface_torch's networks (r18 to r200, mbf, mbf_large, vit_t to vit_h) for 112-pixel "
-        f"crops. {example}. svface trains and exports no other trainer's networks; `embed` and `eval` take "
-        "them as ONNX."
+        "holds none of arcface_torch's networks (r18 to r200, mbf, mbf_large, vit_t to vit_h) or AdaFace's "
+        f"(ir18, ir50, ir101) for 112-pixel crops. {example}. svface trains and exports no other trainer's "
+        "networks from their files; `embed` and `eval` take them as ONNX."
     )
 
 
@@ -152,8 +164,7 @@ def _shapes(state: Mapping[str, Tensor]) -> dict[str, torch.Size]:
 
 
 def _shapes_of(settings: ModelSettings) -> dict[str, torch.Size]:
-    with torch.device("meta"):
-        return _shapes(build_backbone(settings).state_dict())
+    return _shapes(skeleton(settings).state_dict())
 
 
 def _equal(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:

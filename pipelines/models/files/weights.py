@@ -1,6 +1,7 @@
 """Saving a backbone with its settings as safetensors, and reading one from any supported source."""
 
 import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,9 +14,9 @@ from torch import Tensor, nn
 
 from ...runtime.errors import InputError
 from ...runtime.files import atomic
-from ...runtime.run_files import CHECKPOINTS, METRICS, MODEL_FILE
+from ...runtime.run_files import CHECKPOINTS, METRICS, MODEL_FILE, ONNX_FILE
 from ..preprocessing import Overrides
-from ..registry import build_backbone
+from ..registry import NETWORKS, build_backbone, is_import_path, is_known
 from ..settings import ModelSettings
 from . import torch_files
 from .metadata import (
@@ -31,14 +32,16 @@ from .model_input import settle
 
 log = logging.getLogger(__name__)
 
+ALLOW_IMPORT = "SVFACE_ALLOW_IMPORT"
+
 
 class Stored(NamedTuple):
     path: Path
     state: dict[str, Tensor]
     settings: ModelSettings
     provenance: str
-    foreign: bool = False
-    """The file is another trainer's, so the preprocessing in `settings` is a guess."""
+    foreign: str = ""
+    """The other trainer whose file this seems to be. The preprocessing in `settings` is then a guess."""
     unused: Sequence[str] = ()
     """The file's other tensors, such as a classifier's."""
 
@@ -47,18 +50,40 @@ class Stored(NamedTuple):
         if self.unused:
             others = ", ".join(self.unused[:5]) + ", ..." * (len(self.unused) > 5)
             log.info("%s: took the %s in it, and left out %s.", self.path, self.settings.name, others)
-        guess = "it is one of arcface_torch's networks, which take that" if self.foreign else ""
+        guess = f"it is saved as {self.foreign} saves its networks, which take that" if self.foreign else ""
         used = settle(self.path, self.settings.preprocessing, guess, overrides)
         return self._replace(settings=self.settings.model_copy(update=vars(used)))
 
     def network(self) -> nn.Module:
+        self._require_allowed()
         try:
             return inference_copy(self.state, self.settings)
+        except InputError as error:
+            raise InputError(f"{self.path}: {error}") from error
         except RuntimeError as error:
+            name = self.settings.name
+            remedy = "Export the model again from its run" if name in NETWORKS else "Its code may have changed"
             raise InputError(
-                f"{self.path}: its weights do not fit the network that it names, {self.settings.name} with "
-                f"dim {self.settings.dim} and side {self.settings.side}. Export the model again from its run."
+                f"{self.path}: its weights do not fit the network that it names, {name} with "
+                f"dim {self.settings.dim} and side {self.settings.side}. {remedy}."
             ) from error
+
+    def _require_allowed(self) -> None:
+        """Importing a module runs it, so a file alone must not be able to choose one."""
+        name, allowed = self.settings.name, os.environ.get(ALLOW_IMPORT, "").replace(",", " ").split()
+        if is_known(name) or (is_import_path(name) and name in allowed):
+            return
+        onnx = self.path.parent / ONNX_FILE
+        instead = f"Use {onnx if self.path.name == MODEL_FILE and onnx.exists() else 'its ONNX file'}"
+        if is_import_path(name):
+            raise InputError(
+                f"{self.path}: its network is built by {name}, and svface imports no code that a model file "
+                f"names. {instead}, which needs no code. Or, if you trust that code, set {ALLOW_IMPORT}={name}."
+            )
+        raise InputError(
+            f"{self.path}: there is no network {name!r} in this process. {instead}, or call "
+            "svface.register_backbone with that name first. If it is a built-in network, upgrade svface."
+        )
 
 
 def is_finished_run(folder: Path) -> bool:
@@ -145,13 +170,13 @@ def _read_file(path: Path) -> Stored:
 
 
 def _foreign(contents: Any, path: Path) -> Stored:
-    state, settings, unused = torch_files.find_backbone(contents, path)
-    return Stored(path, state, settings, imported_from(path), foreign=True, unused=unused)
+    state, settings, unused, trainer = torch_files.find_backbone(contents, path)
+    return Stored(path, state, settings, imported_from(path, trainer), trainer, unused)
 
 
 def _read_checkpoint(folder: Path) -> Stored:
     from ...checkpoints.checkpoint import NETWORK, Checkpoint
 
     found = Checkpoint.open(folder)
-    settings = ModelSettings.model_validate(found.manifest.config["model"])
+    settings = ModelSettings.stored(found.manifest.config["model"])
     return Stored(folder, found.read(NETWORK), settings, trained_in(found.manifest))

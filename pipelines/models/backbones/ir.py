@@ -1,0 +1,49 @@
+"""The IR networks of AdaFace (Kim et al. 2022) and CVLface. The layer names are theirs, so their weights load.
+
+They differ from IResNet in the first stage's shortcut, the last BatchNorm and the initialisation.
+"""
+
+import math
+from collections import OrderedDict
+
+from torch import Tensor, nn
+
+from .block import Block
+from .iresnet import WIDTHS
+
+
+class IRBlock(Block):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.shortcut_layer: nn.Module = nn.MaxPool2d(1, stride) if stride > 1 else nn.Identity()
+        if inputs != width:
+            self.shortcut_layer = nn.Sequential(_conv(inputs, width, 1, stride), nn.BatchNorm2d(width))
+        self.res_layer = nn.Sequential(
+            nn.BatchNorm2d(inputs),
+            _conv(inputs, width, 3), nn.BatchNorm2d(width), nn.PReLU(width),
+            _conv(width, width, 3, stride), nn.BatchNorm2d(width),
+        )  # fmt: skip
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return self.res_layer(maps) + self.shortcut_layer(maps)
+
+
+def ir(dim: int, side: int, dropout: float, depths: tuple[int, ...]) -> nn.Module:
+    inputs, body = WIDTHS[0], nn.Sequential()
+    stem = nn.Sequential(_conv(3, inputs, 3), nn.BatchNorm2d(inputs), nn.PReLU(inputs))
+    for width, depth in zip(WIDTHS, depths, strict=True):
+        body.extend([IRBlock(inputs, width, 2), *(IRBlock(width, width, 1) for _ in range(depth - 1))])
+        inputs = width
+    linear = nn.Linear(inputs * math.ceil(side / 16) ** 2, dim)
+    nn.init.kaiming_normal_(linear.weight, mode="fan_out")
+    nn.init.zeros_(linear.bias)
+    output = nn.Sequential(
+        nn.BatchNorm2d(inputs), nn.Dropout(dropout), nn.Flatten(), linear, nn.BatchNorm1d(dim, affine=False)
+    )
+    return nn.Sequential(OrderedDict(input_layer=stem, body=body, output_layer=output))
+
+
+def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out")
+    return conv

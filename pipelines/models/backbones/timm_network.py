@@ -1,0 +1,93 @@
+"""Any of timm's networks, with an embedding layer in place of its classifier."""
+
+import logging
+from difflib import get_close_matches
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...runtime.errors import InputError
+from ..preprocessing import Preprocessing, rgb
+
+log = logging.getLogger(__name__)
+
+# Options also come from model files, and these would make timm read files or change what it returns.
+RESERVED = (
+    "checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir", "num_classes", "features_only",
+)  # fmt: skip
+
+
+class TimmNetwork(nn.Module):
+    """It converts its input from the run's preprocessing to the one that timm states for the network."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(
+        self, name: str, preprocessing: Preprocessing, options: dict[str, Any], dim: int, side: int, dropout: float
+    ) -> None:
+        super().__init__()
+        self.name, self.bgr = name, preprocessing.bgr
+        if reserved := [key for key in RESERVED if key in options]:
+            raise InputError(f"model.options.{reserved[0]}: svface does not pass this to timm. Remove it.")
+        if not isinstance(options.get("pretrained", False), bool):
+            raise InputError("model.options.pretrained: must be true or false.")
+        stated = _pretrained_config(name)
+        size = {"img_size": side} if stated.fixed_input_size else {}
+        self.arguments = {**size, **options, "num_classes": 0}
+        self.trunk = _timm().create_model(name, **self.arguments | {"pretrained": False})
+
+        mean, std = (torch.tensor(rgb(each)) for each in (preprocessing.mean, preprocessing.std))
+        their_mean, their_std = 255 * torch.tensor(stated.mean), 255 * torch.tensor(stated.std)
+        self.register_buffer("scale", (std / their_std).view(3, 1, 1))
+        self.register_buffer("shift", ((mean - their_mean) / their_std).view(3, 1, 1))
+        with torch.no_grad():
+            features = self.trunk.eval()(torch.zeros(1, 3, side, side)).numel()
+        self.embedding = nn.Sequential(
+            nn.Flatten(), nn.Dropout(dropout), nn.Linear(features, dim, bias=False), nn.BatchNorm1d(dim)
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = images.flip(1) if self.bgr else images
+        return self.embedding(self.trunk(images * self.scale + self.shift))
+
+    def load_pretrained(self) -> None:
+        """Download the trunk's weights, or take them from the Hugging Face cache."""
+        if not _pretrained_config(self.name).has_weights:
+            raise InputError(
+                f"model.options.pretrained: timm has no pretrained weights for {self.name}. "
+                "Choose one of timm.list_pretrained(), or remove the option."
+            )
+        try:
+            with torch.random.fork_rng(devices=[]):
+                pretrained = _timm().create_model(self.name, **self.arguments | {"pretrained": True})
+        except Exception as error:  # timm, huggingface_hub and its HTTP client share no narrower base
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"model.options.pretrained: the weights of {self.name} cannot be loaded ({cause}). On a node "
+                "without internet access, download them first to a shared HF_HOME."
+            ) from error
+        self.trunk.load_state_dict(pretrained.state_dict())
+        log.info("Starting from timm's pretrained %s. The embedding layer and the head are new.", self.name)
+
+
+def _timm() -> Any:
+    try:
+        with torch.device("cpu"):  # the caller may be building on the meta device
+            import timm
+    except ImportError as error:
+        raise InputError(
+            f"model.name: a timm network needs timm ({error}). Run `pip install 'svface[timm]'`."
+        ) from error
+    return timm
+
+
+def _pretrained_config(name: str) -> Any:
+    """Only names in timm's registry pass, so that a name in a model file cannot start a download."""
+    timm, (architecture, _, tag) = _timm(), name.partition(".")
+    if not timm.is_model(architecture) or (tag and name not in timm.list_models(include_tags=True)):
+        nearest = get_close_matches(name, timm.list_models(include_tags=bool(tag)), n=1)
+        hint = f"Did you mean timm:{nearest[0]}?" if nearest else "timm.list_models() lists them."
+        raise InputError(f"model.name: timm {timm.__version__} has no network {name!r}. {hint}")
+    return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
