@@ -12,7 +12,9 @@ import numpy as np
 from ..runtime.errors import InputError
 from .exclusion import excluded_classes
 from .formats.index import offsets_of
-from .formats.sources import Reading, Source, open_source
+from .formats.interface import Reading
+from .formats.interface import Source
+from .formats.sources import open_source
 from .settings import exclusion_entry
 
 log = logging.getLogger(__name__)

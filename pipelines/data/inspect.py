@@ -10,7 +10,7 @@ import numpy as np
 
 from ..runtime.progress import progress
 from .dataset import Dataset, Record
-from .formats.sources import Reading
+from .formats.interface import Reading
 from .photos.images import CorruptImage, decode_image
 
 MAX_PROBLEMS = 1000

@@ -17,7 +17,8 @@ from .dataset import Record, open_dataset
 from .formats.aligned import SOURCES_FILE, copy_sources, is_aligned_set, read_manifest, source_paths
 from .formats.index import offsets_of
 from .formats.recordio import write_recordio
-from .formats.sources import PeopleFolder, Reading
+from .formats.folder import PeopleFolder
+from .formats.interface import Reading
 from .named_images import holds_records
 from .photos.images import JPEG_OR_PNG, CorruptImage, check_header, decode_image, read_image_file
 

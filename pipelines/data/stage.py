@@ -17,7 +17,7 @@ from ..runtime.outages import OUTAGE_SECONDS, Away, Patience
 from ..runtime.progress import progress
 from .dataset import Dataset
 from .formats.index import short_hash
-from .formats.sources import Source
+from .formats.interface import Source
 
 log = logging.getLogger(__name__)
 

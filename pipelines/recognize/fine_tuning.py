@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from partial_fc import PartialFC
 
 from ..data.dataset import Dataset, Record
-from ..data.formats.sources import READ_THREADS
+from ..data.formats.interface import READ_THREADS
 from ..data.photos.images import CorruptImage, decode_image
 from ..inference.embedder import Embedder
 from ..models.files.session import is_onnx

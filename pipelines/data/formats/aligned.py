@@ -7,11 +7,18 @@ import csv
 import json
 import os
 from collections.abc import Container, Iterator
+from functools import partial
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from ...runtime.errors import InputError
+from .index import MISSING, cached_index, file_stamp, offsets_of
+from .interface import Absent, file_size
+from .open_file import JoinedFiles
+from .rec_index import index_parts
+from .record_file import RecordFile
+from .recordio import NAMES_FILE
 
 VERSION = 1
 MANIFEST, PARTS, UNFINISHED = "aligned.json", "parts", ".aligning"
@@ -122,3 +129,33 @@ def _paths_with(table: Path, column: str) -> Iterator[tuple[str, str]]:
 
 def _changed(table: Path, cause: str) -> InputError:
     return InputError(f"{table}: is not as `svface align` wrote it ({cause}). Restore it, or move it away.")
+
+
+class AlignedSet(RecordFile):
+    """Its parts are read as one RecordIO file."""
+
+    _file: JoinedFiles
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        manifest = read_manifest(path)
+        try:
+            self._parts = whole_parts(path, manifest)
+        except InputError as error:
+            if MISSING in (file_stamp(part_file(path, part)) for part in range(len(manifest.part_sizes))):
+                raise Absent(error) from error
+            raise
+        self._file = JoinedFiles(self._parts, manifest.part_sizes)
+        self.stamp, self.size = self.survey()
+        build = partial(index_parts, self._parts, path.name)
+        self.index = cached_index(path, self.stamp, partial(self._build_index, build))
+
+    def survey(self) -> tuple[bytes, int]:
+        return b"".join(map(file_stamp, self._parts)), sum(map(file_size, self._parts))
+
+    def describe(self, row: int) -> str:
+        part, offset = self._file.locate(int(offsets_of(self.index.rows[row])))
+        return f"{part} at offset {offset}"
+
+    def names(self) -> list[str]:
+        return self._names_in(self.path / NAMES_FILE)

@@ -1,7 +1,10 @@
-"""A file that is held open for a whole run."""
+"""Reading large files at an offset, from many threads, for a whole run."""
 
 import errno
+import bisect
+import itertools
 import os
+from collections.abc import Sequence
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -43,6 +46,27 @@ class OpenFile:
             if os.fstat(file.fileno()).st_size == self.size:
                 os.dup2(file.fileno(), self.descriptor, inheritable=False)
                 self._inode = _inode(self.descriptor)
+
+
+class JoinedFiles:
+    """Files taken end to end. There can be too many to keep open."""
+
+    def __init__(self, paths: Sequence[Path], sizes: Sequence[int]) -> None:
+        self._paths, self._sizes = paths, sizes
+        self._starts = list(itertools.accumulate(sizes, initial=0))[:-1]
+
+    def locate(self, offset: int) -> tuple[Path, int]:
+        number = bisect.bisect(self._starts, offset) - 1
+        return self._paths[number], offset - self._starts[number]
+
+    def read(self, size: int, offset: int) -> bytes:
+        """Bytes of the one file that holds `offset`, or `Away`."""
+        number = bisect.bisect(self._starts, offset) - 1
+        try:
+            with self._paths[number].open("rb", buffering=0) as file:
+                return read_exactly(file.fileno(), size, offset - self._starts[number], self._sizes[number])
+        except OSError as error:  # it was complete and readable at the start
+            raise Away(f"{self._paths[number]}: cannot be read now ({error.strerror})") from error
 
 
 def read_exactly(descriptor: int, size: int, offset: int, file_size: int) -> bytes:

@@ -15,7 +15,7 @@ LUMA = np.array([0.299, 0.587, 0.114])
 ERASED_SIDE = 0.15, 0.5
 
 
-class Preprocessing(NamedTuple):
+class Transform(NamedTuple):
     """How a decoded image becomes the network's input. It is the same for a whole run."""
 
     augment: AugmentSettings
@@ -50,8 +50,8 @@ class Draws(NamedTuple):
         return Draws(*(column[rows] for column in self))
 
 
-def draw(preprocessing: Preprocessing, seed: int, positions: np.ndarray) -> Draws:
-    augment, numbers = preprocessing.augment, uniforms(seed, positions, 12)
+def draw(transform: Transform, seed: int, positions: np.ndarray) -> Draws:
+    augment, numbers = transform.augment, uniforms(seed, positions, 12)
     flip, erase, zoom, brightness, contrast, saturation = numbers[:6]
     window_place, erased_size, erased_place = numbers[6:8], numbers[8:10], numbers[10:12]
 
@@ -59,10 +59,10 @@ def draw(preprocessing: Preprocessing, seed: int, positions: np.ndarray) -> Draw
     corner = (1 - share) * window_place
     window = np.concatenate([corner, np.minimum(corner + share, 1)])
 
-    extent = np.rint(np.interp(erased_size, (0, 1), ERASED_SIDE) * preprocessing.side) * (
+    extent = np.rint(np.interp(erased_size, (0, 1), ERASED_SIDE) * transform.side) * (
         erase < augment.erase
     )
-    erased = np.concatenate([np.floor(erased_place * (preprocessing.side - extent + 1)), extent])
+    erased = np.concatenate([np.floor(erased_place * (transform.side - extent + 1)), extent])
 
     colour = _colour_maps(
         _factors(brightness, augment.brightness),
@@ -77,9 +77,9 @@ def draw(preprocessing: Preprocessing, seed: int, positions: np.ndarray) -> Draw
     )
 
 
-def render(images: Iterable[np.ndarray], draws: Draws, preprocessing: Preprocessing) -> np.ndarray:
+def render(images: Iterable[np.ndarray], draws: Draws, transform: Transform) -> np.ndarray:
     """Apply the draws to RGB images with OpenCV, and give them as one uint8 array, not yet normalised."""
-    augment, side = preprocessing.augment, preprocessing.side
+    augment, side = transform.augment, transform.side
     rendered = np.empty((len(draws.flip), side, side, 3), np.uint8)
     for row, stored in enumerate(images):
         image = resize(stored, side, draws.window[row] if augment.crop < 1 else None)
@@ -88,7 +88,7 @@ def render(images: Iterable[np.ndarray], draws: Draws, preprocessing: Preprocess
         if augment.erase:
             top, left, height, width = map(int, draws.erased[row])
             image[top : top + height, left : left + width] = GREY
-        if preprocessing.bgr:
+        if transform.bgr:
             image = cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
         if draws.flip[row]:
             cv2.flip(image, 1, dst=rendered[row])

@@ -7,15 +7,15 @@ from nvidia.dali import Pipeline, fn, types
 from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
 from ..photos.images import CorruptImage
-from .augment import GREY, Preprocessing
+from .augment import GREY, Transform
 from .reader import Files, Form, Prepared
 
 
 class DaliDecoder:
     form = Form.FILES
 
-    def __init__(self, preprocessing: Preprocessing, device: torch.device, threads: int) -> None:
-        self.preprocessing, self.threads = preprocessing, threads
+    def __init__(self, transform: Transform, device: torch.device, threads: int) -> None:
+        self.transform, self.threads = transform, threads
         self._gpu = None
         if device.type == "cuda":
             self._gpu = torch.cuda.current_device() if device.index is None else device.index
@@ -25,7 +25,7 @@ class DaliDecoder:
         """Run in a worker thread. Raises `CorruptImage` if DALI fails, which does not say on which file."""
         files, draws = batch.images, batch.draws
         assert isinstance(files, Files)
-        augment, side = self.preprocessing.augment, self.preprocessing.side
+        augment, side = self.transform.augment, self.transform.side
         resizes = augment.crop < 1 or files.sizes != {
             (side, side)
         }  # DALI charges for a resize to the same size
@@ -64,7 +64,7 @@ class DaliDecoder:
 
     def graph(self, batch: int, input_names: list[str], resizes: bool) -> Any:
         """A pipeline that is not built yet. Up to here no GPU is needed."""
-        preprocessing = self.preprocessing
+        transform = self.transform
         pipeline = Pipeline(batch, self.threads, self._gpu, prefetch_queue_depth=1, exec_dynamic=True)
         with pipeline:
             given = {name: fn.external_source(name=name, no_copy=name == "files") for name in input_names}
@@ -79,7 +79,7 @@ class DaliDecoder:
                 if "start" in given:
                     window = {"roi_start": given["start"], "roi_end": given["end"], "roi_relative": True}
                 images = fn.resize(
-                    images, size=(preprocessing.side, preprocessing.side), antialias=True, **window
+                    images, size=(transform.side, transform.side), antialias=True, **window
                 )
             if "colour" in given:
                 images = fn.coord_transform(images, MT=given["colour"], dtype=types.UINT8)
@@ -87,9 +87,9 @@ class DaliDecoder:
                 images = fn.erase(
                     images, anchor=given["anchor"], shape=given["shape"], axes=(0, 1), fill_value=GREY
                 )
-            if preprocessing.bgr:
+            if transform.bgr:
                 images = fn.color_space_conversion(images, image_type=types.RGB, output_type=types.BGR)
-            mean, std = preprocessing.mean_as_output, preprocessing.std_as_output
+            mean, std = transform.mean_as_output, transform.std_as_output
             pipeline.set_outputs(
                 fn.crop_mirror_normalize(
                     images, mirror=given["flip"], mean=mean, std=std, output_layout="HWC"

@@ -19,7 +19,7 @@ from ...runtime.threads import ahead
 from ..dataset import Dataset
 from ..photos.images import CorruptImage, decode_image, encode_jpeg
 from ..settings import DataSettings, decoding_threads, has_dali
-from .augment import Preprocessing, render
+from .augment import Transform, render
 from .opencv_decoder import OpenCvDecoder
 from .reader import Files, Form, Prepared, Reader, BatchPlan
 from .reader_process import ReaderProcess
@@ -74,10 +74,10 @@ def batches(
     It raises `Outage` if the storage stays away for `settings.outage_seconds`, or until `job.should_stop`.
     """
     mean, std = (tuple(np.broadcast_to(each, 3).astype(float).tolist()) for each in (mean, std))
-    preprocessing, local = Preprocessing(settings.augment, side, mean, std, bgr), batch // job.world_size
+    transform, local = Transform(settings.augment, side, mean, std, bgr), batch // job.world_size
     threads = decoding_threads(settings.threads, job.device.type)
-    decoder = _decoder(settings.loader, preprocessing, job.device, threads)
-    plan = BatchPlan(dataset, preprocessing, seed, start + job.rank * local, batch, local, threads)
+    decoder = _decoder(settings.loader, transform, job.device, threads)
+    plan = BatchPlan(dataset, transform, seed, start + job.rank * local, batch, local, threads)
     with closing(_Prefetcher(plan, decoder, settings.outage_seconds, job)) as prefetcher:
         for images, prepared in prefetcher:
             labels = torch.from_numpy(prepared.labels)
@@ -148,17 +148,17 @@ def check_decoder(dataset: Dataset, settings: DataSettings, job: Job, *, side: i
     """Make sure that DALI on this device, with no fallback, gives the pictures that OpenCV gives."""
     if settings.loader != "dali":
         return
-    preprocessing = Preprocessing(settings.augment, side, (0.0,) * 3, (1.0,) * 3, bgr=False)
-    decoder = _decoder("dali", preprocessing, job.device, decoding_threads(settings.threads, job.device.type))
+    transform = Transform(settings.augment, side, (0.0,) * 3, (1.0,) * 3, bgr=False)
+    decoder = _decoder("dali", transform, job.device, decoding_threads(settings.threads, job.device.type))
     patience = Patience(settings.outage_seconds, job)
 
     def gap(batch: Prepared) -> float:
-        expected = torch.from_numpy(render(_pixels(batch), batch.draws, preprocessing)).permute(0, 3, 1, 2)
+        expected = torch.from_numpy(render(_pixels(batch), batch.draws, transform)).permute(0, 3, 1, 2)
         found = decoder.hand_over(decoder.decode(batch)).cpu()
         return (found - expected).abs().mean(dim=(1, 2, 3)).max().item()
 
     with closing(
-        ReaderProcess(BatchPlan(dataset, preprocessing, 0, 0, CHECKED_SAMPLES, CHECKED_SAMPLES, 1))
+        ReaderProcess(BatchPlan(dataset, transform, 0, 0, CHECKED_SAMPLES, CHECKED_SAMPLES, 1))
     ) as reader:
         stored = patience.outlast(lambda: reader.get(0, Form.FILES, Form.FILES))
         bitmaps = patience.outlast(lambda: reader.get(0, Form.BITMAPS, Form.FILES))
@@ -183,11 +183,11 @@ def _pixels(batch: Prepared) -> list[np.ndarray]:
     return list(map(decode_image, batch.images.each()))
 
 
-def _decoder(name: str, preprocessing: Preprocessing, device: torch.device, threads: int) -> Decoder:
+def _decoder(name: str, transform: Transform, device: torch.device, threads: int) -> Decoder:
     if name == "torch":
-        return OpenCvDecoder(preprocessing, device)
+        return OpenCvDecoder(transform, device)
     if not has_dali():
         raise InputError("data.loader: DALI is not installed. Install it, or set data.loader=torch.")
     from .dali_decoder import DaliDecoder
 
-    return DaliDecoder(preprocessing, device, threads)
+    return DaliDecoder(transform, device, threads)

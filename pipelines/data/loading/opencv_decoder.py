@@ -4,17 +4,17 @@ import cv2
 import numpy as np
 import torch
 
-from .augment import Preprocessing
+from .augment import Transform
 from .reader import Form, Prepared
 
 
 class OpenCvDecoder:
     form = Form.PIXELS
 
-    def __init__(self, preprocessing: Preprocessing, device: torch.device) -> None:
+    def __init__(self, transform: Transform, device: torch.device) -> None:
         self.device = device
         self._mean, self._std = torch.tensor(
-            [preprocessing.mean_as_output, preprocessing.std_as_output], device=device
+            [transform.mean_as_output, transform.std_as_output], device=device
         ).float()
         self._table = (
             ((torch.arange(256, device=device)[None, :, None] - self._mean) / self._std).cpu().numpy()

@@ -20,7 +20,7 @@ from ...runtime.outages import Away
 from ..dataset import Dataset, Record
 from ..formats.interface import READ_THREADS
 from ..photos.images import JPEG_OR_PNG, CorruptImage, check_header, decode_image, needs_pillow
-from .augment import Draws, Preprocessing, draw, render
+from .augment import Draws, Transform, draw, render
 from .order import replacements, sample_indices
 
 PLANNED_AT_ONCE = 4096
@@ -43,7 +43,7 @@ class BatchPlan(NamedTuple):
     """Batch `n` has the `size` samples from position `first + n * stride` on."""
 
     dataset: Dataset
-    preprocessing: Preprocessing
+    transform: Transform
     seed: int
     first: int
     stride: int
@@ -126,9 +126,9 @@ class Reader:
 
     def _plan_block(self, number: int, count: int) -> tuple[np.ndarray, np.ndarray, Draws]:
         """The positions, images and draws of `count` batches, since NumPy charges by the call."""
-        dataset, preprocessing, seed, first, stride, size, _ = self._plan
+        dataset, transform, seed, first, stride, size, _ = self._plan
         positions = (first + stride * np.arange(number, number + count)[:, None] + np.arange(size)).ravel()
-        return positions, sample_indices(seed, positions, len(dataset)), draw(preprocessing, seed, positions)
+        return positions, sample_indices(seed, positions, len(dataset)), draw(transform, seed, positions)
 
     def _read(self, places: list[tuple[int, Record]]) -> list[_Sample]:
         samples = []
@@ -146,7 +146,7 @@ class Reader:
         if form is Form.PIXELS:
             # `_decoded` puts replacements into `samples` as it goes.
             images = render(
-                (self._decoded(samples, row) for row in range(len(samples))), draws, self._plan.preprocessing
+                (self._decoded(samples, row) for row in range(len(samples))), draws, self._plan.transform
             )
         else:
             files = [self._for_dali(samples, row, form) for row in range(len(samples))]

@@ -3,7 +3,7 @@ import pytest
 from support.datasets import people_folder
 from svface.pipelines.data import named_images
 from svface.pipelines.data.dataset import Dataset
-from svface.pipelines.data.formats.sources import Reading
+from svface.pipelines.data.formats.interface import Reading
 from svface.pipelines.runtime.errors import Outage
 from svface.pipelines.runtime.outages import Patience
 

@@ -14,7 +14,7 @@ import torch
 from support.datasets import face_records, people_folder, recordio_set
 from svface.pipelines.data.dataset import Dataset, open_dataset
 from svface.pipelines.data.formats import folder, rec_index, record_file
-from svface.pipelines.data.formats.sources import Reading
+from svface.pipelines.data.formats.interface import Reading
 from svface.pipelines.data.inspect import inspect_data
 from svface.pipelines.data.loading.loader import batches
 from svface.pipelines.data.photos import images

@@ -1,0 +1,133 @@
+"""What every format of training set offers to the loader, and what the formats that pack records share."""
+
+import copy
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from ...runtime.errors import InputError
+from ...runtime.outages import Away, Patience, raise_if_outage
+from ..photos.images import SUFFIXES
+from .index import Index
+from .open_file import JoinedFiles, OpenFile
+
+READ_THREADS = 32
+COPY_BLOCK = 16 << 20
+
+
+class Absent(InputError):
+    """Nothing is there. That is a wrong path, unless the set is known to have been there before."""
+
+
+class Reading(NamedTuple):
+    """The options for opening a set."""
+
+    person_depth: int = 1
+    suffixes: tuple[str, ...] = SUFFIXES
+    patience: Patience = Patience()
+    allow_dead_links: bool = False
+    """Whether to open a folder even if many of its links lead nowhere, as they do in an outage."""
+
+
+class Source(ABC):
+    """One training set, with random access. Reads are thread-safe, and raise `Away` in an outage."""
+
+    path: Path
+    index: Index
+    stamp: bytes
+    size: int
+    _copy: OpenFile | None = None
+
+    @abstractmethod
+    def read(self, row: int, offset: int, size: int, label: int) -> bytes:
+        """The encoded image of one row of the index, or `CorruptImage`."""
+
+    @abstractmethod
+    def describe(self, row: int) -> str:
+        """Where the user finds that row."""
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The name of each class, or nothing if the set has only numeric labels."""
+
+    @abstractmethod
+    def survey(self) -> tuple[bytes, int]:
+        """A stamp that changes whenever the set does, and the set's size in bytes."""
+
+    @abstractmethod
+    def contents(self, patience: Patience) -> Iterator[bytes]:
+        """The pieces of a staged copy, which is one file."""
+
+    @abstractmethod
+    def read_from(self, staged: Path) -> bool:
+        """Switch to reading a staged copy, if it is complete."""
+
+    def notes(self) -> list[str]:
+        """Problems that belong to no single record."""
+        return self.index.notes.tolist()
+
+    @property
+    def is_staged(self) -> bool:
+        return self._copy is not None
+
+    def unstaged(self) -> Self:
+        original = copy.copy(self)
+        original._copy = None
+        return original
+
+    def open_files(self) -> list[OpenFile]:
+        return [value for value in vars(self).values() if isinstance(value, OpenFile)]
+
+
+class PackedSource(Source):
+    """A set whose records are ranges of bytes in one file, or in several files taken end to end."""
+
+    _file: OpenFile | JoinedFiles
+
+    def contents(self, patience: Patience) -> Iterator[bytes]:
+        offset = 0
+        while offset < self.size:
+            yield (piece := patience.outlast(partial(self._file.read, COPY_BLOCK, offset)))
+            offset += len(piece)
+
+    def read_from(self, staged: Path) -> bool:
+        self._copy = file if (file := OpenFile(staged)).size == self.size else None
+        return self.is_staged
+
+    def _bytes(self, size: int, offset: int) -> bytes:
+        if self._copy:
+            with suppress(Away):
+                return self._copy.read(size, offset)
+        return self._file.read(size, offset)
+
+    def _build_index(self, build: Callable[[], Index]) -> Index:
+        try:
+            index = build()
+        except (OSError, InputError) as error:
+            self._require_unchanged()
+            if isinstance(error, InputError):
+                raise
+            path = error.filename or self.path
+            raise_if_outage(path, error, was_there=True)
+            raise InputError(f"{path}: cannot be read ({error.strerror}). Check its permissions.") from error
+        self._require_unchanged()
+        return index
+
+    def _require_unchanged(self) -> None:
+        if self.survey()[0] != self.stamp:
+            raise changed_while_indexing(self.path)
+
+
+def changed_while_indexing(path: Path) -> Away:
+    return Away(f"{path}: changed, or was away, while it was being indexed")
+
+
+def file_size(file: Path | os.DirEntry[str]) -> int:
+    try:
+        return file.stat().st_size
+    except OSError:
+        return 0

@@ -1,0 +1,58 @@
+"""A training set in one RecordIO file."""
+
+from functools import partial
+from pathlib import Path
+
+from ...runtime.errors import InputError
+from ...runtime.outages import raise_if_outage
+from ..photos.images import MAX_BYTES, CorruptImage
+from .index import cached_index, file_stamp, offsets_of
+from .interface import Absent, PackedSource, file_size
+from .open_file import OpenFile
+from .rec_index import index_recordio
+from .recordio import LENGTH_MASK, NAMES_FILE, PART, parse_record, read_names
+
+
+class RecordFile(PackedSource):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.stamp, self.size = self.survey()
+        try:
+            self._file = OpenFile(path)
+        except OSError as error:
+            raise_if_outage(path, error)
+            kind = Absent if isinstance(error, FileNotFoundError) else InputError
+            raise kind(f"{path}: cannot be read ({error.strerror}). Check its permissions.") from error
+        self.index = cached_index(path, self.stamp, partial(self._build_index, partial(index_recordio, path)))
+
+    def survey(self) -> tuple[bytes, int]:
+        return file_stamp(self.path) + file_stamp(self.path.with_suffix(".idx")), file_size(self.path)
+
+    def read(self, row: int, offset: int, size: int, label: int) -> bytes:
+        stored_label, image, _ = parse_record(
+            self._bytes(size, offset) if size else self._read_corrupt(offset)
+        )
+        if not size:
+            raise CorruptImage("no valid record starts here")
+        if label < 0:
+            raise CorruptImage(f"its label is {stored_label:g}, not a whole number from 0")
+        return image or b""
+
+    def _read_corrupt(self, offset: int) -> bytes:
+        """Enough of a corrupt record for the parser to name the cause."""
+        head = self._bytes(PART.size, offset)
+        length = int.from_bytes(head[4:], "little") & LENGTH_MASK
+        return self._bytes(PART.size + length, offset) if length < MAX_BYTES else head
+
+    def describe(self, row: int) -> str:
+        return f"{self.path}, key {self.index.keys[row]} at offset {offsets_of(self.index.rows[row])}"
+
+    def names(self) -> list[str]:
+        path = self.path.with_name(NAMES_FILE)
+        return self._names_in(path) if self.path.name == "train.rec" and path.exists() else []
+
+    def _names_in(self, path: Path) -> list[str]:
+        names = read_names(path)
+        if self.index.identities.max(initial=0) >= len(names):
+            raise InputError(f"{path}: has fewer names than {self.path.name} has labels. Pack the set again.")
+        return [names[label] for label in self.index.identities]
