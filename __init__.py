@@ -7,25 +7,30 @@ from .pipelines import __version__
 from .pipelines.runtime.errors import InputError, Outage, Stopped, SvfaceError
 
 if TYPE_CHECKING:
+    from .launcher.api import train
     from .pipelines.detect.choice import DetectorChoice
     from .pipelines.detect.opening import open_detector
     from .pipelines.inference.recognizer import NoFace, Recognizer
     from .pipelines.models.registry import register_backbone
     from .pipelines.recognize.config import FaceConfig
     from .pipelines.runtime.config import load_config
+    from .pipelines.train.events import Event
 
 _MODULES = {
     "DetectorChoice": ".pipelines.detect.choice",
+    "Event": ".pipelines.train.events",
     "FaceConfig": ".pipelines.recognize.config",
     "NoFace": ".pipelines.inference.recognizer",
     "Recognizer": ".pipelines.inference.recognizer",
     "load_config": ".pipelines.runtime.config",
     "open_detector": ".pipelines.detect.opening",
     "register_backbone": ".pipelines.models.registry",
+    "train": ".launcher.api",
 }
 
 __all__ = [
     "DetectorChoice",
+    "Event",
     "FaceConfig",
     "InputError",
     "NoFace",
@@ -37,6 +42,7 @@ __all__ = [
     "load_config",
     "open_detector",
     "register_backbone",
+    "train",
 ]
 
 

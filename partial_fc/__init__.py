@@ -4,7 +4,7 @@ The public names are those below, `partial_fc.reference.loss` and `partial_fc.ch
 """
 
 from . import reference
-from .head import PartialFC
+from .head import PartialFC, PerSample
 from .losses import AM, Arc, Combined, Focal, Hard, Loss, Sphere
 from .optim import SGD, AdamW
 
@@ -18,6 +18,7 @@ __all__ = [
     "Hard",
     "Loss",
     "PartialFC",
+    "PerSample",
     "Sphere",
     "reference",
 ]

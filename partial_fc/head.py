@@ -16,6 +16,7 @@ from . import lazy
 from .cpp_kernels import ELEMENTS, BuildError, CppKernels, worth_building
 from .kernels import Boost, Kernels, KernelSet, Lag, Tile
 from .losses import Loss
+from .margin_call import call_margin, state_of, takes_norms
 from .ranks import Ranks
 from .sampling import Sample, choose, seeded
 from .tiles import KernelContext, Pending, Scores, default_tile_rows, weight_gradients
@@ -54,6 +55,13 @@ class Stats(NamedTuple):
 
     accuracy: Tensor  # the fraction of samples closer to their own centre than to any other sampled one
     support_share: Tensor  # the fraction of negative logits that were boosted; 0 when t is 1
+
+
+class PerSample(NamedTuple):
+    """A differentiable value for each of this rank's samples."""
+
+    loss: Tensor  # its cross-entropy, before any mining
+    cosine: Tensor  # to its own class centre, before the margin
 
 
 class PartialFC(nn.Module):
@@ -110,7 +118,7 @@ class PartialFC(nn.Module):
             raise ValueError(f"kernels must be one of {get_args(KernelSet)}, not {kernels!r}")
 
         self._ranks = Ranks(group)
-        self.num_classes, self.dim, self.loss, self.seed = num_classes, dim, loss or Loss(), int(seed)
+        self.num_classes, self.dim, self.seed = num_classes, dim, int(seed)
         self.classes = self._ranks.shard(num_classes)
         self.steps = 0  # optimiser steps so far: the clock of sampling, t's ramp and Sphere's annealing
         self.stats: Stats | None = None
@@ -122,6 +130,19 @@ class PartialFC(nn.Module):
         like = torch.empty(0, device=device, dtype=dtype)  # fills in torch's defaults
         self.weight = nn.Parameter(new_table(len(self.classes), dim, like.dtype, like.device))
         self._draw_centers()
+        self.loss = loss or Loss()
+        self._margin_before_step: dict[str, Tensor] = {}
+
+    @property
+    def loss(self) -> Loss:
+        return self._loss
+
+    @loss.setter
+    def loss(self, loss: Loss) -> None:
+        self._loss, self._margin_takes_norms = loss, takes_norms(loss.margin)
+        self._modules.pop("margin", None)
+        if isinstance(loss.margin, nn.Module):  # as a submodule it is saved, loaded and moved with the head
+            self.margin = loss.margin.to(self.weight.device, self.weight.dtype)
 
     @property
     def sample_rate(self) -> float:
@@ -173,18 +194,38 @@ class PartialFC(nn.Module):
     def is_attached(self, optimizer: AttachedOptimizer) -> bool:
         return self._optimizer is optimizer
 
-    def end_step(self) -> None:
+    def end_step(self, applied: Tensor | None = None) -> None:
+        """`applied` is a flag on the device, for a step that may have changed nothing."""
         self.steps += 1
+        if applied is not None:
+            now, before = state_of(self.loss.margin), self._margin_before_step
+            self._set_margin_state({name: torch.where(applied, now[name], before[name]) for name in before})
+        self._margin_before_step = {}
+
+    def drop_step(self) -> None:
+        """Undo what the batches since the last step did to the margin's state."""
+        self._set_margin_state(self._margin_before_step)
+        self._margin_before_step = {}
 
     @torch.compiler.disable
-    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
-        """The mean loss of the global batch, given this rank's embeddings, of any norm, and labels."""
+    def forward(self, embeddings: Tensor, labels: Tensor, *, per_sample: bool = False) -> Tensor | PerSample:
+        """The mean loss of the global batch, given this rank's embeddings, of any norm, and labels.
+
+        With `per_sample`, it returns the loss and the target cosine of each of this rank's samples instead.
+        Reduce them as in any data parallel loop: the mean of the ranks' results is then minimised.
+        """
         self._check_call(embeddings, labels)
-        own = F.normalize(embeddings.to(self.weight.dtype))
-        cosine, total, maximum = _Softmax.apply(own, self.weight, labels, self, torch.is_grad_enabled())
+        embeddings = embeddings.to(self.weight.dtype)
+        norms = embeddings.detach().norm(dim=1) if self._margin_takes_norms else None
+        cosine, target_logit, total, maximum = _Softmax.apply(
+            F.normalize(embeddings), self.weight, labels, norms, self, torch.is_grad_enabled()
+        )
         # The cross-entropy, arranged to keep its precision when the target is the maximum.
-        gap = maximum - self.loss._target_logit(cosine, self._clock)
-        return self.loss._mean(gap + torch.log1p(total + torch.expm1(-gap)))
+        gap = maximum - target_logit
+        losses = gap + torch.log1p(total + torch.expm1(-gap))
+        if per_sample:
+            return PerSample(*self._ranks.own_rows(torch.stack([losses, cosine], dim=1)).unbind(1))
+        return self.loss._mean(losses)
 
     def _check_call(self, embeddings: Tensor, labels: Tensor) -> None:
         wrapper = DistributedDataParallel._get_active_ddp_module()
@@ -226,12 +267,28 @@ class PartialFC(nn.Module):
         )
         return centers.masked_fill_((nearest != rows)[:, None], 0)
 
-    def _scores(self, unit: Tensor, rows: Tensor, cosine: Tensor) -> Scores:
+    def _gather_embeddings(self, own: Tensor, norms: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if norms is None:
+            return self._ranks.all_gather(own), None
+        both = self._ranks.all_gather(torch.cat([own, norms[:, None]], dim=1))
+        return both[:, :-1].contiguous(), both[:, -1].contiguous()
+
+    def _advance_margin(self, state: dict[str, Tensor]) -> None:
+        if not self._margin_before_step:
+            self._margin_before_step = {name: x.clone() for name, x in state_of(self.loss.margin).items()}
+        self._set_margin_state(state)
+
+    @torch.no_grad()
+    def _set_margin_state(self, state: dict[str, Tensor]) -> None:
+        buffers = state_of(self.loss.margin)
+        for name in state.keys() & buffers.keys():
+            buffers[name].copy_(state[name])
+
+    def _scores(self, unit: Tensor, rows: Tensor, target_logit: Tensor) -> Scores:
         generator = seeded(unit.device, "sample", self.seed, self._ranks.rank, offset=self.steps)
         self._sample = choose(rows, len(self.classes), int(self.sample_rate * len(self.classes)), generator)
         loss, extra = self.loss, self.loss.t_after(self._clock) - 1
         boost = Boost(0 if loss.fixed else extra, loss.scale * extra) if loss.t != 1 else None
-        target_logit = loss._target_logit(cosine, self._clock)
         context = self._kernel_context(len(unit))
         return Scores(
             context, self.weight.detach(), self._lag(), self._sample, unit, loss.scale, target_logit, boost
@@ -304,6 +361,7 @@ class PartialFC(nn.Module):
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
         if self._optimizer:
             self._optimizer.before_weight_loads()
+        self._margin_before_step = {}
         super()._load_from_state_dict(*arguments, **keywords)
 
     def get_extra_state(self) -> Tensor:
@@ -333,20 +391,31 @@ def _refuse_wrapping(wrapper: str) -> NoReturn:
 
 
 class _Softmax(torch.autograd.Function):
-    """For each sample of the global batch: the target's cosine, the sum over the other classes of
+    """For each sample of the global batch: the target's cosine and logit, the sum over the other classes of
     exp(logit - maximum), and that maximum, which counts as a constant."""
 
     @staticmethod
     def forward(
-        ctx: Any, own: Tensor, weight: Tensor, labels: Tensor, head: PartialFC, training: bool
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx: Any,
+        own: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        norms: Tensor | None,
+        head: PartialFC,
+        training: bool,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         ranks = head._ranks
-        unit, rows = ranks.all_gather(own.detach()), head._gather_labels(labels)
+        (unit, norms), rows = head._gather_embeddings(own.detach(), norms), head._gather_labels(labels)
         # The target comes first, because every rank's mask depends on it.
         target_centers = head._target_centers(rows)
         cosine = ranks.sum((unit * target_centers).sum(1))
+        # One call serves the mask and the gradient, since a margin may be random or keep state.
+        with torch.set_grad_enabled(training):
+            ctx.margin_input = cosine.detach().requires_grad_(training)
+            target, margin_state = call_margin(head.loss.margin, ctx.margin_input, head._clock, norms)
+            ctx.target_logit = head.loss.scale * target
 
-        scores = head._scores(unit, rows, cosine)
+        scores = head._scores(unit, rows, ctx.target_logit.detach())
         running, embedding_grad = scores.forward(
             with_embedding_grad=training and own.requires_grad, keep_tiles=training and weight.requires_grad
         )
@@ -367,12 +436,18 @@ class _Softmax(torch.autograd.Function):
         )  # autograd notices a changed weight
         total = total.to(cosine.dtype, copy=True)
         ctx.head, ctx.scores, ctx.total = head, scores, total.detach()
-        return cosine, total, maximum
+        if training and margin_state:
+            head._advance_margin(margin_state)
+        return cosine, scores.target_logit.clone(), total, maximum
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, cosine_grad: Tensor, total_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, cosine_grad: Tensor, logit_grad: Tensor, total_grad: Tensor, _: Tensor
+    ) -> tuple[Tensor | None, ...]:
         _, maximum, target_centers, embedding_grad, rescale = ctx.saved_tensors
+        (by_margin,) = torch.autograd.grad(ctx.target_logit, ctx.margin_input, logit_grad, retain_graph=True)
+        cosine_grad = cosine_grad + by_margin
         own_grad = weight_grad = None
         if ctx.needs_input_grad[0]:
             ranks = ctx.head._ranks
@@ -384,4 +459,4 @@ class _Softmax(torch.autograd.Function):
             weight_grad = ctx.head._record(Pending(ctx.scores, maximum, ctx.total, total_grad, cosine_grad))
         else:  # no optimiser counts for frozen centres, and their sample must still change
             ctx.head.end_step()
-        return own_grad, weight_grad, None, None, None
+        return own_grad, weight_grad, None, None, None, None

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from .margin_call import Margin, is_margin
 
 # The angle's derivative is infinite at a cosine of 1 or -1.
 COSINE_LIMIT = 1 - 1e-7
@@ -134,7 +136,6 @@ class Hard:
         return losses.sort(descending=True, stable=True).values[:count].mean()
 
 
-Margin = AM | Arc | Combined | Sphere
 Mining = Focal | Hard
 
 
@@ -145,6 +146,10 @@ class Loss:
     A support vector is another class whose cosine c exceeds the margined target's. Its cosine becomes
     t c + t - 1, or c + t - 1 if `fixed`, so `t=1` turns support vectors off. t rises from 1 over the first
     `t_ramp` optimiser steps.
+
+    A margin is any callable `(cosine, steps) -> target cosine`, which the head calls once per batch with the
+    global batch's target cosines. If it has a parameter `norms`, it gets the embeddings' L2 norms there. If
+    it is an `nn.Module`, its buffers are part of the head's state.
     """
 
     margin: Margin | None = None
@@ -155,7 +160,11 @@ class Loss:
     fixed: bool = False
 
     def __post_init__(self) -> None:
-        _require(isinstance(self.margin, Margin | None), "margin must be like AM(0.35), or None", self.margin)
+        rule = "margin must be like AM(0.35), a callable of (cosine, steps), or None"
+        _require(self.margin is None or is_margin(self.margin), rule, self.margin)
+        if isinstance(self.margin, nn.Module):
+            learnt = [name for name, value in self.margin.named_parameters() if value.requires_grad]
+            _require(not learnt, "no optimiser trains a margin, so its state must be buffers", learnt)
         _require(isinstance(self.mining, Mining | None), "mining must be like Focal(2), or None", self.mining)
         _require(1 <= self.t < math.inf, "t must be 1 or more (MV-Softmax's 0.2 is 1.2 here)", self.t)
         _require(0 < self.scale < math.inf, "scale must be positive", self.scale)
@@ -164,9 +173,6 @@ class Loss:
     def t_after(self, steps: float) -> float:
         """The t in force after `steps` optimiser steps."""
         return 1 + (self.t - 1) * steps / self.t_ramp if steps < self.t_ramp else self.t
-
-    def _target_logit(self, cosine: Tensor, steps: float) -> Tensor:
-        return self.scale * (self.margin(cosine, steps) if self.margin else cosine)
 
     def _mean(self, losses: Tensor) -> Tensor:
         return self.mining(losses) if self.mining else losses.mean()

@@ -51,7 +51,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             kernels = self._pending[0].scores.context.kernels
             self._update(kernels, gradients if applied is None else _only_if(applied, gradients), applied)
             torch.autograd.graph.increment_version(head.weight)  # Triton's writes are not counted
-            head.end_step()
+            head.end_step(applied)
             self._just_loaded = False
         self._drop_pending()
 
@@ -127,6 +127,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _drop_pending(self) -> None:
+        if self._pending:
+            self._head.drop_step()  # which does nothing after `end_step`
         for pending in self._pending:
             pending.scores.kept.clear()  # the caller's `loss` may keep the scores alive for another step
         self._pending.clear()

@@ -1,5 +1,7 @@
 """The model parallel layout: each rank's classes, and the collectives. At world size 1 these do nothing."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -45,6 +47,10 @@ class Ranks:
         _reduce_scatter(own, rows, group=self.group)
         return own
 
+    def own_rows(self, rows: Tensor) -> Tensor:
+        """This rank's part of rows that all ranks have. The backward pass is a collective."""
+        return rows if self.world_size == 1 else _OwnRows.apply(rows, self)
+
     def require_equal_batches(self, batch: Tensor) -> None:
         """Only on CPU: on a GPU, reading the other ranks' sizes would stall the stream."""
         if self.world_size > 1 and batch.is_cpu:
@@ -54,3 +60,16 @@ class Ranks:
                     f"every rank must bring an equal batch, but their sizes are {sizes}. "
                     "Drop or fill up the last batch of an epoch."
                 )
+
+
+class _OwnRows(torch.autograd.Function):
+    """Every rank holds classes that every sample touches, so it needs the gradients of all samples."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, ranks: Ranks) -> Tensor:
+        ctx.ranks = ranks
+        return rows.chunk(ranks.world_size)[ranks.rank].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.ranks.all_gather(grad) / ctx.ranks.world_size, None

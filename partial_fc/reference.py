@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .losses import AM, COSINE_LIMIT, Arc, Combined, Focal, Hard, Loss, Margin, Sphere
+from .losses import AM, COSINE_LIMIT, Arc, Combined, Focal, Hard, Loss, Sphere
+from .margin_call import Margin, takes_norms
 
 
 def loss(
@@ -24,7 +25,8 @@ def loss(
         centers, labels = centers[sampled], torch.searchsorted(sampled, labels)
     cosines = F.normalize(embeddings) @ F.normalize(centers).T
     cosines = cosines.to(centers.dtype)  # autocast narrows only the product
-    target = _with_margin(cosines.gather(1, labels[:, None]), spec.margin, steps)
+    norms = embeddings.detach().to(centers.dtype).norm(dim=1)
+    target = _with_margin(cosines.gather(1, labels[:, None])[:, 0], spec.margin, steps, norms)[:, None]
 
     if spec.t != 1:
         t = 1 + (spec.t - 1) * min(1, steps / spec.t_ramp) if spec.t_ramp else spec.t
@@ -42,9 +44,11 @@ def loss(
     return losses.mean()
 
 
-def _with_margin(cosine: Tensor, margin: Margin | None, steps: int) -> Tensor:
+def _with_margin(cosine: Tensor, margin: Margin | None, steps: int, norms: Tensor) -> Tensor:
     theta = cosine.clamp(-COSINE_LIMIT, COSINE_LIMIT).acos()
     match margin:
+        case None:
+            return cosine
         case AM(m):
             return cosine - m
         case Arc(m, straight_through=True):
@@ -66,4 +70,4 @@ def _with_margin(cosine: Tensor, margin: Margin | None, steps: int) -> Tensor:
             j = torch.floor(m * theta.detach() / math.pi)
             blend = max(least, start / (1 + decay * (steps + 1)) ** 2)
             return (blend * cosine + (-1) ** j * multiple - 2 * j) / (1 + blend)
-    return cosine
+    return margin(cosine.clone(), steps, **({"norms": norms} if takes_norms(margin) else {}))

@@ -4,5 +4,8 @@ import os
 
 __version__ = "0.1.0"
 
-# onnxruntime reports to Microsoft unless this is set before it starts. Every module that imports it is below.
+# These libraries report to their makers unless told otherwise before they start.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")

@@ -14,6 +14,7 @@ else:
 
 torch.set_num_threads(1)
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # some tests import onnxruntime before svface
+os.environ["WANDB_MODE"] = "offline"
 
 
 def pytest_runtest_setup(item):

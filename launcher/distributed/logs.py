@@ -4,7 +4,8 @@ import io
 import logging
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 
@@ -37,3 +38,20 @@ def start_logging(rank: int = 0) -> None:
     logger = logging.getLogger("svface")
     logger.handlers, logger.propagate = [_Lines()], False
     logger.setLevel(logging.INFO if rank == 0 else logging.ERROR)
+
+
+@contextmanager
+def logging_unless_configured(rank: int) -> Iterator[None]:
+    """Show the command's lines in a program that has not set up logging itself."""
+    logger = logging.getLogger("svface")
+    if logger.hasHandlers():
+        yield
+        return
+    handler, level = _Lines(), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(level or (logging.INFO if rank == 0 else logging.ERROR))
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

@@ -116,7 +116,7 @@ def locate(path: Path) -> Path:
 
 
 def check_crops(crops: Sequence[Crop], owner: Path, remedy: str) -> None:
-    """Decode every crop. That costs little beside a network, and finds every corrupt one before the long part."""
+    """Decode every crop first, which costs little beside a network and finds the corrupt ones early."""
     problems = []
     with progress("Checking images", len(crops)) as advance:
         for crop in crops:

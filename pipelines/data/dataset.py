@@ -12,8 +12,7 @@ import numpy as np
 from ..runtime.errors import InputError
 from .exclusion import excluded_classes
 from .formats.index import offsets_of
-from .formats.interface import Reading
-from .formats.interface import Source
+from .formats.interface import Reading, Source
 from .formats.sources import open_source
 from .settings import exclusion_entry
 

@@ -10,10 +10,9 @@ from pathlib import Path
 from ..runtime.errors import InputError
 from ..runtime.outages import Away
 from ..runtime.rows import SEPARATORS, bad_row, composed, read_rows, split_cells
-from .formats.recordio import NAMES_FILE, read_names
-from .formats.interface import Reading
+from .formats.interface import Reading, Source
 from .formats.record_file import RecordFile
-from .formats.interface import Source
+from .formats.recordio import NAMES_FILE, read_names
 from .photos.people import People
 
 log = logging.getLogger(__name__)

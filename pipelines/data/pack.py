@@ -15,10 +15,10 @@ from ..runtime.outages import Patience
 from ..runtime.progress import progress
 from .dataset import Record, open_dataset
 from .formats.aligned import SOURCES_FILE, copy_sources, is_aligned_set, read_manifest, source_paths
-from .formats.index import offsets_of
-from .formats.recordio import write_recordio
 from .formats.folder import PeopleFolder
+from .formats.index import offsets_of
 from .formats.interface import Reading
+from .formats.recordio import write_recordio
 from .named_images import holds_records
 from .photos.images import JPEG_OR_PNG, CorruptImage, check_header, decode_image, read_image_file
 

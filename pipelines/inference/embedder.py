@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
+from PIL import Image
 
-from ..data.photos.images import resize
+from ..data.photos.images import as_rgb, resize
 from ..models.files.model_input import scaled
 from ..models.preprocessing import PerChannel, Preprocessing
 from ..models.settings import ModelSettings
@@ -49,9 +50,10 @@ class Embedder:
     def preprocessing(self) -> Preprocessing:
         return Preprocessing(self.mean, self.std, self.bgr)
 
-    def __call__(self, images: Sequence[np.ndarray], *, flip: bool = True) -> np.ndarray:
+    def __call__(self, images: Sequence[np.ndarray | Image.Image], *, flip: bool = True) -> np.ndarray:
         """L2-normalised embeddings. A row whose raw embedding is zero or not finite holds NaN."""
-        return self.unit(self.raw(images, flip=flip))
+        arrays = (as_rgb(image) if isinstance(image, Image.Image) else image for image in images)
+        return self.unit(self.raw(arrays, flip=flip))
 
     def raw(self, images: Iterable[np.ndarray], *, flip: bool = True) -> np.ndarray:
         """The network's output for RGB uint8 crops; with `flip`, plus that for the flipped crops."""

@@ -9,8 +9,9 @@ from os import PathLike
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
+from PIL import Image
 
-from ..data.photos.images import CorruptImage, decode_image, read_image_file
+from ..data.photos.images import CorruptImage, as_rgb, decode_image, read_image_file
 from ..detect.choice import DEFAULT, DetectorChoice
 from ..detect.opening import open_detector
 from ..models.preprocessing import Numbers
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Photo = str | PathLike[str] | bytes | np.ndarray
+Photo = str | PathLike[str] | bytes | np.ndarray | Image.Image
 
 
 class NoFace(InputError):
@@ -33,7 +34,7 @@ class NoFace(InputError):
 
 
 class Recognizer:
-    """A photo is a path, the bytes of an image file, or an RGB array of height x width x 3 bytes.
+    """A photo is a path, the bytes of an image file, a PIL image, or an RGB uint8 array.
 
     Args:
         model: a run folder, or a .safetensors, .onnx or torch file.
@@ -107,15 +108,13 @@ class Recognizer:
 
 
 def _pixels(photo: Photo, name: str) -> np.ndarray:
-    if isinstance(photo, np.ndarray):
-        if photo.dtype != np.uint8 or photo.ndim != 3 or photo.shape[2] != 3 or not photo.size:
-            raise InputError(
-                f"{name}: is {photo.dtype} of shape {photo.shape}. Give height x width x 3 uint8."
-            )
-        return np.ascontiguousarray(photo)
-    if not isinstance(photo, str | PathLike | bytes):
-        raise InputError(f"{name}: is a {type(photo).__name__}. Give a path, a file's bytes or an RGB array.")
     try:
-        return decode_image(photo if isinstance(photo, bytes) else read_image_file(at_home(photo)))
+        if isinstance(photo, str | PathLike | bytes):
+            return decode_image(photo if isinstance(photo, bytes) else read_image_file(at_home(photo)))
+        if isinstance(photo, np.ndarray | Image.Image):
+            return as_rgb(photo)
     except CorruptImage as error:
         raise InputError(f"{name}: {error}.") from error
+    raise InputError(
+        f"{name}: is a {type(photo).__name__}. Give a path, a file's bytes, a PIL image or an RGB array."
+    )

@@ -95,11 +95,6 @@ def registered_backbones() -> dict[str, Factory]:
     return dict(_registered)
 
 
-def is_import_path(name: str) -> bool:
-    module, _, factory = name.partition(":")
-    return not name.startswith(TIMM) and all(map(str.isidentifier, f"{module}.{factory}".split(".")))
-
-
 def is_known(name: str) -> bool:
     """Whether the network can be built without importing a module that its name chooses."""
     return name in NETWORKS or name in _registered or name.startswith(TIMM)
@@ -115,13 +110,14 @@ def build_backbone(settings: NetworkSettings) -> nn.Module:
     if name in NETWORKS:
         module, function, arguments = NETWORKS[name]
         return getattr(import_module(f".backbones.{module}", __package__), function)(**common, **arguments)
+    from ..runtime.user_code import import_named
     from .backbones.timm_network import TimmNetwork
-    from .factories import build_checked, import_factory
+    from .factories import build_checked
 
     if name.startswith(TIMM):
         network = partial(TimmNetwork, name.removeprefix(TIMM), settings.preprocessing, options)
         return build_checked(name, network, common)
-    return build_checked(name, _registered.get(name) or import_factory(name), common | options)
+    return build_checked(name, _registered.get(name) or import_named("model.name", name), common | options)
 
 
 def skeleton(settings: NetworkSettings) -> nn.Module:

@@ -1,34 +1,16 @@
 """The `model` section of a config. Every model file stores a copy of it."""
 
-import math
-import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from ..runtime.settings import Settings
+from ..runtime.settings import Options, Settings, is_import_path
 from .preprocessing import PerChannel, Preprocessing, per_channel, positive_per_channel
-from .registry import NETWORKS, is_import_path, is_known, registered_backbones
+from .registry import NETWORKS, is_known, registered_backbones
 
 STORED = {"stored": True}
-INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*)")
-DECIMAL = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=e))(e[-+]?[0-9]+)?", re.IGNORECASE)
-
-
-def _typed(value: Any) -> Any:
-    """An option's value as JSON's types. Configs give text, and no schema says what an option is."""
-    if isinstance(value, Mapping):
-        return {str(key): _typed(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_typed(each) for each in value]
-    if isinstance(value, str):
-        number = int if INTEGER.fullmatch(value) else float if DECIMAL.fullmatch(value) else None
-        return _typed(number(value)) if number else {"true": True, "false": False}.get(value.lower(), value)
-    if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    raise ValueError(f"model.options: cannot store {value!r}. Give finite numbers, text, booleans or lists")
 
 
 class ModelSettings(Settings):
@@ -46,7 +28,7 @@ class ModelSettings(Settings):
     """The divisor in that normalisation. One number above 0, or three as R,G,B."""
     bgr: bool = False
     """The network takes its channels in the order B, G, R. `mean` and `std` stay in the order R, G, B."""
-    options: Annotated[dict[str, Any], BeforeValidator(lambda options: _typed(options or {}))] = {}
+    options: Options = Field(default_factory=dict)
     """Keywords for timm or for your own factory, each as `model.options.KEY`, such as timm's `pretrained`."""
 
     @property
@@ -80,6 +62,8 @@ class ModelSettings(Settings):
             if key in ("dim", "side", "dropout"):
                 raise ValueError(f"model.options.{key}: is a key of its own. Set model.{key}")
             if self.name in NETWORKS:
-                remedy = "Set init.model to a file of pretrained weights" if key == "pretrained" else "Remove it"
+                remedy = (
+                    "Set init.model to a file of pretrained weights" if key == "pretrained" else "Remove it"
+                )
                 raise ValueError(f"model.options.{key}: the built-in {self.name} takes no options. {remedy}")
         return self

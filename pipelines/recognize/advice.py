@@ -4,9 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-
-from ..models.registry import build_backbone
+from ..models.registry import skeleton
 from ..models.settings import ModelSettings
 from .config import FaceConfig
 from .footprint import GIB, RunFootprint
@@ -16,8 +14,7 @@ MIN_IMAGES_PER_GPU, USUAL_IMAGES_PER_GPU = 64, 128
 
 
 def has_batch_norm(model: ModelSettings) -> bool:
-    with torch.device("meta"):
-        return any(name.endswith("running_mean") for name, _ in build_backbone(model).named_buffers())
+    return any(name.endswith("running_mean") for name, _ in skeleton(model).named_buffers())
 
 
 def allows_zero(config: FaceConfig) -> bool:

@@ -36,7 +36,7 @@ ARCFACE_TORCH_KEYS = {
     ),
     **dict.fromkeys(
         ("using_wandb", "suffix_run_name", "save_artifacts", "notes", *WANDB_KEYS),
-        "Drop it: a run writes tensorboard/ and metrics.jsonl",
+        "Set log.to=wandb and log.project",
     ),
 }
 

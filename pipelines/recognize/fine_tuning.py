@@ -72,10 +72,14 @@ def require_same_network(stored: Stored, settings: ModelSettings, key: str) -> N
         if options:
             log.warning("%s: %s was trained with %s. Its weights fit.", key, stored.path, " ".join(keys))
     elif keys:
-        cause = "has other preprocessing" if differing and differing[0] in PREPROCESSING else "is another network"
+        cause = (
+            "has other preprocessing" if differing and differing[0] in PREPROCESSING else "is another network"
+        )
         raise InputError(f"{key}: {stored.path} {cause} than this run's. Set {' '.join(keys)}.")
     else:
-        raise InputError(f"{key}: the weights in {stored.path} do not fit {settings.name}. Did its code change?")
+        raise InputError(
+            f"{key}: the weights in {stored.path} do not fit {settings.name}. Did its code change?"
+        )
 
 
 def center_on_means(

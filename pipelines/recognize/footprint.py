@@ -67,7 +67,9 @@ class RunFootprint:
     @property
     def network(self) -> "_Network":
         model = self.config.model
-        return _measure(model, self.dtype, self.config.train.recompute, registered_backbones().get(model.name))
+        return _measure(
+            model, self.dtype, self.config.train.recompute, registered_backbones().get(model.name)
+        )
 
     def memory(self) -> dict[str, int]:
         config, head, network = self.config, self.head, self.network

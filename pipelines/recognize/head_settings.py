@@ -1,12 +1,13 @@
 """The `loss` and `head` sections of a config. It imports nothing heavy."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from ..runtime.settings import AnyCase, Settings
+from ..runtime.settings import AnyCase, Options, Settings, is_import_path
 from ..train.settings import Span
 
+MARGINS = "none", "am", "arc", "sphere", "combined"
 OTHER_NAMES = {None: "none", "softmax": "none", "cosface": "am", "arcface": "arc", "sphereface": "sphere"}
 READ_BY = {
     "m": {"am", "arc", "sphere"},
@@ -22,12 +23,23 @@ def _usual_name(name: Any) -> Any:
     return OTHER_NAMES.get(name, name) if isinstance(name, str | None) else name
 
 
+def _margin_name(name: Any) -> Any:
+    if isinstance(name, str) and is_import_path(name):
+        return name
+    if (name := _usual_name(name.lower() if isinstance(name, str) else name)) not in MARGINS:
+        raise ValueError(f"give {', '.join(map(repr, MARGINS))}, or your own as package.module:name")
+    return name
+
+
 Named = BeforeValidator(_usual_name)
 
 
 class LossSettings(Settings):
-    margin: Annotated[Literal["none", "am", "arc", "sphere", "combined"], Named, AnyCase] = "am"
-    """The margin on the target: AM-Softmax (CosFace), ArcFace, A-Softmax, or cos(m1 θ + m3) - m2."""
+    margin: Annotated[str, BeforeValidator(_margin_name)] = "am"
+    """The margin on the target: `none`, `am` (AM-Softmax, CosFace), `arc` (ArcFace), `sphere` (A-Softmax),
+    `combined` for cos(m1 θ + m3) - m2, or [your own](head.md#your-own-margin) as `package.module:name`."""
+    options: Options = Field(default_factory=dict)
+    """Keywords for your own margin, each as `loss.options.KEY`."""
     m: float | None = None
     """The size of the margin. By default 0.35 for `am`, 0.5 for `arc` and 4 for `sphere`."""
     straight_through: bool | None = None
@@ -55,6 +67,14 @@ class LossSettings(Settings):
     """The exponent of `focal`."""
     keep: float = Field(default=0.9, gt=0, le=1)
     """The fraction of samples that `hard` keeps."""
+
+    @model_validator(mode="after")
+    def _options_are_used(self) -> Self:
+        if self.options and self.margin in MARGINS:
+            raise ValueError(
+                f"loss.options: the built-in margin {self.margin} takes none. Set loss.m instead"
+            )
+        return self
 
     def unused(self) -> list[str]:
         """Keys that are not at their default, and belong to another margin or mining."""

@@ -10,7 +10,7 @@ from .advice import has_batch_norm
 from .arcface_run import ArcfaceRun
 from .config import FaceConfig
 from .fine_tuning import read_backbone
-from .task import build_loss
+from .loss import build_loss
 from .training_data import open_training_data
 
 

@@ -24,6 +24,7 @@ from ..runtime.run_files import MODEL_FILE, ONNX_FILE
 from ..train import run_folder
 from ..train.agreement import require_same_config, require_same_data
 from ..train.caller import borrowed_process
+from ..train.events import Callback
 from ..train.loop import train
 from ..train.trainer import check_batch_against
 from .config import FaceConfig
@@ -55,16 +56,16 @@ class Trained:
     """The checkpoint with the best validation."""
 
 
-def train_faces(config: FaceConfig, job: Job | None = None) -> Trained:
+def train_faces(config: FaceConfig, job: Job | None = None, *, callback: Callback | None = None) -> Trained:
     """Train or resume, and write the model and the report to `config.out`.
 
-    In a process group, all its ranks call it.
+    In a process group, all its ranks call it, and rank 0's `callback` gets the events.
     """
     with borrowed_process(job) as job:
         run_folder.require_free(config.out, job)
         task = open_task(config, job)
         with run_folder.claim(config.out, job), explaining_memory(config, task.head.num_classes, job):
-            progress = train(task, config, job, task.begin)
+            progress = train(task, config, job, task.begin, callback)
             job.on_main(lambda: _write_results(task, config, progress.step))
     best = history.best_folder(config.out, progress)
     if best and not best.exists():  # a damaged checkpoint took the run back past it

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import partial_fc
 from partial_fc.check import check_kernels
+from partial_fc.margin_call import state_of
 
 from ..checkpoints.checkpoint import Saved
 from ..checkpoints.task_state import TaskState
@@ -19,15 +20,16 @@ from ..data.loading.loader import Batch, batches, check_decoder
 from ..evaluate.protocols.pairs import pair_results, score_pairs
 from ..evaluate.results import Results
 from ..inference.embedder import torch_embedder
-from ..models.registry import build_backbone
-from ..runtime.errors import InputError, SvfaceError
+from ..models.registry import build_backbone, load_pretrained
+from ..runtime.errors import SvfaceError
 from ..runtime.hardware.precision import compute_dtype
 from ..runtime.job import Job
 from ..runtime.outages import Patience
 from ..train.settings import RunConfig, TrainSettings, in_steps
 from .arcface_run import ArcfaceRun
-from .config import FaceConfig, LossSettings
+from .config import FaceConfig
 from .fine_tuning import center_on_means, read_backbone
+from .loss import build_loss
 from .training_data import open_validation
 from .verify import embed_in_training
 
@@ -100,6 +102,8 @@ class FaceTask:
             if config.init.centers == "mean":
                 embedder = torch_embedder(backbone, config.model, job.device)
                 center_on_means(self.head, self.dataset, embedder, job.is_main, self._patience)
+        else:
+            load_pretrained(self.network)
         return None
 
     def check_device(self) -> None:
@@ -157,44 +161,26 @@ class FaceTask:
     def state(self) -> TaskState:
         tables = dict(self._optimizer_state(), weight=self.head.weight.detach())
         shared = {name: tables.pop(name) for name in SHARED_STATE if name in tables}
-        return TaskState({**shared, "steps": torch.tensor(self.head.steps)}, self.head.classes, tables)
+        shared |= {"steps": torch.tensor(self.head.steps), **self._margin_state()}
+        return TaskState(shared, self.head.classes, tables)
 
     def restore(self, shared: dict[str, Tensor], resharded: bool) -> None:
         self.head.steps = int(shared["steps"])
         for name in shared.keys() & SHARED_STATE:
             self._optimizer_state()[name].copy_(shared[name])
+        for name, buffer in self._margin_state().items():
+            if name in shared and shared[name].shape == buffer.shape:
+                buffer.copy_(shared[name])
+            else:
+                log.warning("The checkpoint has no %s of this shape, so that starts anew.", name)
         if resharded:  # the sweep that bounds a row's lag follows the old shards
             self.optimizers[0].catch_up()
 
+    def _margin_state(self) -> dict[str, Tensor]:
+        return {f"margin/{name}": buffer for name, buffer in state_of(self.head.loss.margin).items()}
+
     def _optimizer_state(self) -> dict[str, Tensor]:
         return self.optimizers[0].state[self.head.weight]
-
-
-def build_loss(settings: LossSettings, total_steps: int) -> partial_fc.Loss:
-    sized: dict[str, Callable[..., partial_fc.losses.Margin]] = {
-        "am": partial_fc.AM,
-        "arc": partial(partial_fc.Arc, straight_through=bool(settings.straight_through)),
-        "sphere": partial(partial_fc.Sphere, decay=settings.anneal),
-    }
-    if unused := settings.unused():
-        log.warning("The chosen loss.margin and loss.mining do not use %s.", ", ".join(unused))
-    margin = None
-    try:
-        if settings.margin in sized:
-            margin = sized[settings.margin](*([] if settings.m is None else [settings.m]))
-        elif settings.margin == "combined":
-            margin = partial_fc.Combined(settings.m1, settings.m2, settings.m3)
-    except ValueError as error:
-        keys = "loss.m" if settings.margin in sized else "loss.m1, loss.m2, loss.m3"
-        raise InputError(f"{keys}: {error}. Change it, or leave it at its default.") from None
-    minings: dict[str, partial_fc.losses.Mining] = {
-        "focal": partial_fc.Focal(settings.gamma),
-        "hard": partial_fc.Hard(settings.keep),
-    }
-    ramp = in_steps(settings.t_ramp, total_steps)
-    return partial_fc.Loss(
-        margin, settings.t, settings.scale, minings.get(settings.mining), ramp, settings.fixed
-    )
 
 
 def _head_optimizer(head: partial_fc.PartialFC, settings: TrainSettings) -> partial_fc.SGD | partial_fc.AdamW:

@@ -8,9 +8,8 @@ from pathlib import Path
 from ..checkpoints import history
 from ..checkpoints.checkpoint import Manifest
 from ..data.dataset import Dataset, checked
-from ..data.formats.interface import Absent
 from ..data.formats.folder import PeopleFolder
-from ..data.formats.interface import Reading
+from ..data.formats.interface import Absent, Reading
 from ..data.photos.images import BUILT_IN_SUFFIXES, FIRST_SUFFIXES, SUFFIXES
 from ..data.settings import DataSettings
 from ..evaluate.protocols.pairs import PairSet, load_pairs

@@ -24,8 +24,9 @@ NO_BREAK_SPACE = "holds a no-break space, as text from a web page can. Type a pl
 NEAR = 0.75  # the minimum similarity of a mistyped name to the right one
 # What people set in other trainers' configs, by the words in such a key.
 KINDS = {
-    r"wandb|mlflow|comet|neptune|clearml|tensorboard": (
-        "svface reports to no tracking service: every run writes tensorboard/ and metrics.jsonl"
+    r"wandb|mlflow": "Set log.to=wandb or log.to=mlflow",
+    r"comet|neptune|clearml|tensorboard": (
+        "Every run writes tensorboard/ and metrics.jsonl, and log.to takes wandb and mlflow"
     ),
     r"gpus?|devices?|nproc|nodes|world_size": "Give the command --nproc, or `submit` --nodes",
     r"learning_rate": "Set train.lr",
@@ -44,10 +45,21 @@ def load_config(
 
     `overrides` are texts such as "train.lr=0.1", or a mapping such as {"train.lr": 0.1, "out": Path("run")}.
     """
-    known = dict(fields(schema))
     entries = {key: (value, place) for key, value, place in _read(os.fspath(source), presets(schema.PRESETS))}
-    entries |= {key: (value, "") for key, value in _overridden(overrides)}
+    return _validated(schema, entries, overrides)
 
+
+def with_overrides(config: S, overrides: Sequence[str] | Mapping[str, Any]) -> S:
+    given = dotted(config.model_dump(exclude_unset=True))
+    return _validated(type(config), {key: (value, "") for key, value in given.items()}, overrides)
+
+
+def _validated(
+    schema: type[S], entries: dict[str, tuple[Any, str]], overrides: Sequence[str] | Mapping[str, Any]
+) -> S:
+    """`entries` has each key's value, and its place for messages."""
+    known = dict(fields(schema))
+    entries = entries | {key: (value, "") for key, value in _overridden(overrides)}
     nested: dict[str, Any] = {}
     open_keys = tuple(f"{key}." for key, field in known.items() if get_origin(field.annotation) is dict)
     for key, (value, place) in entries.items():
@@ -55,7 +67,9 @@ def load_config(
             continue
         if key.startswith(open_keys) or f"{key}." in open_keys:  # such as model.options.KEY
             if inner := next((name for name in entries if name.startswith(f"{key}.")), None):
-                raise InputError(f"{place}{key}: is set to a value, and {inner} is set too. Keep one of them.")
+                raise InputError(
+                    f"{place}{key}: is set to a value, and {inner} is set too. Keep one of them."
+                )
         elif key not in known:
             if value is None and any(name.startswith(f"{key}.") for name in known):
                 continue  # an empty section

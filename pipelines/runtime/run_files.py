@@ -5,6 +5,7 @@ METRICS = "metrics.jsonl"
 CORRUPT_LIST = "broken.txt"
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
+TRACKING = "tracking.json"  # the ids of the run in the trackers of log.to
 MODEL_FILE = "model.safetensors"
 ONNX_FILE = "model.onnx"
 REPORT = "report.html"

@@ -1,10 +1,16 @@
 """The base of every section of a config."""
 
+import math
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+
+INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*)")
+DECIMAL = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=e))(e[-+]?[0-9]+)?", re.IGNORECASE)
 
 
 class Settings(BaseModel):
@@ -20,6 +26,26 @@ def at_home(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises)
 
 
+def is_import_path(name: str) -> bool:
+    """Whether it has the form `package.module:name`."""
+    module, _, attribute = name.partition(":")
+    return all(map(str.isidentifier, f"{module}.{attribute}".split(".")))
+
+
+def _typed(value: Any) -> Any:
+    """An option's value as JSON's types. Configs give text, and no schema says what an option is."""
+    if isinstance(value, Mapping):
+        return {str(key): _typed(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_typed(each) for each in value]
+    if isinstance(value, str):
+        number = int if INTEGER.fullmatch(value) else float if DECIMAL.fullmatch(value) else None
+        return _typed(number(value)) if number else {"true": True, "false": False}.get(value.lower(), value)
+    if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    raise ValueError(f"cannot store {value!r} as an option. Give finite numbers, text, booleans or lists")
+
+
 def _as_list(value: Any) -> Any:
     if value is None:
         return []
@@ -30,3 +56,4 @@ OneOrMany = BeforeValidator(_as_list)
 UserPath = Annotated[Path, AfterValidator(lambda path: at_home(path).absolute())]
 UserPaths = Annotated[list[UserPath], OneOrMany]
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Options = Annotated[dict[str, Any], BeforeValidator(lambda options: _typed(options or {}))]

@@ -11,11 +11,13 @@ from ..runtime.job import Job
 from ..runtime.outages import Patience
 from ..runtime.progress import progress as progress_bar
 from . import run_folder
+from .events import Callback, Event, Events
 from .health import Health
-from .metrics import Metrics
+from .metrics import Metrics, finite_or_none
 from .settings import RunConfig
 from .task import Task
 from .throughput import Throughput
+from .trackers import require_trackers, tracking
 from .trainer import Step, Trainer, micro_batch
 
 log = logging.getLogger(__name__)
@@ -23,18 +25,22 @@ log = logging.getLogger(__name__)
 Begin = Callable[[], Saved | None]
 
 
-def train(task: Task, config: RunConfig, job: Job, begin: Begin = lambda: None) -> Progress:
+def train(
+    task: Task, config: RunConfig, job: Job, begin: Begin = lambda: None, callback: Callback | None = None
+) -> Progress:
     """Train to the end, from the newest checkpoint in `config.out` if there is one.
 
     If there is none, all ranks call `begin`, which may set the task's weights or give a state to resume from.
     The caller holds `run_folder.claim`. When `job.should_stop`, all ranks save and raise `Stopped`.
     They save before any other error too, where they all raise it and the weights are healthy.
     """
+    job.on_main(lambda: require_trackers(config))
     trainer = _resume_or_start(task, config, job, begin)
     progress = trainer.progress
     with closing(trainer):
         if _has_work_left(trainer):
-            _Loop(trainer).run()
+            with tracking(trainer.config, job, resuming=progress.step > 0) as trackers:
+                _Loop(trainer, Events([*trackers, callback] if callback else trackers, job)).run()
         else:
             log.info("%s has finished its %d steps already.", config.out, progress.step)
             progress.val = trainer.validate()  # the validation sets may have changed since
@@ -76,7 +82,7 @@ def _has_work_left(trainer: Trainer) -> bool:
 
 
 class _Loop:
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, events: Events) -> None:
         task, config, job, progress = trainer.task, trainer.config, trainer.job, trainer.progress
         self._trainer, self._config, self._job, self._progress = trainer, config, job, progress
         self._health = Health(config.out, task.max_broken, config.train.max_skipped, job, progress)
@@ -84,6 +90,8 @@ class _Loop:
         logged = progress.step - (progress.unlogged is not None)
         patience = Patience(config.outage_seconds(), job)
         self._metrics = Metrics(config.out, logged, trainer.total_steps, job, patience)
+        self._events = events
+        trainer.saver.on_saved = lambda step, folder: events.add(Event("save", step, checkpoint=folder))
 
     def run(self) -> None:
         trainer, job, progress, total = self._trainer, self._job, self._progress, self._trainer.total_steps
@@ -99,7 +107,7 @@ class _Loop:
                         step = trainer.step(batches)
                     advance(1)
                     self._after(step)
-                trainer.saver.wait()
+                self._finish_save()
             except Stopped as stop:
                 if not job.is_shared(stop):
                     raise
@@ -149,18 +157,29 @@ class _Loop:
         scores = trainer.validate() if unlogged.validating else {}
         best = unlogged.validating and progress.record(scores)
         if scores or progress.step == trainer.total_steps or progress.step % self._config.log.every == 0:
-            line = unlogged.line | ({"val": scores} if scores else {}) | {"seconds": trainer.watch.take()}
-            self._metrics.write(progress.step, line)
+            seconds = {"seconds": trainer.watch.take()}
+            self._metrics.write(progress.step, unlogged.line | ({"val": scores} if scores else {}) | seconds)
+            self._events.add(Event("step", progress.step, finite_or_none(unlogged.line | seconds)))
+        if scores:
+            self._events.add(Event("validation", progress.step, dict(scores)))
         progress.unlogged = None
         if trainer.saver.is_current:
             self._metrics.flush()
             trainer.saver.amend()
         elif best:
             self._save(background=True)
+        self._events.deliver()
 
     def _save(self, background: bool) -> None:
+        self._finish_save()
         self._metrics.flush()
         self._trainer.save(background)
+
+    def _finish_save(self) -> None:
+        """The callback hears of a checkpoint before a newer one can remove it."""
+        self._trainer.watch.switch("saving")
+        self._trainer.saver.wait()
+        self._events.deliver()
 
     def _save_before_ending(self) -> None:
         saver = self._trainer.saver
@@ -172,3 +191,5 @@ class _Loop:
             with suppress(SvfaceError):  # the weights matter more than the lines
                 self._metrics.flush()
             self._trainer.save()
+        with suppress(Stopped):  # it is stopping already
+            self._events.deliver()

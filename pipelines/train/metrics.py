@@ -48,8 +48,7 @@ class Metrics:
         job.on_main(lambda: self._open(step))
 
     def write(self, step: int, values: dict[str, Any]) -> None:
-        values = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
-        self._job.on_main(lambda: self._write(step, values))
+        self._job.on_main(lambda: self._write(step, finite_or_none(values)))
 
     def flush(self) -> None:
         """Call before a checkpoint, or a node that dies could leave a gap in the steps before it."""
@@ -93,6 +92,10 @@ class Metrics:
         """SummaryWriter would write in a thread, which a full disk ends with a traceback."""
         RecordWriter(record := io.BytesIO()).write(Event(wall_time=time.time(), **fields).SerializeToString())
         self._append(self._board, record.getvalue())
+
+
+def finite_or_none(values: dict[str, Any]) -> dict[str, Any]:
+    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
 
 
 def _truncate(path: Path, step: int) -> None:

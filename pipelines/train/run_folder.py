@@ -18,6 +18,7 @@ from ..runtime.lock import LOCK, locked
 from ..runtime.run_files import CONFIG, CONTENTS, MODELS, RESULTS, SCORES
 from .schedule import Schedule
 from .settings import RunConfig
+from .trackers import require_trackers
 
 HEADER = "# The resolved config of an svface run."
 
@@ -56,6 +57,7 @@ def prepare(config: RunConfig, will_train: bool) -> None:
 def check_usable(config: RunConfig, fingerprint: str, samples_per_epoch: int) -> None:
     """Refuse now what the run would refuse at its start. It reads no tensors, and writes nothing."""
     _refuse_foreign(config.out)
+    require_trackers(config)
     for folder in history.saved(config.out):
         with suppress(Damaged):
             return check_resumable(config, fingerprint, samples_per_epoch, Checkpoint.open(folder).manifest)

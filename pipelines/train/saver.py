@@ -2,7 +2,9 @@
 
 import logging
 import os
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from time import monotonic
 
 from ..checkpoints import checkpoint, history
@@ -26,6 +28,8 @@ class Saver:
         self._writer, self._snapshots = Writer(job, patiently), Snapshots(job)
         self._step, self._time = progress.step, monotonic()
         self._lost = self._told_of_memory = False
+        self.on_saved: Callable[[int, Path], None] = lambda step, folder: None
+        """Rank 0's writer thread calls it once a checkpoint is complete."""
 
     @property
     def is_current(self) -> bool:
@@ -61,8 +65,10 @@ class Saver:
         )
         copies = self._snapshots.take(files) if background else None
         stall = "" if copies is None else f" Training waited for {monotonic() - started:.1f} s of them."
-        self._writer.start(history.folder_of(self._config.out, progress.step), manifest, copies or files)
+        folder = history.folder_of(self._config.out, progress.step)
+        self._writer.start(folder, manifest, copies or files)
         self._tidy(progress)
+        self._writer.then(lambda: self.on_saved(progress.step, folder))
         self._writer.then(
             lambda: log.info("Saved step %d in %.1f s.%s", progress.step, monotonic() - started, stall)
         )

@@ -114,6 +114,12 @@ class LogSettings(Settings):
     """Steps between lines of metrics. The last step is always logged."""
     validate_every: int = Field(default=2000, ge=1)
     """Steps between validations. The last step is always validated."""
+    to: Annotated[list[Annotated[Literal["wandb", "mlflow"], AnyCase]], OneOrMany] = Field(
+        default_factory=list
+    )
+    """Also send the metrics to [experiment trackers](training.md#experiment-tracking): `wandb`, `mlflow`."""
+    project: str = Field(default="svface", min_length=1)
+    """The project in Weights & Biases, and the experiment in MLflow."""
 
 
 class RunConfig(Settings):

@@ -1,11 +1,11 @@
 """Reading large files at an offset, from many threads, for a whole run."""
 
-import errno
 import bisect
+import errno
 import itertools
 import os
-from collections.abc import Sequence
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any

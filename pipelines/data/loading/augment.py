@@ -59,9 +59,7 @@ def draw(transform: Transform, seed: int, positions: np.ndarray) -> Draws:
     corner = (1 - share) * window_place
     window = np.concatenate([corner, np.minimum(corner + share, 1)])
 
-    extent = np.rint(np.interp(erased_size, (0, 1), ERASED_SIDE) * transform.side) * (
-        erase < augment.erase
-    )
+    extent = np.rint(np.interp(erased_size, (0, 1), ERASED_SIDE) * transform.side) * (erase < augment.erase)
     erased = np.concatenate([np.floor(erased_place * (transform.side - extent + 1)), extent])
 
     colour = _colour_maps(

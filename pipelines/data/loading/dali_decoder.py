@@ -78,9 +78,7 @@ class DaliDecoder:
                 window = {}
                 if "start" in given:
                     window = {"roi_start": given["start"], "roi_end": given["end"], "roi_relative": True}
-                images = fn.resize(
-                    images, size=(transform.side, transform.side), antialias=True, **window
-                )
+                images = fn.resize(images, size=(transform.side, transform.side), antialias=True, **window)
             if "colour" in given:
                 images = fn.coord_transform(images, MT=given["colour"], dtype=types.UINT8)
             if "anchor" in given:

@@ -21,7 +21,7 @@ from ..photos.images import CorruptImage, decode_image, encode_jpeg
 from ..settings import DataSettings, decoding_threads, has_dali
 from .augment import Transform, render
 from .opencv_decoder import OpenCvDecoder
-from .reader import Files, Form, Prepared, Reader, BatchPlan
+from .reader import BatchPlan, Files, Form, Prepared, Reader
 from .reader_process import ReaderProcess
 
 log = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ import numpy as np
 
 from ...runtime.errors import SvfaceError
 from ...runtime.outages import PAUSE, Away
-from .reader import Form, Prepared, Reader, BatchPlan
+from .reader import BatchPlan, Form, Prepared, Reader
 
 SILENT_SECONDS = 30.0  # a hard NFS mount gives no error in an outage: it keeps the read waiting
 LARGE_BUFFER = 1 << 16

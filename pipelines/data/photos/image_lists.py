@@ -96,7 +96,7 @@ def _json_lists(file: Path, *keys: str) -> list[list[str]]:
     try:
         if file.stat().st_size > MAX_JSON_BYTES:
             raise InputError(
-                f"{file}: is over the limit of {MAX_JSON_BYTES >> 30} GiB. Give a text file with one path per row."
+                f"{file}: is over the limit of {MAX_JSON_BYTES >> 30} GiB. List one path per row instead."
             )
         stored = json.loads(file.read_bytes())
     except OSError as error:

@@ -69,12 +69,28 @@ def needs_pillow(encoded: bytes) -> bool:
 def _decode_with_pillow(encoded: bytes) -> np.ndarray:
     try:
         with Image.open(io.BytesIO(encoded), formats=PILLOW_FORMATS) as image:
-            ImageOps.exif_transpose(image, in_place=True)
-            if image.mode.startswith("I;16"):  # `convert` would clip it to white
-                return cv2.cvtColor((np.asarray(image) >> 8).astype(np.uint8), cv2.COLOR_GRAY2RGB)
-            return np.array(image.convert("RGB"))
+            return as_rgb(image)
     except Exception as error:  # each plugin has errors of its own
         raise CorruptImage("the image is corrupt or cut short") from error
+
+
+def as_rgb(image: np.ndarray | Image.Image) -> np.ndarray:
+    """A caller's array or PIL image, with the pixels that `decode_image` gives for its file."""
+    if isinstance(image, Image.Image):
+        if image.mode in ("I", "F"):
+            raise CorruptImage(f"the image's mode, {image.mode}, has no known range. Convert it to RGB")
+        try:
+            upright = ImageOps.exif_transpose(image)
+        except (OSError, ValueError) as error:  # Pillow decodes only now
+            raise CorruptImage(f"the image cannot be decoded ({error})") from error
+        if upright.mode.startswith("I;16"):  # `convert` would clip it to white
+            upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+        image = np.array(upright.convert("RGB"))
+    if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3 or not image.size:
+        raise CorruptImage(
+            f"the image is {image.dtype} of shape {image.shape}. Give height x width x 3 uint8"
+        )
+    return np.ascontiguousarray(image)
 
 
 def encode_jpeg(image: np.ndarray) -> bytes:

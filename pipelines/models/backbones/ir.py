@@ -1,4 +1,4 @@
-"""The IR networks of AdaFace (Kim et al. 2022) and CVLface. The layer names are theirs, so their weights load.
+"""The IR networks of AdaFace (Kim et al. 2022) and CVLface. Their weights load, by their own layer names.
 
 They differ from IResNet in the first stage's shortcut, the last BatchNorm and the initialisation.
 """

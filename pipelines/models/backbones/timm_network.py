@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 
 # Options also come from model files, and these would make timm read files or change what it returns.
 RESERVED = (
-    "checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir", "num_classes", "features_only",
+    "checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir", "num_classes",
+    "features_only",
 )  # fmt: skip
 
 
@@ -25,7 +26,13 @@ class TimmNetwork(nn.Module):
     shift: Tensor
 
     def __init__(
-        self, name: str, preprocessing: Preprocessing, options: dict[str, Any], dim: int, side: int, dropout: float
+        self,
+        name: str,
+        preprocessing: Preprocessing,
+        options: dict[str, Any],
+        dim: int,
+        side: int,
+        dropout: float,
     ) -> None:
         super().__init__()
         self.name, self.bgr = name, preprocessing.bgr

@@ -57,9 +57,7 @@ def trained_in(run: Manifest) -> str:
 
 def imported_from(path: Path, trainer: str) -> str:
     with path.open("rb") as file:
-        return json.dumps(
-            {"imported": trainer, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
-        )
+        return json.dumps({"imported": trainer, "sha256": hashlib.file_digest(file, "sha256").hexdigest()})
 
 
 def refuse_newer(name: str | Path, kind: str, version: str, known: int) -> None:

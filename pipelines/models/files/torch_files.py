@@ -17,7 +17,11 @@ from ..settings import ModelSettings
 
 SUFFIXES = ".pt", ".pth", ".ckpt"
 # For each family of networks, a tensor whose size is the embedding dimension.
-ARCFACE_TORCH = {"iresnet": "features.bias", "mobilefacenet": "features.layers.3.bias", "vit": "feature.3.bias"}
+ARCFACE_TORCH = {
+    "iresnet": "features.bias",
+    "mobilefacenet": "features.layers.3.bias",
+    "vit": "feature.3.bias",
+}
 LAST_KEYS = {**ARCFACE_TORCH, "ir": "output_layer.3.bias"}
 IR_KEY = "input_layer.0.weight"
 MAX_DEPTH = 4
@@ -149,7 +153,7 @@ def _what_else(tensors: Mapping[str, Tensor]) -> str:
     if any(key.endswith(IR_KEY) for key in tensors):
         return (
             "holds an IR network other than AdaFace's and CVLface's IR-18, IR-50 and IR-101 for 112-pixel "
-            "crops. svface cannot train or export it. `embed` and `eval` take it as ONNX, AdaFace's with --bgr."
+            "crops. `embed` and `eval` take it as ONNX, AdaFace's with --bgr."
         )
     example = f"Its first tensor is {next(iter(tensors))}" if tensors else "It has no tensors"
     return (

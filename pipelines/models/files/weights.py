@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from ...runtime.errors import InputError
 from ...runtime.files import atomic
 from ...runtime.run_files import CHECKPOINTS, METRICS, MODEL_FILE, ONNX_FILE
+from ...runtime.settings import is_import_path
 from ..preprocessing import Overrides
-from ..registry import NETWORKS, build_backbone, is_import_path, is_known
+from ..registry import NETWORKS, build_backbone, is_known
 from ..settings import ModelSettings
 from . import torch_files
 from .metadata import (
@@ -62,7 +63,9 @@ class Stored(NamedTuple):
             raise InputError(f"{self.path}: {error}") from error
         except RuntimeError as error:
             name = self.settings.name
-            remedy = "Export the model again from its run" if name in NETWORKS else "Its code may have changed"
+            remedy = (
+                "Export the model again from its run" if name in NETWORKS else "Its code may have changed"
+            )
             raise InputError(
                 f"{self.path}: its weights do not fit the network that it names, {name} with "
                 f"dim {self.settings.dim} and side {self.settings.side}. {remedy}."
@@ -78,7 +81,7 @@ class Stored(NamedTuple):
         if is_import_path(name):
             raise InputError(
                 f"{self.path}: its network is built by {name}, and svface imports no code that a model file "
-                f"names. {instead}, which needs no code. Or, if you trust that code, set {ALLOW_IMPORT}={name}."
+                f"names. {instead}, which needs no code. If you trust that code, set {ALLOW_IMPORT}={name}."
             )
         raise InputError(
             f"{self.path}: there is no network {name!r} in this process. {instead}, or call "

@@ -4,11 +4,13 @@ import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 from typer.testing import CliRunner
 
 from support.datasets import encode, picture
 from support.models import settled_model
 from support.photos import portraits, scene
+from svface import open_detector
 from svface.launcher import cli
 from svface.pipelines.data.photos.images import decode_image
 from svface.pipelines.detect.files import locate
@@ -34,6 +36,22 @@ def test_it_gives_what_the_command_does_for_every_kind_of_photo(model, tmp_path)
     np.testing.assert_allclose(faces.embed(photos), expected, atol=1e-3)
     assert faces.embed(photos[3]).shape == (16,) and faces.embed([]).shape == (0, 16)
     assert faces.compare(paths[0], paths[2]) == pytest.approx(expected[0] @ expected[2], abs=1e-3)
+
+
+def test_a_pil_image_gives_what_its_file_does(model, tmp_path):
+    faces, photo = Recognizer(model), Image.open(tmp_path / "photos/a/0.jpg")
+    sideways, grey = Image.Exif(), np.array(photo.convert("L"))
+    sideways[0x0112] = 6
+    photo.rotate(90).save(tmp_path / "exif.png", exif=sideways)
+    Image.fromarray(grey.astype(np.uint16) << 8).save(tmp_path / "deep.png")
+    for mode in "RGBA", "L", "P":
+        photo.convert(mode).save(tmp_path / f"{mode}.png")
+    paths = sorted(tmp_path.glob("*.png"))
+    np.testing.assert_array_equal(faces.embed(list(map(Image.open, paths))), faces.embed(paths))
+    by_image, by_array = open_detector().detect([Image.open(tmp_path / "exif.png"), np.array(photo)])
+    np.testing.assert_allclose(by_image.boxes, by_array.boxes, atol=1e-3)
+    with pytest.raises(InputError, match="photo 0: the image's mode, F"):
+        faces.embed(photo.convert("F"))
 
 
 def test_a_photo_that_gives_no_embedding_is_named(model, tmp_path):

@@ -1,0 +1,57 @@
+"""A small face verification service. It runs in the light install, without torch.
+
+    python examples/verification_service.py model.onnx --threshold 0.35
+    curl localhost:8000 -F first=@anna.jpg -F second=@unknown.jpg
+
+Measure the threshold on your own pairs with `svface eval pairs`. The service has no authentication, so it
+listens on this machine only.
+"""
+
+import argparse
+import json
+from email import message_from_bytes, policy
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import svface
+
+MAX_BYTES = 32 << 20
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("model")
+parser.add_argument("--threshold", type=float, required=True, help="the lowest cosine of a match")
+parser.add_argument("--port", type=int, default=8000)
+arguments = parser.parse_args()
+recognizer = svface.Recognizer(arguments.model)
+
+
+class Handler(BaseHTTPRequestHandler):
+    timeout = 30
+
+    def do_POST(self) -> None:
+        try:
+            cosine = recognizer.compare(*self.photos())
+        except svface.InputError as error:  # which includes NoFace
+            self.answer(HTTPStatus.UNPROCESSABLE_ENTITY, {"error": str(error)})
+        else:
+            self.answer(HTTPStatus.OK, {"cosine": cosine, "same": cosine >= arguments.threshold})
+
+    def photos(self) -> list[bytes]:
+        length = self.headers.get("Content-Length", "")
+        if not length.isdecimal() or int(length) > MAX_BYTES:
+            raise svface.InputError(f"Send at most {MAX_BYTES >> 20} MiB, with a Content-Length.")
+        header = f"Content-Type: {self.headers['Content-Type']}\r\n\r\n".encode()
+        form = message_from_bytes(header + self.rfile.read(int(length)), policy=policy.HTTP)
+        photos = [part.get_payload(decode=True) for part in form.iter_parts()]
+        if len(photos) != 2:
+            raise svface.InputError("Send two photos as multipart/form-data.")
+        return photos
+
+    def answer(self, status: HTTPStatus, body: dict[str, object]) -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+
+HTTPServer(("127.0.0.1", arguments.port), Handler).serve_forever()
