@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -37,3 +38,11 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def plain_logger():
+    """A command that ran in this process, even in a fixture, has set up logging for good."""
+    logger = logging.getLogger("svface")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)

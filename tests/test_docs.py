@@ -5,11 +5,13 @@ import re
 import shlex
 import shutil
 import sys
+from itertools import combinations
 from pathlib import Path
 
 import pytest
 import typer
 
+from support.datasets import people_folder
 from support.photos import portraits
 from support.processes import run
 from svface.launcher.cli import app
@@ -87,3 +89,45 @@ def test_from_photos_to_a_comparison_as_the_manual_says(tmp_path):
     printed = run([sys.executable, "-c", f"{example}print(f'{{cosine:.4f}}', rows[0] @ rows[1])"], tmp_path)
     same, other = printed.stdout.split()
     assert f"Cosine: {same}" in done.stdout and float(same) > float(other)
+
+
+def test_the_tutorial_from_start_to_finish(tmp_path):
+    portraits(tmp_path / "photos", ["anna", "ben", "cy", "dora", "emil"], shots=4)
+    (tmp_path / "test").mkdir()
+    for name in "dora", "emil":
+        shutil.move(tmp_path / "photos" / name, tmp_path / "test")
+    pairs = [
+        f"dora/{a}.jpg {name}/{b}.jpg {int(name == 'dora')}"
+        for a, b in combinations(range(4), 2)
+        for name in ("dora", "emil")
+    ]
+    (tmp_path / "pairs.txt").write_text("\n".join(pairs))
+    for name, photo in ("anna", "anna/0"), ("unknown", "anna/1"):
+        shutil.copy(tmp_path / f"photos/{photo}.jpg", tmp_path / f"{name}.jpg")
+    printed = ""
+    for words in [words for block in blocks("docs/tutorial.md", "sh")[:-1] for words in commands(block)]:
+        done = run(words, tmp_path)
+        assert done.returncode == 0, done.stderr
+        printed += done.stdout
+    assert "Accuracy on dev" in printed and "threshold" in printed and "Cosine" in printed
+
+
+def test_own_code_trains_as_the_manual_says(tmp_path):
+    people_folder(tmp_path / "crops", people=6)
+    modules = [code for page in PAGES for code in blocks(page, "python") if code.startswith("# my_")]
+    for code in modules:
+        (tmp_path / code.split()[1]).write_text(code)
+    keys = [
+        word for page in PAGES for block in blocks(page, "sh") for words in commands(block)
+        for word in words if "=my_" in word or ("my_" in block and ".options." in word)
+    ]  # fmt: skip
+    assert (len(modules), len(keys)) == (2, 4)
+    example = blocks("docs/api.md", "python")[0].replace(
+        '"out"', f'**dict(k.split("=") for k in {keys}), "out"'
+    )
+    done = run([sys.executable, "-c", example], tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert (
+        len(done.stdout.splitlines()) == 31
+        and "my_margins" in (tmp_path / "runs/first/config.yaml").read_text()
+    )

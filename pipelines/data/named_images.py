@@ -119,7 +119,16 @@ def _each_file(folder: Path, files: list[Path], dangling: set[Path]) -> Iterator
 
 def _each_record(path: Path, dataset: Dataset) -> Iterator[NamedImage]:
     (source,), patience = dataset.sources, Patience()
-    photos = source_paths(path) if is_aligned_set(path) else None
+    photos = None
+    if is_aligned_set(path):
+        photos, crops = source_paths(path), read_manifest(path).images
+        if photos and len(dataset) != crops:
+            raise InputError(
+                f"{path}: has {len(dataset):,} records for {crops:,} crops, so they cannot be matched with "
+                "their photos. Copy the set again."
+            )
+    elif source.names():  # svface packed it, and copied the table if its source had one
+        photos = source_paths(source.path.parent, len(dataset))
     identities = [] if photos else source.names() or source.index.identities
 
     def name(record: Record) -> str:
@@ -128,11 +137,6 @@ def _each_record(path: Path, dataset: Dataset) -> Iterator[NamedImage]:
         key = source.index.keys[record.row]
         return f"{identities[record.label]}/{key}" if record.label >= 0 else str(key)
 
-    if photos and len(dataset) != (crops := read_manifest(path).images):
-        raise InputError(
-            f"{path}: has {len(dataset):,} records for {crops:,} crops, so they cannot be matched with their "
-            "photos. Copy the set again."
-        )
     for record in dataset.each_record(range(len(dataset))):
         yield NamedImage(name(record), partial(patience.outlast, record.read))
 

@@ -49,7 +49,7 @@ class AugmentSettings(Settings):
 
 class DataSettings(Settings):
     train: UserPaths
-    """One training set or a list: RecordIO (its folder or the .rec file), or a folder a person."""
+    """One training set or a list: RecordIO (its folder or the .rec file), or one folder per identity."""
     person_depth: int = Field(default=1, ge=1, le=MAX_PERSON_DEPTH)
     """In a folder of images, how many folders of a path name the identity: 2 for family/person/1.jpg."""
     val: UserPaths = Field(default_factory=list)
@@ -65,7 +65,7 @@ class DataSettings(Settings):
     stage: UserPath | None = None
     """A folder on each node's own disk. The training sets are copied there once, and read from there."""
     max_broken: Share = 0.01
-    """Stop when more than this share of the samples had to be replaced because they are broken."""
+    """Stop when more than this share of the samples had to be replaced because they are corrupt."""
     outage_seconds: float = Field(default=OUTAGE_SECONDS, ge=0)
     """How long to wait for the storage of the data or of `out`. The run then saves and exits with 75."""
     augment: AugmentSettings = AugmentSettings()

@@ -42,7 +42,7 @@ class Demo:
 
 def prepare_demo(out: Path, overrides: Sequence[str] = (), photos: Path | None = None) -> Demo:
     """Without `photos`, it renders synthetic ones into `out`, unless they are there."""
-    out, nproc = at_home(out).absolute(), 1 if torch.cuda.device_count() == 1 else 2  # one a GPU
+    out, nproc = at_home(out).absolute(), 1 if torch.cuda.device_count() == 1 else 2  # one per GPU
 
     def config(*places: str) -> FaceConfig:
         return load_config(FaceConfig, "demo", [f"out={out}", *places, *overrides])

@@ -50,7 +50,7 @@ def write_synthetic(
 
 
 def write_photos(out: Path, *, people: int, photos_each: int, seed: int = 0) -> None:
-    """Write a folder a person, of photos that still need aligning."""
+    """Write one folder per identity, of photos that still need aligning."""
     with progress("Rendering synthetic photos", people) as advance:
         for label in range(people):
             rng = np.random.default_rng([seed, TRAINING, label])

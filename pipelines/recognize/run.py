@@ -104,8 +104,8 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
 def _write_results(task: FaceTask, config: FaceConfig, step: int) -> None:
     provenance = trained_in(Checkpoint.open(history.folder_of(config.out, step)).manifest)
     save_model(task.network, config.model, config.out / MODEL_FILE, provenance)
-    for findings in task.findings():
-        findings.keep_in(config.out)
+    for results in task.validation_results():
+        results.keep_in(config.out)
     write_report(config.out, replace=True)
     export_onnx(task.network, config.model, config.out / ONNX_FILE, provenance)
 

@@ -151,7 +151,7 @@ class FaceTask:
             for name, embeddings in self._validated.items()
         }
 
-    def findings(self) -> list[Results]:
+    def validation_results(self) -> list[Results]:
         """The last validation in full, for the report."""
         return [
             self._patience.outlast(partial(pair_results, embeddings, self._validation[name], flip=True))

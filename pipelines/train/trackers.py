@@ -6,7 +6,7 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -85,7 +85,10 @@ class MLflow:
         self._client.set_terminated(self.run_id, status)
 
 
-TRACKERS = {"wandb": WeightsAndBiases, "mlflow": MLflow}
+TRACKERS: dict[str, Callable[[RunConfig, str | None], Tracker]] = {
+    "wandb": WeightsAndBiases,
+    "mlflow": MLflow,
+}
 
 
 def require_trackers(config: RunConfig) -> None:

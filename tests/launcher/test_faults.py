@@ -14,7 +14,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full
 
 SPEAKER = """
 import logging, sys
-from svface.launcher.cli.output import show, start_logging, stdout_kept_clean
+from svface.launcher.cli.output import show, stdout_kept_clean
+from svface.launcher.distributed.logs import start_logging
 from svface.pipelines.runtime.progress import console
 start_logging()
 with stdout_kept_clean():

@@ -36,7 +36,7 @@ THEIRS = {
 @pytest.fixture
 def svface(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cli, "start_logging", lambda _: None)  # it would outlast the test
+    monkeypatch.setattr(cli.root, "start_logging", lambda _: None)  # it would outlast the test
     return lambda line: CliRunner().invoke(cli.app, line.split(), catch_exceptions=False)
 
 

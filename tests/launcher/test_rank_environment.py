@@ -29,6 +29,7 @@ TWO_TASKS = SRUN | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}
         (BY_HAND, ("variables", 3, 4, 1)),
     ],
 )
+@pytest.mark.quick
 def test_the_innermost_launcher_gives_the_place(variables, expected):
     place = read_rank_environment(variables)
     assert (place.launcher, place.rank, place.world_size, place.local_rank) == expected

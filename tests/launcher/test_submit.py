@@ -19,6 +19,7 @@ def options(**flags):
     return [line.removeprefix("#SBATCH ") for line in lines if line.startswith("#SBATCH ")]
 
 
+@pytest.mark.quick
 def test_flags_become_sbatch_options():
     flags = {"partition": "gpu", "account": "our lab", "time": "1-00:00:00", "sbatch": ["--exclusive"]}
     assert options(nodes=4, gpus_per_node="a100:8", **flags) == [

@@ -26,7 +26,10 @@ def test_negatives_are_uniform_and_independent(population):
     for trial in range(trials):
         sample = sampling.choose(labels, population, count, sampling.seeded(CPU, offset=trial))
         chosen[trial, sample.ids] = 1
-        assert sample.ids[sample.targets[:3]].tolist() == [5, 5, 900] and (sample.targets[3:] < 0).all()
+        assert (
+            sample.ids[sample.target_slots[:3]].tolist() == [5, 5, 900]
+            and (sample.target_slots[3:] < 0).all()
+        )
     assert (chosen.sum(1) == count).all()
 
     chance = (count - 2) / (population - 2)

@@ -1,4 +1,4 @@
-"""Generated photos with painted faces, and label files for them."""
+"""Generated photos with synthetic faces, and label files for them."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from svface.pipelines.data.synthetic_photos import backdrop
 TEMPLATE = np.array(
     [(38.2946, 51.6963), (73.5318, 51.5014), (56.0252, 71.7366), (41.5493, 92.3655), (70.7299, 92.2041)]
 )
-HEAD = np.array([16, 14, 96, 112])  # a painted face's box in the template
+HEAD = np.array([16, 14, 96, 112])  # a synthetic face's box in the template
 
 
 def scene(*faces, height=160, width=160, seed=0):
@@ -41,7 +41,7 @@ def labelled_photos(folder, count=12):
 
 
 def portraits(folder, names, shots=2):
-    """Write a folder a person, and beside it `landmarks.txt`. Return each path's landmarks."""
+    """Write one folder per identity, and beside it `landmarks.txt`. Return each path's landmarks."""
     marked = {}
     for seed, name in enumerate(names):
         (folder / name).mkdir(parents=True)

@@ -81,13 +81,16 @@ def path_cell(path: str) -> str:
     return f"./{path}" if path.startswith(FORMULA_STARTS) else path
 
 
-def source_paths(folder: Path) -> Iterator[str] | None:
-    """Each crop's photo, in the order of the records; None for a set that has no table of them."""
+def source_paths(folder: Path, crops: int | None = None) -> Iterator[str] | None:
+    """Each crop's photo, in the order of the records; None for a set that has no table of them.
+
+    `crops` is the size of a packed set, which has no manifest.
+    """
     table = folder / SOURCES_FILE
     if not os.path.lexists(table):
         return None
     # A spreadsheet may have sorted or filtered it, and then names would go to the wrong crops.
-    crops, rows = read_manifest(folder).images, 0
+    crops, rows = read_manifest(folder).images if crops is None else crops, 0
     for rows, (_, record) in enumerate(_paths_with(table, "record"), 1):
         if record != str(rows - 1):
             raise _changed(table, f"row {rows + 1} is not of record {rows - 1}")

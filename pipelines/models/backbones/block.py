@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+CONTAINERS = list, dict  # torch.compile cannot trace `list | dict`
+
 
 class Block(nn.Module):
     """Marks the blocks of a built-in network. Those of other networks are found from their structure."""
@@ -31,7 +33,7 @@ def recompute_blocks(network: nn.Module) -> bool:
 
 def _checkpointed(forward: Callable[..., Any], block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     # A list, such as DenseNet's of feature maps, may have grown by the time of the backward pass.
-    if torch.is_grad_enabled() and not any(isinstance(x, list | dict) for x in (*args, *kwargs.values())):
+    if torch.is_grad_enabled() and not any(isinstance(x, CONTAINERS) for x in (*args, *kwargs.values())):
         return checkpoint(partial(forward, block, **kwargs), *args, use_reentrant=False)
     return forward(block, *args, **kwargs)
 

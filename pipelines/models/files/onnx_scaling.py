@@ -59,7 +59,7 @@ def _wanted(grey: dict[float, float]) -> tuple[Preprocessing, str]:
     if 0.25 < zero < 0.75 or abs(unit) < 1 / 200:
         return (
             UNIT_RANGE,
-            f"its graph goes on to compute about (x - {zero:.4g}) / {unit:.4g}, which suits 0 to 1",
+            f"its graph then computes about (x - {zero:.4g}) / {unit:.4g}, which suits 0 to 1",
         )
     return CENTRED, "its graph shows no scaling of its own, and insightface's models take that"
 

@@ -20,6 +20,7 @@ from svface.pipelines.align.run import align
 from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.data.formats.aligned import source_paths
 from svface.pipelines.data.inspect import inspect_data
+from svface.pipelines.data.named_images import named_images
 from svface.pipelines.data.pack import pack
 from svface.pipelines.data.photos.images import decode_image, encode_jpeg
 from svface.pipelines.data.stage import stage
@@ -210,6 +211,7 @@ def test_pack_keeps_each_crops_photo_and_refuses_records(undisturbed, tmp_path):
     title, *rows = (undisturbed / "sources.csv").read_text(encoding="utf-8-sig").splitlines()
     assert (packed / "sources.csv").read_text(encoding="utf-8-sig").splitlines() == [title, *rows]
     for records in packed, packed / "train.rec":
+        assert [image.name for image in named_images(records)] == list(source_paths(undisturbed))
         with pytest.raises(InputError, match="is a RecordIO set already"):
             pack(records, tmp_path / "again")
 

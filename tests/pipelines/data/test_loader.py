@@ -298,7 +298,7 @@ def test_a_decoder_that_keeps_failing_is_reported_and_given_up(tmp_path, pipelin
 def test_the_gpu_graph_builds_without_a_card(bgr):
     from svface.pipelines.data.loading.dali_decoder import DaliDecoder
 
-    preprocessing = augment.Preprocessing(
+    preprocessing = augment.Transform(
         AugmentSettings(**EVERYTHING), 112, (1.0, 2.0, 3.0), (4.0, 5.0, 6.0), bgr
     )
     inputs = ["files", "first_byte", "end_byte", "flip", "start", "end", "colour", "anchor", "shape"]

@@ -43,12 +43,14 @@ def test_too_few_pairs_are_refused_before_any_file(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.quick
 def test_crops_are_aligned_to_the_template():
     rng = np.random.default_rng(0)
     landmarks = [render_crop(Person.invent(rng), rng)[1] for _ in range(100)]
     np.testing.assert_allclose(np.mean(landmarks, axis=0), TEMPLATE, atol=1.2)
 
 
+@pytest.mark.quick
 def test_landmarks_follow_a_face_into_a_scene():
     rng = np.random.default_rng(0)
     scene = np.full((500, 600, 3), 255, np.uint8)

@@ -8,6 +8,7 @@ from svface.pipelines.runtime.errors import InputError
 
 
 @pytest.mark.parametrize("rate", [1.0, 0.3, 0.01])
+@pytest.mark.quick
 def test_the_baseline_is_the_reference_formula(rate):
     torch.manual_seed(0)
     head = baselines.Published(101, 9, rate, torch.float32)

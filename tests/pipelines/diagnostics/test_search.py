@@ -62,6 +62,7 @@ GAINS = {
 }  # fmt: skip
 
 
+@pytest.mark.quick
 def test_it_finds_every_gain_and_its_overrides_load():
     machine = Simulated(GAINS, "train.accumulate=2")
     result = machine.tune()
@@ -90,6 +91,7 @@ def test_keys_that_were_given_are_never_timed_with_another_value():
     assert timed.isdisjoint({"train.compile", "train.precision", "train.cuda_graphs", "data.threads"})
 
 
+@pytest.mark.quick
 def test_it_goes_past_candidates_that_fail_hang_or_are_wrong():
     faults = {
         "train.precision=float16": "wrong", "train.compile=true": "hangs", "train.zero=1": FULL,

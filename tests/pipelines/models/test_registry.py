@@ -24,6 +24,10 @@ PUBLISHED = {
     "vit_b": (282, 113_833_472, "blocks.23.mlp.fc1.weight", (2048, 512)),
     "vit_l_dp005_mask_005": (282, 255_684_352, "feature.0.weight", (768, 144 * 768)),
     "vit_h": (546, 756_393_984, "mask_token", (1, 1, 1024)),
+    # The same of AdaFace's and CVLface's networks.
+    "ir18": (179, 24_020_352, "body.6.res_layer.2.weight", (512,)),
+    "ir50": (467, 43_585_600, "body.22.res_layer.2.weight", (512,)),
+    "ir101": (917, 65_150_912, "body.47.res_layer.2.weight", (512,)),
 }
 
 
@@ -64,7 +68,7 @@ def test_each_family_works_at_the_usual_sides(name, side):
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_weights_have_arcface_torchs_layout(name):
+def test_weights_have_the_published_layout(name):
     tensors, parameters, key, shape = PUBLISHED[name]
     with torch.device("meta"):
         backbone = build_backbone(ModelSettings(name=name))

@@ -100,7 +100,7 @@ def test_a_refusal_names_the_true_cause_and_nothing_is_run(state, tmp_path):
         ),
         (torch.nn.Linear(2, 2), r"more than tensors \(torch\.nn\.modules\.linear\.Linear\)"),
         ({"student": state, "teacher": doubled(state)}, r"different networks under student\. and teacher\."),
-        ({"state_dict": {"model.input_layer.0.weight": HEAD}}, "as AdaFace and CVLface build it"),
+        ({"state_dict": {"model.input_layer.0.weight": HEAD}}, "an IR network other than"),
         ({**state, "layers.0.gate.weight": HEAD}, "none of arcface_torch's"),
         (loop, "It has no tensors"),
     ]:
@@ -108,6 +108,16 @@ def test_a_refusal_names_the_true_cause_and_nothing_is_run(state, tmp_path):
         with pytest.raises(InputError, match=cause):
             read_model(path)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(("prefix", "bgr"), [("model.", True), ("net.", False)], ids=["AdaFace", "CVLface"])
+def test_an_ir_network_gets_its_trainers_channel_order(prefix, bgr):
+    with torch.device("meta"):
+        state = build_backbone(ModelSettings(name="ir50")).state_dict()
+    settings = find_backbone(
+        {"state_dict": {**under(prefix, state), "head.kernel": HEAD}}, Path("x")
+    ).settings
+    assert (settings.name, settings.dim, settings.bgr) == ("ir50", 512, bgr)
 
 
 def test_a_deeper_network_does_not_pass_for_a_shallower_one():

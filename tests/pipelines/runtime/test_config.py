@@ -12,6 +12,8 @@ from svface.pipelines.recognize.config import FaceConfig
 from svface.pipelines.runtime.config import dotted, fields, load_config, presets
 from svface.pipelines.runtime.errors import InputError
 
+pytestmark = pytest.mark.quick
+
 ROOT = Path(__file__).parents[3]
 KEYS = [key for key, _ in fields(FaceConfig)]
 PLAIN = "out: /run\ndata:\n  train: /faces\ntrain:\n  lr: 0.0001\n  batch: 10\n"
@@ -75,7 +77,7 @@ def test_yaml_as_people_type_it(load, text):
         ("train_lr=1", "Did you mean train.lr?"),
         ("trian.epocs=1", "Did you mean train.epochs?"),
         ("train.batch_size=128", "Set train.batch, which is the batch of all GPUs"),
-        ("log.wandb=true", "no tracking service: every run writes tensorboard/"),
+        ("log.wandb=true", "Set log.to=wandb"),
         ("train.num_gpus=8", "--nproc"),
         ("log.colour=1", "The section log has every, validate_every"),
         ("banana.split=1", "A config has out, seed, train,"),
@@ -84,7 +86,7 @@ def test_yaml_as_people_type_it(load, text):
         ("train.sample_rate=1", "Did you mean head.sample_rate?"),
         ("batch_size=128", "Set train.batch, which is the batch of all GPUs"),
         ("num_classes=93431", "counted from the data"),
-        ("wandb_resume=1", "a run writes tensorboard"),
+        ("wandb_resume=1", "Set log.to=wandb"),
         ("loss=arc", "loss: is a section"),
         ("train.lr", "Write key=value"),
         ("train.lr=fast", "train.lr: 'fast' will not do"),

@@ -38,6 +38,8 @@ def test_a_folder_never_replaces_one_with_files(tmp_path):
 WRITER = """
 import pathlib, signal, sys, time
 from svface.pipelines.runtime.files import atomic
+
+pytestmark = pytest.mark.quick
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
 with atomic(pathlib.Path(sys.argv[1])) as draft:
     draft.mkdir()
