@@ -5,7 +5,7 @@ import re
 import shlex
 import shutil
 import sys
-from itertools import combinations
+from itertools import permutations
 from pathlib import Path
 
 import pytest
@@ -14,7 +14,7 @@ import typer
 from support.datasets import people_folder
 from support.photos import portraits
 from support.processes import run
-from svface.launcher.cli import app
+from svface.launcher.cli import app, options
 from svface.launcher.cli.options import detector_config, face_config
 
 ROOT = Path(__file__).parents[1]
@@ -43,7 +43,8 @@ def parse(words):
 @pytest.mark.parametrize(
     "words", [w[1:] for page in PAGES for b in blocks(page, "sh") for w in commands(b)], ids=" ".join
 )
-def test_a_command_has_known_flags_and_a_sound_config(words):
+def test_a_command_has_known_flags_and_a_valid_config(words, monkeypatch):
+    monkeypatch.setattr(options, "local_model", Path)  # parsing would download an hf:// address
     arguments = parse(words)
     if words[0] == "submit":
         words = [*["train"] * ("--" not in words), *arguments["words"]]
@@ -98,7 +99,7 @@ def test_the_tutorial_from_start_to_finish(tmp_path):
         shutil.move(tmp_path / "photos" / name, tmp_path / "test")
     pairs = [
         f"dora/{a}.jpg {name}/{b}.jpg {int(name == 'dora')}"
-        for a, b in combinations(range(4), 2)
+        for a, b in permutations(range(4), 2)
         for name in ("dora", "emil")
     ]
     (tmp_path / "pairs.txt").write_text("\n".join(pairs))

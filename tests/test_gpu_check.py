@@ -1,4 +1,4 @@
-"""scripts/gpu-check itself, which rarely gets a card and must then work at once."""
+"""scripts/gpu-check itself, which rarely gets a GPU and must then work at once."""
 
 import json
 import sys

@@ -104,7 +104,7 @@ def compare(
         as_json,
         f"Cosine: {cosine:.4f}",
         *map(_taken, photos),
-        "`svface eval pairs` gives this model's threshold for one person.",
+        "`svface eval pairs` gives the threshold above which this model's cosine means a match.",
     )
 
 

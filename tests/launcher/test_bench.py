@@ -23,5 +23,6 @@ def test_bench_train_takes_turns_with_a_plain_loop(tmp_path):
     assert result["skipped_share"] == 0
     assert set(result["seconds"]) == {"data", "backbone", "head", "waiting"}
 
+    assert json.loads(run([*command[:-1], 1, "--json"], tmp_path).stdout)["seconds"]["data"] > 0
     refused = run([*command, "--peer", tmp_path], tmp_path)
     assert refused.returncode == 2 and "Give a checkout of arcface_torch" in refused.stderr

@@ -72,9 +72,9 @@ def bench_train(
         raise InputError(f"--classes: data.train has {dataset.num_classes:,}. Give at least that many.")
     dataset.num_classes = classes or dataset.num_classes
     total = 1 + warm_up + 2 * steps
-    config = config.model_copy(
-        update={"train": config.train.model_copy(update={"steps": total}), "init": InitSettings()}
-    )
+    # A run's last step fetches no batch, so none of the timed ones may be that.
+    longer = config.train.model_copy(update={"steps": total + 1})
+    config = config.model_copy(update={"train": longer, "init": InitSettings()})
 
     with ExitStack() as held:
         theirs = (

@@ -59,8 +59,9 @@ def test_one_name_in_two_spellings(tmp_path, caplog):
     assert read_labelled(file)[1].tolist() == [0, 0, 2, 1]
     (folders := tmp_path / "bare.txt").write_text("Zo\u00eb/1.jpg\nZoe\u0308/2.jpg\nAl/1.jpg", "utf-8")
     assert read_labelled(folders)[1].tolist() == [1, 1, 0]
-    (tmp_path / "1.jpg").touch()
-    options = AlignOptions(file, tmp_path / "out", skip_missing=True)
+    for number in range(1, 5):
+        (tmp_path / f"{number}.jpg").touch()
+    options = AlignOptions(file, tmp_path / "out")
     write_plan(options, open_storage(options), tmp_path / "plan")
     assert [("'ИВАН'" in line, "count as two people" in line) for line in caplog.messages] == [
         (True, True)

@@ -8,6 +8,8 @@ import pytest
 from svface.pipelines.runtime.errors import InputError
 from svface.pipelines.runtime.files import atomic
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_file_appears_only_when_whole(tmp_path):
     target = tmp_path / "new" / "model.onnx"
@@ -38,8 +40,6 @@ def test_a_folder_never_replaces_one_with_files(tmp_path):
 WRITER = """
 import pathlib, signal, sys, time
 from svface.pipelines.runtime.files import atomic
-
-pytestmark = pytest.mark.quick
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
 with atomic(pathlib.Path(sys.argv[1])) as draft:
     draft.mkdir()
