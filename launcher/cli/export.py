@@ -22,15 +22,10 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Export a model, and check an ONNX file against torch."""
-    overrides = Overrides.parse(mean, std, bgr)
+    Overrides.parse(mean, std, bgr)  # a wrong one need not wait for torch
     with stdout_kept_clean():
-        from ...pipelines.models.files import replacing
-        from ...pipelines.models.files.onnx import export_model
-        from ...pipelines.runtime.progress import working
+        from ...pipelines.models.files.onnx import export
 
-        if not overwrite:
-            replacing.require_free(out, replacing.MODELS, model)
-        with working("Exporting"):
-            exported = export_model(model, out, overrides)
+        exported = export(model, out, mean=mean, std=std, bgr=bgr, overwrite=overwrite)
     checked = f"; largest error against torch {exported.max_error:.1e}" * (out.suffix.lower() == ".onnx")
     show(plain(exported), as_json, f"Wrote {exported.path}{checked}")

@@ -201,7 +201,12 @@ def own_files(whole: dict[str, dict[str, Tensor]], state: TaskState, job: Job) -
 def write_part(folder: Path, contents: Contents) -> Part:
     """A GPU's tensors pass through the host one file at a time."""
     path = _file(folder, contents.name)
-    save_file({key: value.detach().cpu().contiguous() for key, value in contents.tensors.items()}, path)
+    tensors, addresses = {}, set()
+    for key, value in contents.tensors.items():
+        value = value.detach().cpu().contiguous()
+        tensors[key] = value.clone() if value.data_ptr() in addresses else value  # a layer under two names
+        addresses.add(tensors[key].data_ptr())
+    save_file(tensors, path)
     path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask, and hides files from the group
     sync(path)  # here, because on a network file system rank 0 cannot flush another node's writes
     return Part(name=contents.name, crc32=_crc32(path), rows=contents.rows)

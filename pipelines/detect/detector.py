@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-from PIL import Image
 
-from ..data.photos.images import as_rgb, shrunk
+from ..data.photos.given import Photo, named_pixels
+from ..data.photos.images import shrunk
 from .choice import MIN_SCORE, SIDE
 from .close_ups import MIRROR_PAIR, CloseUp, consensus
 from .faces import Faces
@@ -48,9 +48,9 @@ class Detector:
     """A larger photo is shrunk to this longer side."""
     min_score: float = MIN_SCORE
 
-    def detect(self, photos: Sequence[np.ndarray | Image.Image]) -> list[Faces]:
-        """The faces in each RGB uint8 array or PIL image. A photo's result does not depend on the others."""
-        return self._detect([as_rgb(photo) for photo in photos])
+    def detect(self, photos: Photo | Sequence[Photo]) -> list[Faces]:
+        """The faces in each photo, in any form that `Recognizer` takes. One's do not depend on the others."""
+        return self._detect([pixels for _, pixels in named_pixels(photos)])
 
     def _detect(self, photos: Sequence[np.ndarray]) -> list[Faces]:
         proposals = self._search(photos)

@@ -6,17 +6,15 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import Image
 
-from ..data.photos.images import CorruptImage, as_rgb, decode_image, read_image_file
+from ..data.photos.given import Photo, is_one_photo, named_pixels
 from ..detect.choice import DEFAULT, DetectorChoice
 from ..detect.opening import open_detector
 from ..models.preprocessing import Numbers
 from ..runtime.errors import InputError
-from ..runtime.settings import at_home
 from .cropping import Skip, crop_photos
 from .embed import open_embedder, usual_sizes
 from .main_face import MainFace
@@ -26,15 +24,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Photo = str | PathLike[str] | bytes | np.ndarray | Image.Image
-
 
 class NoFace(InputError):
     """A photo shows no face that can be aligned."""
 
 
 class Recognizer:
-    """A photo is a path, the bytes of an image file, a PIL image, or an RGB uint8 array.
+    """A photo is a path, an image file's bytes or file object, a PIL image, or an RGB uint8 array.
 
     Args:
         model: a run folder, or a .safetensors, .onnx or torch file.
@@ -73,22 +69,21 @@ class Recognizer:
 
     def embed(self, photos: Photo | Sequence[Photo]) -> np.ndarray:
         """The unit embedding of a photo's largest and most central face; for a list, a row each."""
-        if isinstance(photos, list | tuple | Iterator) or getattr(photos, "ndim", 0) == 4:
-            return self.embed_with_faces(cast(Sequence[Photo], photos))[0]
-        return self.embed_with_faces([cast(Photo, photos)])[0][0]
+        rows = self.embed_with_faces(photos)[0]
+        return rows[0] if is_one_photo(photos) else rows
 
     def compare(self, first: Photo, second: Photo) -> float:
         """The cosine of two faces. `svface eval` gives a model's threshold for each false-accept rate."""
         return float(np.dot(*self.embed([first, second])))
 
-    def embed_with_faces(self, photos: Sequence[Photo]) -> tuple[np.ndarray, list[MainFace]]:
+    def embed_with_faces(self, photos: Photo | Sequence[Photo]) -> tuple[np.ndarray, list[MainFace]]:
         """A row for each photo, and the face that it is of. Aligned crops give no faces."""
         embedder, names, faces = self._embedder, list[str](), list[MainFace]()
 
         def crops() -> Iterator[np.ndarray]:
-            for at, photo in enumerate(photos):
-                names.append(str(photo) if isinstance(photo, str | PathLike) else f"photo {at}")
-                crop, face = self._crop(_pixels(photo, names[-1]), names[-1])
+            for name, pixels in named_pixels(photos):
+                names.append(name)
+                crop, face = self._crop(pixels, name)
                 faces.extend([face] if face else [])
                 yield crop
 
@@ -105,16 +100,3 @@ class Recognizer:
         if found.face.doubtful:
             log.warning("%s: may not be upright, and was taken as it is. Check it.", name)
         return found.crop, found.face
-
-
-def _pixels(photo: Photo, name: str) -> np.ndarray:
-    try:
-        if isinstance(photo, str | PathLike | bytes):
-            return decode_image(photo if isinstance(photo, bytes) else read_image_file(at_home(photo)))
-        if isinstance(photo, np.ndarray | Image.Image):
-            return as_rgb(photo)
-    except CorruptImage as error:
-        raise InputError(f"{name}: {error}.") from error
-    raise InputError(
-        f"{name}: is a {type(photo).__name__}. Give a path, a file's bytes, a PIL image or an RGB array."
-    )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..models.preprocessing import Preprocessing, rgb
+from ..runtime.hardware.layout import layout_of
 from ..runtime.hardware.precision import full_precision, has_bfloat16
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ class TorchNetwork:
             log.warning(text, precision, device.type)
         self.device, self._dtype = device, getattr(torch, precision)
         # Only cuDNN's float32 kernels, which use no tensor cores here, prefer NCHW to channels-last.
-        self._layout = torch.contiguous_format if on_gpu and precision == "float32" else torch.channels_last
+        self._layout = layout_of(backbone, channels_last=not (on_gpu and precision == "float32"))
         self._backbone = backbone.to(device, memory_format=self._layout)  # type: ignore[call-overload]
 
     @torch.inference_mode()

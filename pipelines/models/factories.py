@@ -1,7 +1,9 @@
 """Building a backbone that is not svface's own, with the checks that such a network needs."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -9,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from ..runtime.errors import InputError
+from ..runtime.hardware.layout import keep_channels_first
 from ..runtime.user_code import explained
 
 _layers_built: WeakSet[nn.Module] = WeakSet()
 
 
 def build_checked(name: str, factory: Callable[..., nn.Module], arguments: dict[str, Any]) -> nn.Module:
-    """Build the network and run it once, which also gives lazy layers their shapes."""
+    """Build the network and try it, which also gives lazy layers their shapes."""
     try:
         inspect.signature(factory).bind(**arguments)
     except TypeError as error:
@@ -36,17 +39,45 @@ def build_checked(name: str, factory: Callable[..., nn.Module], arguments: dict[
     _layers_built.update(layers)
     if not any(parameter.requires_grad for parameter in network.parameters()):
         raise InputError(f"model.name: {name} has no trainable parameters. Unfreeze at least one layer.")
-    _check_output(name, network, arguments["dim"], arguments["side"])
-    return network.train()
+    check = partial(_check_output, name, network, arguments["dim"], arguments["side"])
+    check(training=False)
+    with _state_kept(network):
+        check(training=True)
+        try:
+            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            for training in False, True:
+                check(training, torch.channels_last)
+        except (InputError, RuntimeError):
+            keep_channels_first(network)
+    return network.to(memory_format=torch.contiguous_format).train()  # type: ignore[call-overload]
 
 
-def _check_output(name: str, network: nn.Module, dim: int, side: int) -> None:
-    failure = f"model.name: {name} fails on a batch of shape [2, 3, {side}, {side}]"
+@contextmanager
+def _state_kept(network: nn.Module) -> Iterator[None]:
+    """Passes in training mode draw random numbers, and change statistics."""
+    saved = {name: buffer.clone() for name, buffer in network.named_buffers()}
+    with torch.random.fork_rng(devices=[]):
+        yield
+    for name, value in saved.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(network.get_submodule(owner), attribute, value)
+
+
+def _check_output(
+    name: str,
+    network: nn.Module,
+    dim: int,
+    side: int,
+    training: bool,
+    layout: torch.memory_format = torch.contiguous_format,
+) -> None:
+    mode = " in training mode" * training
+    failure = f"model.name: {name} fails on a batch of shape [2, 3, {side}, {side}]{mode}"
     with explained(failure, "Check model.side, and the network's code."), torch.no_grad():
-        output = network.eval()(torch.zeros(2, 3, side, side))
+        output = network.train(training)(torch.zeros(2, 3, side, side).contiguous(memory_format=layout))
     if not isinstance(output, Tensor) or output.shape != (2, dim):
         found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise InputError(
-            f"model.name: {name} gives {found} for 2 images. It must give one tensor of shape [2, {dim}], "
-            "where the second number is model.dim."
+            f"model.name: {name} gives {found} for 2 images{mode}. It must give one tensor of shape "
+            f"[2, {dim}], where the second number is model.dim."
         )

@@ -20,7 +20,8 @@ from ..data.loading.loader import Batch, batches, check_decoder
 from ..evaluate.protocols.pairs import pair_results, score_pairs
 from ..evaluate.results import Results
 from ..inference.embedder import torch_embedder
-from ..models.registry import build_backbone, load_pretrained
+from ..models.files.onnx import warn_unless_traceable
+from ..models.registry import NETWORKS, build_backbone, load_pretrained
 from ..runtime.errors import SvfaceError
 from ..runtime.hardware.precision import compute_dtype
 from ..runtime.job import Job
@@ -91,6 +92,8 @@ class FaceTask:
 
     def _begin(self) -> Saved | None:
         config, job = self._config, self._job
+        if job.is_main and config.model.name not in NETWORKS:
+            warn_unless_traceable(self.network, config.model)
         if config.init.checkpoints:
             saved = ArcfaceRun(config, self.dataset)
             log.info("Resuming from %s, which is step %d here.", config.init.checkpoints, saved.progress.step)

@@ -117,7 +117,7 @@ class _Loop:
                     told = f"Step {progress.step} is not saved. The run will resume from its last checkpoint."
                     raise Outage(f"{outage}\n{told}") from None
                 told = f"Stopped and saved at step {progress.step} of {total}. The same command resumes."
-                raise (Outage(f"{stop}\n{told}") if isinstance(stop, Outage) else Stopped(told)) from None
+                raise (Outage if isinstance(stop, Outage) else Stopped)(f"{stop}\n{told}".strip()) from None
             except Exception as error:
                 if job.is_shared(error) and trainer.intact and not self._health.may_have_diverged:
                     with suppress(Exception):  # the first error says more

@@ -26,3 +26,18 @@ def without_keywords():
 
 def no_module(dim, side, dropout):
     return plain
+
+
+class Quirky(nn.Module):
+    """It flattens with `view`, and has one layer under two names."""
+
+    def __init__(self, dim, side, dropout, gives_pair=False, pools_unevenly=False):
+        super().__init__()
+        self.stem, self.gives_pair = nn.Sequential(block(3, 4)), gives_pair
+        self.pool = nn.AdaptiveAvgPool2d(3 if pools_unevenly else 2)
+        self.linear = self.alias = nn.LazyLinear(dim)
+
+    def forward(self, images):
+        maps = self.pool(self.stem(images))
+        embeddings = self.linear(maps.view(maps.size(0), -1))
+        return (embeddings, maps) if self.gives_pair and self.training else embeddings

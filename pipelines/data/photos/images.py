@@ -83,6 +83,8 @@ def as_rgb(image: np.ndarray | Image.Image) -> np.ndarray:
             upright = ImageOps.exif_transpose(image)
         except (OSError, ValueError) as error:  # Pillow decodes only now
             raise CorruptImage(f"the image cannot be decoded ({error})") from error
+        except (AssertionError, AttributeError) as error:
+            raise CorruptImage("the PIL image's file is closed. Call its `load` before that") from error
         if upright.mode.startswith("I;16"):  # `convert` would clip it to white
             upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
         image = np.array(upright.convert("RGB"))

@@ -85,7 +85,7 @@ def _timm() -> Any:
             import timm
     except ImportError as error:
         raise InputError(
-            f"model.name: a timm network needs timm ({error}). Run `pip install 'svface[timm]'`."
+            f"model.name: a timm network needs timm ({error}). Run `pip install timm`."
         ) from error
     return timm
 

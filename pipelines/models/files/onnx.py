@@ -1,6 +1,8 @@
 """ONNX files in insightface's recognition convention, checked against torch before they are written."""
 
 import io
+import logging
+import os
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -15,13 +17,19 @@ from torch import Tensor, nn
 
 from ...runtime.errors import InputError, SvfaceError
 from ...runtime.files import atomic, publish
-from ..preprocessing import Overrides
+from ...runtime.hub import local_model
+from ...runtime.progress import working
+from ...runtime.settings import at_home
+from ..preprocessing import Numbers, Overrides
 from ..settings import ModelSettings
+from . import replacing
 from .arcface import write_model_pt
 from .metadata import describe
 from .model_input import scaled
 from .session import open_session
 from .weights import inference_copy, read_model, save_model
+
+log = logging.getLogger(__name__)
 
 OPSET = 17
 MOST_IN_ONE_FILE = 2_000_000_000  # ONNX holds 2 GiB. Past this, the weights go to NAME.onnx.data
@@ -31,6 +39,7 @@ CHECKED_BATCHES = (1, 2, 4)
 TOLERANCE = 1e-3
 
 Axes = dict[str, dict[int, str]]
+AXES: tuple[Axes, Axes] = {"images": {0: "batch"}}, {"embeddings": {0: "batch"}}
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,23 @@ class Exported:
     path: Path
     max_error: float
     """The result of `export_onnx`, or 0 for the other formats, which store the weights unchanged."""
+
+
+def export(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    bgr: bool | None = None,
+    overwrite: bool = False,
+) -> Exported:
+    """Do what `svface export` does. Unlike the command, it knows the networks of `register_backbone`."""
+    source, target, overrides = local_model(model), at_home(out), Overrides.parse(mean, std, bgr)
+    if not overwrite:
+        replacing.require_free(target, replacing.MODELS, source)
+    with working("Exporting"):
+        return export_model(source, target, overrides)
 
 
 def export_model(model: Path, out: Path, overrides: Overrides | None = None) -> Exported:
@@ -68,14 +94,13 @@ def export_onnx(backbone: nn.Module, settings: ModelSettings, path: Path, proven
     shape = max(CHECKED_BATCHES), settings.side, settings.side, 3
     images = scaled(np.random.default_rng(0).integers(0, 256, shape), settings.preprocessing)
     example, metadata = torch.from_numpy(images[:1]), describe(settings, provenance)
-    axes = {"images": {0: "batch"}}, {"embeddings": {0: "batch"}}
     with atomic(path) as draft:
         if sum(value.nbytes for value in network.state_dict().values()) < MOST_IN_ONE_FILE:
-            draft.write_bytes(traced(network, example, *axes, metadata))
+            draft.write_bytes(traced(network, example, *AXES, metadata))
             return _checked_error(draft, network, images, path)
         with tempfile.TemporaryDirectory(prefix=".", dir=draft.parent) as folder:
             graph, weights = Path(folder, "graph.onnx"), Path(folder, f"{path.name}.data")
-            _trace(network, example, *axes, str(graph))  # each weight goes to a file of its own
+            _trace(network, example, *AXES, str(graph))  # each weight goes to a file of its own
             model = onnx.load(graph)
             onnx.helper.set_model_props(model, metadata)
             onnx.save(model, graph, save_as_external_data=True, location=weights.name)
@@ -85,6 +110,16 @@ def export_onnx(backbone: nn.Module, settings: ModelSettings, path: Path, proven
             publish(weights, draft.with_name(weights.name))
             graph.replace(draft)
         return error
+
+
+def warn_unless_traceable(backbone: nn.Module, settings: ModelSettings) -> None:
+    """For the start of a run, whose end would otherwise be the first to find out."""
+    network = inference_copy(backbone.state_dict(), settings)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            _trace(network, torch.zeros(1, 3, settings.side, settings.side), *AXES, f"{folder}/graph.onnx")
+        except SvfaceError as error:
+            log.warning("The export at the end of this run will fail. %s", error)
 
 
 def _checked_error(file: Path, network: nn.Module, images: np.ndarray, path: Path) -> float:
@@ -151,7 +186,7 @@ def _explaining_unsupported() -> Iterator[None]:
         cause = str(error).strip().partition("\n")[0].rstrip(". ")
         raise SvfaceError(
             f"The network cannot be exported to ONNX ({cause}). Its .safetensors file still works. "
-            "Replace that operation in the network's code, and run `svface export`."
+            "Replace that operation in the network's code, and export it again."
         ) from error
 
 

@@ -85,7 +85,8 @@ class Stored(NamedTuple):
             )
         raise InputError(
             f"{self.path}: there is no network {name!r} in this process. {instead}, or call "
-            "svface.register_backbone with that name first. If it is a built-in network, upgrade svface."
+            "svface.register_backbone with that name, and then svface.export or svface.Recognizer. "
+            "If it is a built-in network, upgrade svface."
         )
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...runtime.hardware.layout import layout_of
 from ...runtime.hardware.precision import compute_dtype
 from ...runtime.job import Job
 from ...runtime.progress import working
@@ -47,7 +48,12 @@ class ForwardPass(nn.Module):
     def __init__(self, network: nn.Module, settings: TrainSettings, job: Job) -> None:
         super().__init__()
         self.network, self._job = network, job
-        self.layout = torch.channels_last if settings.channels_last else torch.contiguous_format
+        self.layout = layout_of(network, settings.channels_last)
+        if settings.channels_last and self.layout != torch.channels_last:
+            log.warning(
+                "train.channels_last: the network fails in that layout, so it runs in the slower NCHW. "
+                "Use `reshape` or `flatten` in its code, and not `view`."
+            )
         self.mode: Mode = "eager"
         self._untried = modes(settings, job)[:-1]
         self._dtype = compute_dtype(settings.precision, job.device)

@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -52,6 +53,21 @@ def test_a_pil_image_gives_what_its_file_does(model, tmp_path):
     np.testing.assert_allclose(by_image.boxes, by_array.boxes, atol=1e-3)
     with pytest.raises(InputError, match="photo 0: the image's mode, F"):
         faces.embed(photo.convert("F"))
+
+
+def test_one_photo_is_never_taken_for_a_list(model, tmp_path):
+    faces, path = Recognizer(model), tmp_path / "photos/a/0.jpg"
+    expected = faces.embed(path)
+    with path.open("rb") as file:
+        np.testing.assert_array_equal(faces.embed(file), expected)
+    for photo in str(path), io.BytesIO(path.read_bytes()), bytearray(path.read_bytes()), Image.open(path):
+        np.testing.assert_array_equal(faces.embed_with_faces(photo)[0], [expected])
+    assert [len(found.boxes) for found in open_detector().detect(str(path))] == [1]
+    with Image.open(path) as closed:
+        pass
+    for photo, cause in (io.BytesIO(), "is empty"), (closed, "is closed"):
+        with pytest.raises(InputError, match=cause):
+            faces.embed(photo)
 
 
 def test_a_photo_that_gives_no_embedding_is_named(model, tmp_path):

@@ -1,6 +1,7 @@
 """Runs with a network or a margin that svface does not have."""
 
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -19,11 +20,12 @@ from svface.pipelines.recognize.loss import build_loss
 from svface.pipelines.runtime.errors import InputError, Stopped
 
 OWN = "model.name=support.networks:plain", "model.options.width=6", "model.dropout=0.2"
+QUIRKY = ("model.name=support.networks:Quirky",)
 TIMM = "model.name=timm:resnet10t", "model.side=32", "model.options.drop_path_rate=0.1"
 MARGIN = "loss.margin=support.margins:ByNorm", "loss.options.m=0.2", "model.name=mbf"
 
 
-@pytest.mark.parametrize("keys", [OWN, TIMM, MARGIN], ids=["factory", "timm", "margin"])
+@pytest.mark.parametrize("keys", [OWN, QUIRKY, TIMM, MARGIN], ids=["factory", "quirky", "timm", "margin"])
 def test_a_run_resumes_and_recomputes_to_the_same_bits(faces, pairs, tmp_path, keys):
     def config(name, *more):
         return configured(faces, tmp_path / name, *keys, f"data.val={pairs}", "train.steps=6", *more)
@@ -33,7 +35,7 @@ def test_a_run_resumes_and_recomputes_to_the_same_bits(faces, pairs, tmp_path, k
     )
     stopped.error(Stopped)
     assert whole.value.val == resumed.value.val and "dev" in whole.value.val
-    assert "recompute" not in resumed.log
+    assert "recompute" not in resumed.log and ("slower NCHW" in whole.log) == (keys == QUIRKY)
     assert_identical(tmp_path / "whole", tmp_path / "cut")
     if keys == MARGIN:
         assert tensors(tmp_path / "cut")["shared/margin/batches"] == 6
@@ -59,6 +61,7 @@ def test_a_function_gets_its_options_and_equals_the_built_in_margin(faces, tmp_p
         (["model.name=support.networks:wrong_side"], r"fails on a batch of shape \[2, 3, 16, 16\]"),
         (["model.name=support.networks:without_keywords"], "dim, side, dropout"),
         (["model.name=support.networks:no_module"], "returns a function"),
+        ([*QUIRKY, "model.options.gives_pair=true"], "a tuple for 2 images in training mode"),
         (["model.name=timm:resnet18x"], "Did you mean timm:resnet18"),
         (["model.name=timm:hf-hub:some/one"], "has no network"),
         (["model.name=timm:resnet18", "model.options.checkpoint_path=x.pt"], "does not pass"),
@@ -102,6 +105,39 @@ def test_a_model_file_imports_nothing_unless_the_user_asks(faces, tmp_path):
     assert done.returncode == 0, done.stderr
     again = svface.Recognizer(tmp_path / "again.onnx", aligned=True).embed(picture(0, side=16))
     np.testing.assert_allclose(again, by_onnx, atol=1e-6)
+
+
+def test_trying_a_network_leaves_no_trace():
+    torch.manual_seed(0)
+    built = build_backbone(ModelSettings(name="support.networks:plain", dropout=0.5))
+    after = torch.get_rng_state()
+    torch.manual_seed(0)
+    plain = networks.plain(512, 112, 0.5).eval()
+    plain(torch.zeros(1, 3, 112, 112))
+    torch.testing.assert_close(built.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert torch.equal(after, torch.get_rng_state())
+
+
+def test_a_registered_network_is_exported_after_an_early_stop(faces, tmp_path):
+    code = f"""
+import svface
+from support.networks import Quirky
+
+def stop(event):
+    raise svface.Stopped("A plateau.")
+
+svface.register_backbone("mine", Quirky)
+keys = {{"data.train": {str(faces)!r}, "model.name": "mine"}}
+for out, more in ("run", {{}}), ("uneven", {{"model.options.pools_unevenly": True}}):
+    try:
+        svface.train({str(BASE)!r}, keys | more | {{"out": out}}, callback=stop)
+    except svface.Stopped as stopped:
+        assert "A plateau." in str(stopped) and "saved at step" in str(stopped)
+assert svface.export("run", "early.onnx").max_error < 1e-4
+"""
+    done = run([sys.executable, "-c", code], tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "early.onnx").exists() and done.stderr.count("end of this run will fail") == 1
 
 
 def test_a_timm_run_exports_and_fine_tunes(faces, tmp_path):

@@ -1,0 +1,46 @@
+"""The forms in which a program may hand photos to svface."""
+
+import io
+from collections.abc import Iterable, Iterator
+from os import PathLike
+from typing import IO, Any
+
+import numpy as np
+from PIL import Image
+
+from ...runtime.settings import at_home
+from .images import MAX_BYTES, CorruptImage, as_rgb, decode_image, read_image_file
+
+Photo = str | PathLike[str] | bytes | IO[bytes] | np.ndarray | Image.Image
+
+
+def is_one_photo(photos: object) -> bool:
+    if isinstance(photos, np.ndarray):
+        return photos.ndim != 4
+    is_a_file = isinstance(photos, str | bytes | bytearray | memoryview) or hasattr(photos, "read")
+    return is_a_file or not isinstance(photos, Iterable)
+
+
+def named_pixels(photos: Any) -> Iterator[tuple[str, np.ndarray]]:
+    """The RGB array of one photo or of each of several, and its name for messages."""
+    for at, photo in enumerate([photos] if is_one_photo(photos) else photos):
+        name = str(photo) if isinstance(photo, str | PathLike) else f"photo {at}"
+        try:
+            pixels = _pixels(photo)
+        except CorruptImage as error:
+            raise CorruptImage(f"{name}: {error}.") from error
+        yield name, pixels
+
+
+def _pixels(photo: Any) -> np.ndarray:
+    if isinstance(photo, np.ndarray | Image.Image):
+        return as_rgb(photo)
+    if isinstance(photo, str | PathLike):
+        return decode_image(read_image_file(at_home(photo)))
+    if hasattr(photo, "read") and not isinstance(photo, io.TextIOBase):
+        photo = photo.read(MAX_BYTES)
+    if isinstance(photo, bytes | bytearray | memoryview):
+        return decode_image(bytes(photo))
+    raise CorruptImage(
+        f"is a {type(photo).__name__}. Give a path, a file or its bytes, a PIL image or an RGB array"
+    )
