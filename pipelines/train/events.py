@@ -40,5 +40,7 @@ class Events:
         with self._job.failing_together():
             while self._waiting:
                 event = self._waiting.popleft()
+                if event.checkpoint and not event.checkpoint.exists():  # the save at a stop has replaced it
+                    continue
                 for callback in self._callbacks:
                     callback(event)
