@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .pipelines.detect.choice import DetectorChoice
     from .pipelines.detect.opening import open_detector
     from .pipelines.inference.recognizer import NoFace, Recognizer
-    from .pipelines.models.files.onnx import export
+    from .pipelines.models.export import export
     from .pipelines.models.registry import register_backbone
     from .pipelines.recognize.config import FaceConfig
     from .pipelines.runtime.config import load_config
@@ -23,7 +23,7 @@ _MODULES = {
     "FaceConfig": ".pipelines.recognize.config",
     "NoFace": ".pipelines.inference.recognizer",
     "Recognizer": ".pipelines.inference.recognizer",
-    "export": ".pipelines.models.files.onnx",
+    "export": ".pipelines.models.export",
     "load_config": ".pipelines.runtime.config",
     "open_detector": ".pipelines.detect.opening",
     "register_backbone": ".pipelines.models.registry",

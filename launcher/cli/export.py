@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from ...pipelines.models.preprocessing import Overrides
 from ..entry_points import plain
 from .model_options import Bgr, Mean, Std
 from .options import AsJson, Model, Overwrite
@@ -22,9 +21,8 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Export a model, and check an ONNX file against torch."""
-    Overrides.parse(mean, std, bgr)  # a wrong one need not wait for torch
     with stdout_kept_clean():
-        from ...pipelines.models.files.onnx import export
+        from ...pipelines.models.export import export
 
         exported = export(model, out, mean=mean, std=std, bgr=bgr, overwrite=overwrite)
     checked = f"; largest error against torch {exported.max_error:.1e}" * (out.suffix.lower() == ".onnx")

@@ -44,12 +44,12 @@ def build_checked(name: str, factory: Callable[..., nn.Module], arguments: dict[
     with _state_kept(network):
         check(training=True)
         try:
-            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            network.to(memory_format=torch.channels_last)
             for training in False, True:
                 check(training, torch.channels_last)
         except (InputError, RuntimeError):
             keep_channels_first(network)
-    return network.to(memory_format=torch.contiguous_format).train()  # type: ignore[call-overload]
+    return network.to(memory_format=torch.contiguous_format).train()
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import os
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -17,12 +16,8 @@ from torch import Tensor, nn
 
 from ...runtime.errors import InputError, SvfaceError
 from ...runtime.files import atomic, publish
-from ...runtime.hub import local_model
-from ...runtime.progress import working
-from ...runtime.settings import at_home
-from ..preprocessing import Numbers, Overrides
+from ..preprocessing import Overrides
 from ..settings import ModelSettings
-from . import replacing
 from .arcface import write_model_pt
 from .metadata import describe
 from .model_input import scaled
@@ -47,23 +42,6 @@ class Exported:
     path: Path
     max_error: float
     """The result of `export_onnx`, or 0 for the other formats, which store the weights unchanged."""
-
-
-def export(
-    model: str | os.PathLike[str],
-    out: str | os.PathLike[str],
-    *,
-    mean: Numbers | None = None,
-    std: Numbers | None = None,
-    bgr: bool | None = None,
-    overwrite: bool = False,
-) -> Exported:
-    """Do what `svface export` does. Unlike the command, it knows the networks of `register_backbone`."""
-    source, target, overrides = local_model(model), at_home(out), Overrides.parse(mean, std, bgr)
-    if not overwrite:
-        replacing.require_free(target, replacing.MODELS, source)
-    with working("Exporting"):
-        return export_model(source, target, overrides)
 
 
 def export_model(model: Path, out: Path, overrides: Overrides | None = None) -> Exported:
