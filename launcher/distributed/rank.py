@@ -12,7 +12,7 @@ from typing import NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from ...pipelines.runtime.errors import Stopped, SvfaceError
+from ...pipelines.runtime.errors import Stopped, SvfaceError, first_line
 from ...pipelines.runtime.hardware.gpus import gpu_fault, open_device
 from ...pipelines.runtime.hardware.machine import prepare_process
 from ...pipelines.runtime.hardware.out_of_memory import OutOfMemory, failed_allocation
@@ -69,7 +69,7 @@ def run_as_rank(
         except BaseException as error:
             if watchdog and _is_lost_connection(error):
                 watchdog.blame_lost_rank()
-            cause, trace = _first_line(traceback.format_exception_only(error)[0]), traceback.format_exc()
+            cause, trace = first_line(traceback.format_exception_only(error)[0]), traceback.format_exc()
             shutdown.end(ExitReason(f"{shutdown.name(rank_env.rank)} failed: {cause}\n{trace.rstrip()}"))
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -125,7 +125,7 @@ def join_ranks(
     try:
         store, topology = rendezvous(rank_env, info, seconds, signalled)
     except dist.DistError as error:
-        raise SvfaceError(f"Rank 0 was lost during the rendezvous ({_first_line(error)}).") from None
+        raise SvfaceError(f"Rank 0 was lost during the rendezvous ({first_line(error)}).") from None
     shutdown.store = store
     if missing := [rank for rank, info in enumerate(topology) if not info]:
         raise SvfaceError(
@@ -174,13 +174,9 @@ def _join_group(
         except RuntimeError as error:
             if backend == "nccl":  # its first line is the same for most causes
                 raise SvfaceError(f"{explain('failed')} {NCCL_ADVICE}\n{error}") from None
-            raise SvfaceError(explain(f"failed ({_first_line(error)})")) from None
+            raise SvfaceError(explain(f"failed ({first_line(error)})")) from None
 
 
 def _is_lost_connection(error: BaseException) -> bool:
     """gloo has no error type of its own."""
     return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))
-
-
-def _first_line(error: object) -> str:
-    return str(error).strip().partition("\n")[0]

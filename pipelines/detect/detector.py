@@ -50,9 +50,7 @@ class Detector:
 
     def detect(self, photos: Photo | Sequence[Photo]) -> list[Faces]:
         """The faces in each photo, in any form that `Recognizer` takes. One's do not depend on the others."""
-        return self._detect([pixels for _, pixels in named_pixels(photos)])
-
-    def _detect(self, photos: Sequence[np.ndarray]) -> list[Faces]:
+        photos = [pixels for _, pixels in named_pixels(photos)]
         proposals = self._search(photos)
         found = [each.rows(each.scores >= self.min_score) for each in proposals]
         missed = [

@@ -11,6 +11,7 @@ from typing import Literal
 
 import torch
 
+from ..runtime.errors import first_line
 from ..runtime.hardware.gpus import fault_of
 from ..runtime.hardware.precision import compute_dtype, has_bfloat16
 from ..runtime.job import Job
@@ -42,7 +43,7 @@ def examine(job: Job) -> list[CheckResult]:
         except Absent as cause:
             own = CheckResult(name, "absent", str(cause), remedy)
         except Exception as error:
-            cause_line = str(error).strip().partition("\n")[0]
+            cause_line = first_line(error)
             place = f"rank {job.rank}: " if job.rank else ""
             own = CheckResult(name, "failed", f"{place}{type(error).__name__}: {cause_line}", remedy)
         results.append(max(job.gather(own), key=lambda each: (each.status == "failed", each.status != "ok")))

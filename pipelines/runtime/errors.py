@@ -25,3 +25,8 @@ class Stopped(SvfaceError):
 
 class Outage(Stopped):
     """Storage has been unavailable for longer than the job waits. The data itself may be valid."""
+
+
+def first_line(error: object) -> str:
+    """What another library's error says, short enough to quote in a message."""
+    return str(error).strip().partition("\n")[0]

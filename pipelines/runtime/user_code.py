@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .errors import InputError, SvfaceError
+from .errors import InputError, SvfaceError, first_line
 
 _sent: dict[str, Any] = {}
 
@@ -56,5 +56,6 @@ def explained(failure: str, remedy: str) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if not frame.filename.startswith(libraries)]
         place = f", at {own[-1].filename}:{own[-1].lineno}" if own and own[-1].name != "__exit__" else ""
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{failure} ({type(error).__name__}: {cause}{place}). {remedy}") from error
+        raise InputError(
+            f"{failure} ({type(error).__name__}: {first_line(error)}{place}). {remedy}"
+        ) from error

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..runtime.config import dotted
-from ..runtime.errors import InputError, Stopped
+from ..runtime.errors import InputError, Stopped, first_line
 from ..runtime.files import atomic
 from ..runtime.job import Job
 from ..runtime.libraries import is_installed
@@ -120,7 +120,7 @@ def _start(name: str, config: RunConfig, resuming: bool) -> Tracker | None:
     try:
         tracker = TRACKERS[name](config, run_ids.get(key) if resuming else None)
     except Exception as error:  # the libraries and their stores share no narrower base
-        cause = f"log.to: {name} cannot be started ({_first_line(error)})."
+        cause = f"log.to: {name} cannot be started ({_cause(error)})."
         if not resuming:
             raise InputError(f"{cause} Check its login and address, or remove it from log.to.") from error
         log.warning("%s The run resumes without it, and still writes metrics.jsonl.", cause)
@@ -144,7 +144,7 @@ def _in_background(name: str, tracker: Tracker) -> Iterator[Callback]:
             except Exception as error:
                 if not failing:
                     text = "log.to: %s is missing the metrics from step %d on (%s). metrics.jsonl has them."
-                    log.warning(text, name, event.step, _first_line(error))
+                    log.warning(text, name, event.step, _cause(error))
                 failing = True
         with suppress(Exception):
             tracker.finish(outcome)
@@ -186,5 +186,5 @@ def _mlflow_name(name: str) -> str:
     return "".join(each if each.isalnum() or each in "_-. /" else "_" for each in name)
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(". ")
+def _cause(error: Exception) -> str:
+    return first_line(error).rstrip(". ")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...runtime.errors import InputError
+from ...runtime.errors import InputError, first_line
 from ..preprocessing import Preprocessing, rgb
 
 log = logging.getLogger(__name__)
@@ -70,10 +70,10 @@ class TimmNetwork(nn.Module):
             with torch.random.fork_rng(devices=[]):
                 pretrained = _timm().create_model(self.name, **self.arguments | {"pretrained": True})
         except Exception as error:  # timm, huggingface_hub and its HTTP client share no narrower base
-            cause = str(error).strip().partition("\n")[0]
             raise InputError(
-                f"model.options.pretrained: the weights of {self.name} cannot be loaded ({cause}). On a node "
-                "without internet access, download them first to a shared HF_HOME."
+                f"model.options.pretrained: the weights of {self.name} cannot be loaded "
+                f"({first_line(error)}). On a node without internet access, download them first to a "
+                "shared HF_HOME."
             ) from error
         self.trunk.load_state_dict(pretrained.state_dict())
         log.info("Starting from timm's pretrained %s. The embedding layer and the head are new.", self.name)

@@ -14,7 +14,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from ...runtime.errors import InputError, SvfaceError
+from ...runtime.errors import InputError, SvfaceError, first_line
 from ...runtime.files import atomic, publish
 from ..preprocessing import Overrides
 from ..settings import ModelSettings
@@ -161,7 +161,7 @@ def _explaining_unsupported() -> Iterator[None]:
     try:
         yield
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(". ")
+        cause = first_line(error).rstrip(". ")
         raise SvfaceError(
             f"The network cannot be exported to ONNX ({cause}). Its .safetensors file still works. "
             "Replace that operation in the network's code, and export it again."

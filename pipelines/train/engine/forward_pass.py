@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...runtime.errors import first_line
 from ...runtime.hardware.layout import layout_of
 from ...runtime.hardware.precision import compute_dtype
 from ...runtime.job import Job
@@ -87,7 +88,7 @@ class ForwardPass(nn.Module):
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # no compiler, no Python headers, a card that Triton does not know, ...
-            cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+            cause = first_line(getattr(error, "inner_exception", error))
             failure = f"rank {self._job.rank}: {cause or type(error).__name__}"
         if failures := [text for text in self._job.gather(failure) if text]:
             key, instead = ("cuda_graphs", "without") if mode == "cuda graphs" else ("compile", "uncompiled")
