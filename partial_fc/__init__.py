@@ -5,12 +5,13 @@ The public names are those below, `partial_fc.reference.loss` and `partial_fc.ch
 
 from . import reference
 from .head import PartialFC, PerSample
-from .losses import AM, Arc, Combined, Focal, Hard, Loss, Sphere
+from .losses import AM, AdaFace, Arc, Combined, Focal, Hard, Loss, Sphere
 from .optim import SGD, AdamW
 
 __all__ = [
     "AM",
     "SGD",
+    "AdaFace",
     "AdamW",
     "Arc",
     "Combined",

@@ -89,7 +89,7 @@ extern "C" void gather(Index threads, const Rows *tile, Element *out, float *exa
 
 extern "C" void exponentiate(
     Index threads, Element *logits, Index batch, Index stride, Index start, Index size, const bool *active,
-    const Index *target_slots, const float *target_logits, float gain, float offset,
+    const Index *target_slots, const float *target_logits, float gain, float offset, float ceiling,
     float *hardest, float *maxima, float *totals, Index *boosted, float *rescales) {
 #pragma omp parallel for num_threads(threads)
   for (Index sample = 0; sample < batch; sample++) {
@@ -103,11 +103,22 @@ extern "C" void exponentiate(
 #pragma omp simd reduction(max : largest)
     for (Index k = 0; k < size; k++) largest = at_least(largest, load(z[k]));
     hardest[sample] = at_least(hardest[sample], largest);
+    int filtered = 0;
+    if (largest > ceiling) {
+      largest = MASKED;
+#pragma omp simd reduction(max : largest) reduction(+ : filtered)
+      for (Index k = 0; k < size; k++) {
+        const float logit = load(z[k]), kept = logit > ceiling ? MASKED : logit;
+        filtered += logit > ceiling;
+        largest = at_least(largest, kept);
+        store(z + k, kept);
+      }
+    }
     const float target_logit = target_logits ? target_logits[sample] : __builtin_inff();
     const float top = largest > target_logit ? largest + gain * largest + offset : largest;
-    const float maximum = at_least(maxima[sample], top);
+    const float maximum = at_least(maxima[sample], filtered ? at_least(top, 0) : top);
 
-    float sum = 0;
+    float sum = filtered ? filtered * exponential(-maximum) : 0;
     int count = 0;
 #pragma omp simd reduction(+ : sum, count)
     for (Index k = 0; k < size; k++) {

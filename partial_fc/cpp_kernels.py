@@ -5,6 +5,7 @@ long as the matrix products. These fuse each kernel into one crossing.
 """
 
 import ctypes
+import math
 import os
 import platform
 import shlex
@@ -50,12 +51,14 @@ class CppKernels(TorchKernels):
         target_slots: Tensor,
         target_logit: Tensor,
         boost: Boost | None,
+        ceiling: float | None,
         running: Running,
     ) -> tuple[Tensor, Tensor]:
         rescale = torch.empty_like(target_logit)
         self._call(
             "exponentiate", *_matrix(logits, tile), tile.active, target_slots,
-            target_logit if boost else None, *map(float, boost or (0, 0)), *running, rescale,
+            target_logit if boost else None, *map(float, boost or (0, 0)), float(ceiling or math.inf),
+            *running, rescale,
         )  # fmt: skip
         return rescale, running.maximum.clone()
 

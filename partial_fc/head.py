@@ -289,9 +289,10 @@ class PartialFC(nn.Module):
         self._sample = choose(rows, len(self.classes), int(self.sample_rate * len(self.classes)), generator)
         loss, extra = self.loss, self.loss.t_after(self._clock) - 1
         boost = Boost(0 if loss.fixed else extra, loss.scale * extra) if loss.t != 1 else None
-        context = self._kernel_context(len(unit))
+        ceiling = None if loss.filter is None else loss.scale * loss.filter
+        context, weight = self._kernel_context(len(unit)), self.weight.detach()
         return Scores(
-            context, self.weight.detach(), self._lag(), self._sample, unit, loss.scale, target_logit, boost
+            context, weight, self._lag(), self._sample, unit, loss.scale, target_logit, boost, ceiling
         )
 
     def _record(self, pending: Pending) -> Tensor | None:

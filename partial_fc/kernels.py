@@ -52,7 +52,7 @@ class Boost(NamedTuple):
 class Running(NamedTuple):
     """The online softmax: each sample's statistics over the negative classes of the tiles so far."""
 
-    hardest: Tensor  # the largest negative logit, before any boost
+    hardest: Tensor  # the largest negative logit, before any boost or filter
     maximum: Tensor  # the running maximum of the boosted logits and the target logit
     total: Tensor  # the sum of exp(logit - maximum)
     boosted: Tensor  # the number of support vectors
@@ -91,9 +91,12 @@ class Kernels(Protocol):
         target_slots: Tensor,
         target_logit: Tensor,
         boost: Boost | None,
+        ceiling: float | None,
         running: Running,
     ) -> tuple[Tensor, Tensor]:
         """Add a tile to the online softmax `running`. It skips the targets, and boosts support vectors.
+
+        A logit above `ceiling` is filtered: it counts as 0, is not boosted, and has no gradient.
 
         Each logit is overwritten by its unnormalised gradient, the derivative of exp(boosted logit - shift).
         The shift is the new running maximum. In float16 it is the sample's largest logit in this tile, so

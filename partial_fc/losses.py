@@ -14,6 +14,8 @@ from .margin_call import Margin, is_margin
 
 # The angle's derivative is infinite at a cosine of 1 or -1.
 COSINE_LIMIT = 1 - 1e-7
+# AdaFace's published constants.
+ADAFACE_EPS, ADAFACE_MAX_NORM, ADAFACE_AVERAGING = 1e-3, 100.0, 0.01
 
 
 def _require(condition: bool, rule: str, value: object) -> None:
@@ -107,6 +109,39 @@ class Sphere:
         return (blend * cosine + monotone) / (1 + blend)
 
 
+class AdaFace(nn.Module):
+    """A margin that follows image quality q, from -1 to 1: cos(θ - m q) - m (1 + q).
+
+    q is h times the standard score of the embedding's norm, by a running mean and deviation over the global
+    batches. `straight_through` is CVLface's form, whose gradient is that of the plain cosine.
+    """
+
+    norm_mean: Tensor
+    norm_std: Tensor
+
+    def __init__(self, m: float = 0.4, h: float = 0.333, straight_through: bool = False) -> None:
+        super().__init__()
+        _require(0 <= m <= 1, "AdaFace's m must be from 0 to 1", m)
+        _require(0 <= h < math.inf, "AdaFace's h must be 0 or more", h)
+        self.m, self.h, self.straight_through = m, h, straight_through
+        self.register_buffer("norm_mean", torch.tensor(20.0))
+        self.register_buffer("norm_std", torch.tensor(100.0))
+
+    def forward(self, cosine: Tensor, steps: float, norms: Tensor) -> Tensor:
+        norms = norms.clamp(ADAFACE_EPS, ADAFACE_MAX_NORM)
+        self.norm_mean = self.norm_mean.to(norms).lerp(norms.mean(), ADAFACE_AVERAGING)
+        if len(norms) > 1:  # one sample has no deviation
+            self.norm_std = self.norm_std.to(norms).lerp(norms.std(), ADAFACE_AVERAGING)
+        quality = (self.h * (norms - self.norm_mean) / (self.norm_std + ADAFACE_EPS)).clamp(-1, 1)
+        given = cosine.detach() if self.straight_through else cosine
+        angle = (_angle(given) - self.m * quality).clamp(ADAFACE_EPS, math.pi - ADAFACE_EPS)
+        target = angle.cos() - self.m * (1 + quality)
+        return target + (cosine - given) if self.straight_through else target
+
+    def extra_repr(self) -> str:
+        return f"m={self.m}, h={self.h}, straight_through={self.straight_through}"
+
+
 @dataclass(frozen=True)
 class Focal:
     """Weights each sample by (1 - p)^gamma, where p is the probability of its class."""
@@ -147,6 +182,9 @@ class Loss:
     t c + t - 1, or c + t - 1 if `fixed`, so `t=1` turns support vectors off. t rises from 1 over the first
     `t_ramp` optimiser steps.
 
+    Interclass filtering: another class whose cosine exceeds `filter` is probably the same person. Its cosine
+    becomes 0, with no gradient, and it is never a support vector.
+
     A margin is any callable `(cosine, steps) -> target cosine`, which the head calls once per batch with the
     global batch's target cosines. If it has a parameter `norms`, it gets the embeddings' L2 norms there. If
     it is an `nn.Module`, its buffers are part of the head's state.
@@ -158,6 +196,7 @@ class Loss:
     mining: Mining | None = None
     t_ramp: int = 0
     fixed: bool = False
+    filter: float | None = None
 
     def __post_init__(self) -> None:
         rule = "margin must be like AM(0.35), a callable of (cosine, steps), or None"
@@ -169,6 +208,8 @@ class Loss:
         _require(1 <= self.t < math.inf, "t must be 1 or more (MV-Softmax's 0.2 is 1.2 here)", self.t)
         _require(0 < self.scale < math.inf, "scale must be positive", self.scale)
         _require(self.t_ramp >= 0, "t_ramp must be 0 or more", self.t_ramp)
+        rule = "filter must be a cosine between 0 and 1, or None for no filter"
+        _require(self.filter is None or 0 < self.filter < 1, rule, self.filter)
 
     def t_after(self, steps: float) -> float:
         """The t in force after `steps` optimiser steps."""

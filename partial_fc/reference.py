@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .losses import AM, COSINE_LIMIT, Arc, Combined, Focal, Hard, Loss, Sphere
+from .losses import AM, COSINE_LIMIT, AdaFace, Arc, Combined, Focal, Hard, Loss, Sphere
 from .margin_call import Margin, takes_norms
 
 
@@ -19,7 +19,10 @@ def loss(
     sampled: Tensor | None = None,
     steps: int = 0,
 ) -> Tensor:
-    """A global batch's loss against all centres, or those in `sampled`, after `steps` optimiser steps."""
+    """A global batch's loss against all centres, or those in `sampled`, after `steps` optimiser steps.
+
+    A margin with state advances it, so give this function and a head one each.
+    """
     if sampled is not None:
         sampled = sampled.sort().values
         centers, labels = centers[sampled], torch.searchsorted(sampled, labels)
@@ -28,10 +31,13 @@ def loss(
     norms = embeddings.detach().to(centers.dtype).norm(dim=1)
     target = _with_margin(cosines.gather(1, labels[:, None])[:, 0], spec.margin, steps, norms)[:, None]
 
+    filtered = None if spec.filter is None else cosines > spec.filter
     if spec.t != 1:
         t = 1 + (spec.t - 1) * min(1, steps / spec.t_ramp) if spec.t_ramp else spec.t
         boosted = (cosines if spec.fixed else t * cosines) + t - 1
         cosines = torch.where(cosines > target, boosted, cosines)
+    if filtered is not None:
+        cosines = cosines.masked_fill(filtered, 0)
     logits = spec.scale * cosines.scatter(1, labels[:, None], target)
     losses = F.cross_entropy(logits, labels, reduction="none")
 
@@ -70,4 +76,11 @@ def _with_margin(cosine: Tensor, margin: Margin | None, steps: int, norms: Tenso
             j = torch.floor(m * theta.detach() / math.pi)
             blend = max(least, start / (1 + decay * (steps + 1)) ** 2)
             return (blend * cosine + (-1) ** j * multiple - 2 * j) / (1 + blend)
+        case AdaFace(m=m, h=h) if type(margin) is AdaFace:
+            n = norms.clamp(0.001, 100)
+            margin.norm_mean = 0.01 * n.mean() + 0.99 * margin.norm_mean.to(n)
+            margin.norm_std = 0.01 * n.std() + 0.99 * margin.norm_std.to(n) if len(n) > 1 else margin.norm_std
+            q = (h * (n - margin.norm_mean) / (margin.norm_std + 0.001)).clamp(-1, 1)
+            f = torch.cos((theta - m * q).clamp(0.001, math.pi - 0.001)) - m * (1 + q)
+            return cosine + (f - cosine).detach() if margin.straight_through else f
     return margin(cosine.clone(), steps, **({"norms": norms} if takes_norms(margin) else {}))

@@ -54,9 +54,10 @@ class Scores:
         scale: float,
         target_logit: Tensor,
         boost: Boost | None,
+        ceiling: float | None,
     ) -> None:
         self.context, self.weight, self.lag, self.sample = context, weight, lag, sample
-        self.scale, self.target_logit, self.boost = scale, target_logit, boost
+        self.scale, self.target_logit, self.boost, self.ceiling = scale, target_logit, boost, ceiling
         self.exact = (unit * scale).contiguous()
         self.scaled = self.exact.to(context.dtype)
         self._float16, self._max_derivative = context.dtype == torch.float16, 1 + (boost.gain if boost else 0)
@@ -128,7 +129,7 @@ class Scores:
         kernels.gather(self.weight, self.lag, tile, rows)
         torch.mm(self.scaled, rows.T, out=out)
         return rows, *kernels.exponentiate(
-            out, tile, self.sample.target_slots, self.target_logit, self.boost, running
+            out, tile, self.sample.target_slots, self.target_logit, self.boost, self.ceiling, running
         )
 
     def _start(self) -> Running:

@@ -22,7 +22,7 @@ from .kernels import (
 from .workspace import Scratch
 
 # Subnormal numbers slow a CPU's exp and matrix products a hundredfold, so exponents stop here. Each term
-# is then off by less than 1e-10 of the type's precision, against a sum of at min_factor 1.
+# is then off by less than 1e-10 of the type's precision, against a sum of at least 1.
 MIN_EXPONENT = {torch.float32: -40.0, torch.float64: -80.0}
 LOG2_E = math.log2(math.e)
 
@@ -48,6 +48,7 @@ class TorchKernels:
         target_slots: Tensor,
         target_logit: Tensor,
         boost: Boost | None,
+        ceiling: float | None,
         running: Running,
     ) -> tuple[Tensor, Tensor]:
         z = self._wide(logits, target_logit.dtype, "A").copy_(logits)
@@ -58,11 +59,15 @@ class TorchKernels:
         # The boost keeps the order of a sample's logits, so the largest stays the largest.
         largest = z.amax(1)
         torch.maximum(running.hardest, largest, out=running.hardest)
+        filtered = None if ceiling is None else _filter(z, largest, ceiling)
         if boost:
             largest = torch.where(largest > target_logit, largest * (1 + boost.gain) + boost.offset, largest)
             mask = torch.gt(z, target_logit[:, None], out=self._like(z, "B"))
             running.boosted.add_(mask.sum(1).long())
             _apply_gain(z, mask, boost.gain).add_(mask, alpha=boost.offset)
+        if filtered is not None:
+            zeros = filtered.log()  # the one logit that weighs as much as all that were filtered
+            largest = torch.maximum(largest, zeros.clamp_max(0))
         maximum = torch.maximum(running.maximum, largest)
         rescale = (running.maximum - maximum).exp_()
         running.maximum.copy_(maximum)
@@ -76,6 +81,8 @@ class TorchKernels:
         running.total.mul_(rescale).add_(
             z.sum(1) if shift is maximum else z.sum(1) * (shift - maximum).exp_()
         )
+        if filtered is not None:
+            running.total.add_((zeros - maximum).exp_())
         logits.copy_(_apply_gain(z, mask, boost.gain) if boost else z)
         return rescale, shift
 
@@ -204,6 +211,19 @@ def write(table: Tensor, tile: Tile, values: Tensor) -> None:
 
 def _inverse_norms(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_min_(MIN_NORM).reciprocal_()
+
+
+def _filter(z: Tensor, largest: Tensor, ceiling: float) -> Tensor:
+    """Mask the logits above `ceiling`, correct each row's `largest`, and count them in each row."""
+    # Few rows have any. Picking them would make a GPU wait.
+    rows = (largest > ceiling).nonzero()[:, 0] if z.is_cpu else slice(None)
+    counts, values = torch.zeros_like(largest), z[rows]
+    above = torch.gt(values, ceiling, out=torch.empty_like(values))
+    counts[rows] = above.sum(1)
+    largest[rows] = values.add_(above, alpha=MASKED).amax(1)
+    if z.is_cpu:
+        z[rows] = values
+    return counts
 
 
 def _apply_gain(values: Tensor, mask: Tensor, gain: float) -> Tensor:

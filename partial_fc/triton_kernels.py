@@ -40,6 +40,7 @@ class TritonKernels:
         target_slots: Tensor,
         target_logit: Tensor,
         boost: Boost | None,
+        ceiling: float | None,
         running: Running,
     ) -> tuple[Tensor, Tensor]:
         rescale, shift = torch.empty_like(target_logit), torch.empty_like(target_logit)
@@ -47,8 +48,9 @@ class TritonKernels:
         with _on_device(logits):
             exponentiate[len(logits),](
                 logits, logits.stride(0), tile.start, tile.size, tile.active, target_slots, target_logit,
-                float(gain), float(offset), *running, rescale, shift,
-                BOOST=boost is not None, BLOCK=LOGITS_AT_ONCE, num_warps=WARPS_FOR_LOGITS,
+                float(gain), float(offset), float(ceiling or 0), *running, rescale, shift,
+                BOOST=boost is not None, FILTER=ceiling is not None,
+                BLOCK=LOGITS_AT_ONCE, num_warps=WARPS_FOR_LOGITS,
             )  # fmt: skip
         return rescale, shift
 
@@ -176,8 +178,9 @@ def gather(weight, dim, start, ids, momentum, last, ring, ring_size, out, BLOCK:
 
 @_kernel
 def exponentiate(
-    logits, stride, start, size, active, target_slots, target_logits, gain, offset,
-    hardest, maxima, totals, boosted, rescales, shifts, BOOST: tl.constexpr, BLOCK: tl.constexpr,
+    logits, stride, start, size, active, target_slots, target_logits, gain, offset, ceiling,
+    hardest, maxima, totals, boosted, rescales, shifts,
+    BOOST: tl.constexpr, FILTER: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     sample = tl.program_id(0).to(tl.int64)
     row = logits + sample * stride
@@ -187,12 +190,20 @@ def exponentiate(
     old_total, old_boosted = tl.load(totals + sample), tl.load(boosted + sample)
 
     tops = tl.full([BLOCK], MASKED, tl.float32)
+    kept_tops = tl.full([BLOCK], MASKED, tl.float32)
     for first in range(0, size, BLOCK):
-        tops = tl.maximum(tops, _negatives(row, first + tl.arange(0, BLOCK), stride, size, active, target))
+        z = _negatives(row, first + tl.arange(0, BLOCK), stride, size, active, target)
+        tops = tl.maximum(tops, z)
+        if FILTER:
+            kept_tops = tl.maximum(kept_tops, tl.where(z > ceiling, MASKED, z))
     largest = tl.max(tops, 0)
     top = largest
+    if FILTER:
+        top = tl.max(kept_tops, 0)
     if BOOST:
-        top = tl.where(largest > target_logit, largest + gain * largest + offset, largest)
+        top = tl.where(top > target_logit, top + gain * top + offset, top)
+    if FILTER:
+        top = tl.where(largest > ceiling, tl.maximum(top, 0.0), top)
     maximum = tl.maximum(top, old_maximum)
     shift = maximum
     if logits.dtype.element_ty == tl.float16:
@@ -203,14 +214,21 @@ def exponentiate(
     for first in range(0, size, BLOCK):
         columns = first + tl.arange(0, BLOCK)
         z = _negatives(row, columns, stride, size, active, target)
+        if FILTER:
+            filtered = z > ceiling
+            z = tl.where(filtered, 0.0, z)
         if BOOST:
             mask = z > target_logit
+            if FILTER:
+                mask = mask & ~filtered
             counts += mask.to(tl.int32)
             term = tl.exp(tl.where(mask, z + gain * z + offset, z) - shift)
             logit_grad = tl.where(mask, term + gain * term, term)
         else:
             term = tl.exp(z - shift)
             logit_grad = term
+        if FILTER:
+            logit_grad = tl.where(filtered, 0.0, logit_grad)
         sums += term
         tl.store(row + columns, logit_grad.to(logits.dtype.element_ty), columns < stride)
 

@@ -28,7 +28,7 @@ ARCFACE_TORCH_KEYS = {
     "frequent": "Set log.every",
     "dali": "Set data.loader",
     "dali_aug": "Set the keys of data.augment",
-    "interclass_filtering_threshold": "svface has no such filter",
+    "interclass_filtering_threshold": "Set loss.filter",
     "num_workers": "Set data.threads",
     **dict.fromkeys(("num_classes", "num_image"), "Drop it: it is counted from the data"),
     **dict.fromkeys(
@@ -96,7 +96,7 @@ class FaceConfig(RunConfig):
             allowed = not {"loss", "loss.straight_through"}.isdisjoint(self.checkpoint.allow)
             if chosen is None or (before is None and not allowed):
                 chosen = before
-        elif chosen is None and self.loss.margin == "arc":
+        elif chosen is None and self.loss.margin in ("arc", "adaface"):
             chosen = bool(self.init.checkpoints)
         return self.model_copy(update={"loss": self.loss.model_copy(update={"straight_through": chosen})})
 

@@ -7,12 +7,13 @@ from pydantic import BeforeValidator, Field, model_validator
 from ..runtime.settings import AnyCase, Options, Settings, is_import_path
 from ..train.settings import Span
 
-MARGINS = "none", "am", "arc", "sphere", "combined"
+MARGINS = "none", "am", "arc", "sphere", "combined", "adaface"
 OTHER_NAMES = {None: "none", "softmax": "none", "cosface": "am", "arcface": "arc", "sphereface": "sphere"}
 READ_BY = {
-    "m": {"am", "arc", "sphere"},
+    "m": {"am", "arc", "sphere", "adaface"},
+    "h": {"adaface"},
     **{key: {"combined"} for key in ("m1", "m2", "m3")},
-    "straight_through": {"am", "arc"},  # am's gradient is the same either way
+    "straight_through": {"am", "arc", "adaface"},  # am's gradient is the same either way
     "anneal": {"sphere"},
     "gamma": {"focal"},
     "keep": {"hard"},
@@ -37,14 +38,17 @@ Named = BeforeValidator(_usual_name)
 class LossSettings(Settings):
     margin: Annotated[str, BeforeValidator(_margin_name)] = "am"
     """The margin on the target: `none`, `am` (AM-Softmax, CosFace), `arc` (ArcFace), `sphere` (A-Softmax),
-    `combined` for cos(m1 θ + m3) - m2, or [your own](head.md#your-own-margin) as `package.module:name`."""
+    `combined` for cos(m1 θ + m3) - m2, `adaface`, or [your own](head.md#your-own-margin) as
+    `package.module:name`."""
     options: Options = Field(default_factory=dict)
     """Keywords for your own margin, each as `loss.options.KEY`."""
     m: float | None = None
-    """The size of the margin. By default 0.35 for `am`, 0.5 for `arc` and 4 for `sphere`."""
+    """The margin's size. By default 0.35 for `am`, 0.5 for `arc`, 4 for `sphere` and 0.4 for `adaface`."""
+    h: float = Field(default=0.333, ge=0)
+    """How strongly `adaface` follows the embedding's norm."""
     straight_through: bool | None = None
-    """Give `arc` the plain cosine's gradient, as arcface_torch does. By default only `init.checkpoints` turns
-    it on, and a resumed run keeps what it had."""
+    """Give `arc` or `adaface` the plain cosine's gradient, as arcface_torch and CVLface do. By default only
+    `init.checkpoints` turns it on, and a resumed run keeps what it had."""
     m1: float = 1.0
     """The factor on the angle in `combined`."""
     m2: float = 0.2
@@ -61,6 +65,9 @@ class LossSettings(Settings):
     """t rises from 1 over this many steps or, below 1, over this fraction of the run."""
     fixed: bool = False
     """Boost a support vector's cosine c to c + t - 1, not to t c + t - 1."""
+    filter: float | None = Field(default=None, ge=0, lt=1)
+    """Interclass filtering, for noisy labels: another class's cosine above this counts as 0. arcface_torch
+    uses 0.4. Null or 0 is off."""
     mining: Annotated[Literal["none", "focal", "hard"], Named, AnyCase] = "none"
     """How samples are weighted: equally, by focal loss, or by keeping only the hardest of a micro-batch."""
     gamma: float = Field(default=2.0, ge=0)

@@ -26,15 +26,17 @@ def build_loss(settings: LossSettings, total_steps: int) -> partial_fc.Loss:
         "hard": partial_fc.Hard(settings.keep),
     }
     ramp = in_steps(settings.t_ramp, total_steps)
-    return partial_fc.Loss(
-        margin, settings.t, settings.scale, minings.get(settings.mining), ramp, settings.fixed
-    )
+    mining, threshold = minings.get(settings.mining), settings.filter or None
+    return partial_fc.Loss(margin, settings.t, settings.scale, mining, ramp, settings.fixed, threshold)
 
 
 def _built_in_margin(settings: LossSettings) -> Margin | None:
     sized: dict[str, Callable[..., Margin]] = {
         "am": partial_fc.AM,
         "arc": partial(partial_fc.Arc, straight_through=bool(settings.straight_through)),
+        "adaface": partial(
+            partial_fc.AdaFace, h=settings.h, straight_through=bool(settings.straight_through)
+        ),
         "sphere": partial(partial_fc.Sphere, decay=settings.anneal),
     }
     try:

@@ -68,6 +68,8 @@ class FaceTask:
     def adopt(self, config: RunConfig) -> None:
         assert isinstance(config, FaceConfig)
         margin, chosen = self.head.loss.margin, bool(config.loss.straight_through)
+        if isinstance(margin, partial_fc.AdaFace) and config.loss.margin == "adaface":
+            margin.straight_through = chosen
         if not isinstance(margin, partial_fc.Arc) or margin.straight_through == chosen:
             return
         self.head.loss = replace(self.head.loss, margin=replace(margin, straight_through=chosen))

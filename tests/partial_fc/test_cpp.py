@@ -46,6 +46,13 @@ def test_any_shape_follows_the_reference(seed):
     heads.follows_reference(case)
 
 
+@pytest.mark.parametrize("loss", heads.FOR_NOISY_DATA)
+@pytest.mark.parametrize("tile_rows", [1, 37])
+def test_adaface_and_the_filter_follow_the_reference(loss, tile_rows):
+    options = {"kernels": "cpp", "tile_rows": tile_rows, "workspace_mb": 0.002}
+    heads.follows_reference(heads.Case(loss, rate=0.7, options=options, dtype=torch.float32, tolerance=1e-4))
+
+
 def test_bfloat16():
     assert check_kernels("cpu", torch.bfloat16, "cpp") < 0.015
     options = {"kernels": "cpp", "compute_dtype": torch.bfloat16}

@@ -31,6 +31,7 @@ ODD = [
     ),
 ]
 EVERY_LOSS = [Case(loss, classes=41, rate=0.8, steps=2) for loss in heads.EVERY_LOSS]
+EVERY_LOSS += [Case(loss, rate=rate, batches=(12, 6)) for loss in heads.FOR_NOISY_DATA for rate in (1, 0.5)]
 
 
 @pytest.mark.parametrize("cases", [FIFTY_STEPS, ODD, EVERY_LOSS], ids=["fifty_steps", "odd", "every_loss"])

@@ -1,9 +1,11 @@
+import copy
+
 import pytest
 import torch
 
 import partial_fc
-from partial_fc import AM, Arc, Combined, Focal, Hard, Loss, PartialFC, Sphere, reference
-from support.heads import EVERY_LOSS
+from partial_fc import AM, AdaFace, Arc, Combined, Focal, Hard, Loss, PartialFC, Sphere, reference
+from support.heads import EVERY_LOSS, FOR_NOISY_DATA, adaface
 
 pytestmark = pytest.mark.quick
 
@@ -17,6 +19,8 @@ WORKED = [
     (Loss(AM(0.35)), [14.907284, 4.327767, 10.366679]),
     (Loss(Arc(0.5)), [13.117581, 4.778214, 10.805078]),
     (Loss(Arc(0.5, straight_through=True)), [10.571974, 4.157734, 10.287177]),
+    (Loss(adaface(mean=3, std=1)), [18.255415, 4.475137, 10.622066]),
+    (Loss(AM(0.35), filter=0.4), [11.077347, 2.602424, 9.793761]),
     (Loss(t=1.2), [9.164930, 3.038823, 11.747602]),
     (Loss(AM(0.35), t=1.2), [23.363328, 5.038472, 12.534599]),
     (Loss(Arc(0.5), t=1.2), [18.103409, 5.309823, 12.617202]),
@@ -32,7 +36,7 @@ WORKED = [
 
 
 def through_head(spec, x, w, y, steps=0):
-    head = PartialFC(*w.shape, spec, dtype=w.dtype, tile_rows=3)
+    head = PartialFC(*w.shape, copy.deepcopy(spec), dtype=w.dtype, tile_rows=3)
     head.load_centers(w)
     head.steps = steps
     x = x.clone().requires_grad_()
@@ -43,7 +47,7 @@ def through_head(spec, x, w, y, steps=0):
 
 def through_reference(spec, x, w, y, steps=0):
     x, w = x.clone().requires_grad_(), w.clone().requires_grad_()
-    loss = reference.loss(x, w, y, spec, steps=steps)
+    loss = reference.loss(x, w, y, copy.deepcopy(spec), steps=steps)
     loss.backward()
     return loss.detach(), x.grad, w.grad
 
@@ -67,7 +71,7 @@ def test_schedules_follow_the_steps(path):
 
 
 @pytest.mark.parametrize(
-    "spec", [*EVERY_LOSS, Loss(Arc(), t=1.4, scale=64), Loss(scale=64, mining=Focal(0.5))]
+    "spec", [*EVERY_LOSS, *FOR_NOISY_DATA, Loss(Arc(), t=1.4, scale=64), Loss(scale=64, mining=Focal(0.5))]
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_cosines_of_one_and_minus_one_and_a_zero_embedding(spec, dtype):
@@ -77,6 +81,15 @@ def test_cosines_of_one_and_minus_one_and_a_zero_embedding(spec, dtype):
     for actual, expected in zip(through_head(spec, x, w, y), through_reference(spec, x, w, y), strict=True):
         assert actual.isfinite().all()
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_adaface_takes_a_batch_of_one_and_forgets_a_skipped_step():
+    head = PartialFC(4, 3, Loss(margin := AdaFace()), dtype=torch.float64)
+    optimizer = partial_fc.SGD(head, 0.1)
+    for embeddings, skip in (X[1:2], False), (X * torch.inf, True):
+        head(embeddings, Y[: len(embeddings)]).backward()
+        optimizer.step(skip=torch.tensor(skip))
+        assert [margin.norm_mean, margin.norm_std] == pytest.approx([0.99 * 20 + 0.01 * 3, 100])
 
 
 def test_hard_mining_counts_exactly_and_breaks_ties_by_position():
@@ -109,6 +122,9 @@ def test_an_idle_row_decays_to_its_worked_value():
         lambda: Arc(28.6),
         lambda: Sphere(1.35),
         lambda: Combined(0),
+        lambda: AdaFace(h=-1),
+        lambda: Loss(filter=0),
+        lambda: Loss(filter=40),
         lambda: Hard(90),
         lambda: Focal(-1),
     ],

@@ -88,6 +88,7 @@ def test_real_launches_compile_to_wide_loads_and_no_spills(capability, dtype, tm
     with card(capability) as compiled:
         stepper(11_679, 1.0, dtype, partial_fc.Loss())()
         stepper(257_489, 0.2, dtype)()
+        stepper(257_489, 0.2, dtype, partial_fc.Loss(partial_fc.AdaFace(), 1.2, filter=0.4))()
         stepper(11_679, 0.01, dtype, optimizer_class=partial_fc.AdamW)(micro_batches=2)
     assert {kernel.name for kernel in compiled} == {
         "gather",

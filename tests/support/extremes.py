@@ -42,7 +42,13 @@ def a_target_with_a_steep_margin(classes, batch):
     return scene(Loss(Arc(0.5), scale=4), 0.999, 0.25, classes, batch)
 
 
+def a_filtered_rival(classes, batch):
+    """It counts as a logit of 0, which is e^4 times each of the others."""
+    return scene(Loss(AM(0.25), t=1.2, scale=64, filter=0.4), 0.25, -0.0625, classes, batch, rival=0.75)
+
+
 BATCHES = [
+    a_filtered_rival,
     a_crowd_of_unlikely_classes,
     a_crowd_of_equal_support_vectors,
     a_rival_in_another_tile,

@@ -1,5 +1,6 @@
 """Trains the sharded head beside autograd with torch's dense optimisers, on any number of ranks."""
 
+import copy
 import math
 from dataclasses import dataclass, field
 
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 import partial_fc
-from partial_fc import AM, Arc, Combined, Focal, Hard, Loss, PartialFC, Sphere, reference
+from partial_fc import AM, AdaFace, Arc, Combined, Focal, Hard, Loss, PartialFC, Sphere, reference
 
 SV_AM = Loss(AM(0.35), t=1.2)
 SGD_OPTIONS = {"lr": 0.05, "momentum": 0.9, "weight_decay": 5e-3}
@@ -24,6 +25,22 @@ EVERY_LOSS = [
     for mining in (None, Focal(2), Hard(0.9))
     for t, fixed in ((1, False), (1.2, False), (1.2, True))
 ]
+
+
+def adaface(mean=8.0, std=2.0, **options):
+    """From the usual start, a few steps would leave every quality near 0."""
+    margin = AdaFace(**options).double()
+    margin.norm_mean.fill_(mean), margin.norm_std.fill_(std)
+    return margin
+
+
+FOR_NOISY_DATA = [
+    Loss(margin, t, filter=threshold)
+    for margin, threshold in [
+        (adaface(), None), (adaface(straight_through=True), None), (adaface(), 0.3), (AM(), 0.4), (None, 0.01)
+    ]
+    for t in (1, 1.2)
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -66,8 +83,9 @@ def follows_reference(case):
     rank, world_size = rank_and_world_size()
     generator = torch.Generator().manual_seed(1)
     start = torch.randn(case.classes, case.dim, dtype=torch.float64, generator=generator)
+    spec, own_spec = copy.deepcopy(case.loss), copy.deepcopy(case.loss)  # a margin may keep state
     head = PartialFC(
-        case.classes, case.dim, case.loss, case.rate, dtype=case.dtype, **{"tile_rows": 7} | case.options
+        case.classes, case.dim, own_spec, case.rate, dtype=case.dtype, **{"tile_rows": 7} | case.options
     )
     device, shard = head.weight.device, slice(head.classes.start, head.classes.stop)
     head.load_centers(start[shard])
@@ -106,9 +124,7 @@ def follows_reference(case):
             touched |= set(sampled.tolist())
             # A head cannot see a torch optimiser's steps, so there it counts the calls of backward.
             steps = step * len(case.batches) + index if case.optimizer == "dense" else step
-            expected = reference.loss(
-                exact, torch.cat(centers), labels, case.loss, sampled=sampled, steps=steps
-            )
+            expected = reference.loss(exact, torch.cat(centers), labels, spec, sampled=sampled, steps=steps)
             weight = 1 / (index + 1)
             (weight * loss).backward()
             (weight * expected).backward()

@@ -5,7 +5,7 @@ import torch
 from partial_fc import AM, Arc, Loss, check, triton_kernels
 from partial_fc.kernels import SgdRule, Tile
 from support import extremes
-from support.heads import Case, follows_reference
+from support.heads import Case, adaface, follows_reference
 
 
 def cases(device, kernels="triton"):
@@ -23,6 +23,8 @@ def cases(device, kernels="triton"):
         Case(Loss(AM(), t=1.2), batches=(5,), **common),
         Case(Loss(Arc(), t=1.2, fixed=True), rate=0.7, batches=(3,), **common),
         Case(Loss(Arc(straight_through=True), scale=64), batches=(3,), **common),
+        Case(Loss(adaface(), t=1.2, filter=0.3), rate=0.7, batches=(5,), **common),
+        Case(Loss(AM(), filter=0.01), batches=(4,), **common),
         Case(Loss(), rate=0.1, batches=(5, 2), **common),
         Case(Loss(AM(), t=1.4, scale=64), batches=(3,), optimizer="adamw", **common),
         Case(Loss(AM(), t=1.2), rate=0.5, batches=(2, 3), optimizer="adamw", **common),

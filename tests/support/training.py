@@ -76,6 +76,7 @@ class Load:
         files = {
             "backbone": task.network.state_dict(),
             "optimizer": engine.optimizer_state(),
+            "shared": task.state().shared,
             "rows": {key: torch.cat([shard[key] for shard in shards]) for key in shards[0]},
         }
         return {f"{name}/{key}": value for name, file in files.items() for key, value in file.items()}

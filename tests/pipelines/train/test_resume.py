@@ -31,6 +31,12 @@ def test_a_stopped_run_ends_bit_for_bit_like_an_undisturbed_one(faces, tmp_path)
         ["train.zero=1", "train.accumulate=2", "train.precision=bfloat16", "train.clip=1"],
         ["train.zero=2", "train.accumulate=2", "train.optimizer=adamw"],
         ["train.zero=0", "train.optimizer=adamw", "loss.margin=sphere", "loss.m=4"],
+        [
+            "loss.margin=adaface",
+            "loss.filter=0.4",
+            "data.augment.blackout=0.3",
+            "data.augment.low_resolution=0.3",
+        ],
     ]
     works = []
     for number, recipe in enumerate(recipes):
@@ -67,6 +73,16 @@ def test_ranks_zero_stage_and_accumulation_may_change_at_every_resume(faces, tmp
     for config in configs:
         assert checkpoints(config.out) == [5, 7, 10]
         assert_equals_plain_torch(config)
+
+
+def test_adafaces_statistics_carry_over_to_any_number_of_ranks(faces, tmp_path):
+    config = configured(faces, tmp_path / "cut", "loss.margin=adaface")
+    run_all(2, Run(config, stop_at=4))
+    saved = {name: value for name, value in tensors(config.out).items() if "margin/" in name}
+    assert saved["shared/margin/norm_mean"] != 20 and saved["shared/margin/norm_std"] < 100
+    for ranks in 1, 3:
+        (loaded,) = run_all(ranks, Load(config))
+        assert all(torch.equal(loaded.value[name], value) for name, value in saved.items())
 
 
 def test_rows_that_lag_under_sampling_carry_over_to_other_ranks(faces, tmp_path):
