@@ -33,6 +33,14 @@ class AugmentSettings(Settings):
     """The probability of a left-right mirror image."""
     crop: float = Field(default=1.0, gt=0, le=1)
     """Show a random window of the face, down to this share of its side, resized back. 1 is off."""
+    blackout: Share = 0.0
+    """The probability that all is black outside a random box, which keeps 20% to 100% of the area."""
+    low_resolution: Share = 0.0
+    """The probability of shrinking the image to 20% to 100% of its side and enlarging it again."""
+    blur: Share = 0.0
+    """The probability of a Gaussian blur, whose sigma is 0.5% to 2.5% of the side."""
+    jitter: Share = 1.0
+    """The probability that `brightness`, `contrast` and `saturation` apply."""
     brightness: Share = 0.0
     """Scale the brightness by a random factor within 1 ± this."""
     contrast: Share = 0.0
@@ -43,13 +51,17 @@ class AugmentSettings(Settings):
     """The probability of one grey rectangle, each side of it 15% to 50% of the image's."""
 
     @property
+    def degrades(self) -> bool:
+        return bool(self.blackout or self.low_resolution or self.blur)
+
+    @property
     def changes_colour(self) -> bool:
         return bool(self.brightness or self.contrast or self.saturation)
 
 
 class DataSettings(Settings):
     train: UserPaths
-    """One training set or a list: RecordIO (its folder or the .rec file), or one folder per identity."""
+    """One training set or a list: RecordIO, plain WebDataset tars, or one folder per identity."""
     person_depth: int = Field(default=1, ge=1, le=MAX_PERSON_DEPTH)
     """In a folder of images, how many folders of a path name the identity: 2 for family/person/1.jpg."""
     val: UserPaths = Field(default_factory=list)

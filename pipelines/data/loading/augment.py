@@ -8,6 +8,7 @@ import numpy as np
 
 from ..photos.images import resize
 from ..settings import AugmentSettings
+from .degrade import NUMBERS, degrade, draw_degradations
 from .order import uniforms
 
 GREY = 128
@@ -40,6 +41,7 @@ class Draws(NamedTuple):
 
     window: np.ndarray
     """Top, left, bottom and right of the part to show, as shares of the stored image's sides."""
+    degradation: np.ndarray
     colour: np.ndarray
     """A 3x4 affine map of RGB."""
     erased: np.ndarray
@@ -51,7 +53,7 @@ class Draws(NamedTuple):
 
 
 def draw(transform: Transform, seed: int, positions: np.ndarray) -> Draws:
-    augment, numbers = transform.augment, uniforms(seed, positions, 12)
+    augment, numbers = transform.augment, uniforms(seed, positions, 13 + NUMBERS)
     flip, erase, zoom, brightness, contrast, saturation = numbers[:6]
     window_place, erased_size, erased_place = numbers[6:8], numbers[8:10], numbers[10:12]
 
@@ -62,13 +64,15 @@ def draw(transform: Transform, seed: int, positions: np.ndarray) -> Draws:
     extent = np.rint(np.interp(erased_size, (0, 1), ERASED_SIDE) * transform.side) * (erase < augment.erase)
     erased = np.concatenate([np.floor(erased_place * (transform.side - extent + 1)), extent])
 
+    jitters = numbers[12] < augment.jitter
     colour = _colour_maps(
-        _factors(brightness, augment.brightness),
-        _factors(contrast, augment.contrast),
-        _factors(saturation, augment.saturation),
+        _factors(brightness, augment.brightness * jitters),
+        _factors(contrast, augment.contrast * jitters),
+        _factors(saturation, augment.saturation * jitters),
     )
     return Draws(
         np.ascontiguousarray(window.T, np.float32),
+        draw_degradations(augment, transform.side, numbers[13:]),
         colour.astype(np.float32),
         np.ascontiguousarray(erased.T, np.float32),
         (flip < augment.flip).astype(np.int32),
@@ -81,6 +85,8 @@ def render(images: Iterable[np.ndarray], draws: Draws, transform: Transform) -> 
     rendered = np.empty((len(draws.flip), side, side, 3), np.uint8)
     for row, stored in enumerate(images):
         image = resize(stored, side, draws.window[row] if augment.crop < 1 else None)
+        if augment.degrades:
+            image = degrade(image, draws.degradation[row])
         if augment.changes_colour:
             image = cv2.transform(image, draws.colour[row])
         if augment.erase:
@@ -95,7 +101,7 @@ def render(images: Iterable[np.ndarray], draws: Draws, transform: Transform) -> 
     return rendered
 
 
-def _factors(numbers: np.ndarray, amount: float) -> np.ndarray:
+def _factors(numbers: np.ndarray, amount: np.ndarray) -> np.ndarray:
     return (1 + amount * (2 * numbers - 1))[:, None, None]
 
 

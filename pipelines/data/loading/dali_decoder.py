@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from nvidia.dali import Pipeline, fn, types
 from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
 from ..photos.images import CorruptImage
 from .augment import GREY, Transform
+from .degrade import black_bars
 from .reader import Files, Form, Prepared
 
 
@@ -38,6 +40,7 @@ class DaliDecoder:
         }
         if augment.crop < 1:
             inputs |= {"start": draws.window[:, :2].copy(), "end": draws.window[:, 2:].copy()}
+        inputs |= _degradation_inputs(self.transform, draws.degradation)
         if augment.changes_colour:
             inputs |= {"colour": draws.colour}
         if augment.erase:
@@ -79,6 +82,7 @@ class DaliDecoder:
                 if "start" in given:
                     window = {"roi_start": given["start"], "roi_end": given["end"], "roi_relative": True}
                 images = fn.resize(images, size=(transform.side, transform.side), antialias=True, **window)
+            images = _degraded(images, given, transform.side)
             if "colour" in given:
                 images = fn.coord_transform(images, MT=given["colour"], dtype=types.UINT8)
             if "anchor" in given:
@@ -94,3 +98,31 @@ class DaliDecoder:
                 )
             )
         return pipeline
+
+
+def _degradation_inputs(transform: Transform, drawn: np.ndarray) -> dict[str, np.ndarray]:
+    augment, inputs = transform.augment, {}
+    if augment.blackout:
+        inputs["bar_anchors"], inputs["bar_shapes"] = black_bars(drawn, transform.side)
+    if augment.low_resolution:
+        inputs["small_side"] = drawn["side"].astype(np.float32)
+        inputs["shrink_filter"], inputs["enlarge_filter"] = drawn["filters"].T.copy()
+    if augment.blur:
+        inputs["sigma"], inputs["taps"] = drawn["sigma"].copy(), drawn["taps"].copy()
+    return inputs
+
+
+def _degraded(images: Any, given: dict[str, Any], side: int) -> Any:
+    if "bar_anchors" in given:
+        images = fn.erase(
+            images, anchor=given["bar_anchors"], shape=given["bar_shapes"], axes=(0, 1), fill_value=0
+        )
+    if "small_side" in given:
+        for size, name in (given["small_side"], "shrink_filter"), (side, "enlarge_filter"):
+            interpolation = fn.cast(given[name], dtype=types.INTERP_TYPE)
+            images = fn.resize(
+                images, resize_x=size, resize_y=size, interp_type=interpolation, antialias=False
+            )
+    if "sigma" in given:
+        images = fn.gaussian_blur(images, sigma=given["sigma"], window_size=given["taps"])
+    return images

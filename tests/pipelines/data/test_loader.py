@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 from PIL import Image, ImageEnhance
+from scipy.ndimage import gaussian_filter
 
 from support.datasets import encode, face_records, picture, recordio_set, write_records
 from svface.pipelines.data.dataset import open_dataset
@@ -24,6 +25,7 @@ from svface.pipelines.runtime.job import Job
 
 CPU = torch.device("cpu")
 EVERYTHING = {"crop": 0.7, "brightness": 0.3, "contrast": 0.3, "saturation": 0.5, "erase": 0.5}
+DEGRADING = {"blackout": 0.5, "low_resolution": 0.5, "blur": 0.5}
 needs_dali = pytest.mark.skipif(not has_dali(), reason="needs DALI")
 
 
@@ -122,6 +124,14 @@ def test_both_loaders_agree(tmp_path, side, augment):
     assert gap[..., 1:-1, 1:-1].max() <= 3 and gap.mean() < 0.5  # rounding; the filters' edges differ
 
 
+@needs_dali
+@pytest.mark.parametrize(("name", "most"), [("blackout", 0), ("blur", 0.5), ("low_resolution", 4)])
+def test_both_loaders_degrade_real_faces_alike(real_data, name, most):
+    faces = real_data / "formats/recordio/flat"
+    dali, opencv = (load(faces, each, 2, 128, side=112, **{name: 0.9}) for each in ("dali", "torch"))
+    assert (dali.images - opencv.images).abs().mean(dim=(1, 2, 3)).max() <= most
+
+
 @pytest.mark.quick
 def test_corrupt_records_are_replaced_and_named_in_place(tmp_path, loader):
     valid = load(write_records(tmp_path / "valid", face_records(people=12, shots=1)), loader, 6, 4, flip=0)
@@ -210,6 +220,34 @@ class TestAugmentation:
         assert 0.49 < widths.min() < 0.6 and widths.max() > 0.9
         assert np.abs(corners[:, 0] - corners[:, 1]).max() > 40
 
+    def test_a_blackout_keeps_one_box_in_its_place(self, folder, loader):
+        areas = []
+        for image in pixels(load(folder, loader, 1, 200, flip=0, blackout=0.5)):
+            rows, columns = np.nonzero(image.any(axis=2))
+            box = slice(rows.min(), rows.max() + 1), slice(columns.min(), columns.max() + 1)
+            height, width, _ = image[box].shape
+            assert (image[box] == self.image[box]).all() and 0.7 < height / width < 1.43
+            areas.append(height * width / 32**2)
+        assert 0.18 < min(areas) < 0.25 and 75 < np.less(areas, 1).sum() < 125
+
+    def test_low_resolution_is_a_resize_down_and_up(self, folder, loader, monkeypatch):
+        monkeypatch.setattr(augment, "uniforms", lambda _, at, count: np.full((count, len(at)), 0.37))
+        expected = torch.from_numpy(self.image).permute(2, 0, 1)[None].float()
+        for side in 16, 32:  # 0.2 + 0.37 x 0.8 of the side, with the second of four filters
+            expected = torch.nn.functional.interpolate(expected, side, mode="bilinear")
+        assert (load(folder, loader, 1, 1, flip=0, low_resolution=0.4).images - expected).abs().max() <= 1.5
+        assert (pixels(load(folder, loader, 1, 1, flip=0, low_resolution=0.3)) == self.image).all()
+
+    def test_blur_equals_scipys(self, folder, loader, monkeypatch):
+        monkeypatch.setattr(augment, "uniforms", lambda _, at, count: np.full((count, len(at)), 0.75))
+        expected = gaussian_filter(self.image.astype(float), 0.02 * 32, mode="mirror", axes=(0, 1))
+        np.testing.assert_allclose(pixels(load(folder, loader, 1, 1, flip=0, blur=0.8))[0], expected, atol=1)
+        assert (pixels(load(folder, loader, 1, 1, flip=0, blur=0.7)) == self.image).all()
+
+    def test_jitter_applies_to_its_share(self, folder, loader):
+        images = pixels(load(folder, loader, 1, 200, flip=0, brightness=0.5, contrast=0.5, jitter=0.2))
+        assert 25 < (images != self.image).any(axis=(1, 2, 3)).sum() < 55
+
     @pytest.mark.parametrize("name", ["brightness", "contrast", "saturation"])
     def test_colour_jitter_equals_pillows(self, folder, loader, monkeypatch, name):
         monkeypatch.setattr(augment, "uniforms", lambda _, at, count: np.full((count, len(at)), 0.75))
@@ -242,7 +280,7 @@ def test_slow_reads_overlap_and_closing_ends_the_threads(tmp_path, loader, monke
 def test_the_decoder_check_passes_dali_and_catches_swapped_channels(tmp_path, monkeypatch, device):
     from nvidia.dali import fn, types
 
-    settings = DataSettings(train=tmp_path, augment=AugmentSettings(**EVERYTHING))
+    settings = DataSettings(train=tmp_path, augment=AugmentSettings(**EVERYTHING, **DEGRADING))
     arguments = open_dataset([recordio_set(tmp_path, side=112)]), settings, Job(device=torch.device(device))
     check_decoder(*arguments, side=112)
 
@@ -299,13 +337,14 @@ def test_the_gpu_graph_builds_without_a_card(bgr):
     from svface.pipelines.data.loading.dali_decoder import DaliDecoder
 
     preprocessing = augment.Transform(
-        AugmentSettings(**EVERYTHING), 112, (1.0, 2.0, 3.0), (4.0, 5.0, 6.0), bgr
+        AugmentSettings(**EVERYTHING, **DEGRADING), 112, (1.0, 2.0, 3.0), (4.0, 5.0, 6.0), bgr
     )
     inputs = ["files", "first_byte", "end_byte", "flip", "start", "end", "colour", "anchor", "shape"]
+    inputs += ["bar_anchors", "bar_shapes", "small_side", "shrink_filter", "enlarge_filter", "sigma", "taps"]
     pipeline = DaliDecoder(preprocessing, torch.device("cuda", 0), 2).graph(8, inputs, resizes=True)
     pipeline._build_graph()  # all of `build` that needs no driver
     devices = [operator._op.device for operator in pipeline._ops]
-    assert devices.count("mixed") == 1 and devices.count("gpu") == 4 + bgr
+    assert devices.count("mixed") == 1 and devices.count("gpu") == 8 + bgr
 
 
 def test_the_settings_import_nothing_heavy():
