@@ -22,7 +22,9 @@ PersonDepth = Annotated[
 
 
 def inspect(
-    data: Annotated[Path, typer.Argument(help="A RecordIO set, or one folder per identity.")],
+    data: Annotated[
+        Path, typer.Argument(help="RecordIO, WebDataset tars, Parquet, or one folder per identity.")
+    ],
     as_json: AsJson = False,
     person_depth: PersonDepth = 1,
 ) -> None:
@@ -43,7 +45,8 @@ def pack(
     folder: Annotated[
         Path,
         typer.Argument(
-            help="The output of `align`, or one folder of crops per identity. For a .bin, a pair list."
+            help="One folder of crops per identity, WebDataset tars, Parquet, or the output of `align`. "
+            "For a .bin, a pair list."
         ),
     ],
     out: Annotated[Path, typer.Argument(help="A new folder for the RecordIO set, or a new .bin file.")],
@@ -58,11 +61,14 @@ def pack(
         pairs = pack_pairs(folder, out, images)
         show(plain(pairs), as_json, f"Packed {pairs.pairs:,} pairs of {pairs.images:,} images into {out}")
         return
-    if images or folder.is_file():
-        raise InputError(f"{out}: is no .bin. Give a pairs list and a .bin, or two folders and no --images.")
     with stdout_kept_clean():
+        from ...pipelines.data.formats.shards import holds_shards
         from ...pipelines.data.pack import pack
 
+        if images or (folder.is_file() and not holds_shards(folder)):
+            raise InputError(
+                f"{out}: is no .bin. Give a pairs list and a .bin, or two folders and no --images."
+            )
         packed = pack(folder, out, person_depth)
     summary = f"Packed {packed.images:,} images of {packed.identities:,} identities into {out}"
     show(plain(packed), as_json, summary, *listed("Skipped", packed.skipped))

@@ -22,6 +22,7 @@ from ..data.formats.aligned import (
     SKIPPED_FILE,
     SOURCES_FILE,
     UNFINISHED,
+    is_aligned_set,
     read_manifest,
     skipped_photos,
     whole_parts,
@@ -35,7 +36,7 @@ from ..inference.cropping import UNREADABLE
 from ..runtime.errors import InputError, Stopped
 from ..runtime.files import atomic, writing
 from ..runtime.job import Job
-from ..runtime.lock import LOCK, OWNER, locked
+from ..runtime.lock import LOCK, is_unused, locked
 from ..runtime.outages import Away, Patience
 from ..runtime.progress import progress
 from ..runtime.run_files import MODEL_FILE
@@ -48,7 +49,6 @@ from .summary import NoFaces, summarise
 log = logging.getLogger(__name__)
 
 PLAN, RECIPE = f"{UNFINISHED}/plan.sqlite", f"{UNFINISHED}/recipe.json"
-SUBMITTED = "slurm-[0-9]*.*"  # the log and the script that `svface submit` puts in the folder
 IMPLIED = {"--person-depth": "1"}  # for recipes that were stored before the option existed
 TERMS = (
     "The shipped detector was trained on data for non-commercial use only. To use your own, give --detector."
@@ -157,11 +157,7 @@ def _checksum(path: Path) -> str:
 
 
 def _refuse_foreign(out: Path) -> None:
-    with writing(out):
-        names = (
-            {entry.name for entry in out.iterdir() if not entry.match(SUBMITTED)} if out.exists() else set()
-        )
-    if names - {LOCK, OWNER} and not names & {UNFINISHED, MANIFEST}:
+    if not is_aligned_set(out) and not is_unused(out):
         raise InputError(f"{out}: already exists, and is not an aligned set. Choose a new or empty folder.")
 
 

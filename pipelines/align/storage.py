@@ -1,4 +1,4 @@
-"""Where an alignment's photos are read from: files, or the records of a RecordIO set."""
+"""Where an alignment's photos are read from: files, or the records of a packed set."""
 
 import os
 import socket
@@ -10,7 +10,7 @@ import numpy as np
 
 from ..data.dataset import open_dataset
 from ..data.formats.aligned import is_aligned_set
-from ..data.named_images import holds_records
+from ..data.formats.sources import holds_records
 from ..data.photos.images import CorruptImage, decode_image, is_photo_name, read_image_file
 from ..runtime.errors import InputError
 from ..runtime.outages import Away
@@ -50,13 +50,13 @@ class Records:
         (source,) = self._dataset.sources
         identities = source.names() or source.index.identities
         for record in self._dataset.each_record(range(len(self._dataset))):
-            key = source.index.keys[record.row]
+            key = source.key(record.row)
             person = str(identities[record.label]) if record.label >= 0 else ""
             yield f"{person}/{key}" if person else str(key), person
 
     def read(self, path: bytes, was_there: bool) -> bytes:
-        rows = np.searchsorted(self._dataset.sources[0].index.keys, [int(path.rpartition(b"/")[2])])
-        return self._dataset.records(rows)[0].read()
+        row = self._dataset.sources[0].row_of(int(path.rpartition(b"/")[2]))
+        return self._dataset.records(np.array([row]))[0].read()
 
 
 Storage = Files | Records

@@ -14,7 +14,8 @@ import numpy as np
 
 from ..runtime.errors import InputError
 from ..runtime.progress import progress
-from .named_images import NamedImage, holds_records, named_images
+from .formats.sources import holds_records
+from .named_images import NamedImage, named_images
 from .photos.image_lists import plain_path, stem
 from .photos.images import CorruptImage, decode_image, is_photo_name, read_image_file
 from .photos.template import TEMPLATE_SIDE, similarity

@@ -131,8 +131,10 @@ def checked(dataset: Dataset) -> Dataset:
             log.warning("%s: is in data.train twice, so each identity in it is two classes", source.path)
         seen.add(digest)
         if not len(source.index.identities):
+            hint = f" ({source.notes()[0]})" if source.notes() else ""
             raise InputError(
-                f"{source.path}: has no valid record with a label. Run `svface inspect` on it for the causes."
+                f"{source.path}: has no valid record with a label{hint}. "
+                "Run `svface inspect` on it for the causes."
             )
         notes = source.notes()
         if len(notes) > NOTES_LOGGED:

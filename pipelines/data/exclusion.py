@@ -11,7 +11,6 @@ from ..runtime.errors import InputError
 from ..runtime.outages import Away
 from ..runtime.rows import SEPARATORS, bad_row, composed, read_rows, split_cells
 from .formats.interface import Reading, Source
-from .formats.record_file import RecordFile
 from .formats.recordio import NAMES_FILE, read_names
 from .photos.people import People
 
@@ -69,7 +68,7 @@ def _matches(identity: str, classes: list[dict[str, int]], origin: str) -> list[
 def _classes_by_identity(source: Source) -> dict[str, int]:
     classes = {_normal(name): label for label, name in enumerate(source.names())}
     # Where names are numbers, a label beside them would stand for somebody else.
-    if isinstance(source, RecordFile) and not any(map(str.isdigit, classes)):
+    if source.index.identities.dtype.kind == "i" and not any(map(str.isdigit, classes)):
         classes |= {str(stored): label for label, stored in enumerate(source.index.identities.tolist())}
     return classes
 

@@ -1,17 +1,21 @@
 """Checking every record of a set."""
 
-import os
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ..runtime.progress import progress
+from ..runtime.threads import batched, in_order
 from .dataset import Dataset, Record
 from .formats.interface import Reading
-from .photos.images import CorruptImage, decode_image
+from .formats.samples import Sample
+from .formats.sources import shards_at
+from .formats.stream import Stream, needs_streaming
+from .photos.images import DECODERS, CorruptImage, decode_image
 
 MAX_PROBLEMS = 1000
 RECORDS_PER_TASK = 128
@@ -33,50 +37,72 @@ class Inspection:
     """The fewest, the median and the most."""
 
 
+Checked = tuple[int, str] | str
+"""A usable image's label and size, or the place and cause of a problem."""
+
+
 def inspect_data(path: Path, person_depth: int = 1) -> Inspection:
     """Decode every image of a data set."""
     reading = Reading(person_depth, allow_dead_links=True)
+    outlast = reading.patience.outlast
+    if (shards := outlast(partial(shards_at, path))) and outlast(partial(needs_streaming, shards)):
+        stream = Stream(shards, f"Checking {path}", reading.patience)
+        return _summary(path, _check_stream(stream), lambda: [*shards.notes, *stream.notes()])
     dataset = Dataset([path], (), reading)
     (source,) = dataset.sources
-    problems = [f"{source.path}: {note}" for note in source.notes()]
-    problem_count = len(problems)
-    counts, sizes = np.zeros(dataset.num_classes, np.int64), Counter[str]()
+    return _summary(source.path, _check_records(dataset, reading), source.notes)
 
-    def check(start: int) -> list[tuple[Record, str | CorruptImage]]:
-        records = dataset.records(np.arange(start, min(start + RECORDS_PER_TASK, len(dataset))))
-        return reading.patience.outlast(lambda: [(record, _size_or_cause(record)) for record in records])
 
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
-    try:
-        with progress(f"Checking {path}", len(dataset)) as advance:
-            for results in pool.map(check, range(0, len(dataset), RECORDS_PER_TASK)):
-                for record, result in results:
-                    if isinstance(result, str):
-                        counts[record.label] += 1
-                        sizes[result] += 1
-                    elif (problem_count := problem_count + 1) <= MAX_PROBLEMS:
-                        problems.append(record.explain(result))
-                advance(len(results))
-    finally:
-        pool.shutdown(cancel_futures=True)
+def _check_records(dataset: Dataset, reading: Reading) -> Iterator[Checked]:
+    def check(record: Record) -> Checked:
+        try:
+            return record.label, _size(reading.patience.outlast(record.read))
+        except CorruptImage as cause:
+            return record.explain(cause)
 
-    if problem_count > MAX_PROBLEMS:
-        problems[MAX_PROBLEMS:] = [f"and {problem_count - MAX_PROBLEMS:,} more"]
-    counts = counts[counts > 0]
-    spread = np.quantile(counts, (0, 0.5, 1), method="lower").tolist() if len(counts) else [0, 0, 0]
+    tasks = batched(dataset.each_record(range(len(dataset))), RECORDS_PER_TASK)
+    with progress(f"Checking {dataset.paths[0]}", len(dataset)) as advance:
+        for results in in_order(lambda task: list(map(check, task)), tasks, DECODERS):
+            yield from results
+            advance(len(results))
+
+
+def _check_stream(stream: Stream) -> Iterator[Checked]:
+    def check(sample: Sample, label: int) -> Checked:
+        try:
+            sample.fault.raise_if_any()
+            return label, _size(sample.image)
+        except CorruptImage as cause:
+            return f"{stream.describe(sample)}: {cause}"
+
+    for results in in_order(
+        lambda task: [check(*each) for each in task], batched(stream, RECORDS_PER_TASK), DECODERS
+    ):
+        yield from results
+
+
+def _summary(path: Path, results: Iterable[Checked], notes: Callable[[], list[str]]) -> Inspection:
+    counts, sizes, corrupt, broken = Counter[int](), Counter[str](), list[str](), 0
+    for result in results:
+        if not isinstance(result, str):
+            counts[result[0]] += 1
+            sizes[result[1]] += 1
+        elif (broken := broken + 1) <= MAX_PROBLEMS:
+            corrupt.append(result)
+    problems = [*(f"{path}: {note}" for note in notes()), *corrupt]
+    if (more := len(problems) + broken - len(corrupt) - MAX_PROBLEMS) > 0:
+        problems[MAX_PROBLEMS:] = [f"and {more:,} more"]
+    spread = np.quantile(list(counts.values()) or [0], (0, 0.5, 1), method="lower").tolist()
     return Inspection(
         images=sizes.total(),
         identities=len(counts),
-        broken=len(dataset) - sizes.total(),
+        broken=broken,
         problems=problems,
         sizes=dict(sizes.most_common()),
         images_per_identity=dict(zip(("fewest", "median", "most"), spread, strict=True)),
     )
 
 
-def _size_or_cause(record: Record) -> str | CorruptImage:
-    try:
-        height, width, _ = decode_image(record.read()).shape
-    except CorruptImage as cause:
-        return cause
+def _size(encoded: bytes) -> str:
+    height, width, _ = decode_image(encoded).shape
     return f"{width}x{height}"

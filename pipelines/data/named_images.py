@@ -1,4 +1,4 @@
-"""The images of a folder, a RecordIO set or an aligned set, each with a name that leads back to it."""
+"""The images of a folder or of a packed set, each with a name that leads back to it."""
 
 import logging
 import os
@@ -12,7 +12,9 @@ from typing import NamedTuple
 from ..runtime.errors import InputError
 from ..runtime.outages import Away, Patience
 from .dataset import Dataset, Record, open_dataset
-from .formats.aligned import is_aligned_set, read_manifest, source_paths
+from .formats.aligned import AlignedSet, is_aligned_set, read_manifest, source_paths
+from .formats.record_file import RecordFile
+from .formats.sources import holds_records
 from .photos.dead_links import DeadLinks, is_dead_link
 from .photos.images import (
     CorruptImage,
@@ -55,18 +57,12 @@ class NamedImages:
         return self.size
 
 
-def holds_records(path: Path) -> bool:
-    """Whether a path is a set of packed records, and not a folder of image files."""
-    is_rec_file = path.suffix.lower() == ".rec" and not os.path.isdir(path)  # noqa: PTH112 (Path's can raise)
-    return is_rec_file or os.path.lexists(path / "train.rec") or is_aligned_set(path)
-
-
 def named_images(path: Path, *, crops: bool = False) -> NamedImages:
     """Unless they are `crops`, photos in formats that svface cannot read are listed, to be reported."""
     if holds_records(path):
         dataset = open_dataset([path])
         are_crops = is_aligned_set(path) or _first_size(dataset) in CROP_SIZES
-        return NamedImages(path, partial(_each_record, path, dataset), len(dataset), are_crops)
+        return NamedImages(path, partial(_each_record, dataset), len(dataset), are_crops)
     files, dangling, notes = Patience().outlast(
         partial(_files, path, is_image_name if crops else is_photo_name)
     )
@@ -117,24 +113,29 @@ def _each_file(folder: Path, files: list[Path], dangling: set[Path]) -> Iterator
         yield NamedImage(os.path.relpath(file, folder), partial(patience.outlast, read))
 
 
-def _each_record(path: Path, dataset: Dataset) -> Iterator[NamedImage]:
-    (source,), patience = dataset.sources, Patience()
-    photos = None
-    if is_aligned_set(path):
-        photos, crops = source_paths(path), read_manifest(path).images
+def source_photos(dataset: Dataset) -> Iterator[str] | None:
+    """Each record's photo, for one set that svface has aligned, packed or cleaned."""
+    (source,) = dataset.sources
+    if isinstance(source, AlignedSet):
+        photos, crops = source_paths(source.path), read_manifest(source.path).images
         if photos and len(dataset) != crops:
             raise InputError(
-                f"{path}: has {len(dataset):,} records for {crops:,} crops, so they cannot be matched with "
-                "their photos. Copy the set again."
+                f"{source.path}: has {len(dataset):,} records for {crops:,} crops, so they cannot be matched "
+                "with their photos. Copy the set again."
             )
-    elif source.names():  # svface packed it, and copied the table if its source had one
-        photos = source_paths(source.path.parent, len(dataset))
+        return photos
+    is_ours = isinstance(source, RecordFile) and source.names()
+    return source_paths(source.path.parent, len(dataset)) if is_ours else None
+
+
+def _each_record(dataset: Dataset) -> Iterator[NamedImage]:
+    (source,), patience, photos = dataset.sources, Patience(), source_photos(dataset)
     identities = [] if photos else source.names() or source.index.identities
 
     def name(record: Record) -> str:
         if photos:
             return next(photos)
-        key = source.index.keys[record.row]
+        key = source.key(record.row)
         return f"{identities[record.label]}/{key}" if record.label >= 0 else str(key)
 
     for record in dataset.each_record(range(len(dataset))):

@@ -13,14 +13,18 @@ from ..runtime.errors import InputError
 from ..runtime.files import require_unused
 from ..runtime.outages import Patience
 from ..runtime.progress import progress
+from ..runtime.threads import batched, in_order
 from .dataset import Record, open_dataset
 from .formats.aligned import SOURCES_FILE, copy_sources, is_aligned_set, read_manifest, source_paths
 from .formats.folder import PeopleFolder
 from .formats.index import offsets_of
 from .formats.interface import Reading
 from .formats.recordio import write_recordio
-from .named_images import holds_records
-from .photos.images import JPEG_OR_PNG, CorruptImage, check_header, decode_image, read_image_file
+from .formats.samples import Sample
+from .formats.shards import Shards
+from .formats.sources import holds_records, shards_at
+from .formats.stream import Stream
+from .photos.images import DECODERS, JPEG_OR_PNG, CorruptImage, check_header, decode_image, read_image_file
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +42,12 @@ def pack(folder: Path, out: Path, person_depth: int = 1) -> Packed:
     require_unused(out)
     if is_aligned_set(folder):
         return _merge(folder, out)
+    if shards := Patience().outlast(partial(shards_at, folder)):
+        return _pack_shards(shards, out)
     if holds_records(folder):
         raise InputError(
             f"{folder}: is a RecordIO set already, and `train` reads it as it is. "
-            "Give one folder per identity, or a set from `svface align`."
+            "Give one folder per identity, tars, Parquet, or a set from `svface align`."
         )
     reading = Reading(person_depth)
     source = reading.patience.outlast(partial(PeopleFolder, folder, reading))
@@ -72,6 +78,43 @@ def pack(folder: Path, out: Path, person_depth: int = 1) -> Packed:
             )
 
     images = write_recordio(out, records(), names)
+    _warn_of_sizes(folder, sizes)
+    return Packed(images, len(names), skipped)
+
+
+def _pack_shards(shards: Shards, out: Path) -> Packed:
+    """Numeric labels stay as they are."""
+    stream = Stream(shards, f"Packing {shards.path}", Patience())
+    skipped, labels, sizes = list[str](), set[int](), Counter[str]()
+
+    def convert(labelled: tuple[Sample, int]) -> tuple[int, bytes, str] | str:
+        sample, label = labelled
+        try:
+            sample.fault.raise_if_any()
+            return label, *_portable(sample.image)
+        except CorruptImage as cause:
+            return f"{stream.describe(sample)}: {cause}"
+
+    def records() -> Iterator[tuple[int, bytes]]:
+        for results in in_order(lambda some: list(map(convert, some)), batched(stream, 64), DECODERS):
+            for result in results:
+                if isinstance(result, str):
+                    skipped.append(result)
+                else:
+                    labels.add(result[0])
+                    sizes[result[2]] += 1
+                    yield result[:2]
+        skipped[:0] = [f"{shards.path}: {note}" for note in (*shards.notes, *stream.notes())]
+        if not labels:
+            example = f" ({skipped[0]})" if skipped else ""
+            raise InputError(f"{shards.path}: holds no usable image with a label{example}.")
+
+    images = write_recordio(out, records(), stream.labels.names)
+    _warn_of_sizes(shards.path, sizes)
+    return Packed(images, len(labels), skipped)
+
+
+def _warn_of_sizes(folder: Path, sizes: Counter[str]) -> None:
     if len(sizes) > 1:
         log.warning(
             "%s: the images have %d sizes (%s). svface resizes them, but arcface_torch does not.",
@@ -79,7 +122,6 @@ def pack(folder: Path, out: Path, person_depth: int = 1) -> Packed:
             len(sizes),
             ", ".join(f"{count:,} of {size}" for size, count in sizes.most_common(3)),
         )
-    return Packed(images, len(names), skipped)
 
 
 def _merge(folder: Path, out: Path) -> Packed:
@@ -115,6 +157,12 @@ def _merge(folder: Path, out: Path) -> Packed:
 def read_portable(path: str) -> tuple[bytes, str]:
     """A JPEG or PNG as it is, anything else as PNG, which every reader of RecordIO takes; and its size."""
     return _portable(read_image_file(path))
+
+
+def as_jpeg_or_png(encoded: bytes) -> bytes:
+    """As `read_portable`, for an image that has been decoded before."""
+    check_header(encoded)
+    return encoded if encoded.startswith(JPEG_OR_PNG) else _portable(encoded)[0]
 
 
 def _portable(encoded: bytes) -> tuple[bytes, str]:

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..data.crops import Crop, check_crops
-from ..data.named_images import NamedImage, NamedImages, holds_records, named_images
+from ..data.formats.sources import holds_records
+from ..data.named_images import NamedImage, NamedImages, named_images
 from ..data.photos.images import CorruptImage
 from ..detect.choice import DetectorChoice
 from ..detect.opening import open_detector

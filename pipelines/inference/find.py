@@ -9,7 +9,8 @@ from typing import Any
 import cv2
 import numpy as np
 
-from ..data.named_images import NamedImage, holds_records, named_images
+from ..data.formats.sources import holds_records
+from ..data.named_images import NamedImage, named_images
 from ..data.photos.images import CorruptImage, encode_jpeg, is_photo_name, read_image_file, shrunk
 from ..detect.choice import DetectorChoice
 from ..detect.faces import Faces

@@ -131,7 +131,7 @@ def _paths_with(table: Path, column: str) -> Iterator[tuple[str, str]]:
 
 
 def _changed(table: Path, cause: str) -> InputError:
-    return InputError(f"{table}: is not as `svface align` wrote it ({cause}). Restore it, or move it away.")
+    return InputError(f"{table}: is not as svface wrote it ({cause}). Restore it, or move it away.")
 
 
 class AlignedSet(RecordFile):

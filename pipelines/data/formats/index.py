@@ -31,9 +31,9 @@ class Index(NamedTuple):
     rows: np.ndarray
     """One `ROW` per image: where to find it, and its class from 0, or -1 if it is known to be corrupt."""
     keys: np.ndarray
-    """RecordIO: each row's key. Folders: the bytes of all relative paths, which the rows point into."""
+    """RecordIO: each row's key. Tars: its fault. Folders: all paths as bytes, which the rows point into."""
     identities: np.ndarray
-    """Each class's label in the .rec file, or the name of its folder as bytes."""
+    """Each class's label as it is stored, or its name as bytes."""
     digest: np.ndarray
     """SHA-256 over the contents. Checkpoints store it, so the way it is computed must never change."""
     notes: np.ndarray

@@ -70,6 +70,13 @@ class Source(ABC):
         """Problems that belong to no single record."""
         return self.index.notes.tolist()
 
+    def key(self, row: int) -> int:
+        """The number by which users know a packed record."""
+        return int(self.index.keys[row])
+
+    def row_of(self, key: int) -> int:
+        return int(self.index.keys.searchsorted(key))
+
     @property
     def is_staged(self) -> bool:
         return self._copy is not None

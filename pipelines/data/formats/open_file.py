@@ -63,8 +63,11 @@ class JoinedFiles:
         """Bytes of the one file that holds `offset`, or `Away`."""
         number = bisect.bisect(self._starts, offset) - 1
         try:
-            with self._paths[number].open("rb", buffering=0) as file:
-                return read_exactly(file.fileno(), size, offset - self._starts[number], self._sizes[number])
+            descriptor = os.open(self._paths[number], os.O_RDONLY)  # a file object would triple the cost
+            try:
+                return read_exactly(descriptor, size, offset - self._starts[number], self._sizes[number])
+            finally:
+                os.close(descriptor)
         except OSError as error:  # it was complete and readable at the start
             raise Away(f"{self._paths[number]}: cannot be read now ({error.strerror})") from error
 

@@ -2,7 +2,7 @@
 
 import json
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from ...runtime.errors import InputError
@@ -68,12 +68,13 @@ def frame(record: bytes) -> bytes:
 def write_recordio(
     out: Path,
     records: Iterable[tuple[int, bytes]],
-    names: Sequence[str] = (),
+    names: Collection[str] = (),
     add_files: Callable[[Path], None] = lambda folder: None,
 ) -> int:
     """Write (label, image file) pairs to a new folder, atomically, and return their count.
 
-    `names[label]` is kept for `data.exclude`. It is read last, so it may grow as records are yielded.
+    `names`, in the order of the labels, are kept for `data.exclude`. They are read last, so they may grow
+    as records are yielded.
     `add_files` is given the folder just before it appears.
     """
     require_unused(out)

@@ -1,6 +1,7 @@
 """Opening a training set: which format a path holds. Each format implements `Source` in a file of its own."""
 
 import os
+import shlex
 from pathlib import Path
 
 from ...runtime.errors import InputError
@@ -9,16 +10,25 @@ from .folder import PeopleFolder
 from .index import MISSING, file_stamp
 from .interface import Absent, Reading, Source
 from .record_file import RecordFile
+from .shards import Shards, find_shards, holds_shards
+from .stream import needs_streaming
+from .tar_set import TarSet
+
+CLEANING = ".cleaning"  # the workspace of `svface clean`
 
 
 def open_source(path: Path, reading: Reading) -> Source:
     path = path.absolute()
-    kinds = "Give a folder with train.rec, a .rec file, or a folder with one folder of images per identity."
+    kinds = "Give RecordIO (train.rec), WebDataset tars, or a folder with one folder of images per identity."
     source: Source
-    if file_stamp(path / "train.rec") != MISSING or os.path.lexists(path / "train.rec"):
+    if _has_train_rec(path):
         source = RecordFile(path / "train.rec")
+    elif os.path.lexists(path / CLEANING):
+        raise InputError(f"{path}: its cleaning has not finished. Run the same `svface clean` again.")
     elif is_aligned_set(path):
         source = AlignedSet(path)
+    elif shards := shards_at(path):
+        source = _open_tars(shards, reading)
     elif os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises under a folder that may not be entered)
         source = PeopleFolder(path, reading)
     elif file_stamp(path) == MISSING:
@@ -31,3 +41,28 @@ def open_source(path: Path, reading: Reading) -> Source:
         hint = f" ({notes[0]})" if (notes := source.notes()) else ""
         raise Absent(f"{source.path}: holds no image of any identity{hint}. {kinds}")
     return source
+
+
+def holds_records(path: Path) -> bool:
+    """Whether a path is a set of packed records, and not a folder of image files."""
+    is_rec_file = path.suffix.lower() == ".rec" and not os.path.isdir(path)  # noqa: PTH112 (Path's can raise)
+    return is_rec_file or os.path.lexists(path / "train.rec") or is_aligned_set(path) or holds_shards(path)
+
+
+def shards_at(path: Path) -> Shards | None:
+    is_other = _has_train_rec(path) or is_aligned_set(path)
+    return find_shards(path) if not is_other and holds_shards(path) else None
+
+
+def _has_train_rec(path: Path) -> bool:
+    return file_stamp(path / "train.rec") != MISSING or os.path.lexists(path / "train.rec")
+
+
+def _open_tars(shards: Shards, reading: Reading) -> TarSet:
+    if needs_streaming(shards):
+        kind, also = ("Parquet", "") if shards.are_parquet else ("gzipped", ", or gunzip the shards")
+        raise InputError(
+            f"{shards.path}: is {kind}, which cannot be read in a shuffled order. "
+            f"Run `svface pack {shlex.quote(str(shards.path))} OUT` and give OUT{also}."
+        )
+    return TarSet(shards, reading.patience)

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 MAX_PIXELS = 128_000_000
 MAX_BYTES = 256 << 20
 MAX_WARP_SIDE = 4096
+DECODERS = min(os.cpu_count() or 1, 16)  # threads, for a pass over a whole set
 HEIF_PLUGIN = next(filter(find_spec, ("pillow_heif", "pi_heif")), None)
 OPENCV_FORMATS = "PNG", "WEBP", "BMP", "TIFF", "PPM"
 PILLOW_FORMATS = "GIF", "JPEG2000", "AVIF", *(["HEIF"] if HEIF_PLUGIN else [])

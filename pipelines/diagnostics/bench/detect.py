@@ -16,7 +16,8 @@ import numpy as np
 
 from ...align.options import AlignOptions
 from ...align.run import align
-from ...data.named_images import holds_records, named_images
+from ...data.formats.sources import holds_records
+from ...data.named_images import named_images
 from ...data.photos.images import CorruptImage, find_photos, shrunk
 from ...detect.choice import DetectorChoice
 from ...detect.opening import open_detector

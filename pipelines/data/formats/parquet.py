@@ -1,0 +1,82 @@
+"""The samples of a Parquet file, as Hugging Face's `datasets` stores images."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ...runtime.errors import InputError, first_line
+from ...runtime.libraries import is_installed
+from ..photos.images import MAX_BYTES
+from .samples import Fault, Sample
+
+IMAGE_COLUMNS = "image", "img", "jpg", "jpeg", "png", "webp"
+LABEL_COLUMNS = "identity", "label", "labels", "cls"
+ROWS_AT_ONCE, BUFFER = 64, 1 << 20
+
+
+def parquet_samples(file: Path, shard: int, note: Callable[[str], None]) -> Iterator[Sample]:
+    if not is_installed("pyarrow"):
+        raise InputError(f"{file}: Parquet needs pyarrow. Run `pip install pyarrow`.")
+    import pyarrow.parquet
+
+    row = 0
+    with file.open("rb") as opened:
+        try:
+            # By default it would hold a whole row group, which can be the whole file.
+            table = pyarrow.parquet.ParquetFile(opened, buffer_size=BUFFER, pre_buffer=False)
+            columns = _columns(file, table.schema_arrow, note if shard == 0 else lambda _: None)
+            names = _class_names(table.schema_arrow, columns[1])
+            for batch in table.iter_batches(ROWS_AT_ONCE, columns=columns, use_threads=False):
+                for image, label in zip(*(batch[name].to_pylist() for name in columns), strict=True):
+                    yield _sample(shard, row, image, label, names)
+                    row += 1
+        except (pyarrow.ArrowException, OSError) as error:
+            if getattr(error, "errno", None):  # the storage's, and not the file's
+                raise
+            cause = first_line(error).rstrip(".")
+            note(f"is cut short or corrupt, and its rows from {row:,} on are lost ({cause})")
+
+
+def _sample(shard: int, row: int, image: Any, label: Any, names: list[str]) -> Sample:
+    encoded = image["bytes"] if isinstance(image, dict) else image
+    if isinstance(label, int) and 0 <= label < len(names):
+        label = names[label]
+    fault = Fault.NO_IMAGE if not encoded else Fault.TOO_LARGE if len(encoded) > MAX_BYTES else Fault.NONE
+    if isinstance(label, bytes):
+        label = label.decode(errors="surrogateescape")
+    return Sample(
+        shard, f"row {row}", 0, encoded or b"", None if label is None else str(label).strip(), fault
+    )
+
+
+def _columns(file: Path, schema: Any, note: Callable[[str], None]) -> list[str]:
+    """Those of the image and of the label."""
+    import pyarrow
+
+    def holds_bytes(kind: Any) -> bool:
+        if pyarrow.types.is_struct(kind):
+            return any(field.name == "bytes" and holds_bytes(field.type) for field in kind)
+        return kind in (pyarrow.binary(), pyarrow.large_binary(), pyarrow.binary_view())
+
+    binary = [field.name for field in schema if holds_bytes(field.type)]
+    scalar = [field.name for field in schema if not pyarrow.types.is_nested(field.type)]
+    labels = [name for wanted in LABEL_COLUMNS for name in scalar if name.lower() == wanted]
+    images = [name for name in binary if name.lower() in IMAGE_COLUMNS] or sorted(set(binary) - set(labels))
+    if len(images) != 1 or not labels:
+        raise InputError(
+            f"{file}: needs one column `image` with the files' bytes, and one named `label` or `identity`. "
+            f"It has {', '.join(f'{field.name} ({field.type})' for field in list(schema)[:12])}."
+        )
+    if len(labels) > 1:
+        note(f"the column `{labels[0]}` names the identities, and `{labels[1]}` is not used")
+    return [images[0], labels[0]]
+
+
+def _class_names(schema: Any, column: str) -> list[str]:
+    """Those of a ClassLabel, if they tell its classes apart."""
+    with suppress(KeyError, TypeError, ValueError):
+        names = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]["names"]
+        return list(map(str, names)) if len(set(names)) == len(names) else []
+    return []

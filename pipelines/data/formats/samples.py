@@ -1,0 +1,87 @@
+"""The samples of a set in shards: what can be wrong with one, and how its label names an identity."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+from ..photos.images import MAX_BYTES, CorruptImage
+from .recordio import MAX_LABEL
+
+DECIDING_SAMPLES, DECIDING_BYTES = 1000, 64 << 20
+MAX_LABEL_BYTES = 255
+WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,18})(\.0*)?")
+NO_NAME = re.compile(r"-[0-9.]+|nan|", re.IGNORECASE)
+
+
+class Fault(IntEnum):
+    """Cached indexes store these numbers."""
+
+    NONE = 0
+    NO_LABEL = 1
+    BAD_LABEL = 2
+    NO_IMAGE = 3
+    CUT = 4
+    TOO_LARGE = 5
+    LINK = 6
+
+    def raise_if_any(self) -> None:
+        if self:
+            raise CorruptImage(CAUSES[self])
+
+
+CAUSES = {
+    Fault.NO_LABEL: "it has no label",
+    Fault.BAD_LABEL: "its label is not a whole number from 0",
+    Fault.NO_IMAGE: "it has a label but no image",
+    Fault.CUT: "the shard ends before the sample does",
+    Fault.TOO_LARGE: f"the image is over the limit of {MAX_BYTES >> 20} MiB",
+    Fault.LINK: "it is a link, and not a file",
+}
+
+
+class Sample(NamedTuple):
+    shard: int
+    name: str
+    """Of its member in a tar, or its row in a table."""
+    offset: int
+    """Of the image in a tar, uncompressed."""
+    image: bytes
+    label: str | None
+    fault: Fault = Fault.NONE
+
+
+class Labels:
+    """Labels are numbers, unless most of the first ones are not. Then all are names, numbered in turn."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, int] = {}
+        self.are_names = False
+
+    def of(self, samples: Iterable[Sample]) -> Iterator[tuple[Sample, int]]:
+        """Each sample with its number, or with a fault and -1."""
+        remaining, first, size = iter(samples), [], 0
+        for sample in itertools.islice(remaining, DECIDING_SAMPLES):
+            first.append(sample)
+            if (size := size + len(sample.image)) > DECIDING_BYTES:
+                break
+        texts = [sample.label for sample in first if sample.label and not NO_NAME.fullmatch(sample.label)]
+        self.are_names = sum(not 0 <= _number(text) <= MAX_LABEL for text in texts) > len(texts) / 2
+        for sample in itertools.chain(first, remaining):
+            if sample.fault or not sample.label:
+                yield sample._replace(fault=sample.fault or Fault.NO_LABEL), -1
+            elif (number := self._numbered(sample.label)) < 0:
+                yield sample._replace(fault=Fault.BAD_LABEL), -1
+            else:
+                yield sample, number
+
+    def _numbered(self, label: str) -> int:
+        if not self.are_names:
+            return _number(label)
+        is_name = label.isprintable() and len(label) <= MAX_LABEL_BYTES and not NO_NAME.fullmatch(label)
+        return self.names.setdefault(label, len(self.names)) if is_name else -1
+
+
+def _number(label: str) -> int:
+    return int(match[1]) if (match := WHOLE_NUMBER.fullmatch(label)) else -1

@@ -1,0 +1,142 @@
+"""Which files make up a set that is published in shards: WebDataset tars, or Parquet."""
+
+import fnmatch
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ...runtime.errors import InputError
+from ...runtime.outages import raise_if_outage
+from ..photos.images import is_folder, is_photo_name, visible_entries, walk_images
+from .interface import Absent
+
+ENDING = re.compile(r"\.(tar|tar\.gz|tgz|parquet)$", re.IGNORECASE)
+BRACES = re.compile(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}")
+NUMBERED = re.compile(r"([0-9]{1,9})(?:-of-([0-9]{1,9})(?:-[0-9a-f]+)?)?$")
+MAX_SHARDS = 1_000_000
+GZIP_START = b"\x1f\x8b"
+
+
+class Shards(NamedTuple):
+    path: Path
+    """As the user gave it."""
+    files: list[Path]
+    notes: list[str]
+
+    @property
+    def are_parquet(self) -> bool:
+        return _is_parquet(self.files[0].name)
+
+
+def holds_shards(path: Path) -> bool:
+    is_a_folder = os.path.isdir(path)  # noqa: PTH112 (Path's can raise)
+    return bool(_folder_of_shards(path) if is_a_folder else ENDING.search(path.name))
+
+
+def find_shards(path: Path) -> Shards:
+    """`path` is a shard, a pattern with `*` or `{0..9}` in its last part, or a folder of shards."""
+    if folder := _folder_of_shards(path):
+        names = _without_twins(_shard_names(folder))
+        families = {_family(name): name for name in reversed(names)}
+        if len(families) > 1:
+            raise InputError(
+                f"{folder}: holds the shards of several sets ({', '.join(sorted(families.values())[:5])}). "
+                f"Give a pattern in quotes, such as '{folder / _pattern(names[-1])}'."
+            )
+        return Shards(path, [folder / name for name in names], _gaps(names))
+    if os.path.lexists(path):
+        return Shards(path, [path], _siblings(path))
+    present = _shard_names(path.parent)
+    if braces := BRACES.search(path.name):
+        names = _expanded(path, braces)
+        if missing := sorted(set(names) - set(present)):
+            raise Absent(f"{path}: {len(missing):,} of its shards are missing, such as {missing[0]}.")
+    elif not (names := _without_twins(fnmatch.filter(present, path.name))):
+        raise Absent(f"{path}: does not exist, or you may not read it. Check the path.")
+    return Shards(path, [path.parent / name for name in names], [] if braces else _gaps(names))
+
+
+def is_gzipped(file: Path) -> bool:
+    """By its content, since browsers unpack a download and keep its name."""
+    try:
+        with file.open("rb") as opened:
+            return opened.read(len(GZIP_START)) == GZIP_START
+    except OSError as error:
+        raise unreadable(file, error) from error
+
+
+def unreadable(file: Path, error: OSError) -> InputError:
+    raise_if_outage(file, error)
+    kind = Absent if isinstance(error, FileNotFoundError) else InputError
+    return kind(f"{file}: cannot be read ({error.strerror}). Check that it is there, and its permissions.")
+
+
+def _folder_of_shards(path: Path) -> Path | None:
+    """Hugging Face keeps them in data/. Beside images, an archive is only a stray file."""
+    for folder in path, path / "data":
+        if _shard_names(folder):
+            return None if any(walk_images(path, wanted=is_photo_name, ordered=False)) else folder
+    return None
+
+
+def _shard_names(folder: Path) -> list[str]:
+    """In the order of their numbers."""
+    names = []
+    with suppress(InputError):
+        names = [e.name for e in visible_entries(folder) if ENDING.search(e.name) and not is_folder(e)]
+    return sorted(names, key=lambda name: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name))
+
+
+def _without_twins(names: list[str]) -> list[str]:
+    """`gunzip --keep` leaves each shard twice."""
+    plain = {_stem(name) for name in names if name.lower().endswith(".tar")}
+    return [name for name in names if not (name.lower().endswith("gz") and _stem(name) in plain)]
+
+
+def _expanded(path: Path, braces: re.Match[str]) -> list[str]:
+    numbers, (start, end) = range(int(braces[1]), int(braces[2]) + 1), braces.span()
+    if not 0 < len(numbers) <= MAX_SHARDS:
+        raise InputError(f"{path}: must name from 1 to {MAX_SHARDS:,} shards. Correct the range.")
+    return [f"{path.name[:start]}{number:0{len(braces[1])}}{path.name[end:]}" for number in numbers]
+
+
+def _siblings(file: Path) -> list[str]:
+    """A shell turns `data.train=set-{0..9}.tar` into ten overrides, of which only the last counts."""
+    others = [
+        name for name in _without_twins(_shard_names(file.parent)) if _family(name) == _family(file.name)
+    ]
+    if len(others) < 2:
+        return []
+    return [
+        f"is one of {len(others):,} shards, and is read as a set of its own. For all of them as one set, "
+        f"give '{file.parent / _pattern(file.name)}' in quotes"
+    ]
+
+
+def _gaps(names: list[str]) -> list[str]:
+    numbered = [match for name in names if (match := NUMBERED.search(_stem(name)))]
+    if len(numbered) < len(names):
+        return []
+    numbers = {int(match[1]) for match in numbered}
+    expected = int(numbered[0][2] or 0) or max(numbers) - min(numbers) + 1
+    if len(numbers) >= expected:
+        return []
+    return [f"has {len(numbers):,} shards, and their numbers suggest {expected:,}. Some may be missing"]
+
+
+def _stem(name: str) -> str:
+    return ENDING.sub("", name)
+
+
+def _is_parquet(name: str) -> bool:
+    return name.lower().endswith(".parquet")
+
+
+def _family(name: str) -> tuple[str, bool]:
+    return NUMBERED.sub("", _stem(name)), _is_parquet(name)
+
+
+def _pattern(name: str) -> str:
+    return f"{_family(name)[0]}*{name.removeprefix(_stem(name))}"

@@ -1,0 +1,80 @@
+"""A set in shards, read once from start to end. That is the only way to read gzipped tars and Parquet."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from ...runtime.outages import Patience, raise_if_outage
+from ...runtime.progress import progress
+from .parquet import parquet_samples
+from .samples import Labels, Sample
+from .shards import Shards, is_gzipped, unreadable
+from .webdataset import tar_samples
+
+
+class Stream:
+    """`labels` and `notes` are complete when the samples have been read."""
+
+    def __init__(self, shards: Shards, title: str, patience: Patience) -> None:
+        self.shards, self._title, self._patience = shards, title, patience
+        self.labels, self._notes, self._other_endings = Labels(), dict[str, None](), Counter[str]()
+
+    def __iter__(self) -> Iterator[tuple[Sample, int]]:
+        return self.labels.of(self._samples())
+
+    def describe(self, sample: Sample) -> str:
+        return f"{self.shards.files[sample.shard]}, {sample.name}"
+
+    def notes(self) -> list[str]:
+        others = ", ".join(
+            f"{n:,} .{end}" if end else f"{n:,} without an ending"
+            for end, n in self._other_endings.most_common(5)
+        )
+        return [
+            *self._notes,
+            *[f"members that are neither images nor labels are not used: {others}"] * bool(others),
+        ]
+
+    def _samples(self) -> Iterator[Sample]:
+        with progress(f"{self._title} (shards)", len(self.shards.files)) as advance:
+            for number, file in enumerate(self.shards.files):
+                yield from _through_outages(file, partial(self._of_shard, number, file), self._patience)
+                advance(1)
+
+    def _of_shard(self, number: int, file: Path) -> Iterator[Sample]:
+        def note(text: str) -> None:
+            self._notes[text if file == self.shards.path else f"{file.name}: {text}"] = None
+
+        if self.shards.are_parquet:
+            yield from parquet_samples(file, number, note)
+        else:
+            yield from tar_samples(file, number, note, others := Counter[str]())
+            self._other_endings += others
+
+
+def needs_streaming(shards: Shards) -> bool:
+    return shards.are_parquet or any(map(is_gzipped, shards.files))
+
+
+def _through_outages(
+    file: Path, begin: Callable[[], Iterator[Sample]], patience: Patience
+) -> Iterator[Sample]:
+    """After an outage the shard is read again, up to where it broke off."""
+    done, samples = 0, begin()
+
+    def take() -> Sample | None:
+        nonlocal samples
+        try:
+            if not done:
+                file.stat()
+            return next(samples, None)
+        except OSError as error:
+            samples = islice(begin(), done, None)
+            raise_if_outage(file, error, was_there=not file.is_symlink())
+            raise unreadable(file, error) from error
+
+    while sample := patience.outlast(take):
+        done += 1
+        yield sample

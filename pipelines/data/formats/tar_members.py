@@ -1,0 +1,77 @@
+"""The files of a tar archive, in one pass.
+
+`tarfile` keeps an object for each member, and ends in silence at a corrupt header.
+A set has tens of millions of members, and must lose no more than the damaged ones.
+"""
+
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+BLOCK = 512
+NAME, SIZE, CHECKSUM, KIND, FORMAT, PREFIX = (
+    slice(0, 100), slice(124, 136), slice(148, 156), slice(156, 157), slice(257, 263), slice(345, 500)
+)  # fmt: skip
+FILES, LINKS, PAX, GNU_NAME = (b"0", b"\0", b"7"), (b"1", b"2"), b"x", b"L"
+PAX_PATH = re.compile(rb"(?:^|\n)[0-9]+ path=([^\n]*)")
+MAX_EXTENSION = 1 << 20
+SKIPPED_AT_ONCE = 1 << 20
+
+
+class Member(NamedTuple):
+    name: str
+    offset: int
+    size: int
+    data: bytes
+    """Shorter than `size` if the archive is cut, or the member is over the limit."""
+    is_link: bool
+
+
+def members(read: Callable[[int], bytes], limit: int, note: Callable[[str], None]) -> Iterator[Member]:
+    """`note` is told of damage that belongs to no member."""
+    offset, corrupt, long_name, has_ended = 0, 0, b"", False
+    while len(header := read(BLOCK)) == BLOCK:
+        offset += BLOCK
+        if (size := _size(header)) < 0:
+            has_ended, long_name = header.count(0) == BLOCK, b""
+            corrupt += BLOCK * (not has_ended)
+            continue
+        kind, has_ended = header[KIND], False
+        size, start = size * (kind not in LINKS), offset
+        data = read(size) if size <= (MAX_EXTENSION if kind in (PAX, GNU_NAME) else limit) else b""
+        offset += size + -size % BLOCK
+        for left in range(offset - start - len(data), 0, -SKIPPED_AT_ONCE):
+            if not read(min(left, SKIPPED_AT_ONCE)):
+                break
+        if kind == GNU_NAME:
+            long_name = data.rstrip(b"\0")
+        elif kind == PAX:
+            long_name = path[1] if (path := PAX_PATH.search(data)) else long_name
+        else:
+            if kind in FILES or kind in LINKS:
+                yield Member(os.fsdecode(long_name) or name_in(header), start, size, data, kind in LINKS)
+            long_name = b""
+    if corrupt:
+        note(f"{corrupt:,} bytes are corrupt or no tar, and the samples in them are lost")
+    elif not has_ended:
+        note("is cut short, and the samples after the cut are lost")
+
+
+def name_in(header: bytes) -> str:
+    name = header[NAME].partition(b"\0")[0]
+    if header[FORMAT] == b"ustar\0" and header[PREFIX.start]:
+        name = header[PREFIX].partition(b"\0")[0] + b"/" + name
+    return os.fsdecode(name)
+
+
+def _size(header: bytes) -> int:
+    """Negative if the block is no valid header."""
+    try:
+        size, checksum = int(header[SIZE].strip(b"\0 ") or b"0", 8), int(header[CHECKSUM].strip(b"\0 "), 8)
+    except ValueError:
+        return -1
+    # Adler-32's low half is one more than the bytes' sum, and much quicker than `sum`.
+    total = (zlib.adler32(header) & 0xFFFF) - 1 - sum(header[CHECKSUM]) + 8 * ord(" ")
+    return size if (total - checksum) % 65521 == 0 else -1

@@ -1,0 +1,80 @@
+"""The samples of a WebDataset shard: members such as KEY.jpg, each with its label in KEY.cls."""
+
+import gzip
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ...runtime.errors import InputError
+from ..photos.images import MAX_BYTES, is_image_name
+from .samples import MAX_LABEL_BYTES, Fault, Sample
+from .shards import is_gzipped
+from .tar_members import Member, members
+
+BUFFER = 1 << 20
+MAX_WAITING_BYTES = 1 << 30
+UNLABELLED = (
+    "A WebDataset sample is KEY.jpg with its label in KEY.cls. Unpack an archive of one folder per identity."
+)
+
+
+def tar_samples(
+    file: Path, shard: int, note: Callable[[str], None], other_endings: Counter[str]
+) -> Iterator[Sample]:
+    """In the order in which they become complete. An image and its label need not be neighbours."""
+    images, labels, waiting_bytes = dict[str, Member](), dict[str, Member](), 0
+    has_labels = False
+    for member in _members(file, note):
+        key, _, ending = member.name.rpartition(".")
+        if member.name.rpartition("/")[2].startswith("."):
+            continue
+        if ending.lower() == "cls":
+            has_labels, labels[key] = True, member._replace(data=member.data[: MAX_LABEL_BYTES + 1])
+        elif is_image_name(member.name):
+            if key in images:
+                yield _sample(shard, earlier := images.pop(key), None)
+                waiting_bytes -= len(earlier.data)
+            images[key] = member
+            waiting_bytes += len(member.data)
+        else:
+            other_endings[ending.lower() if key and "/" not in ending else ""] += 1
+        if key in images and key in labels:
+            waiting_bytes -= len(images[key].data)
+            yield _sample(shard, images.pop(key), labels.pop(key))
+        if waiting_bytes > MAX_WAITING_BYTES:
+            remedy = "Write it with `tar --sort=name`." if has_labels else UNLABELLED
+            raise InputError(
+                f"{file}: over {MAX_WAITING_BYTES >> 30} GiB of images have no label near. {remedy}"
+            )
+    if images and not has_labels:
+        note(f"has no .cls member. {UNLABELLED.rstrip('.')}")
+    yield from (_sample(shard, image, None) for image in images.values())
+    yield from (Sample(shard, each.name, each.offset, b"", None, Fault.NO_IMAGE) for each in labels.values())
+
+
+def _sample(shard: int, image: Member, label: Member | None) -> Sample:
+    fault, text = Fault.NONE, label and label.data.decode("utf-8-sig", "surrogateescape").strip()
+    if image.is_link or (label and label.is_link):
+        fault = Fault.LINK
+    elif image.size > MAX_BYTES:
+        fault = Fault.TOO_LARGE
+    elif label and label.size > MAX_LABEL_BYTES:
+        fault = Fault.BAD_LABEL
+    elif any(each and len(each.data) < each.size for each in (image, label)):
+        fault = Fault.CUT
+    return Sample(shard, image.name, image.offset, image.data, text, fault)
+
+
+def _members(file: Path, note: Callable[[str], None]) -> Iterator[Member]:
+    if not is_gzipped(file):
+        with file.open("rb", buffering=BUFFER) as plain:
+            yield from members(plain.read, MAX_BYTES, note)
+        return
+    with gzip.open(file) as unzipped:
+        try:
+            yield from members(unzipped.read, MAX_BYTES, note)
+        except EOFError:
+            note("is cut short, and the samples after the cut are lost")
+        except (gzip.BadGzipFile, zlib.error) as error:
+            note(f"is corrupt ({error}). Some of its samples are lost or damaged, so fetch it again")

@@ -1,0 +1,212 @@
+"""WebDataset tars and Parquet, against the same records in RecordIO."""
+
+import errno
+import io
+import json
+import random
+import subprocess
+import tarfile
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from support.datasets import face_records, people_folder, write_records
+from support.processes import run
+from support.shards import members_of, write_parquet, write_shards, write_tar
+from support.training import Run, assert_identical, configured, losses, run_all
+from svface.pipelines.data.dataset import open_dataset
+from svface.pipelines.data.formats.tar_members import members
+from svface.pipelines.data.inspect import inspect_data
+from svface.pipelines.data.named_images import named_images
+from svface.pipelines.data.pack import pack
+from svface.pipelines.runtime.errors import InputError, Stopped
+
+RECORDS = face_records()
+IMAGES = [image for _, image in RECORDS]
+every_kind = pytest.mark.parametrize("ending", [".tar", ".tar.gz", ".parquet"])
+
+
+def contents(path, exclude=()):
+    dataset = open_dataset([path], exclude)
+    return [(record.label, record.read()) for record in dataset.each_record(range(len(dataset)))]
+
+
+def figures(path):
+    found = inspect_data(path)
+    return found.images, found.identities, found.problems
+
+
+@pytest.mark.quick
+@every_kind
+def test_shards_are_inspected_and_packed_byte_for_byte(tmp_path, ending):
+    folder = write_shards(tmp_path / "set", RECORDS, ending)
+    assert figures(folder) == (12, 4, [])
+    packed = pack(folder, tmp_path / "packed")
+    assert (packed.images, packed.identities, packed.skipped) == (12, 4, [])
+    assert contents(tmp_path / "packed") == RECORDS
+
+
+def test_tars_train_as_recordio_does_and_resume(tmp_path):
+    records = face_records(people=9, shots=4)
+    tars, rec = write_shards(tmp_path / "tars", records), write_records(tmp_path / "rec", records)
+    whole, cut = configured(tars, tmp_path / "whole"), configured(tars, tmp_path / "cut")
+    staged = configured(tars, tmp_path / "cut", f"data.stage={tmp_path / 'stage'}")
+    outcomes = run_all(
+        2, Run(configured(rec, tmp_path / "run")), Run(whole), Run(cut, stop_at=3), Run(staged)
+    )
+    outcomes[2].error(Stopped)
+    assert losses(whole.out) == losses(tmp_path / "run")
+    assert_identical(whole.out, cut.out)
+
+
+@pytest.mark.parametrize("ending", [".tar.gz", ".parquet"])
+def test_training_on_a_stream_names_a_command_that_works(tmp_path, ending):
+    shard = write_shards(tmp_path / "my set", RECORDS, ending, each=12) / f"faces-0000{ending}"
+    with pytest.raises(InputError, match=f"`svface pack '{shard}' OUT`"):
+        open_dataset([shard])
+    assert json.loads(run(["svface", "pack", shard, "out", "--json"], tmp_path).stdout)["images"] == 12
+
+
+@pytest.mark.parametrize("name", ["faces-{0000..0002}.tar", "faces-*.tar", "."])
+def test_a_pattern_or_a_folder_is_one_set(tmp_path, name):
+    write_shards(write_shards(tmp_path, RECORDS), RECORDS, ".tar.gz")  # as after gunzip --keep
+    assert contents(tmp_path / name) == RECORDS and figures(tmp_path / name) == (12, 4, [])
+    assert [image.name for image in named_images(tmp_path / name)] == [f"{n // 3}/{n}" for n in range(12)]
+
+
+def test_a_part_of_a_set_or_a_mix_of_sets_is_not_taken_in_silence(tmp_path):
+    write_shards(tmp_path, RECORDS)
+    assert "one of 3 shards" in figures(tmp_path / "faces-0002.tar")[2][0]
+    (tmp_path / "faces-0001.tar").rename(tmp_path / "held-0001.tar")
+    with pytest.raises(InputError, match=r"several sets \(faces-0000.tar, held-0001.tar\)"):
+        contents(tmp_path)
+    with pytest.raises(InputError, match=r"missing, such as faces-0001\.tar"):
+        contents(tmp_path / "faces-{0000..0002}.tar")
+    assert "numbers suggest 3" in figures(tmp_path / "faces-*.tar")[2][0]
+
+
+def test_an_archive_beside_folders_of_people_is_a_stray_file(tmp_path):
+    write_shards(people_folder(tmp_path, people=2), RECORDS)
+    assert figures(tmp_path)[:2] == (6, 2)
+    assert len(named_images(write_shards(tmp_path / "person_000", RECORDS))) == 3
+
+
+@every_kind
+@pytest.mark.parametrize(
+    ("label", "cause"), [(None, "no label"), ("x", "not a whole"), ("-1", "not a whole")]
+)
+def test_a_bad_label_costs_one_sample_which_is_named(tmp_path, ending, label, cause):
+    records = [(label if n == 6 else str(own), image) for n, (own, image) in enumerate(RECORDS)]
+    folder = write_shards(tmp_path / "set", records, ending)
+    images, identities, (problem,) = figures(folder)
+    assert (images, identities) == (11, 4) and cause in problem
+    assert f"faces-0001{ending}, {'row 1' if ending == '.parquet' else '000006.jpg'}" in problem
+    assert len(pack(folder, tmp_path / "packed").skipped) == 1
+    assert contents(tmp_path / "packed") == RECORDS[:6] + RECORDS[7:]
+
+
+@every_kind
+def test_labels_that_are_all_text_are_names(tmp_path, ending):
+    names = "Zoë", "0_0_17", "Al Li", "7"
+    folder = write_shards(tmp_path / "set", [(names[label], image) for label, image in RECORDS], ending)
+    pack(folder, tmp_path / "packed")
+    for path in tmp_path / "packed", *[folder] * (ending == ".tar"):
+        assert contents(path) == RECORDS and contents(path, ["Al Li", "7"]) == RECORDS[:6]
+
+
+@pytest.mark.parametrize("text", ["{}\n", " {}\r\n", "{}.0", "00{}", "\ufeff{}"])
+def test_a_number_as_people_write_it(tmp_path, text):
+    write_shards(tmp_path, [(text.format(10 * label), image) for label, image in RECORDS])
+    assert contents(tmp_path, [30]) == RECORDS[:9]
+
+
+@every_kind
+@pytest.mark.parametrize("seed", range(12))
+def test_a_cut_shard_is_named_and_the_rest_is_right(tmp_path, ending, seed):
+    shard = write_shards(tmp_path / "set", RECORDS, ending) / f"faces-0001{ending}"
+    data = shard.read_bytes()
+    cut = random.Random(seed).randrange(len(data.rstrip(b"\0")) * 3 // 4)
+    shard.write_bytes(data[: cut if seed % 3 else cut // 512 * 512])
+    images, _, problems = figures(shard.parent)
+    assert 7 <= images < 12 and all(shard.name in problem for problem in problems)
+    assert "cut short" in problems[0]
+    pack(shard.parent, tmp_path / "packed")
+    assert [image for _, image in contents(tmp_path / "packed")] == IMAGES[: images - 2] + IMAGES[10:]
+
+
+def test_a_corrupt_header_costs_only_its_sample(tmp_path):
+    shard = write_tar(tmp_path / "faces.tar", members_of(RECORDS))
+    shard.write_bytes(shard.read_bytes().replace(b"000004.jpg", b"000009.jpg"))
+    images, _, (lost, orphan) = figures(shard)
+    assert images == 11 and "bytes are corrupt" in lost and "000004.cls" in orphan and "no image" in orphan
+
+
+@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+@pytest.mark.parametrize("seed", range(5))
+def test_members_are_those_that_tarfile_wrote(tmp_path, format, seed):
+    pick, notes = random.Random(seed), []
+    names = ["é" * pick.randrange(1, 70) + "/" + "n" * pick.randrange(1, 90) for _ in range(20)]
+    written = [(name, pick.randbytes(pick.choice([0, 1, 511, 512, 513, 2000]))) for name in names]
+    data = write_tar(tmp_path / "x.tar", written, format).read_bytes() * 2  # as `cat` joins two
+    found = list(members(io.BytesIO(data).read, 1 << 20, notes.append))
+    assert [(each.name, each.data) for each in found] == written * 2 and not notes
+    assert all(data[each.offset :].startswith(each.data) for each in found)
+
+
+def test_an_archive_from_the_tar_program_in_any_order(tmp_path):
+    files = dict(members_of(RECORDS, folder="a.b/")) | {"a.b/._000000.jpg": b"Mac", "a.b/000000.json": b"{}"}
+    (tmp_path / "a.b").mkdir()
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    order = sorted(files, key=lambda name: name[-3:], reverse=True)
+    subprocess.run(["tar", "cf", "faces.tar", "--no-recursion", "a.b", *order], cwd=tmp_path, check=True)
+    assert contents(tmp_path / "faces.tar") == RECORDS
+    assert "not used: 1 .json" in figures(tmp_path / "faces.tar")[2][0]
+
+
+def test_an_archive_of_folders_says_what_to_do(tmp_path):
+    shard = write_tar(tmp_path / "people.tar", [(f"anna/{n}.jpg", image) for n, image in enumerate(IMAGES)])
+    for attempt in lambda: contents(shard), lambda: pack(shard, tmp_path / "out"):
+        with pytest.raises(InputError, match="Unpack an archive"):
+            attempt()
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_hugging_face_download_keeps_its_class_names(tmp_path):
+    features = {"identity": {"names": ["ann", "bob", "cy", "di"], "_type": "ClassLabel"}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    write_parquet(tmp_path / "set/data/train-00000-of-00002.parquet", RECORDS, "identity", metadata)
+    assert "numbers suggest 2" in pack(tmp_path / "set", tmp_path / "packed").skipped[0]
+    assert contents(tmp_path / "packed", ["di"]) == RECORDS[:9]
+
+
+def test_other_columns_are_named(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"jpg": IMAGES, "Label": range(12)}), tmp_path / "a.parquet")
+    assert figures(tmp_path / "a.parquet") == (12, 12, [])
+    pyarrow.parquet.write_table(pyarrow.table({"image": ["a.jpg"], "age": [3]}), tmp_path / "a.parquet")
+    with pytest.raises(InputError, match=r"It has image \(string\), age \(int64\)"):
+        inspect_data(tmp_path)
+
+
+def test_an_outage_in_a_shard_loses_and_repeats_nothing(tmp_path, monkeypatch):
+    records = face_records(people=8, side=64)
+    folder, real_open, failures = write_shards(tmp_path / "set", records, each=12), Path.open, [9000, 20_000]
+
+    class Failing(io.BytesIO):
+        def read(self, size):
+            if failures and self.tell() > failures[0]:
+                raise OSError(errno.EIO, f"fails at {failures.pop(0)}")
+            return super().read(size)
+
+    def flaky_open(path, *arguments, **options):
+        file = real_open(path, *arguments, **options)
+        if path.name != "faces-0001.tar":
+            return file
+        with file:
+            return Failing(file.read())
+
+    monkeypatch.setattr(Path, "open", flaky_open)
+    assert not pack(folder, tmp_path / "packed").skipped and not failures
+    assert contents(tmp_path / "packed") == records
