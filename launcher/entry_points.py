@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..pipelines.align.options import AlignOptions
+    from ..pipelines.clean.options import CleanOptions
     from ..pipelines.detect.training.config import DetectorConfig
     from ..pipelines.diagnostics.tune.trial import Measurement, Trial
     from ..pipelines.recognize.benchmarks.options import Evaluation
@@ -42,6 +43,12 @@ def align(options: AlignOptions, job: Job) -> dict[str, Any]:
     from ..pipelines.align.run import align
 
     return plain(align(options, _on_gpus(job, trains=False)))
+
+
+def clean(options: CleanOptions, job: Job) -> dict[str, Any]:
+    from ..pipelines.clean.run import clean
+
+    return plain(clean(options, _on_gpus(job, trains=False)))
 
 
 def evaluate(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...pipelines.runtime.errors import InputError
+from .clean import clean_options
 from .options import detector_config, face_config
 from .photos import align_options
 from .tune import tuned_config
@@ -76,6 +77,12 @@ def _check_alignment(arguments: Arguments, ranks: int) -> None:
     check_alignment(align_options(arguments))
 
 
+def _check_cleaning(arguments: Arguments, ranks: int) -> None:
+    from ...pipelines.clean.run import check_cleaning
+
+    check_cleaning(clean_options(arguments))
+
+
 def _check_evaluation(arguments: Arguments, ranks: int) -> None:
     for key in "model", "file", "folder", "probes", "labelled", "distractors":
         if key in arguments and not os.path.exists(arguments[key]):  # noqa: PTH110
@@ -87,6 +94,7 @@ ACROSS_RANKS: dict[tuple[str, ...], RankCommand] = {
     ("train",): RankCommand(_run_folder, _check_faces, _batch_advice),
     ("detector", "train"): RankCommand(_detector_folder, _check_detector),
     ("align",): RankCommand(lambda arguments: align_options(arguments).out.absolute(), _check_alignment),
+    ("clean",): RankCommand(lambda arguments: clean_options(arguments).out.absolute(), _check_cleaning),
     **{("eval", name): RankCommand(lambda _: Path.cwd(), _check_evaluation) for name in PROTOCOLS},
     ("bench", "train"): RankCommand(_current_folder, _check_faces),
     ("tune",): RankCommand(_tuning_folder, _check_tuning),

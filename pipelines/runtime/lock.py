@@ -12,15 +12,26 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from .errors import InputError
-from .files import writing
+from .files import DRAFT, writing
 from .job import Job
 
 log = logging.getLogger(__name__)
 
 LOCK, OWNER = ".lock", ".owner"
+SUBMITTED = "slurm-[0-9]*.*"  # the log and the script that `svface submit` puts in the folder
 SECONDS_FOR_A_PROCESS = 2
 SECONDS_FOR_A_NODE = 120  # NFS 4 keeps a dead node's locks for a lease of 90 s
 SECONDS_TO_APPEAR = 70  # an NFS client may remember for a minute that a file is missing
+
+
+def is_unused(folder: Path) -> bool:
+    """Whether it holds no more than a job leaves before its first result."""
+    with writing(folder):
+        entries = folder.iterdir() if folder.exists() else ()
+        return all(
+            entry.name in (LOCK, OWNER) or entry.match(SUBMITTED) or DRAFT.fullmatch(entry.name)
+            for entry in entries
+        )
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from support.cleaning import face, people, pooling_model, write_files
 from support.datasets import recordio_set
 from support.light_job import COMMAND
 from support.photos import portraits
@@ -83,6 +84,15 @@ def test_an_alignment_is_queued_and_shared_by_two_nodes(slurm, tmp_path):
     wait_until(lambda: not slurm("squeue", "--noheader").stdout)
     assert "Aligned 75 photos of 3 identities" in Path(queued["log"]).read_text()
     assert inspect_data(tmp_path / "crops").sizes == {"120x120": 75}
+
+
+def test_a_cleaning_is_queued_and_shared_by_two_nodes(slurm, tmp_path):
+    pooling_model(tmp_path / "model.onnx")
+    write_files(tmp_path / "data", people() | {"p00/stranger.jpg": face(999, 0)})
+    submit = "svface", "submit", "--nodes", 2, "--json", "--", "clean", "model.onnx", "data", "out"
+    queued = json.loads(slurm(*submit, folder=tmp_path).stdout)
+    wait_until(lambda: not slurm("squeue", "--noheader").stdout)
+    assert "Wrote 150 images of 30 identities" in Path(queued["log"]).read_text()
 
 
 @pytest.mark.parametrize("pmi", ["none", "pmi2"])

@@ -7,7 +7,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
 from ..results import Curves
 
@@ -51,6 +51,20 @@ def histograms(found: Mapping[int, Curves]) -> str:
             edges = np.linspace(-1, 1, len(shares) + 1)
             axes.stairs(shares, edges, color=colour(number), fill=filled, alpha=0.35 if filled else 1)
     axes.xaxis.set_major_locator(MaxNLocator(5))
+    return _svg(axes)
+
+
+def with_threshold(counts: Sequence[np.ndarray], threshold: float) -> str:
+    """Histograms of cosines on a log scale, since the tails decide."""
+    axes = _axes("cosine")
+    for number, each in enumerate(counts):
+        axes.stairs(each, np.linspace(-1, 1, len(each) + 1), color=colour(number), fill=True, alpha=0.5)
+    if -1 < threshold <= 1:
+        axes.axvline(threshold, color="black", linestyle="--", linewidth=1)
+    axes.set(xlim=(-0.5, 1), ylim=(0.5, 2 * max([5, *map(max, counts)])))
+    axes.set_yscale("log")
+    axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.yaxis.set_minor_locator(NullLocator())
     return _svg(axes)
 
 

@@ -1,0 +1,110 @@
+"""The `svface clean` command."""
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ...pipelines.clean.options import STEPS, CleanOptions
+from ...pipelines.models.preprocessing import Overrides
+from .. import entry_points
+from ..distributed.launch import launch
+from .data import PersonDepth
+from .model_options import Bgr, Mean, Precision, Std
+from .options import AsJson, Model, NoFlip, Nproc
+from .output import show, stdout_kept_clean, table
+
+DECISIONS = {
+    "outlier": "dropped as outliers",
+    "relabelled": "moved to another label",
+    "separated": "made an identity of their own",
+    "duplicate": "dropped as copies",
+    "merged": "in labels that were merged",
+    "overlap": "dropped as in a benchmark",
+    "unreadable": "dropped as unreadable",
+}
+
+
+def _threshold(text: str) -> Any:
+    return typer.Option(metavar="COSINE", help=text, rich_help_panel="Thresholds, by default from the data")
+
+
+def clean(
+    context: typer.Context,
+    model: Model,
+    data: Annotated[Path, typer.Argument(help="A training set of aligned crops. It is never changed.")],
+    out: Annotated[
+        Path, typer.Argument(help="A new folder; or one to resume, or to apply its edited decisions.")
+    ],
+    against: Annotated[
+        list[Path] | None,
+        typer.Option(help="Drop the people of this benchmark: crops, a data set or a .bin. Repeatable."),
+    ] = None,
+    outlier_threshold: Annotated[
+        float | None, _threshold("Below it, an image does not match its label. -1 is off.")
+    ] = None,
+    relabel_threshold: Annotated[
+        float | None, _threshold("Above it, an outlier moves to another label. 2 is off.")
+    ] = None,
+    merge_threshold: Annotated[
+        float | None, _threshold("Above it, two labels are one person. 2 is off.")
+    ] = None,
+    duplicate_threshold: Annotated[
+        float | None, _threshold("Above it, similar pictures are copies. 2 is off.")
+    ] = None,
+    overlap_threshold: Annotated[
+        float | None, _threshold("Above it, a label is a benchmark's person.")
+    ] = None,
+    person_depth: PersonDepth = 1,
+    no_flip: NoFlip = False,
+    mean: Mean = None,
+    std: Std = None,
+    bgr: Bgr = None,
+    precision: Precision = "float32",
+    nproc: Nproc = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Mend wrong labels, drop copies, merge split people and remove benchmark overlap, into a new set."""
+    with stdout_kept_clean():
+        result = launch(partial(entry_points.clean, clean_options(context.params)), nproc)
+    show(result, as_json, *cleaning_lines(result), kept=True)
+
+
+def clean_options(arguments: Mapping[str, Any]) -> CleanOptions:
+    def path(text: str) -> Path:
+        return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises)
+
+    given = {step: arguments[f"{step}_threshold"] for step in STEPS}
+    return CleanOptions(
+        model=path(arguments["model"]),
+        data=path(arguments["data"]),
+        out=path(arguments["out"]),
+        against=tuple(map(path, arguments["against"] or ())),
+        thresholds={step: value for step, value in given.items() if value is not None},
+        person_depth=arguments["person_depth"],
+        flip=not arguments["no_flip"],
+        overrides=Overrides.parse(arguments["mean"], arguments["std"], arguments["bgr"]),
+        precision=arguments["precision"],
+    )
+
+
+def cleaning_lines(result: Mapping[str, Any]) -> list[str]:
+    def row(step: str, cosine: float | None, far: float | None, given: bool) -> list[str]:
+        if cosine is None:
+            return [step, "off", ""]
+        return [step + " (given)" * given, f"{cosine:.3f}", "unknown" if far is None else f"{far:.1e}"]
+
+    rows = [row(step, **threshold) for step, threshold in result["thresholds"].items()]
+    decided = [f"  {n:,} {text}" for kind, text in DECISIONS.items() if (n := result["decided"][kind])]
+    return [
+        table(["threshold", "cosine", "false-accept rate (estimated)"], rows),
+        f"Of {result['source_images']:,} images of {result['source_identities']:,} identities:",
+        *(decided or ["  none needs a change"]),
+        f"Wrote {result['images']:,} images of {result['identities']:,} identities"
+        + ", by your edited decisions" * result["is_edited"],
+        f"Check the decisions by eye: {result['review']}",
+        f"To overrule some, edit {result['decisions']} and run the same command again.",
+    ]

@@ -1,0 +1,1 @@
+"""Label-noise cleaning: outliers, duplicates, split identities and overlap with benchmarks."""
