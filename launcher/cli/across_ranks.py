@@ -58,7 +58,7 @@ def _check_tuning(arguments: Arguments, ranks: int) -> None:
 
     config = tuned_config(arguments["config"], arguments["overrides"])
     check_batch(config, ranks)
-    check_identities(open_training_data(config))
+    check_identities(config, open_training_data(config))
 
 
 def _detector_folder(arguments: Arguments) -> Path:

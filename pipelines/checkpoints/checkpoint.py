@@ -167,6 +167,9 @@ class Checkpoint:
     def read(self, name: str) -> dict[str, Tensor]:
         return load_file(_file(self.folder, name))
 
+    def shared(self) -> dict[str, Tensor]:
+        return self.read(SHARED)
+
     def fill(self, state: TaskState) -> None:
         """Load this rank's rows in place, one file at a time."""
         for part in self.manifest.parts:

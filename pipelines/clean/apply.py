@@ -17,9 +17,9 @@ from ..runtime.errors import InputError
 from ..runtime.files import sync, writing
 from ..runtime.progress import progress
 from ..runtime.threads import in_order
+from ..runtime.workspace import ranges
 from .decisions_file import DROP, Labelling
 from .images import ImageSet
-from .workspace import ranges
 
 log = logging.getLogger(__name__)
 

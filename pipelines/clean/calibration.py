@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..runtime.workspace import Table
 from .centres import Clusters
 from .thresholds import (
     FEWEST_PAIRS,
@@ -17,7 +18,6 @@ from .thresholds import (
     sample,
     verification,
 )
-from .workspace import Table
 
 OUTLIER_FAR = 1e-2
 SUSPECT_FAR = 1e-4  # members that score below this are compared with the other identities too

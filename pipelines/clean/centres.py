@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .workspace import Table, Workspace
+from ..runtime.workspace import Table, Workspace
 
 BLOCK = 1 << 15  # images, rounded to whole identities
 MOST_SEEDS, REFINEMENTS = 512, 2

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..runtime.workspace import Table, Workspace, ranges
 from .calibration import CentreCalibration, calibrate_centres, calibrate_images
 from .centres import Clusters, find_clusters
 from .decisions import DECISION, DROPPED, Decisions, Kind
@@ -13,7 +14,6 @@ from .embeddings import Embedded, cosines
 from .merging import merge
 from .search import NEIGHBOUR, NEIGHBOURS, QUERY_BLOCK, Gallery
 from .thresholds import histogram
-from .workspace import Table, Workspace, ranges
 
 MOST_SEPARATED = 3
 

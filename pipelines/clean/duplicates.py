@@ -13,8 +13,8 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from ..runtime.workspace import Table, Workspace, ranges
 from .embeddings import cosines
-from .workspace import Table, Workspace, ranges
 
 BITS, ORDERS, WINDOW = 256, 32, 4
 SKETCH = np.dtype([("bits", "u1", BITS // 8), ("checksum", "<u4"), ("bytes", "<u4")])

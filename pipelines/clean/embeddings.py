@@ -9,12 +9,12 @@ import cv2
 import numpy as np
 
 from ..data.photos.images import CorruptImage, decode_image
-from ..inference.embed import READERS, usual_sizes
 from ..inference.embedder import Embedder
+from ..inference.extraction import READERS
 from ..runtime.errors import InputError
 from ..runtime.threads import in_order
+from ..runtime.workspace import Table, Workspace, ranges
 from .images import Benchmarks, ImageSet, Reader
-from .workspace import Table, Workspace, ranges
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ def embed(
     embedder: Embedder, readers: Sequence[Reader], flip: bool, between: Callable[[], None] = lambda: None
 ) -> np.ndarray:
     """A row for each image. Threads decode ahead of the network."""
-    rows, usual = np.zeros(len(readers), row_type(embedder.dim)), usual_sizes(embedder)
+    rows, usual = np.zeros(len(readers), row_type(embedder.dim)), embedder.usual_sizes
     blank = np.zeros((embedder.side, embedder.side, 3), np.uint8)  # so that a GPU sees one batch size
 
     def decode(index: int) -> np.ndarray:
@@ -137,14 +137,6 @@ def _copy_cosines(embedder: Embedder, readers: Sequence[Reader], flip: bool) -> 
 
     originals, copies = np.split(embed(embedder, [*readers, *map(shrunk, readers)], flip), 2)
     return cosines(originals["embedding"], copies["embedding"])[originals["bytes"] > 0]
-
-
-def model_signature(embedder: Embedder) -> np.ndarray:
-    """The embedding of a fixed pattern. It tells models apart whatever their file, device or precision."""
-    y, x, channel = np.ogrid[: embedder.side, : embedder.side, :3]
-    waves = np.sin(7 * x / embedder.side + channel) * np.cos(11 * y / embedder.side + 2 * channel)
-    raw = embedder.checked(embedder.raw([(128 + 100 * waves).astype(np.uint8)], flip=False), ["a pattern"])
-    return raw[0] / np.linalg.norm(raw[0])
 
 
 def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -13,15 +13,17 @@ from ..data.formats.index import short_hash
 from ..data.formats.sources import CLEANING
 from ..inference.embed import open_embedder
 from ..inference.embedder import Embedder
+from ..inference.space import model_signature
 from ..runtime.errors import InputError
 from ..runtime.files import atomic, writing
 from ..runtime.job import Job
 from ..runtime.lock import is_unused, locked
+from ..runtime.workspace import Workspace
 from .apply import RECORDS, write_cleaned
 from .decide import decide
 from .decisions import Decisions, Kind
 from .decisions_file import read_decisions, write_decisions
-from .embeddings import embed_sets, model_signature
+from .embeddings import embed_sets
 from .images import Benchmarks, ImageSet
 from .manifest import (
     DECISIONS_FILE,
@@ -38,7 +40,6 @@ from .manifest import (
 )
 from .options import CleanOptions
 from .review import write_review
-from .workspace import Workspace
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
+from ..runtime.workspace import Table
 from .embeddings import cosines
-from .workspace import Table
 
 SAMPLE, GENUINE_PAIRS, FEWEST_PAIRS = 3000, 20_000, 40
 BINS = np.linspace(-1, 1, 101)

@@ -31,6 +31,8 @@ def plan(config: FaceConfig, identities: int, cluster: Cluster) -> Plan:
     advice = [*uneven_batch_advice(run), *memory_advice(run)]
     if not cluster.on_cpu:
         advice += small_batch_advice(config, cluster.gpus)
+    if config.distill.teacher:
+        advice.append("The teacher is not counted: leave room for its weights and one batch of inference.")
     return Plan(
         identities, cluster.gpus, cluster.gpu_bytes, memory, head, sum(memory.values()), run.fits(),
         run.sent(), advice,

@@ -19,6 +19,9 @@ class Skip(NamedTuple):
     reason: str
     detail: str
 
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}"
+
 
 class Portrait(NamedTuple):
     crop: np.ndarray

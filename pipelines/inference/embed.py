@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,11 +13,10 @@ import numpy as np
 
 from ..data.crops import Crop, check_crops
 from ..data.formats.sources import holds_records
-from ..data.named_images import NamedImage, NamedImages, named_images
-from ..data.photos.images import CorruptImage
+from ..data.named_images import NamedImages, named_images
 from ..detect.choice import DetectorChoice
+from ..detect.detector import Detector
 from ..detect.opening import open_detector
-from ..detect.stream import in_batches, read_photo, working_threads
 from ..models.files.session import is_onnx
 from ..models.preprocessing import Numbers, Overrides
 from ..runtime.errors import InputError
@@ -26,17 +25,15 @@ from ..runtime.hardware.device import Device, choose_device
 from ..runtime.hub import local_model
 from ..runtime.libraries import is_installed, require_torch
 from ..runtime.progress import progress
-from ..runtime.threads import batched, in_order
-from .cropping import UNREADABLE, Skip, crop_files
+from ..runtime.threads import in_order
 from .embedder import Embedder, require_precision, torch_embedder
+from .extraction import READERS, extract, warn_of_doubtful, warn_of_sizes
 from .onnx_embedder import onnx_embedder
 
 if TYPE_CHECKING:
     import torch
 
 log = logging.getLogger(__name__)
-
-USUAL_SIDE, READERS = 112, 4
 
 
 @dataclass(frozen=True)
@@ -93,7 +90,8 @@ def open_embedder(
 def embed_folder(model: Path | Embedder, images: Path, out: Path, *, flip: bool = True) -> Embedded:
     """Write the arrays `paths` and normalised `embeddings` for every crop of a folder or a data set."""
     _require_npz(out)
-    return _embed_aligned(model, named_images(images, crops=True), out, flip)
+    listed = named_images(images, crops=True)
+    return _write(_opened(model), listed, None, out, flip)
 
 
 def embed_photos(
@@ -108,82 +106,35 @@ def embed_photos(
     _require_npz(out)
     if (listed := named_images(images)).are_crops:
         log.info("%s holds aligned crops, so no detector runs.", images)
-        return _embed_aligned(model, listed, out, flip)
-    embedder, finder = _opened(model), open_detector(detector, landmarks=True)
-    turned, doubtful = 0, list[str]()
-
-    def crops() -> Iterator[np.ndarray | Skip]:
-        nonlocal turned
-        files, threads = (image.read for image in listed), working_threads(choose_device())
-        portraits = in_batches(lambda batch: crop_files(finder, batch, embedder.side), files, threads)
-        for image, found in zip(listed, portraits, strict=True):
-            if not isinstance(found, Skip):
-                turned += found.face.turn != 0
-                doubtful.extend([image.name] * found.face.doubtful)
-            yield found if isinstance(found, Skip) else found.crop
-
-    embedded = _write(embedder, listed, crops(), out, flip, "If they are aligned crops, add --aligned.")
-    if doubtful:
-        examples = ", ".join(doubtful[:3]) + ", ..." * (len(doubtful) > 3)
-        log.warning("%d photo(s) may not be upright, and were taken as they are: %s", len(doubtful), examples)
-    return replace(embedded, turned=turned, doubtful=doubtful)
-
-
-def _embed_aligned(model: Path | Embedder, listed: NamedImages, out: Path, flip: bool) -> Embedded:
-    embedder = _opened(model)
-
-    def crops() -> Iterator[np.ndarray | Skip]:
-        if not holds_records(listed.path):  # a user can remove a corrupt file, but not a record
-            files = [Crop(image.name, listed.path / image.name) for image in listed]
-            check_crops(files, listed.path, "Remove or replace them.")
-        usual, unusual = usual_sizes(embedder), 0
-        for crop in in_batches(_decoded, listed, READERS):
-            unusual += not isinstance(crop, Skip) and crop.shape[:2] not in usual
-            yield crop
-        warn_of_sizes(unusual, len(listed))
-
-    return _write(embedder, listed, crops(), out, flip, "Run `svface inspect` on it.")
-
-
-def _decoded(images: list[NamedImage]) -> Iterator[np.ndarray | Skip]:
-    for found in (read_photo(image.read) for image in images):
-        yield Skip(UNREADABLE, str(found)) if isinstance(found, CorruptImage) else found
+        return _write(_opened(model), listed, None, out, flip)
+    return _write(_opened(model), listed, open_detector(detector, landmarks=True), out, flip)
 
 
 def _write(
-    embedder: Embedder,
-    listed: NamedImages,
-    crops: Iterable[np.ndarray | Skip],
-    out: Path,
-    flip: bool,
-    remedy: str,
+    embedder: Embedder, listed: NamedImages, detector: Detector | None, out: Path, flip: bool
 ) -> Embedded:
-    names, skipped = list[str](), list[str]()
-    rows, done = np.empty((len(listed), embedder.dim), np.float32), 0
-
-    def found(advance: Callable[[int], None]) -> Iterator[np.ndarray]:
-        for image, crop in zip(listed, crops, strict=True):
-            advance(1)
-            if isinstance(crop, Skip):
-                skipped.append(f"{listed.path / image.name}: {crop.reason}: {crop.detail}")
-            else:
-                names.append(image.name)
-                yield crop
-
     # The file is opened first: a bad `out` must fail early.
-    with atomic(out) as draft, draft.open("wb") as file, progress("Embedding", len(listed)) as advance:
-        # Batches are formed after the skips, so that a GPU sees one shape.
-        batches = map(embedder.stacked, batched(found(advance), embedder.batch))
-        for raw in embedder.stream(batches, flip=flip):
-            own = slice(done, done + len(raw))
-            rows[own], done = embedder.unit(embedder.checked(raw, names[own])), own.stop
-        if not names:
+    with atomic(out) as draft, draft.open("wb") as file:
+        if not detector and not holds_records(listed.path):  # a user can remove a corrupt file, not a record
+            files = [Crop(image.name, listed.path / image.name) for image in listed]
+            check_crops(files, listed.path, "Remove or replace them.")
+        with progress("Embedding", len(listed)) as advance:
+            found = extract(embedder, listed, len(listed), detector, flip=flip, advance=advance)
+        warn_of_sizes(found.unusual, len(listed))
+        skipped = [f"{listed.path / name}: {skip}" for name, skip in found.skipped.values()]
+        if not found.names:
+            remedy = (
+                "If they are aligned crops, add --aligned." if detector else "Run `svface inspect` on it."
+            )
             raise InputError(
                 f"{listed.path}: none of its {len(listed):,} photos gave a face ({skipped[0]}). {remedy}"
             )
-        np.savez(file, paths=np.array(names), embeddings=rows[:done])
-    left_out, preprocessing = list(listed.left_out), str(embedder.preprocessing)
-    return Embedded(out, done, embedder.dim, skipped, left_out, preprocessing=preprocessing)
+        np.savez(file, paths=np.array(found.names), embeddings=found.embeddings)
+    warn_of_doubtful(found.doubtful)
+    return Embedded(
+        out, len(found.names), embedder.dim, skipped, list(listed.left_out), found.turned, found.doubtful,
+        str(embedder.preprocessing),
+    )  # fmt: skip
 
 
 def embed_crops(embedder: Embedder, crops: Sequence[Crop], *, flip: bool, show: bool = True) -> np.ndarray:
@@ -206,7 +157,7 @@ def raw_embeddings(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The raw embeddings, and whether each crop has an unusual size. Threads prefetch the crops."""
     raw, unusual = np.empty((len(crops), embedder.dim), np.float32), np.zeros(len(crops), bool)
-    usual = usual_sizes(embedder)
+    usual = embedder.usual_sizes
     batches = [slice(start, start + embedder.batch) for start in range(0, len(crops), embedder.batch)]
 
     def read(rows: slice) -> np.ndarray:
@@ -219,16 +170,6 @@ def raw_embeddings(
         raw[rows] = embedder.checked(embeddings, [crop.name for crop in crops[rows]])
         advance(len(embeddings))
     return raw, unusual
-
-
-def usual_sizes(embedder: Embedder) -> set[tuple[int, int]]:
-    return {(side, side) for side in (USUAL_SIDE, embedder.side)}
-
-
-def warn_of_sizes(unusual: int, total: int) -> None:
-    if unusual:
-        text = "%d of %d images have an unusual size and were resized. They should be aligned face crops."
-        log.warning(text, unusual, total)
 
 
 def _opened(model: Path | Embedder) -> Embedder:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .torch_network import TorchNetwork
 
 CPU_BATCH, GPU_BATCH = 32, 128
+USUAL_SIDE = 112
 PRECISIONS = "float32", "float16", "bfloat16"
 
 Pending = Callable[[], np.ndarray]
@@ -49,6 +50,11 @@ class Embedder:
     @property
     def preprocessing(self) -> Preprocessing:
         return Preprocessing(self.mean, self.std, self.bgr)
+
+    @property
+    def usual_sizes(self) -> set[tuple[int, int]]:
+        """An image of any other size is unlikely to be an aligned crop."""
+        return {(side, side) for side in (USUAL_SIDE, self.side)}
 
     def __call__(self, images: Sequence[np.ndarray | Image.Image], *, flip: bool = True) -> np.ndarray:
         """L2-normalised embeddings. A row whose raw embedding is zero or not finite holds NaN."""

@@ -16,7 +16,7 @@ from ..detect.opening import open_detector
 from ..models.preprocessing import Numbers
 from ..runtime.errors import InputError
 from .cropping import Skip, crop_photos
-from .embed import open_embedder, usual_sizes
+from .embed import open_embedder
 from .main_face import MainFace
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class Recognizer:
 
     def _crop(self, pixels: np.ndarray, name: str) -> tuple[np.ndarray, MainFace | None]:
         if not self._detector:
-            if pixels.shape[:2] not in usual_sizes(self._embedder):
+            if pixels.shape[:2] not in self._embedder.usual_sizes:
                 log.warning("%s: has an unusual size and was resized. It should be an aligned crop.", name)
             return pixels, None
         (found,) = crop_photos(self._detector, [pixels], self._embedder.side)

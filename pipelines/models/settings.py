@@ -12,6 +12,9 @@ from .registry import NETWORKS, is_known, registered_backbones
 
 STORED = {"stored": True}
 
+Mean = Annotated[PerChannel, BeforeValidator(per_channel)]
+Std = Annotated[PerChannel, BeforeValidator(positive_per_channel)]
+
 
 class ModelSettings(Settings):
     name: str = "r50"
@@ -22,9 +25,9 @@ class ModelSettings(Settings):
     """The dropout probability before the last linear layer."""
     side: int = Field(default=112, ge=16, le=1024)
     """The input size: the side of the square input image, in pixels. Crops of another size are resized."""
-    mean: Annotated[PerChannel, BeforeValidator(per_channel)] = 127.5
+    mean: Mean = 127.5
     """Input normalisation: the network gets (x - mean) / std for x from 0 to 255. One number, or R,G,B."""
-    std: Annotated[PerChannel, BeforeValidator(positive_per_channel)] = 127.5
+    std: Std = 127.5
     """The divisor in that normalisation. One number above 0, or three as R,G,B."""
     bgr: bool = False
     """The network takes its channels in the order B, G, R. `mean` and `std` stay in the order R, G, B."""

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from ..data.settings import DataSettings
-from ..models.settings import ModelSettings
+from ..models.settings import Mean, ModelSettings, Std
+from ..runtime.hub import ModelPath
 from ..runtime.settings import AnyCase, Settings, UserPath
 from ..train.settings import RunConfig, Span
 from .head_settings import HeadSettings, LossSettings
@@ -60,14 +61,38 @@ class InitSettings(Settings):
         return self
 
 
+class DistillSettings(Settings):
+    teacher: ModelPath | None = None
+    """[Distil](distillation.md) this model into the backbone: any model that `svface embed` takes."""
+    weight: float = Field(default=30.0, gt=0, le=1e6)
+    """The loss gains this times the mean of 1 - cos(student, teacher)."""
+    alone: bool = False
+    """Learn from the teacher alone, with no classifier. The crops then need no labels."""
+    cache: UserPath | None = None
+    """For a slow teacher: embed each plain crop once, into this folder. All nodes must share it."""
+    mean: Mean | None = None
+    """The teacher takes (x - mean) / std, for x from 0 to 255. By default, as its file states or shows."""
+    std: Std | None = None
+    """The divisor in that normalisation."""
+    bgr: bool | None = None
+    """The teacher takes its channels in reverse."""
+
+    @model_validator(mode="after")
+    def _has_a_teacher(self) -> Self:
+        if not self.teacher and (key := next(iter(self.model_dump(exclude_defaults=True)), None)):
+            raise ValueError(f"distill.{key} needs a teacher: set distill.teacher")
+        return self
+
+
 class FaceConfig(RunConfig):
     HARMLESS = (
         *RunConfig.HARMLESS, "head.workspace_mb", "head.kernels", "data.val", "data.loader", "data.threads",
         "data.stage", "data.max_broken", "data.outage_seconds",
         "init.model", "init.centers", "init.checkpoints",
         "data.train", "data.exclude", "data.person_depth",  # the fingerprint decides about these three
+        "distill.teacher", "distill.cache", "distill.mean", "distill.std", "distill.bgr",  # and a digest here
     )  # fmt: skip
-    BINDING = (*RunConfig.BINDING, "model", "head.sample_rate")
+    BINDING = (*RunConfig.BINDING, "model", "head.sample_rate", "distill.alone")
     OTHER_KEYS = ARCFACE_TORCH_KEYS
 
     data: DataSettings
@@ -75,6 +100,7 @@ class FaceConfig(RunConfig):
     loss: LossSettings = LossSettings()
     head: HeadSettings = HeadSettings()
     init: InitSettings = InitSettings()
+    distill: DistillSettings = DistillSettings()
 
     def outage_seconds(self) -> float:
         return self.data.outage_seconds
@@ -83,6 +109,16 @@ class FaceConfig(RunConfig):
     def _validation_sets_have_their_own_names(self) -> Self:
         if len({path.stem for path in self.data.val}) < len(self.data.val):
             raise ValueError("data.val: scores go by file name, and two files have the same. Rename one")
+        return self
+
+    @model_validator(mode="after")
+    def _start_suits_the_teacher(self) -> Self:
+        if self.distill.teacher and self.init.checkpoints:
+            raise ValueError("init.checkpoints resumes a run that had no teacher. To distil, set init.model")
+        if self.distill.alone and (self.init.freeze or self.init.centers == "mean"):
+            raise ValueError(
+                "init.freeze and init.centers are for the classifier, and distill.alone has none"
+            )
         return self
 
     def settled(self, saved: Mapping[str, Any] | None) -> Self:

@@ -82,9 +82,12 @@ class RunFootprint:
             "backbone_activations": network.fixed + self.own_batch * network.per_sample,
             "images": self.own_batch * image * BATCHES_IN_THE_LOADER,
             "runtime": 0 if self.cluster.on_cpu else RUNTIME,
-            "head_state": head.state,
-            "head_scratch": head.scratch,
+            "head_state": 0,
+            "head_scratch": 0,
         }
+        if config.distill.alone:
+            return memory | {"head_workspace": 0}
+        memory |= {"head_state": head.state, "head_scratch": head.scratch}
         free = max(0, self.cluster.gpu_bytes - sum(memory.values()))
         workspace, on_cpu = config.head.workspace_mb, self.cluster.on_cpu
         room = default_workspace(free, on_cpu) if workspace is None else int(workspace * MIB)
@@ -102,7 +105,8 @@ class RunFootprint:
         # An all-reduce sends the gradients twice, and ZeRO then gathers the new weights.
         reductions = train.accumulate if train.zero == 2 else 1
         each = 2 * reductions * getattr(torch, train.reduce_dtype).itemsize + FLOAT * (train.zero > 0)
-        return {"backbone": network.parameters * each * (gpus - 1) // gpus, "head": self.head.sent}
+        head = 0 if self.config.distill.alone else self.head.sent
+        return {"backbone": network.parameters * each * (gpus - 1) // gpus, "head": head}
 
     def changed(self, section: str, **values: Any) -> "RunFootprint":
         settings = getattr(self.config, section).model_copy(update=values)

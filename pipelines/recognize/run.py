@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 # What may differ from node to node.
 LOCAL_KEYS = {
     "out", "data.train", "data.exclude", "data.stage", "data.loader", "data.threads",
-    "head.workspace_mb", "init.model", "init.checkpoints",
+    "head.workspace_mb", "init.model", "init.checkpoints", "distill.teacher",
 }  # fmt: skip
 
 
@@ -64,7 +64,7 @@ def train_faces(config: FaceConfig, job: Job | None = None, *, callback: Callbac
     with borrowed_process(job) as job:
         run_folder.require_free(config.out, job)
         task = open_task(config, job)
-        with run_folder.claim(config.out, job), explaining_memory(config, task.head.num_classes, job):
+        with run_folder.claim(config.out, job), explaining_memory(config, task.dataset.num_classes, job):
             progress = train(task, config, job, task.begin, callback)
             job.on_main(lambda: _write_results(task, config, progress.step))
     best = history.best_folder(config.out, progress)
@@ -83,7 +83,7 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
     opened = cache(lambda: open_training_data(config, job))
     require_same_data(lambda: opened().fingerprint, job)
     dataset = opened()
-    check_identities(dataset)
+    check_identities(config, dataset)
     check_batch_against(len(dataset), config.train)
     check_resources(config, dataset.num_classes, job)
     with explaining_memory(config, dataset.num_classes, job):
@@ -92,9 +92,11 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
             task.check_device()
     if config.data.stage:
         stage(dataset, config.data.stage, job, config.data.outage_seconds)
+    labels = "" if config.distill.alone else f" of {dataset.num_classes:,} identities"
+    teacher = f" from {config.distill.teacher.name}" if config.distill.teacher else ""
     log.info(
-        "Training %s on %s images of %s identities, on %d x %s.",
-        config.model.name, f"{len(dataset):,}", f"{dataset.num_classes:,}", job.world_size, job.device.type,
+        "Training %s%s on %s images%s, on %d x %s.",
+        config.model.name, teacher, f"{len(dataset):,}", labels, job.world_size, job.device.type,
     )  # fmt: skip
     _notice_resizing(dataset, config.model.side)
     return task
@@ -102,7 +104,7 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
 
 @working("Exporting")
 def _write_results(task: FaceTask, config: FaceConfig, step: int) -> None:
-    provenance = trained_in(Checkpoint.open(history.folder_of(config.out, step)).manifest)
+    provenance = trained_in(Checkpoint.open(history.folder_of(config.out, step)))
     save_model(task.network, config.model, config.out / MODEL_FILE, provenance)
     for results in task.validation_results():
         results.keep_in(config.out)

@@ -1,17 +1,15 @@
-"""Face recognition as a Task: crops through a backbone into the sharded head."""
+"""Face recognition as a Task: crops through a backbone, to the sharded head, a teacher or both."""
 
 import logging
+import operator
 from collections.abc import Callable, Generator
-from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import partial_fc
-from partial_fc.check import check_kernels
-from partial_fc.margin_call import state_of
 
 from ..checkpoints.checkpoint import Saved
 from ..checkpoints.task_state import TaskState
@@ -22,21 +20,20 @@ from ..evaluate.results import Results
 from ..inference.embedder import torch_embedder
 from ..models.files.onnx import warn_unless_traceable
 from ..models.registry import NETWORKS, build_backbone, load_pretrained
-from ..runtime.errors import SvfaceError
-from ..runtime.hardware.precision import compute_dtype
 from ..runtime.job import Job
 from ..runtime.outages import Patience
-from ..train.settings import RunConfig, TrainSettings, in_steps
+from ..train.settings import RunConfig
 from .arcface_run import ArcfaceRun
+from .classifier import Classifier
 from .config import FaceConfig
+from .distill.distillation import Distillation
+from .distill.teacher import require_same_teacher
 from .fine_tuning import center_on_means, read_backbone
 from .loss import build_loss
 from .training_data import open_validation
 from .verify import embed_in_training
 
 log = logging.getLogger(__name__)
-
-SHARED_STATE = ("ring", "clock")
 
 
 class FaceTask:
@@ -51,45 +48,30 @@ class FaceTask:
 
         torch.manual_seed(config.seed)
         self.network = build_backbone(config.model).to(job.device)
-        self._dtype = compute_dtype(config.train.precision, job.device)
-        self.head = partial_fc.PartialFC(
-            dataset.num_classes,
-            config.model.dim,
-            loss,
-            config.head.sample_rate,
-            compute_dtype=self._dtype,
-            workspace_mb=config.head.workspace_mb,
-            device=job.device,
-            seed=config.seed,
-            kernels=config.head.kernels,
-        )
-        self.optimizers = [_head_optimizer(self.head, config.train)]
+        self.classifier = None if config.distill.alone else Classifier(config, dataset, loss, job)
+        self.optimizers = [self.classifier.optimizer] if self.classifier else []
+        self._distillation = Distillation(config, dataset, job) if config.distill.teacher else None
+
+    @property
+    def head(self) -> partial_fc.PartialFC:
+        assert self.classifier, "a run with distill.alone has no head"
+        return self.classifier.head
 
     def adopt(self, config: RunConfig) -> None:
         assert isinstance(config, FaceConfig)
-        margin, chosen = self.head.loss.margin, bool(config.loss.straight_through)
-        if isinstance(margin, partial_fc.AdaFace) and config.loss.margin == "adaface":
-            margin.straight_through = chosen
-        if not isinstance(margin, partial_fc.Arc) or margin.straight_through == chosen:
-            return
-        self.head.loss = replace(self.head.loss, margin=replace(margin, straight_through=chosen))
-        if chosen:
-            log.info("ArcFace is straight-through, as in arcface_torch.")
-        else:
-            log.warning(
-                "This run began before loss.straight_through existed, so it resumes without it, as it was. "
-                "To switch it on, add 'checkpoint.allow=[loss.straight_through]'."
-            )
+        if self.classifier:
+            self.classifier.adopt(config)
 
     def follow_schedule(self, length: int, lead: float) -> None:
-        self.head.schedule_lead = lead
-        if (ramp := in_steps(self._config.loss.t_ramp, length)) != self.head.loss.t_ramp:
-            self.head.loss = replace(self.head.loss, t_ramp=ramp)
+        if self.classifier:
+            self.classifier.follow_schedule(length, lead)
 
     def begin(self) -> Saved | None:
         """On all ranks, for a run with no checkpoint of its own: do what `init` asks."""
         started: list[Saved | None] = []
         self._job.on_all(lambda: started.append(self._begin()))
+        if self._distillation:
+            self._distillation.fit_projection()
         return started[0]
 
     def _begin(self) -> Saved | None:
@@ -113,21 +95,19 @@ class FaceTask:
 
     def check_device(self) -> None:
         """On all ranks, compare the head's kernels with the reference, and a DALI batch with the CPU's."""
-        config, job, failure = self._config, self._job, None
-        try:
-            check_kernels(job.device, self._dtype, config.head.kernels)
-        except Exception as error:  # also a kernel that does not compile on this machine
-            plain = config.head.kernels == "torch"
-            remedy = (
-                "Check the GPU and its driver." if plain else "Set head.kernels=torch to use the plain path."
-            )
-            failure = f"The head failed its check on rank {job.rank}: {error}. {remedy}"
-        if failures := [text for text in job.gather(failure) if text]:
-            raise SvfaceError(failures[0])
+        config, job = self._config, self._job
+        if self.classifier:
+            self.classifier.check_device()
         job.on_all(lambda: check_decoder(self.dataset, config.data, job, side=config.model.side))
+
+    def fill_teacher_cache(self) -> None:
+        """On all ranks. It may take long, so it waits until the run is known to be able to start."""
+        if self._distillation:
+            self._distillation.fill_cache()
 
     def batches(self, size: int, start: int) -> Generator[Batch, None, None]:
         config, model = self._config, self._config.model
+        self.fill_teacher_cache()
         return batches(
             self.dataset,
             config.data,
@@ -142,9 +122,11 @@ class FaceTask:
         )
 
     def loss(self, network: Callable[[Tensor], Tensor], batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        loss = self.head(network(batch.images), batch.labels)
-        assert self.head.stats is not None
-        return loss, self.head.stats._asdict()
+        embeddings = network(batch.images)
+        losses = [self.classifier.loss(embeddings, batch.labels)] if self.classifier else []
+        losses += [self._distillation.loss(embeddings, batch)] if self._distillation else []
+        terms, measures = zip(*losses, strict=True)
+        return reduce(operator.add, terms), reduce(operator.or_, measures)
 
     def validate(self) -> dict[str, float]:
         self._validated = {
@@ -164,33 +146,14 @@ class FaceTask:
         ]
 
     def state(self) -> TaskState:
-        tables = dict(self._optimizer_state(), weight=self.head.weight.detach())
-        shared = {name: tables.pop(name) for name in SHARED_STATE if name in tables}
-        shared |= {"steps": torch.tensor(self.head.steps), **self._margin_state()}
-        return TaskState(shared, self.head.classes, tables)
+        state = self.classifier.state() if self.classifier else TaskState({}, range(0), {})
+        return (
+            state._replace(shared=state.shared | self._distillation.state()) if self._distillation else state
+        )
 
     def restore(self, shared: dict[str, Tensor], resharded: bool) -> None:
-        self.head.steps = int(shared["steps"])
-        for name in shared.keys() & SHARED_STATE:
-            self._optimizer_state()[name].copy_(shared[name])
-        for name, buffer in self._margin_state().items():
-            if name in shared and shared[name].shape == buffer.shape:
-                buffer.copy_(shared[name])
-            else:
-                log.warning("The checkpoint has no %s of this shape, so that starts anew.", name)
-        if resharded:  # the sweep that bounds a row's lag follows the old shards
-            self.optimizers[0].catch_up()
-
-    def _margin_state(self) -> dict[str, Tensor]:
-        return {f"margin/{name}": buffer for name, buffer in state_of(self.head.loss.margin).items()}
-
-    def _optimizer_state(self) -> dict[str, Tensor]:
-        return self.optimizers[0].state[self.head.weight]
-
-
-def _head_optimizer(head: partial_fc.PartialFC, settings: TrainSettings) -> partial_fc.SGD | partial_fc.AdamW:
-    if settings.optimizer != "sgd":
-        return partial_fc.AdamW(
-            head, settings.lr, (settings.momentum, 0.999), weight_decay=settings.weight_decay
-        )
-    return partial_fc.SGD(head, settings.lr, settings.momentum, settings.weight_decay)
+        require_same_teacher(self._config, self._distillation.teacher if self._distillation else None, shared)
+        if self.classifier:
+            self.classifier.restore(shared, resharded)
+        if self._distillation:
+            self._distillation.restore(shared)

@@ -20,14 +20,22 @@ from .config import FaceConfig
 
 log = logging.getLogger(__name__)
 
+WITHOUT_LABELS = "To learn from crops without labels, set distill.teacher and distill.alone=true."
+
 
 def open_training_data(config: FaceConfig, job: Job | None = None) -> Dataset:
     """It calls no collective, so one rank may call it alone."""
     data = config.data
-    reading = Reading(data.person_depth, patience=Patience(data.outage_seconds, job))
+    patience = Patience(data.outage_seconds, job)
+    reading = Reading(data.person_depth, patience=patience, unlabelled=config.distill.alone)
     if saved := history.newest_manifest(config.out):
         return checked(reading.patience.outlast(partial(_as_trained_on, saved, data, reading)))
-    return checked(Dataset(data.train, data.exclude, reading))
+    try:
+        return checked(Dataset(data.train, data.exclude, reading))
+    except Absent as error:
+        if config.distill.teacher and not config.distill.alone:
+            raise Absent(f"{error} {WITHOUT_LABELS}") from error
+        raise
 
 
 def _as_trained_on(saved: Manifest, data: DataSettings, reading: Reading) -> Dataset:

@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 
 from ..checkpoints import history
 from ..checkpoints.checkpoint import Progress, Saved, Unlogged
-from ..runtime.errors import Outage, Stopped, SvfaceError
+from ..runtime.errors import InputError, Outage, Stopped, SvfaceError
 from ..runtime.job import Job
 from ..runtime.outages import Patience
 from ..runtime.progress import progress as progress_bar
@@ -52,7 +52,11 @@ def train(
 
 
 def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin) -> Trainer:
-    resumed, damaged = history.newest_valid(config.out, task.state().rows, job)
+    try:
+        resumed, damaged = history.newest_valid(config.out, task.state().rows, job)
+    except InputError:  # another experiment's checkpoints may lack this one's rows, and are not damaged
+        job.on_main(lambda: run_folder.check_usable(config, task.fingerprint, task.samples_per_epoch))
+        raise
     if resumed:
         run_folder.check_resumable(config, task.fingerprint, task.samples_per_epoch, resumed.manifest)
         log.info("Resuming from step %d.", resumed.manifest.progress.step)

@@ -28,6 +28,7 @@ SHOWN = {
     "loss": "loss {:.3f}",
     "accuracy": "accuracy {:.1%}",
     "support_share": "support vectors {:.1%}",
+    "teacher_cosine": "cosine to the teacher {:.3f}",
     "iou": "IoU {:.3f}",
     "lr": "lr {:.3g}",
     "samples_per_second": "{:,.0f} samples/s",

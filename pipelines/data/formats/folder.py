@@ -43,6 +43,8 @@ class _Listing(NamedTuple):
 class PeopleFolder(Source):
     def __init__(self, path: Path, reading: Reading) -> None:
         self.path, self._depth, self._suffixes = path, reading.person_depth, reading.suffixes
+        if reading.unlabelled and loose_images(path, self._suffixes):
+            self._depth = 0
         self._prefix = os.fsencode(path).rstrip(b"/") + b"/"
         self._listing = self._list()
         self.stamp, self.size = self._listing[:2]
@@ -152,7 +154,7 @@ class PeopleFolder(Source):
             for file in self._read_all(keys, rows, reading.patience):
                 checksums.append(zlib.crc32(file))
                 advance(1)
-        notes = [f"{name} is in no identity's folder, and is not used" for name in loose]
+        notes = [f"{name} is in no identity's folder, and is not used" for name in loose if self._depth]
         return make_index(rows, keys, np.array(names, bytes), np.asarray(checksums), notes)
 
     def _read_all(self, keys: np.ndarray, rows: np.ndarray, patience: Patience) -> Iterator[bytes]:

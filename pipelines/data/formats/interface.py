@@ -31,6 +31,8 @@ class Reading(NamedTuple):
     patience: Patience = Patience()
     allow_dead_links: bool = False
     """Whether to open a folder even if many of its links lead nowhere, as they do in an outage."""
+    unlabelled: bool = False
+    """Whether a folder with images at its top is one identity, of all images at any depth."""
 
 
 class Source(ABC):

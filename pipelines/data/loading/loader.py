@@ -45,6 +45,8 @@ class Batch(NamedTuple):
     """int64 on the job's device."""
     broken: list[str]
     """The place and cause of each corrupt record of this rank's batch that was replaced."""
+    indices: np.ndarray
+    """Each image's index in the data set."""
 
 
 class Decoder(Protocol):
@@ -83,7 +85,7 @@ def batches(
             labels = torch.from_numpy(prepared.labels)
             if job.device.type == "cuda":
                 labels = labels.pin_memory().to(job.device, non_blocking=True)
-            yield Batch(decoder.hand_over(images), labels, prepared.replaced)
+            yield Batch(decoder.hand_over(images), labels, prepared.replaced, prepared.indices)
 
 
 class _Prefetcher:

@@ -74,10 +74,13 @@ class Prepared(NamedTuple):
     draws: Draws
     labels: np.ndarray
     replaced: list[str]
+    indices: np.ndarray
 
 
 class _Sample(NamedTuple):
     position: int
+    image: int
+    """Its index in the data set."""
     record: Record
     file: bytes
     size: tuple[int, int]
@@ -119,7 +122,8 @@ class Reader:
         count = max(1, PLANNED_AT_ONCE // size)
         positions, indices, draws = self._planned_block(number - number % count, count)
         rows = slice(number % count * size, (number % count + 1) * size)
-        places = list(zip(positions[rows].tolist(), self._plan.dataset.records(indices[rows]), strict=True))
+        records = self._plan.dataset.records(indices[rows])
+        places = list(zip(positions[rows].tolist(), indices[rows].tolist(), records, strict=True))
         tasks = (places[at : at + READS_PER_TASK] for at in range(0, size, READS_PER_TASK))
         reads = [self._read_pool.submit(self._read, task) for task in tasks]
         return self._decode_pool.submit(self._assemble, reads, draws.rows(rows), form)
@@ -130,14 +134,14 @@ class Reader:
         positions = (first + stride * np.arange(number, number + count)[:, None] + np.arange(size)).ravel()
         return positions, sample_indices(seed, positions, len(dataset)), draw(transform, seed, positions)
 
-    def _read(self, places: list[tuple[int, Record]]) -> list[_Sample]:
+    def _read(self, places: list[tuple[int, int, Record]]) -> list[_Sample]:
         samples = []
-        for position, record in places:
+        for position, index, record in places:
             try:
                 file = record.read()
-                samples.append(_Sample(position, record, file, check_header(file)))
+                samples.append(_Sample(position, index, record, file, check_header(file)))
             except CorruptImage as cause:
-                samples.append(self._replace(position, record, cause))
+                samples.append(self._replace(position, index, record, cause))
         return samples
 
     def _assemble(self, reads: list[Future[list[_Sample]]], draws: Draws, form: Form) -> Prepared:
@@ -152,7 +156,8 @@ class Reader:
             files = [self._for_dali(samples, row, form) for row in range(len(samples))]
             images = Files.joined(files, {sample.size for sample in samples})
         labels = np.array([sample.record.label for sample in samples], np.int64)
-        return Prepared(images, draws, labels, [sample.replaced for sample in samples if sample.replaced])
+        replaced = [sample.replaced for sample in samples if sample.replaced]
+        return Prepared(images, draws, labels, replaced, np.array([sample.image for sample in samples]))
 
     def _for_dali(self, samples: list[_Sample], row: int, form: Form) -> bytes:
         if (
@@ -173,27 +178,28 @@ class Reader:
         try:
             return decode_image(samples[row].file)
         except CorruptImage as cause:
-            samples[row] = self._replace(samples[row].position, samples[row].record, cause)
+            samples[row] = self._replace(*samples[row][:3], cause)
         return decode_image(samples[row].file)
 
-    def _replace(self, position: int, corrupt: Record, cause: CorruptImage) -> _Sample:
+    def _replace(self, position: int, index: int, corrupt: Record, cause: CorruptImage) -> _Sample:
         dataset, replaced = self._plan.dataset, corrupt.explain(cause)
         if corrupt.source.is_staged:
             with suppress(CorruptImage, Away):  # it may be corrupt only in the copy
-                return _valid_sample(position, corrupt._replace(source=corrupt.source.unstaged()), None)
+                original = corrupt._replace(source=corrupt.source.unstaged())
+                return _valid_sample(position, index, original, None)
         candidates = replacements(self._plan.seed, position, len(dataset), REPLACEMENT_TRIES)
         for candidate in candidates[:, None]:
             with suppress(CorruptImage):
-                return _valid_sample(position, dataset.records(candidate)[0], replaced)
+                return _valid_sample(position, int(candidate[0]), dataset.records(candidate)[0], replaced)
         raise InputError(
             f"{replaced}; and none of the {len(candidates):,} records tried in its place is valid. "
             "Run `svface inspect` on the data, and fetch or pack it again."
         )
 
 
-def _valid_sample(position: int, record: Record, replaced: str | None) -> _Sample:
+def _valid_sample(position: int, index: int, record: Record, replaced: str | None) -> _Sample:
     decode_image(file := record.read())
-    return _Sample(position, record, file, check_header(file), replaced)
+    return _Sample(position, index, record, file, check_header(file), replaced)
 
 
 def _dali_parses(file: bytes) -> bool:

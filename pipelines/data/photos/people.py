@@ -11,7 +11,10 @@ from .nesting import Nesting
 
 
 class People:
-    """Iterate once, for each identity's name and images in the order of the names. Then ask for the rest."""
+    """Iterate once, for each identity's name and images in the order of the names. Then ask for the rest.
+
+    At depth 0 the folder itself is the one identity.
+    """
 
     def __init__(self, folder: Path, depth: int = 1, suffixes: tuple[str, ...] = SUFFIXES) -> None:
         self._folder, self._depth, self._suffixes = folder, depth, suffixes
@@ -21,7 +24,7 @@ class People:
         self._people = self._images = 0
 
     def __iter__(self) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
-        return self._below(self._folder, ())
+        return self._below(self._folder, ()) if self._depth else self._as_one()
 
     def notes(self) -> list[str]:
         """What was left out. Each is to follow the folder's name and a colon."""
@@ -38,6 +41,11 @@ class People:
 
     def lost_volume(self) -> str | None:
         return self._dead_links.lost_volume(self._people, self._images)
+
+    def _as_one(self) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
+        files = list(filter(self._is_image, walk_images(self._folder, wanted=lambda _: True)))
+        self._people, self._images = 1, len(files)
+        yield ".", files
 
     def _below(
         self, folder: Path | str, above: tuple[str, ...]

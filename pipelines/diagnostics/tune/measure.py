@@ -45,6 +45,7 @@ def measure(config: FaceConfig, trial: Trial, job: Job) -> Measurement:
             _keep_random_masks(task.network, config.model.side, job.device)
         if job.device.type == "cpu":  # open_task has done it on a GPU
             job.on_all(lambda: check_decoder(task.dataset, config.data, job, side=config.model.side))
+        task.fill_teacher_cache()
         trainer = Trainer(task, config, job)
         known = itertools.cycle(_known_batches(task, config, job))
         rates, waiting = _time_steps(trainer, trial.number) if trial.timed else ([], 0.0)
@@ -116,10 +117,13 @@ def _known_batches(task: FaceTask, config: FaceConfig, job: Job) -> list[Batch]:
 
 def _gradients(trainer: Trainer, task: FaceTask, known: Iterator[Batch]) -> Gradients:
     """Those of a run's first step, as the optimisers got them. It is taken again while it overflows."""
-    head_moment = next(table for name, table in task.state().sharded.items() if name in FIRST_MOMENTS)
+    moments = (table for name, table in task.state().sharded.items() if name in FIRST_MOMENTS)
+    head_moment = next(moments, torch.ones(1))  # without a head, a constant that every trial matches
     for _ in range(MOST_OVERFLOWS):
-        trainer.progress.step = trainer.progress.samples = task.head.steps = 0  # they seed all that is random
-        head_moment.zero_()
+        trainer.progress.step = trainer.progress.samples = 0  # the steps seed all that is random
+        if task.classifier:
+            task.head.steps = 0
+            head_moment.zero_()
         before = _first_moments(trainer)
         step = _step(trainer, known)
         if step.applied:
@@ -157,7 +161,7 @@ def _round_values(task: FaceTask, bits: int) -> None:
         return value + ((integers >> dropped << dropped).view(torch.float32) - value.detach())
 
     with torch.no_grad():
-        for weight in *task.network.parameters(), task.head.weight:
+        for weight in *task.network.parameters(), *(task.head.parameters() if task.classifier else ()):
             weight.copy_(rounded(weight))
     task.network.register_forward_pre_hook(lambda _, inputs: tuple(map(rounded, inputs)))
     for module in task.network.modules():

@@ -20,6 +20,7 @@ from .run_record import RunRecord, read_record
 METRICS = {
     "loss": ("Loss", ".4g"),
     "accuracy": ("Training accuracy", ".4f"),
+    "teacher_cosine": ("Cosine to the teacher", ".3f"),
     "iou": ("IoU of the boxes", ".3f"),
     "landmark_loss": ("Landmark error, relative to the face's size", ".3f"),
     "lr": ("Learning rate", ".3g"),

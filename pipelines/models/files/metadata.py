@@ -17,12 +17,14 @@ from ..preprocessing import as_text, rgb
 from ..settings import ModelSettings
 
 if TYPE_CHECKING:
-    from ...checkpoints.checkpoint import Manifest
+    from ...checkpoints.checkpoint import Checkpoint
 
 VERSION_KEY, PROVENANCE_KEY = "svface_format", "provenance"
 DETECTOR_VERSION_KEY = "svface_detector_format"
 CURVES_TITLE = "svface detector eval"  # marks a chart as written by svface
 VERSION = 1
+SPACES_KEY = "spaces"  # in the provenance: the signatures of the models whose embedding space this one has
+TEACHER_SPACES = "teacher/spaces"  # the same, in a checkpoint
 RECIPE_KEYS = "seed", "loss", "head", "train"
 
 
@@ -42,16 +44,25 @@ def describe(settings: ModelSettings, provenance: str = "") -> dict[str, str]:
     }
 
 
-def trained_in(run: Manifest) -> str:
+def trained_in(checkpoint: Checkpoint) -> str:
     """A model's provenance, as JSON. Models get shared, so it holds no path and no person's name."""
+    run, distill = checkpoint.manifest, checkpoint.manifest.config.get("distill", {})
+    student = {}
+    if distill.get("teacher"):
+        spaces = checkpoint.shared().get(TEACHER_SPACES)
+        student = {
+            "distill": {key: distill[key] for key in ("weight", "alone")},
+            SPACES_KEY: [] if spaces is None else spaces.double().round(decimals=5).tolist(),
+        }
     return json.dumps({
         "step": run.progress.step,
         "samples": run.progress.samples,
         "identities": max((part.rows[1] for part in run.parts if part.rows), default=0),
         "data_fingerprint": run.fingerprint,
-        "from_scratch": not run.progress.inherited,
+        "from_scratch": not (run.progress.inherited or student),
         "val": run.progress.val,
         **{key: run.config.get(key) for key in RECIPE_KEYS},
+        **student,
     })  # fmt: skip
 
 

@@ -183,4 +183,4 @@ def _read_checkpoint(folder: Path) -> Stored:
 
     found = Checkpoint.open(folder)
     settings = ModelSettings.stored(found.manifest.config["model"])
-    return Stored(folder, found.read(NETWORK), settings, trained_in(found.manifest))
+    return Stored(folder, found.read(NETWORK), settings, trained_in(found))

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import onnx
 
 from ...data.crops import Crop, ImageList, fail_on
 from ...data.formats.index import cache_folder, file_stamp, remove_unused, short_hash
-from ...inference.embed import raw_embeddings, warn_of_sizes
+from ...inference.embed import raw_embeddings
 from ...inference.embedder import torch_embedder
+from ...inference.extraction import warn_of_sizes
 from ...inference.onnx_embedder import onnx_embedder
+from ...models.files.digest import weights_digest
 from ...models.files.session import is_onnx
 from ...models.files.weights import Stored, locate_weights, read_model
 from ...models.preprocessing import Overrides
@@ -56,11 +57,11 @@ class ModelEmbeddings:
     ) -> None:
         self._job, self._flip, overrides = job, flip, overrides or Overrides()
         if is_onnx(model):
-            embedder, digest = onnx_embedder(model, job.device, overrides, precision), _onnx_digest(model)
+            embedder, digest = onnx_embedder(model, job.device, overrides, precision), weights_digest(model)
         else:  # a run may save a newer checkpoint while the ranks are starting
             stored = read_model(job.on_main(partial(locate_weights, model))).settled(overrides)
             embedder = torch_embedder(stored.network(), stored.settings, job.device, precision)
-            digest = _weights_digest(stored)
+            digest = _state_digest(stored)
         self._embedder, self.preprocessing, self.precision = (
             embedder,
             embedder.preprocessing,
@@ -149,16 +150,7 @@ def _stamp(crop: Crop) -> bytes:
     return os.fsencode(crop.source.absolute()) + stamp + points
 
 
-def _onnx_digest(model: Path) -> str:
-    """Weights can lie in other files, which the graph names."""
-    graph = model.read_bytes()
-    digest, tensors = hashlib.sha256(graph), onnx.load_from_string(graph).graph.initializer
-    for name in sorted({e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}):
-        digest.update(os.fsencode(path := model.absolute().parent / name) + file_stamp(path))
-    return digest.hexdigest()
-
-
-def _weights_digest(stored: Stored) -> str:
+def _state_digest(stored: Stored) -> str:
     digest = hashlib.sha256(stored.settings.model_dump_json().encode())
     for _, value in sorted(stored.state.items()):
         digest.update(value.detach().float().contiguous().numpy().tobytes())

@@ -56,8 +56,10 @@ def load(
         )
         with closing(stream):
             shards.append(list(itertools.islice(stream, steps)))
-    images, labels, broken = zip(*itertools.chain(*zip(*shards, strict=True)), strict=True)
-    return Batch(torch.cat(images), torch.cat(labels), list(itertools.chain(*broken)))
+    images, labels, broken, indices = zip(*itertools.chain(*zip(*shards, strict=True)), strict=True)
+    return Batch(
+        torch.cat(images), torch.cat(labels), list(itertools.chain(*broken)), np.concatenate(indices)
+    )
 
 
 def pixels(batch):

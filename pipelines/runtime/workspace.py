@@ -9,12 +9,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..runtime.errors import Stopped
-from ..runtime.files import atomic
-from ..runtime.job import Job
-from ..runtime.outages import Patience, raise_if_outage
-from ..runtime.progress import progress
-from ..runtime.threads import batched
+from .errors import Stopped
+from .files import atomic
+from .job import Job
+from .outages import Patience, raise_if_outage
+from .progress import progress
+from .threads import batched
 
 T = TypeVar("T")
 

@@ -1,0 +1,146 @@
+"""Verification thresholds in the metadata of an ONNX or safetensors model. It does not import torch.
+
+They are one more metadata key, which earlier releases and other tools ignore.
+"""
+
+import json
+import logging
+import os
+import shutil
+from pathlib import Path
+
+import onnx
+from pydantic import BaseModel, Field
+
+from ...runtime.errors import InputError
+from ...runtime.files import atomic
+from ...runtime.run_files import MODEL_FILE, MODELS
+from .digest import load_graph, read_header, read_metadata, weights_digest
+from .session import is_onnx
+
+log = logging.getLogger(__name__)
+
+THRESHOLDS_KEY, FORMAT = "svface_thresholds", 1
+HOW_TO_MEASURE = "`svface eval verify MODEL PEOPLE --store-thresholds`"
+ALIGNED = "aligned"
+
+Interval = tuple[float, float]
+
+
+class Threshold(BaseModel):
+    far: float = Field(gt=0, lt=1)
+    cosine: float = Field(allow_inf_nan=False)
+    """A pair is accepted if its cosine is strictly greater."""
+    tar: float
+    far_interval: Interval | None = None
+    """The 95% confidence interval of the false-accept rate at `cosine`, for other people like these."""
+
+
+class MeasuredOn(BaseModel):
+    data: str
+    """The last part of the data set's path. Models get passed on, so no other name is stored."""
+    people: int
+    images: int
+    genuine_pairs: int
+    impostor_pairs: int
+    preprocessing: str
+    """As `str(Preprocessing)` gives it."""
+    flip: bool
+    detector: str = ALIGNED
+    """`default`, another detector's file name, or `aligned` if the images were crops already."""
+    precision: str = "float32"
+
+
+class Thresholds(BaseModel):
+    points: list[Threshold] = Field(min_length=1)
+    measured_on: MeasuredOn
+
+    def at(self, far: float) -> Threshold | None:
+        """The stored threshold with the highest false-accept rate up to `far`. It never interpolates."""
+        allowed = [point for point in self.points if point.far <= far * (1 + 1e-9)]  # 1e-3 / 10 is inexact
+        return max(allowed, key=lambda point: point.far, default=None)
+
+    def differences(self, *, preprocessing: str, flip: bool, detector: str = ALIGNED) -> list[str]:
+        """How a use of the model differs from the measurement. Who aligned a crop cannot be known."""
+        then, found = self.measured_on, []
+        if preprocessing != then.preprocessing:
+            found.append(f"measured with the preprocessing {then.preprocessing}, not {preprocessing}")
+        if flip != then.flip:
+            found.append(f"measured {'with' if then.flip else 'without'} flip fusion")
+        if detector != then.detector and ALIGNED not in (detector, then.detector):
+            found.append(f"measured with the detector {then.detector}, not {detector}")
+        return found
+
+
+def read_thresholds(model: Path) -> Thresholds | None:
+    """Those of a model file or a finished run, or None if it has none that belong to its weights."""
+    file = model / MODEL_FILE if model.is_dir() else model
+    if not _has_metadata(file) or not (text := read_metadata(file).get(THRESHOLDS_KEY)):
+        return None
+    try:
+        fields = json.loads(text)
+        if fields["format"] > FORMAT:
+            raise InputError(
+                f"{file}: has thresholds of format {fields['format']}, and this svface reads up to {FORMAT}. "
+                "Upgrade svface."
+            )
+        thresholds, digest = Thresholds.model_validate(fields), fields["weights"]
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(
+            f"{file}: its thresholds are corrupt. Replace them with {HOW_TO_MEASURE}."
+        ) from error
+    if digest != weights_digest(file):  # quantizers and graph optimisers copy the metadata
+        log.warning("%s: was changed after its thresholds were measured, so they are ignored.", file)
+        return None
+    return thresholds
+
+
+def store_thresholds(model: Path, thresholds: Thresholds) -> list[Path]:
+    """Replace the thresholds of a model file, or of both files of a finished run. Returns the files."""
+    files = files_for_thresholds(model)
+    for file in files:
+        text = json.dumps({"format": FORMAT, "weights": weights_digest(file), **thresholds.model_dump()})
+        with atomic(file) as draft:
+            (_copy_onnx if is_onnx(file) else _copy_safetensors)(file, draft, text)
+            shutil.copymode(file, draft)
+    return files
+
+
+def files_for_thresholds(model: Path) -> list[Path]:
+    """The files that `store_thresholds` would rewrite, or an error that says why it cannot."""
+    candidates = [model / name for name in MODELS] if model.is_dir() else [model]
+    if not (files := list(filter(_has_metadata, candidates))):
+        raise InputError(
+            f"{model}: cannot hold thresholds. Give a finished run, or an .onnx or .safetensors file, "
+            "which `svface export` makes of any other model."
+        )
+    for file in files:
+        if file.resolve().match("models--*/blobs/*"):
+            raise InputError(
+                f"{file}: is in the Hugging Face cache, which must not change. Give a copy of it."
+            )
+        if not (os.access(file, os.W_OK) and os.access(file.resolve().parent, os.W_OK)):
+            raise InputError(f"{file}: is read-only, so it cannot take thresholds. Give a copy of it.")
+    return files
+
+
+def _copy_onnx(file: Path, draft: Path, text: str) -> None:
+    model = load_graph(file)
+    kept = {entry.key: entry.value for entry in model.metadata_props}
+    onnx.helper.set_model_props(model, kept | {THRESHOLDS_KEY: text})
+    draft.write_bytes(model.SerializeToString())
+
+
+def _copy_safetensors(file: Path, draft: Path, text: str) -> None:
+    """The tensors are copied as bytes, because NumPy has no bfloat16."""
+    with file.open("rb") as source, draft.open("wb") as target:
+        header = read_header(source)
+        header["__metadata__"] = (header.get("__metadata__") or {}) | {THRESHOLDS_KEY: text}
+        encoded = json.dumps(header).encode()
+        encoded += b" " * (-len(encoded) % 8)  # keeps the tensors aligned
+        target.write(len(encoded).to_bytes(8, "little") + encoded)
+        shutil.copyfileobj(source, target)
+
+
+def _has_metadata(file: Path) -> bool:
+    return file.suffix.lower() in (".onnx", ".safetensors") and file.is_file()

@@ -1,0 +1,1 @@
+"""Knowledge distillation: the backbone learns to give a teacher's embeddings."""

@@ -1,0 +1,81 @@
+"""The distillation loss, 1 - cos(student, teacher), and its part of a checkpoint."""
+
+import logging
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...data.dataset import Dataset
+from ...data.loading.loader import Batch
+from ...models.files.metadata import TEACHER_SPACES
+from ...runtime.errors import InputError
+from ...runtime.job import Job
+from ...runtime.outages import Patience
+from ..config import FaceConfig
+from .cache import TeacherCache, embed_records
+from .teacher import DIGEST, Teacher
+
+log = logging.getLogger(__name__)
+
+PROJECTION = "teacher/projection"
+CROPS_PER_DIMENSION = 8  # of the teacher, from which its principal components are taken
+
+
+class Distillation:
+    """All ranks make the same calls."""
+
+    def __init__(self, config: FaceConfig, dataset: Dataset, job: Job) -> None:
+        self._settings, self._dataset, self._job = config.distill, dataset, job
+        self._patience = Patience(config.data.outage_seconds, job)
+        self._cache: TeacherCache | None = None
+        with job.failing_together():
+            self.teacher = Teacher(config, job.device)
+        if len(set(job.gather(self.teacher.digest))) > 1:
+            raise job.shared(InputError("distill.teacher: differs between ranks. Give all nodes the same."))
+        dims = self.teacher.embedder.dim, config.model.dim
+        self._projection = None if dims[0] == dims[1] else torch.eye(*dims, device=job.device)
+        if self._projection is not None:
+            log.warning(
+                "The teacher has %d dimensions and the student %d, so their embeddings cannot be compared. "
+                "To keep a gallery that the teacher embedded, set model.dim=%d.", *dims, dims[0],
+            )  # fmt: skip
+
+    def fit_projection(self) -> None:
+        """A narrower student learns the teacher's principal components. For a wider one, zeros pad it."""
+        if self._projection is not None and (kept := self._projection.shape[1]) < len(self._projection):
+            self._projection.copy_(torch.from_numpy(self._job.on_main(self._principal_axes)[:, :kept]))
+
+    def fill_cache(self) -> None:
+        if (folder := self._settings.cache) and not self._cache:
+            self._cache = TeacherCache(folder, self.teacher, self._dataset, self._job, self._patience)
+
+    def loss(self, embeddings: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        targets = self._cached(batch) if self._cache else self.teacher(batch.images)
+        if self._projection is not None:
+            targets = targets @ self._projection
+        cosine = F.cosine_similarity(embeddings.float(), targets).mean()
+        return self._settings.weight * (1 - cosine), {"teacher_cosine": cosine}
+
+    def state(self) -> dict[str, Tensor]:
+        state = {DIGEST: torch.tensor(list(self.teacher.digest), dtype=torch.uint8)}
+        if self._projection is None:
+            return state | {TEACHER_SPACES: torch.from_numpy(self.teacher.spaces)}
+        return state | {PROJECTION: self._projection}
+
+    def restore(self, shared: dict[str, Tensor]) -> None:
+        if self._projection is not None:
+            self._projection.copy_(shared[PROJECTION])
+
+    def _cached(self, batch: Batch) -> Tensor:
+        assert self._cache
+        rows, device = torch.from_numpy(self._cache[batch.indices.tolist()]), self._job.device
+        return (rows.pin_memory() if device.type == "cuda" else rows).to(device, non_blocking=True).float()
+
+    def _principal_axes(self) -> np.ndarray:
+        """As columns, the strongest first. They are not centred, since cosines are taken about the origin."""
+        count = min(CROPS_PER_DIMENSION * self.teacher.embedder.dim, len(self._dataset))
+        indices = np.linspace(0, len(self._dataset) - 1, count).astype(np.int64)
+        rows = embed_records(self.teacher, self._dataset, indices, self._patience).embeddings
+        return np.linalg.eigh(rows.T @ rows).eigenvectors[:, ::-1].copy()

@@ -1,0 +1,91 @@
+"""The teacher: any model that svface opens, run on the student's own batches."""
+
+import hashlib
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...checkpoints.checkpoint import NETWORK
+from ...inference.embed import open_embedder
+from ...inference.space import spaces_of
+from ...inference.torch_network import TorchNetwork
+from ...models.files.digest import weights_digest
+from ...models.files.session import is_onnx
+from ...models.files.weights import locate_weights
+from ...models.preprocessing import Preprocessing, rgb
+from ...runtime.errors import InputError
+from ...runtime.hardware.precision import compute_dtype
+from ...runtime.hub import local_model
+from ..config import FaceConfig
+
+DIGEST = "teacher/digest"
+
+
+class Teacher:
+    def __init__(self, config: FaceConfig, device: torch.device) -> None:
+        settings = config.distill
+        assert settings.teacher
+        try:
+            path = local_model(settings.teacher)
+            if path.resolve().is_relative_to(config.out.resolve()):
+                raise InputError(f"{path}: is in this run's own folder. Set another out.")
+            path = locate_weights(path)
+            # A cache is shared between runs, so their precision must not enter it.
+            is_mixed = not (is_onnx(path) or settings.cache)
+            dtype = compute_dtype(config.train.precision, device) if is_mixed else torch.float32
+            self.embedder = open_embedder(
+                path, device, mean=settings.mean, std=settings.std, bgr=settings.bgr,
+                precision=str(dtype).removeprefix("torch."),
+            )  # fmt: skip
+            weights = weights_digest(path / f"{NETWORK}.safetensors" if path.is_dir() else path)
+            self.spaces = spaces_of(self.embedder)
+        except InputError as error:
+            raise InputError(f"distill.teacher: {error}") from error
+        given = self.embedder.preprocessing
+        identity = weights, rgb(given.mean), rgb(given.std), given.bgr, bool(settings.cache)
+        self.digest = hashlib.sha256(repr(identity).encode()).digest()
+        self._student, self._own = (_Scaling(each, device) for each in (config.model.preprocessing, given))
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Tensor:
+        """The raw embeddings of a batch that is normalised for the student."""
+        pixels, side, network = self._student.undo(images), self.embedder.side, self.embedder.network
+        if pixels.shape[-1] != side:
+            pixels = F.interpolate(pixels, side, mode="bilinear", antialias=True)
+        images = self._own.apply(pixels.round_().clamp_(0, 255))
+        if isinstance(network, TorchNetwork):
+            return network.forward(images).clone()  # autograd cannot save an inference tensor
+        return torch.from_numpy(network(images.cpu().numpy())).to(images.device)
+
+
+class _Scaling:
+    def __init__(self, preprocessing: Preprocessing, device: torch.device) -> None:
+        values = torch.tensor([rgb(preprocessing.mean), rgb(preprocessing.std)], device=device).float()
+        (self._mean, self._std), self._bgr = values[..., None, None], preprocessing.bgr
+
+    def apply(self, pixels: Tensor) -> Tensor:
+        images = (pixels - self._mean) / self._std
+        return images.flip(1) if self._bgr else images
+
+    def undo(self, images: Tensor) -> Tensor:
+        return (images.flip(1) if self._bgr else images) * self._std + self._mean
+
+
+def require_same_teacher(config: FaceConfig, teacher: Teacher | None, shared: Mapping[str, Tensor]) -> None:
+    """`shared` is of the checkpoint that the run resumes from."""
+    before = np.asarray(shared[DIGEST]).tobytes() if DIGEST in shared else None
+    if before == (teacher.digest if teacher else None):
+        return
+    if not teacher:
+        cause = "was trained with a teacher, and distill.teacher is not set"
+    elif not before:
+        cause = "was trained without a teacher, and distill.teacher is set"
+    else:
+        cause = (
+            "was trained with another teacher: the weights or the preprocessing of distill.teacher have "
+            "changed, or distill.cache was switched on or off"
+        )
+    raise InputError(f"{config.out}: {cause}. Set another out, and init.model to start from these weights.")
