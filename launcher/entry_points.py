@@ -54,10 +54,12 @@ def clean(options: CleanOptions, job: Job) -> dict[str, Any]:
 def evaluate(
     protocol: str, evaluation: Evaluation, arguments: tuple[object, ...], job: Job
 ) -> dict[str, Any]:
-    from ..pipelines.recognize.benchmarks import protocols
+    from ..pipelines.recognize.benchmarks import protocols, verify
 
     _on_gpus(job, trains=False)
-    return getattr(protocols, protocol)(evaluation, job, *arguments).model_dump()
+    return getattr(verify if protocol == "verify" else protocols, protocol)(
+        evaluation, job, *arguments
+    ).model_dump()
 
 
 def bench_train(config: FaceConfig, steps: int, job: Job, **options: Any) -> dict[str, Any]:

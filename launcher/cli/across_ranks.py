@@ -84,12 +84,22 @@ def _check_cleaning(arguments: Arguments, ranks: int) -> None:
 
 
 def _check_evaluation(arguments: Arguments, ranks: int) -> None:
-    for key in "model", "file", "folder", "probes", "labelled", "distractors":
-        if key in arguments and not os.path.exists(arguments[key]):  # noqa: PTH110
+    for key in (
+        "model",
+        "file",
+        "folder",
+        "probes",
+        "labelled",
+        "distractors",
+        "people",
+        "groups",
+        "gallery_model",
+    ):
+        if arguments.get(key) and not os.path.exists(arguments[key]):  # noqa: PTH110
             raise InputError(f"{arguments[key]}: no such file or folder. Check the path.")
 
 
-PROTOCOLS = "pairs", "blufr", "megaface", "trillion", "ijb"
+PROTOCOLS = "verify", "pairs", "blufr", "megaface", "trillion", "ijb"
 ACROSS_RANKS: dict[tuple[str, ...], RankCommand] = {
     ("train",): RankCommand(_run_folder, _check_faces, _batch_advice),
     ("detector", "train"): RankCommand(_detector_folder, _check_detector),

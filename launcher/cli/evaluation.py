@@ -1,23 +1,43 @@
 """The `svface eval` commands."""
 
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
+from ...pipelines.detect.choice import DEFAULT, MIN_SCORE, SIDE, DetectorChoice
+from ...pipelines.evaluate import wording
 from ...pipelines.models.preprocessing import Overrides
-from ...pipelines.recognize.benchmarks.options import Evaluation
+from ...pipelines.recognize.benchmarks.options import Evaluation, Verifying
 from .. import entry_points
 from ..distributed.launch import launch
-from .model_options import Bgr, Mean, Precision, Std
-from .options import AsJson, NoFlip, Nproc, new_app
-from .output import show, stdout_kept_clean
+from .data import PersonDepth
+from .model_options import Aligned, Bgr, Mean, Precision, Std, far_option, refuse_unused
+from .options import (
+    AsJson,
+    Detector,
+    DetectSide,
+    Images,
+    LandmarkCnn,
+    MinScore,
+    NoFlip,
+    Nproc,
+    downloaded,
+    new_app,
+)
+from .output import show, stdout_kept_clean, table
 
 app = new_app("Evaluate a model on a benchmark, or on your own labelled faces.")
 
 Model = Annotated[
-    Path, typer.Argument(help="A run folder, a .safetensors, .onnx or torch file, or an .npz of embeddings.")
+    Path,
+    typer.Argument(
+        callback=downloaded,
+        help="A run folder, a .safetensors, .onnx or torch file, or an .npz of embeddings.",
+    ),
 ]
 Crops = Annotated[
     Path | None, typer.Option(help="The folder or data set of the list's crops. Default: beside it.")
@@ -26,13 +46,66 @@ Distractors = Annotated[Path, typer.Argument(help="The distractors: MegaFace's J
 DistractorCrops = Annotated[Path | None, typer.Option(help="The distractors' folder, if it is another.")]
 Cache = Annotated[bool, typer.Option(help="Cache the embeddings for the next evaluation of this model.")]
 Save = Annotated[Path | None, typer.Option(help="Write the results to this .json file, for `svface report`.")]
+Far = Annotated[
+    float | None,
+    far_option("The false-accept rate to report at. By default 1e-3, or the lowest that the pairs resolve."),
+]
+Groups = Annotated[Path | None, typer.Option(help="A list of people or paths, each with its group.")]
+GalleryModel = Annotated[
+    Path | None,
+    typer.Option(
+        callback=downloaded, help="Embed each pair's second image with this model, such as a teacher."
+    ),
+]
+
+
+@app.command()
+def verify(
+    model: Model,
+    people: Annotated[
+        Path, typer.Argument(help="One folder per person, a data set, or a list of paths and people.")
+    ],
+    far: Far = None,
+    groups: Groups = None,
+    store_thresholds: Annotated[
+        bool, typer.Option("--store-thresholds", help="Write the thresholds into the model's file.")
+    ] = False,
+    gallery_model: GalleryModel = None,
+    aligned: Aligned = False,
+    images: Images = None,
+    person_depth: PersonDepth = 1,
+    no_flip: NoFlip = False,
+    mean: Mean = None,
+    std: Std = None,
+    bgr: Bgr = None,
+    precision: Precision = "float32",
+    detector: Detector = DEFAULT,
+    landmark_cnn: LandmarkCnn = None,
+    detect_side: DetectSide = SIDE,
+    min_score: MinScore = MIN_SCORE,
+    save: Save = None,
+    nproc: Nproc = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Thresholds and error rates by group, from all pairs of your own labelled photos or crops."""
+    choice = DetectorChoice(detector, landmark_cnn, detect_side, min_score)
+    refuse_unused(choice, aligned)
+    overrides = Overrides.parse(mean, std, bgr)
+    asked = Evaluation(
+        model, images, not no_flip, False, save, overrides, precision, gallery_model, groups, far
+    )
+    finder = None if aligned else replace(choice, precision=precision)
+    _evaluate("verify", asked, nproc, as_json, Verifying(people, finder, person_depth, store_thresholds))
 
 
 @app.command()
 def pairs(
     model: Model,
-    file: Annotated[Path, typer.Argument(help="A verification .bin, a pair list, or CFP's protocol folder.")],
+    file: Annotated[Path, typer.Argument(help="A verification .bin, a pair list, or CFP's or RFW's folder.")],
     images: Crops = None,
+    far: Far = None,
+    groups: Groups = None,
+    gallery_model: GalleryModel = None,
     no_flip: NoFlip = False,
     mean: Mean = None,
     std: Std = None,
@@ -44,7 +117,10 @@ def pairs(
     as_json: AsJson = False,
 ) -> None:
     """Pair accuracy over folds, as on LFW, CFP, AgeDB, CALFW, CPLFW, RFW and BFW."""
-    asked = Evaluation(model, images, not no_flip, cache, save, Overrides.parse(mean, std, bgr), precision)
+    overrides = Overrides.parse(mean, std, bgr)
+    asked = Evaluation(
+        model, images, not no_flip, cache, save, overrides, precision, gallery_model, groups, far
+    )
     _evaluate("pairs", asked, nproc, as_json, file)
 
 
@@ -149,23 +225,32 @@ def _evaluate(protocol: str, evaluation: Evaluation, nproc: int, as_json: bool, 
     with stdout_kept_clean():
         found = launch(partial(entry_points.evaluate, protocol, evaluation, arguments), nproc)
     counts = {key: found["curves"][key] for key in ("genuine_pairs", "impostor_pairs")}
-    points = found["curves"]["points"]
     show(
-        {**counts, "tar_at_far": points, **found["figures"]},
-        as_json,
-        *(f"{title} {_rate(value)}" for title, value in found["headlines"].items()),
-        *found["notes"],
-        f"{counts['genuine_pairs']:,} genuine and {counts['impostor_pairs']:,} impostor pairs",
-        *map(_point, points),
+        {**counts, "tar_at_far": found["curves"]["points"], **found["figures"]}, as_json, *result_lines(found)
     )
+
+
+def result_lines(found: dict[str, Any]) -> Iterator[str]:
+    curves, figures = found["curves"], found["figures"]
+    yield from (f"{title} {_rate(value)}" for title, value in found["headlines"].items())
+    yield from found["notes"]
+    yield f"{curves['genuine_pairs']:,} genuine and {curves['impostor_pairs']:,} impostor pairs"
+    yield from map(_point, wording.main_points(curves["points"], figures.get("far")))
+    if groups := found["groups"]:
+        yield f"\n{wording.groups_heading(groups)}"
+        yield table(wording.GROUP_TITLES, wording.group_rows(groups))
+        yield from wording.disparities(groups)
+    if files := figures.get("stored_in"):
+        yield f"Stored the thresholds in {' and '.join(files)}"
 
 
 def _rate(value: float | None) -> str:
     return "cannot be measured with so few impostor pairs" if value is None else f"{value:.4f}"
 
 
-def _point(point: dict[str, Any]) -> str:
+def _point(point: Mapping[str, Any]) -> str:
     if point["tar"] is None:
         return f"TAR at FAR {point['far']:g}: too few impostors"
-    reached = f"threshold {point['threshold']:.4f}, FAR {point['achieved_far']:.3g}"
-    return f"TAR at FAR {point['far']:g}: {point['tar']:.4f} ({reached})"
+    far = f"{point['achieved_far']:.3g}{wording.between(point['far_interval'], '.2g')}"
+    tar = f"{point['tar']:.4f}{wording.between(point['tar_interval'], '.3f')}"
+    return f"TAR at FAR {point['far']:g}: {tar} (threshold {point['threshold']:.4f}, FAR {far})"

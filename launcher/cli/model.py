@@ -8,13 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from ...pipelines.detect.choice import DEFAULT, MIN_SCORE, SIDE, DetectorChoice
-from ...pipelines.runtime.errors import InputError
 from ..entry_points import plain
-from .model_options import Bgr, Mean, Precision, Std
+from .model_options import Aligned, Bgr, Mean, Precision, Std, refuse_unused
 from .options import AsJson, Detector, DetectSide, LandmarkCnn, MinScore, Model, NoFlip, Overwrite
 from .output import listed, show, stdout_kept_clean
-
-Aligned = Annotated[bool, typer.Option("--aligned", help="The images are aligned face crops.")]
 
 
 def embed(
@@ -38,7 +35,7 @@ def embed(
 ) -> None:
     """Write the L2-normalised embedding of the main face of every photo, or of every aligned crop."""
     choice = DetectorChoice(detector, landmark_cnn, detect_side, min_score)
-    _refuse_unused(choice, aligned)
+    refuse_unused(choice, aligned)
     with stdout_kept_clean():
         from ...pipelines.inference.embed import embed_folder, embed_photos, open_embedder
         from ...pipelines.models.files import replacing
@@ -73,7 +70,7 @@ def compare(
 ) -> None:
     """The cosine of two photos' main faces: the higher, the likelier that they are one person."""
     choice = DetectorChoice(detector, landmark_cnn, detect_side, min_score)
-    _refuse_unused(choice, aligned)
+    refuse_unused(choice, aligned)
     with stdout_kept_clean():
         from ...pipelines.inference.recognizer import Recognizer
 
@@ -113,8 +110,3 @@ def _taken(photo: dict[str, Any]) -> str:
     seen = "1 face" if photo["faces"] == 1 else f"{photo['faces']} faces; took the largest and most central"
     turned = f", turned upright by {photo['turn']} degrees clockwise" if photo["turn"] else ""
     return f"{photo['path']}: {seen}, from ({left}, {top}) to ({right}, {bottom}){turned}"
-
-
-def _refuse_unused(choice: DetectorChoice, aligned: bool) -> None:
-    if aligned and choice != DetectorChoice():
-        raise InputError("--aligned: skips detection, so the detector's options have no use. Drop one.")

@@ -1,8 +1,11 @@
 """The options of the commands that run a trained network."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
+
+from ...pipelines.detect.choice import DetectorChoice
+from ...pipelines.runtime.errors import InputError
 
 Precision = Annotated[
     Literal["float32", "float16", "bfloat16"],
@@ -17,3 +20,19 @@ Mean = Annotated[
 ]
 Std = Annotated[str | None, typer.Option(metavar="R,G,B", help="The divisor in that normalisation.")]
 Bgr = Annotated[bool | None, typer.Option("--bgr/--rgb", help="The channel order that the model takes.")]
+Aligned = Annotated[bool, typer.Option("--aligned", help="The images are aligned face crops.")]
+
+
+def far_option(text: str) -> Any:
+    return typer.Option(metavar="RATE", callback=_checked_rate, help=text)
+
+
+def _checked_rate(rate: float | None) -> float | None:
+    if rate is not None and not 0 < rate < 1:
+        raise typer.BadParameter(f"{rate:g} is no rate. Give a fraction above 0 and below 1, such as 1e-3.")
+    return rate
+
+
+def refuse_unused(choice: DetectorChoice, aligned: bool) -> None:
+    if aligned and choice != DetectorChoice():
+        raise InputError("--aligned: skips detection, so the detector's options have no use. Drop one.")

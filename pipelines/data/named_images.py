@@ -60,9 +60,7 @@ class NamedImages:
 def named_images(path: Path, *, crops: bool = False) -> NamedImages:
     """Unless they are `crops`, photos in formats that svface cannot read are listed, to be reported."""
     if holds_records(path):
-        dataset = open_dataset([path])
-        are_crops = is_aligned_set(path) or _first_size(dataset) in CROP_SIZES
-        return NamedImages(path, partial(_each_record, dataset), len(dataset), are_crops)
+        return named_records(path, open_dataset([path]))
     files, dangling, notes = Patience().outlast(
         partial(_files, path, is_image_name if crops else is_photo_name)
     )
@@ -73,6 +71,11 @@ def named_images(path: Path, *, crops: bool = False) -> NamedImages:
             f"{path}: is not a folder with {'images' if crops else 'photos'}, nor a data set. Check the path."
         )
     return NamedImages(path, partial(_each_file, path, files, dangling), len(files), left_out=notes)
+
+
+def named_records(path: Path, dataset: Dataset) -> NamedImages:
+    are_crops = is_aligned_set(path) or _first_size(dataset) in CROP_SIZES
+    return NamedImages(path, partial(_each_record, dataset), len(dataset), are_crops)
 
 
 def _files(folder: Path, wanted: Callable[[str], bool]) -> tuple[list[Path], set[Path], list[str]]:

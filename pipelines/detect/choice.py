@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import PurePath
 
 from ..runtime.errors import InputError
 
@@ -28,3 +29,8 @@ class DetectorChoice:
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
             raise InputError(f"precision: is {self.precision!r}. Give one of {', '.join(PRECISIONS)}.")
+
+    @property
+    def name(self) -> str:
+        """Without its folder, since it is stored in files that get passed on."""
+        return PurePath(self.detector).name

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
+from .groups import Groups
 from .metrics.roc import Impostors, OperatingPoint, histogram
 
 FORMAT = 1
@@ -70,6 +71,9 @@ class Results(BaseModel):
     curves: Curves
     cmc: list[float] = []
     worst: list[WorstPair] = []
+    groups: Groups | None = None
+    model: dict[str, str] = {}
+    """What was evaluated, as rows of its model card."""
 
     @property
     def key(self) -> str:

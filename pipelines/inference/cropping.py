@@ -20,7 +20,7 @@ class Skip(NamedTuple):
     detail: str
 
     def __str__(self) -> str:
-        return f"{self.reason}: {self.detail}"
+        return ": ".join(filter(None, self))
 
 
 class Portrait(NamedTuple):

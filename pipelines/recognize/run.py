@@ -16,6 +16,7 @@ from ..data.stage import stage
 from ..evaluate.report.page import write_report
 from ..models.files.metadata import trained_in
 from ..models.files.onnx import export_onnx
+from ..models.files.thresholds import keeping_thresholds
 from ..models.files.weights import save_model
 from ..runtime.errors import Outage
 from ..runtime.job import Job
@@ -105,11 +106,14 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
 @working("Exporting")
 def _write_results(task: FaceTask, config: FaceConfig, step: int) -> None:
     provenance = trained_in(Checkpoint.open(history.folder_of(config.out, step)))
-    save_model(task.network, config.model, config.out / MODEL_FILE, provenance)
-    for results in task.validation_results():
-        results.keep_in(config.out)
-    write_report(config.out, replace=True)
-    export_onnx(task.network, config.model, config.out / ONNX_FILE, provenance)
+    try:
+        with keeping_thresholds(config.out):
+            save_model(task.network, config.model, config.out / MODEL_FILE, provenance)
+            for results in task.validation_results():
+                results.keep_in(config.out)
+            export_onnx(task.network, config.model, config.out / ONNX_FILE, provenance)
+    finally:  # a run that cannot be exported needs its report most
+        write_report(config.out, replace=True)
 
 
 def _notice_resizing(dataset: Dataset, side: int) -> None:

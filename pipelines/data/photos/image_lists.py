@@ -20,7 +20,20 @@ MAX_JSON_BYTES = 1 << 30
 
 
 def read_labelled(file: Path, folder: Path | None = None) -> tuple[list[str], np.ndarray]:
-    """Paths, and their identities as numbers. In a list of bare paths, the folder names the identity."""
+    """Paths, and their identities as numbers, of a list that has a genuine pair."""
+    names, people = read_identities(file, folder)
+    if len(set(people)) == len(people):
+        raise InputError(
+            f"{file}: has no two images of one person, so there is no genuine pair. Its first row gave "
+            f"{names[0]} of the person {people[0]}. Add images, or correct its columns."
+        )
+    if len(set(people)) == 1:
+        log.warning("%s: all its images count as one person, %r. Check its columns.", file, people[0])
+    return names, np.unique(people, return_inverse=True)[1]
+
+
+def read_identities(file: Path, folder: Path | None = None) -> tuple[list[str], list[str]]:
+    """Paths, and their identities. In a list of bare paths, the folder names the identity."""
     if file.is_fifo():
         raise InputError(f"{file}: is a pipe, and the list is read twice. Save it to a file.")
     if _is_json(file):
@@ -34,17 +47,10 @@ def read_labelled(file: Path, folder: Path | None = None) -> tuple[list[str], np
     people = list(map(composed, people))
     if "" in people:
         raise InputError(f"{file}: {names[people.index('')]} has no person. Give one, or take the image out.")
-    if len(set(people)) == len(people):
-        raise InputError(
-            f"{file}: has no two images of one person, so there is no genuine pair. Its first row gave "
-            f"{names[0]} of the person {people[0]}. Add images, or correct its columns."
-        )
-    if len(set(people)) == 1:
-        log.warning("%s: all its images count as one person, %r. Check its columns.", file, people[0])
     spellings = {person.lower(): person for person in people}
     if twin := next((person for person in people if spellings[person.lower()] != person), None):
         warn_of_case(file, twin, spellings[twin.lower()])
-    return _each_once(file, names), np.unique(people, return_inverse=True)[1]
+    return _each_once(file, names), people
 
 
 def read_distractors(file: Path, folder: Path | None = None) -> list[str]:

@@ -19,8 +19,8 @@ def find_split(folder: Path) -> Path:
         if split.name in ("FF", "FP") and split.parent.name == "Split" and split.is_dir():
             return split
     raise InputError(
-        f"{folder}: is a folder, and holds no pairs as CFP's Protocol/Split/FP does. Give a pair list or a "
-        ".bin. To pack a folder of crops for training, name an output that does not end in .bin."
+        f"{folder}: is a folder, and holds no pairs as CFP's Protocol/Split/FP or RFW's txts does. Give a "
+        "pair list or a .bin. To pack a folder of crops for training, do not end the output's name in .bin."
     )
 
 

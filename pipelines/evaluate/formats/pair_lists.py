@@ -37,6 +37,8 @@ class PairList:
 
 def read_pair_list(file: Path) -> PairList:
     """The layout is detected from the first rows."""
+    if lists := sorted([*file.glob("txts/*/*_pairs.txt"), *file.glob("test/txts/*/*_pairs.txt")]):
+        return _rfw(lists)
     if file.is_dir():
         split = cfp.find_split(file)
         log.info("%s: the pairs are those of CFP-%s.", file, split.name)
@@ -87,6 +89,19 @@ def _gather(
     if not folds:
         log.info("%s: states no folds, so ten are assumed: %s.", file, how)
     return PairList(images, same, folds or FOLDS, fold_of, not folds, folder)
+
+
+def _rfw(files: list[Path]) -> PairList:
+    """The lists of all its groups as one. Fold k is fold k of each."""
+    groups, lists = [file.parent.name for file in files], list(map(read_pair_list, files))
+    images = [
+        Mention(f"{group}/{image.path}", image.line, group)
+        for group, listed in zip(groups, lists, strict=True)
+        for image in listed.images
+    ]
+    same, fold_of = [each for listed in lists for each in listed.same], [listed.fold_of for listed in lists]
+    folds, assumed = max(listed.folds for listed in lists), any(listed.folds_assumed for listed in lists)
+    return PairList(images, same, folds, np.concatenate(fold_of), assumed, files[0].parents[2] / "data")
 
 
 def _name_doubtful_titles(file: Path, titles: list[Row]) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...data.photos.images import PHOTO_SUFFIXES, is_photo_name
 from ...runtime.errors import InputError
-from ...runtime.rows import SEPARATORS, Row, bad_row, split_columns, whole_number
+from ...runtime.rows import NO_VALUE, SEPARATORS, Row, bad_row, split_columns, whole_number
 
 PATH_END = re.compile(
     rf'(?:{"|".join(map(re.escape, PHOTO_SUFFIXES))})"?(?: *([{SEPARATORS}])| )', re.IGNORECASE
@@ -20,6 +20,7 @@ LABELS = {
         ("0", "-1", "false", "no", "diff", "different", "impostor", "imposter", "mismatch"), False
     ),
 }
+GROUP_TITLES = ("att1", "att2"), ("group1", "group2")  # of the first image and of the second
 SAMPLED_ROWS = 200
 A_PAIR = "`path1 path2 label`, with 1 for one person and 0 for two"
 
@@ -29,6 +30,7 @@ class Mention(NamedTuple):
 
     path: str
     line: int
+    group: str = ""
 
 
 class Pair(NamedTuple):
@@ -60,6 +62,7 @@ def table_pairs(file: Path, titles: Sequence[Row], rows: Iterator[Row]) -> Itera
     label = next((columns[title] for title in LABEL_TITLES if title in columns), None)
     label = _label_column(file, first, fold) if label is None else label
     size, negatives = max(left, right, label, fold or 0) + 1, set[str]()
+    group_at = next(([columns[a], columns[b]] for a, b in GROUP_TITLES if {a, b} <= columns.keys()), [])
     for row in rows:
         cells = row.cells
         if len(cells) < size or not (is_photo_name(cells[left]) and is_photo_name(cells[right])):
@@ -74,7 +77,11 @@ def table_pairs(file: Path, titles: Sequence[Row], rows: Iterator[Row]) -> Itera
             negatives.add(word)
             if len(negatives) > 1:
                 raise bad_row(file, row, "0 or -1 for two people, not both. Take out unlabelled pairs")
-        one, other = (Mention(cells[at].replace("\\", "/"), row.line) for at in (left, right))
+        groups = ["".join(cells[at : at + 1]) for at in group_at] or ["", ""]
+        one, other = (
+            Mention(cells[at].replace("\\", "/"), row.line, "" if NO_VALUE.fullmatch(group) else group)
+            for at, group in zip((left, right), groups, strict=True)
+        )
         yield Pair(one, other, LABELS[word], "" if fold is None else cells[fold])
 
 
@@ -97,13 +104,15 @@ def _split_at_spaces(line: str) -> list[str]:
 
 
 def _titled_columns(titles: Sequence[Row], first: Row) -> dict[str, int]:
-    """The columns of the label and the fold, in a table that has more than paths and labels."""
+    """The columns of the label, the fold and the groups, in a table that has more than paths and labels."""
     for row in reversed(titles):
         names = [re.sub(r"[\W_]", "", cell.lower()) for cell in row.cells]
         if names[0] and len(names) + 1 == len(first.cells) and first.cells[0].isdecimal():
             names.insert(0, "")  # R gives its row numbers no title
-        columns = {name: names.index(name) for name in ("fold", *LABEL_TITLES) if name in names}
-        if columns and len(filled(row).cells) > 3 and max(columns.values()) < len(first.cells):
+        wanted = "fold", *LABEL_TITLES, *itertools.chain(*GROUP_TITLES)
+        columns = {name: names.index(name) for name in wanted if name in names}
+        needed = [at for name, at in columns.items() if name in ("fold", *LABEL_TITLES)]
+        if needed and len(filled(row).cells) > 3 and max(needed) < len(first.cells):
             return columns
     return {}
 

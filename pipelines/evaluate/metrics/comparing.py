@@ -3,8 +3,8 @@
 import math
 
 import numpy as np
-import torch
 
+from .exhaustive import take_genuine
 from .tiles import Embeddings, Scorer, TopImpostors, TopPerRow
 
 
@@ -22,15 +22,9 @@ def all_pairs(
         embeddings, people = embeddings[order], people[order]
     # With each person's images together, a row's impostors start where its person ends.
     ends = np.searchsorted(people, people, side="right")
-    device, genuine = scorer.job.device, [np.empty(0, np.float32)]
+    genuine = [np.empty(0, np.float32)]
     for tile in scorer.tiles(embeddings, embeddings, upper=True):
-        first, stop = tile.columns.start, min(int(ends[tile.rows.stop - 1]), tile.columns.stop)
-        if first < stop:
-            near, columns = tile.scores[:, : stop - first], torch.arange(first, stop, device=device)
-            rows = torch.arange(tile.rows.start, tile.rows.stop, device=device)[:, None]
-            no_impostor = columns < torch.from_numpy(ends[tile.rows, None]).to(device)
-            genuine.append(near[no_impostor & (columns > rows)].cpu().numpy())
-            near.masked_fill_(no_impostor, -math.inf)
+        genuine.append(take_genuine(tile, ends)[1].cpu().numpy())
         impostors.add(tile)
     return np.concatenate(scorer.job.gather(np.concatenate(genuine)))
 

@@ -6,7 +6,10 @@ from typing import Literal, Self
 
 import numpy as np
 
+from .intervals import Interval
+
 BINS = 100  # of a histogram over the cosines from -1 to 1
+USUAL_FAR = 1e-3
 MOST_KEPT = 1 << 21  # impostor scores, for rates that a protocol does not ask for by name
 
 Rule = Literal["default", "blufr", "nearest"]
@@ -40,6 +43,9 @@ class OperatingPoint:
     tar: float | None = None
     threshold: float | None = None
     achieved_far: float | None = None
+    tar_interval: Interval | None = None
+    """The 95% confidence interval of what `threshold` gives on other people like these."""
+    far_interval: Interval | None = None
 
 
 @dataclass(frozen=True)
@@ -129,6 +135,21 @@ def powers_of_ten(count: int, lowest: float) -> list[float]:
     """FARs from `lowest` up to 0.1, without those that would need more than MOST_KEPT scores."""
     rates = [float(f"1e-{power}") for power in range(round(-np.log10(lowest)), 0, -1)]
     return [far for far in rates if far == lowest or needed_for(far, count) <= MOST_KEPT]
+
+
+def resolved_rates(count: int) -> list[float]:
+    """0.1, 0.05, 0.02, 0.01 and so on, as far down as `count` impostor pairs resolve."""
+    rates = [0.1, *(float(f"{digit}e-{power}") for power in range(2, 20) for digit in (5, 2, 1))]
+    return [far for far in rates if resolves(far, count)]
+
+
+def resolves(far: float, count: int) -> bool:
+    return _share_of(far, count) >= 1
+
+
+def usual_far(count: int) -> float:
+    """1e-3 or, for a set that cannot resolve it, the lowest rate that it can."""
+    return max(USUAL_FAR, min(resolved_rates(count), default=USUAL_FAR))
 
 
 def histogram(scores: np.ndarray) -> np.ndarray:

@@ -16,9 +16,17 @@ from ...runtime.outages import require_still_there
 from ...runtime.progress import working
 from ..formats.bin_file import read_bin
 from ..formats.pair_lists import read_pair_list
-from ..metrics.roc import Impostors
-from ..metrics.verification import FOLDS, Verification, consecutive_folds, one_sided_folds, verify_cosines
+from ..metrics.roc import Impostors, tar_at_far
+from ..metrics.verification import (
+    FARS,
+    FOLDS,
+    Verification,
+    consecutive_folds,
+    one_sided_folds,
+    verify_cosines,
+)
 from ..results import Curves, Results, WorstPair, digest
+from .pair_groups import rate_groups
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +49,8 @@ class PairSet:
     names: Sequence[str] = ()
     """Each crop's path in a list."""
     folds_assumed: bool = False
+    groups: Sequence[str] = ()
+    """Each crop's group, or "". It is empty if the list has no groups."""
 
 
 def load_pairs(file: Path, images: Path | None = None, *, was_there: bool = False) -> PairSet:
@@ -74,18 +84,36 @@ def score_pairs(embeddings: np.ndarray, pairs: PairSet, *, flip: bool) -> Verifi
     return verify_cosines(_cosines(embeddings, pairs), pairs.same, pairs.folds, flip=flip)
 
 
-def pair_results(embeddings: np.ndarray, pairs: PairSet, *, flip: bool, pictures: bool = True) -> Results:
-    scores = _cosines(embeddings, pairs)
+def pair_results(
+    embeddings: np.ndarray,
+    pairs: PairSet,
+    *,
+    flip: bool,
+    pictures: bool = True,
+    far: float | None = None,
+    gallery: np.ndarray | None = None,
+) -> Results:
+    """`far` is where the groups are compared. `gallery` has other embeddings for each pair's second image."""
+    scores = _cosines(embeddings, pairs, gallery)
     found, folds = verify_cosines(scores, pairs.same, pairs.folds, flip=flip), len(np.unique(pairs.folds))
     if found.auc < INVERTED_AUC:
         log.warning("%s: its impostors score higher. Check that label 1 means one person.", pairs.file)
+    if far and far not in FARS:
+        asked = tar_at_far(scores[pairs.same], scores[~pairs.same], far)
+        found = replace(
+            found, tar_at_far=tuple(sorted((*found.tar_at_far, asked), key=lambda each: -each.far))
+        )
+    groups = (
+        rate_groups(scores, pairs.pairs, pairs.same, pairs.names, pairs.groups, far) if pairs.groups else None
+    )
     origin = "assumed folds" if pairs.folds_assumed else "folds"
     order = scores.argsort(kind="stable")
     worst = [*order[pairs.same[order]][:WORST], *order[~pairs.same[order]][::-1][:WORST]]
     return Results(
         name=pairs.file.stem,
         inputs=digest(pairs.names or [bytes(crop.source) for crop in pairs.crops], pairs.pairs, pairs.same),
-        figures={**asdict(found), "folds": folds, "folds_assumed": pairs.folds_assumed},
+        figures={**asdict(found), "folds": folds, "folds_assumed": pairs.folds_assumed}
+        | (groups.figures if groups else {}),
         headlines={"Accuracy": found.accuracy},
         notes=[
             f"Standard deviation {found.accuracy_std:.4f} over {folds} {origin}",
@@ -93,13 +121,16 @@ def pair_results(embeddings: np.ndarray, pairs: PairSet, *, flip: bool, pictures
         ],
         curves=Curves.of(scores[pairs.same], Impostors.of(scores[~pairs.same]), found.tar_at_far),
         worst=[_shown(pairs, at, scores[at], pictures) for at in worst],
+        groups=groups,
     )
 
 
-def _cosines(embeddings: np.ndarray, pairs: PairSet) -> np.ndarray:
+def _cosines(embeddings: np.ndarray, pairs: PairSet, gallery: np.ndarray | None = None) -> np.ndarray:
     """Computed in chunks, because the embeddings of BFW's pairs would take 4 GB."""
     parts = np.split(pairs.pairs, range(PAIRS_AT_ONCE, len(pairs.pairs), PAIRS_AT_ONCE))
-    return np.concatenate([np.einsum("ij,ij->i", *embeddings[part.T], dtype=np.float64) for part in parts])
+    gallery = embeddings if gallery is None else gallery
+    sides = ((embeddings[part[:, 0]], gallery[part[:, 1]]) for part in parts)
+    return np.concatenate([np.einsum("ij,ij->i", *both, dtype=np.float64) for both in sides])
 
 
 def _shown(pairs: PairSet, at: int, score: float, pictures: bool) -> WorstPair:
@@ -138,7 +169,10 @@ def _from_list(file: Path, images: Path | None) -> PairSet:
     crops = [Crop(f"line {mention.line}, {crop.name}", crop.source) for mention, crop in found]
     names = [mention.path for mention, _ in found]
     pairs = places[positions].reshape(-1, 2)
-    return PairSet(file, crops, pairs, same, listed.fold_of, names, listed.folds_assumed)
+    groups = [mention.group for mention, _ in found]
+    return PairSet(
+        file, crops, pairs, same, listed.fold_of, names, listed.folds_assumed, groups * any(groups)
+    )
 
 
 def _require_enough(file: Path, same: np.ndarray, folds: np.ndarray, count: int) -> None:

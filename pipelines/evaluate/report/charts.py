@@ -14,6 +14,7 @@ from ..results import Curves
 MAX_POINTS = 400
 # Okabe and Ito's, which readers with colour blindness can tell apart.
 COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999"
+GENUINE, IMPOSTOR = COLOURS[:2]
 
 Points = Sequence[tuple[float, float]]
 
@@ -44,12 +45,19 @@ def on_log_axis(lines: Mapping[int, Points], title: str, tick: str) -> str:
     return _svg(axes)
 
 
-def histograms(found: Mapping[int, Curves]) -> str:
+def histograms(found: Mapping[int, Curves], threshold: float | None = None) -> str:
+    """Among several runs, colour tells the run, so its genuine scores are filled and its impostors grey."""
     axes = _axes("cosine")
     for number, curves in found.items():
-        for shares, filled in (curves.genuine, True), (curves.impostor, False):
-            edges = np.linspace(-1, 1, len(shares) + 1)
-            axes.stairs(shares, edges, color=colour(number), fill=filled, alpha=0.35 if filled else 1)
+        edges = np.linspace(-1, 1, len(curves.genuine) + 1)
+        if len(found) == 1:
+            axes.stairs(curves.genuine, edges, color=GENUINE, fill=True, alpha=0.5)
+            axes.stairs(curves.impostor, edges, color=IMPOSTOR, fill=True, alpha=0.5)
+        else:
+            axes.stairs(curves.genuine, edges, color=colour(number), fill=True, alpha=0.35)
+            axes.stairs(curves.impostor, edges, facecolor="#0002", edgecolor=colour(number), fill=True, lw=1)
+    if threshold is not None:
+        axes.axvline(threshold, color="black", linestyle="--", linewidth=1)
     axes.xaxis.set_major_locator(MaxNLocator(5))
     return _svg(axes)
 

@@ -1,17 +1,20 @@
-"""report.html: the curves, scores and configs of one run or several, on a page that needs no other file."""
+"""report.html: the model card, scores, curves and config of one run or several, on one page."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
+from typing import Any
 
 import yaml
 
+from ...checkpoints.history import folder_of
 from ...runtime.config import dotted
 from ...runtime.errors import InputError
 from ...runtime.files import atomic, writing
 from ...runtime.run_files import REPORT
-from ..metrics.roc import OperatingPoint
+from .. import wording
+from ..groups import Groups
 from ..results import Results, WorstPair
 from . import charts
 from .run_record import RunRecord, read_record
@@ -84,9 +87,11 @@ class _Page:
         found = [{n: r.results[b] for n, r in self._runs.items() if b in r.results} for b in self._benchmarks]
         body = [
             self._headlines(found),
+            *map(self._best, self._runs),
+            self._card(),
+            *map(self._benchmark, found),
             self._training(),
             self._time(),
-            *map(self._benchmark, found),
             self._configs(),
         ]
         return (
@@ -103,7 +108,7 @@ class _Page:
         return self._swatch(number) + self._names[number]
 
     def _swatch(self, number: int) -> str:
-        return f'<i style="background: {charts.colour(number)}"></i>' if len(self._runs) > 1 else ""
+        return _square(charts.colour(number)) if len(self._runs) > 1 else ""
 
     def _table(self, corner: str, rows: Mapping[str, Mapping[int, str]]) -> str:
         numbers = [number for number in self._runs if any(number in cells for cells in rows.values())]
@@ -119,6 +124,30 @@ class _Page:
                 shown = "too few impostors" if value is None else f"<b>{value:.4f}</b>"
                 rows.setdefault(f"{self._title(results)}: {title}", {})[number] = shown
         return self._table("Scores", rows)
+
+    def _best(self, number: int) -> str:
+        if not (best := self._runs[number].best):
+            return ""
+        scores = ", ".join(f"{escape(name)} {score:.4f}" for name, score in best.val.items())
+        return (
+            f"<p>{self._swatch(number)}<b>The best checkpoint is not the last.</b> Step {best.step:,} "
+            f"validated at {scores}, and is kept in <code>{folder_of(Path(), best.step)}</code>. "
+            "The model files and the scores on this page are those of the last step.</p>\n"
+        )
+
+    def _card(self) -> str:
+        rows: dict[str, dict[int, str]] = {}
+        for number, run in self._runs.items():
+            for title, text in run.card.items():
+                rows.setdefault(title, {})[number] = escape(text)
+        return f"<h2>Model card</h2>{self._table('', rows)}" if rows else ""
+
+    def _groups(self, number: int, groups: Groups) -> str:
+        found, whose = groups.model_dump(), f": {self._label(number)}" if len(self._runs) > 1 else ""
+        lines = ["".join(f"<th>{title}" for title in wording.GROUP_TITLES)]
+        lines += ["".join(f"<td>{escape(cell)}" for cell in row) for row in wording.group_rows(found)]
+        gaps = "".join(f"<p>{escape(line)}</p>" for line in wording.disparities(found))
+        return f"<h3>{wording.groups_heading(found)}{whose}</h3><table><tr>{'<tr>'.join(lines)}</table>{gaps}"
 
     def _training(self) -> str:
         runs, panels = self._runs.items(), []
@@ -147,19 +176,20 @@ class _Page:
     def _benchmark(self, found: Mapping[int, Results]) -> str:
         rows: dict[str, dict[int, str]] = {}
         for number, each in found.items():
-            for point in each.curves.points:
-                rows.setdefault(f"{point.far:g}", {})[number] = _operating_point(point)
+            for point in wording.main_points(list(map(vars, each.curves.points)), each.figures.get("far")):
+                rows.setdefault(f"{point['far']:g}", {})[number] = _operating_point(point)
         for number, each in found.items():
             counts = (
                 f"{each.curves.genuine_pairs:,} genuine and {each.curves.impostor_pairs:,} impostor pairs"
             )
             notes = "".join(f"<small>{escape(note)}</small>" for note in (counts, *each.notes))
             rows.setdefault("", {})[number] = notes
+        groups = "".join(self._groups(number, each.groups) for number, each in found.items() if each.groups)
         worst = "".join(self._worst(number, each.worst) for number, each in found.items())
         return (
             f"<h2>{escape(self._title(next(iter(found.values()))))}</h2>"
             f'<div class="grid">{"".join(_score_figures(found))}</div>'
-            f"{self._table('False-accept rate', rows)}{worst}"
+            f"{self._table('False-accept rate', rows)}{groups}{worst}"
         )
 
     def _worst(self, number: int, pairs: Sequence[WorstPair]) -> str:
@@ -199,17 +229,31 @@ def _score_figures(found: Mapping[int, Results]) -> Iterator[str]:
     if cmcs := {number: list(enumerate(each.cmc, start=1)) for number, each in found.items() if each.cmc}:
         yield _figure("CMC: share of mates found", charts.on_log_axis(cmcs, "rank", "g"))
     curves = {number: each.curves for number, each in found.items()}
-    yield _figure("Scores: genuine filled, impostors open", charts.histograms(curves))
+    if len(found) > 1:
+        yield _figure("Scores: genuine in colour, impostors grey", charts.histograms(curves))
+        return
+    (only,) = found.values()
+    threshold = only.groups.threshold if only.groups else only.figures.get("threshold")
+    threshold = threshold if isinstance(threshold, float) else None
+    legend = f"{_square(charts.GENUINE)}genuine {_square(charts.IMPOSTOR)}impostor"
+    line = "" if threshold is None else f", threshold {threshold:.3f}"
+    yield _figure(f"Scores: {legend}{line}", charts.histograms(curves, threshold))
+
+
+def _square(colour: str) -> str:
+    return f'<i style="background: {colour}"></i>'
 
 
 def _figure(caption: str, drawing: str) -> str:
     return f"<figure><figcaption>{caption}</figcaption>{drawing}</figure>\n"
 
 
-def _operating_point(point: OperatingPoint) -> str:
-    if point.tar is None or point.threshold is None:
+def _operating_point(point: Mapping[str, Any]) -> str:
+    if point["tar"] is None or point["threshold"] is None:
         return "too few impostors"
-    return f"TAR <b>{point.tar:.4f}</b> at cosine {point.threshold:.4f}"
+    tar = f"TAR <b>{point['tar']:.4f}</b>{wording.between(point['tar_interval'], '.3f')}"
+    far = f", FAR{interval}" if (interval := wording.between(point["far_interval"], ".2g")) else ""
+    return f"{tar} at cosine {point['threshold']:.4f}{far}"
 
 
 def _pair(pair: WorstPair) -> str:

@@ -6,8 +6,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ...checkpoints import history
+from ...checkpoints.checkpoint import Best
+from ...models.files.card import card_rows
+from ...models.files.digest import read_metadata
+from ...models.files.metadata import PROVENANCE_KEY, read_settings
+from ...models.files.thresholds import read_thresholds
 from ...runtime.errors import InputError
-from ...runtime.run_files import CONFIG, METRICS
+from ...runtime.run_files import CONFIG, METRICS, MODEL_FILE
 from ..results import FOLDER, SUFFIX, Results
 
 Series = dict[str, list[tuple[int, float]]]
@@ -21,12 +27,15 @@ class RunRecord:
     validations: Series = field(default_factory=lambda: defaultdict(list))
     seconds: Counter[str] = field(default_factory=Counter)
     results: dict[str, Results] = field(default_factory=dict)
+    card: dict[str, str] = field(default_factory=dict)
+    best: Best | None = None
+    """The best validation, if its checkpoint is kept and is not the last."""
 
 
 def read_record(path: Path) -> RunRecord:
     if path.is_file():
         found = Results.read(path)
-        return RunRecord(results={found.key: found})
+        return RunRecord(results={found.key: found}, card=found.model)
     try:
         record = RunRecord((path / CONFIG).read_text(encoding="utf-8", errors="replace"))
         _read_metrics(path / METRICS, record)
@@ -36,7 +45,26 @@ def read_record(path: Path) -> RunRecord:
         ) from error
     kept = (file for file in sorted(path.glob(f"{FOLDER}/*{SUFFIX}")) if not file.name.startswith("."))
     record.results = {found.key: found for found in map(Results.read, kept)}
+    record.card, record.best = _card(path / MODEL_FILE), _earlier_best(path)
     return record
+
+
+def _card(file: Path) -> dict[str, str]:
+    try:
+        metadata = read_metadata(file)
+        model, thresholds = read_settings(metadata, file), read_thresholds(file)
+    except InputError:  # the run is under way, or is a detector's
+        return {}
+    provenance = metadata.get(PROVENANCE_KEY, "")
+    rows = card_rows(model.dim, model.side, str(model.preprocessing), provenance, thresholds)
+    return {"Network": model.name, **rows}
+
+
+def _earlier_best(run: Path) -> Best | None:
+    manifest = history.newest_manifest(run)
+    if not manifest or not (best := manifest.progress.best) or best.step == manifest.progress.step:
+        return None
+    return best if history.folder_of(run, best.step).exists() else None
 
 
 def _read_metrics(file: Path, record: RunRecord) -> None:

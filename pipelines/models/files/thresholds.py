@@ -7,6 +7,8 @@ import json
 import logging
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import onnx
@@ -54,6 +56,8 @@ class MeasuredOn(BaseModel):
 class Thresholds(BaseModel):
     points: list[Threshold] = Field(min_length=1)
     measured_on: MeasuredOn
+    far: float = Field(default=1e-3, gt=0, lt=1)
+    """The rate that applies where none is asked for."""
 
     def at(self, far: float) -> Threshold | None:
         """The stored threshold with the highest false-accept rate up to `far`. It never interpolates."""
@@ -104,6 +108,17 @@ def store_thresholds(model: Path, thresholds: Thresholds) -> list[Path]:
             (_copy_onnx if is_onnx(file) else _copy_safetensors)(file, draft, text)
             shutil.copymode(file, draft)
     return files
+
+
+@contextmanager
+def keeping_thresholds(run: Path) -> Iterator[None]:
+    """Around the rewriting of a run's model files: if the weights are the same, so are the thresholds."""
+    before = None
+    with suppress(InputError):  # the file is about to be replaced
+        before = read_thresholds(run), weights_digest(run / MODEL_FILE)
+    yield
+    if before and before[0] and before[1] == weights_digest(run / MODEL_FILE):
+        store_thresholds(run, before[0])
 
 
 def files_for_thresholds(model: Path) -> list[Path]:

@@ -62,14 +62,14 @@ class ModelEmbeddings:
             stored = read_model(job.on_main(partial(locate_weights, model))).settled(overrides)
             embedder = torch_embedder(stored.network(), stored.settings, job.device, precision)
             digest = _state_digest(stored)
-        self._embedder, self.preprocessing, self.precision = (
+        self.embedder, self.preprocessing, self.precision = (
             embedder,
             embedder.preprocessing,
             embedder.precision,
         )
         key = short_hash(repr((digest, self.preprocessing, self.precision)).encode())
         self._cache = _open_cache(f"{key}-{'flip' if flip else 'plain'}") if cache else None
-        self.note = f"{'With' if flip else 'Without'} flip fusion"
+        self.dim, self.note = embedder.dim, f"{'With' if flip else 'Without'} flip fusion"
 
     def raw(self, images: ImageList) -> np.ndarray:
         return self.distractors(images, np.ones(len(images), bool))
@@ -80,7 +80,7 @@ class ModelEmbeddings:
         look_up = partial(_look_up, images, wanted, starts[job.rank :: job.world_size], own, job.is_main)
         fail_on([name for names in job.on_all(look_up) for name in names], len(images), images.file, MISSING)
 
-        rows, unusual = np.empty((len(images), self._embedder.dim), np.float32), 0
+        rows, unusual = np.empty((len(images), self.embedder.dim), np.float32), 0
         with progress("Embedding", len(images), show=job.is_main) as advance:
             step = PARTS_PER_TURN.get(job.device.type, 1)
             for turn in range(0, len(starts[:: job.world_size]), step):
@@ -106,7 +106,7 @@ class ModelEmbeddings:
     def _embed(self, images: ImageList, parts: list[_Part]) -> Iterator[tuple[np.ndarray, int]]:
         crops = [images.crop(at) for part in parts for at in part.places]
         try:
-            raw, unusual = raw_embeddings(self._embedder, crops, flip=self._flip)
+            raw, unusual = raw_embeddings(self.embedder, crops, flip=self._flip)
         except InputError as error:
             raise InputError(f"{images.file}: {error}") from error
         start = 0

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ...detect.choice import DetectorChoice
 from ...models.preprocessing import Overrides
 
 
@@ -18,3 +19,18 @@ class Evaluation:
     """A JSON file for the results. A finished run stores them in its folder in any case."""
     overrides: Overrides = field(default_factory=Overrides)
     precision: str = "float32"
+    gallery_model: Path | None = None
+    """Embeds the second image of each pair."""
+    groups: Path | None = None
+    far: float | None = None
+
+
+@dataclass(frozen=True)
+class Verifying:
+    """What only `eval verify` has."""
+
+    people: Path
+    detector: DetectorChoice | None = field(default_factory=DetectorChoice)
+    """None if the images are aligned crops."""
+    person_depth: int = 1
+    store_thresholds: bool = False

@@ -2,49 +2,61 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from ...data.crops import ImageList
 from ...data.photos import image_lists
+from ...evaluate.formats.group_lists import read_groups
 from ...evaluate.formats.ijb_lists import read_ijb
 from ...evaluate.metrics.roc import Rule
 from ...evaluate.protocols.blufr import read_blufr, score_blufr
 from ...evaluate.protocols.ijb import score_ijb
 from ...evaluate.protocols.megaface import replace_noise, score_megaface
+from ...evaluate.protocols.pair_groups import folders_of
 from ...evaluate.protocols.pairs import pair_results, read_pairs
 from ...evaluate.protocols.trillion import score_trillion
 from ...evaluate.results import Results, digest
-from ...inference.collapse import warn_if_strangers_alike
 from ...inference.embed import normalise
-from ...models.files.weights import is_finished_run
 from ...runtime.errors import InputError
-from ...runtime.files import writing
 from ...runtime.job import Job
+from .common import finish, open_gallery_source, open_source
 from .model_embeddings import ModelEmbeddings
 from .options import Evaluation
-from .saved_embeddings import SavedEmbeddings
 
 log = logging.getLogger(__name__)
 
 
 def pairs(evaluation: Evaluation, job: Job, file: Path) -> Results:
-    source, listed = _open(evaluation, job), read_pairs(file, evaluation.images)
+    source, listed = open_source(evaluation, job), read_pairs(file, evaluation.images)
+    if evaluation.groups:
+        if not listed.names:
+            raise InputError(f"--groups: {file} gives its images no names. Give a pair list.")
+        listed = replace(
+            listed, groups=read_groups(evaluation.groups, listed.names, folders_of(listed.names))
+        )
+    other = open_gallery_source(evaluation, source, job)
     images = ImageList(file, listed.names, listed.crops.__getitem__, len(listed.crops), listed.pairs.ravel())
-    embeddings, pictures = normalise(source.raw(images)), isinstance(source, ModelEmbeddings)
-    results = pair_results(embeddings, listed, flip=evaluation.flip, pictures=pictures)
-    return _finish(results, source, evaluation, job)
+    results = pair_results(
+        normalise(source.raw(images)),
+        listed,
+        flip=evaluation.flip,
+        pictures=isinstance(source, ModelEmbeddings),
+        far=evaluation.far,
+        gallery=normalise(other.raw(images)) if other else None,
+    )
+    return finish(results, source, evaluation, job)
 
 
 def blufr(evaluation: Evaluation, job: Job, file: Path) -> Results:
-    source, lists = _open(evaluation, job), read_blufr(file)
+    source, lists = open_source(evaluation, job), read_blufr(file)
     embeddings = normalise(source.raw(ImageList.below(evaluation.images, file, lists.names)))
     results = score_blufr(embeddings, lists, job)
     results.inputs = digest(lists.names, lists.people, *(part for trial in lists.trials for part in trial))
-    return _finish(results, source, evaluation, job)
+    return finish(results, source, evaluation, job)
 
 
 def megaface(
@@ -56,7 +68,7 @@ def megaface(
     probe_noise: Path | None = None,
     distractor_noise: Path | None = None,
 ) -> Results:
-    source, notes = _open(evaluation, job), []
+    source, notes = open_source(evaluation, job), []
     known, people, unknown = _read_lists(probes, distractors, evaluation.images, distractor_images)
 
     def noise(file: Path | None, listed: Sequence[str], depth: int, kind: str) -> np.ndarray:
@@ -80,20 +92,20 @@ def megaface(
     results.inputs = digest(known.names, people, unknown.names, noisy, removed)
     results.figures |= {"noisy_probes": int(noisy.sum()), "noisy_distractors": int(removed.sum())}
     results.notes += notes or ["Raw: no noise list"]
-    return _finish(results, source, evaluation, job)
+    return finish(results, source, evaluation, job)
 
 
 def trillion(
     evaluation: Evaluation, job: Job, labelled: Path, distractors: Path, distractor_images: Path | None = None
 ) -> Results:
-    source = _open(evaluation, job)
+    source = open_source(evaluation, job)
     known, people, unknown = _read_lists(labelled, distractors, evaluation.images, distractor_images)
     embedded = normalise(source.raw(known))
     others = normalise(source.distractors(unknown, np.ones(len(unknown), bool)))
     results = score_trillion(embedded, people, others, job)
     results.name += f"-{labelled.stem}"
     results.inputs = digest(known.names, people, unknown.names)
-    return _finish(results, source, evaluation, job)
+    return finish(results, source, evaluation, job)
 
 
 def ijb(
@@ -104,7 +116,7 @@ def ijb(
     detector: bool = True,
     rule: Rule = "nearest",
 ) -> Results:
-    source, lists = _open(evaluation, job), read_ijb(folder)
+    source, lists = open_source(evaluation, job), read_ijb(folder)
     crops = evaluation.images or lists.file.absolute().parent.parent / "loose_crop"
     raw = source.raw(ImageList.below(crops, lists.file, lists.names, lists.landmarks))
     if lengths and np.allclose(np.einsum("ij,ij->i", raw, raw), 1, atol=1e-3):
@@ -115,7 +127,7 @@ def ijb(
     alone = Job(device=job.device)  # the products take a second, and sharing their results would take longer
     results = job.on_main(lambda: score_ijb(raw, lists, alone, lengths=lengths, detector=detector, rule=rule))
     results.inputs = digest(lists.names, lists.templates, lists.pairs, [f"{lengths} {detector} {rule}"])
-    return _finish(results, source, evaluation, job)
+    return finish(results, source, evaluation, job)
 
 
 def _read_lists(
@@ -136,64 +148,3 @@ def _read_lists(
         people,
         ImageList.below(folders[1], distractors, others),
     )
-
-
-def _open(evaluation: Evaluation, job: Job) -> ModelEmbeddings | SavedEmbeddings:
-    if save := evaluation.save:
-        job.on_main(lambda: _require_writable(save))
-    if evaluation.model.suffix.lower() not in (".npz", ".npy"):
-        return ModelEmbeddings(
-            evaluation.model,
-            job,
-            flip=evaluation.flip,
-            cache=evaluation.cache,
-            overrides=evaluation.overrides,
-            precision=evaluation.precision,
-        )
-    given = {f"--{name}": value is not None for name, value in vars(evaluation.overrides).items()}
-    given |= {"--no-flip": not evaluation.flip, "--precision": evaluation.precision != "float32"}
-    if flag := next(filter(given.get, given), None):
-        raise InputError(f"{flag}: saved embeddings are used as they are. Drop it, or give a model.")
-    return SavedEmbeddings(evaluation.model)
-
-
-def _require_writable(save: Path) -> None:
-    if save.suffix.lower() != ".json":
-        raise InputError(f"{save}: results are written as JSON. End the name in .json.")
-    with writing(save):
-        if save.exists():
-            try:
-                Results.read(save)
-            except InputError as error:
-                raise InputError(
-                    f"{save}: already exists, and holds no scores of svface's. Choose another --save."
-                ) from error
-        tempfile.TemporaryFile(dir=next(filter(Path.exists, save.absolute().parents))).close()
-
-
-def _finish(
-    results: Results, source: ModelEmbeddings | SavedEmbeddings, evaluation: Evaluation, job: Job
-) -> Results:
-    results.name += "" if evaluation.flip else "-no-flip"
-    results.notes.append(source.note)
-    results.figures["flip"] = evaluation.flip if isinstance(source, ModelEmbeddings) else None
-    given = source.preprocessing if isinstance(source, ModelEmbeddings) else None
-    if isinstance(source, ModelEmbeddings):
-        results.notes.append(f"Input: {given}")
-        if source.precision != "float32":
-            results.name += f"-{source.precision}"
-            results.notes.append(f"Computed in {source.precision}")
-        results.figures |= {"preprocessing": str(given), "precision": source.precision}
-    warn_if_strangers_alike(results.curves.impostor, given)
-
-    def keep() -> None:
-        if is_finished_run(evaluation.model) and not evaluation.overrides:  # those are not the run's scores
-            try:
-                results.keep_in(evaluation.model)
-            except InputError as error:
-                log.warning("The run's report will lack these scores. %s", error)
-        if evaluation.save:
-            results.write(evaluation.save)
-
-    job.on_main(keep)
-    return results

@@ -34,9 +34,17 @@ class SavedEmbeddings:
         self._paths = None if paths is None else [plain_path(str(path)) for path in paths]
         if self._rows.ndim != 2 or (paths is not None and len(paths) != len(self._rows)):
             raise InputError(f"{file}: its embeddings have the shape {self._rows.shape}. {remedy}")
+        self.dim = self._rows.shape[1]
 
     def raw(self, images: ImageList) -> np.ndarray:
         return self._rows[self._find(images, np.arange(len(images)))]
+
+    def at_hand(self, images: ImageList) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of those images that are there under their own names, and which they are."""
+        paths = set(self._paths or ())
+        found = np.array([plain_path(name) in paths for name in images.names])
+        found |= not found.any()  # under other names, all must be there
+        return self._rows[self._find(images, np.flatnonzero(found))], found
 
     def distractors(self, images: ImageList, wanted: np.ndarray) -> np.ndarray:
         """The rows come in any order and overwrite the file's rows in memory, so ask for them last."""

@@ -1,0 +1,144 @@
+"""The file of --groups: a person or an image's path in each row, and its group."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...data.photos.image_lists import plain_path, stem
+from ...data.photos.images import is_photo_name
+from ...runtime.errors import InputError
+from ...runtime.rows import (
+    COMMENT,
+    NO_VALUE,
+    SEPARATORS,
+    TITLE_ROWS,
+    Row,
+    bad_row,
+    composed,
+    read_rows,
+    split_columns,
+)
+from .pair_tables import PATH_END
+
+log = logging.getLogger(__name__)
+
+MAX_GROUPS = 1000
+SAMPLED_ROWS = 1000
+
+Key = tuple[bool, str]
+"""Whether it is an image, and its name or its person's."""
+
+
+class _Known:
+    """Finds what a cell stands for, also in another letter case, without its zeros, or from further up."""
+
+    def __init__(self, names: Sequence[str], people: Sequence[str]) -> None:
+        self._exact = {(True, composed(name)): (True, name) for name in names}
+        self._exact |= {(False, person): (False, person) for person in people}
+        self._loose = defaultdict[Key, set[Key]](set)
+        for (is_image, name), key in self._exact.items():
+            self._loose[is_image, _loosely(name)].add(key)
+
+    def find(self, cell: str) -> Key | None:
+        if key := self._exact.get((False, composed(cell))):
+            return key
+        parts = composed(plain_path(cell)).split("/")
+        for name in ("/".join(parts[start:]) for start in range(len(parts))):
+            for is_image in (True,) if is_photo_name(name) else (False, True):
+                if key := self._exact.get((is_image, name)):
+                    return key
+                if len(keys := self._loose.get((is_image, _loosely(name)), ())) == 1:
+                    return next(iter(keys))
+        return None
+
+
+def read_groups(file: Path, names: Sequence[str], people: Sequence[str]) -> list[str]:
+    """Each image's group, or "" if it has none. An image's own row wins over its person's."""
+    known = _Known(names, people)
+    rows = [
+        row for row in read_rows(file, lambda line: _split(line, known)) if not COMMENT.match(row.cells[0])
+    ]
+    key_at = _key_column(rows, known)
+    keys = [known.find(row.cells[key_at]) if key_at < len(row.cells) else None for row in rows]
+    if not any(keys):
+        raise InputError(
+            f"{file}: names no person or image of the set, which has such ones as {people[0]!r} and "
+            f"{names[0]!r}. Give one of them in each row, and then its group."
+        )
+    start = next(at for at, key in enumerate(keys) if key)
+    group_at = _group_column(
+        file, rows[:start], [row for row, key in zip(rows, keys, strict=True) if key], key_at
+    )
+
+    stated, spellings = dict[Key, tuple[str, int]](), dict[str, str]()
+    for row, key in zip(rows, keys, strict=True):
+        group = composed("".join(row.cells[group_at : group_at + 1]))
+        if key and group and not NO_VALUE.fullmatch(group):
+            group = spellings.setdefault(group.casefold(), group)
+            if (earlier := stated.setdefault(key, (group, row.line)))[0] != group:
+                raise InputError(
+                    f"{file}, line {row.line}: puts {key[1]} in {group!r}, and line {earlier[1]} in "
+                    f"{earlier[0]!r}. Keep one, and evaluate another grouping with another file."
+                )
+    if not 0 < len(spellings) <= MAX_GROUPS:
+        raise InputError(
+            f"{file}: has {len(spellings):,} groups, and svface takes 1 to {MAX_GROUPS:,}. Check its columns."
+        )
+    first = start if start <= TITLE_ROWS else 0
+    if unknown := [row for row, key in zip(rows[first:], keys[first:], strict=True) if not key]:
+        text = "%s: %d row(s) name no person or image of the set, such as line %d: %r"
+        log.warning(text, file, len(unknown), unknown[0].line, " ".join(unknown[0].cells)[:80])
+    groups = [
+        stated.get((True, name), stated.get((False, person), ("", 0)))[0]
+        for name, person in zip(names, people, strict=True)
+    ]
+    if "" in groups:
+        text = "%s: gives no group to %d of %d images, such as %s. They count only in the overall figures."
+        log.warning(text, file, groups.count(""), len(groups), names[groups.index("")])
+    return groups
+
+
+def _split(line: str, known: _Known) -> list[str]:
+    """A path or a name can hold any separator, so the one that leaves a known cell is taken."""
+    after_path = PATH_END.search(line)
+    marks = [*filter(None, [after_path and after_path[1]]), *(mark for mark in SEPARATORS if mark in line)]
+    choices = [split_columns(line, mark) for mark in marks]
+    if not marks or (after_path and not after_path[1]):
+        words = split_columns(line, " ")
+        choices += [
+            [" ".join(words[:at]), " ".join(words[at:])] for at in range(min(len(words) - 1, 16), 0, -1)
+        ]
+        choices += [] if marks else [[" ".join(words)]] * bool(words)
+    usable = (cells for cells in choices if any(map(known.find, cells)))
+    return next(usable, choices[0] if choices else [])
+
+
+def _key_column(rows: list[Row], known: _Known) -> int:
+    """Paths are preferred to people. Row numbers can pass for people, but have no title."""
+    sample = rows[:: len(rows) // SAMPLED_ROWS + 1]
+    found = {(at, key) for row in sample for at, cell in enumerate(row.cells) if (key := known.find(cell))}
+    counts, paths = Counter(at for at, _ in found), {at for at, (is_image, _) in found if is_image}
+    has_index = bool(rows) and not rows[0].cells[0]
+    return max(
+        sorted(counts), key=lambda at: (at in paths, not (has_index and at == 0), counts[at]), default=0
+    )
+
+
+def _group_column(file: Path, above: list[Row], rows: list[Row], key_at: int) -> int:
+    width = max(len(row.cells) for row in rows)
+    others = [
+        at for at in range(width) if at != key_at and any(row.cells[at : at + 1] > [""] for row in rows)
+    ]
+    titles = [cell.casefold() for cell in above[-1].cells] if above else []
+    if len(others) > 1 and len(titles) in (width, width - 1):
+        titles = [""] * (width - len(titles)) + titles  # R gives its row numbers no title
+        others = [at for at in others if titles[at] == "group"] or [at for at in others if titles[at]]
+    if len(others) != 1:
+        row = next(row for row in rows if len(row.cells) == width)
+        raise bad_row(file, row, "a person or a path, and its group. Among more columns, title one `group`")
+    return others[0]
+
+
+def _loosely(name: str) -> str:
+    return (name.lstrip("0") or "0") if name.isdecimal() else stem(name).casefold()

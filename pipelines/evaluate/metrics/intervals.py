@@ -1,0 +1,56 @@
+"""Confidence intervals of error rates that resample people. The pairs of one person are not independent."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+Z = 1.959964  # 95%
+
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Errors:
+    """The errors among one kind of pair. An impostor pair counts for both its people."""
+
+    errors_by_person: np.ndarray
+    pairs_by_person: np.ndarray
+    people_per_pair: int
+
+    @property
+    def count(self) -> int:
+        return int(self.errors_by_person.sum()) // self.people_per_pair
+
+    @property
+    def pairs(self) -> int:
+        return int(self.pairs_by_person.sum()) // self.people_per_pair
+
+    @property
+    def people(self) -> int:
+        return int(np.count_nonzero(self.pairs_by_person))
+
+    @property
+    def rate(self) -> float | None:
+        return self.count / self.pairs if self.pairs else None
+
+    @property
+    def interval(self) -> Interval | None:
+        """Wilson's, for as many independent pairs as would have the variance of a jackknife over people."""
+        if (rate := self.rate) is None:
+            return None
+        size = self._effective_size(rate)
+        centre, reach = (
+            rate + Z**2 / (2 * size),
+            Z * math.sqrt(rate * (1 - rate) / size + (Z / size / 2) ** 2),
+        )
+        low, high = ((centre + side * reach) / (1 + Z**2 / size) for side in (-1, 1))
+        return (low if rate > 0 else 0.0), (high if rate < 1 else 1.0)
+
+    def _effective_size(self, rate: float) -> float:
+        involved = self.pairs_by_person > 0
+        pairs_left = self.pairs - self.pairs_by_person[involved]
+        if rate in (0, 1) or not pairs_left.all():  # no variance to go by: a trial per person or two people
+            return min(self.pairs, math.comb(self.people, self.people_per_pair))
+        variance = (self.people - 1) * ((self.count - self.errors_by_person[involved]) / pairs_left).var()
+        return rate * (1 - rate) / max(float(variance), rate * (1 - rate) / self.pairs)

@@ -1,0 +1,84 @@
+"""Verification over all pairs of a labelled set, overall and by group."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ...runtime.job import Job
+from ..groups import Group, Groups
+from ..metrics.exhaustive import AllPairs
+from ..metrics.intervals import Errors
+from ..metrics.roc import OperatingPoint, needed_for, resolved_rates, resolves, usual_far
+from ..metrics.tiles import Scorer
+from ..results import Curves, Results
+
+
+class Members(NamedTuple):
+    """Of a group."""
+
+    rows: np.ndarray
+    """Its images' indices."""
+    no_face: int | None = None
+
+
+def score_all_pairs(
+    queries: np.ndarray,
+    gallery: np.ndarray,
+    people: np.ndarray,
+    job: Job,
+    far: float | None = None,
+    groups: Mapping[str, Members] | None = None,
+) -> Results:
+    """Every rank gives the same unit embeddings. With one model, `gallery` is `queries`."""
+    scorer = Scorer(len(people), len(people), job)
+
+    def pairs_among(rows: np.ndarray) -> AllPairs:
+        rows = rows[people[rows].argsort(kind="stable")]
+        is_whole = np.array_equal(rows, np.arange(len(people)))
+        own = queries if is_whole else queries[rows]
+        theirs = own if gallery is queries else gallery if is_whole else gallery[rows]
+        return AllPairs(scorer, own, theirs, people[rows])
+
+    everyone = pairs_among(np.arange(len(people)))
+    count, notes = everyone.impostor_pairs, []
+    far = far or usual_far(count)
+    rates = sorted({*resolved_rates(count), *[far] * resolves(far, count)}, reverse=True)
+    found = everyone.distribution([needed_for(rate, count) - 1 for rate in rates])
+    points = list(map(_point, rates, found.thresholds, *everyone.outcomes(found.thresholds)))
+    chosen = next((point for point in points if point.far == far), OperatingPoint(far))
+
+    by_group = None
+    if groups and chosen.threshold is not None:
+        rated = {}
+        for name, (rows, no_face) in groups.items():
+            (accepts,), (rejects,) = pairs_among(rows).outcomes([chosen.threshold])
+            rated[name] = Group.of(accepts, rejects, far, len(rows), no_face)
+        by_group = Groups.of(far, chosen.threshold, rated)
+    if chosen.threshold is None:
+        points.append(chosen)
+        lacking = ", and no rates by group" * bool(groups)
+        notes.append(
+            f"FAR {far:g} needs {1 / far:,.0f} impostor pairs, so there is no threshold for it{lacking}"
+        )
+    return Results(
+        name="verify",
+        figures=vars(chosen) | (by_group.figures if by_group else {"groups": {}}),
+        headlines={f"TAR at FAR {far:g}": chosen.tar},
+        notes=[*notes, "Brackets hold 95% intervals of what a threshold gives on other people like these"],
+        curves=Curves(
+            genuine_pairs=everyone.genuine_pairs,
+            impostor_pairs=count,
+            points=points,
+            roc=[(each.achieved_far, each.tar or 0) for each in reversed(points) if each.achieved_far],
+            genuine=(found.genuine / everyone.genuine_pairs).tolist(),
+            impostor=(found.impostor / count).tolist(),
+        ),
+        groups=by_group,
+    )
+
+
+def _point(far: float, threshold: float, accepts: Errors, rejects: Errors) -> OperatingPoint:
+    low, high = rejects.interval or (0, 1)
+    tar = (rejects.pairs - rejects.count) / rejects.pairs
+    return OperatingPoint(far, tar, threshold, accepts.rate, (1 - high, 1 - low), accepts.interval)

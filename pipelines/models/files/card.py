@@ -1,0 +1,50 @@
+"""What a model file says of itself, as the rows of a model card."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from .thresholds import Thresholds
+
+
+def card_rows(
+    dim: int, side: int, preprocessing: str, provenance: str, thresholds: Thresholds | None
+) -> dict[str, str]:
+    rows = {
+        "Input": f"aligned crops of {side} x {side} pixels; {preprocessing}",
+        "Embedding": f"{dim} dimensions",
+    }
+    with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):  # another tool's text
+        rows |= dict(_origin(json.loads(provenance or "{}")))
+    rows.setdefault("Training", "not stated in the file")
+    if thresholds:
+        on, usual = thresholds.measured_on, thresholds.at(thresholds.far)
+        chosen = f"cosine {usual.cosine:.4f} for FAR {usual.far:g}, among " if usual else ""
+        origin = f"{on.data}, {on.images:,} images of {on.people:,} people"
+        rows["Stored thresholds"] = f"{chosen}{len(thresholds.points)} measured on {origin}"
+    return rows
+
+
+def _origin(stated: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if "precision" in stated:
+        yield "Precision", str(stated["precision"])
+    if "imported" in stated:
+        yield "Imported from", f"{stated['imported']}, SHA-256 {stated['sha256']}"
+    if "step" not in stated:
+        return
+    start, student = (
+        "from scratch" if stated["from_scratch"] else "with a pretrained model",
+        stated.get("distill"),
+    )
+    yield (
+        "Training",
+        f"{stated['step']:,} steps and {stated['samples']:,} samples, {start}, seed {stated['seed']}",
+    )
+    identities = f"{stated['identities']:,} identities" if stated["identities"] else "no labels"
+    yield "Training data", f"{identities}, fingerprint {stated['data_fingerprint'][:16]}"
+    if not (student and student["alone"]):
+        yield "Loss", ", ".join(f"{key} {stated['loss'][key]}" for key in ("margin", "m", "scale", "t"))
+    if student:
+        space = "in its embedding space" if stated["spaces"] else "in a space of its own"
+        yield "Distillation", f"from a teacher, with weight {student['weight']:g}, {space}"
