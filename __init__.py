@@ -10,8 +10,11 @@ if TYPE_CHECKING:
     from .launcher.api import train
     from .pipelines.detect.choice import DetectorChoice
     from .pipelines.detect.opening import open_detector
+    from .pipelines.export.run import export
+    from .pipelines.gallery.gallery import Gallery
+    from .pipelines.gallery.open_gallery import Match
+    from .pipelines.inference.face_pipeline import Face, NoThreshold
     from .pipelines.inference.recognizer import NoFace, Recognizer
-    from .pipelines.models.export import export
     from .pipelines.models.registry import register_backbone
     from .pipelines.recognize.config import FaceConfig
     from .pipelines.runtime.config import load_config
@@ -20,10 +23,14 @@ if TYPE_CHECKING:
 _MODULES = {
     "DetectorChoice": ".pipelines.detect.choice",
     "Event": ".pipelines.train.events",
+    "Face": ".pipelines.inference.face_pipeline",
     "FaceConfig": ".pipelines.recognize.config",
+    "Gallery": ".pipelines.gallery.gallery",
+    "Match": ".pipelines.gallery.open_gallery",
     "NoFace": ".pipelines.inference.recognizer",
+    "NoThreshold": ".pipelines.inference.face_pipeline",
     "Recognizer": ".pipelines.inference.recognizer",
-    "export": ".pipelines.models.export",
+    "export": ".pipelines.export.run",
     "load_config": ".pipelines.runtime.config",
     "open_detector": ".pipelines.detect.opening",
     "register_backbone": ".pipelines.models.registry",
@@ -33,9 +40,13 @@ _MODULES = {
 __all__ = [
     "DetectorChoice",
     "Event",
+    "Face",
     "FaceConfig",
+    "Gallery",
     "InputError",
+    "Match",
     "NoFace",
+    "NoThreshold",
     "Outage",
     "Recognizer",
     "Stopped",

@@ -1,5 +1,6 @@
 import logging
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -46,3 +47,12 @@ def plain_logger():
     logger = logging.getLogger("svface")
     logger.handlers, logger.propagate = [], True
     logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def svface(capfd, tmp_path, monkeypatch):
+    """The command, in this process and in `tmp_path`."""
+    from support.commands import in_process
+
+    monkeypatch.chdir(tmp_path)
+    return partial(in_process, capfd)

@@ -9,7 +9,7 @@ import typer
 
 from ...pipelines.detect.choice import DEFAULT, MIN_SCORE, SIDE, DetectorChoice
 from ..entry_points import plain
-from .model_options import Aligned, Bgr, Mean, Precision, Std, refuse_unused
+from .model_options import Aligned, Bgr, Mean, Precision, Std, far_option, open_recognizer, refuse_unused
 from .options import AsJson, Detector, DetectSide, LandmarkCnn, MinScore, Model, NoFlip, Overwrite
 from .output import listed, show, stdout_kept_clean
 
@@ -53,9 +53,13 @@ def embed(
 
 
 def compare(
+    context: typer.Context,
     model: Model,
     first: Annotated[Path, typer.Argument(help="A photo.")],
     second: Annotated[Path, typer.Argument(help="The photo to compare it with.")],
+    far: Annotated[
+        float | None, far_option("Decide at this false-accept rate. By default, at the one that was stored.")
+    ] = None,
     aligned: Aligned = False,
     no_flip: NoFlip = False,
     mean: Mean = None,
@@ -68,22 +72,18 @@ def compare(
     min_score: MinScore = MIN_SCORE,
     as_json: AsJson = False,
 ) -> None:
-    """The cosine of two photos' main faces: the higher, the likelier that they are one person."""
-    choice = DetectorChoice(detector, landmark_cnn, detect_side, min_score)
-    refuse_unused(choice, aligned)
+    """The cosine of two photos' main faces and, by the model's stored threshold, if they are one person."""
     with stdout_kept_clean():
-        from ...pipelines.inference.recognizer import Recognizer
+        from ...pipelines.inference.face_pipeline import NoThreshold
+        from ...pipelines.inference.recognizer import pipeline_of
 
-        recognizer = Recognizer(
-            model,
-            aligned=aligned,
-            flip=not no_flip,
-            detector=choice,
-            mean=mean,
-            std=std,
-            bgr=bgr,
-            precision=precision,
-        )
+        recognizer, point = open_recognizer(context.params), None
+        try:
+            point = pipeline_of(recognizer).operating_point(far)
+        except NoThreshold as error:
+            if far:
+                raise
+            verdict = f"Undecided. {error}"
         rows, faces = recognizer.embed_with_faces([first, second])
     cosine = float(rows[0] @ rows[1])
     photos = [
@@ -96,13 +96,17 @@ def compare(
         }
         for path, face in zip((first, second), faces, strict=False)
     ]
-    show(
-        {"cosine": cosine, "photos": photos, "preprocessing": recognizer.preprocessing},
-        as_json,
-        f"Cosine: {cosine:.4f}",
-        *map(_taken, photos),
-        "`svface eval pairs` gives the threshold above which this model's cosine means a match.",
-    )
+    result = {"cosine": cosine, "same_person": None, "threshold": None, "far": None}
+    if point:
+        same = cosine > point.cosine
+        result |= {"same_person": same, "threshold": point.cosine, "far": point.far}
+        answer = "The same person" if same else "Not shown to be the same person"
+        verdict = (
+            f"{answer}: the threshold for FAR {point.far:g} is {point.cosine:.4f}, and it rejected "
+            f"{1 - point.tar:.1%} of genuine pairs."
+        )
+    details = {"photos": photos, "preprocessing": recognizer.preprocessing}
+    show({**result, **details}, as_json, f"Cosine: {cosine:.4f}", *map(_taken, photos), verdict)
 
 
 def _taken(photo: dict[str, Any]) -> str:

@@ -1,11 +1,15 @@
 """The options of the commands that run a trained network."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from ...pipelines.detect.choice import DetectorChoice
 from ...pipelines.runtime.errors import InputError
+
+if TYPE_CHECKING:
+    from ...pipelines.inference.recognizer import Recognizer
 
 Precision = Annotated[
     Literal["float32", "float16", "bfloat16"],
@@ -36,3 +40,15 @@ def _checked_rate(rate: float | None) -> float | None:
 def refuse_unused(choice: DetectorChoice, aligned: bool) -> None:
     if aligned and choice != DetectorChoice():
         raise InputError("--aligned: skips detection, so the detector's options have no use. Drop one.")
+
+
+def open_recognizer(arguments: Mapping[str, Any]) -> "Recognizer":
+    """From a command's model, its options for preprocessing, and its detector's."""
+    from ...pipelines.inference.recognizer import Recognizer
+
+    choice = DetectorChoice(
+        *(arguments[key] for key in ("detector", "landmark_cnn", "detect_side", "min_score"))
+    )
+    refuse_unused(choice, arguments["aligned"])
+    options = {key: arguments[key] for key in ("aligned", "mean", "std", "bgr", "precision")}
+    return Recognizer(arguments["model"], flip=not arguments["no_flip"], detector=choice, **options)

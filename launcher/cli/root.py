@@ -13,7 +13,21 @@ from ..distributed.launch import exit_with, leave_rank_0_time
 from ..distributed.logs import start_logging
 from ..distributed.rank_environment import own_rank
 from ..distributed.signals import hold_stop_signals
-from . import advice, bench, clean, data, detector, evaluation, export, model, photos, submit, train, tune
+from . import (
+    advice,
+    bench,
+    clean,
+    data,
+    detector,
+    evaluation,
+    export,
+    gallery,
+    model,
+    photos,
+    submit,
+    train,
+    tune,
+)
 from .across_ranks import rank_command
 from .options import new_app
 
@@ -29,7 +43,15 @@ def _section(title: str, *commands: Callable[..., None], **groups: typer.Typer) 
 
 _section("Train", train.demo, train.train, submit.submit, train.report)
 _section("Data", photos.align, data.inspect, clean.clean, data.pack, photos.detect, detector=detector.app)
-_section("Use a model", model.compare, model.embed, export.export, eval=evaluation.app)
+_section(
+    "Use a model",
+    model.compare,
+    model.embed,
+    gallery.enroll,
+    gallery.identify,
+    export.export,
+    eval=evaluation.app,
+)
 _section("Measure", advice.plan, advice.doctor, tune.tune, bench=bench.app)
 
 

@@ -9,7 +9,8 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from ..models.files.onnx import OPSET, Axes, Exported, kind_to_write, require_finite, traced
+from ..models.files.exported import Exported
+from ..models.files.onnx import OPSET, Axes, kind_to_write, require_finite, traced
 from ..runtime.errors import InputError, SvfaceError
 from ..runtime.files import atomic
 from .files import VERSION, VERSION_KEY

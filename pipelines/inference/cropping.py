@@ -9,7 +9,7 @@ from ..data.photos.images import CorruptImage, warped
 from ..data.photos.template import fit, similarity
 from ..detect.detector import Detector
 from ..detect.stream import PhotoFile, each_photo
-from .main_face import MainFace, main_faces
+from .main_face import MainFace, all_faces, main_faces
 
 MIN_FIT = 0.35
 UNREADABLE, NO_FACE, TOO_SMALL = "unreadable", "no face", "too small"
@@ -51,6 +51,17 @@ def crop_photos(
         return crop if isinstance(crop, Skip) else Portrait(crop, face)
 
     return list(map(portrait, photos, main_faces(detector, photos)))
+
+
+def crop_all(detector: Detector, photo: np.ndarray, side: int) -> list[Portrait] | Skip:
+    """The upright crop of every face of a photo, the main one first."""
+    if isinstance(faces := all_faces(detector, photo), str):
+        return Skip(NO_FACE, faces)
+    crops = [crop_at(photo, face.landmarks, side, 0) for face in faces]
+    portraits = [
+        Portrait(crop, face) for crop, face in zip(crops, faces, strict=True) if not isinstance(crop, Skip)
+    ]
+    return crops[0] if not portraits and isinstance(crops[0], Skip) else portraits
 
 
 def crop_files(

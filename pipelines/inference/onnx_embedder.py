@@ -33,7 +33,7 @@ EMBEDDING_NAMES = "emb", "feat"
 
 
 @dataclass(frozen=True)
-class _Network:
+class OnnxNetwork:
     """A session as a function from any number of NCHW images to [N, dim]."""
 
     path: Path
@@ -86,7 +86,7 @@ def onnx_embedder(
     return Embedder(network, dim, network.side, used.mean, used.std, batch, used.bgr, provenance=provenance)
 
 
-def _preprocessing(network: _Network, stated: Preprocessing | None, overrides: Overrides) -> Preprocessing:
+def _preprocessing(network: OnnxNetwork, stated: Preprocessing | None, overrides: Overrides) -> Preprocessing:
     if network.dtype == "uint8":
         if replace(overrides.applied_to(BYTES), bgr=False) != BYTES:
             raise InputError(f"{network.path}: takes uint8, which cannot be scaled. Drop --mean and --std.")
@@ -98,7 +98,7 @@ def _preprocessing(network: _Network, stated: Preprocessing | None, overrides: O
 
 def _working_network(
     path: Path, session: onnxruntime.InferenceSession, sides: tuple[int, ...]
-) -> tuple[_Network, int]:
+) -> tuple[OnnxNetwork, int]:
     """The first candidate input format with which the model gives embeddings, and their dimension."""
     causes, names = [], [output.name for output in session.get_outputs()]
     for network in _candidates(path, session, sides):
@@ -123,7 +123,7 @@ def _working_network(
 
 def _candidates(
     path: Path, session: onnxruntime.InferenceSession, sides: tuple[int, ...]
-) -> Iterator[_Network]:
+) -> Iterator[OnnxNetwork]:
     """The layouts, sides and batch sizes that the declared input allows, the likeliest first."""
     inputs = session.get_inputs()
     if len(inputs) != 1:
@@ -154,7 +154,7 @@ def _candidates(
         for channels_last in layouts:
             # Many files declare any batch size, and reshape to a batch of one inside.
             for size in [batch] if batch else [None, 1]:
-                yield _Network(path, session, TYPES[kind], channels_last, side, size)
+                yield OnnxNetwork(path, session, TYPES[kind], channels_last, side, size)
 
 
 def _dim(output: object, batch: int) -> int:

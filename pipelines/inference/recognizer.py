@@ -1,28 +1,28 @@
-"""Photos to embeddings, and two photos to a score: what a program needs of a trained model."""
+"""Photos to faces and embeddings, and two photos to a decision: what a program needs of a trained model."""
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from ..data.photos.given import Photo, is_one_photo, named_pixels
 from ..detect.choice import DEFAULT, DetectorChoice
 from ..detect.opening import open_detector
+from ..models.files.thresholds import ALIGNED
 from ..models.preprocessing import Numbers
 from ..runtime.errors import InputError
-from .cropping import Skip, crop_photos
+from ..runtime.hub import local_model
+from .cropping import Skip
 from .embed import open_embedder
+from .face_pipeline import Face, FacePipeline
 from .main_face import MainFace
 
 if TYPE_CHECKING:
     import torch
-
-log = logging.getLogger(__name__)
 
 
 class NoFace(InputError):
@@ -56,47 +56,80 @@ class Recognizer:
         bgr: bool | None = None,
         precision: str = "float32",
     ) -> None:
-        self._embedder = open_embedder(model, device, mean=mean, std=std, bgr=bgr, precision=precision)
+        path = local_model(model)
+        embedder = open_embedder(path, device, mean=mean, std=std, bgr=bgr, precision=precision)
         choice = detector if isinstance(detector, DetectorChoice) else DetectorChoice(detector or DEFAULT)
         if precision != "float32":
             choice = replace(choice, precision=precision)
-        self._detector, self._flip = None if aligned else open_detector(choice, device, landmarks=True), flip
+        finder = None if aligned else open_detector(choice, device, landmarks=True)
+        self._pipeline = FacePipeline(path, embedder, finder, ALIGNED if aligned else choice.name, flip)
 
     @property
     def preprocessing(self) -> str:
         """What the model is given, in words."""
-        return str(self._embedder.preprocessing)
+        return str(self._pipeline.embedder.preprocessing)
 
-    def embed(self, photos: Photo | Sequence[Photo]) -> np.ndarray:
-        """The unit embedding of a photo's largest and most central face; for a list, a row each."""
-        rows = self.embed_with_faces(photos)[0]
+    def faces(self, photo: Photo) -> list[Face]:
+        """Every face of a photo, the largest and most central first. The list is empty if it has none."""
+        if not is_one_photo(photo):
+            raise InputError("faces: takes one photo. For a list, call faces_in_each.")
+        return self.faces_in_each([photo])[0]
+
+    def faces_in_each(self, photos: Sequence[Photo]) -> list[list[Face]]:
+        """As `faces` for each photo, with their crops embedded in batches."""
+        found = [(name, self._pipeline.portraits(pixels, name)) for name, pixels in named_pixels(photos)]
+        return self._pipeline.faces(found)
+
+    def embed(
+        self, photos: Photo | Sequence[Photo], *, missing: Literal["raise", "nan"] = "raise"
+    ) -> np.ndarray:
+        """The unit embedding of a photo's largest and most central face; for a list, a row each.
+
+        With `missing="nan"`, a photo without a face gets a row of NaN, and does not fail the others.
+        """
+        if missing not in ("raise", "nan"):
+            raise InputError(f'missing: {missing!r} will not do. Give "raise" or "nan".')
+        rows = self._main_rows(photos, missing == "nan")[0]
         return rows[0] if is_one_photo(photos) else rows
-
-    def compare(self, first: Photo, second: Photo) -> float:
-        """The cosine of two faces. `svface eval` gives a model's threshold for each false-accept rate."""
-        return float(np.dot(*self.embed([first, second])))
 
     def embed_with_faces(self, photos: Photo | Sequence[Photo]) -> tuple[np.ndarray, list[MainFace]]:
         """A row for each photo, and the face that it is of. Aligned crops give no faces."""
-        embedder, names, faces = self._embedder, list[str](), list[MainFace]()
+        return self._main_rows(photos, False)
+
+    def compare(self, first: Photo, second: Photo) -> float:
+        """The cosine of two photos' main faces."""
+        return float(np.dot(*self.embed([first, second])))
+
+    def same_person(self, first: Photo, second: Photo, far: float | None = None) -> bool:
+        """Whether their cosine is above `threshold(far)`."""
+        return self.threshold(far) < self.compare(first, second)
+
+    def threshold(self, far: float | None = None) -> float:
+        """The stored cosine for a false-accept rate of at most `far`. Without one it raises `NoThreshold`."""
+        return self._pipeline.operating_point(far).cosine
+
+    def _main_rows(
+        self, photos: Photo | Sequence[Photo], allow_none: bool
+    ) -> tuple[np.ndarray, list[MainFace]]:
+        pipeline, names, faces, found = self._pipeline, list[str](), list[MainFace](), list[bool]()
 
         def crops() -> Iterator[np.ndarray]:
             for name, pixels in named_pixels(photos):
-                names.append(name)
-                crop, face = self._crop(pixels, name)
-                faces.extend([face] if face else [])
-                yield crop
+                main = pipeline.portraits(pixels, name, only_main=True)
+                found.append(not isinstance(main, Skip))
+                if not isinstance(main, Skip):
+                    names.append(name)
+                    faces.extend([main[0].face] if pipeline.detector else [])
+                    yield main[0].crop
+                elif not allow_none:
+                    raise NoFace(f"{name}: {main}.")
 
-        return embedder.unit(embedder.checked(embedder.raw(crops(), flip=self._flip), names)), faces
+        embeddings = pipeline.embed(crops(), names)
+        rows = np.full((len(found), pipeline.embedder.dim), np.nan, np.float32)
+        rows[np.array(found, bool)] = embeddings
+        return rows, faces
 
-    def _crop(self, pixels: np.ndarray, name: str) -> tuple[np.ndarray, MainFace | None]:
-        if not self._detector:
-            if pixels.shape[:2] not in self._embedder.usual_sizes:
-                log.warning("%s: has an unusual size and was resized. It should be an aligned crop.", name)
-            return pixels, None
-        (found,) = crop_photos(self._detector, [pixels], self._embedder.side)
-        if isinstance(found, Skip):
-            raise NoFace(f"{name}: {found.reason}: {found.detail}.")
-        if found.face.doubtful:
-            log.warning("%s: may not be upright, and was taken as it is. Check it.", name)
-        return found.crop, found.face
+
+def pipeline_of(recognizer: Recognizer) -> FacePipeline:
+    """For svface's own use. It is no attribute, so that it stays out of the public surface."""
+    return recognizer._pipeline

@@ -2,7 +2,10 @@
 
 import pickle
 
+import numpy as np
+import onnx
 import torch
+from onnx import helper
 
 from support.datasets import encode, picture
 from svface.pipelines.models.registry import build_backbone
@@ -26,3 +29,24 @@ def pairs_bin(path, pairs=20):
     pixels = [picture(*shot) for pair in shots for shot in pair]
     path.write_bytes(pickle.dumps(([encode(image, "PNG") for image in pixels], same)))
     return pixels, same
+
+
+def pooling_model(path, seed=0, dim=32, side=32):
+    """A foreign ONNX file that tells `picture`'s people apart. Returns its unit embeddings, by NumPy."""
+    weights = np.random.default_rng(seed).normal(size=(48, dim)).astype(np.float32)
+    nodes = [
+        helper.make_node("AveragePool", ["x"], ["a"], kernel_shape=[side // 4] * 2, strides=[side // 4] * 2),
+        helper.make_node("Flatten", ["a"], ["b"]),
+        helper.make_node("MatMul", ["b", "w"], ["y"]),
+    ]
+    shapes = {"x": ["n", 3, side, side], "y": ["n", dim]}
+    ends = ([helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shapes[name])] for name in "xy")
+    graph = helper.make_graph(nodes, "pooling", *ends, [onnx.numpy_helper.from_array(weights, "w")])
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 11)], ir_version=7), path)
+
+    def embed(crops):
+        cells = (np.stack(crops) / 127.5 - 1).reshape(-1, 4, side // 4, 4, side // 4, 3).mean((2, 4))
+        rows = cells.transpose(0, 3, 1, 2).reshape(-1, 48) @ weights
+        return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+    return embed

@@ -24,7 +24,7 @@ from .pair_tables import PATH_END
 log = logging.getLogger(__name__)
 
 MAX_GROUPS = 1000
-SAMPLED_ROWS = 1000
+SAMPLED_ROWS, MOST_WORDS = 1000, 16
 
 Key = tuple[bool, str]
 """Whether it is an image, and its name or its person's."""
@@ -35,7 +35,7 @@ class _Known:
 
     def __init__(self, names: Sequence[str], people: Sequence[str]) -> None:
         self._exact = {(True, composed(name)): (True, name) for name in names}
-        self._exact |= {(False, person): (False, person) for person in people}
+        self._exact |= {(False, person): (False, person) for person in people if person}
         self._loose = defaultdict[Key, set[Key]](set)
         for (is_image, name), key in self._exact.items():
             self._loose[is_image, _loosely(name)].add(key)
@@ -104,14 +104,14 @@ def _split(line: str, known: _Known) -> list[str]:
     after_path = PATH_END.search(line)
     marks = [*filter(None, [after_path and after_path[1]]), *(mark for mark in SEPARATORS if mark in line)]
     choices = [split_columns(line, mark) for mark in marks]
-    if not marks or (after_path and not after_path[1]):
-        words = split_columns(line, " ")
-        choices += [
-            [" ".join(words[:at]), " ".join(words[at:])] for at in range(min(len(words) - 1, 16), 0, -1)
-        ]
-        choices += [] if marks else [[" ".join(words)]] * bool(words)
+    words = split_columns(line, " ")
+    if words and not marks and known.find(whole := " ".join(words)):
+        return [whole]
+    for at in range(min(len(words) - 1, MOST_WORDS), 0, -1):  # the longest name first
+        if set(group := " ".join(words[at:])).isdisjoint(SEPARATORS):
+            choices.append([" ".join(words[:at]), group])
     usable = (cells for cells in choices if any(map(known.find, cells)))
-    return next(usable, choices[0] if choices else [])
+    return next(usable, choices[0] if choices else words)
 
 
 def _key_column(rows: list[Row], known: _Known) -> int:

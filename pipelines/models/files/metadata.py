@@ -24,6 +24,7 @@ DETECTOR_VERSION_KEY = "svface_detector_format"
 CURVES_TITLE = "svface detector eval"  # marks a chart as written by svface
 VERSION = 1
 SPACES_KEY = "spaces"  # in the provenance: the signatures of the models whose embedding space this one has
+PRECISION_KEY = "precision"  # in the provenance of a float16 or int8 file
 TEACHER_SPACES = "teacher/spaces"  # the same, in a checkpoint
 RECIPE_KEYS = "seed", "loss", "head", "train"
 

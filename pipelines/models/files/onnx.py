@@ -6,7 +6,6 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +18,7 @@ from ...runtime.files import atomic, publish
 from ..preprocessing import Overrides
 from ..settings import ModelSettings
 from .arcface import write_model_pt
+from .exported import Exported
 from .metadata import describe
 from .model_input import scaled
 from .session import open_session
@@ -35,13 +35,6 @@ TOLERANCE = 1e-3
 
 Axes = dict[str, dict[int, str]]
 AXES: tuple[Axes, Axes] = {"images": {0: "batch"}}, {"embeddings": {0: "batch"}}
-
-
-@dataclass(frozen=True)
-class Exported:
-    path: Path
-    max_error: float
-    """The result of `export_onnx`, or 0 for the other formats, which store the weights unchanged."""
 
 
 def export_model(model: Path, out: Path, overrides: Overrides | None = None) -> Exported:

@@ -11,17 +11,18 @@ import onnx
 from safetensors import safe_open
 
 from ...runtime.errors import InputError
-from ...runtime.run_files import METRICS, MODEL_FILE
+from ...runtime.run_files import METRICS, MODEL_FILE, ONNX_FILE
 from .metadata import CURVES_TITLE, DETECTOR_VERSION_KEY, VERSION_KEY
 
 Marks = Mapping[str, Callable[[Path], bool]]  # by suffix, whether a file is the command's own
 
 
-def require_free(path: Path, marks: Marks, source: Path | None = None) -> None:
+def require_free(path: Path, marks: Marks, source: Path | None = None, *, reduced: bool = False) -> None:
+    """A `reduced` file, in float16 or int8, must not take the place of a run's ONNX file either."""
     is_own = marks.get(path.suffix.lower())  # the command itself refuses any other suffix
     if not is_own or not os.path.isfile(path) or not path.stat().st_size:  # noqa: PTH113 (Path's can raise)
         return
-    of_a_run = path.name == MODEL_FILE and path.with_name(METRICS).exists()
+    of_a_run = path.name in (MODEL_FILE, *[ONNX_FILE] * reduced) and path.with_name(METRICS).exists()
     if of_a_run or (source and os.path.realpath(source) == os.path.realpath(path)):
         raise InputError(
             f"{path}: is {'the result of a run' if of_a_run else 'also the input'}, and may be the only copy "

@@ -64,7 +64,9 @@ class Thresholds(BaseModel):
         allowed = [point for point in self.points if point.far <= far * (1 + 1e-9)]  # 1e-3 / 10 is inexact
         return max(allowed, key=lambda point: point.far, default=None)
 
-    def differences(self, *, preprocessing: str, flip: bool, detector: str = ALIGNED) -> list[str]:
+    def differences(
+        self, *, preprocessing: str, flip: bool, detector: str = ALIGNED, precision: str = "float32"
+    ) -> list[str]:
         """How a use of the model differs from the measurement. Who aligned a crop cannot be known."""
         then, found = self.measured_on, []
         if preprocessing != then.preprocessing:
@@ -73,6 +75,8 @@ class Thresholds(BaseModel):
             found.append(f"measured {'with' if then.flip else 'without'} flip fusion")
         if detector != then.detector and ALIGNED not in (detector, then.detector):
             found.append(f"measured with the detector {then.detector}, not {detector}")
+        if precision != then.precision:
+            found.append(f"measured in {then.precision}, not {precision}")
         return found
 
 

@@ -154,7 +154,9 @@ def _read_file(path: Path) -> Stored:
     if not path.exists():
         raise InputError(f"{path}: no such file or folder. Give a run folder or an exported model.")
     if path.suffix.lower() == ".onnx":
-        raise InputError(f"{path}: is ONNX already. Give its run folder or its {MODEL_FILE}.")
+        raise InputError(
+            f"{path}: is ONNX already. Give its run folder or its {MODEL_FILE}, or add --precision."
+        )
     if path.suffix.lower() in torch_files.SUFFIXES:
         return _foreign(torch_files.read_pickled_data(path), path)
     try:

@@ -1,0 +1,80 @@
+"""`svface.export`. It imports torch only when it is called."""
+
+from __future__ import annotations
+
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from ..models.files.exported import Exported
+from ..models.preprocessing import Numbers, Overrides
+from ..runtime.errors import InputError
+from ..runtime.hub import local_model
+from ..runtime.libraries import needing_full_install
+from ..runtime.progress import working
+from ..runtime.settings import at_home
+
+log = logging.getLogger(__name__)
+
+PRECISIONS = "float32", "float16", "int8"
+
+
+def export(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    precision: str = "float32",
+    calibrate: str | os.PathLike[str] | None = None,
+    val: str | os.PathLike[str] | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    bgr: bool | None = None,
+    overwrite: bool = False,
+) -> Exported:
+    """Do what `svface export` does. Unlike the command, it knows the networks of `register_backbone`.
+
+    Args:
+        precision: float32, or for a smaller ONNX file float16 or int8.
+        calibrate: aligned crops like those that the model will see. int8 needs them.
+        val: verification pairs, on which a float16 or int8 file is compared with float32.
+    """
+    overrides, source, target = Overrides.parse(mean, std, bgr), local_model(model), at_home(out)
+    _require_consistent(target, precision, calibrate, val)
+    with needing_full_install("Exporting"):
+        from ..models.files import replacing
+        from ..models.files.onnx import export_model
+        from ..models.files.thresholds import HOW_TO_MEASURE, read_thresholds
+        from .reduced import export_reduced
+
+    if not overwrite:
+        replacing.require_free(target, replacing.MODELS, source, reduced=precision != "float32")
+    had_thresholds = False
+    with suppress(InputError):  # unreadable thresholds are no reason to refuse, and the export says the rest
+        had_thresholds = any(map(read_thresholds, (source, target)))
+    with working("Exporting"):
+        if precision == "float32":
+            exported = export_model(source, target, overrides)
+        else:
+            crops, pairs = (None if path is None else at_home(path) for path in (calibrate, val))
+            exported = export_reduced(source, target, overrides, precision, crops, pairs)
+    if had_thresholds:
+        text = "%s has no stored thresholds: they are never carried over. Measure them with %s."
+        log.warning(text, target, HOW_TO_MEASURE)
+    return exported
+
+
+def _require_consistent(out: Path, precision: str, calibrate: object, val: object) -> None:
+    if precision not in PRECISIONS:
+        raise InputError(f"precision: {precision!r} will not do. Give one of {', '.join(PRECISIONS)}.")
+    if precision == "float32":
+        if calibrate or val:
+            flag = "--calibrate" if calibrate else "--val"
+            raise InputError(f"{flag}: is for a smaller file. Add --precision float16 or int8, or drop it.")
+    elif out.suffix.lower() != ".onnx":
+        raise InputError(f"{out}: only ONNX is written in {precision}. End the name in .onnx.")
+    elif precision == "int8" and not calibrate:
+        raise InputError(
+            "--precision int8: needs the range of each layer on real faces. Add --calibrate with a folder or "
+            "a data set of aligned crops, such as the training set."
+        )

@@ -1,0 +1,1 @@
+"""Galleries: enrolling people, and naming the faces in photos. Nothing here needs torch."""

@@ -1,0 +1,52 @@
+"""The threshold of a search. Its false-accept rate is the share of strangers who get a name."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..inference.face_pipeline import FacePipeline, NoThreshold, require_rate
+from ..models.files.thresholds import HOW_TO_MEASURE
+from .search import nearest
+from .store import Contents
+
+USUAL_RATES = 0.01, 0.02, 0.05  # the first that can be resolved is taken
+FEWEST_PEOPLE, MOST_PROBES = 10, 2000
+
+
+@dataclass(frozen=True)
+class SearchThreshold:
+    cosine: float
+    far: float | None
+    origin: str
+    """In words, to follow the rate."""
+
+
+def impostor_scores(embeddings: np.ndarray, people: np.ndarray) -> np.ndarray:
+    """What enrolled faces would score as strangers: their best cosine with anybody else, highest first."""
+    probes = np.random.default_rng(0).permutation(len(people))[:MOST_PROBES]
+    scores = nearest(embeddings[probes], embeddings, (people[probes], people))[0]
+    return np.sort(scores[np.isfinite(scores)])[::-1]
+
+
+def search_threshold(pipeline: FacePipeline, gallery: Contents, far: float | None) -> SearchThreshold:
+    require_rate(far)
+    faces, probes = len(gallery.people), len(gallery.impostor_scores)
+    for rate in [far] if far else USUAL_RATES:
+        # A stranger is compared with every face, and the chance of any match is at most the sum of theirs.
+        if pipeline.thresholds and (point := pipeline.thresholds.at(rate / faces)):
+            origin = f"from the model's threshold for FAR {point.far:g} per pair, and {faces:,} faces"
+            return SearchThreshold(point.cosine, rate, origin)
+        # A new score exceeds the k-th highest of n with a probability of k / (n + 1).
+        if len(gallery.names) >= FEWEST_PEOPLE and (k := math.floor(rate * (probes + 1) + 1e-9)):
+            origin = f"from the impostor scores of {probes:,} enrolled faces"
+            return SearchThreshold(float(gallery.impostor_scores[min(k, probes) - 1]), rate, origin)
+
+    rate = far or USUAL_RATES[0]
+    needed = math.ceil(1 / rate) - 1
+    more = f", enroll {needed:,} faces of {FEWEST_PEOPLE} people or more" * (needed <= MOST_PROBES)
+    raise NoThreshold(
+        f"No threshold is known for a false-accept rate of {rate:g} per search among {faces:,} faces. Store "
+        f"the model's with {HOW_TO_MEASURE} on at least {faces / rate:,.0f} impostor pairs{more}, or give "
+        "--threshold."
+    )

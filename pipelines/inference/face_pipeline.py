@@ -1,0 +1,107 @@
+"""A detector, a model and its stored thresholds together. `Recognizer` and galleries are built on it."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ..data.photos.template import TEMPLATE, TEMPLATE_SIDE
+from ..detect.detector import Detector
+from ..models.files.thresholds import HOW_TO_MEASURE, Threshold, Thresholds, read_thresholds
+from ..runtime.errors import InputError
+from .cropping import Portrait, Skip, crop_all, crop_photos
+from .embedder import Embedder
+from .main_face import MainFace
+
+log = logging.getLogger(__name__)
+
+Found = tuple[str, list[Portrait] | Skip]
+"""A photo's name, and its faces or why it has none."""
+
+
+class NoThreshold(InputError):
+    """No threshold is known for a false-accept rate. The message says how to get one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Face:
+    box: np.ndarray
+    """x1, y1, x2, y2 in the pixels of the photo as it was given."""
+    landmarks: np.ndarray
+    """[5, 2]: the eyes, the nose and the corners of the mouth."""
+    score: float
+    """The detector's."""
+    crop: np.ndarray
+    """Aligned and upright, as RGB uint8."""
+    embedding: np.ndarray
+    """L2-normalised."""
+
+
+@dataclass(frozen=True)
+class FacePipeline:
+    model: Path
+    embedder: Embedder
+    detector: Detector | None
+    """None if the photos are aligned crops."""
+    detector_name: str
+    flip: bool
+
+    def portraits(self, pixels: np.ndarray, name: str, *, only_main: bool = False) -> list[Portrait] | Skip:
+        side, (height, width) = self.embedder.side, pixels.shape[:2]
+        if not self.detector:
+            if (height, width) not in self.embedder.usual_sizes:
+                log.warning("%s: has an unusual size and was resized. It should be an aligned crop.", name)
+            landmarks = np.column_stack([TEMPLATE.real * width, TEMPLATE.imag * height]) / TEMPLATE_SIDE
+            return [Portrait(pixels, MainFace(np.array([0.0, 0, width, height]), 1.0, landmarks, 1, 0))]
+        if only_main:
+            (main,) = crop_photos(self.detector, [pixels], side)
+            found = main if isinstance(main, Skip) else [main]
+        else:
+            found = crop_all(self.detector, pixels, side)
+        if not isinstance(found, Skip) and found[0].face.doubtful:
+            log.warning("%s: may not be upright, and was taken as it is. Check it.", name)
+        return found
+
+    def faces(self, photos: Sequence[Found]) -> list[list[Face]]:
+        found = [[] if isinstance(portraits, Skip) else portraits for _, portraits in photos]
+        names = [name for (name, _), portraits in zip(photos, found, strict=True) for _ in portraits]
+        rows = iter(self.embed((crop for portraits in found for crop, _ in portraits), names))
+        return [
+            [Face(face.box, face.landmarks, face.score, crop, next(rows)) for crop, face in portraits]
+            for portraits in found
+        ]
+
+    def embed(self, crops: Iterable[np.ndarray], names: Sequence[str]) -> np.ndarray:
+        return self.embedder.unit(self.embedder.checked(self.embedder.raw(crops, flip=self.flip), names))
+
+    def operating_point(self, far: float | None) -> Threshold:
+        """The stored one with the highest rate up to `far`, or else up to the rate it was stored for."""
+        require_rate(far)
+        if not (stored := self.thresholds):
+            raise NoThreshold(
+                f"{self.model}: has no stored threshold. Measure some on labelled photos like yours with "
+                f"{HOW_TO_MEASURE}."
+            )
+        if not (point := stored.at(far := far or stored.far)):
+            raise NoThreshold(
+                f"{self.model}: has thresholds down to FAR {min(each.far for each in stored.points):g}, and "
+                f"none for {far:.3g}. That takes {1 / far:,.0f} impostor pairs or more in {HOW_TO_MEASURE}."
+            )
+        return point
+
+    @cached_property
+    def thresholds(self) -> Thresholds | None:
+        stored, given = read_thresholds(self.model), str(self.embedder.preprocessing)
+        use = {"preprocessing": given, "detector": self.detector_name, "precision": self.embedder.precision}
+        if stored and (differences := stored.differences(flip=self.flip, **use)):
+            text = "%s: its thresholds were %s, so their false-accept rates may not hold."
+            log.warning(text, self.model, ", and ".join(differences))
+        return stored
+
+
+def require_rate(far: float | None) -> None:
+    if far is not None and not 0 < far < 1:
+        raise InputError(f"far: {far!r} is no rate. Give a fraction above 0 and below 1, such as 1e-3.")
