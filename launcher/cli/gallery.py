@@ -6,6 +6,7 @@ import json
 import logging
 import sys
 from collections.abc import Iterator, Mapping
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -132,7 +133,9 @@ def identify(
         if as_json:
             say(json.dumps(photo | used))
         elif "error" not in photo:
-            faces = "; ".join(_described(face, bool(chosen)) for face in photo["faces"])
+            faces = "; ".join(
+                _described(face, bool(chosen)) for face in sorted(photo["faces"], key=itemgetter("box"))
+            )
             say(f"{photo['path']}: {faces or 'no face: ' + photo['no_face']}")
 
 

@@ -1,19 +1,26 @@
 """The commands that make and show a run: `svface demo`, `svface train` and `svface report`."""
 
+import logging
+import os
+import shlex
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ...pipelines.runtime.errors import Stopped, SvfaceError
 from .. import entry_points
 from ..distributed.launch import launch
 from .options import AsJson, Config, Nproc, Overrides, face_config
 from .output import show, stdout_kept_clean
 from .photos import alignment_lines
 
+log = logging.getLogger(__name__)
+
 
 def demo(
+    context: typer.Context,
     out: Annotated[
         Path | None, typer.Option(help="Where the crops and the run go: runs/demo, or runs/demo-photos.")
     ] = None,
@@ -23,7 +30,7 @@ def demo(
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """From photos to a checked ONNX model: detect, align, train on two ranks, verify and export."""
+    """From photos to named faces: align, train, clean, verify by group, export in int8, enroll, identify."""
     with stdout_kept_clean():
         from ...pipelines.demo.prepare import prepare_demo
         from ...pipelines.runtime.hardware.gpus import settle_for_cpu
@@ -37,9 +44,23 @@ def demo(
             print(*alignment_lines(aligned), sep="\n", flush=True)
             steps.hold_out()
         result = launch(partial(entry_points.train, steps.config), steps.nproc)
+        for words in steps.after_training():
+            _show_and_run(context, [os.path.relpath(w) if isinstance(w, Path) else str(w) for w in words])
+        print(flush=True)
     faces = "faces" if photos else "synthetic faces"
     scores = [f"Accuracy on {faces} of unseen people: {score:.4f}" for score in result["val"].values()]
     show(result, as_json, *scores, f"ONNX model: {result['onnx']}", kept=True)
+
+
+def _show_and_run(context: typer.Context, words: list[str]) -> None:
+    """With few people or few steps a stage may be impossible, and the others still have something to show."""
+    print(f"\n$ svface {shlex.join(words)}", flush=True)
+    try:
+        context.find_root().command.main(words, standalone_mode=False)
+    except Stopped:
+        raise
+    except SvfaceError as error:
+        log.warning("The demo leaves this stage out. %s", error)
 
 
 def train(config: Config, overrides: Overrides = None, nproc: Nproc = 1, as_json: AsJson = False) -> None:

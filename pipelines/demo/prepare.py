@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..align.options import AlignOptions
+from ..checkpoints import history
 from ..data.dataset import open_dataset
 from ..data.exclusion import can_be_listed
 from ..data.formats.aligned import MANIFEST
@@ -19,11 +20,12 @@ from ..runtime.config import load_config
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
 from ..runtime.settings import at_home
+from .deployment import deployment_commands
 from .synthetic_sets import write_photos
 
 log = logging.getLogger(__name__)
 
-PEOPLE, PHOTOS_EACH, PAIRS = 660, 8, 600
+PEOPLE, PHOTOS_EACH, PAIRS, STEPS = 660, 8, 600, 480
 MOST_HELD_OUT, HELD_OUT_SHARE = 60, 1 / 4
 
 
@@ -33,19 +35,31 @@ class Demo:
     nproc: int
     pairs: Path
     alignment: AlignOptions | None
+    synthetic: bool = True
 
     def hold_out(self) -> None:
         """After the alignment: pairs of a few people, whom training leaves out."""
         if self.alignment and not self.pairs.exists():
             _write_pairs(self.alignment, self.pairs.with_name("held-out.txt"), self.pairs)
 
+    def after_training(self) -> list[list[object]]:
+        """The words of each svface command that follows."""
+        if not self.alignment:
+            return []
+        held_out = self.pairs.with_name("held-out.txt")
+        return deployment_commands(self.config.out, self.alignment, held_out, self.synthetic)
+
 
 def prepare_demo(out: Path, overrides: Sequence[str] = (), photos: Path | None = None) -> Demo:
     """Without `photos`, it renders synthetic ones into `out`, unless they are there."""
     out, nproc = at_home(out).absolute(), 1 if torch.cuda.device_count() == 1 else 2  # one per GPU
 
+    # A demo of an earlier release took all of the preset's steps, and must resume with them.
+    began = history.newest_manifest(out)
+    length = [] if began and began.config["train"]["steps"] != STEPS else [f"train.steps={STEPS}"]
+
     def config(*places: str) -> FaceConfig:
-        return load_config(FaceConfig, "demo", [f"out={out}", *places, *overrides])
+        return load_config(FaceConfig, "demo", [f"out={out}", *length, *places, *overrides])
 
     if (
         not photos and (faces := out / "synthetic-faces").exists()
@@ -62,7 +76,8 @@ def prepare_demo(out: Path, overrides: Sequence[str] = (), photos: Path | None =
         )
         with atomic(out / "synthetic-photos") as draft:
             write_photos(draft, people=PEOPLE, photos_each=PHOTOS_EACH)
-    return Demo(checked, nproc, pairs, AlignOptions(photos or out / "synthetic-photos", out / "crops"))
+    alignment = AlignOptions(photos or out / "synthetic-photos", out / "crops")
+    return Demo(checked, nproc, pairs, alignment, synthetic=not photos)
 
 
 def _write_pairs(alignment: AlignOptions, names_file: Path, pairs_file: Path) -> None:

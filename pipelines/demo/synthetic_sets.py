@@ -14,6 +14,8 @@ from ..evaluate.formats.bin_file import write_bin
 from ..runtime.errors import InputError
 from ..runtime.progress import progress
 
+MIDDLE_TONE = 150
+
 
 def write_synthetic(
     out: Path, *, people: int, images_each: int, pairs: int, seed: int = 0
@@ -34,8 +36,7 @@ def write_synthetic(
 
         def records() -> Iterator[tuple[int, bytes]]:
             for label in range(people):
-                rng = np.random.default_rng([seed, TRAINING, label])
-                person = Person.invent(rng)
+                person = Person.invent(rng := _generator(seed, label))
                 yield from ((label, shoot(person, rng)) for _ in range(images_each))
 
         write_recordio(train, records())
@@ -53,9 +54,17 @@ def write_photos(out: Path, *, people: int, photos_each: int, seed: int = 0) -> 
     """Write one folder per identity, of photos that still need aligning."""
     with progress("Rendering synthetic photos", people) as advance:
         for label in range(people):
-            rng = np.random.default_rng([seed, TRAINING, label])
-            person, folder = Person.invent(rng), out / f"person_{label:04}"
+            person, folder = Person.invent(rng := _generator(seed, label)), out / f"person_{label:04}"
             folder.mkdir(parents=True)
             for shot in range(photos_each):
                 (folder / f"{shot}.jpg").write_bytes(encode_jpeg(render_photo(person, rng)[0]))
             advance(1)
+
+
+def skin_tone(name: str, seed: int = 0) -> float:
+    """The mean of R, G and B, for the name of a folder that `write_photos` made."""
+    return float(Person.invent(_generator(seed, int(name.removeprefix("person_")))).skin.mean())
+
+
+def _generator(seed: int, label: int) -> np.random.Generator:
+    return np.random.default_rng([seed, TRAINING, label])

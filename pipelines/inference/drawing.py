@@ -56,7 +56,7 @@ def labelled_boxes(photo: np.ndarray, boxes: Iterable[tuple[np.ndarray, str, boo
     canvas = ImageDraw.Draw(picture)
     for box, caption, is_known in boxes:
         (left, top, right, bottom), colour = box.tolist(), GREEN if is_known else YELLOW
-        canvas.rectangle((left, top, right, bottom), outline=colour, width=max(round((right - left) / 80), 1))
+        canvas.rectangle((left, top, right, bottom), outline=colour, width=max(round((right - left) / 80), 2))
         font = _font(max(round((right - left) / 8), 11))
         text = "".join(filter(str.isprintable, caption))
         _, _, width, height = canvas.textbbox((0, 0), text, font)

@@ -83,7 +83,11 @@ def test_the_deepspeed_launcher_runs_bench_train(tmp_path):
 
 
 def test_the_demo_ends_with_its_accuracy_and_its_model(tmp_path):
-    done = run(["svface", "demo", "--out", "here", "train.steps=3"], tmp_path)
+    done = run(["svface", "demo", "--out", "here", "train.steps=20"], tmp_path)
+    assert "leaves this stage out" not in done.stderr and "darker" in done.stderr
+    assert (tmp_path / "here/deployed/named/together.jpg").is_file()
+    page = (tmp_path / "here/report.html").read_text()
+    assert "Groups at the shared threshold" in page and "Stored thresholds" in page
     accuracy, model = done.stdout.splitlines()
     assert accuracy.endswith(f"unseen people: {metrics(tmp_path / 'here')[-1]['val']['synthetic']:.4f}")
     assert model == f"ONNX model: {tmp_path}/here/model.onnx" and (tmp_path / "here/model.onnx").is_file()

@@ -61,6 +61,8 @@ def score_all_pairs(
         notes.append(
             f"FAR {far:g} needs {1 / far:,.0f} impostor pairs, so there is no threshold for it{lacking}"
         )
+    else:
+        notes.append(f"Threshold {chosen.threshold:.4f}: a pair with a higher cosine is accepted")
     return Results(
         name="verify",
         figures=vars(chosen) | (by_group.figures if by_group else {"groups": {}}),

@@ -44,7 +44,8 @@ def _origin(stated: dict[str, Any]) -> Iterator[tuple[str, str]]:
     identities = f"{stated['identities']:,} identities" if stated["identities"] else "no labels"
     yield "Training data", f"{identities}, fingerprint {stated['data_fingerprint'][:16]}"
     if not (student and student["alone"]):
-        yield "Loss", ", ".join(f"{key} {stated['loss'][key]}" for key in ("margin", "m", "scale", "t"))
+        loss = {key: stated["loss"][key] for key in ("margin", "m", "scale", "t")}
+        yield "Loss", ", ".join(f"{key} {value}" for key, value in loss.items() if value is not None)
     if student:
         space = "in its embedding space" if stated["spaces"] else "in a space of its own"
         yield "Distillation", f"from a teacher, with weight {student['weight']:g}, {space}"
