@@ -1,10 +1,10 @@
 """A small face verification service. It runs in the light install, without torch.
 
-    python examples/verification_service.py model.onnx --threshold 0.35
+    python examples/verification_service.py model.onnx --far 1e-4
     curl localhost:8000 -F first=@anna.jpg -F second=@unknown.jpg
 
-Measure the threshold on your own pairs with `svface eval pairs`. The service has no authentication, so it
-listens on this machine only.
+Store thresholds in the model with `svface eval verify --store-thresholds`, or give --threshold. The service
+has no authentication, so it listens on this machine only.
 """
 
 import argparse
@@ -19,10 +19,12 @@ MAX_BYTES = 32 << 20
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("model")
-parser.add_argument("--threshold", type=float, required=True, help="the lowest cosine of a match")
+parser.add_argument("--far", type=float, help="the false-accept rate; by default the stored one")
+parser.add_argument("--threshold", type=float, help="the cosine above which two faces match")
 parser.add_argument("--port", type=int, default=8000)
 arguments = parser.parse_args()
 recognizer = svface.Recognizer(arguments.model)
+threshold = recognizer.threshold(arguments.far) if arguments.threshold is None else arguments.threshold
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -34,7 +36,7 @@ class Handler(BaseHTTPRequestHandler):
         except svface.InputError as error:  # which includes NoFace
             self.answer(HTTPStatus.UNPROCESSABLE_ENTITY, {"error": str(error)})
         else:
-            self.answer(HTTPStatus.OK, {"cosine": cosine, "same": cosine >= arguments.threshold})
+            self.answer(HTTPStatus.OK, {"cosine": cosine, "same": cosine > threshold})
 
     def photos(self) -> list[bytes]:
         length = self.headers.get("Content-Length", "")

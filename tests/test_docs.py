@@ -5,7 +5,6 @@ import re
 import shlex
 import shutil
 import sys
-from itertools import permutations
 from pathlib import Path
 
 import pytest
@@ -77,40 +76,48 @@ def test_the_public_names_exist():
         assert names and all(callable(getattr(importlib.import_module(module), name)) for name in names)
 
 
-def test_from_photos_to_a_comparison_as_the_manual_says(tmp_path):
-    portraits(tmp_path / "photos", ["anna", "ben", "cy"], shots=3)
-    for name, photo in ("anna", "anna/0"), ("unknown", "anna/1"), ("ben", "ben/0"):
-        shutil.copy(tmp_path / f"photos/{photo}.jpg", tmp_path / f"{name}.jpg")
-    for words in commands(blocks("README.md", "sh")[1]):
-        done = run(words, tmp_path)
-        assert done.returncode == 0, done.stderr
-
-    (tmp_path / "runs/faces").symlink_to("ours")
-    example = blocks("docs/recognition.md", "python")[0]
-    printed = run([sys.executable, "-c", f"{example}print(f'{{cosine:.4f}}', rows[0] @ rows[1])"], tmp_path)
-    same, other = printed.stdout.split()
-    assert f"Cosine: {same}" in done.stdout and float(same) > float(other)
-
-
-def test_the_tutorial_from_start_to_finish(tmp_path):
+@pytest.fixture
+def photos(tmp_path):
     portraits(tmp_path / "photos", ["anna", "ben", "cy", "dora", "emil"], shots=4)
     (tmp_path / "test").mkdir()
     for name in "dora", "emil":
         shutil.move(tmp_path / "photos" / name, tmp_path / "test")
-    pairs = [
-        f"dora/{a}.jpg {name}/{b}.jpg {int(name == 'dora')}"
-        for a, b in permutations(range(4), 2)
-        for name in ("dora", "emil")
-    ]
-    (tmp_path / "pairs.txt").write_text("\n".join(pairs))
-    for name, photo in ("anna", "anna/0"), ("unknown", "anna/1"):
+    (tmp_path / "groups.csv").write_text("dora,over 60\nemil,under 60\n")
+    for name, photo in ("anna", "anna/0"), ("unknown", "anna/1"), ("ben", "ben/0"):
         shutil.copy(tmp_path / f"photos/{photo}.jpg", tmp_path / f"{name}.jpg")
+
+
+def follow(svface, folder, *texts):
+    """Training is cut short, and gets a process of its own, since it changes the state of torch."""
     printed = ""
-    for words in [words for block in blocks("docs/tutorial.md", "sh")[:-1] for words in commands(block)]:
-        done = run(words, tmp_path)
-        assert done.returncode == 0, done.stderr
-        printed += done.stdout
-    assert "Accuracy on dev" in printed and "threshold" in printed and "Cosine" in printed
+    for words in [words for text in texts for words in commands(text)]:
+        if words[1] == "train":
+            done = run([*words, "train.steps=30", "train.batch=12"], folder)
+            assert done.returncode == 0, done.stderr
+        else:
+            printed += svface(*words[1:]).out
+    return printed
+
+
+def test_from_photos_to_named_faces_as_the_readme_says(svface, photos, tmp_path):
+    printed = follow(svface, tmp_path, blocks("README.md", "sh")[1])
+    assert "The same person" in printed and (tmp_path / "named/unknown.jpg").is_file()
+    shutil.copy(tmp_path / "runs/ours/model.onnx", tmp_path / "theirs.onnx")
+    follow(svface, tmp_path, blocks("README.md", "sh")[2])
+    assert "teacher_cosine" in (tmp_path / "runs/student/metrics.jsonl").read_text()
+
+    (tmp_path / "runs/faces").symlink_to("ours")
+    example = blocks("docs/recognition.md", "python")[0] + "print(cosine, rows[0] @ rows[1])\n"
+    said = run([sys.executable, "-c", example + blocks("docs/galleries.md", "python")[0]], tmp_path)
+    same, other, name, score, *_ = said.stdout.split()
+    assert float(same) > float(other) and name == "Anna" and float(score) == pytest.approx(float(same))
+
+
+def test_the_tutorial_from_start_to_finish(svface, photos, tmp_path):
+    printed = follow(svface, tmp_path, *blocks("docs/tutorial.md", "sh")[:-1])
+    for part in "too small to judge", "the threshold for FAR 0.1", "times smaller", "8 faces of 2 people":
+        assert part in printed
+    assert "Stored thresholds" in (tmp_path / "runs/ours/report.html").read_text()
 
 
 def test_own_code_trains_as_the_manual_says(tmp_path):

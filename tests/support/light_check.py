@@ -1,6 +1,7 @@
 """scripts/install-check runs this in the light install, which has no pytest, on an ONNX model."""
 
 import sys
+import tempfile
 from importlib.util import find_spec
 
 import numpy as np
@@ -25,3 +26,8 @@ for seed, name in enumerate(["first.png", "second.png"]):
 
 recognizer = svface.Recognizer(sys.argv[1])
 assert recognizer.compare(photos[0], "first.png") > 0.9999 > recognizer.compare(*photos)
+
+with tempfile.TemporaryDirectory() as folder:
+    gallery = svface.Gallery(folder, recognizer)
+    gallery.enroll("first", "first.png")
+    assert [gallery.identify(photo, threshold=0.9999)[0].person for photo in photos] == ["first", None]
