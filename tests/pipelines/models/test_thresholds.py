@@ -16,9 +16,11 @@ from svface.pipelines.models.files.thresholds import (
     MeasuredOn,
     Threshold,
     Thresholds,
+    keeping_thresholds,
     read_thresholds,
     store_thresholds,
 )
+from svface.pipelines.models.files.weights import load_model, save_model
 from svface.pipelines.runtime.errors import InputError
 
 pytestmark = pytest.mark.quick
@@ -123,3 +125,15 @@ def test_a_file_in_the_hubs_cache_is_left_alone(tmp_path):
 def test_it_needs_no_torch():
     code = "import sys, svface.pipelines.models.files.thresholds; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("is_same", [True, False])
+def test_a_run_that_writes_its_files_again_keeps_thresholds_only_for_the_same_weights(tmp_path, is_same):
+    files = [copy(suffix, tmp_path) for suffix in (".onnx", ".safetensors")]
+    store_thresholds(tmp_path, THRESHOLDS)
+    with keeping_thresholds(tmp_path):
+        copy(".onnx", tmp_path)
+        network, settings = load_model(files[1])
+        next(network.parameters()).data += not is_same
+        save_model(network, settings, files[1])
+    assert list(map(read_thresholds, files)) == [THRESHOLDS if is_same else None] * 2

@@ -27,6 +27,7 @@ from svface.pipelines.checkpoints.checkpoint import Checkpoint, Damaged, Manifes
 from svface.pipelines.checkpoints.task_state import TaskState
 from svface.pipelines.checkpoints.writer import Writer
 from svface.pipelines.diagnostics.meters import memory
+from svface.pipelines.evaluate.report.page import write_report
 from svface.pipelines.models.files.weights import load_model
 from svface.pipelines.runtime.errors import InputError, SvfaceError
 from svface.pipelines.train import saver
@@ -167,6 +168,7 @@ def test_the_newest_few_and_the_best_stay_also_across_a_resume(faces, tmp_path):
     _, finished = run_all(2, Scored(config, stop_at=5), Scored(config))
     assert checkpoints(tmp_path) == [3, 8, 10]
     assert (finished.value.best.step, finished.value.val) == (3, {"dev": 0.6})
+    assert "is not the last.</b> Step 3 validated at dev 0.9000" in write_report(tmp_path).read_text()
 
 
 @pytest.mark.quick
