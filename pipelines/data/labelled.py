@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..runtime.errors import InputError
 from ..runtime.outages import Patience
-from ..runtime.rows import composed
+from ..runtime.rows import plain_name
 from .crops import ImageList, fail_on
 from .dataset import open_dataset
 from .formats.aligned import is_aligned_set, skipped_photos
@@ -57,7 +57,7 @@ def _from_folder(folder: Path, depth: int) -> Labelled:
         nesting.add(image.name)
         if person := person_of(image.name, depth):
             images.append(image)
-            people.append(composed(person))
+            people.append(plain_name(person))
         else:
             strays.append(image.name)
     if not images:
@@ -76,7 +76,7 @@ def _from_set(path: Path) -> Labelled:
     identities = source.names() or list(map(str, source.index.identities.tolist()))
     labels = source.index.rows["label"].tolist()
     images = [image for image, label in zip(named, labels, strict=True) if label >= 0]
-    people = [composed(identities[label]) for label in labels if label >= 0]
+    people = [plain_name(identities[label]) for label in labels if label >= 0]
     if len(images) < len(labels):
         text = "%s: left out %d corrupt record(s). `svface inspect` names them."
         log.warning(text, path, len(labels) - len(images))
@@ -89,8 +89,10 @@ def _with_people(
 ) -> list[tuple[str, str, str]]:
     """The table of skipped photos has no person, so folders tell, if the set's folders are its people."""
     depth = people[0].count("/") + 1
-    by_folder = all(composed(person_of(i.name, depth)) == who for i, who in zip(images, people, strict=True))
-    return [(path, composed(person_of(path, depth)) if by_folder else "", why) for path, why in skipped]
+    by_folder = all(
+        plain_name(person_of(i.name, depth)) == who for i, who in zip(images, people, strict=True)
+    )
+    return [(path, plain_name(person_of(path, depth)) if by_folder else "", why) for path, why in skipped]
 
 
 def _from_list(file: Path, folder: Path | None) -> Labelled:

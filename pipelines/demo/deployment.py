@@ -13,7 +13,7 @@ from ..data.formats.aligned import path_cell
 from ..data.labelled import open_labelled
 from ..data.photos.images import decode_image, encode_jpeg, read_image_file
 from ..runtime.files import atomic
-from ..runtime.rows import composed
+from ..runtime.rows import plain_name
 from .synthetic_sets import MIDDLE_TONE, skin_tone
 
 SHOWN, PHOTO_SIDE = 4, 320
@@ -24,7 +24,7 @@ def deployment_commands(
 ) -> list[list[object]]:
     """Writes the lists and the photo that they need. The last of the held-out people is the stranger."""
     folder, crops = held_out.with_name("deployed"), alignment.out
-    wanted, photos = set(map(composed, held_out.read_text("utf-8").splitlines())), defaultdict(list)
+    wanted, photos = set(map(plain_name, held_out.read_text("utf-8").splitlines())), defaultdict(list)
     labelled = open_labelled(crops)
     for name, person in zip(labelled.names, labelled.people, strict=True):
         if person in wanted:
@@ -64,6 +64,7 @@ def _table(file: Path, rows: Iterable[tuple[str, str]]) -> Path:
 
 def _side_by_side(photos: Sequence[Path], file: Path) -> Path:
     opened = (Image.fromarray(decode_image(read_image_file(path))) for path in photos)
+    squares = [np.asarray(ImageOps.pad(each, (PHOTO_SIDE, PHOTO_SIDE))) for each in opened]
     with atomic(file) as draft:
-        draft.write_bytes(encode_jpeg(np.hstack([ImageOps.pad(each, (PHOTO_SIDE,) * 2) for each in opened])))
+        draft.write_bytes(encode_jpeg(np.hstack(squares)))
     return file

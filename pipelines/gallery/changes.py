@@ -1,6 +1,7 @@
 """Adding faces to a gallery's contents, and taking people out of them."""
 
 import hashlib
+import logging
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
@@ -9,10 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..inference.extraction import examples
 from ..runtime.errors import InputError
-from ..runtime.rows import composed
+from ..runtime.rows import plain_name
 from .store import DIGEST_BYTES, Contents, changing, read_gallery, write_gallery
-from .threshold import impostor_scores
+from .threshold import impostor_scores, most_for_strangers
+
+log = logging.getLogger(__name__)
 
 
 class Entry(NamedTuple):
@@ -21,8 +25,8 @@ class Entry(NamedTuple):
     embedding: np.ndarray
 
 
-def photo_digest(photo: bytes) -> bytes:
-    return hashlib.sha256(photo).digest()[:DIGEST_BYTES]
+def photo_digest(pixels: np.ndarray) -> bytes:
+    return hashlib.sha256(pixels.tobytes()).digest()[:DIGEST_BYTES]
 
 
 def with_faces(gallery: Contents, entries: Sequence[Entry]) -> Contents:
@@ -60,14 +64,29 @@ def without(gallery: Contents, people: Collection[str]) -> Contents:
 
 
 def save(folder: Path, gallery: Contents) -> Contents:
-    gallery = replace(gallery, impostor_scores=impostor_scores(gallery.embeddings, gallery.people))
-    write_gallery(folder, gallery)
+    scores, pairs = impostor_scores(gallery.embeddings, gallery.people)
+    write_gallery(folder, gallery := replace(gallery, impostor_scores=scores))
+    _warn_of_doubles(gallery, pairs[scores > most_for_strangers(gallery)])
     return gallery
+
+
+def _warn_of_doubles(gallery: Contents, alike: np.ndarray) -> None:
+    """`alike` has pairs of people. Those who share a photo are added, since a search samples the faces."""
+    keys = np.ascontiguousarray(gallery.digests).view(np.uint64)[:, 0]
+    order = keys.argsort()
+    neighbours = np.column_stack([order[:-1], order[1:]])
+    sharing = gallery.people[neighbours[np.equal(*keys[neighbours.T])]]
+    if pairs := np.unique(np.sort(np.concatenate([alike, sharing])), axis=0).tolist():
+        log.warning(
+            "%d pair(s) of names share a photo, or are too alike for two people: %s. They cannot be told "
+            "apart, and they raise the gallery's own threshold. If a pair is one person, remove one name.",
+            len(pairs), examples([f"{gallery.names[a]!r} and {gallery.names[b]!r}" for a, b in pairs]),
+        )  # fmt: skip
 
 
 def remove_people(folder: Path, people: Iterable[str]) -> Contents:
     """It needs no model. Nobody is removed unless all the names are enrolled."""
-    names = set(map(composed, people))
+    names = set(map(plain_name, people))
     existing(folder, read_gallery(folder))  # before the lock makes a folder
     with changing(folder):
         gallery = existing(folder, read_gallery(folder))

@@ -1,7 +1,6 @@
 """`svface enroll`: labelled photos into a gallery."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from ..data.labelled import Labelled
 from ..data.named_images import NamedImage
+from ..data.photos.images import decode_image
 from ..inference.extraction import examples, extract, warn_of_doubtful, warn_of_sizes
 from ..runtime.errors import InputError
 from ..runtime.progress import progress, working
@@ -39,7 +39,7 @@ def enroll(gallery: OpenGallery, labelled: Labelled, *, replace: bool) -> Enroll
     detector = None if labelled.are_crops else pipeline.detector
 
     def read(position: int) -> bytes:
-        digests[position] = photo_digest(file := labelled.images[position].read())
+        digests[position] = photo_digest(decode_image(file := labelled.images[position].read()))
         return file
 
     images = (NamedImage(image.name, partial(read, at)) for at, image in enumerate(labelled.images))
@@ -60,7 +60,6 @@ def enroll(gallery: OpenGallery, labelled: Labelled, *, replace: bool) -> Enroll
     if found.crowded:
         text = "%d photo(s) show several faces. Check that the largest and most central is the right one: %s"
         log.warning(text, len(found.crowded), examples(found.crowded))
-    _warn_of_shared_photos(entries)
 
     with working("Writing the gallery"):
         before, after = gallery.add(entries, replace=replace)
@@ -82,15 +81,6 @@ def unenroll(folder: Path, people: Sequence[str]) -> Enrolled:
     with working("Writing the gallery"):
         after = remove_people(folder, people)
     return Enrolled(folder, len(after.names), len(after.people), removed=sorted(set(people)))
-
-
-def _warn_of_shared_photos(entries: Sequence[Entry]) -> None:
-    owners = defaultdict[bytes, set[str]](set)
-    for entry in entries:
-        owners[entry.digest].add(entry.person)
-    if shared := [" and ".join(sorted(people)) for people in owners.values() if len(people) > 1]:
-        text = "%d photo(s) stand under several names, who then cannot be told apart: %s"
-        log.warning(text, len(shared), examples(shared))
 
 
 def _warn_of_similar_names(new: set[str], known: set[str]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from ..data.photos.given import Photo, named_pixels
 from ..inference.recognizer import Recognizer, pipeline_of
 from ..runtime.errors import InputError
-from ..runtime.rows import composed
+from ..runtime.rows import plain_name
 from ..runtime.settings import at_home
 from .changes import Entry, photo_digest, remove_people
 from .open_gallery import Match, OpenGallery
@@ -47,10 +47,9 @@ class Gallery:
             raise InputError(f"person: {person!r} is no name. Give text.")
         if not (pixels := [each for _, each in named_pixels(photos)]):
             raise InputError(f"photos: there is none of {person!r}. Give at least one.")
-        digests = (photo_digest(each.tobytes()) for each in pixels)
-        rows = self._recognizer.embed(pixels)
+        digests, rows = map(photo_digest, pixels), self._recognizer.embed(pixels)
         self._open.add(
-            [Entry(composed(person), *each) for each in zip(digests, rows, strict=True)], replace=replace
+            [Entry(plain_name(person), *each) for each in zip(digests, rows, strict=True)], replace=replace
         )
 
     def remove(self, *people: str) -> None:

@@ -1,11 +1,13 @@
 """`svface identify`: the name of every face in a photo, a folder or a data set."""
 
 import itertools
+import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..data.named_images import NamedImage
+from ..data.named_images import NamedImage, NamedImages
 from ..data.photos.images import CorruptImage
 from ..detect.stream import PHOTOS_PER_BATCH, in_batches, read_photo, working_threads
 from ..inference.cropping import UNREADABLE, Skip
@@ -19,6 +21,8 @@ from ..runtime.threads import batched
 from .open_gallery import Match, OpenGallery
 from .threshold import SearchThreshold
 
+log = logging.getLogger(__name__)
+
 
 def identify(
     gallery: OpenGallery,
@@ -30,6 +34,9 @@ def identify(
 ) -> Iterator[dict[str, Any]]:
     """Yield for each photo its `path` and `faces`, and why it has none. `draw` is a new folder for copies."""
     (images, alone), pipeline = photos_at(photos), gallery.pipeline
+    if isinstance(images, NamedImages) and images.are_crops and pipeline.detector:
+        log.info("%s holds aligned crops, so no detector runs.", photos)
+        pipeline = replace(pipeline, detector=None)
     copies = Copies(draw, photos) if draw else None
 
     def find(batch: list[NamedImage]) -> Iterator[tuple[NamedImage, Found]]:

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ..inference.face_pipeline import Face, FacePipeline
+from ..inference.face_pipeline import Face, FacePipeline, NoThreshold, require_rate
 from ..inference.space import share_space, spaces_of
 from ..runtime.errors import InputError
 from .changes import Entry, existing, save, with_faces, without
 from .search import nearest
 from .store import Contents, changing, read_gallery, stamp_of
-from .threshold import SearchThreshold, search_threshold
+from .threshold import USUAL_RATES, SearchThreshold, search_threshold
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,8 @@ class OpenGallery:
 
     def threshold(self, far: float | None, cosine: float | None) -> SearchThreshold:
         if cosine is None:
-            return search_threshold(self.pipeline, self.populated(), far)
+            self._require_own_model(gallery := self.populated(), far)
+            return search_threshold(self.pipeline, gallery, far)
         if far is not None:
             raise InputError("--far and --threshold both set the threshold. Give one of them.")
         if not -1 <= cosine <= 1:
@@ -77,6 +78,16 @@ class OpenGallery:
             Match(face, name if threshold and score > threshold.cosine else None, score, name)
             for face, score, name in zip(faces, scores.tolist(), names, strict=True)
         ]
+
+    def _require_own_model(self, gallery: Contents, far: float | None) -> None:
+        """Both the stored thresholds and the gallery's own are from scores within one model."""
+        require_rate(far)
+        if not share_space(self._spaces[:1], gallery.spaces[:1]):
+            raise NoThreshold(
+                f"No threshold is known for the faces of {self.pipeline.model} against another model's. "
+                f"Measure one with `svface eval verify {self.pipeline.model} PEOPLE --gallery-model OLD "
+                f"--far {(far or USUAL_RATES[0]) / len(gallery.people):.2g}`, and give it as --threshold."
+            )
 
     def _require_same_space(self, gallery: Contents, warn: bool) -> None:
         if not share_space(self._spaces, gallery.spaces):

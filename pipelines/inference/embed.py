@@ -82,9 +82,10 @@ def open_embedder(
 
     from ..models.files.weights import read_model
 
-    stored = read_model(path).settled(overrides)
+    stored = read_model(path)
+    stated, stored = stored.settings.preprocessing, stored.settled(overrides)
     embedder = torch_embedder(stored.network(), stored.settings, torch.device(str(device)), precision)
-    return replace(embedder, provenance=stored.provenance)
+    return replace(embedder, provenance=stored.provenance, stated=stated)
 
 
 def embed_folder(model: Path | Embedder, images: Path, out: Path, *, flip: bool = True) -> Embedded:

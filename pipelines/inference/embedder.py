@@ -45,6 +45,8 @@ class Embedder:
     precision: str = "float32"
     provenance: str = ""
     """How the model was trained, as JSON, if its file says so."""
+    stated: Preprocessing | None = None
+    """The preprocessing that its file states, which the user may have overridden."""
     _parallel: ParallelCheck = field(default_factory=ParallelCheck, init=False, repr=False, compare=False)
 
     @property

@@ -80,10 +80,13 @@ def onnx_embedder(
     network, dim = _working_network(path, session, (settings.side,) if settings else SIDES)
     if precision != "float32":
         log.warning("--precision has no effect on %s: an ONNX model computes in the types it has.", path)
-    used = _preprocessing(network, settings.preprocessing if settings else None, overrides or Overrides())
+    stated = settings.preprocessing if settings else None
+    used = _preprocessing(network, stated, overrides or Overrides())
     batch = GPU_BATCH if CUDA in session.get_providers() else CPU_BATCH
     provenance = metadata.get(PROVENANCE_KEY, "")
-    return Embedder(network, dim, network.side, used.mean, used.std, batch, used.bgr, provenance=provenance)
+    return Embedder(
+        network, dim, network.side, used.mean, used.std, batch, used.bgr, provenance=provenance, stated=stated
+    )
 
 
 def _preprocessing(network: OnnxNetwork, stated: Preprocessing | None, overrides: Overrides) -> Preprocessing:

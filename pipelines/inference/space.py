@@ -26,6 +26,8 @@ def model_signature(embedder: Embedder) -> np.ndarray:
 def spaces_of(embedder: Embedder) -> np.ndarray:
     """The model's own signature, then those of the models that it was distilled or quantised from."""
     own = model_signature(embedder)[None]
+    if embedder.preprocessing != embedder.stated:
+        return own  # it was matched to the others with the preprocessing that it states
     with suppress(ValueError, KeyError, TypeError, RecursionError):  # most models inherit none
         return np.concatenate([own, np.array(json.loads(embedder.provenance)[SPACES_KEY], np.float32)])
     return own

@@ -87,6 +87,11 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)  # macOS stores accents apart from their letters
 
 
+def plain_name(name: str) -> str:
+    """A person's or a group's, so that two names that print alike are equal."""
+    return " ".join(composed(name).split())
+
+
 def whole_number(cell: str) -> int | None:
     """A whole number from 0 up, also as NumPy or a spreadsheet writes it: 1.000 or 1.000000e+00."""
     if cell.isdecimal() and len(cell) < 10:

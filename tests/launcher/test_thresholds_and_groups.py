@@ -126,6 +126,8 @@ def test_a_gallery_model_embeds_the_second_image(svface, crops, tmp_path):
     said = svface("eval", "verify", "m.onnx", "people", *PLAIN, "--gallery-model", "other.onnx", "--json")
     assert said.json["threshold"] == pytest.approx(crops.threshold(1e-3), abs=1e-5)
     assert "neither model is known" in said.err
+    said = svface("eval", "verify", "m.onnx", "people", *PLAIN, "--gallery-model", "other.onnx", "--std", 128)
+    assert "embedded by other.onnx, from RGB, (x - 127.5) / 128" in " ".join(said.out.split())
     pooling_model(tmp_path / "narrow.onnx", dim=8)
     with pytest.raises(InputError, match="has 8 dimensions"):
         svface("eval", "verify", "m.onnx", "people", *PLAIN, "--gallery-model", "narrow.onnx")

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ...runtime.errors import InputError
-from ...runtime.rows import SEPARATORS, composed, read_rows
+from ...runtime.rows import SEPARATORS, composed, plain_name, read_rows
 from .images import is_photo_name
 from .photo_lists import lists_people, read_paths, read_people, split_keeping_spaces, warn_of_case
 
@@ -44,7 +44,7 @@ def read_identities(file: Path, folder: Path | None = None) -> tuple[list[str], 
     else:
         names = [plain_path(name) for name in read_paths(file, folder)]
         people = [name.rpartition("/")[0] for name in names]
-    people = list(map(composed, people))
+    people = list(map(plain_name, people))
     if "" in people:
         raise InputError(f"{file}: {names[people.index('')]} has no person. Give one, or take the image out.")
     spellings = {person.lower(): person for person in people}

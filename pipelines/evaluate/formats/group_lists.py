@@ -16,6 +16,7 @@ from ...runtime.rows import (
     Row,
     bad_row,
     composed,
+    plain_name,
     read_rows,
     split_columns,
 )
@@ -41,7 +42,7 @@ class _Known:
             self._loose[is_image, _loosely(name)].add(key)
 
     def find(self, cell: str) -> Key | None:
-        if key := self._exact.get((False, composed(cell))):
+        if key := self._exact.get((False, plain_name(cell))):
             return key
         parts = composed(plain_path(cell)).split("/")
         for name in ("/".join(parts[start:]) for start in range(len(parts))):
@@ -73,7 +74,7 @@ def read_groups(file: Path, names: Sequence[str], people: Sequence[str]) -> list
 
     stated, spellings = dict[Key, tuple[str, int]](), dict[str, str]()
     for row, key in zip(rows, keys, strict=True):
-        group = composed("".join(row.cells[group_at : group_at + 1]))
+        group = plain_name("".join(row.cells[group_at : group_at + 1]))
         if key and group and not NO_VALUE.fullmatch(group):
             group = spellings.setdefault(group.casefold(), group)
             if (earlier := stated.setdefault(key, (group, row.line)))[0] != group:

@@ -18,6 +18,7 @@ from ...runtime.errors import InputError
 from ...runtime.files import atomic
 from ...runtime.run_files import MODEL_FILE, MODELS
 from .digest import load_graph, read_header, read_metadata, weights_digest
+from .metadata import PROVENANCE_KEY
 from .session import is_onnx
 
 log = logging.getLogger(__name__)
@@ -105,7 +106,13 @@ def read_thresholds(model: Path) -> Thresholds | None:
 
 def store_thresholds(model: Path, thresholds: Thresholds) -> list[Path]:
     """Replace the thresholds of a model file, or of both files of a finished run. Returns the files."""
-    files = files_for_thresholds(model)
+    first, *others = files_for_thresholds(model)
+    files = [first]
+    for file in others:
+        if read_metadata(file).get(PROVENANCE_KEY) == read_metadata(first).get(PROVENANCE_KEY):
+            files.append(file)
+        else:
+            log.warning("%s: is another model than %s, so it gets no thresholds.", file, first.name)
     for file in files:
         text = json.dumps({"format": FORMAT, "weights": weights_digest(file), **thresholds.model_dump()})
         with atomic(file) as draft:

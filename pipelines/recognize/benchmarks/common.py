@@ -81,11 +81,14 @@ def _require_writable(save: Path) -> None:
         tempfile.TemporaryFile(dir=next(filter(Path.exists, save.absolute().parents))).close()
 
 
-def finish(results: Results, source: Source, evaluation: Evaluation, job: Job) -> Results:
+def finish(
+    results: Results, source: Source, evaluation: Evaluation, job: Job, gallery: Source | None = None
+) -> Results:
     results.name += "" if evaluation.flip else "-no-flip"
     if evaluation.gallery_model:
         results.name += f"-against-{evaluation.gallery_model.stem}"
-        results.notes.append(f"The second image of each pair is embedded by {evaluation.gallery_model.name}")
+        fed = f", from {gallery.preprocessing}" if isinstance(gallery, ModelEmbeddings) else ""
+        results.notes.append(f"Each pair's second image is embedded by {evaluation.gallery_model.name}{fed}")
     if evaluation.groups:  # so that each grouping is kept
         results.name += f"-by-{evaluation.groups.stem}"
     results.notes.append(source.note)
@@ -101,7 +104,8 @@ def finish(results: Results, source: Source, evaluation: Evaluation, job: Job) -
     warn_if_strangers_alike(results.curves.impostor, given)
 
     def keep() -> None:
-        if is_finished_run(evaluation.model) and not evaluation.overrides:  # those are not the run's scores
+        # With other preprocessing they are not the run's scores.
+        if is_finished_run(evaluation.model) and (gallery or not evaluation.overrides):
             try:
                 results.keep_in(evaluation.model)
             except InputError as error:

@@ -48,7 +48,7 @@ def pairs(evaluation: Evaluation, job: Job, file: Path) -> Results:
         far=evaluation.far,
         gallery=normalise(other.raw(images)) if other else None,
     )
-    return finish(results, source, evaluation, job)
+    return finish(results, source, evaluation, job, other)
 
 
 def blufr(evaluation: Evaluation, job: Job, file: Path) -> Results:

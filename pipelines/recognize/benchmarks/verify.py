@@ -92,7 +92,7 @@ def verify(evaluation: Evaluation, job: Job, asked: Verifying) -> Results:
             precision=source.precision,
         )
         results.figures["stored_in"] = job.on_main(partial(_store, evaluation, results, measured_on))
-    return finish(results, source, evaluation, job)
+    return finish(results, source, evaluation, job, other)
 
 
 def _embed(source: Source, labelled: Labelled, detector: Detector | None, flip: bool, job: Job) -> _Found:

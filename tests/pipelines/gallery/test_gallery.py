@@ -4,6 +4,7 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -19,6 +20,9 @@ from support.photos import scene
 from support.processes import run
 from svface import Gallery, InputError, NoFace, NoThreshold, Recognizer
 from svface.pipelines.gallery import search
+from svface.pipelines.gallery.changes import Entry, save, with_faces
+from svface.pipelines.gallery.store import Contents
+from svface.pipelines.gallery.threshold import search_threshold
 from svface.pipelines.models.files.thresholds import MeasuredOn, Threshold, Thresholds, store_thresholds
 
 WALL = np.full((160, 160, 3), 128, np.uint8)
@@ -88,8 +92,55 @@ def test_its_own_impostor_scores_hold_strangers_to_the_rate_at_any_size(svface, 
         assert len(names) == people and 0.04 < np.mean((strangers @ rows.T).max(1) > thresholds[-1]) < 0.17
     assert thresholds[0] < thresholds[1]
     assert gallery.identify(picture(7, shot=1))[0].person == "person_007"
-    with pytest.raises(NoThreshold, match="enroll 999 faces"):
+    with pytest.raises(NoThreshold, match="enroll 1,999 faces"):
         gallery.threshold(1e-3)
+
+
+def strangers(count, seed):
+    rows = np.random.default_rng(seed).normal(size=(count, 128)).astype(np.float32)
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+def saved(folder, rows, digests=range(1000)):
+    entries = [Entry(f"p{at}", digests[at].to_bytes(16, "little"), row) for at, row in enumerate(rows)]
+    return save(folder, with_faces(Contents.empty(rows[:1]), entries))
+
+
+@pytest.mark.parametrize("people", [20, 30, 40])
+def test_small_galleries_keep_to_the_rate_on_average(tmp_path, people):
+    rates = []
+    for seed in range(100):
+        rows, others = np.split(strangers(people + 300, seed), [people])
+        cosine = search_threshold(SimpleNamespace(thresholds=None), saved(tmp_path, rows), 0.1).cosine
+        rates.append(np.mean((others @ rows.T).max(1) > cosine))
+    assert 0.05 < np.mean(rates) < 0.11
+
+
+def test_one_person_under_two_names_is_named(tmp_path, caplog):
+    rows, pipeline = strangers(50, 0), SimpleNamespace(thresholds=None)
+    assert "too high" not in search_threshold(pipeline, saved(tmp_path, rows), None).origin
+    assert not caplog.text
+    saved(tmp_path, rows[:3], digests=[7, 8, 7])
+    assert "1 pair(s) of names" in caplog.text and "'p0' and 'p2'" in caplog.text
+    rows[9] = 0.8 * rows[4] + 0.6 * rows[9]
+    assert "too high" in search_threshold(pipeline, saved(tmp_path, rows), None).origin
+    assert "'p4' and 'p9'" in caplog.text
+
+
+def test_the_command_and_python_agree_on_photos_and_on_names_that_print_alike(svface, gallery, tmp_path):
+    people_folder(tmp_path / "people", people=1, shots=2)
+    rows = "person_000/0.jpg,Anna Lee\nperson_000/1.jpg,Anna\xa0Lee\n"
+    (tmp_path / "people/list.csv").write_text(rows, "utf-8")
+    svface("enroll", "m.onnx", "people/list.csv", "g", *PLAIN)
+    gallery.enroll(" Anna  Lee", sorted(tmp_path.glob("people/*/*.jpg")))
+    assert gallery.embeddings()[1] == ["Anna Lee"] * 2
+
+
+def test_a_set_of_crops_is_identified_without_the_detector(svface, embed, tmp_path):
+    svface("pack", people_folder(tmp_path / "people", side=112), "packed")
+    svface("enroll", "m.onnx", "packed", "g")
+    found = svface("identify", "m.onnx", "g", "packed", "--json").lines
+    assert found and all(line["faces"][0]["score"] == pytest.approx(1) for line in found)
 
 
 def test_a_stored_threshold_is_taken_for_the_rate_divided_by_the_faces(svface, embed, tmp_path):

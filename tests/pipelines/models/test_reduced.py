@@ -61,6 +61,8 @@ def test_a_foreign_file_keeps_its_preprocessing_and_its_gallery_and_loses_its_th
         recognizer.threshold()
     gallery = Gallery("g", Recognizer("int8.onnx", aligned=True))
     assert gallery.identify(picture(4, shot=7))[0].person == "person_004"
+    with pytest.raises(InputError, match="with other preprocessing"):
+        Gallery("g", Recognizer("int8.onnx", bgr=False))
 
 
 def test_a_file_that_fails_its_check_does_not_appear(crops, tmp_path):

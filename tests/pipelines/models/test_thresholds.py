@@ -137,3 +137,11 @@ def test_a_run_that_writes_its_files_again_keeps_thresholds_only_for_the_same_we
         next(network.parameters()).data += not is_same
         save_model(network, settings, files[1])
     assert list(map(read_thresholds, files)) == [THRESHOLDS if is_same else None] * 2
+
+
+def test_a_runs_onnx_file_that_was_replaced_gets_none(tmp_path, caplog):
+    weights, model = copy(".safetensors", tmp_path), onnx.load(HERE / "model_v1.onnx")
+    onnx.helper.set_model_props(model, {"provenance": '{"precision": "int8"}'})
+    onnx.save(model, tmp_path / "model.onnx")
+    assert store_thresholds(tmp_path, THRESHOLDS) == [weights] and "gets no thresholds" in caplog.text
+    assert read_thresholds(tmp_path / "model.onnx") is None

@@ -13,6 +13,7 @@ from partial_fc import reference
 from support.datasets import encode, face_records, picture, write_records
 from support.models import settled_model
 from support.training import CPU, NOISY, Run, assert_identical, configured, losses, metrics, run_all, tensors
+from svface import Gallery, NoThreshold, Recognizer
 from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.data.loading.loader import batches
 from svface.pipelines.data.photos.images import decode_image
@@ -121,6 +122,9 @@ def test_loose_crops_teach_a_student_on_changing_ranks_and_it_is_in_the_teachers
     student = open_embedder(config.out)
     assert share_space(spaces_of(student), spaces_of(open_embedder(teachers / "same.safetensors")))
     assert not share_space(spaces_of(student), spaces_of(open_embedder(teachers / "other.safetensors")))
+    Gallery(tmp_path / "g", Recognizer(teachers / "same.onnx", aligned=True)).enroll("anna", picture(0))
+    with pytest.raises(NoThreshold, match=r"--gallery-model OLD --far 0\.01"):
+        Gallery(tmp_path / "g", Recognizer(config.out, aligned=True)).threshold()
     assert not json.loads(student.provenance)["from_scratch"] and str(teachers) not in student.provenance
     with pytest.raises(InputError, match=r"distill\.alone=true"):
         check_run(configured(tmp_path / "crops", tmp_path / "other", *keys), 1)
