@@ -13,7 +13,7 @@ import numpy as np
 from ..data.formats.aligned import FORMULA_STARTS, path_cell
 from ..runtime.errors import InputError
 from ..runtime.progress import progress
-from ..runtime.rows import SEPARATORS, TITLE_ROWS, composed, read_rows, split_columns
+from ..runtime.rows import SEPARATORS, TITLE_ROWS, composed, plain_name, read_rows, split_columns
 from ..runtime.threads import batched
 from .decisions import ACTIONS_AND_REASONS, MATCH_IS_IN_BENCHMARK, SEPARATED_NAME, Decisions
 from .images import Benchmarks, ImageSet
@@ -208,5 +208,5 @@ class _Identities:
 
 def _loosely(name: str) -> str:
     """Spreadsheets turn 007 into 7, and pandas into 7.0."""
-    text = composed(_printable(name)).strip().lstrip("'").casefold()
+    text = plain_name(_printable(name)).lstrip("'").casefold()
     return number[1] if (number := re.fullmatch(r"0*([0-9]+)(?:[.,]0+)?", text)) else text

@@ -74,6 +74,7 @@ def test_edits_from_a_spreadsheet_apply_without_embedding(
     head, *rows = csv.reader(file.read_text().splitlines())
     rows = [[cell.removeprefix("'") if cell != "007" else "7" for cell in row] for row in rows]
     rows = [row if row[2] != "drop" else [*row[:2], " Keep", *row[3:]] for row in rows]
+    rows = [[*row[:3], row[3].replace(" ", "\N{NO-BREAK SPACE}"), *row[4:]] for row in rows]
     rows += [
         [],
         ["p02/0.jpg", "", "DROP"],
