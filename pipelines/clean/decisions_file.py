@@ -208,5 +208,5 @@ class _Identities:
 
 def _loosely(name: str) -> str:
     """Spreadsheets turn 007 into 7, and pandas into 7.0."""
-    text = plain_name(_printable(name)).lstrip("'").casefold()
+    text = _printable(plain_name(name)).lstrip("'").casefold()
     return number[1] if (number := re.fullmatch(r"0*([0-9]+)(?:[.,]0+)?", text)) else text

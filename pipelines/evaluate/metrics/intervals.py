@@ -51,6 +51,6 @@ class Errors:
         involved = self.pairs_by_person > 0
         pairs_left = self.pairs - self.pairs_by_person[involved]
         if rate in (0, 1) or not pairs_left.all():  # no variance to go by: a trial per person or two people
-            return min(self.pairs, math.comb(self.people, self.people_per_pair))
+            return min(self.pairs, max(math.comb(self.people, self.people_per_pair), 1))
         variance = (self.people - 1) * ((self.count - self.errors_by_person[involved]) / pairs_left).var()
         return rate * (1 - rate) / max(float(variance), rate * (1 - rate) / self.pairs)

@@ -255,7 +255,7 @@ def test_each_crop_leads_back_to_its_photo(undisturbed, tmp_path):
     title, *rows = table.read_bytes().splitlines(keepends=True)
     for edited in rows[::-1], rows[:-1]:
         table.write_bytes(b"".join([title, *edited]))
-        with pytest.raises(InputError, match=r"sources\.csv: is not as `svface align` wrote it"):
+        with pytest.raises(InputError, match=r"sources\.csv: is not as svface wrote it"):
             source_paths(table.parent)
 
 

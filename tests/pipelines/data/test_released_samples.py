@@ -39,7 +39,7 @@ def observe(paths, loader, augment):
         side=16, mean=127.5, std=127.5, seed=5, batch=200, start=1234,
     )  # fmt: skip
     with closing(stream):
-        images, labels, broken = zip(*itertools.islice(stream, 5), strict=True)
+        images, labels, broken, _ = zip(*itertools.islice(stream, 5), strict=True)
     pixels = np.rint(torch.cat(images).numpy() * 127.5 + 127.5).astype(np.uint8)
     return {
         "labels": " ".join(map(str, torch.cat(labels).tolist())),

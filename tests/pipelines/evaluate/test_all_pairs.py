@@ -98,6 +98,11 @@ def test_with_one_pair_for_each_person_the_interval_is_wilsons():
         )
 
 
+def test_impostor_pairs_that_a_list_chains_into_one_person_are_one_trial():
+    errors = Errors(np.array([0]), np.array([40]), 2)
+    assert errors.interval == pytest.approx(binomtest(0, 1).proportion_ci(method="wilson"), abs=2e-4)
+
+
 def test_intervals_hold_where_errors_cluster_in_people_and_those_over_pairs_do_not():
     """Each person has error rates of their own. The truth is their mean over all possible people."""
     rng, covered = np.random.default_rng(0), []
