@@ -124,7 +124,9 @@ def calibrate_centres(
     overlap_far = min(FALSE_MATCHES / max(len(benchmark), 1), LOOSEST_FAR)
     is_trusted = not images.is_weak
     relabel = Threshold.choose(
-        to_images, given.get("relabel"), at(to_images, match_far) if is_trusted else NEVER
+        to_images,
+        None if images.outlier.is_off else given.get("relabel"),  # only outliers move
+        at(to_images, match_far) if is_trusted and not images.outlier.is_off else NEVER,
     )
     merge = Threshold.choose(
         to_centres, given.get("merge"), at(to_centres, merge_far) if is_trusted else NEVER
@@ -141,7 +143,7 @@ def calibrate_centres(
 
 def _warnings(has_impostors: bool, verified: Verification | None, identities: int) -> list[str]:
     limited = (
-        "Unless a threshold is given, only copies with the same pixels are dropped and no label is changed. "
+        "Unless thresholds are given, only copies with the same pixels are dropped and no label is changed. "
         "People in a benchmark may be missed."
     )
     if not has_impostors:

@@ -16,6 +16,8 @@ from .search import NEIGHBOUR, NEIGHBOURS, QUERY_BLOCK, Gallery
 from .thresholds import histogram
 
 MOST_SEPARATED = 3
+STRAYS = "With outliers kept, an image of a benchmark's person under another label stays in the set."
+MOVED = Kind.RELABELLED, Kind.MERGED
 
 
 def decide(workspace: Workspace, embedded: Embedded, given: Mapping[str, float]) -> Decisions | None:
@@ -71,7 +73,10 @@ def decide(workspace: Workspace, embedded: Embedded, given: Mapping[str, float])
             best["score"][best["index"] >= 0]
         )
     tar = images.verification.tar if images.verification else None
-    return Decisions(verdicts.rows, verdicts.typical, thresholds, tar, images.warnings)
+    misses_strays = len(embedded.benchmark) > 0 and images.outlier.is_off and images.outlier.given
+    return Decisions(
+        verdicts.rows, verdicts.typical, thresholds, tar, images.warnings + [STRAYS] * misses_strays
+    )
 
 
 def _votes(originals: np.ndarray, labels: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -176,7 +181,7 @@ class _Verdicts:
         copies = _with_copies(originals)
         kinds, is_member = self.rows["kind"][copies], self._clusters.is_member[copies]
         fit = np.nan_to_num(self._clusters.scores[copies], nan=-1)
-        is_moved = np.isin(kinds, [Kind.RELABELLED, Kind.MERGED])
+        is_moved = np.isin(kinds, MOVED)
         order = copies[
             np.lexsort((-fit, is_moved, ~is_member, kinds == Kind.OUTLIER, ~votes[copies], originals[copies]))
         ]
@@ -186,7 +191,7 @@ class _Verdicts:
         for block in ranges(len(dropped), BLOCK):
             pair = dropped[block.start : block.stop], kept[block.start : block.stop]
             scores = np.minimum(cosines(*(table.take(side, "embedding") for side in pair)), 1)
-            self._set(pair[0], Kind.DUPLICATE, scores, -1, pair[1])
+            self._set(pair[0], Kind.DUPLICATE, scores, self._moved_to(pair[0]), pair[1])
 
     def separate(self, loose: np.ndarray) -> None:
         """In a label whose few images all disagree, any may be the right one, so each becomes an identity."""
@@ -221,7 +226,13 @@ class _Verdicts:
             (Kind.OVERLAP, is_same),
             (Kind.NEAR_OVERLAP, is_close & ~is_same & (kinds == Kind.NONE)),
         ):
-            self._set(np.flatnonzero(chosen), kind, found["score"][chosen], -1, found["index"][chosen])
+            at = np.flatnonzero(chosen)
+            self._set(at, kind, found["score"][at], self._moved_to(at), found["index"][at])
+
+    def _moved_to(self, positions: np.ndarray) -> np.ndarray:
+        """A dropped image keeps its new label, for a user who overrules the drop."""
+        rows = self.rows[positions]
+        return np.where(np.isin(rows["kind"], MOVED), rows["target"], -1)
 
     def _set(
         self,

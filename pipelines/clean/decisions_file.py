@@ -39,6 +39,11 @@ class _Decision(NamedTuple):
     identity: str
     action: str
     new_identity: str
+    reason: str
+
+    @property
+    def is_kept_under_a_wrong_label(self) -> bool:
+        return self.action == "keep" and bool(self.new_identity) and self.reason in ("duplicate", "overlap")
 
 
 def write_decisions(file: Path, decisions: Decisions, images: ImageSet, benchmarks: Benchmarks) -> int:
@@ -68,8 +73,10 @@ def read_decisions(file: Path, images: ImageSet, rows_written: int) -> Labelling
     """An image with no row keeps its label."""
     identities, finder = _Identities(images.identities), _Finder(images)
     labels, lines, count = images.labels.astype(np.int32), np.zeros(len(images), np.uint32), 0
+    unmoved: list[int] = []
     for batch in batched(_decisions(file), ROWS_AT_ONCE):
         count += len(batch)
+        unmoved += (each.line for each in batch if each.is_kept_under_a_wrong_label)
         for decision, candidates in zip(batch, finder.candidates(batch), strict=True):
             try:
                 position = finder.position(decision, candidates, identities, lines)
@@ -84,6 +91,11 @@ def read_decisions(file: Path, images: ImageSet, rows_written: int) -> Labelling
             f"{file}: has {SPREADSHEET_ROWS:,} rows, all that a spreadsheet holds, and was written with "
             f"{rows_written + 1:,}. Delete it, run the same command for a new one, and edit that as text."
         )
+    if unmoved:
+        log.warning(
+            "%s: %d rows, such as line %d, keep an image under a label that was found to be wrong. "
+            "Write relabel to keep it under its new_identity.", file, len(unmoved), unmoved[0],
+        )  # fmt: skip
     if new := [
         name for name in identities.names[len(images.identities) :] if not SEPARATED_NAME.search(name)
     ]:
@@ -109,10 +121,12 @@ def _decisions(file: Path) -> Iterator[_Decision]:
         for _, title in zip(range(TITLE_ROWS), rows, strict=False):
             names = [cell.lower().replace(" ", "_") for cell in title.cells]
             if set(NEEDED) <= set(names):
-                columns = list(map(names.index, NEEDED))
+                columns = [names.index(name) if name in names else -1 for name in COLUMNS[:5]]
                 for line, cells in rows:
-                    image, identity, action, new = (cells[at] if at < len(cells) else "" for at in columns)
-                    yield _Decision(line, _image_key(image), identity, action.lower(), new)
+                    image, identity, action, new, reason = (
+                        cells[at] if 0 <= at < len(cells) else "" for at in columns
+                    )
+                    yield _Decision(line, _image_key(image), identity, action.lower(), new, reason.lower())
                 return
     raise InputError(f"{file}: has no title row with the columns {', '.join(NEEDED)}. Put it back.")
 
@@ -199,7 +213,14 @@ class _Identities:
         return labels[0] if labels else None
 
     def label(self, cell: str) -> int:
-        if (label := self.known(cell)) is None:
+        number = SEPARATED_NAME.search(cell)
+        if number and cell not in self._exact and (owner := self.known(cell[: number.start()])) is not None:
+            # Loosely, Ann~2 and ann~2 would be one identity.
+            cell = _name_cell(self.names[owner] + number[0])
+            label = self._exact.get(cell)
+        else:
+            label = self.known(cell)
+        if label is None:
             label = self._exact[cell] = len(self.names)
             self.names.append(cell[1:] if cell[0] == "'" and cell[1:].startswith(FORMULA_STARTS) else cell)
             self._loose.setdefault(_loosely(cell), []).append(label)

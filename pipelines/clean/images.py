@@ -14,6 +14,7 @@ from ..data.dataset import open_dataset
 from ..data.formats.folder import PeopleFolder
 from ..data.formats.sources import holds_records
 from ..data.named_images import named_images, source_photos
+from ..data.photos.images import CorruptImage
 from ..evaluate.formats.bin_file import read_bin
 from ..runtime.errors import InputError
 from ..runtime.outages import Patience
@@ -90,8 +91,7 @@ def open_benchmark(path: Path) -> Benchmark:
         return Benchmark(path, len(records), records.fingerprint, records.name, records.readers)
     if os.path.isdir(path):  # noqa: PTH112 (Path's can raise)
         files = list(named_images(path, crops=True))
-        stamps = [f"{file.name!a} {_size(path / file.name)}".encode() for file in files]
-        return _listed(path, [file.name for file in files], [file.read for file in files], stamps)
+        return _listed(path, [file.name for file in files], [file.read for file in files])
     if path.suffix.lower() != ".bin" or not os.access(path, os.R_OK):
         raise InputError(
             f"--against {path}: is no benchmark that can be read. "
@@ -102,8 +102,7 @@ def open_benchmark(path: Path) -> Benchmark:
         first_mentions.setdefault(image, f"pair {number // 2 + 1}, image {number % 2 + 1}")
     if not first_mentions:
         raise InputError(f"--against {path}: holds no image. Give another benchmark.")
-    images = list(first_mentions)
-    return _listed(path, list(first_mentions.values()), [partial(bytes, each) for each in images], images)
+    return _listed(path, list(first_mentions.values()), [partial(bytes, each) for each in first_mentions])
 
 
 class Benchmarks:
@@ -128,10 +127,13 @@ class Benchmarks:
         raise IndexError(index)
 
 
-def _listed(path: Path, names: list[str], readers: list[Reader], contents: list[bytes]) -> Benchmark:
-    digest = hashlib.sha256(b"".join(hashlib.sha256(each).digest() for each in contents)).hexdigest()
+def _listed(path: Path, names: list[str], readers: list[Reader]) -> Benchmark:
+    digest = hashlib.sha256(b"".join(map(_digest, readers))).hexdigest()
     return Benchmark(path, len(names), digest, names.__getitem__, lambda at: readers[at.start : at.stop])
 
 
-def _size(file: Path) -> int:
-    return file.stat().st_size if os.path.exists(file) else 0  # noqa: PTH110 (Path's can raise)
+def _digest(read: Reader) -> bytes:
+    try:
+        return hashlib.sha256(read()).digest()
+    except CorruptImage:
+        return b"corrupt"

@@ -32,5 +32,7 @@ class CleanOptions:
                 raise InputError(
                     f"--{step}-threshold: {value:g} is no cosine above 0. Give 2 to turn the step off."
                 )
+        if self.thresholds.get("outlier") == -1 and self.thresholds.get("relabel", 2) <= 1:
+            raise InputError("--relabel-threshold: moves outliers, and --outlier-threshold -1 finds none.")
         if "overlap" in self.thresholds and not self.against:
             raise InputError("--overlap-threshold: has no effect without a benchmark. Add --against.")

@@ -19,7 +19,7 @@ from .formats.aligned import SOURCES_FILE, copy_sources, is_aligned_set, read_ma
 from .formats.folder import PeopleFolder
 from .formats.index import offsets_of
 from .formats.interface import Reading
-from .formats.recordio import write_recordio
+from .formats.recordio import MAX_LABEL, write_recordio
 from .formats.samples import Sample
 from .formats.shards import Shards
 from .formats.sources import holds_records, shards_at
@@ -37,13 +37,21 @@ class Packed:
     """Each file that was left out, with the cause."""
 
 
+class _LabelTooLarge(Exception):
+    pass
+
+
 def pack(folder: Path, out: Path, person_depth: int = 1) -> Packed:
     """Write train.rec, train.idx, property and the identities' names to the new folder `out`."""
     require_unused(out)
     if is_aligned_set(folder):
         return _merge(folder, out)
     if shards := Patience().outlast(partial(shards_at, folder)):
-        return _pack_shards(shards, out)
+        try:
+            return _pack_shards(shards, out)
+        except _LabelTooLarge as label:
+            log.warning("%s: RecordIO cannot hold the label %s. Packing again, with names.", folder, label)
+            return _pack_shards(shards, out, as_names=True)
     if holds_records(folder):
         raise InputError(
             f"{folder}: is a RecordIO set already, and `train` reads it as it is. "
@@ -82,9 +90,9 @@ def pack(folder: Path, out: Path, person_depth: int = 1) -> Packed:
     return Packed(images, len(names), skipped)
 
 
-def _pack_shards(shards: Shards, out: Path) -> Packed:
-    """Numeric labels stay as they are."""
-    stream = Stream(shards, f"Packing {shards.path}", Patience())
+def _pack_shards(shards: Shards, out: Path, as_names: bool = False) -> Packed:
+    """Numeric labels stay as they are, unless they are taken `as_names`."""
+    stream = Stream(shards, f"Packing {shards.path}", Patience(), as_names)
     skipped, labels, sizes = list[str](), set[int](), Counter[str]()
 
     def convert(labelled: tuple[Sample, int]) -> tuple[int, bytes, str] | str:
@@ -100,6 +108,8 @@ def _pack_shards(shards: Shards, out: Path) -> Packed:
             for result in results:
                 if isinstance(result, str):
                     skipped.append(result)
+                elif result[0] > MAX_LABEL and not stream.labels.are_names:
+                    raise _LabelTooLarge(result[0])
                 else:
                     labels.add(result[0])
                     sizes[result[2]] += 1

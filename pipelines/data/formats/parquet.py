@@ -46,9 +46,8 @@ def _sample(shard: int, row: int, image: Any, label: Any, names: list[str]) -> S
     fault = Fault.NO_IMAGE if not encoded else Fault.TOO_LARGE if len(encoded) > MAX_BYTES else Fault.NONE
     if isinstance(label, bytes):
         label = label.decode(errors="surrogateescape")
-    return Sample(
-        shard, f"row {row}", 0, encoded or b"", None if label is None else str(label).strip(), fault
-    )
+    text = None if label is None else str(label).strip()
+    return Sample(shard, f"row {row}", 0, encoded or b"", text, fault, is_named=bool(names))
 
 
 def _columns(file: Path, schema: Any, note: Callable[[str], None]) -> list[str]:

@@ -12,7 +12,8 @@ from .recordio import MAX_LABEL
 DECIDING_SAMPLES, DECIDING_BYTES = 1000, 64 << 20
 MAX_LABEL_BYTES = 255
 WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,18})(\.0*)?")
-NO_NAME = re.compile(r"-[0-9.]+|nan|", re.IGNORECASE)
+NO_NAME = re.compile(r"-[0-9.]+|nan|NaN|")
+NO_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # control characters, and bytes that are no UTF-8
 
 
 class Fault(IntEnum):
@@ -25,6 +26,7 @@ class Fault(IntEnum):
     CUT = 4
     TOO_LARGE = 5
     LINK = 6
+    BAD_NAME = 7
 
     def raise_if_any(self) -> None:
         if self:
@@ -38,6 +40,7 @@ CAUSES = {
     Fault.CUT: "the shard ends before the sample does",
     Fault.TOO_LARGE: f"the image is over the limit of {MAX_BYTES >> 20} MiB",
     Fault.LINK: "it is a link, and not a file",
+    Fault.BAD_NAME: f"its label is negative, NaN, or no name of up to {MAX_LABEL_BYTES} bytes in UTF-8",
 }
 
 
@@ -50,14 +53,16 @@ class Sample(NamedTuple):
     image: bytes
     label: str | None
     fault: Fault = Fault.NONE
+    is_named: bool = False
+    """Whether its file declares the labels to be names."""
 
 
 class Labels:
     """Labels are numbers, unless most of the first ones are not. Then all are names, numbered in turn."""
 
-    def __init__(self) -> None:
+    def __init__(self, are_names: bool = False) -> None:
         self.names: dict[str, int] = {}
-        self.are_names = False
+        self.are_names = are_names
 
     def of(self, samples: Iterable[Sample]) -> Iterator[tuple[Sample, int]]:
         """Each sample with its number, or with a fault and -1."""
@@ -67,19 +72,20 @@ class Labels:
             if (size := size + len(sample.image)) > DECIDING_BYTES:
                 break
         texts = [sample.label for sample in first if sample.label and not NO_NAME.fullmatch(sample.label)]
-        self.are_names = sum(not 0 <= _number(text) <= MAX_LABEL for text in texts) > len(texts) / 2
+        self.are_names |= any(sample.is_named for sample in first)
+        self.are_names |= sum(not 0 <= _number(text) <= MAX_LABEL for text in texts) > len(texts) / 2
         for sample in itertools.chain(first, remaining):
             if sample.fault or not sample.label:
                 yield sample._replace(fault=sample.fault or Fault.NO_LABEL), -1
             elif (number := self._numbered(sample.label)) < 0:
-                yield sample._replace(fault=Fault.BAD_LABEL), -1
+                yield sample._replace(fault=Fault.BAD_NAME if self.are_names else Fault.BAD_LABEL), -1
             else:
                 yield sample, number
 
     def _numbered(self, label: str) -> int:
         if not self.are_names:
             return _number(label)
-        is_name = label.isprintable() and len(label) <= MAX_LABEL_BYTES and not NO_NAME.fullmatch(label)
+        is_name = len(label) <= MAX_LABEL_BYTES and not NO_TEXT.search(label) and not NO_NAME.fullmatch(label)
         return self.names.setdefault(label, len(self.names)) if is_name else -1
 
 

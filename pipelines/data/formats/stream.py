@@ -17,9 +17,9 @@ from .webdataset import tar_samples
 class Stream:
     """`labels` and `notes` are complete when the samples have been read."""
 
-    def __init__(self, shards: Shards, title: str, patience: Patience) -> None:
+    def __init__(self, shards: Shards, title: str, patience: Patience, as_names: bool = False) -> None:
         self.shards, self._title, self._patience = shards, title, patience
-        self.labels, self._notes, self._other_endings = Labels(), dict[str, None](), Counter[str]()
+        self.labels, self._notes, self._other_endings = Labels(as_names), dict[str, None](), Counter[str]()
 
     def __iter__(self) -> Iterator[tuple[Sample, int]]:
         return self.labels.of(self._samples())

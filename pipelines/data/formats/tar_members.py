@@ -18,6 +18,7 @@ FILES, LINKS, PAX, GNU_NAME = (b"0", b"\0", b"7"), (b"1", b"2"), b"x", b"L"
 PAX_PATH = re.compile(rb"(?:^|\n)[0-9]+ path=([^\n]*)")
 MAX_EXTENSION = 1 << 20
 SKIPPED_AT_ONCE = 1 << 20
+MAX_PADDING = 21 * BLOCK  # two empty blocks end an archive, and tar fills its last record of twenty
 
 
 class Member(NamedTuple):
@@ -31,14 +32,14 @@ class Member(NamedTuple):
 
 def members(read: Callable[[int], bytes], limit: int, note: Callable[[str], None]) -> Iterator[Member]:
     """`note` is told of damage that belongs to no member."""
-    offset, corrupt, long_name, has_ended = 0, 0, b"", False
+    offset, corrupt, zeros, most_zeros, long_name = 0, 0, 0, 0, b""
     while len(header := read(BLOCK)) == BLOCK:
         offset += BLOCK
         if (size := _size(header)) < 0:
-            has_ended, long_name = header.count(0) == BLOCK, b""
-            corrupt += BLOCK * (not has_ended)
+            zeros, long_name = (zeros + BLOCK if header.count(0) == BLOCK else 0), b""
+            corrupt, most_zeros = corrupt + BLOCK * (not zeros), max(most_zeros, zeros)
             continue
-        kind, has_ended = header[KIND], False
+        kind, zeros = header[KIND], 0
         size, start = size * (kind not in LINKS), offset
         data = read(size) if size <= (MAX_EXTENSION if kind in (PAX, GNU_NAME) else limit) else b""
         offset += size + -size % BLOCK
@@ -53,9 +54,11 @@ def members(read: Callable[[int], bytes], limit: int, note: Callable[[str], None
             if kind in FILES or kind in LINKS:
                 yield Member(os.fsdecode(long_name) or name_in(header), start, size, data, kind in LINKS)
             long_name = b""
+    if most_zeros > MAX_PADDING:
+        note(f"has {most_zeros:,} zero bytes in a row, as an unfinished download has. Samples there are lost")
     if corrupt:
         note(f"{corrupt:,} bytes are corrupt or no tar, and the samples in them are lost")
-    elif not has_ended:
+    elif not zeros:
         note("is cut short, and the samples after the cut are lost")
 
 

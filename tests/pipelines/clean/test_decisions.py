@@ -16,6 +16,7 @@ from svface.pipelines.clean.merging import merge
 from svface.pipelines.clean.options import CleanOptions
 from svface.pipelines.clean.run import clean
 from svface.pipelines.clean.thresholds import Impostors, Threshold
+from svface.pipelines.runtime.errors import InputError
 
 
 @pytest.fixture
@@ -44,7 +45,7 @@ def test_each_kind_of_noise_is_found_and_nothing_else(cleaned, tmp_path):
         "p00/flipped.jpg": ("relabel", "p01", "outlier"),
         "p02/stranger.jpg": ("drop", "", "outlier"),
         "p03/copy.jpg": ("drop", "", "duplicate"),
-        "p04/copy.jpg": ("drop", "", "duplicate"),
+        "p04/copy.jpg": ("drop", "p05", "duplicate"),
         **{f"again/{shot}.jpg": ("relabel", "p06", "same_person") for shot in range(2)},
         **{f"p07/{shot}.jpg": ("drop", "", "overlap") for shot in range(5)},
         "p08/cut.jpg": ("drop", "", "unreadable"),
@@ -96,6 +97,37 @@ def test_small_labels_and_labels_that_are_mostly_noise(cleaned):
     _, rows = cleaned(files)
     strangers = {f"crowd/{n}.jpg": ("drop", "", "outlier") for n in range(17)}
     assert rows == strangers | {"odd/1.jpg": ("relabel", "odd~2", "outlier")}
+
+
+def test_labels_that_differ_in_case_alone_are_separated_apart(cleaned):
+    pairs = {
+        f"{name}/{n}.jpg": face(first + n, 0) for name, first in [("Ann", 200), ("ann", 202)] for n in (0, 1)
+    }
+    assert cleaned(people() | pairs)[0].identities == 34
+
+
+def test_a_benchmark_that_changed_in_place_is_embedded_again(cleaned, tmp_path):
+    for person in 3, 4:
+        benchmark = write_files(tmp_path / "benchmark", {"x.jpg": face(person, 9).ljust(50_000, b"\0")})
+        assert set(cleaned(people(), against=(benchmark,))[1]) == {f"p0{person}/{n}.jpg" for n in range(5)}
+
+
+def test_an_overruled_overlap_says_which_label_the_image_needs(cleaned, tmp_path, caplog):
+    files = people() | {"p00/flipped.jpg": face(1, 9)}
+    against = (write_files(tmp_path / "benchmark", {"x.jpg": face(1, 8)}),)
+    result, rows = cleaned(files, against=against)
+    assert rows["p00/flipped.jpg"] == ("drop", "p01", "overlap")
+    result.decisions.write_text(result.decisions.read_text().replace("drop", "keep"))
+    assert cleaned(tmp_path / "data", against=against)[0].images == 151
+    assert "1 rows, such as line 2, keep an image under a label" in caplog.text
+
+
+def test_keeping_outliers_turns_relabelling_off_and_says_what_stays(cleaned, tmp_path):
+    against = (write_files(tmp_path / "benchmark", {"x.jpg": face(100, 8)}),)
+    result, _ = cleaned(people(), against=against, thresholds={"outlier": -1})
+    assert result.thresholds["relabel"]["cosine"] is None and "stays in the set" in result.warnings[0]
+    with pytest.raises(InputError, match="finds none"):
+        cleaned(people(), thresholds={"outlier": -1, "relabel": 0.5})
 
 
 def test_a_weak_model_changes_no_label_and_says_so(cleaned):

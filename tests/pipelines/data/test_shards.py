@@ -109,7 +109,7 @@ def test_a_bad_label_costs_one_sample_which_is_named(tmp_path, ending, label, ca
 
 @every_kind
 def test_labels_that_are_all_text_are_names(tmp_path, ending):
-    names = "Zoë", "0_0_17", "Al Li", "7"
+    names = "Zo\N{ZERO WIDTH NON-JOINER}ë\N{NO-BREAK SPACE}0_17", "Nan", "Al Li", "7"
     folder = write_shards(tmp_path / "set", [(names[label], image) for label, image in RECORDS], ending)
     pack(folder, tmp_path / "packed")
     for path in tmp_path / "packed", *[folder] * (ending == ".tar"):
@@ -134,6 +134,25 @@ def test_a_cut_shard_is_named_and_the_rest_is_right(tmp_path, ending, seed):
     assert "cut short" in problems[0]
     pack(shard.parent, tmp_path / "packed")
     assert [image for _, image in contents(tmp_path / "packed")] == IMAGES[: images - 2] + IMAGES[10:]
+
+
+@pytest.mark.parametrize("end", [10, 12])
+def test_the_zeros_of_an_unfinished_download_are_named(tmp_path, end):
+    shard = write_tar(tmp_path / "faces.tar", members_of(RECORDS))
+    with tarfile.open(shard) as archive:
+        starts = [member.offset for member in archive.getmembers()[::2]] + [shard.stat().st_size]
+    data = bytearray(shard.read_bytes())
+    data[starts[2] : starts[end]] = bytes(starts[end] - starts[2])
+    shard.write_bytes(data)
+    images, _, (problem,) = figures(shard)
+    assert images == 14 - end and f"{starts[end] - starts[2]:,} zero bytes" in problem
+
+
+def test_a_label_too_large_for_recordio_makes_all_of_them_names(tmp_path):
+    records = [(label if label < 3 else 20_000_000, image) for label, image in RECORDS]
+    pack(write_shards(tmp_path / "set", records, ".tar.gz"), tmp_path / "packed")
+    assert contents(tmp_path / "packed") == RECORDS
+    assert contents(tmp_path / "packed", ["20000000"]) == RECORDS[:9]
 
 
 def test_a_corrupt_header_costs_only_its_sample(tmp_path):
@@ -175,7 +194,7 @@ def test_an_archive_of_folders_says_what_to_do(tmp_path):
 
 
 def test_a_hugging_face_download_keeps_its_class_names(tmp_path):
-    features = {"identity": {"names": ["ann", "bob", "cy", "di"], "_type": "ClassLabel"}}
+    features = {"identity": {"names": ["007", "7", "100", "di"], "_type": "ClassLabel"}}
     metadata = {"huggingface": json.dumps({"info": {"features": features}})}
     write_parquet(tmp_path / "set/data/train-00000-of-00002.parquet", RECORDS, "identity", metadata)
     assert "numbers suggest 2" in pack(tmp_path / "set", tmp_path / "packed").skipped[0]
