@@ -1,4 +1,4 @@
-# SV-AM from scratch on about 30,000 real faces, in about ten minutes on one CPU core.
+# SV-AM from scratch on about 30,000 real faces, in ten to twenty minutes on one CPU core.
 # Muon matters most: at equal steps it made a quarter fewer errors than SGD.
 # The settings were chosen on 300 people held out from LFW's development-train split.
 out: runs/lfw-fiw-cpu
