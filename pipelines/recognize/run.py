@@ -67,7 +67,7 @@ def train_faces(config: FaceConfig, job: Job | None = None, *, callback: Callbac
         task = open_task(config, job)
         with run_folder.claim(config.out, job), explaining_memory(config, task.dataset.num_classes, job):
             progress = train(task, config, job, task.begin, callback)
-            job.on_main(lambda: _write_results(task, config, progress.step))
+            run_folder.write_results(config, job, lambda: _write_results(task, config, progress.step))
     best = history.best_folder(config.out, progress)
     if best and not best.exists():  # a damaged checkpoint took the run back past it
         best = None

@@ -1,7 +1,7 @@
 """The run folder: who may write to it, and whether a config may resume the run in it."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from ..runtime.errors import InputError
 from ..runtime.files import atomic, drafts_of, writing
 from ..runtime.job import Job
 from ..runtime.lock import LOCK, locked
+from ..runtime.outages import Patience, require_still_there
 from ..runtime.run_files import CONFIG, CONTENTS, MODELS, RESULTS, SCORES
 from .schedule import Schedule
 from .settings import RunConfig
@@ -52,6 +53,19 @@ def prepare(config: RunConfig, will_train: bool) -> None:
     text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
     with atomic(run / CONFIG) as draft:
         draft.write_text(f"{HEADER}\n{text}", encoding="utf-8")
+
+
+def write_results(config: RunConfig, job: Job, write: Callable[[], None]) -> None:
+    """Rank 0 calls `write`, and again after an outage of the folder."""
+
+    def attempt() -> None:
+        require_still_there([config.out / CONFIG])
+        try:
+            write()
+        finally:  # if the volume went meanwhile, the results lie under its mount point
+            require_still_there([config.out / CONFIG])
+
+    job.on_main(lambda: Patience(config.outage_seconds(), job).outlast_writing(config.out, attempt))
 
 
 def check_usable(config: RunConfig, fingerprint: str, samples_per_epoch: int) -> None:

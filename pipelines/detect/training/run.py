@@ -59,7 +59,7 @@ def _train(config: DetectorConfig, job: Job) -> TrainedDetector:
     )  # fmt: skip
     with run_folder.claim(config.out, job):
         progress = train(task, config, job)
-        job.on_main(lambda: _write_results(task, config))
+        run_folder.write_results(config, job, lambda: _write_results(task, config))
     counts = progress.skipped, progress.broken
     return TrainedDetector(progress.step, progress.loss, progress.val, *counts, config.out / MODEL_FILE)
 

@@ -1,6 +1,7 @@
 """Outages of what a run needs beside its training images."""
 
 import itertools
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,8 @@ from support.training import CPU, Run, assert_identical, checkpoints, configured
 from svface.pipelines.checkpoints import writer
 from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.models.registry import build_backbone
-from svface.pipelines.recognize.run import open_task
+from svface.pipelines.recognize import run
+from svface.pipelines.recognize.run import open_task, train_faces
 from svface.pipelines.runtime import outages
 from svface.pipelines.runtime.errors import InputError, Outage
 from svface.pipelines.runtime.job import Job
@@ -85,6 +87,27 @@ def test_a_run_waits_for_its_folder_and_never_makes_it_again(faces, tmp_path):
         assert outcome.value.step == 6 and "cannot be written now" in outcome.log
         assert_identical(config.out, whole.out)
     assert "Step 3 is not saved" in ended.error(Outage) and not lost.out.exists()
+
+
+def test_the_export_starts_again_after_an_outage(faces, tmp_path, monkeypatch):
+    config, hidden = configured(faces, tmp_path / "run", "train.steps=2"), tmp_path / "away"
+    export_onnx, calls = run.export_onnx, itertools.count()
+
+    def interrupted(*arguments):
+        if not next(calls):
+            config.out.rename(hidden)
+            outages.log.addFilter(mount_again)
+        export_onnx(*arguments)
+
+    def mount_again(record):
+        outages.log.removeFilter(mount_again)
+        shutil.rmtree(config.out, ignore_errors=True)
+        hidden.rename(config.out)
+        return True
+
+    monkeypatch.setattr(run, "export_onnx", interrupted)
+    trained = train_faces(config, Job(device=CPU))
+    assert trained.onnx.exists() and (config.out / "report.html").exists() and checkpoints(config.out) == [2]
 
 
 def test_validation_images_that_are_away_are_an_outage_also_at_a_resume(faces, tmp_path):
