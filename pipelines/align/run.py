@@ -29,9 +29,9 @@ from ..data.formats.aligned import (
 )
 from ..detect.choice import DEFAULT
 from ..detect.detector import Detector
+from ..detect.files import SHIPPED, locate
 from ..detect.opening import open_detector
 from ..detect.stream import in_batches, working_threads
-from ..detect.weights import locate
 from ..inference.cropping import UNREADABLE
 from ..runtime.errors import InputError, Stopped
 from ..runtime.files import atomic, writing
@@ -50,6 +50,7 @@ log = logging.getLogger(__name__)
 
 PLAN, RECIPE = f"{UNFINISHED}/plan.sqlite", f"{UNFINISHED}/recipe.json"
 IMPLIED = {"--person-depth": "1"}  # for recipes that were stored before the option existed
+EARLIER_DEFAULTS = {"a file with SHA-256 241d3977cecf2f6b"}  # the detectors that earlier releases shipped
 TERMS = (
     "The shipped detector was trained on data for non-commercial use only. To use your own, give --detector."
 )
@@ -203,11 +204,11 @@ def _prepare(options: AlignOptions, storage: Storage, recipe: dict[str, str]) ->
 
 
 def _require_same(out: Path, earlier: dict[str, str], recipe: dict[str, str]) -> None:
-    if changes := [
-        f"{key} was {was} and is now {recipe.get(key)}"
-        for key, was in (IMPLIED | earlier).items()
-        if recipe.get(key) != was
-    ]:
+    changed = {key: was for key, was in (IMPLIED | earlier).items() if recipe.get(key) != was}
+    if changed.get("--detector") in EARLIER_DEFAULTS and recipe["--detector"] == _checksum(SHIPPED):
+        del changed["--detector"]
+        log.info("%s keeps the crops that an earlier release's shipped detector made.", out)
+    if changes := [f"{key} was {was} and is now {recipe.get(key)}" for key, was in changed.items()]:
         raise InputError(f"{out}: holds another alignment: {'; '.join(changes)}. Choose a new folder.")
 
 

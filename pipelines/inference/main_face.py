@@ -23,6 +23,8 @@ BLURRED_FACE = 48  # in the detector's input, a smaller face gives imprecise lan
 TIGHT_FACE = 0.7  # of the photo's shorter side. Such a face scores highly any way up, and its landmarks stray
 CHECK_IS_CHEAP = 400 * 400  # from this many input pixels, the orientation check adds little time
 WEAK_SCORE = 0.07  # this far below the detector's confident score, a close-up gives better landmarks
+# This far below it, one of a few faces may be a false one, beside a missed one that lies on its side.
+SUSPECT_SCORE, FEW_FACES = 0.15, 2
 
 TURNS = 0, 90, 180, 270
 ROTATIONS = {90: cv2.ROTATE_90_CLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_COUNTERCLOCKWISE}
@@ -90,6 +92,10 @@ def _detect_upright(detector: Detector, photos: Sequence[np.ndarray]) -> list[_D
     leads = [np.inf if each.has_face else 0.0 for each in detected]
     unsure = [each.has_face and not _is_confident(detector, each) for each in detected]
     leads = _update_where(leads, unsure, detected, partial(_upright_leads, detector))
+    leads = [
+        min(lead, 0) if _is_suspect(detector, each) else lead
+        for lead, each in zip(leads, detected, strict=True)
+    ]
     upright: list[_Detected | str] = list(detected)
     for side, where in (
         (detector.side, [lead < 0 for lead in leads]),
@@ -146,6 +152,11 @@ def _is_confident(detector: Detector, detected: _Detected) -> bool:
         return False
     pixels = detected.photo.shape[0] * detected.photo.shape[1] * detector.scale(detected.photo) ** 2
     return bool(detector.proposer.fixed_size) or pixels < CHECK_IS_CHEAP
+
+
+def _is_suspect(detector: Detector, detected: _Detected) -> bool:
+    scores = detected.faces.scores
+    return 0 < len(scores) <= FEW_FACES and scores[0] < detector.proposer.sure_score - SUSPECT_SCORE
 
 
 def _evidence(scores: np.ndarray) -> np.ndarray:

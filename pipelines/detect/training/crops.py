@@ -27,6 +27,7 @@ MIN_VISIBLE, MIN_IGNORED = 0.5, 0.1  # the share of a face that lies inside its 
 REPLACEMENT_TRIES = 100
 MIN_OCCLUDED_FACE, MIN_PORTRAIT_FACE = 20, 40  # the longer side of its box in a crop, in pixels
 MAX_PORTRAIT_ZOOM = 2.5
+AIMLESS_PORTRAITS = 0.3  # without them, the network learns that any small picture on black is a face
 
 
 class Crop(NamedTuple):
@@ -133,7 +134,7 @@ def _portrait_faces(photo: Labelled) -> np.ndarray:
 def _tight_portrait(
     photo: Labelled, levels: list[np.ndarray], room: np.ndarray, settings: PhotoSettings, rng: Rng
 ) -> _Tile:
-    """One face that fills or overflows a picture, which is no larger than `room`."""
+    """A picture no larger than `room`, which one face fills or overflows, or which shows a random place."""
     box = photo.boxes[rng.choice(_portrait_faces(photo))]
     quarter_turns = rng.choice(np.arange(1, 4)) if rng.chance(settings.rotated) else 0
     room, sides = room[::-1] if quarter_turns % 2 else room, box[2:] - box[:2]
@@ -142,6 +143,9 @@ def _tight_portrait(
     margins = rng.log_uniform(0.85, 1.5) * np.array([rng.uniform(0.95, 1.15), rng.uniform(0.9, 1.05)])
     size = np.minimum(np.ceil(sides * scale * margins), room).astype(int)
     target = (box[:2] + box[2:]) / 2 + sides * (rng.uniform(-0.1, 0.1), rng.uniform(-0.1, 0.1))
+    if rng.chance(AIMLESS_PORTRAITS):
+        size = np.ceil(size * (rng.log_uniform(0.35, 1), rng.uniform(0.7, 1))).astype(int)
+        target = np.array(levels[0].shape[1::-1]) * rng.array(2)
     linear = _linear_map(scale, rng)
     tile = _tile(photo, levels, np.column_stack([linear, size / 2 - linear @ target]), size, settings, rng)
     if not quarter_turns:

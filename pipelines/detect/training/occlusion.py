@@ -70,18 +70,18 @@ def occlude(pixels: np.ndarray, box: np.ndarray, landmarks: np.ndarray, rng: Rng
 def _mask(face: _Face, rng: Rng) -> tuple[np.ndarray, list[np.ndarray]]:
     """The outline of a mask from the nose to the chin, and its straps. Some masks leave the nose free."""
     eyes, mouth = face.eyes.mean(), face.mouth.mean()
-    top = eyes + (face.nose - eyes) * rng.uniform(0.1, 0.75)
+    top = eyes + (face.nose - eyes) * rng.uniform(0.0, 0.75)
     if rng.chance(0.08):
         top = (face.nose + mouth) / 2
     cheek = top.imag + rng.uniform(0.02, 0.3)
-    chin = complex(0.6 * mouth.real, rng.uniform(0.95, 1.15))
-    sides, straps = [], []
+    chin = complex(0.6 * mouth.real, rng.uniform(0.95, 1.35))
+    sides, straps, bulge = [], [], rng.uniform(0, 0.5)
     for side in -1, 1:
         # A turned head shows more of one cheek, and the mask ends before that ear.
         turned_away = max(-side * face.nose.real, 0)
         edge = side * (rng.uniform(0.88, 1.05) - turned_away * rng.uniform(0.1, 0.7))
         upper = complex(edge, cheek + rng.uniform(-0.06, 0.06))
-        jaw = complex(edge * rng.uniform(0.85, 1.0), rng.uniform(0.55, 0.75))
+        jaw = complex(edge * rng.uniform(0.75, 1.05) + bulge * face.nose.real, rng.uniform(0.5, 0.8) * chin.imag)
         bridge = top + side * rng.uniform(0.08, 0.35) + 1j * rng.uniform(0, 0.06)
         corner = complex(chin.real + (edge - chin.real) * rng.uniform(0.4, 0.65), chin.imag - 0.12)
         sides.append([bridge, upper, jaw, corner])

@@ -1,4 +1,5 @@
 import csv
+import hashlib
 import itertools
 import json
 import os
@@ -25,6 +26,7 @@ from svface.pipelines.data.pack import pack
 from svface.pipelines.data.photos.images import decode_image, encode_jpeg
 from svface.pipelines.data.stage import stage
 from svface.pipelines.detect.choice import DetectorChoice
+from svface.pipelines.detect.files import SHIPPED
 from svface.pipelines.diagnostics.bench.detect import bench_detect
 from svface.pipelines.inference.find import find_faces
 from svface.pipelines.runtime.errors import InputError, Outage, Stopped
@@ -245,6 +247,24 @@ def test_the_first_releases_unfinished_set_resumes_and_regains_what_an_outage_co
     assert "No such file" in (volumes.out / ".aligning" / "000002.json").read_text()
     align(volumes)
     assert contents(volumes.out) == contents(undisturbed)
+
+
+def test_what_an_earlier_shipped_detector_began_is_finished_and_stays_so(photos, tmp_path, caplog):
+    def as_the_first_release_wrote(file):
+        today = hashlib.sha256(SHIPPED.read_bytes()).hexdigest()[:16]
+        file.write_text(file.read_text().replace(today, "241d3977cecf2f6b"))
+
+    caplog.set_level("INFO")
+    begin(options := AlignOptions(photos, tmp_path / "out"))
+    as_the_first_release_wrote(options.out / ".aligning" / "recipe.json")
+    other = tmp_path / "other.safetensors"
+    other.write_bytes(SHIPPED.read_bytes()[:-2] + bytes(2))
+    with pytest.raises(InputError, match="--detector was"):
+        align(replace(options, detector=DetectorChoice(other)))
+    finished = align(options)
+    as_the_first_release_wrote(options.out / "aligned.json")
+    assert align(options) == finished and finished.images + finished.skipped == len(NAMES) * SHOTS
+    assert caplog.text.count("an earlier release's shipped detector") == 2
 
 
 def test_each_crop_leads_back_to_its_photo(undisturbed, tmp_path):

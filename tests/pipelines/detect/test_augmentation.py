@@ -1,3 +1,4 @@
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given
@@ -78,10 +79,15 @@ def test_tight_portraits_fill_their_picture(crops_with):
     assert np.median(shares(crops_with(40, tight=1))) > 0.6 > np.median(shares(crops_with(40)))
 
 
+def test_some_tight_pictures_show_no_face(crops_with):
+    whole = [crop for crop in crops_with(200, tight=1) if cv2.connectedComponents(crop.pixels[..., 2])[0] == 2]
+    assert 0.1 < np.mean([not len(crop.boxes) for crop in whole]) < 0.4
+
+
 def test_rotated_portraits_are_background(crops_with):
     upright, rotated = (crops_with(40, tight=1, occluded=1, rotated=share) for share in (0, 1 - 1e-9))
     assert all(crop.pixels.any() for crop in rotated)
-    assert all(len(crop.boxes) for crop in upright) and not any(len(crop.boxes) for crop in rotated)
+    assert sum(len(crop.boxes) for crop in upright) > 40 and not any(len(crop.boxes) for crop in rotated)
 
 
 def test_occlusion_reaches_the_crops_and_keeps_their_labels(crops_with):

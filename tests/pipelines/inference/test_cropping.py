@@ -1,3 +1,5 @@
+import itertools
+
 import cv2
 import numpy as np
 import onnx
@@ -159,6 +161,24 @@ def test_faces_that_overflow_their_photo_are_found_with_their_landmarks(real_dat
 
 
 @pytest.mark.quick
+def test_blank_photos_of_any_shape_give_no_crop():
+    rng = np.random.default_rng(1)
+    photos = [np.full((*rng.integers(40, 400, 2), 3), rng.integers(0, 256, 3), np.uint8) for _ in range(60)]
+    assert all(isinstance(each, Skip) for each in crop_photos(open_detector(), photos, 112))
+
+
+def test_a_weak_upright_face_does_not_hide_a_clear_one_on_its_side(real_data):
+    detector, photos = open_detector(), [photo for photo, _ in first_photos(real_data)][:8]
+    outcomes = []
+    for main, bystander in itertools.pairwise(photos):
+        photo = np.rot90(main, 2).copy()
+        photo[:20, :16] = cv2.resize(bystander[60:200, 70:180], (16, 20), interpolation=cv2.INTER_AREA)
+        scores = detector.detect([photo])[0].scores
+        if len(scores) and scores.max() < 0.7:
+            outcomes.append(crop_photos(detector, [photo], 112)[0].face.turn)
+    assert outcomes and set(outcomes) == {180}
+
+
 def test_a_photos_crop_does_not_depend_on_its_batch():
     detector, face = open_detector(), scene((80, 80, 1))[0]
     photos = [np.rot90(face), np.zeros((1, 1, 3), np.uint8), face, face[40:130, 40:120], np.rot90(face, 2)]
