@@ -18,9 +18,7 @@ MULTIPLE = 32
 LARGEST_FACE, SMALL_VIEW, LEAST_FACE_IN_SMALL_VIEW = 256, 192, 48
 # In the first view such a face still leaves a large box, with a low score.
 TRACE_SIDE, TRACE_SCORE = 160, 0.15
-# A close-up must pass the minimum score by this much, since it gives false detections a second chance too,
-# above all the best of a photo's many small things.
-TRACE_MARGIN, SMALL_TRACE_MARGIN = 0.1, 0.15
+SMALL_TRACE_MARGIN = 0.15  # the best of a photo's many small things often passes for a face in a close-up
 
 
 class Proposer(Protocol):
@@ -62,8 +60,7 @@ class Detector:
         close_ups = [CloseUp(photos[at], _likeliest(photos[at], proposals[at]), MIRROR_PAIR) for at in missed]
         for at, face in zip(missed, map(consensus, self.look_at(close_ups)), strict=True):
             is_small = face.sides < min(photos[at].shape[:2]) / 2
-            margin = np.where(is_small, SMALL_TRACE_MARGIN, TRACE_MARGIN)
-            found[at] = face.rows(face.scores >= self.min_score + margin)
+            found[at] = face.rows(face.scores >= self.min_score + SMALL_TRACE_MARGIN * is_small)
         return [self._finish(photo, faces) for photo, faces in zip(photos, found, strict=True)]
 
     def scale(self, photo: np.ndarray) -> float:

@@ -81,7 +81,9 @@ def _mask(face: _Face, rng: Rng) -> tuple[np.ndarray, list[np.ndarray]]:
         turned_away = max(-side * face.nose.real, 0)
         edge = side * (rng.uniform(0.88, 1.05) - turned_away * rng.uniform(0.1, 0.7))
         upper = complex(edge, cheek + rng.uniform(-0.06, 0.06))
-        jaw = complex(edge * rng.uniform(0.75, 1.05) + bulge * face.nose.real, rng.uniform(0.5, 0.8) * chin.imag)
+        jaw = complex(
+            edge * rng.uniform(0.75, 1.05) + bulge * face.nose.real, rng.uniform(0.5, 0.8) * chin.imag
+        )
         bridge = top + side * rng.uniform(0.08, 0.35) + 1j * rng.uniform(0, 0.06)
         corner = complex(chin.real + (edge - chin.real) * rng.uniform(0.4, 0.65), chin.imag - 0.12)
         sides.append([bridge, upper, jaw, corner])

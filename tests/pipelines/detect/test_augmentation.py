@@ -80,7 +80,9 @@ def test_tight_portraits_fill_their_picture(crops_with):
 
 
 def test_some_tight_pictures_show_no_face(crops_with):
-    whole = [crop for crop in crops_with(200, tight=1) if cv2.connectedComponents(crop.pixels[..., 2])[0] == 2]
+    whole = [
+        crop for crop in crops_with(200, tight=1) if cv2.connectedComponents(crop.pixels[..., 2])[0] == 2
+    ]
     assert 0.1 < np.mean([not len(crop.boxes) for crop in whole]) < 0.4
 
 

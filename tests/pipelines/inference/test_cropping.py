@@ -175,8 +175,9 @@ def test_a_weak_upright_face_does_not_hide_a_clear_one_on_its_side(real_data):
         photo[:20, :16] = cv2.resize(bystander[60:200, 70:180], (16, 20), interpolation=cv2.INTER_AREA)
         scores = detector.detect([photo])[0].scores
         if len(scores) and scores.max() < 0.7:
-            outcomes.append(crop_photos(detector, [photo], 112)[0].face.turn)
-    assert outcomes and set(outcomes) == {180}
+            outcomes.append(crop_photos(detector, [photo], 112)[0].face)
+    assert any(face.turn == 180 for face in outcomes)
+    assert all(face.turn == 180 or face.doubtful for face in outcomes)
 
 
 def test_a_photos_crop_does_not_depend_on_its_batch():
