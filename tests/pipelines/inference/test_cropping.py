@@ -180,6 +180,7 @@ def test_a_weak_upright_face_does_not_hide_a_clear_one_on_its_side(real_data):
     assert all(face.turn == 180 or face.doubtful for face in outcomes)
 
 
+@pytest.mark.quick
 def test_a_photos_crop_does_not_depend_on_its_batch():
     detector, face = open_detector(), scene((80, 80, 1))[0]
     photos = [np.rot90(face), np.zeros((1, 1, 3), np.uint8), face, face[40:130, 40:120], np.rot90(face, 2)]
