@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from .pipelines.detect.choice import DetectorChoice
     from .pipelines.detect.opening import open_detector
     from .pipelines.export.run import export
-    from .pipelines.gallery.gallery import Gallery
-    from .pipelines.gallery.open_gallery import Match
     from .pipelines.inference.face_pipeline import Face, NoThreshold
+    from .pipelines.inference.gallery.gallery import Gallery
+    from .pipelines.inference.gallery.open_gallery import Match
     from .pipelines.inference.recognizer import NoFace, Recognizer
     from .pipelines.models.registry import register_backbone
     from .pipelines.recognize.config import FaceConfig
@@ -25,8 +25,8 @@ _MODULES = {
     "Event": ".pipelines.train.events",
     "Face": ".pipelines.inference.face_pipeline",
     "FaceConfig": ".pipelines.recognize.config",
-    "Gallery": ".pipelines.gallery.gallery",
-    "Match": ".pipelines.gallery.open_gallery",
+    "Gallery": ".pipelines.inference.gallery.gallery",
+    "Match": ".pipelines.inference.gallery.open_gallery",
     "NoFace": ".pipelines.inference.recognizer",
     "NoThreshold": ".pipelines.inference.face_pipeline",
     "Recognizer": ".pipelines.inference.recognizer",

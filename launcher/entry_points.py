@@ -7,11 +7,11 @@ import json
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ..pipelines.align.options import AlignOptions
-    from ..pipelines.clean.options import CleanOptions
     from ..pipelines.detect.training.config import DetectorConfig
     from ..pipelines.diagnostics.tune.trial import Measurement, Trial
-    from ..pipelines.recognize.benchmarks.options import Evaluation
+    from ..pipelines.evaluate.benchmarks.options import Evaluation
+    from ..pipelines.prepare.align.options import AlignOptions
+    from ..pipelines.prepare.clean.options import CleanOptions
     from ..pipelines.recognize.config import FaceConfig
     from ..pipelines.runtime.job import Job
 
@@ -40,13 +40,13 @@ def train_detector(config: DetectorConfig, job: Job) -> dict[str, Any]:
 
 
 def align(options: AlignOptions, job: Job) -> dict[str, Any]:
-    from ..pipelines.align.run import align
+    from ..pipelines.prepare.align.run import align
 
     return plain(align(options, _on_gpus(job, trains=False)))
 
 
 def clean(options: CleanOptions, job: Job) -> dict[str, Any]:
-    from ..pipelines.clean.run import clean
+    from ..pipelines.prepare.clean.run import clean
 
     return plain(clean(options, _on_gpus(job, trains=False)))
 
@@ -54,7 +54,7 @@ def clean(options: CleanOptions, job: Job) -> dict[str, Any]:
 def evaluate(
     protocol: str, evaluation: Evaluation, arguments: tuple[object, ...], job: Job
 ) -> dict[str, Any]:
-    from ..pipelines.recognize.benchmarks import protocols, verify
+    from ..pipelines.evaluate.benchmarks import protocols, verify
 
     _on_gpus(job, trains=False)
     return getattr(verify if protocol == "verify" else protocols, protocol)(

@@ -17,6 +17,10 @@ FOLDERS = {
     "partial_fc": "partial_fc",
     **{name: f"svface/{name}" for name in ("pipelines", "launcher", "configs")},
 }
+LAYERS = [
+    *("runtime", "data", "checkpoints", "models", "metrics", "report", "train", "detect", "inference"),
+    *("evaluate", "prepare", "export", "recognize", "demo", "diagnostics"),
+]
 
 
 def imports(path):
@@ -56,11 +60,16 @@ def test_no_two_files_or_folders_import_each_other():
     TopologicalSorter(graph).prepare()  # its error names the cycle
 
 
-def test_reading_a_model_does_not_reach_into_training():
-    for folder in "pipelines/models", "pipelines/inference", "pipelines/checkpoints":
-        assert not importers(folder, "svface.pipelines.train") | importers(
-            folder, "svface.pipelines.recognize"
-        )
+def test_a_folder_of_pipelines_imports_only_those_before_it():
+    assert {path.parent.name for path in ROOT.glob("pipelines/*/__init__.py")} == set(LAYERS)
+    for at, folder in enumerate(LAYERS):
+        for path in (ROOT / "pipelines" / folder).rglob("*.py"):
+            used = {name.split(".")[2] for name in imports(path) if name.startswith("svface.pipelines.")}
+            assert not used & set(LAYERS[at + 1 :]), path
+
+
+def test_inference_does_not_reach_into_training():
+    assert not importers("pipelines/inference", "svface.pipelines.train")
 
 
 def test_the_head_imports_only_torch_and_triton():

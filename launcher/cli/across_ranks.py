@@ -72,13 +72,13 @@ def _check_detector(arguments: Arguments, ranks: int) -> None:
 
 
 def _check_alignment(arguments: Arguments, ranks: int) -> None:
-    from ...pipelines.align.run import check_alignment
+    from ...pipelines.prepare.align.run import check_alignment
 
     check_alignment(align_options(arguments))
 
 
 def _check_cleaning(arguments: Arguments, ranks: int) -> None:
-    from ...pipelines.clean.run import check_cleaning
+    from ...pipelines.prepare.clean.run import check_cleaning
 
     check_cleaning(clean_options(arguments))
 

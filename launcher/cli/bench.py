@@ -126,7 +126,7 @@ def detect(
 ) -> None:
     """Time detection and the whole of alignment beside YuNet, on the same photos and threads."""
     with stdout_kept_clean():
-        logging.getLogger("svface.pipelines.align").setLevel(logging.WARNING)
+        logging.getLogger("svface.pipelines.prepare.align").setLevel(logging.WARNING)
         from ...pipelines.diagnostics.bench.detect import bench_detect
 
         result = bench_detect(images, DetectorChoice(detector, landmark_cnn, detect_side), yunet, photos)

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ...pipelines.clean.options import STEPS, CleanOptions
 from ...pipelines.models.preprocessing import Overrides
+from ...pipelines.prepare.clean.options import STEPS, CleanOptions
 from .. import entry_points
 from ..distributed.launch import launch
 from .data import PersonDepth

@@ -30,7 +30,7 @@ def inspect(
 ) -> None:
     """Check every record of a data set."""
     with stdout_kept_clean():
-        from ...pipelines.data.inspect import inspect_data
+        from ...pipelines.prepare.inspect import inspect_data
 
         found = inspect_data(data, person_depth)
     sizes = ", ".join(f"{size} ({count:,})" for size, count in found.sizes.items())
@@ -56,14 +56,14 @@ def pack(
 ) -> None:
     """Pack aligned crops into one train.rec, train.idx and property, or a list's pairs into a .bin."""
     if out.suffix.lower() == ".bin":
-        from ...pipelines.evaluate.pack_pairs import pack_pairs
+        from ...pipelines.prepare.pack_pairs import pack_pairs
 
         pairs = pack_pairs(folder, out, images)
         show(plain(pairs), as_json, f"Packed {pairs.pairs:,} pairs of {pairs.images:,} images into {out}")
         return
     with stdout_kept_clean():
         from ...pipelines.data.formats.shards import holds_shards
-        from ...pipelines.data.pack import pack
+        from ...pipelines.prepare.pack import pack
 
         if images or (folder.is_file() and not holds_shards(folder)):
             raise InputError(

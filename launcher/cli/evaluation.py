@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 import typer
 
 from ...pipelines.detect.choice import DEFAULT, MIN_SCORE, SIDE, DetectorChoice
-from ...pipelines.evaluate import wording
+from ...pipelines.evaluate.benchmarks.options import Evaluation, Verifying
 from ...pipelines.models.preprocessing import Overrides
-from ...pipelines.recognize.benchmarks.options import Evaluation, Verifying
+from ...pipelines.report import wording
 from .. import entry_points
 from ..distributed.launch import launch
 from .data import PersonDepth

@@ -14,7 +14,7 @@ import typer
 
 from ...pipelines.detect.choice import DEFAULT, MIN_SCORE, SIDE
 from ...pipelines.runtime.errors import InputError
-from ...pipelines.runtime.settings import at_home
+from ...pipelines.runtime.settings import expand_user
 from ..entry_points import plain
 from .data import PersonDepth
 from .model_options import Aligned, Bgr, Mean, Precision, Std, far_option, open_recognizer
@@ -22,8 +22,8 @@ from .options import AsJson, Detector, DetectSide, Images, LandmarkCnn, MinScore
 from .output import listed, say, show, stdout_kept_clean
 
 if TYPE_CHECKING:
-    from ...pipelines.gallery.enroll import Enrolled
-    from ...pipelines.gallery.open_gallery import OpenGallery
+    from ...pipelines.inference.gallery.enroll import Enrolled
+    from ...pipelines.inference.gallery.open_gallery import OpenGallery
 
 log = logging.getLogger(__name__)
 
@@ -61,14 +61,14 @@ def enroll(
     """Add people to a gallery, replace their faces, or remove them for good."""
     with stdout_kept_clean():
         from ...pipelines.data.labelled import open_labelled
-        from ...pipelines.gallery.enroll import enroll, unenroll
+        from ...pipelines.inference.gallery.enroll import enroll, unenroll
 
         if remove:
             if gallery or replace:
                 raise InputError(
                     "--remove: enrolls nobody. Run it by itself: svface enroll GALLERY --remove NAME"
                 )
-            done = unenroll(at_home(people or model), remove)
+            done = unenroll(expand_user(people or model), remove)
         elif people and gallery:
             opened = _open(gallery, context.params)
             done = enroll(opened, open_labelled(people, images, person_depth), replace=replace)
@@ -112,8 +112,8 @@ def identify(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object per photo.")] = False,
 ) -> None:
     """Name every face in photos, or say that it is unknown."""
-    from ...pipelines.gallery.identify import identify
     from ...pipelines.inference.face_pipeline import NoThreshold
+    from ...pipelines.inference.gallery.identify import identify
 
     opened, chosen = _open(gallery, context.params), None
     opened.populated()
@@ -140,10 +140,10 @@ def identify(
 
 
 def _open(gallery: Path, arguments: Mapping[str, Any]) -> OpenGallery:
-    from ...pipelines.gallery.open_gallery import OpenGallery
+    from ...pipelines.inference.gallery.open_gallery import OpenGallery
     from ...pipelines.inference.recognizer import pipeline_of
 
-    return OpenGallery(at_home(gallery), pipeline_of(open_recognizer(arguments)))
+    return OpenGallery(expand_user(gallery), pipeline_of(open_recognizer(arguments)))
 
 
 def _described(face: Mapping[str, Any], has_threshold: bool) -> str:

@@ -11,8 +11,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ...pipelines.align.options import MIN_FACE, AlignOptions
 from ...pipelines.detect.choice import DEFAULT, MIN_SCORE, SIDE, DetectorChoice
+from ...pipelines.prepare.align.options import MIN_FACE, AlignOptions
 from ...pipelines.runtime.outages import OUTAGE_SECONDS
 from .. import entry_points
 from ..distributed.launch import launch

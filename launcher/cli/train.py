@@ -87,7 +87,7 @@ def report(
 ) -> None:
     """Write the HTML report of a run, or a comparison of several."""
     with stdout_kept_clean():
-        from ...pipelines.evaluate.report.page import write_report
+        from ...pipelines.report.page import write_report
 
         page = write_report(*runs, out=out)
     show({"report": str(page)}, as_json, f"Wrote {page}")

@@ -69,7 +69,7 @@ def set_aside(folders: Iterable[Path]) -> None:
             folder.rename(aside)
 
 
-def tidy(run: Path, keep: int, progress: Progress) -> None:
+def prune_checkpoints(run: Path, keep: int, progress: Progress) -> None:
     """Remove what killed runs left half done, and all checkpoints but the newest and the best."""
     for draft in run.glob("checkpoints/.step-*.partial"):
         shutil.rmtree(draft, ignore_errors=True)

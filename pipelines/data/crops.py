@@ -31,7 +31,7 @@ class Crop:
     landmarks: np.ndarray | None = field(default=None, compare=False)
     """For a loose crop, which has yet to be aligned."""
     was_there: bool = field(default=False, compare=False)
-    """Its file has been read before. If that is gone now, `read` raises `Away`."""
+    """Its file has been read before. If that is gone now, `read` raises `StorageUnavailable`."""
 
     def read(self, side: int = TEMPLATE_SIDE) -> np.ndarray:
         """RGB pixels: at the stored size, or aligned at `side` by the landmarks."""

@@ -32,7 +32,7 @@ class Record(NamedTuple):
     label: int
 
     def read(self) -> bytes:
-        """The image file's bytes, or `CorruptImage`. In an outage, `Away`."""
+        """The image file's bytes, or `CorruptImage`. In an outage, `StorageUnavailable`."""
         return self.source.read(self.row, self.offset, self.size, self.label)
 
     def explain(self, cause: Exception) -> str:
@@ -74,7 +74,9 @@ class Dataset:
 
     def __init__(self, paths: Sequence[Path], exclude: Sequence[str], reading: Reading | None = None) -> None:
         self.paths, reading = list(paths), reading or Reading()
-        self.sources = [reading.patience.outlast(partial(open_source, path, reading)) for path in paths]
+        self.sources = [
+            reading.patience.retry_on_outage(partial(open_source, path, reading)) for path in paths
+        ]
         self.num_classes = 0
         self._members = []
         exclusions = excluded_classes(self.sources, exclude, reading)

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from ..runtime.errors import InputError
-from ..runtime.outages import Away
+from ..runtime.outages import StorageUnavailable
 from ..runtime.rows import SEPARATORS, bad_row, composed, read_rows, split_cells
 from .formats.interface import Reading, Source
 from .formats.recordio import NAMES_FILE, read_names
@@ -78,7 +78,7 @@ def _read_list(path: Path, reading: Reading) -> list[str]:
         if (path / NAMES_FILE).exists():
             return read_names(path / NAMES_FILE)
         if path.is_dir():
-            return reading.patience.outlast(partial(_people_in, path, reading))
+            return reading.patience.retry_on_outage(partial(_people_in, path, reading))
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Correct data.exclude.") from error
     rows = [row for row in read_rows(path, _one_name) if not row.cells[0].startswith("#")]
@@ -92,7 +92,7 @@ def _people_in(folder: Path, reading: Reading) -> list[str]:
     people = People(folder, reading.person_depth, reading.suffixes)
     names = [name for name, _ in people]
     if lost := people.lost_volume():
-        raise Away(f"data.exclude: {folder}: {lost}")
+        raise StorageUnavailable(f"data.exclude: {folder}: {lost}")
     for note in filter(None, [people.dead_links(), *people.notes()]):
         log.warning("data.exclude: %s: %s", folder, note)
     return names

@@ -104,7 +104,7 @@ def _from_list(file: Path, folder: Path | None) -> Labelled:
     reads = (
         partial(bytes, each)
         if isinstance(each, bytes)
-        else partial(patience.outlast, partial(read_image_file, each))
+        else partial(patience.retry_on_outage, partial(read_image_file, each))
         for each in sources
     )
     are_crops = bool(folder and is_aligned_set(folder))

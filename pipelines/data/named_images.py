@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..runtime.errors import InputError
-from ..runtime.outages import Away, Patience
+from ..runtime.outages import Patience, StorageUnavailable
 from .dataset import Dataset, Record, open_dataset
 from .formats.aligned import AlignedSet, is_aligned_set, read_manifest, source_paths
 from .formats.record_file import RecordFile
@@ -61,7 +61,7 @@ def named_images(path: Path, *, crops: bool = False) -> NamedImages:
     """Unless they are `crops`, photos in formats that svface cannot read are listed, to be reported."""
     if holds_records(path):
         return named_records(path, open_dataset([path]))
-    files, dangling, notes = Patience().outlast(
+    files, dangling, notes = Patience().retry_on_outage(
         partial(_files, path, is_image_name if crops else is_photo_name)
     )
     for note in notes:
@@ -99,7 +99,7 @@ def _files(folder: Path, wanted: Callable[[str], bool]) -> tuple[list[Path], set
             left_out.add(str(file.relative_to(folder)))
     parents = {file.parent for file in files}
     if lost := dead_links.lost_volume(len(parents), len(files)):
-        raise Away(f"{folder}: {lost}")
+        raise StorageUnavailable(f"{folder}: {lost}")
     sets = set(filter(is_aligned_set, parents))
     notes = [
         f"left out the aligned set {os.path.relpath(each, folder)}: give it by itself"
@@ -113,7 +113,7 @@ def _each_file(folder: Path, files: list[Path], dangling: set[Path]) -> Iterator
     patience = Patience()
     for file in files:
         read = partial(read_image_file, file, was_there=file not in dangling)
-        yield NamedImage(os.path.relpath(file, folder), partial(patience.outlast, read))
+        yield NamedImage(os.path.relpath(file, folder), partial(patience.retry_on_outage, read))
 
 
 def source_photos(dataset: Dataset) -> Iterator[str] | None:
@@ -142,7 +142,7 @@ def _each_record(dataset: Dataset) -> Iterator[NamedImage]:
         return f"{identities[record.label]}/{key}" if record.label >= 0 else str(key)
 
     for record in dataset.each_record(range(len(dataset))):
-        yield NamedImage(name(record), partial(patience.outlast, record.read))
+        yield NamedImage(name(record), partial(patience.retry_on_outage, record.read))
 
 
 def _first_size(dataset: Dataset) -> tuple[int, int] | None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from ..runtime.outages import OUTAGE_SECONDS
-from ..runtime.settings import OneOrMany, Settings, UserPath, UserPaths, at_home
+from ..runtime.settings import OneOrMany, Settings, UserPath, UserPaths, expand_user
 from .photos.nesting import MAX_PERSON_DEPTH
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -24,7 +24,7 @@ def decoding_threads(asked: int | None, device_type: str) -> int:
 def exclusion_entry(entry: Any) -> Any:
     """An identity as text, or the absolute path of a list of them."""
     if isinstance(entry, Path) or (isinstance(entry, str) and ("/" in entry or entry.endswith(".txt"))):
-        return str(at_home(entry).absolute())
+        return str(expand_user(entry).absolute())
     return str(entry) if type(entry) is int else entry
 
 

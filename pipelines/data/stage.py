@@ -13,7 +13,7 @@ from filelock import FileLock
 from ..runtime.errors import InputError
 from ..runtime.files import publish
 from ..runtime.job import Job
-from ..runtime.outages import OUTAGE_SECONDS, Away, Patience
+from ..runtime.outages import OUTAGE_SECONDS, Patience, StorageUnavailable
 from ..runtime.progress import progress
 from .dataset import Dataset
 from .formats.index import short_hash
@@ -45,14 +45,14 @@ def _try_staging(source: Source, folder: Path, job: Job, patience: Patience) -> 
             return f"{private} is another user's"
         with FileLock(parent.with_suffix(".lock")):
             if copy.exists():
-                with suppress(Away):
+                with suppress(StorageUnavailable):
                     if source.read_from(copy):
                         return None
                 log.warning("data.stage: the copy %s is truncated or unreadable, and is made again.", copy)
             # Also an older state of the set, or a killed copy. A job that still reads it holds it open.
             shutil.rmtree(parent, ignore_errors=True)
             _copy(source, copy, job, patience)
-            with suppress(Away):
+            with suppress(StorageUnavailable):
                 if source.read_from(copy):
                     return None
     except OSError as error:
@@ -70,7 +70,7 @@ def _copy(source: Source, copy: Path, job: Job, patience: Patience) -> None:
         with draft.open("wb") as file, progress("Copying (bytes)", source.size, show=job.is_main) as advance:
             for piece in source.contents(patience):
                 advance(file.write(piece))
-        patience.outlast(partial(_require_unchanged, source))
+        patience.retry_on_outage(partial(_require_unchanged, source))
         publish(draft, copy)
     finally:
         draft.unlink(missing_ok=True)
@@ -79,7 +79,7 @@ def _copy(source: Source, copy: Path, job: Job, patience: Patience) -> None:
 def _require_unchanged(source: Source) -> None:
     stamp, size = source.survey()
     if size < source.size:
-        raise Away(f"{source.path}: has only {size:,} of its {source.size:,} bytes now")
+        raise StorageUnavailable(f"{source.path}: has only {size:,} of its {source.size:,} bytes now")
     if stamp != source.stamp:
         raise InputError(
             f"{source.path}: changed while it was being copied. Start again once nothing writes to it."

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from ..align.options import AlignOptions
 from ..data.formats.aligned import path_cell
 from ..data.labelled import open_labelled
 from ..data.photos.images import decode_image, encode_jpeg, read_image_file
+from ..prepare.align.options import AlignOptions
 from ..runtime.files import atomic
 from ..runtime.rows import plain_name
 from .synthetic_sets import MIDDLE_TONE, skin_tone

@@ -9,17 +9,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..align.options import AlignOptions
 from ..checkpoints import history
 from ..data.dataset import open_dataset
 from ..data.exclusion import can_be_listed
 from ..data.formats.aligned import MANIFEST
-from ..evaluate.formats.bin_file import write_bin
+from ..data.formats.bin_file import write_bin
+from ..prepare.align.options import AlignOptions
 from ..recognize.config import FaceConfig
 from ..runtime.config import load_config
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
-from ..runtime.settings import at_home
+from ..runtime.settings import expand_user
 from .deployment import deployment_commands
 from .synthetic_sets import write_photos
 
@@ -52,7 +52,7 @@ class Demo:
 
 def prepare_demo(out: Path, overrides: Sequence[str] = (), photos: Path | None = None) -> Demo:
     """Without `photos`, it renders synthetic ones into `out`, unless they are there."""
-    out, nproc = at_home(out).absolute(), 1 if torch.cuda.device_count() == 1 else 2  # one per GPU
+    out, nproc = expand_user(out).absolute(), 1 if torch.cuda.device_count() == 1 else 2  # one per GPU
 
     # A demo of an earlier release took all of the preset's steps, and must resume with them.
     began = history.newest_manifest(out)

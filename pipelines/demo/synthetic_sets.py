@@ -6,11 +6,11 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from ..data.formats.bin_file import write_bin
 from ..data.formats.recordio import write_recordio
 from ..data.photos.images import encode_jpeg
 from ..data.synthetic_faces import Person
 from ..data.synthetic_photos import TRAINING, UNSEEN, render_crop, render_photo
-from ..evaluate.formats.bin_file import write_bin
 from ..runtime.errors import InputError
 from ..runtime.progress import progress
 

@@ -62,7 +62,7 @@ def varying_shapes() -> Iterator[None]:
 
 
 def read_photo(file: PhotoFile) -> np.ndarray | CorruptImage:
-    """In a storage outage it raises `Away`, so that the photo does not count as corrupt."""
+    """In a storage outage it raises `StorageUnavailable`, so that the photo does not count as corrupt."""
     try:
         return decode_image(file() if callable(file) else read_image_file(file))
     except CorruptImage as cause:

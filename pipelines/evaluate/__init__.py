@@ -1,1 +1,1 @@
-"""Evaluation protocols and the files that define them."""
+"""Evaluation: the files that define each benchmark, its scores, and its run on a model."""

@@ -13,7 +13,7 @@ from ..runtime.errors import InputError
 from ..runtime.hub import local_model
 from ..runtime.libraries import needing_full_install
 from ..runtime.progress import working
-from ..runtime.settings import at_home
+from ..runtime.settings import expand_user
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def export(
         calibrate: aligned crops like those that the model will see. int8 needs them.
         val: verification pairs, on which a float16 or int8 file is compared with float32.
     """
-    overrides, source, target = Overrides.parse(mean, std, bgr), local_model(model), at_home(out)
+    overrides, source, target = Overrides.parse(mean, std, bgr), local_model(model), expand_user(out)
     _require_consistent(target, precision, calibrate, val)
     with needing_full_install("Exporting"):
         from ..models.files import replacing
@@ -56,7 +56,7 @@ def export(
         if precision == "float32":
             exported = export_model(source, target, overrides)
         else:
-            crops, pairs = (None if path is None else at_home(path) for path in (calibrate, val))
+            crops, pairs = (None if path is None else expand_user(path) for path in (calibrate, val))
             exported = export_reduced(source, target, overrides, precision, crops, pairs)
     if had_thresholds:
         text = "%s has no stored thresholds: they are never carried over. Measure them with %s."

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ..data.formats.bin_file import read_bin
 from ..data.named_images import named_images
 from ..data.synthetic_faces import Person
 from ..data.synthetic_photos import render_crop
 from ..detect.stream import read_photo
-from ..evaluate.formats.bin_file import read_bin
 from ..inference.embedder import Embedder
 from ..inference.extraction import warn_of_sizes
 from ..runtime.errors import InputError

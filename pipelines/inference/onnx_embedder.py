@@ -13,7 +13,7 @@ import numpy as np
 import onnxruntime
 
 from ..models.files.metadata import PROVENANCE_KEY, VERSION_KEY, read_settings, refuse_detector
-from ..models.files.model_input import settle
+from ..models.files.model_input import resolve_preprocessing
 from ..models.files.onnx_scaling import BYTES, guess_scaling
 from ..models.files.session import CUDA, open_session
 from ..models.preprocessing import Overrides, Preprocessing
@@ -93,10 +93,12 @@ def _preprocessing(network: OnnxNetwork, stated: Preprocessing | None, overrides
     if network.dtype == "uint8":
         if replace(overrides.applied_to(BYTES), bgr=False) != BYTES:
             raise InputError(f"{network.path}: takes uint8, which cannot be scaled. Drop --mean and --std.")
-        return settle(network.path, BYTES, "its input is uint8", overrides)
+        return resolve_preprocessing(network.path, BYTES, "its input is uint8", overrides)
     if stated:
-        return settle(network.path, stated, "", overrides)
-    return settle(network.path, *guess_scaling(network.path, network.feed, network.trial_shape), overrides)
+        return resolve_preprocessing(network.path, stated, "", overrides)
+    return resolve_preprocessing(
+        network.path, *guess_scaling(network.path, network.feed, network.trial_shape), overrides
+    )
 
 
 def _working_network(

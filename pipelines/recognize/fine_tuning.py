@@ -105,6 +105,6 @@ def center_on_means(
 
 def _decode(patience: Patience, record: Record) -> tuple[int, np.ndarray] | None:
     try:
-        return record.label, decode_image(patience.outlast(record.read))
+        return record.label, decode_image(patience.retry_on_outage(record.read))
     except CorruptImage:  # training counts and names it
         return None

@@ -13,11 +13,11 @@ from ..checkpoints.checkpoint import Checkpoint
 from ..data.dataset import Dataset
 from ..data.photos.images import CorruptImage, check_header
 from ..data.stage import stage
-from ..evaluate.report.page import write_report
 from ..models.files.metadata import trained_in
 from ..models.files.onnx import export_onnx
 from ..models.files.thresholds import keeping_thresholds
 from ..models.files.weights import save_model
+from ..report.page import write_report
 from ..runtime.errors import Outage
 from ..runtime.job import Job
 from ..runtime.progress import working

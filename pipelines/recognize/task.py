@@ -16,10 +16,10 @@ from ..checkpoints.task_state import TaskState
 from ..data.dataset import Dataset
 from ..data.loading.loader import Batch, batches, check_decoder
 from ..evaluate.protocols.pairs import pair_results, score_pairs
-from ..evaluate.results import Results
 from ..inference.embedder import torch_embedder
 from ..models.files.onnx import warn_unless_traceable
 from ..models.registry import NETWORKS, build_backbone, load_pretrained
+from ..report.results import Results
 from ..runtime.job import Job
 from ..runtime.outages import Patience
 from ..train.settings import RunConfig
@@ -141,7 +141,9 @@ class FaceTask:
     def validation_results(self) -> list[Results]:
         """The last validation in full, for the report."""
         return [
-            self._patience.outlast(partial(pair_results, embeddings, self._validation[name], flip=True))
+            self._patience.retry_on_outage(
+                partial(pair_results, embeddings, self._validation[name], flip=True)
+            )
             for name, embeddings in self._validated.items()
         ]
 

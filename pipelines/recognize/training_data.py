@@ -15,7 +15,7 @@ from ..data.settings import DataSettings
 from ..evaluate.protocols.pairs import PairSet, load_pairs
 from ..runtime.errors import InputError
 from ..runtime.job import Job
-from ..runtime.outages import Away, Patience
+from ..runtime.outages import Patience, StorageUnavailable
 from .config import FaceConfig
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def open_training_data(config: FaceConfig, job: Job | None = None) -> Dataset:
     patience = Patience(data.outage_seconds, job)
     reading = Reading(data.person_depth, patience=patience, unlabelled=config.distill.alone)
     if saved := history.newest_manifest(config.out):
-        return checked(reading.patience.outlast(partial(_as_trained_on, saved, data, reading)))
+        return checked(reading.patience.retry_on_outage(partial(_as_trained_on, saved, data, reading)))
     try:
         return checked(Dataset(data.train, data.exclude, reading))
     except Absent as error:
@@ -48,7 +48,7 @@ def _as_trained_on(saved: Manifest, data: DataSettings, reading: Reading) -> Dat
     except Absent as error:
         if is_same_place:
             paths = ", ".join(map(str, data.train))
-            raise Away(
+            raise StorageUnavailable(
                 f"data.train: this run was trained on {paths}, where it now finds files missing"
             ) from error
         raise
@@ -68,7 +68,7 @@ def _as_trained_on(saved: Manifest, data: DataSettings, reading: Reading) -> Dat
 
     classes = max((part.rows[1] for part in saved.parts if part.rows), default=0)
     if is_same_place and dataset.num_classes < classes:
-        raise Away(
+        raise StorageUnavailable(
             f"data.train: has only {dataset.num_classes:,} of the {classes:,} identities that this run was "
             "trained on (if the others are gone for good, set another out)"
         )
@@ -83,7 +83,9 @@ def open_validation(config: FaceConfig, patience: Patience) -> dict[str, PairSet
     def load(path: Path) -> PairSet:
         try:
             return load_pairs(path, was_there=str(path) in known)
-        except Away as away:
-            raise Away(f"{away} (if it is gone for good, take {path.name} out of data.val)") from away
+        except StorageUnavailable as away:
+            raise StorageUnavailable(
+                f"{away} (if it is gone for good, take {path.name} out of data.val)"
+            ) from away
 
-    return {path.stem: patience.outlast(partial(load, path)) for path in config.data.val}
+    return {path.stem: patience.retry_on_outage(partial(load, path)) for path in config.data.val}

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from ..evaluate.metrics.verification import Verification
 from ..evaluate.protocols.pairs import PairSet, load_pairs, score_pairs
 from ..inference.embed import embed_crops, open_embedder
 from ..inference.embedder import torch_embedder
+from ..metrics.verification import Verification
 from ..models.files.weights import inference_copy
 from ..models.settings import ModelSettings
 from ..runtime.errors import Stopped
@@ -32,7 +32,7 @@ def embed_in_training(
     """Call on every rank, with equal weights. Each embeds its share with a float32 copy of `backbone`."""
     embedder = torch_embedder(inference_copy(backbone.state_dict(), settings), settings, job.device)
     start, stop = (len(pairs.crops) * rank // job.world_size for rank in (job.rank, job.rank + 1))
-    outlast = (patience or Patience(job=job)).outlast
+    retry_on_outage = (patience or Patience(job=job)).retry_on_outage
 
     def embed_share() -> np.ndarray:
         pieces = [np.empty((0, embedder.dim), np.float32)]
@@ -41,7 +41,7 @@ def embed_in_training(
         ):
             if number and job.should_stop():
                 raise Stopped("Stopped in validation.")
-            pieces.append(outlast(partial(embed_crops, embedder, crops, flip=True, show=False)))
+            pieces.append(retry_on_outage(partial(embed_crops, embedder, crops, flip=True, show=False)))
         return np.concatenate(pieces)
 
     return np.concatenate(job.on_all(embed_share))

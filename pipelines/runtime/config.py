@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from .errors import InputError
-from .settings import Settings, at_home
+from .settings import Settings, expand_user
 
 S = TypeVar("S", bound=Settings)
 
@@ -119,7 +119,7 @@ def _overridden(overrides: Sequence[str] | Mapping[str, Any]) -> Iterator[tuple[
 
 
 def _read(source: str, named: Mapping[str, Path]) -> list[tuple[str, Any, str]]:
-    path = named.get(source) or at_home(source)
+    path = named.get(source) or expand_user(source)
     if not os.path.lexists(path) and os.path.lexists(f"{path}.py"):  # as arcface_torch's users name one
         path = Path(f"{path}.py")
     try:

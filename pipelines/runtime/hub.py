@@ -9,7 +9,7 @@ from pydantic import AfterValidator
 
 from .errors import InputError
 from .libraries import is_installed
-from .settings import at_home
+from .settings import expand_user
 
 PREFIX = "hf:/"  # a Path has lost the second slash
 ADDRESS = re.compile(r"hf://?(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.*[^/])")
@@ -20,7 +20,7 @@ def is_on_hub(name: str | os.PathLike[str]) -> bool:
 
 
 ModelPath = Annotated[
-    Path, AfterValidator(lambda path: path if is_on_hub(path) else at_home(path).absolute())
+    Path, AfterValidator(lambda path: path if is_on_hub(path) else expand_user(path).absolute())
 ]
 """A config key's model. A hub address stays as it is until `local_model` is called."""
 
@@ -28,7 +28,7 @@ ModelPath = Annotated[
 def local_model(name: str | os.PathLike[str]) -> Path:
     """The path of a model. `hf://OWNER/REPO[@REVISION]/FILE` is downloaded into huggingface_hub's cache."""
     if not is_on_hub(name):
-        return at_home(name)
+        return expand_user(name)
     address = "hf://" + os.fspath(name).removeprefix(PREFIX).removeprefix("/")
     if not (parts := ADDRESS.fullmatch(address)):
         raise InputError(f"{address}: does not name a file on the hub. Write it as hf://OWNER/REPO/FILE.")

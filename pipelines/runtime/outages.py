@@ -27,12 +27,12 @@ STORAGE_ERRORS = {
 }  # fmt: skip
 
 
-class Away(Outage):
+class StorageUnavailable(Outage):
     """One attempt has met an outage. The message is the file and the cause."""
 
 
 def raise_if_outage(path: os.PathLike[str] | str | bytes, error: OSError, *, was_there: bool = False) -> None:
-    """Raise `Away` if `error` says nothing about the file itself.
+    """Raise `StorageUnavailable` if `error` says nothing about the file itself.
 
     An unmounted volume looks like missing files, so a file that `was_there` earlier is away, not corrupt.
     """
@@ -40,11 +40,11 @@ def raise_if_outage(path: os.PathLike[str] | str | bytes, error: OSError, *, was
     if _is_storage_error(error) or (
         was_there and (is_missing or not os.path.exists(path))  # noqa: PTH110 (Path's can raise)
     ):
-        raise Away(f"{os.fsdecode(path)}: cannot be read now ({error.strerror})") from error
+        raise StorageUnavailable(f"{os.fsdecode(path)}: cannot be read now ({error.strerror})") from error
 
 
 def require_still_there(paths: Iterable[Path]) -> None:
-    """Raise `Away` if one of these files, which were there earlier, is not."""
+    """Raise `StorageUnavailable` if one of these files, which were there earlier, is not."""
     for path in paths:
         try:
             path.stat()
@@ -68,13 +68,13 @@ class Patience:
         self._seconds, self._job = seconds, job
         self._quiet_until = 0.0
 
-    def outlast(self, work: Callable[[], T]) -> T:
-        """Repeat `work` while it raises `Away`. Raise `Outage` when time is up or the job is told to stop."""
+    def retry_on_outage(self, work: Callable[[], T]) -> T:
+        """Repeat `work` on `StorageUnavailable`. Raise `Outage` when time is up or the job must stop."""
         since = None
         while True:
             try:
                 return work()
-            except Away as away:
+            except StorageUnavailable as away:
                 now = time.monotonic()
                 since = since or now
                 if now - since >= self._seconds or (self._job and self._job.should_stop()):
@@ -89,7 +89,7 @@ class Patience:
                 self._job.pulse.beats += 1  # waiting is no hang
             time.sleep(PAUSE)
 
-    def outlast_writing(self, folder: Path, work: Callable[[], T]) -> T:
+    def retry_write_on_outage(self, folder: Path, work: Callable[[], T]) -> T:
         """For `work` that writes into a folder with files, explains its errors, and can be repeated.
 
         A full disk is no outage.
@@ -97,7 +97,7 @@ class Patience:
 
         def attempt() -> T:
             if is_missing_or_empty(folder):  # what is written now would lie under the mount point
-                raise Away(f"{folder}: cannot be written now (it has gone, or is empty)")
+                raise StorageUnavailable(f"{folder}: cannot be written now (it has gone, or is empty)")
             try:
                 return work()
             except SvfaceError as error:
@@ -105,10 +105,10 @@ class Patience:
                 if isinstance(cause, OSError) and (
                     isinstance(cause, FileNotFoundError) or _is_storage_error(cause)
                 ):
-                    raise Away(f"{folder}: cannot be written now ({cause.strerror})") from error
+                    raise StorageUnavailable(f"{folder}: cannot be written now ({cause.strerror})") from error
                 raise
 
-        return self.outlast(attempt)
+        return self.retry_on_outage(attempt)
 
 
 def _is_storage_error(error: OSError) -> bool:

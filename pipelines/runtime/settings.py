@@ -21,7 +21,7 @@ class Settings(BaseModel):
     OTHER_KEYS: ClassVar[dict[str, str]] = {}  # advice for those that people know from elsewhere
 
 
-def at_home(path: str | os.PathLike[str]) -> Path:
+def expand_user(path: str | os.PathLike[str]) -> Path:
     """As in a shell, a name such as ~old stays as it is where there is no such user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises)
 
@@ -53,7 +53,7 @@ def _as_list(value: Any) -> Any:
 
 
 OneOrMany = BeforeValidator(_as_list)
-UserPath = Annotated[Path, AfterValidator(lambda path: at_home(path).absolute())]
+UserPath = Annotated[Path, AfterValidator(lambda path: expand_user(path).absolute())]
 UserPaths = Annotated[list[UserPath], OneOrMany]
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Options = Annotated[dict[str, Any], BeforeValidator(lambda options: _typed(options or {}))]

@@ -109,4 +109,4 @@ def _load(file: Path) -> np.ndarray:
             raise_if_outage(file, error, was_there=True)
             raise
 
-    return Patience().outlast(attempt)
+    return Patience().retry_on_outage(attempt)

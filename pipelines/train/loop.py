@@ -74,7 +74,7 @@ def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin) -> T
 
     def prepare_folder() -> None:
         history.set_aside(damaged)
-        history.tidy(config.out, config.checkpoint.keep, trainer.progress)
+        history.prune_checkpoints(config.out, config.checkpoint.keep, trainer.progress)
         run_folder.prepare(config, will_train=_has_work_left(trainer))
 
     job.on_main(prepare_folder)

@@ -56,7 +56,7 @@ class Metrics:
         self._job.on_main(lambda: self._patiently(lambda: sync(self._path)))
 
     def _patiently(self, work: Callable[[], None]) -> None:
-        self._patience.outlast_writing(self._run, writing(self._run)(work))
+        self._patience.retry_write_on_outage(self._run, writing(self._run)(work))
 
     def _append(self, path: Path, data: bytes) -> None:
         starts: list[int] = []

@@ -65,7 +65,7 @@ def write_results(config: RunConfig, job: Job, write: Callable[[], None]) -> Non
         finally:  # if the volume went meanwhile, the results lie under its mount point
             require_still_there([config.out / CONFIG])
 
-    job.on_main(lambda: Patience(config.outage_seconds(), job).outlast_writing(config.out, attempt))
+    job.on_main(lambda: Patience(config.outage_seconds(), job).retry_write_on_outage(config.out, attempt))
 
 
 def check_usable(config: RunConfig, fingerprint: str, samples_per_epoch: int) -> None:

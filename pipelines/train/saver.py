@@ -24,7 +24,7 @@ class Saver:
 
     def __init__(self, config: RunConfig, progress: Progress, job: Job) -> None:
         self._config, self._progress, self._job = config, progress, job
-        patiently = partial(Patience(config.outage_seconds(), job).outlast_writing, config.out)
+        patiently = partial(Patience(config.outage_seconds(), job).retry_write_on_outage, config.out)
         self._writer, self._snapshots = Writer(job, patiently), Snapshots(job)
         self._step, self._time = progress.step, monotonic()
         self._lost = self._told_of_memory = False
@@ -106,4 +106,6 @@ class Saver:
         self._snapshots.release()
 
     def _tidy(self, progress: Progress) -> None:
-        self._writer.then(lambda: history.tidy(self._config.out, self._config.checkpoint.keep, progress))
+        self._writer.then(
+            lambda: history.prune_checkpoints(self._config.out, self._config.checkpoint.keep, progress)
+        )

@@ -4,8 +4,8 @@ import pytest
 
 from support.cleaning import face, people, pooling_model, write_files
 from support.processes import BIN, Running, run
-from svface.pipelines.clean.options import CleanOptions
-from svface.pipelines.clean.run import clean
+from svface.pipelines.prepare.clean.options import CleanOptions
+from svface.pipelines.prepare.clean.run import clean
 
 
 @pytest.mark.skipif(not (BIN / "mpirun").exists(), reason="needs mpirun: install the dev extra")

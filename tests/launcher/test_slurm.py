@@ -14,7 +14,7 @@ from support.light_job import COMMAND
 from support.photos import portraits
 from support.processes import environment, run, wait_until
 from support.training import BASE, NOISY, Run, assert_identical, configured, run_all
-from svface.pipelines.data.inspect import inspect_data
+from svface.pipelines.prepare.inspect import inspect_data
 
 CLUSTER = Path(__file__).parents[2] / "scripts" / "slurm-cluster"
 UNAVAILABLE = 77

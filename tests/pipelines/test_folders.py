@@ -7,13 +7,13 @@ import pytest
 
 from support.datasets import encode, picture
 from support.models import settled_model
-from svface.pipelines.align.options import AlignOptions
-from svface.pipelines.align.run import align
 from svface.pipelines.data.dataset import open_dataset
-from svface.pipelines.data.inspect import inspect_data
-from svface.pipelines.data.pack import pack
 from svface.pipelines.inference.embed import embed_folder
 from svface.pipelines.models.files.weights import save_model
+from svface.pipelines.prepare.align.options import AlignOptions
+from svface.pipelines.prepare.align.run import align
+from svface.pipelines.prepare.inspect import inspect_data
+from svface.pipelines.prepare.pack import pack
 
 PHOTOS = ["Ada King/1.JPG", "Ada King/trip/day 2/b.Jpeg", "King, Ben/a,b.jpg", "linked/1.jpg", "李 明/一.jpg"]
 NAMES = ["Ada King", "King, Ben", "linked", "李 明"]

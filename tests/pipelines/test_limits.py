@@ -15,9 +15,9 @@ from support.processes import run
 READER = """
 import resource, sys
 from pathlib import Path
-from svface.pipelines.data.inspect import inspect_data
+from svface.pipelines.prepare.inspect import inspect_data
 from svface.pipelines.data.photos.photo_lists import read_people
-from svface.pipelines.evaluate.formats.bin_file import read_bin
+from svface.pipelines.data.formats.bin_file import read_bin
 from svface.pipelines.recognize.config import FaceConfig
 from svface.pipelines.runtime.config import load_config
 from svface.pipelines.runtime.errors import InputError

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...runtime.errors import InputError
-from ...runtime.outages import Away, Patience
+from ...runtime.outages import Patience, StorageUnavailable
 from ...runtime.progress import progress
 from ..photos.images import MAX_BYTES, CorruptImage, read_image_file
 from ..photos.people import People, loose_images
@@ -88,7 +88,7 @@ class PeopleFolder(Source):
 
     def read(self, row: int, offset: int, size: int, label: int) -> bytes:
         if self._copy:
-            with suppress(Away):
+            with suppress(StorageUnavailable):
                 start, stop = EDGES.unpack(self._copy.read(EDGES.size, self._table_start + 8 * row))
                 if 0 <= start < stop <= min(self._table_start, start + MAX_BYTES):
                     return self._copy.read(stop - start, start)
@@ -132,7 +132,7 @@ class PeopleFolder(Source):
 
     def _build_index(self, reading: Reading) -> Index:
         if self._listing.lost_volume and not reading.allow_dead_links:
-            raise Away(f"{self.path}: {self._listing.lost_volume}")
+            raise StorageUnavailable(f"{self.path}: {self._listing.lost_volume}")
         paths, sizes, labels, names = bytearray(), array("I"), array("i"), list[bytes]()
 
         def take(name: str, keys: list[bytes]) -> None:
@@ -171,4 +171,6 @@ class PeopleFolder(Source):
 
         with ThreadPoolExecutor(READ_THREADS) as pool:
             for start in range(0, len(rows), 8 * READ_THREADS):
-                yield from patience.outlast(partial(read_chunk, rows[start : start + 8 * READ_THREADS]))
+                yield from patience.retry_on_outage(
+                    partial(read_chunk, rows[start : start + 8 * READ_THREADS])
+                )

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from ...runtime.errors import InputError
-from ...runtime.outages import Away, Patience, raise_if_outage
+from ...runtime.outages import Patience, StorageUnavailable, raise_if_outage
 from ..photos.images import SUFFIXES
 from .index import Index
 from .open_file import JoinedFiles, OpenFile
@@ -36,7 +36,7 @@ class Reading(NamedTuple):
 
 
 class Source(ABC):
-    """One training set, with random access. Reads are thread-safe, and raise `Away` in an outage."""
+    """One training set, with random access and thread-safe reads. An outage is `StorageUnavailable`."""
 
     path: Path
     index: Index
@@ -100,7 +100,7 @@ class PackedSource(Source):
     def contents(self, patience: Patience) -> Iterator[bytes]:
         offset = 0
         while offset < self.size:
-            yield (piece := patience.outlast(partial(self._file.read, COPY_BLOCK, offset)))
+            yield (piece := patience.retry_on_outage(partial(self._file.read, COPY_BLOCK, offset)))
             offset += len(piece)
 
     def read_from(self, staged: Path) -> bool:
@@ -109,7 +109,7 @@ class PackedSource(Source):
 
     def _bytes(self, size: int, offset: int) -> bytes:
         if self._copy:
-            with suppress(Away):
+            with suppress(StorageUnavailable):
                 return self._copy.read(size, offset)
         return self._file.read(size, offset)
 
@@ -131,8 +131,8 @@ class PackedSource(Source):
             raise changed_while_indexing(self.path)
 
 
-def changed_while_indexing(path: Path) -> Away:
-    return Away(f"{path}: changed, or was away, while it was being indexed")
+def changed_while_indexing(path: Path) -> StorageUnavailable:
+    return StorageUnavailable(f"{path}: changed, or was away, while it was being indexed")
 
 
 def file_size(file: Path | os.DirEntry[str]) -> int:

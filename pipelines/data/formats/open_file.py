@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...runtime.outages import Away
+from ...runtime.outages import StorageUnavailable
 
 
 class OpenFile:
@@ -30,12 +30,12 @@ class OpenFile:
         return self._reopen()
 
     def read(self, size: int, offset: int) -> bytes:
-        """What the file had there when it was opened, or `Away`."""
+        """What the file had there when it was opened, or `StorageUnavailable`."""
         try:
             return read_exactly(self.descriptor, size, offset, self.size)
         except OSError as error:
             self._reopen()  # a handle stays stale after its storage is back
-            raise Away(f"{self.path}: cannot be read now ({error.strerror})") from error
+            raise StorageUnavailable(f"{self.path}: cannot be read now ({error.strerror})") from error
 
     def _hold(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -60,7 +60,7 @@ class JoinedFiles:
         return self._paths[number], offset - self._starts[number]
 
     def read(self, size: int, offset: int) -> bytes:
-        """Bytes of the one file that holds `offset`, or `Away`."""
+        """Bytes of the one file that holds `offset`, or `StorageUnavailable`."""
         number = bisect.bisect(self._starts, offset) - 1
         try:
             descriptor = os.open(self._paths[number], os.O_RDONLY)  # a file object would triple the cost
@@ -69,7 +69,9 @@ class JoinedFiles:
             finally:
                 os.close(descriptor)
         except OSError as error:  # it was complete and readable at the start
-            raise Away(f"{self._paths[number]}: cannot be read now ({error.strerror})") from error
+            raise StorageUnavailable(
+                f"{self._paths[number]}: cannot be read now ({error.strerror})"
+            ) from error
 
 
 def read_exactly(descriptor: int, size: int, offset: int, file_size: int) -> bytes:

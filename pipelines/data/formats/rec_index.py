@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ...runtime.errors import InputError
-from ...runtime.outages import Away
+from ...runtime.outages import StorageUnavailable
 from ...runtime.progress import progress, working
 from ...runtime.rows import TITLE_ROWS, bad_row, read_rows
 from ..photos.images import MAX_BYTES, CorruptImage
@@ -176,7 +176,7 @@ def _read(rec: Path, start: int, stop: int) -> np.ndarray:
     with rec.open("rb") as file:
         file.seek(start)
         if file.readinto(data.data) < len(data):
-            raise Away(f"{rec}: has become shorter while it was being indexed")
+            raise StorageUnavailable(f"{rec}: has become shorter while it was being indexed")
     return data
 
 

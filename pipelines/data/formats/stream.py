@@ -75,6 +75,6 @@ def _through_outages(
             raise_if_outage(file, error, was_there=not file.is_symlink())
             raise unreadable(file, error) from error
 
-    while sample := patience.outlast(take):
+    while sample := patience.retry_on_outage(take):
         done += 1
         yield sample

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from ...runtime.outages import Away, Patience
+from ...runtime.outages import Patience, StorageUnavailable
 from .index import Index, cached_index, file_stamp, make_index, make_rows, offsets_of
 from .interface import PackedSource, file_size
 from .open_file import JoinedFiles
@@ -42,7 +42,7 @@ class TarSet(PackedSource):
     def describe(self, row: int) -> str:
         header = int(offsets_of(self.index.rows[row])) - BLOCK
         shard, offset = self._file.locate(header)
-        with suppress(Away):
+        with suppress(StorageUnavailable):
             return f"{shard}, {name_in(self._bytes(BLOCK, header))} at offset {offset}"
         return f"{shard} at offset {offset}"
 

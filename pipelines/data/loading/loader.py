@@ -131,7 +131,7 @@ class _Prefetcher:
 
     def _fetch(self, number: int, form: Form) -> Prepared:
         reader = self._early if number < self._early_batches else self._process
-        return self._patience.outlast(lambda: reader.get(number, form, self._form))
+        return self._patience.retry_on_outage(lambda: reader.get(number, form, self._form))
 
     def _note_failure_on_valid_images(self, number: int, cause: CorruptImage) -> None:
         self._failures += 1
@@ -162,8 +162,8 @@ def check_decoder(dataset: Dataset, settings: DataSettings, job: Job, *, side: i
     with closing(
         ReaderProcess(BatchPlan(dataset, transform, 0, 0, CHECKED_SAMPLES, CHECKED_SAMPLES, 1))
     ) as reader:
-        stored = patience.outlast(lambda: reader.get(0, Form.FILES, Form.FILES))
-        bitmaps = patience.outlast(lambda: reader.get(0, Form.BITMAPS, Form.FILES))
+        stored = patience.retry_on_outage(lambda: reader.get(0, Form.FILES, Form.FILES))
+        bitmaps = patience.retry_on_outage(lambda: reader.get(0, Form.BITMAPS, Form.FILES))
     try:
         try:
             largest = gap(stored)

@@ -16,7 +16,7 @@ import cv2
 import numpy as np
 
 from ...runtime.errors import InputError
-from ...runtime.outages import Away
+from ...runtime.outages import StorageUnavailable
 from ..dataset import Dataset, Record
 from ..formats.interface import READ_THREADS
 from ..photos.images import JPEG_OR_PNG, CorruptImage, check_header, decode_image, needs_pillow
@@ -100,14 +100,14 @@ class Reader:
         self._planned_block = lru_cache(2)(self._plan_block)
 
     def get(self, number: int, form: Form, then: Form) -> Prepared:
-        """One batch. Those after it are begun in the form `then`. After `Away`, ask again."""
+        """One batch. Those after it are begun in the form `then`. After `StorageUnavailable`, ask again."""
         wanted = self._pending.pop((number, form), None)
         is_early, wanted = wanted is not None, wanted or self._start(number, form)
         following = [
             (later, then) for later in range(number + 1, number + 1 + self._depth) if later < self._end
         ]
         self._pending = {key: self._pending.get(key) or self._start(*key) for key in following}
-        if is_early and isinstance(wanted.exception(), Away):  # that was a while ago
+        if is_early and isinstance(wanted.exception(), StorageUnavailable):  # that was a while ago
             wanted = self._start(number, form)
         return wanted.result()
 
@@ -184,7 +184,7 @@ class Reader:
     def _replace(self, position: int, index: int, corrupt: Record, cause: CorruptImage) -> _Sample:
         dataset, replaced = self._plan.dataset, corrupt.explain(cause)
         if corrupt.source.is_staged:
-            with suppress(CorruptImage, Away):  # it may be corrupt only in the copy
+            with suppress(CorruptImage, StorageUnavailable):  # it may be corrupt only in the copy
                 original = corrupt._replace(source=corrupt.source.unstaged())
                 return _valid_sample(position, index, original, None)
         candidates = replacements(self._plan.seed, position, len(dataset), REPLACEMENT_TRIES)

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from ...runtime.errors import SvfaceError
-from ...runtime.outages import PAUSE, Away
+from ...runtime.outages import PAUSE, StorageUnavailable
 from .reader import BatchPlan, Form, Prepared, Reader
 
 SILENT_SECONDS = 30.0  # a hard NFS mount gives no error in an outage: it keeps the read waiting
@@ -68,7 +68,7 @@ class ReaderProcess:
             self._is_overdue = not self._selector.select(PAUSE if self._is_overdue else SILENT_SECONDS)
             if self._is_overdue:
                 paths = ", ".join(map(str, self._plan.dataset.paths))
-                raise Away(f"{paths}: has not answered a read for over {SILENT_SECONDS:g} s")
+                raise StorageUnavailable(f"{paths}: has not answered a read for over {SILENT_SECONDS:g} s")
             answer = _receive(self._socket)
         except (EOFError, ConnectionError) as error:
             raise SvfaceError(

@@ -8,7 +8,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
-from ...runtime.settings import at_home
+from ...runtime.settings import expand_user
 from .images import MAX_BYTES, CorruptImage, as_rgb, decode_image, read_image_file
 
 Photo = str | PathLike[str] | bytes | IO[bytes] | np.ndarray | Image.Image
@@ -36,7 +36,7 @@ def _pixels(photo: Any) -> np.ndarray:
     if isinstance(photo, np.ndarray | Image.Image):
         return as_rgb(photo)
     if isinstance(photo, str | PathLike):
-        return decode_image(read_image_file(at_home(photo)))
+        return decode_image(read_image_file(expand_user(photo)))
     if hasattr(photo, "read") and not isinstance(photo, io.TextIOBase):
         photo = photo.read(MAX_BYTES)
     if isinstance(photo, bytes | bytearray | memoryview):

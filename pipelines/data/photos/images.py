@@ -141,7 +141,7 @@ def _other_size(encoded: bytes) -> tuple[int, int]:
 
 
 def read_image_file(path: Path | str | bytes, *, was_there: bool = False) -> bytes:
-    """Raises `Away` in an outage, which includes the loss of a file that `was_there` when it was listed."""
+    """Return a file's bytes. An outage, or the loss of a file that `was_there`, is `StorageUnavailable`."""
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             if os.fstat(file.fileno()).st_size > MAX_BYTES:

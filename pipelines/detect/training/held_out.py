@@ -75,7 +75,7 @@ def _find(
         if number % PHOTOS_BETWEEN_STOPS == 0 and job.should_stop():
             raise Stopped("Stopped in validation.")
         file = partial(read_image_file, photo.path, was_there=True)
-        if isinstance(pixels := patience.outlast(partial(read_photo, file)), CorruptImage):
+        if isinstance(pixels := patience.retry_on_outage(partial(read_photo, file)), CorruptImage):
             continue  # the same photos are left out each time, so the scores still compare
         if not isinstance(network, LandmarkCnn):
             yield photo, Detector(TorchProposer(network, job.device), min_score=LOW_SCORE).detect([pixels])[0]

@@ -45,7 +45,7 @@ def batches(
 
     def crop(numbers: np.ndarray) -> Crop:
         try:
-            return patience.outlast(lambda: make(Rng(numbers)))
+            return patience.retry_on_outage(lambda: make(Rng(numbers)))
         except Outage:
             closed.set()
             raise

@@ -19,7 +19,7 @@ SMALLEST_LEVEL = 128
 class Photos:
     """`usable` picks the photos that the network can learn from.
 
-    If the data `was_there` earlier, a missing file raises `Away`.
+    If the data `was_there` earlier, a missing file raises `StorageUnavailable`.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class Photos:
     def pyramid(self, index: int) -> list[np.ndarray]:
         """A photo's image pyramid. Photos are drawn at random, so the cache never evicts one.
 
-        Raises `Away` in an outage.
+        Raises `StorageUnavailable` in an outage.
         """
         if levels := self._cache.get(index):
             return levels

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from ...checkpoints import history
-from ...evaluate.report.page import write_report
+from ...report.page import write_report
 from ...runtime.job import Job
 from ...runtime.run_files import MODEL_FILE
 from ...train import run_folder

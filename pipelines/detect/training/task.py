@@ -109,4 +109,4 @@ def open_photos(config: DetectorConfig, job: Job | None = None) -> Photos:
         return config.model.name != "landmarks" or bool(crops.has_landmarks(photo).any())
 
     patience = Patience(config.data.outage_seconds, job)
-    return patience.outlast(partial(Photos, config.data, usable, was_there=was_there))
+    return patience.retry_on_outage(partial(Photos, config.data, usable, was_there=was_there))

@@ -14,14 +14,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from ...align.options import AlignOptions
-from ...align.run import align
 from ...data.formats.sources import holds_records
 from ...data.named_images import named_images
 from ...data.photos.images import CorruptImage, find_photos, shrunk
 from ...detect.choice import DetectorChoice
 from ...detect.opening import open_detector
 from ...detect.stream import faces_in, in_batches, read_photo, working_threads
+from ...prepare.align.options import AlignOptions
+from ...prepare.align.run import align
 from ...runtime.errors import InputError
 from ...runtime.job import Job
 from ...runtime.progress import progress

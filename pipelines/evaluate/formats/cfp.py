@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...data.photos.photo_lists import read_people
+from ...metrics.verification import FOLDS
 from ...runtime.errors import InputError
 from ...runtime.rows import bad_row, read_rows, whole_number
-from ..metrics.verification import FOLDS
 from .pair_tables import Mention, Pair
 
 IMAGES = "../Data/Images/"  # from the protocol folder, as its lists start their paths

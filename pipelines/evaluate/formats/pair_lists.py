@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from ...data.photos.images import PHOTO_SUFFIXES, is_photo_name
+from ...metrics.verification import FOLDS, balanced_folds, consecutive_folds, one_sided_folds
 from ...runtime.errors import InputError
 from ...runtime.rows import COMMENT, TITLE_ROWS, Row, bad_row, read_rows, whole_number
-from ..metrics.verification import FOLDS, balanced_folds, consecutive_folds, one_sided_folds
 from . import cfp
 from .pair_tables import Mention, Pair, filled, split_pair_row, table_pairs
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.io import loadmat
 
+from ...metrics import comparing
+from ...metrics.roc import Impostors, needed_for, operating_point
+from ...metrics.tiles import Scorer, TopImpostors, TopPerRow
+from ...report.results import Curves, Results
 from ...runtime.errors import InputError
 from ...runtime.job import Job
-from ..metrics import comparing
-from ..metrics.roc import Impostors, needed_for, operating_point
-from ..metrics.tiles import Scorer, TopImpostors, TopPerRow
-from ..results import Curves, Results
 
 VERIFICATION_FAR, IDENTIFICATION_FAR = 1e-3, 1e-2
 FARS = (1e-6, 1e-5, 1e-4, VERIFICATION_FAR)

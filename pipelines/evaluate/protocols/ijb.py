@@ -3,13 +3,13 @@
 import numpy as np
 from scipy.sparse import csr_array
 
+from ...metrics import comparing
+from ...metrics.roc import Impostors, Rule, operating_point
+from ...metrics.tiles import Scorer
+from ...report.results import Curves, Results
 from ...runtime.errors import InputError
 from ...runtime.job import Job
 from ..formats.ijb_lists import Ijb
-from ..metrics import comparing
-from ..metrics.roc import Impostors, Rule, operating_point
-from ..metrics.tiles import Scorer
-from ..results import Curves, Results
 
 FARS, HEADLINE_FAR = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1), 1e-4
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from ...metrics import comparing
+from ...metrics.roc import needed_for, operating_point, powers_of_ten
+from ...metrics.tiles import Embeddings, Scorer, TopImpostors, TopPerRow
+from ...report.results import Curves, Results
 from ...runtime.job import Job
-from ..metrics import comparing
-from ..metrics.roc import needed_for, operating_point, powers_of_ten
-from ..metrics.tiles import Embeddings, Scorer, TopImpostors, TopPerRow
-from ..results import Curves, Results
 
 FAR, RANKS, SHOWN_RANKS = 1e-6, 100, (1, 5, 10, 100)
 

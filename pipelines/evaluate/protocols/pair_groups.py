@@ -7,9 +7,9 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from ..groups import Group, Groups
-from ..metrics.intervals import Errors
-from ..metrics.roc import tar_at_far, usual_far
+from ...metrics.groups import Group, Groups
+from ...metrics.intervals import Errors
+from ...metrics.roc import tar_at_far, usual_far
 
 log = logging.getLogger(__name__)
 

@@ -10,14 +10,10 @@ from typing import TypeVar
 import numpy as np
 
 from ...data.crops import Crop, check_crops, finder
+from ...data.formats.bin_file import read_bin
 from ...data.photos.images import encode_jpeg, resize
-from ...runtime.errors import InputError
-from ...runtime.outages import require_still_there
-from ...runtime.progress import working
-from ..formats.bin_file import read_bin
-from ..formats.pair_lists import read_pair_list
-from ..metrics.roc import Impostors, tar_at_far
-from ..metrics.verification import (
+from ...metrics.roc import Impostors, tar_at_far
+from ...metrics.verification import (
     FARS,
     FOLDS,
     Verification,
@@ -25,7 +21,11 @@ from ..metrics.verification import (
     one_sided_folds,
     verify_cosines,
 )
-from ..results import Curves, Results, WorstPair, digest
+from ...report.results import Curves, Results, WorstPair, digest
+from ...runtime.errors import InputError
+from ...runtime.outages import require_still_there
+from ...runtime.progress import working
+from ..formats.pair_lists import read_pair_list
 from .pair_groups import rate_groups
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def load_pairs(file: Path, images: Path | None = None, *, was_there: bool = Fals
     """Read a set and decode each of its images once, so that a set which loads can be scored.
 
     A list's images are below `images`, or else where its layout keeps them: mostly beside it.
-    If the set `was_there` earlier, a missing file raises `Away`, as it does once the set is loaded.
+    If the set `was_there` earlier, a missing file raises `StorageUnavailable`, as it does after loading.
     """
     if was_there:
         require_still_there([file])

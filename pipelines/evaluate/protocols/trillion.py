@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
+from ...metrics import comparing
+from ...metrics.roc import Impostors, needed_for, operating_point, powers_of_ten
+from ...metrics.tiles import Scorer, TopImpostors, TopPerRow
+from ...report.results import Curves, Results
 from ...runtime.job import Job
-from ..metrics import comparing
-from ..metrics.roc import Impostors, needed_for, operating_point, powers_of_ten
-from ..metrics.tiles import Scorer, TopImpostors, TopPerRow
-from ..results import Curves, Results
 
 IDENTIFICATION_FAR, VERIFICATION_FAR, RANKS = 1e-3, 1e-9, 20
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...metrics.exhaustive import AllPairs
+from ...metrics.groups import Group, Groups
+from ...metrics.intervals import Errors
+from ...metrics.roc import OperatingPoint, needed_for, resolved_rates, resolves, usual_far
+from ...metrics.tiles import Scorer
+from ...report.results import Curves, Results
 from ...runtime.job import Job
-from ..groups import Group, Groups
-from ..metrics.exhaustive import AllPairs
-from ..metrics.intervals import Errors
-from ..metrics.roc import OperatingPoint, needed_for, resolved_rates, resolves, usual_far
-from ..metrics.tiles import Scorer
-from ..results import Curves, Results
 
 
 class Members(NamedTuple):

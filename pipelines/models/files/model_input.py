@@ -19,7 +19,9 @@ def scaled(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     return images[:, ::-1].copy() if preprocessing.bgr else images
 
 
-def settle(model: Path, found: Preprocessing, guess: str, overrides: Overrides) -> Preprocessing:
+def resolve_preprocessing(
+    model: Path, found: Preprocessing, guess: str, overrides: Overrides
+) -> Preprocessing:
     """The preprocessing to use. `guess` is the reason for `found`, or empty if the file states it."""
     used = overrides.applied_to(found)
     if not guess:

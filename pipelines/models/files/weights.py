@@ -29,7 +29,7 @@ from .metadata import (
     refuse_detector,
     trained_in,
 )
-from .model_input import settle
+from .model_input import resolve_preprocessing
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Stored(NamedTuple):
             others = ", ".join(self.unused[:5]) + ", ..." * (len(self.unused) > 5)
             log.info("%s: took the %s in it, and left out %s.", self.path, self.settings.name, others)
         guess = f"it is saved as {self.foreign} saves its networks, which take that" if self.foreign else ""
-        used = settle(self.path, self.settings.preprocessing, guess, overrides)
+        used = resolve_preprocessing(self.path, self.settings.preprocessing, guess, overrides)
         return self._replace(settings=self.settings.model_copy(update=vars(used)))
 
     def network(self) -> nn.Module:

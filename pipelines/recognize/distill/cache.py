@@ -48,7 +48,7 @@ def embed_records(
 ) -> Extracted:
     """With flip fusion, since the student sees each crop either way round."""
     images = (
-        NamedImage(record.source.describe(record.row), partial(patience.outlast, record.read))
+        NamedImage(record.source.describe(record.row), partial(patience.retry_on_outage, record.read))
         for record in dataset.each_record(indices)
     )
     return extract(teacher.embedder, images, len(indices), None, flip=True, advance=advance)

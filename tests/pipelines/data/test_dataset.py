@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from support.datasets import MAGIC, face_records, people_folder, recordio_set, write_records
 from svface.pipelines.data.dataset import Dataset, open_dataset
 from svface.pipelines.data.formats import rec_index, record_file
-from svface.pipelines.data.pack import pack
 from svface.pipelines.data.photos.images import CorruptImage
+from svface.pipelines.prepare.pack import pack
 from svface.pipelines.runtime.errors import InputError
 
 payloads = st.lists(st.just(MAGIC) | st.binary(min_size=1, max_size=8), min_size=1, max_size=6).map(b"".join)

@@ -15,21 +15,21 @@ from support.datasets import face_records, people_folder, recordio_set
 from svface.pipelines.data.dataset import Dataset, open_dataset
 from svface.pipelines.data.formats import folder, rec_index, record_file
 from svface.pipelines.data.formats.interface import Reading
-from svface.pipelines.data.inspect import inspect_data
 from svface.pipelines.data.loading.loader import batches
 from svface.pipelines.data.photos import images
 from svface.pipelines.data.settings import DataSettings, has_dali
 from svface.pipelines.data.stage import stage
+from svface.pipelines.prepare.inspect import inspect_data
 from svface.pipelines.runtime import outages
 from svface.pipelines.runtime.errors import Outage
 from svface.pipelines.runtime.job import Job
-from svface.pipelines.runtime.outages import Away, Patience
+from svface.pipelines.runtime.outages import Patience, StorageUnavailable
 
 IMPATIENT = Reading(patience=Patience(0))
 
 
 def aligned_set(path):
-    return shutil.copytree(Path(__file__).parents[1] / "align/format_1", path)
+    return shutil.copytree(Path(__file__).parents[1] / "prepare/align/format_1", path)
 
 
 @contextmanager
@@ -116,7 +116,7 @@ def test_a_stale_handle_is_opened_again(tmp_path, monkeypatch):
         return pread(descriptor, *place)
 
     monkeypatch.setattr(os, "pread", stale)
-    with pytest.raises(Away, match="Stale"):
+    with pytest.raises(StorageUnavailable, match="Stale"):
         contents(dataset)
     assert contents(dataset) == face_records()
 
@@ -183,5 +183,5 @@ def test_a_refusal_to_one_file_is_no_outage(tmp_path):
     (tmp_path / "there").touch()
     denied = OSError(errno.EACCES, "Permission denied")
     outages.raise_if_outage(tmp_path / "there", denied, was_there=True)
-    with pytest.raises(Away):
+    with pytest.raises(StorageUnavailable):
         outages.raise_if_outage(tmp_path / "behind/a locked folder", denied, was_there=True)

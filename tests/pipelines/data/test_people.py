@@ -9,9 +9,9 @@ from PIL import Image
 from support.datasets import encode, people_folder, picture
 from support.processes import run
 from svface.pipelines.data.dataset import open_dataset
-from svface.pipelines.data.inspect import inspect_data
-from svface.pipelines.data.pack import pack
 from svface.pipelines.data.photos.images import decode_image, find_images
+from svface.pipelines.prepare.inspect import inspect_data
+from svface.pipelines.prepare.pack import pack
 
 pytestmark = pytest.mark.quick
 

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from svface.pipelines.align.options import AlignOptions
-from svface.pipelines.align.plan import write_plan
-from svface.pipelines.align.storage import open_storage
 from svface.pipelines.data.photos.image_lists import read_labelled
 from svface.pipelines.data.photos.photo_lists import read_landmarks, read_people
+from svface.pipelines.prepare.align.options import AlignOptions
+from svface.pipelines.prepare.align.plan import write_plan
+from svface.pipelines.prepare.align.storage import open_storage
 from svface.pipelines.runtime.errors import InputError
 
 pytestmark = pytest.mark.quick

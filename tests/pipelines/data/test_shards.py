@@ -18,9 +18,9 @@ from support.shards import members_of, write_parquet, write_shards, write_tar
 from support.training import Run, assert_identical, configured, losses, run_all
 from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.data.formats.tar_members import members
-from svface.pipelines.data.inspect import inspect_data
 from svface.pipelines.data.named_images import named_images
-from svface.pipelines.data.pack import pack
+from svface.pipelines.prepare.inspect import inspect_data
+from svface.pipelines.prepare.pack import pack
 from svface.pipelines.runtime.errors import InputError, Stopped
 
 RECORDS = face_records()

@@ -9,7 +9,7 @@ from svface.pipelines.data.photos.images import decode_image
 from svface.pipelines.data.synthetic_faces import Person, draw_face
 from svface.pipelines.data.synthetic_photos import render_crop
 from svface.pipelines.demo.synthetic_sets import write_synthetic
-from svface.pipelines.evaluate.metrics.roc import roc
+from svface.pipelines.metrics.roc import roc
 from svface.pipelines.runtime.errors import InputError
 
 TEMPLATE = [

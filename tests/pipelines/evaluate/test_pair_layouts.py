@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.datasets import encode, face_records, picture, write_records
-from svface.pipelines.evaluate.formats.bin_file import read_bin, write_bin
+from svface.pipelines.data.formats.bin_file import read_bin, write_bin
 from svface.pipelines.evaluate.formats.pair_lists import read_pair_list
-from svface.pipelines.evaluate.pack_pairs import pack_pairs
 from svface.pipelines.evaluate.protocols.pairs import load_pairs, pair_results, read_pairs
+from svface.pipelines.prepare.pack_pairs import pack_pairs
 from svface.pipelines.runtime.errors import InputError
 
 TWO = ["a/1.jpg", "a/2.jpg", "a/1.jpg", "b/1.jpg"], [True, False]

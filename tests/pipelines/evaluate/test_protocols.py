@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from support import brute_force
 from support.brute_force import tied_embeddings
-from svface.pipelines.evaluate.metrics import comparing, tiles
-from svface.pipelines.evaluate.metrics.roc import tar_at_far
-from svface.pipelines.evaluate.metrics.tiles import Scorer, TopImpostors, TopPerRow
 from svface.pipelines.evaluate.protocols.blufr import Blufr, Trial, read_blufr, score_blufr
 from svface.pipelines.evaluate.protocols.megaface import replace_noise, score_megaface
 from svface.pipelines.evaluate.protocols.trillion import score_trillion
+from svface.pipelines.metrics import comparing, tiles
+from svface.pipelines.metrics.roc import tar_at_far
+from svface.pipelines.metrics.tiles import Scorer, TopImpostors, TopPerRow
 from svface.pipelines.runtime.job import Job
 
 CPU = Job(device=torch.device("cpu"))

@@ -8,12 +8,12 @@ import torch
 from support.datasets import encode, picture
 from support.models import settled_model
 from support.photos import portraits
-from svface.pipelines.align.options import AlignOptions
-from svface.pipelines.align.run import align
-from svface.pipelines.data.pack import pack
 from svface.pipelines.inference.embed import embed_folder, embed_photos
 from svface.pipelines.models.files.onnx import export_onnx
 from svface.pipelines.models.files.weights import save_model
+from svface.pipelines.prepare.align.options import AlignOptions
+from svface.pipelines.prepare.align.run import align
+from svface.pipelines.prepare.pack import pack
 from svface.pipelines.runtime.errors import InputError
 
 NAMES = [f"José 王/{shot:02}.PNG" for shot in range(35)]  # more than a batch

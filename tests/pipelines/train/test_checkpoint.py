@@ -27,8 +27,8 @@ from svface.pipelines.checkpoints.checkpoint import Checkpoint, Damaged, Manifes
 from svface.pipelines.checkpoints.task_state import TaskState
 from svface.pipelines.checkpoints.writer import Writer
 from svface.pipelines.diagnostics.meters import memory
-from svface.pipelines.evaluate.report.page import write_report
 from svface.pipelines.models.files.weights import load_model
+from svface.pipelines.report.page import write_report
 from svface.pipelines.runtime.errors import InputError, SvfaceError
 from svface.pipelines.train import saver
 

@@ -55,7 +55,7 @@ class InAnOutage(Run):
 
 
 @dataclass
-class AwayInASave(Run):
+class OutageInASave(Run):
     """The run folder goes away just before the first file of the first checkpoint."""
 
     def __call__(self, job):
@@ -80,7 +80,7 @@ def test_a_run_waits_for_its_folder_and_never_makes_it_again(faces, tmp_path):
         2,
         Run(whole),
         InAnOutage(logging, None, logging.out, briefly=True),
-        AwayInASave(saving),
+        OutageInASave(saving),
         InAnOutage(lost, None, lost.out),
     )
     for config, outcome in zip((logging, saving), outlasted[1:], strict=True):

@@ -1,0 +1,127 @@
+"""How every evaluation opens its model, and how it describes and keeps its results."""
+
+import logging
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from ...inference.collapse import warn_if_strangers_alike
+from ...inference.embedder import Embedder
+from ...inference.space import share_space, spaces_of
+from ...models.files.card import card_rows
+from ...models.files.thresholds import read_thresholds
+from ...models.files.weights import is_finished_run
+from ...models.preprocessing import Overrides
+from ...report.results import Results
+from ...runtime.errors import InputError
+from ...runtime.files import writing
+from ...runtime.job import Job
+from .model_embeddings import ModelEmbeddings
+from .options import Evaluation
+from .saved_embeddings import SavedEmbeddings
+
+log = logging.getLogger(__name__)
+
+Source = ModelEmbeddings | SavedEmbeddings
+
+
+def open_source(evaluation: Evaluation, job: Job) -> Source:
+    if save := evaluation.save:
+        job.on_main(lambda: _require_writable(save))
+    if evaluation.gallery_model:
+        evaluation = replace(evaluation, overrides=Overrides())
+    if evaluation.model.suffix.lower() not in (".npz", ".npy"):
+        return ModelEmbeddings(
+            evaluation.model,
+            job,
+            flip=evaluation.flip,
+            cache=evaluation.cache,
+            overrides=evaluation.overrides,
+            precision=evaluation.precision,
+        )
+    given = {f"--{name}": value is not None for name, value in vars(evaluation.overrides).items()}
+    given |= {"--no-flip": not evaluation.flip, "--precision": evaluation.precision != "float32"}
+    if flag := next(filter(given.get, given), None):
+        raise InputError(f"{flag}: saved embeddings are used as they are. Drop it, or give a model.")
+    return SavedEmbeddings(evaluation.model)
+
+
+def open_gallery_source(evaluation: Evaluation, queries: Source, job: Job) -> Source | None:
+    """The model of --gallery-model. --mean, --std and --bgr are for this one, the older of the two."""
+    if not evaluation.gallery_model:
+        return None
+    gallery = open_source(replace(evaluation, model=evaluation.gallery_model, gallery_model=None), job)
+    if gallery.dim != queries.dim:
+        raise InputError(
+            f"--gallery-model: has {gallery.dim} dimensions and {evaluation.model} has {queries.dim}, so "
+            "their embeddings cannot be compared. Give a teacher and its student of the same dimension."
+        )
+    if (
+        isinstance(queries, ModelEmbeddings)
+        and isinstance(gallery, ModelEmbeddings)
+        and not share_space(spaces_of(queries.embedder), spaces_of(gallery.embedder))
+    ):
+        log.warning("--gallery-model: neither model is known to be in the other's embedding space.")
+    return gallery
+
+
+def _require_writable(save: Path) -> None:
+    if save.suffix.lower() != ".json":
+        raise InputError(f"{save}: results are written as JSON. End the name in .json.")
+    with writing(save):
+        if save.exists():
+            try:
+                Results.read(save)
+            except InputError as error:
+                raise InputError(
+                    f"{save}: already exists, and holds no scores of svface's. Choose another --save."
+                ) from error
+        tempfile.TemporaryFile(dir=next(filter(Path.exists, save.absolute().parents))).close()
+
+
+def finish(
+    results: Results, source: Source, evaluation: Evaluation, job: Job, gallery: Source | None = None
+) -> Results:
+    results.name += "" if evaluation.flip else "-no-flip"
+    if evaluation.gallery_model:
+        results.name += f"-against-{evaluation.gallery_model.stem}"
+        fed = f", from {gallery.preprocessing}" if isinstance(gallery, ModelEmbeddings) else ""
+        results.notes.append(f"Each pair's second image is embedded by {evaluation.gallery_model.name}{fed}")
+    if evaluation.groups:  # so that each grouping is kept
+        results.name += f"-by-{evaluation.groups.stem}"
+    results.notes.append(source.note)
+    results.figures["flip"] = evaluation.flip if isinstance(source, ModelEmbeddings) else None
+    given = source.preprocessing if isinstance(source, ModelEmbeddings) else None
+    if isinstance(source, ModelEmbeddings):
+        results.notes.append(f"Input: {given}")
+        if source.precision != "float32":
+            results.name += f"-{source.precision}"
+            results.notes.append(f"Computed in {source.precision}")
+        results.figures |= {"preprocessing": str(given), "precision": source.precision}
+        results.model = job.on_main(partial(_card, source.embedder, evaluation.model))
+    warn_if_strangers_alike(results.curves.impostor, given)
+
+    def keep() -> None:
+        # With other preprocessing they are not the run's scores.
+        if is_finished_run(evaluation.model) and (gallery or not evaluation.overrides):
+            try:
+                results.keep_in(evaluation.model)
+            except InputError as error:
+                log.warning("The run's report will lack these scores. %s", error)
+        if evaluation.save:
+            results.write(evaluation.save)
+
+    job.on_main(keep)
+    return results
+
+
+def _card(embedder: Embedder, model: Path) -> dict[str, str]:
+    thresholds = None
+    with suppress(InputError):  # the scores do not depend on them
+        thresholds = read_thresholds(model)
+    rows = card_rows(
+        embedder.dim, embedder.side, str(embedder.preprocessing), embedder.provenance, thresholds
+    )
+    return {"Model": model.resolve().name, **rows}

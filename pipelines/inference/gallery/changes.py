@@ -1,0 +1,104 @@
+"""Adding faces to a gallery's contents, and taking people out of them."""
+
+import hashlib
+import logging
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ...runtime.errors import InputError
+from ...runtime.rows import plain_name
+from ..extraction import examples
+from .store import DIGEST_BYTES, Contents, changing, read_gallery, write_gallery
+from .threshold import impostor_scores, most_for_strangers
+
+log = logging.getLogger(__name__)
+
+
+class Entry(NamedTuple):
+    person: str
+    digest: bytes
+    embedding: np.ndarray
+
+
+def photo_digest(pixels: np.ndarray) -> bytes:
+    return hashlib.sha256(pixels.tobytes()).digest()[:DIGEST_BYTES]
+
+
+def with_faces(gallery: Contents, entries: Sequence[Entry]) -> Contents:
+    """A photo that its person has already is not added again."""
+    numbers = {name: number for number, name in enumerate(gallery.names)}
+    people = [numbers.setdefault(entry.person, len(numbers)) for entry in entries]
+    theirs = np.flatnonzero(np.isin(gallery.people, people))
+    known = {(int(gallery.people[row]), gallery.digests[row].tobytes()) for row in theirs}
+    keys = zip(people, (entry.digest for entry in entries), strict=True)
+    new = {key: entry.embedding for key, entry in zip(keys, entries, strict=True) if key not in known}
+    if not new:
+        return gallery
+    digests = np.frombuffer(b"".join(digest for _, digest in new), np.uint8).reshape(-1, DIGEST_BYTES)
+    return replace(
+        gallery,
+        names=list(numbers),
+        embeddings=np.concatenate([gallery.embeddings, np.stack(list(new.values()))], dtype=np.float32),
+        people=np.concatenate([gallery.people, [person for person, _ in new]], dtype=np.int32),
+        digests=np.concatenate([gallery.digests, digests]),
+    )
+
+
+def without(gallery: Contents, people: Collection[str]) -> Contents:
+    stays = np.array([name not in people for name in gallery.names], bool)
+    if stays.all():
+        return gallery
+    rows, numbers = stays[gallery.people], stays.cumsum(dtype=np.int32) - 1
+    return replace(
+        gallery,
+        names=[name for name in gallery.names if name not in people],
+        embeddings=gallery.embeddings[rows],
+        people=numbers[gallery.people[rows]],
+        digests=gallery.digests[rows],
+    )
+
+
+def save(folder: Path, gallery: Contents) -> Contents:
+    scores, pairs = impostor_scores(gallery.embeddings, gallery.people)
+    write_gallery(folder, gallery := replace(gallery, impostor_scores=scores))
+    _warn_of_doubles(gallery, pairs[scores > most_for_strangers(gallery)])
+    return gallery
+
+
+def _warn_of_doubles(gallery: Contents, alike: np.ndarray) -> None:
+    """`alike` has pairs of people. Those who share a photo are added, since a search samples the faces."""
+    keys = np.ascontiguousarray(gallery.digests).view(np.uint64)[:, 0]
+    order = keys.argsort()
+    neighbours = np.column_stack([order[:-1], order[1:]])
+    sharing = gallery.people[neighbours[np.equal(*keys[neighbours.T])]]
+    if pairs := np.unique(np.sort(np.concatenate([alike, sharing])), axis=0).tolist():
+        log.warning(
+            "%d pair(s) of names share a photo, or are too alike for two people: %s. They cannot be told "
+            "apart, and they raise the gallery's own threshold. If a pair is one person, remove one name.",
+            len(pairs), examples([f"{gallery.names[a]!r} and {gallery.names[b]!r}" for a, b in pairs]),
+        )  # fmt: skip
+
+
+def remove_people(folder: Path, people: Iterable[str]) -> Contents:
+    """It needs no model. Nobody is removed unless all the names are enrolled."""
+    names = set(map(plain_name, people))
+    existing(folder, read_gallery(folder))  # before the lock makes a folder
+    with changing(folder):
+        gallery = existing(folder, read_gallery(folder))
+        if unknown := sorted(names.difference(gallery.names)):
+            close = "".join(
+                f" Did you mean {name!r}?" for name in get_close_matches(unknown[0], gallery.names, 1)
+            )
+            raise InputError(f"{folder}: has nobody named {unknown[0]!r}, so nobody was removed.{close}")
+        return save(folder, without(gallery, names))
+
+
+def existing(folder: Path, gallery: Contents | None) -> Contents:
+    if gallery is None:
+        raise InputError(f"{folder}: there is no such gallery. Make one with `svface enroll`.")
+    return gallery

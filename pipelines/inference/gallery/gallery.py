@@ -1,0 +1,68 @@
+"""`svface.Gallery`."""
+
+from collections.abc import Sequence
+from os import PathLike
+
+import numpy as np
+
+from ...data.photos.given import Photo, named_pixels
+from ...runtime.errors import InputError
+from ...runtime.rows import plain_name
+from ...runtime.settings import expand_user
+from ..recognizer import Recognizer, pipeline_of
+from .changes import Entry, photo_digest, remove_people
+from .open_gallery import Match, OpenGallery
+
+
+class Gallery:
+    """Enrolled people, kept in a folder. It follows the changes that other processes make there.
+
+    Args:
+        folder: a gallery, or where the first `enroll` is to make one.
+        recognizer: its model must be in the gallery's embedding space.
+    """
+
+    def __init__(self, folder: str | PathLike[str], recognizer: Recognizer) -> None:
+        if not isinstance(recognizer, Recognizer):
+            raise InputError(f"recognizer: is a {type(recognizer).__name__}. Give svface.Recognizer(model).")
+        self._recognizer, self._open = recognizer, OpenGallery(expand_user(folder), pipeline_of(recognizer))
+
+    @property
+    def people(self) -> list[str]:
+        return list(gallery.names) if (gallery := self._open.contents()) else []
+
+    def embeddings(self) -> tuple[np.ndarray, list[str]]:
+        """A read-only unit row for each enrolled face, and its person: for an index such as FAISS."""
+        gallery = self._open.populated()
+        rows = gallery.embeddings.view()
+        rows.flags.writeable = False
+        return rows, [gallery.names[person] for person in gallery.people.tolist()]
+
+    def enroll(self, person: str, photos: Photo | Sequence[Photo], *, replace: bool = False) -> None:
+        """Add the main face of each photo. With `replace`, the person's earlier faces are removed.
+
+        If a photo has no face, it raises `NoFace` and changes nothing.
+        """
+        if not (isinstance(person, str) and person.strip()):
+            raise InputError(f"person: {person!r} is no name. Give text.")
+        if not (pixels := [each for _, each in named_pixels(photos)]):
+            raise InputError(f"photos: there is none of {person!r}. Give at least one.")
+        digests, rows = map(photo_digest, pixels), self._recognizer.embed(pixels)
+        self._open.add(
+            [Entry(plain_name(person), *each) for each in zip(digests, rows, strict=True)], replace=replace
+        )
+
+    def remove(self, *people: str) -> None:
+        """Take their names and faces out of the gallery's file."""
+        remove_people(self._open.folder, people)
+
+    def threshold(self, far: float | None = None) -> float:
+        """The cosine above which at most the share `far` of strangers get a name, or `NoThreshold`."""
+        return self._open.threshold(far, None).cosine
+
+    def identify(
+        self, photo: Photo, *, far: float | None = None, threshold: float | None = None
+    ) -> list[Match]:
+        """Every face of a photo, with its person if its score is above `threshold` or `threshold(far)`."""
+        chosen = self._open.threshold(far, threshold)
+        return self._open.match(self._recognizer.faces(photo), chosen)

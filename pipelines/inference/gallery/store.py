@@ -1,0 +1,126 @@
+"""A gallery on disk: a folder with one file, which each change replaces as a whole.
+
+docs/galleries.md describes the format. Every later release must open what this one writes.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from ...models.files.metadata import refuse_newer
+from ...runtime.errors import InputError
+from ...runtime.files import DRAFT, atomic, writing
+
+VERSION_KEY, VERSION = "svface_gallery_format", 1
+FILE, LOCK = "gallery.safetensors", ".lock"
+DIGEST_BYTES, LOCK_SECONDS = 16, 600
+
+
+@dataclass(frozen=True)
+class Contents:
+    names: list[str]
+    embeddings: np.ndarray
+    """A unit row for each face."""
+    people: np.ndarray
+    """Each face's index into `names`."""
+    digests: np.ndarray
+    """Of each face's photo, so that enrolling it again adds nothing."""
+    impostor_scores: np.ndarray
+    """For a sample of the faces, the best score with anybody else, in descending order."""
+    spaces: np.ndarray
+    """The signatures of the model that began the gallery."""
+
+    @classmethod
+    def empty(cls, spaces: np.ndarray) -> Self:
+        faces, digests = np.empty((0, spaces.shape[1]), np.float32), np.empty((0, DIGEST_BYTES), np.uint8)
+        return cls([], faces, np.empty(0, np.int32), digests, np.empty(0, np.float32), spaces)
+
+
+def read_gallery(folder: Path) -> Contents | None:
+    """None if nobody has been enrolled there yet."""
+    if not os.path.lexists(file := folder / FILE):
+        _require_unused(folder)
+        return None
+    try:
+        with safe_open(file, "numpy") as opened:
+            metadata = opened.metadata()
+            refuse_newer(folder, "gallery", metadata[VERSION_KEY], VERSION)
+            arrays = {each.name: opened.get_tensor(each.name) for each in fields(Contents)}
+        if metadata["crc32"] != _checksum(arrays):
+            raise ValueError("it does not match its checksum")
+        return Contents(json.loads(arrays.pop("names").tobytes()), **arrays)
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{file}: cannot be read as a gallery ({error}). Restore it, or enroll into a new folder."
+        ) from error
+
+
+def write_gallery(folder: Path, contents: Contents) -> None:
+    """The caller holds `changing`."""
+    names = np.frombuffer(json.dumps(contents.names).encode(), np.uint8)
+    arrays = {key: np.ascontiguousarray(value) for key, value in (vars(contents) | {"names": names}).items()}
+    with atomic(file := folder / FILE) as draft:
+        try:
+            save_file(arrays, draft, {VERSION_KEY: str(VERSION), "crc32": _checksum(arrays)})
+        except SafetensorError as error:  # as on a full disk
+            raise OSError(str(error)) from error
+        draft.chmod(
+            (file if file.exists() else folder).stat().st_mode & 0o666
+        )  # safetensors ignores the umask
+
+
+@contextmanager
+def changing(folder: Path) -> Iterator[None]:
+    """One change at a time. Readers need no lock, since the file is never written in place."""
+    lock = FileLock(folder / LOCK)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(LOCK_SECONDS)
+        except Timeout:
+            raise InputError(f"{folder}: another process is still changing it. Try again later.") from None
+    try:
+        with writing(folder):  # what a killed change left may hold people who are removed later
+            for draft in filter(_is_draft, folder.iterdir()):
+                draft.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+def stamp_of(folder: Path) -> tuple[int, ...]:
+    """Changes whenever the gallery does."""
+    with suppress(OSError):
+        state = (folder / FILE).stat()
+        return state.st_ino, state.st_ctime_ns, state.st_size
+    return ()
+
+
+def _require_unused(folder: Path) -> None:
+    with writing(folder):
+        if folder.exists() and not (
+            folder.is_dir() and all(path.name in (LOCK, FILE) or _is_draft(path) for path in folder.iterdir())
+        ):
+            raise InputError(f"{folder}: is no gallery. Give one that `svface enroll` made, or a new folder.")
+
+
+def _is_draft(path: Path) -> bool:
+    """safetensors writes to a temporary file of its own first."""
+    return bool(DRAFT.fullmatch(path.name)) or path.match(".tmp??????")
+
+
+def _checksum(arrays: dict[str, np.ndarray]) -> str:
+    checksum = 0
+    for key in sorted(arrays):
+        checksum = zlib.crc32(arrays[key].reshape(-1).view(np.uint8).data, checksum)
+    return str(checksum)

@@ -1,0 +1,128 @@
+"""The unit of work: a fixed range of the plan's photos, which is written atomically."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import BaseModel
+
+from ...data.formats.aligned import UNFINISHED, part_file
+from ...data.formats.recordio import HEADER, frame
+from ...data.photos.images import CorruptImage, encode_jpeg
+from ...detect.detector import Detector
+from ...detect.stream import PhotoFile, read_photo
+from ...inference.cropping import NO_FACE, UNREADABLE, Portrait, Skip, crop_at, crop_files
+from ...runtime.files import atomic
+from ...runtime.outages import Patience
+from .plan import POINTS, Photo, Plan
+from .storage import Storage, is_back
+
+MIN_PHOTOS, MAX_PHOTOS, USUAL_PARTS = 32, 8192, 256
+SHEET_CROPS = 96
+NO_PERSON = Skip("no person", "it is in no identity's folder")
+
+
+class Encoded(NamedTuple):
+    jpeg: bytes
+    turn: int = 0
+    doubtful: bool = False
+
+
+Outcome = tuple[Photo, Encoded | Skip]
+
+
+class Receipt(BaseModel):
+    """What became of a part's photos. It is written after the part."""
+
+    size: int = 0
+    labels: list[int] = []
+    skipped: list[tuple[int, str, str]] = []
+    """Each photo's number, reason and detail."""
+    samples: list[tuple[int, int, int]] = []
+    """Records for the contact sheet: each one's place on it, start and end."""
+    turned: dict[int, int] = {}
+    """The degrees by which photos were rotated, keyed by their numbers."""
+    doubtful: list[int] = []
+
+
+def part_ranges(photos: int) -> list[range]:
+    """The parts depend on the number of photos alone, so a job can resume with any world size."""
+    size = min(max(photos // USUAL_PARTS, MIN_PHOTOS), MAX_PHOTOS)
+    return [range(start, min(start + size, photos)) for start in range(0, photos, size)]
+
+
+def receipt_file(out: Path, part: int) -> Path:
+    return out / UNFINISHED / f"{part:06}.json"
+
+
+def is_done(out: Path, part: int, plan: Plan, storage: Storage) -> bool:
+    try:
+        receipt = Receipt.model_validate_json(receipt_file(out, part).read_bytes())
+        if part_file(out, part).stat().st_size != receipt.size:
+            return False
+    except (OSError, ValueError):
+        return False
+    unread = (number for number, reason, _ in receipt.skipped if reason == UNREADABLE)
+    return not any(is_back(storage, plan.path(number)) for number in unread)
+
+
+@dataclass(frozen=True)
+class Cropper:
+    storage: Storage
+    patience: Patience
+    detector: Detector | None
+    side: int
+    min_face: int
+
+    def __call__(self, photos: list[Photo]) -> Iterator[Outcome]:
+        crops = self._crops([photo for photo in photos if photo.label is not None])
+        for photo in photos:
+            yield photo, NO_PERSON if photo.label is None else _encoded(next(crops))
+
+    def _crops(self, photos: list[Photo]) -> Iterator[Portrait | np.ndarray | Skip]:
+        files = [partial(self._read, photo) for photo in photos]
+        if self.detector:
+            return crop_files(self.detector, files, self.side, self.min_face)
+        return map(self._by_landmarks, files, photos)
+
+    def _read(self, photo: Photo) -> bytes:
+        return self.patience.retry_on_outage(partial(self.storage.read, photo.path, photo.was_there))
+
+    def _by_landmarks(self, file: PhotoFile, photo: Photo) -> np.ndarray | Skip:
+        if isinstance(pixels := read_photo(file), CorruptImage):
+            return Skip(UNREADABLE, str(pixels))
+        if photo.points is None:
+            return Skip(NO_FACE, "it is not in the list of landmarks")
+        return crop_at(pixels, np.reshape(POINTS.unpack(photo.points), (5, 2)), self.side, self.min_face)
+
+
+def _encoded(found: Portrait | np.ndarray | Skip) -> Encoded | Skip:
+    if isinstance(found, Portrait):
+        return Encoded(encode_jpeg(found.crop), found.face.turn, found.face.doubtful)
+    return found if isinstance(found, Skip) else Encoded(encode_jpeg(found))
+
+
+def write_part(out: Path, part: int, outcomes: Iterable[Outcome], photos_in_all: int) -> None:
+    receipt, sheet_stride, sampled = Receipt(), -(-photos_in_all // SHEET_CROPS), -1
+    with atomic(part_file(out, part)) as draft, draft.open("wb") as records:
+        for photo, crop in outcomes:
+            if isinstance(crop, Skip):
+                receipt.skipped.append((photo.number, *crop))
+                continue
+            start = records.tell()
+            records.write(frame(HEADER.pack(0, photo.label, photo.number, 0) + crop.jpeg))
+            if crop.turn:
+                receipt.turned[photo.number] = crop.turn
+            if crop.doubtful:
+                receipt.doubtful.append(photo.number)
+            if photo.label is not None and [photo.label] != receipt.labels[-1:]:
+                receipt.labels.append(photo.label)
+            if photo.number // sheet_stride > sampled:
+                sampled = photo.number // sheet_stride
+                receipt.samples.append((sampled, start, records.tell()))
+        receipt.size = records.tell()
+    with atomic(receipt_file(out, part)) as draft:
+        draft.write_text(receipt.model_dump_json())

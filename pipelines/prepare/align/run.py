@@ -1,0 +1,294 @@
+"""A whole alignment, on all ranks. If it is stopped or killed, it resumes from its finished parts."""
+
+import hashlib
+import itertools
+import json
+import logging
+import os
+import shutil
+import stat
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+
+from ...data.formats.aligned import (
+    MANIFEST,
+    PARTS,
+    SHEET_FILE,
+    SKIPPED_FILE,
+    SOURCES_FILE,
+    UNFINISHED,
+    is_aligned_set,
+    read_manifest,
+    skipped_photos,
+    whole_parts,
+)
+from ...detect.choice import DEFAULT
+from ...detect.detector import Detector
+from ...detect.files import SHIPPED, locate
+from ...detect.opening import open_detector
+from ...detect.stream import in_batches, working_threads
+from ...inference.cropping import UNREADABLE
+from ...runtime.errors import InputError, Stopped
+from ...runtime.files import atomic, writing
+from ...runtime.job import Job
+from ...runtime.lock import LOCK, is_unused, locked
+from ...runtime.outages import Patience, StorageUnavailable
+from ...runtime.progress import progress
+from ...runtime.run_files import MODEL_FILE
+from .options import AlignOptions
+from .parts import Cropper, Outcome, is_done, part_ranges, write_part
+from .plan import Plan, upgrade_plan, write_plan
+from .storage import Records, Storage, is_back, open_storage
+from .summary import NoFaces, summarise
+
+log = logging.getLogger(__name__)
+
+PLAN, RECIPE = f"{UNFINISHED}/plan.sqlite", f"{UNFINISHED}/recipe.json"
+IMPLIED = {"--person-depth": "1"}  # for recipes that were stored before the option existed
+EARLIER_DEFAULTS = {"a file with SHA-256 241d3977cecf2f6b"}  # the detectors that earlier releases shipped
+TERMS = (
+    "The shipped detector was trained on data for non-commercial use only. To use your own, give --detector."
+)
+
+
+@dataclass(frozen=True)
+class Aligned:
+    images: int
+    identities: int
+    skipped: int
+    reasons: dict[str, int]
+    skipped_list: Path
+    contact_sheet: Path
+    turned: int = 0
+    """Photos that lay on their side or upside down."""
+    doubtful: int = 0
+    """Photos that were taken as they are, and may not be upright."""
+    sources: Path | None = None
+    """The table of each crop's photo."""
+
+
+def align(options: AlignOptions, job: Job | None = None) -> Aligned:
+    job, out = job or Job(), options.out
+    patience = Patience(options.outage_seconds, job)
+    storage, detector = cache(partial(_reach, options)), cache(partial(_detector, options, job))
+
+    def set_up() -> dict[str, str]:
+        patience.retry_on_outage(storage)
+        detector()
+        return _recipe(options, storage())
+
+    recipe, *others = job.on_all(set_up)
+    if any(other != recipe for other in others):
+        raise InputError(f"{out}: the ranks were given different options or files. Give all nodes the same.")
+    job.on_main(lambda: _refuse_foreign(out))
+    with _removed_if_unused(out, job), locked(out, job, "aligning"):
+        if not job.on_main(lambda: patience.retry_on_outage(partial(_prepare, options, storage(), recipe))):
+            if detector() and str(options.detector.detector) == DEFAULT:
+                log.info(TERMS)
+            with closing(Plan(out / PLAN)) as plan:
+                _write_parts(options, plan, storage(), detector(), job)
+            job.on_main(lambda: _finish(options, recipe))
+        done = job.on_main(lambda: read_manifest(out))
+    return Aligned(
+        done.images, done.identities, sum(done.skipped.values()), done.skipped, out / SKIPPED_FILE,
+        out / SHEET_FILE, done.turned, done.doubtful,
+        out / SOURCES_FILE if (out / SOURCES_FILE).exists() else None,
+    )  # fmt: skip
+
+
+def check_alignment(options: AlignOptions) -> None:
+    """Raise the errors that can be found quickly, such as before the job is queued."""
+    storage = open_storage(options)
+    _detector(options, Job())
+    _recipe(options, storage)
+    _refuse_foreign(options.out)
+
+
+def _reach(options: AlignOptions) -> Storage:
+    """Once an alignment has begun, its paths are known to be right."""
+    for path in filter(None, [options.photos, options.images, options.landmarks]):
+        if os.path.exists(options.out / PLAN) and not os.path.exists(path):  # noqa: PTH110
+            raise StorageUnavailable(
+                f"{path}: is not there now, although {options.out} holds an unfinished alignment"
+            )
+    return open_storage(options)
+
+
+def _detector(options: AlignOptions, job: Job) -> Detector | None:
+    return None if options.landmarks else open_detector(options.detector, job.device, landmarks=True)
+
+
+def _recipe(options: AlignOptions, storage: Storage) -> dict[str, str]:
+    """Everything that determines the crops, keyed by its command-line name."""
+    choice, images = options.detector, None
+    if isinstance(storage, Records):
+        photos = f"records with the fingerprint {storage.fingerprint[:16]}"
+    elif options.photos.is_dir():
+        photos = str(options.photos.resolve())
+    else:
+        photos, images = _checksum(options.photos), storage.root.resolve()
+    recipe = {
+        "PHOTOS": photos,
+        "--images": images,
+        "--landmarks": options.landmarks and _checksum(options.landmarks),
+        "--detector": None if options.landmarks else _checksum(locate(choice.detector)),
+        "--landmark-cnn": choice.landmark_cnn and _checksum(locate(choice.landmark_cnn)),
+        "--detect-side": choice.side,
+        "--min-score": choice.min_score,
+        "--side": options.side,
+        "--min-face": options.min_face,
+        "--person-depth": options.person_depth,
+    }
+    return {key: ascii(str(value))[1:-1] for key, value in recipe.items()}
+
+
+def _checksum(path: Path) -> str:
+    if os.path.isdir(path):  # noqa: PTH112 (a run, which may not have finished)
+        path = next(itertools.chain(path.glob(MODEL_FILE), sorted(path.glob("**/manifest.json"))[::-1]), path)
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # it is read twice
+            raise InputError(f"{path}: is not a regular file. Save the list in one.")
+        with path.open("rb") as file:
+            return f"a file with SHA-256 {hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
+
+
+def _refuse_foreign(out: Path) -> None:
+    if not is_aligned_set(out) and not is_unused(out):
+        raise InputError(f"{out}: already exists, and is not an aligned set. Choose a new or empty folder.")
+
+
+@contextmanager
+def _removed_if_unused(out: Path, job: Job) -> Iterator[None]:
+    """Bad input leaves no folder behind."""
+    existed = os.path.lexists(out)
+    try:
+        yield
+    except InputError:
+        with suppress(OSError):
+            if job.is_main and {entry.name for entry in out.iterdir()} <= {LOCK}:
+                (out / LOCK).unlink(missing_ok=True)
+                if not existed:
+                    out.rmdir()
+        raise
+
+
+def _prepare(options: AlignOptions, storage: Storage, recipe: dict[str, str]) -> bool:
+    """Make the plan, unless an earlier attempt has. Return whether that attempt also finished."""
+    out = options.out
+    with writing(out):
+        for folder in out, out / PARTS, out / UNFINISHED:
+            for draft in folder.glob(".*.partial*"):
+                draft.unlink()
+        if (out / MANIFEST).exists():
+            _require_same_as_finished(options, storage, recipe)
+            shutil.rmtree(out / UNFINISHED, ignore_errors=True)
+            return True
+        if (out / PLAN).exists():
+            _require_same(out, json.loads((out / RECIPE).read_bytes()), recipe)
+            upgrade_plan(options, storage, out / PLAN)
+            return False
+        try:
+            with atomic(out / RECIPE) as draft:
+                draft.write_text(json.dumps(recipe))
+            with atomic(out / PLAN) as draft:
+                write_plan(options, storage, draft)
+        except InputError:
+            shutil.rmtree(out / UNFINISHED, ignore_errors=True)
+            raise
+    return False
+
+
+def _require_same(out: Path, earlier: dict[str, str], recipe: dict[str, str]) -> None:
+    changed = {key: was for key, was in (IMPLIED | earlier).items() if recipe.get(key) != was}
+    if changed.get("--detector") in EARLIER_DEFAULTS and recipe["--detector"] == _checksum(SHIPPED):
+        del changed["--detector"]
+        log.info("%s keeps the crops that an earlier release's shipped detector made.", out)
+    if changes := [f"{key} was {was} and is now {recipe.get(key)}" for key, was in changed.items()]:
+        raise InputError(f"{out}: holds another alignment: {'; '.join(changes)}. Choose a new folder.")
+
+
+def _require_same_as_finished(options: AlignOptions, storage: Storage, recipe: dict[str, str]) -> None:
+    finished = read_manifest(options.out)
+    _require_same(options.out, finished.recipe, recipe)
+    whole_parts(options.out, finished)
+    for path, reason in skipped_photos(options.out):
+        if reason == UNREADABLE and is_back(storage, os.fsencode(path)):
+            raise InputError(
+                f"{options.out}: was finished without photos that could not be read then and can now, "
+                f"such as {path}. To include them, choose a new folder."
+            )
+    with tempfile.TemporaryDirectory() as folder:
+        write_plan(options, storage, Path(folder) / "plan")
+        with closing(Plan(Path(folder) / "plan")) as plan:
+            if plan.digest() != finished.plan:
+                raise InputError(
+                    f"{options.out}: was aligned before photos were added to {options.photos} or removed. "
+                    "Choose a new folder."
+                )
+    log.info("%s is finished already.", options.out)
+
+
+def _write_parts(
+    options: AlignOptions, plan: Plan, storage: Storage, detector: Detector | None, job: Job
+) -> None:
+    """Works in rounds of one part per rank. After each, all ranks learn of any rank's failure or stop."""
+    out, parts, ended = options.out, part_ranges(plan.size), threading.Event()
+    patience = Patience(
+        options.outage_seconds, replace(job, should_stop=lambda: ended.is_set() or job.should_stop())
+    )
+    cropper = Cropper(storage, patience, detector, options.side, options.min_face)
+    left = job.on_main(lambda: [part for part in range(len(parts)) if not is_done(out, part, plan, storage)])
+    done = plan.size - sum(len(parts[part]) for part in left)
+    if done:
+        log.info(
+            "Resuming after %s of the %s photos that were listed at first.", f"{done:,}", f"{plan.size:,}"
+        )
+    own = (photo for part in left[job.rank :: job.world_size] for photo in plan.photos(parts[part]))
+
+    def write(parts_in_round: list[int], advance: Callable[[float], None]) -> None:
+        if job.rank >= len(parts_in_round):
+            return
+        size = len(parts[parts_in_round[job.rank]])
+        pace = sum(len(parts[part]) for part in parts_in_round) / size  # as if all ranks keep up
+
+        def watched() -> Iterator[Outcome]:
+            for outcome in itertools.islice(outcomes, size):
+                if job.should_stop():
+                    raise Stopped("Stopped, and kept the finished parts. The same command resumes.")
+                advance(pace)
+                yield outcome
+
+        write_part(out, parts_in_round[job.rank], watched(), plan.size)
+
+    with (
+        closing(in_batches(cropper, own, working_threads(job.device))) as outcomes,
+        progress("Aligning", plan.size, done=done, show=job.is_main) as advance,
+    ):
+        try:
+            for start in range(0, len(left), job.world_size):
+                job.on_all(partial(write, left[start : start + job.world_size], advance))
+        finally:
+            ended.set()  # threads that read ahead may still wait for the storage
+
+
+def _finish(options: AlignOptions, recipe: dict[str, str]) -> None:
+    out = options.out
+    try:
+        with closing(Plan(out / PLAN)) as plan:
+            manifest = summarise(out, plan, recipe, options.side)
+    except NoFaces:
+        for receipt in (out / UNFINISHED).glob("[0-9]*.json"):  # first, in case this is cut off
+            receipt.unlink()
+        for folder in PARTS, UNFINISHED:
+            shutil.rmtree(out / folder)
+        raise
+    with atomic(out / MANIFEST) as draft:
+        draft.write_text(manifest.model_dump_json(indent=1))
+    shutil.rmtree(out / UNFINISHED, ignore_errors=True)

@@ -1,0 +1,100 @@
+"""What rank 0 writes once all parts are done: the tables of photos, the names and the contact sheet."""
+
+import csv
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from ...data.formats.aligned import SHEET_FILE, SKIPPED_FILE, SOURCES_FILE, Manifest, part_file, path_cell
+from ...data.formats.recordio import NAMES_FILE, parse_record, write_names
+from ...data.photos.images import decode_image, encode_jpeg
+from ...runtime.errors import InputError
+from ...runtime.files import atomic
+from .parts import Receipt, part_ranges, receipt_file
+from .plan import Plan
+
+SHEET_COLUMNS, CAPTION_HEIGHT = 12, 16
+
+
+class NoFaces(InputError):
+    """No photo gave a crop, so there is nothing to keep."""
+
+
+def summarise(out: Path, plan: Plan, recipe: dict[str, str], side: int) -> Manifest:
+    sizes, reasons, samples = [], Counter[str](), dict[int, bytes]()
+    images = identities = turned = doubtful = 0
+    last_label, first_skip = -1, ""
+    with (
+        _table(out / SKIPPED_FILE, "path", "reason", "detail") as add_skipped,
+        _table(out / SOURCES_FILE, "record", "path", "turn", "doubtful") as add_source,
+    ):
+        for part, numbers in enumerate(part_ranges(plan.size)):
+            receipt = Receipt.model_validate_json(receipt_file(out, part).read_bytes())
+            sizes.append(receipt.size)
+            identities += sum(label > last_label for label in receipt.labels)  # an identity can span parts
+            last_label = max([last_label, *receipt.labels])
+            samples = dict(_records(part_file(out, part), receipt.samples)) | samples
+            turned, doubtful = turned + len(receipt.turned), doubtful + len(receipt.doubtful)
+            doubts = set(receipt.doubtful)
+            skipped = {number: (reason, detail) for number, reason, detail in receipt.skipped}
+            for photo in plan.photos(numbers):
+                path = os.fsdecode(photo.path)
+                if photo.number not in skipped:
+                    turn = receipt.turned.get(photo.number, 0)
+                    add_source([images, path_cell(path), turn, int(photo.number in doubts)])
+                    images += 1
+                    continue
+                reason, detail = skipped[photo.number]
+                add_skipped([path_cell(path), reason, detail])
+                reasons[reason] += 1
+                first_skip = first_skip or f"{path}: {detail}"
+        if not identities:
+            counts = ", ".join(f"{reason}: {count:,}" for reason, count in reasons.items())
+            raise NoFaces(
+                f"No photo gave a crop ({counts}), so nothing was written. The first is {first_skip}. "
+                "Check the photos, with `svface detect --draw` for one."
+            )
+    with atomic(out / NAMES_FILE) as draft:
+        write_names(draft, plan.names())
+    with atomic(out / SHEET_FILE) as draft:
+        draft.write_bytes(encode_jpeg(_sheet([samples[place] for place in sorted(samples)], plan, side)))
+    return Manifest(
+        images=images, identities=identities, skipped=reasons, turned=turned, doubtful=doubtful,
+        part_sizes=sizes, recipe=recipe, plan=plan.digest(),
+    )  # fmt: skip
+
+
+@contextmanager
+def _table(path: Path, *titles: str) -> Iterator[Callable[[Iterable[object]], object]]:
+    with (
+        atomic(path) as draft,
+        draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
+    ):
+        table = csv.writer(file)
+        table.writerow(titles)
+        yield table.writerow
+
+
+def _records(file: Path, samples: list[tuple[int, int, int]]) -> Iterator[tuple[int, bytes]]:
+    with file.open("rb") as records:
+        for place, start, end in samples:
+            yield place, os.pread(records.fileno(), end - start, start)
+
+
+def _sheet(records: list[bytes], plan: Plan, side: int) -> np.ndarray:
+    height, columns = side + CAPTION_HEIGHT, min(len(records), SHEET_COLUMNS)
+    sheet = np.full((-(-len(records) // columns) * height, columns * side, 3), 255, np.uint8)
+    for index, record in enumerate(records):
+        label, image, _ = parse_record(record)
+        cell = np.full((height, side, 3), 255, np.uint8)
+        cell[:side] = decode_image(image or b"")
+        name = plan.name(int(label)).encode(errors="replace").decode()
+        cv2.putText(cell, name, (2, height - 4), cv2.FONT_HERSHEY_SIMPLEX, 0.35, (0, 0, 0), 1, cv2.LINE_AA)
+        row, column = divmod(index, columns)
+        sheet[row * height : (row + 1) * height, column * side : (column + 1) * side] = cell
+    return sheet

@@ -1,0 +1,246 @@
+"""From embeddings to decisions: the searches across ranks, then their findings combined on rank 0."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...runtime.workspace import Table, Workspace, ranges
+from .calibration import CentreCalibration, calibrate_centres, calibrate_images
+from .centres import Clusters, find_clusters
+from .decisions import DECISION, DROPPED, Decisions, Kind
+from .duplicates import BLOCK, find_originals, sketch_all
+from .embeddings import Embedded, cosines
+from .merging import merge
+from .search import NEIGHBOUR, NEIGHBOURS, QUERY_BLOCK, Gallery
+from .thresholds import histogram
+
+MOST_SEPARATED = 3
+STRAYS = "With outliers kept, an image of a benchmark's person under another label stays in the set."
+MOVED = Kind.RELABELLED, Kind.MERGED
+
+
+def decide(workspace: Workspace, embedded: Embedded, given: Mapping[str, float]) -> Decisions | None:
+    """Call it on all ranks. Rank 0 gets the result."""
+    job, table, labels = workspace.job, embedded.table, embedded.labels
+    sketches = sketch_all(workspace, table)
+    readable = sketches["bytes"] > 0
+    images = job.on_main(lambda: calibrate_images(table, labels, readable, embedded.copy_cosines, given))
+
+    originals = find_originals(workspace, table, sketches, images.duplicate.value, images.correlation)
+    votes = workspace.array(
+        "votes", "Grouping duplicates", lambda: _votes(originals, labels, sketches["bytes"])
+    )
+    clusters = find_clusters(workspace, table, labels, votes, images.outlier.value, images.link)
+    centres = job.on_main(
+        lambda: calibrate_centres(table, labels, clusters, images, embedded.benchmark, given)
+    )
+
+    search = _Search(workspace, table, clusters.centres)
+    neighbours = search.centres_among_themselves(centres)
+    genuine = images.verification.genuine_cosine if images.verification else 0.0
+    merges = workspace.array(
+        "merges", "Merging identities", lambda: merge(clusters, neighbours.whole(), centres.merge, genuine)
+    )
+    suspects = np.flatnonzero(votes & (~clusters.is_member | (clusters.scores < images.suspect)))
+    homes = search.images("homes", "Relabelling outliers", suspects, clusters.centres, centres.relabel.value)
+    loose = np.flatnonzero(votes & (clusters.sizes == 0)[labels])
+    floor = centres.overlap_floor if len(embedded.benchmark) and not centres.overlap.is_off else np.inf
+    overlaps = search.centres_in(embedded.benchmark, floor)
+    loose_overlaps = search.images("loose-overlaps", "Finding overlap", loose, embedded.benchmark, floor)
+    if not job.is_main:
+        return None
+
+    verdicts, best = _Verdicts(labels, readable, clusters, merges), overlaps.whole()[:, 0]
+    verdicts.merge_labels()
+    home_scores = verdicts.drop_or_relabel_outliers(suspects, homes.whole())
+    verdicts.drop_duplicates(table, originals, votes)
+    verdicts.separate(loose)
+    verdicts.drop_overlap(best, loose, loose_overlaps.whole()[:, 0], centres.overlap.value)
+
+    thresholds = {
+        "outlier": images.outlier,
+        "relabel": centres.relabel,
+        "merge": centres.merge,
+        "duplicate": images.duplicate,
+    }
+    images.outlier.histograms["images against their own label"] = histogram(clusters.scores[votes])
+    centres.relabel.histograms["outliers that match another label"] = histogram(home_scores)
+    centres.merge.histograms["close labels"] = histogram(merges["score"][merges["other"] >= 0])
+    if len(embedded.benchmark):
+        thresholds["overlap"] = centres.overlap
+        centres.overlap.histograms["labels close to a benchmark"] = histogram(
+            best["score"][best["index"] >= 0]
+        )
+    tar = images.verification.tar if images.verification else None
+    misses_strays = len(embedded.benchmark) > 0 and images.outlier.is_off and images.outlier.given
+    return Decisions(
+        verdicts.rows, verdicts.typical, thresholds, tar, images.warnings + [STRAYS] * misses_strays
+    )
+
+
+def _votes(originals: np.ndarray, labels: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Of the copies within a label only the largest counts, or a stranger's copies would be a cluster."""
+    votes, copies = sizes > 0, _with_copies(originals)
+    order = copies[np.lexsort((-sizes[copies].astype(np.int64), labels[copies], originals[copies]))]
+    repeats = (originals[order[1:]] == originals[order[:-1]]) & (labels[order[1:]] == labels[order[:-1]])
+    votes[order[1:][repeats]] = False
+    return votes
+
+
+def _with_copies(originals: np.ndarray) -> np.ndarray:
+    return np.flatnonzero((np.bincount(originals) > 1)[originals])
+
+
+@dataclass(frozen=True)
+class _Search:
+    """Each method gives a table of nearest neighbours, which is empty of matches for a floor above 1."""
+
+    workspace: Workspace
+    table: Table
+    centres: np.ndarray
+
+    def centres_among_themselves(self, calibration: CentreCalibration) -> Table:
+        floor = np.inf if calibration.merge.is_off else calibration.merge_floor
+        return self._run("neighbours", "Comparing identities", None, self.centres, floor, upper=True)
+
+    def centres_in(self, gallery: np.ndarray, floor: float) -> Table:
+        return self._run("overlaps", "Finding overlap", None, gallery, floor)
+
+    def images(
+        self, name: str, title: str, positions: np.ndarray, gallery: np.ndarray, floor: float
+    ) -> Table:
+        return self._run(name, title, positions, gallery, floor)
+
+    def _run(
+        self,
+        name: str,
+        title: str,
+        positions: np.ndarray | None,
+        vectors: np.ndarray,
+        floor: float,
+        upper: bool = False,
+    ) -> Table:
+        gallery = Gallery(vectors, self.workspace.job.device)
+
+        def search(block: range) -> np.ndarray:
+            if floor > 1:
+                return np.full((len(block), NEIGHBOURS), np.array((-1, 0), NEIGHBOUR))
+            own = slice(block.start, block.stop)
+            queries = self.centres[own] if positions is None else self.table.take(positions[own], "embedding")
+            return gallery.nearest(queries, floor, block.start if upper else None)
+
+        count = len(self.centres if positions is None else positions)
+        return self.workspace.table(name, title, ranges(count, QUERY_BLOCK), search)
+
+
+class _Verdicts:
+    """A decision for each image. A later step overrules an earlier one."""
+
+    def __init__(
+        self, labels: np.ndarray, readable: np.ndarray, clusters: Clusters, merges: np.ndarray
+    ) -> None:
+        self._labels, self._clusters, self._merges = labels, clusters, merges
+        self._group = merges["group"]
+        self.rows = np.full(len(labels), np.array((Kind.NONE, -1, -1, np.nan), DECISION))
+        self._set(np.flatnonzero(~readable), Kind.UNREADABLE, np.nan)
+
+        fit = np.where(clusters.is_member, np.nan_to_num(clusters.scores, nan=1), -np.inf)
+        best = np.full(len(merges), -2, np.float32)
+        np.maximum.at(best, labels, fit)
+        self.typical = np.full(len(merges), -1)
+        self.typical[labels[fit == best[labels]]] = np.flatnonzero(fit == best[labels])
+
+    def merge_labels(self) -> None:
+        positions = np.flatnonzero(self._clusters.is_member & (self._merges["other"] >= 0)[self._labels])
+        labels = self._labels[positions]
+        group, other, score = (self._merges[name][labels] for name in ("group", "other", "score"))
+        kinds = np.where(group != labels, Kind.MERGED, Kind.NOT_MERGED)
+        self._set(positions, kinds, score, self._group[other], self.typical[other])
+
+    def drop_or_relabel_outliers(self, suspects: np.ndarray, homes: np.ndarray) -> np.ndarray:
+        """An image moves if it matches exactly one other person. Return the scores of all matches."""
+        labels, scores = self._labels[suspects], self._clusters.scores[suspects]
+        outliers = ~self._clusters.is_member[suspects]
+        self._set(suspects[outliers], Kind.OUTLIER, scores[outliers], -1, self.typical[labels[outliers]])
+
+        is_match = (homes["index"] >= 0) & (homes["index"] != labels[:, None])
+        best = homes[np.arange(len(homes)), is_match.argmax(1)]
+        target = self._group[best["index"]]
+        is_clear = is_match.any(1) & ~(is_match & (self._group[homes["index"]] != target[:, None])).any(1)
+        moves = is_clear & (outliers | ((target != self._group[labels]) & (best["score"] > scores)))
+        # An image can miss its own label's centre, and match that of a label which has joined it.
+        kinds = np.where(target == labels, Kind.NONE, Kind.RELABELLED)[moves]
+        self._set(
+            suspects[moves], kinds, best["score"][moves], target[moves], self.typical[best["index"][moves]]
+        )
+        return best["score"][is_match.any(1)]
+
+    def drop_duplicates(self, table: Table, originals: np.ndarray, votes: np.ndarray) -> None:
+        """The copy that stays is the one that best fits its own label."""
+        copies = _with_copies(originals)
+        kinds, is_member = self.rows["kind"][copies], self._clusters.is_member[copies]
+        fit = np.nan_to_num(self._clusters.scores[copies], nan=-1)
+        is_moved = np.isin(kinds, MOVED)
+        order = copies[
+            np.lexsort((-fit, is_moved, ~is_member, kinds == Kind.OUTLIER, ~votes[copies], originals[copies]))
+        ]
+        _, firsts, groups = np.unique(originals[order], return_index=True, return_inverse=True)
+        kept = order[firsts][groups]
+        dropped, kept = order[order != kept], kept[order != kept]
+        for block in ranges(len(dropped), BLOCK):
+            pair = dropped[block.start : block.stop], kept[block.start : block.stop]
+            scores = np.minimum(cosines(*(table.take(side, "embedding") for side in pair)), 1)
+            self._set(pair[0], Kind.DUPLICATE, scores, self._moved_to(pair[0]), pair[1])
+
+    def separate(self, loose: np.ndarray) -> None:
+        """In a label whose few images all disagree, any may be the right one, so each becomes an identity."""
+        left = loose[self.rows["kind"][loose] == Kind.OUTLIER]
+        labels = self._labels[left]
+        start = np.searchsorted(labels, labels)
+        number = np.arange(len(left)) - start + 1
+        are_few = np.searchsorted(labels, labels, side="right") - start <= MOST_SEPARATED
+        self._set(left[are_few & (number == 1)], Kind.NONE, np.nan)
+        moved = are_few & (number > 1)
+        scores = self._clusters.scores[left[moved]]
+        self._set(left[moved], Kind.SEPARATED, scores, number[moved], left[start[moved]])
+
+    def drop_overlap(
+        self, best: np.ndarray, loose: np.ndarray, loose_best: np.ndarray, threshold: float
+    ) -> None:
+        """`best` is each centre's match in the benchmarks. A group goes if any of its labels matches."""
+        of_group = np.full(len(best), np.array((-1, 0), NEIGHBOUR))
+        matched = np.flatnonzero(best["index"] >= 0)
+        matched = matched[np.argsort(-best["score"][matched], kind="stable")]
+        groups, firsts = np.unique(self._group[matched], return_index=True)
+        of_group[groups] = best[matched[firsts]]
+
+        kinds = self.rows["kind"]
+        is_relabelled = kinds == Kind.RELABELLED
+        found = of_group[np.where(is_relabelled, self.rows["target"], self._group[self._labels])]
+        stays_alone = ~is_relabelled[loose]
+        found[loose[stays_alone]] = loose_best[stays_alone]
+        is_close = (found["index"] >= 0) & ~np.isin(kinds, DROPPED)
+        is_same = is_close & (found["score"] >= threshold)
+        for kind, chosen in (
+            (Kind.OVERLAP, is_same),
+            (Kind.NEAR_OVERLAP, is_close & ~is_same & (kinds == Kind.NONE)),
+        ):
+            at = np.flatnonzero(chosen)
+            self._set(at, kind, found["score"][at], self._moved_to(at), found["index"][at])
+
+    def _moved_to(self, positions: np.ndarray) -> np.ndarray:
+        """A dropped image keeps its new label, for a user who overrules the drop."""
+        rows = self.rows[positions]
+        return np.where(np.isin(rows["kind"], MOVED), rows["target"], -1)
+
+    def _set(
+        self,
+        positions: np.ndarray,
+        kind: Kind | np.ndarray,
+        score: np.ndarray | float,
+        target: np.ndarray | int = -1,
+        match: np.ndarray | int = -1,
+    ) -> None:
+        for name, values in ("kind", kind), ("score", score), ("target", target), ("match", match):
+            self.rows[name][positions] = values

@@ -1,0 +1,91 @@
+"""cleaned.json: what a cleaning was given, what it decided, and which decisions its set was written from."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from ...runtime.errors import InputError
+from ...runtime.files import atomic
+
+VERSION = 1
+MANIFEST, DECISIONS_FILE, REVIEW_FILE = "cleaned.json", "decisions.csv", "review.html"
+
+
+class Embedding(BaseModel):
+    """All that the embeddings depend on."""
+
+    data: str
+    """The set's fingerprint."""
+    model: list[float]
+    """The model's embedding of a fixed pattern."""
+    flip: bool
+
+
+class Settings(BaseModel):
+    """All else that the decisions depend on."""
+
+    against: list[str]
+    """Fingerprints."""
+    thresholds: dict[str, float]
+
+
+class StoredThreshold(BaseModel):
+    cosine: float | None
+    """None if its step is off."""
+    far: float | None
+    given: bool
+
+
+class Decided(BaseModel):
+    settings: Settings
+    digest: str
+    """Of decisions.csv as svface wrote it."""
+    rows: int
+    counts: dict[str, int]
+    thresholds: dict[str, StoredThreshold]
+    tar: float | None
+    warnings: list[str]
+
+
+class Applied(BaseModel):
+    digest: str
+    """Of decisions.csv as it was applied."""
+    images: int
+    identities: int
+
+
+class Manifest(BaseModel):
+    version: int = VERSION
+    embedding: Embedding
+    decided: Decided | None = None
+    applied: Applied | None = None
+
+    def save(self, out: Path) -> None:
+        with atomic(out / MANIFEST) as draft:
+            draft.write_text(self.model_dump_json())
+
+
+def read_manifest(out: Path) -> Manifest | None:
+    try:
+        stored = json.loads((out / MANIFEST).read_bytes())
+        if stored["version"] > VERSION:
+            raise InputError(f"{out}: was cleaned by a newer svface. Upgrade svface.")
+        return Manifest.model_validate(stored)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{out / MANIFEST}: is corrupt or cannot be read. Clean into a new folder."
+        ) from error
+
+
+def digest_of(file: Path) -> str | None:
+    try:
+        with file.open("rb") as opened:
+            return hashlib.file_digest(opened, "sha256").hexdigest()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise InputError(f"{file}: cannot be read ({error.strerror}). Check its permissions.") from error

@@ -1,0 +1,197 @@
+"""A whole cleaning, on all ranks: embed, decide, apply. The same command does only what is left to do."""
+
+import logging
+import os
+import shutil
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from ...data.formats.index import short_hash
+from ...data.formats.sources import CLEANING
+from ...inference.embed import open_embedder
+from ...inference.embedder import Embedder
+from ...inference.space import model_signature
+from ...runtime.errors import InputError
+from ...runtime.files import atomic, writing
+from ...runtime.job import Job
+from ...runtime.lock import is_unused, locked
+from ...runtime.workspace import Workspace
+from .apply import RECORDS, write_cleaned
+from .decide import decide
+from .decisions import Decisions, Kind
+from .decisions_file import read_decisions, write_decisions
+from .embeddings import embed_sets
+from .images import Benchmarks, ImageSet
+from .manifest import (
+    DECISIONS_FILE,
+    MANIFEST,
+    REVIEW_FILE,
+    Applied,
+    Decided,
+    Embedding,
+    Manifest,
+    Settings,
+    StoredThreshold,
+    digest_of,
+    read_manifest,
+)
+from .options import CleanOptions
+from .review import write_review
+
+log = logging.getLogger(__name__)
+
+SAME_MODEL = 0.999  # the cosine of two signatures; half precision stays above it
+EMBEDDINGS, DECIDING, STAGING = f"{CLEANING}/embeddings", f"{CLEANING}/deciding", f"{CLEANING}/set"
+
+
+@dataclass(frozen=True)
+class Cleaned:
+    images: int
+    identities: int
+    source_images: int
+    source_identities: int
+    decided: dict[str, int]
+    """The number of images for each kind of decision, before any edit."""
+    is_edited: bool
+    thresholds: dict[str, dict[str, float | bool | None]]
+    tar: float | None
+    """The model's estimated true-accept rate on this data, at a false-accept rate of 0.01."""
+    warnings: list[str]
+    decisions: Path
+    review: Path
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    images: ImageSet
+    benchmarks: Benchmarks
+    embedder: Embedder
+
+
+def clean(options: CleanOptions, job: Job | None = None) -> Cleaned:
+    job, out = job or Job(), options.out
+    inputs = cache(partial(_open, options, job))
+    settings, *others = job.on_all(lambda: _settings(options, inputs()))
+    if any(other != settings for other in others):
+        raise InputError(f"{out}: the ranks were given different options or files. Give all nodes the same.")
+    images, benchmarks = inputs().images, inputs().benchmarks
+    with locked(out, job, "cleaning"):
+        manifest = job.on_main(lambda: _prepare(options, inputs(), settings))
+        if not manifest.decided:
+            embedded = embed_sets(
+                Workspace(out / EMBEDDINGS, job), inputs().embedder, images, benchmarks, options.flip
+            )
+            workspace = Workspace(out / DECIDING / short_hash(settings.model_dump_json().encode()), job)
+            decisions = decide(workspace, embedded, options.thresholds)
+            job.on_main(
+                lambda: _write_down(out, manifest, settings, decisions, inputs()) if decisions else None
+            )
+        manifest = job.on_main(lambda: _apply(out, manifest, images, Workspace(out, job)))
+    assert manifest.decided and manifest.applied
+    decided, applied = manifest.decided, manifest.applied
+    for warning in decided.warnings if job.is_main else ():
+        log.warning(warning)
+    return Cleaned(
+        applied.images, applied.identities, len(images), images.num_classes, decided.counts,
+        applied.digest != decided.digest, decided.model_dump()["thresholds"], decided.tar, decided.warnings,
+        out / DECISIONS_FILE, out / REVIEW_FILE,
+    )  # fmt: skip
+
+
+def check_cleaning(options: CleanOptions) -> None:
+    """Raise the errors that can be found before the job is queued."""
+    _open(options, Job())
+
+
+def _open(options: CleanOptions, job: Job) -> _Inputs:
+    out = options.out
+    for source in options.data, *options.against:
+        if out.resolve().is_relative_to(source.resolve()):
+            raise InputError(f"{out}: lies in {source}, which must stay as it is. Choose another folder.")
+    if not os.path.lexists(out / MANIFEST) and not is_unused(out):
+        raise InputError(f"{out}: already exists, and is not a cleaned set. Choose a new or empty folder.")
+    embedder = open_embedder(
+        options.model, job.device, **vars(options.overrides), precision=options.precision
+    )
+    return _Inputs(ImageSet(options.data, options.person_depth), Benchmarks(options.against), embedder)
+
+
+def _settings(options: CleanOptions, inputs: _Inputs) -> Settings:
+    return Settings(
+        against=[each.fingerprint for each in inputs.benchmarks.each], thresholds=options.thresholds
+    )
+
+
+def _prepare(options: CleanOptions, inputs: _Inputs, settings: Settings) -> Manifest:
+    """The manifest, which has `decided` if decisions.csv belongs to these settings."""
+    out, signature = options.out, model_signature(inputs.embedder)
+    now = Embedding(data=inputs.images.fingerprint, model=signature.tolist(), flip=options.flip)
+    manifest = read_manifest(out) or Manifest(embedding=now)
+    then = manifest.embedding
+    differences = {
+        "other images or labels": then.data != now.data,
+        "another model or preprocessing": len(then.model) != len(now.model)
+        or signature @ then.model < SAME_MODEL,
+        "another --no-flip": then.flip != now.flip,
+    }
+    if found := [difference for difference, differs in differences.items() if differs]:
+        raise InputError(f"{out}: holds a cleaning with {' and '.join(found)}. Choose a new folder.")
+
+    digest, decided = digest_of(out / DECISIONS_FILE), manifest.decided
+    if digest and decided and decided.settings == settings:
+        return manifest
+    if digest and (not decided or digest != decided.digest):
+        raise InputError(
+            f"{out / DECISIONS_FILE}: has your edits, and other thresholds or --against would replace it. "
+            "To apply them, give the options of the first run. To decide anew, move the file away."
+        )
+    with writing(out):
+        (out / DECISIONS_FILE).unlink(missing_ok=True)
+    manifest.decided = None
+    manifest.save(out)
+    return manifest
+
+
+def _write_down(
+    out: Path, manifest: Manifest, settings: Settings, decisions: Decisions, inputs: _Inputs
+) -> None:
+    """decisions.csv appears last, and marks this stage as done."""
+    with atomic(out / REVIEW_FILE) as draft:
+        write_review(draft, decisions, inputs.images, inputs.benchmarks)
+    counts = np.bincount(decisions.rows["kind"], minlength=len(Kind))
+    with atomic(out / DECISIONS_FILE) as draft:
+        rows = write_decisions(draft, decisions, inputs.images, inputs.benchmarks)
+        manifest.decided = Decided(
+            settings=settings,
+            digest=str(digest_of(draft)),
+            rows=rows,
+            counts={kind.name.lower(): int(counts[kind]) for kind in Kind if kind},
+            thresholds={
+                step: StoredThreshold(
+                    cosine=None if each.is_off else each.value, far=each.far, given=each.given
+                )
+                for step, each in decisions.thresholds.items()
+            },
+            tar=decisions.tar,
+            warnings=decisions.warnings,
+        )
+        manifest.save(out)
+
+
+def _apply(out: Path, manifest: Manifest, images: ImageSet, workspace: Workspace) -> Manifest:
+    assert manifest.decided
+    shutil.rmtree(out / DECIDING, ignore_errors=True)
+    digest = str(digest_of(out / DECISIONS_FILE))
+    if manifest.applied and manifest.applied.digest == digest and (out / RECORDS).exists():
+        log.info("%s is up to date with its decisions.", out)
+        return manifest
+    labelling = read_decisions(out / DECISIONS_FILE, images, manifest.decided.rows)
+    manifest.applied = None
+    manifest.save(out)
+    count, identities = write_cleaned(images, labelling, out, out / STAGING, workspace.stop_if_asked)
+    manifest.applied = Applied(digest=digest, images=count, identities=identities)
+    manifest.save(out)
+    return manifest

@@ -1,0 +1,1 @@
+"""The results file of an evaluation, and the HTML report of a run or an evaluation."""

@@ -1,0 +1,110 @@
+"""The results of an evaluation, in the one format that every protocol prints, saves and reports."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from ..metrics.groups import Groups
+from ..metrics.roc import Impostors, OperatingPoint, histogram
+from ..runtime.errors import InputError
+from ..runtime.files import atomic
+
+FORMAT = 1
+FOLDER, SUFFIX = "scores", ".scores.json"  # in a run folder
+ROC_POINTS, MAX_BYTES = 120, 16 << 20
+
+Base64 = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")]
+
+
+class WorstPair(BaseModel):
+    same: bool
+    score: float
+    names: tuple[str, str]
+    jpegs: list[Base64] = []
+
+
+class Curves(BaseModel):
+    """The ROC curve and score histograms of one verification protocol."""
+
+    genuine_pairs: int
+    impostor_pairs: int
+    points: list[OperatingPoint]
+    roc: list[tuple[float, float]]
+    """Pairs of FAR and TAR, up to the highest FAR that the kept impostor scores reach."""
+    genuine: list[float]
+    """The share of the scores in each bin from -1 to 1."""
+    impostor: list[float]
+
+    @classmethod
+    def of(cls, genuine: np.ndarray, impostors: Impostors, points: Sequence[OperatingPoint]) -> Self:
+        ranks = np.unique(np.geomspace(1, len(impostors.top) - 1 or 1, ROC_POINTS).astype(int))
+        thresholds = np.unique([impostors.at(rank) for rank in ranks])[::-1]
+        tars = 1 - np.searchsorted(np.sort(genuine), thresholds, side="right") / len(genuine)
+        fars = [impostors.above(threshold) / impostors.count for threshold in thresholds]
+        return cls(
+            genuine_pairs=len(genuine),
+            impostor_pairs=impostors.count,
+            points=list(points),
+            roc=[(far, tar) for far, tar in zip(fars, tars.tolist(), strict=True) if far],
+            genuine=(histogram(genuine) / len(genuine)).tolist(),
+            impostor=(impostors.histogram / max(1, impostors.histogram.sum())).tolist(),
+        )
+
+
+class Results(BaseModel):
+    format: int = FORMAT
+    name: str
+    inputs: str = ""
+    """A digest of the benchmark's lists and options. Runs are compared only where it is the same."""
+    figures: dict[str, Any]
+    """The protocol's metrics, as --json prints them. `accuracy` is the first of `headlines`."""
+    headlines: dict[str, float | None]
+    """The main metrics by title. A value is None if there are too few pairs to measure it."""
+    notes: list[str]
+    """The counts and choices without which the figures cannot be compared."""
+    curves: Curves
+    cmc: list[float] = []
+    worst: list[WorstPair] = []
+    groups: Groups | None = None
+    model: dict[str, str] = {}
+    """What was evaluated, as rows of its model card."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}.{self.inputs}" if self.inputs else self.name
+
+    def write(self, path: Path) -> None:
+        with atomic(path) as draft:
+            draft.write_text(json.dumps(self.model_dump()), encoding="utf-8")
+
+    def keep_in(self, run: Path) -> None:
+        self.write(run / FOLDER / f"{self.key}{SUFFIX}")
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        remedy = "Give a file that `svface eval --save` wrote."
+        try:
+            if path.stat().st_size > MAX_BYTES:
+                raise InputError(f"{path}: is over the limit of {MAX_BYTES >> 20} MiB for scores. {remedy}")
+            fields = json.loads(path.read_bytes())
+            if fields["format"] > FORMAT:
+                raise InputError(f"{path}: has format {fields['format']}, past {FORMAT}. Upgrade svface.")
+            return cls.model_validate(fields)
+        except OSError as error:
+            raise InputError(f"{path}: cannot be read ({error.strerror}). {remedy}") from error
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise InputError(f"{path}: holds no scores of svface's, or is damaged. {remedy}") from error
+
+
+def digest(*parts: Sequence[str] | Sequence[bytes] | np.ndarray) -> str:
+    state = hashlib.sha256()
+    for part in parts:
+        for entry in [part.astype("<i4").tobytes()] if isinstance(part, np.ndarray) else part:
+            state.update(os.fsencode(entry) + b"\0")
+    return state.hexdigest()[:8]
