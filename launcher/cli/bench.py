@@ -14,7 +14,8 @@ from ...pipelines.detect.choice import DEFAULT, SIDE, DetectorChoice
 from .. import entry_points
 from ..distributed.launch import launch
 from ..entry_points import plain
-from .options import AsJson, Config, Detector, DetectSide, LandmarkCnn, Nproc, Overrides, face_config, new_app
+from .model_options import Detector, DetectSide, LandmarkCnn
+from .options import AsJson, Config, Nproc, Overrides, face_config, new_app
 from .output import show, stdout_kept_clean, table
 
 if TYPE_CHECKING:

@@ -1,6 +1,5 @@
 """The `svface clean` command."""
 
-import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -8,13 +7,12 @@ from typing import Annotated, Any
 
 import typer
 
-from ...pipelines.models.preprocessing import Overrides
 from ...pipelines.prepare.clean.options import STEPS, CleanOptions
+from ...pipelines.runtime.settings import expand_user
 from .. import entry_points
 from ..distributed.launch import launch
-from .data import PersonDepth
-from .model_options import Bgr, Mean, Precision, Std
-from .options import AsJson, Model, NoFlip, Nproc
+from .model_options import EmbeddingFlags
+from .options import AsJson, Model, Nproc, PersonDepth
 from .output import show, stdout_kept_clean, table
 
 DECISIONS = {
@@ -59,11 +57,8 @@ def clean(
         float | None, _threshold("Above it, a label is a benchmark's person.")
     ] = None,
     person_depth: PersonDepth = 1,
-    no_flip: NoFlip = False,
-    mean: Mean = None,
-    std: Std = None,
-    bgr: Bgr = None,
-    precision: Precision = "float32",
+    *,
+    flags: EmbeddingFlags,
     nproc: Nproc = 1,
     as_json: AsJson = False,
 ) -> None:
@@ -74,20 +69,18 @@ def clean(
 
 
 def clean_options(arguments: Mapping[str, Any]) -> CleanOptions:
-    def path(text: str) -> Path:
-        return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises)
-
+    flags = EmbeddingFlags.of(arguments)
     given = {step: arguments[f"{step}_threshold"] for step in STEPS}
     return CleanOptions(
-        model=path(arguments["model"]),
-        data=path(arguments["data"]),
-        out=path(arguments["out"]),
-        against=tuple(map(path, arguments["against"] or ())),
+        model=expand_user(arguments["model"]),
+        data=expand_user(arguments["data"]),
+        out=expand_user(arguments["out"]),
+        against=tuple(map(expand_user, arguments["against"] or ())),
         thresholds={step: value for step, value in given.items() if value is not None},
         person_depth=arguments["person_depth"],
-        flip=not arguments["no_flip"],
-        overrides=Overrides.parse(arguments["mean"], arguments["std"], arguments["bgr"]),
-        precision=arguments["precision"],
+        flip=not flags.no_flip,
+        overrides=flags.overrides,
+        precision=flags.precision,
     )
 
 

@@ -5,20 +5,10 @@ from typing import Annotated
 
 import typer
 
-from ...pipelines.data.photos.nesting import MAX_PERSON_DEPTH
 from ...pipelines.runtime.errors import InputError
 from ..entry_points import plain
-from .options import AsJson, Images
+from .options import AsJson, Images, PersonDepth
 from .output import listed, show, stdout_kept_clean
-
-PersonDepth = Annotated[
-    int,
-    typer.Option(
-        min=1,
-        max=MAX_PERSON_DEPTH,
-        help="How many folders of a path name the identity: 2 for family/person/1.jpg.",
-    ),
-]
 
 
 def inspect(

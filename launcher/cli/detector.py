@@ -10,14 +10,11 @@ from ...pipelines.detect.choice import MIN_SCORE, SIDE, DetectorChoice
 from .. import entry_points
 from ..distributed.launch import launch
 from ..entry_points import plain
+from .model_options import DETECTOR_HELP, DetectSide, LandmarkCnn, MinScore
 from .options import (
-    DETECTOR_HELP,
     AsJson,
     Config,
-    DetectSide,
     Images,
-    LandmarkCnn,
-    MinScore,
     Nproc,
     Overrides,
     Overwrite,

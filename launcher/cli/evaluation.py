@@ -1,33 +1,23 @@
 """The `svface eval` commands."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from ...pipelines.detect.choice import DEFAULT, MIN_SCORE, SIDE, DetectorChoice
 from ...pipelines.evaluate.benchmarks.options import Evaluation, Verifying
-from ...pipelines.models.preprocessing import Overrides
 from ...pipelines.report import wording
 from .. import entry_points
 from ..distributed.launch import launch
-from .data import PersonDepth
-from .model_options import Aligned, Bgr, Mean, Precision, Std, far_option, refuse_unused
-from .options import (
-    AsJson,
-    Detector,
-    DetectSide,
-    Images,
-    LandmarkCnn,
-    MinScore,
-    NoFlip,
-    Nproc,
-    downloaded,
-    new_app,
+from .model_options import (
+    EmbeddingFlags,
+    RecognizerFlags,
+    far_option,
 )
+from .options import AsJson, Images, Nproc, PersonDepth, downloaded, new_app
 from .output import show, stdout_kept_clean, table
 
 app = new_app("Evaluate a model on a benchmark, or on your own labelled faces.")
@@ -44,8 +34,6 @@ Crops = Annotated[
 ]
 Distractors = Annotated[Path, typer.Argument(help="The distractors: MegaFace's JSON, or one path per row.")]
 DistractorCrops = Annotated[Path | None, typer.Option(help="The distractors' folder, if it is another.")]
-Cache = Annotated[bool, typer.Option(help="Cache the embeddings for the next evaluation of this model.")]
-Save = Annotated[Path | None, typer.Option(help="Write the results to this .json file, for `svface report`.")]
 Far = Annotated[
     float | None,
     far_option("The false-accept rate to report at. By default 1e-3, or the lowest that the pairs resolve."),
@@ -57,6 +45,45 @@ GalleryModel = Annotated[
         callback=downloaded, help="Embed each pair's second image with this model, such as a teacher."
     ),
 ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationFlags(EmbeddingFlags):
+    """The options of every protocol."""
+
+    save: Annotated[
+        Path | None, typer.Option(help="Write the results to this .json file, for `svface report`.")
+    ] = None
+    nproc: Nproc = 1
+    as_json: AsJson = False
+
+    def evaluation(self, model: Path, images: Path | None, **more: Any) -> Evaluation:
+        return Evaluation(
+            model,
+            images,
+            not self.no_flip,
+            save=self.save,
+            overrides=self.overrides,
+            precision=self.precision,
+            **more,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchmarkFlags(EvaluationFlags):
+    """The options of a protocol on a public benchmark's crops."""
+
+    cache: Annotated[
+        bool, typer.Option(help="Cache the embeddings for the next evaluation of this model.")
+    ] = True
+
+    def evaluation(self, model: Path, images: Path | None, **more: Any) -> Evaluation:
+        return super().evaluation(model, images, cache=self.cache, **more)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyFlags(EvaluationFlags, RecognizerFlags):
+    """The options of `eval verify`, which also takes photos."""
 
 
 @app.command()
@@ -71,31 +98,14 @@ def verify(
         bool, typer.Option("--store-thresholds", help="Write the thresholds into the model's file.")
     ] = False,
     gallery_model: GalleryModel = None,
-    aligned: Aligned = False,
     images: Images = None,
     person_depth: PersonDepth = 1,
-    no_flip: NoFlip = False,
-    mean: Mean = None,
-    std: Std = None,
-    bgr: Bgr = None,
-    precision: Precision = "float32",
-    detector: Detector = DEFAULT,
-    landmark_cnn: LandmarkCnn = None,
-    detect_side: DetectSide = SIDE,
-    min_score: MinScore = MIN_SCORE,
-    save: Save = None,
-    nproc: Nproc = 1,
-    as_json: AsJson = False,
+    *,
+    flags: VerifyFlags,
 ) -> None:
     """Thresholds and error rates by group, from all pairs of your own labelled photos or crops."""
-    choice = DetectorChoice(detector, landmark_cnn, detect_side, min_score)
-    refuse_unused(choice, aligned)
-    overrides = Overrides.parse(mean, std, bgr)
-    asked = Evaluation(
-        model, images, not no_flip, False, save, overrides, precision, gallery_model, groups, far
-    )
-    finder = None if aligned else replace(choice, precision=precision)
-    _evaluate("verify", asked, nproc, as_json, Verifying(people, finder, person_depth, store_thresholds))
+    asked = flags.evaluation(model, images, cache=False, gallery_model=gallery_model, groups=groups, far=far)
+    _evaluate("verify", asked, flags, Verifying(people, flags.finder, person_depth, store_thresholds))
 
 
 @app.command()
@@ -106,22 +116,12 @@ def pairs(
     far: Far = None,
     groups: Groups = None,
     gallery_model: GalleryModel = None,
-    no_flip: NoFlip = False,
-    mean: Mean = None,
-    std: Std = None,
-    bgr: Bgr = None,
-    precision: Precision = "float32",
-    cache: Cache = True,
-    save: Save = None,
-    nproc: Nproc = 1,
-    as_json: AsJson = False,
+    *,
+    flags: BenchmarkFlags,
 ) -> None:
     """Pair accuracy over folds, as on LFW, CFP, AgeDB, CALFW, CPLFW, RFW and BFW."""
-    overrides = Overrides.parse(mean, std, bgr)
-    asked = Evaluation(
-        model, images, not no_flip, cache, save, overrides, precision, gallery_model, groups, far
-    )
-    _evaluate("pairs", asked, nproc, as_json, file)
+    asked = flags.evaluation(model, images, gallery_model=gallery_model, groups=groups, far=far)
+    _evaluate("pairs", asked, flags, file)
 
 
 @app.command()
@@ -129,19 +129,11 @@ def blufr(
     model: Model,
     file: Annotated[Path, typer.Argument(help="BLUFR's blufr_lfw_config.mat.")],
     images: Crops = None,
-    no_flip: NoFlip = False,
-    mean: Mean = None,
-    std: Std = None,
-    bgr: Bgr = None,
-    precision: Precision = "float32",
-    cache: Cache = True,
-    save: Save = None,
-    nproc: Nproc = 1,
-    as_json: AsJson = False,
+    *,
+    flags: BenchmarkFlags,
 ) -> None:
     """Verification and open-set identification over all of LFW, in BLUFR's ten trials."""
-    asked = Evaluation(model, images, not no_flip, cache, save, Overrides.parse(mean, std, bgr), precision)
-    _evaluate("blufr", asked, nproc, as_json, file)
+    _evaluate("blufr", flags.evaluation(model, images), flags, file)
 
 
 @app.command()
@@ -153,20 +145,12 @@ def megaface(
     distractor_images: DistractorCrops = None,
     probe_noise: Annotated[Path | None, typer.Option(help="A list of mislabelled probes.")] = None,
     distractor_noise: Annotated[Path | None, typer.Option(help="A list of distractors to leave out.")] = None,
-    no_flip: NoFlip = False,
-    mean: Mean = None,
-    std: Std = None,
-    bgr: Bgr = None,
-    precision: Precision = "float32",
-    cache: Cache = True,
-    save: Save = None,
-    nproc: Nproc = 1,
-    as_json: AsJson = False,
+    *,
+    flags: BenchmarkFlags,
 ) -> None:
     """Rank-k identification among distractors, and TAR at FAR 1e-6."""
     lists = probes, distractors, distractor_images, probe_noise, distractor_noise
-    asked = Evaluation(model, images, not no_flip, cache, save, Overrides.parse(mean, std, bgr), precision)
-    _evaluate("megaface", asked, nproc, as_json, *lists)
+    _evaluate("megaface", flags.evaluation(model, images), flags, *lists)
 
 
 @app.command()
@@ -178,20 +162,12 @@ def trillion(
     distractors: Distractors,
     images: Crops = None,
     distractor_images: DistractorCrops = None,
-    no_flip: NoFlip = False,
-    mean: Mean = None,
-    std: Std = None,
-    bgr: Bgr = None,
-    precision: Precision = "float32",
-    cache: Cache = True,
-    save: Save = None,
-    nproc: Nproc = 1,
-    as_json: AsJson = False,
+    *,
+    flags: BenchmarkFlags,
 ) -> None:
     """Identification at FAR 1e-3 and verification at 1e-9, in the style of Trillion Pairs, on your lists."""
     lists = labelled, distractors, distractor_images
-    asked = Evaluation(model, images, not no_flip, cache, save, Overrides.parse(mean, std, bgr), precision)
-    _evaluate("trillion", asked, nproc, as_json, *lists)
+    _evaluate("trillion", flags.evaluation(model, images), flags, *lists)
 
 
 @app.command()
@@ -205,28 +181,22 @@ def ijb(
         Literal["nearest", "default"],
         typer.Option(help="The nearest FAR, as insightface reports; `default` never exceeds the FAR."),
     ] = "nearest",
-    no_flip: NoFlip = False,
-    mean: Mean = None,
-    std: Std = None,
-    bgr: Bgr = None,
-    precision: Precision = "float32",
-    cache: Cache = True,
-    save: Save = None,
-    nproc: Nproc = 1,
-    as_json: AsJson = False,
+    *,
+    flags: BenchmarkFlags,
 ) -> None:
     """1:1 verification of templates on IJB-B or IJB-C."""
     choices = folder, lengths, detector_score, rule
-    asked = Evaluation(model, images, not no_flip, cache, save, Overrides.parse(mean, std, bgr), precision)
-    _evaluate("ijb", asked, nproc, as_json, *choices)
+    _evaluate("ijb", flags.evaluation(model, images), flags, *choices)
 
 
-def _evaluate(protocol: str, evaluation: Evaluation, nproc: int, as_json: bool, *arguments: object) -> None:
+def _evaluate(protocol: str, evaluation: Evaluation, flags: EvaluationFlags, *arguments: object) -> None:
     with stdout_kept_clean():
-        found = launch(partial(entry_points.evaluate, protocol, evaluation, arguments), nproc)
+        found = launch(partial(entry_points.evaluate, protocol, evaluation, arguments), flags.nproc)
     counts = {key: found["curves"][key] for key in ("genuine_pairs", "impostor_pairs")}
     show(
-        {**counts, "tar_at_far": found["curves"]["points"], **found["figures"]}, as_json, *result_lines(found)
+        {**counts, "tar_at_far": found["curves"]["points"], **found["figures"]},
+        flags.as_json,
+        *result_lines(found),
     )
 
 

@@ -8,7 +8,7 @@ import typer
 
 from ...pipelines.models.files.exported import Reduced
 from ..entry_points import plain
-from .model_options import Bgr, Mean, Std
+from .model_options import PreprocessingFlags
 from .options import AsJson, Model, Overwrite
 from .output import show, stdout_kept_clean
 
@@ -23,9 +23,8 @@ def export(
         Path | None, typer.Option(help="For int8: a folder, data set or .bin of aligned crops.")
     ] = None,
     val: Annotated[Path | None, typer.Option(help="Pairs on which to compare it with float32.")] = None,
-    mean: Mean = None,
-    std: Std = None,
-    bgr: Bgr = None,
+    *,
+    flags: PreprocessingFlags,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
@@ -35,7 +34,7 @@ def export(
 
         exported = export(
             model, out, precision=precision, calibrate=calibrate, val=val,
-            mean=mean, std=std, bgr=bgr, overwrite=overwrite,
+            mean=flags.mean, std=flags.std, bgr=flags.bgr, overwrite=overwrite,
         )  # fmt: skip
     checked = f"; largest error against torch {exported.max_error:.1e}" * (out.suffix.lower() == ".onnx")
     lines = reduced_lines(exported) if isinstance(exported, Reduced) else [f"Wrote {exported.path}{checked}"]
@@ -45,7 +44,7 @@ def export(
 def reduced_lines(file: Reduced) -> Iterator[str]:
     yield f"Wrote {file.path} in {file.precision}"
     yield f"Size: {file.bytes / 1e6:.2f} MB, {file.float32_bytes / file.bytes:.2f} times smaller than float32"
-    yield f"Speed: {1e3 * file.seconds:.2f} ms a crop on one core, {file.speedup:.2f} times that of float32"
+    yield f"Speed: {1e3 * file.seconds:.2f} ms a crop on one core, {file.speedup:.2f}x as fast as float32"
     yield f"Cosine to float32 on {file.checked_on}: mean {file.cosine:.4f}, lowest {file.min_cosine:.4f}"
     if val := file.val:
         yield f"Accuracy: {val.accuracy:.4f} ({val.accuracy_change:+.4f} from float32)"

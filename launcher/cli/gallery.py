@@ -12,13 +12,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ...pipelines.detect.choice import DEFAULT, MIN_SCORE, SIDE
 from ...pipelines.runtime.errors import InputError
 from ...pipelines.runtime.settings import expand_user
 from ..entry_points import plain
-from .data import PersonDepth
-from .model_options import Aligned, Bgr, Mean, Precision, Std, far_option, open_recognizer
-from .options import AsJson, Detector, DetectSide, Images, LandmarkCnn, MinScore, Model, NoFlip
+from .model_options import RecognizerFlags, far_option
+from .options import (
+    AsJson,
+    AsJsonLines,
+    Images,
+    Model,
+    PersonDepth,
+)
 from .output import listed, say, show, stdout_kept_clean
 
 if TYPE_CHECKING:
@@ -29,7 +33,6 @@ log = logging.getLogger(__name__)
 
 
 def enroll(
-    context: typer.Context,
     model: Model,
     people: Annotated[
         Path | None, typer.Argument(help="One folder per person, a data set, or a list of paths and people.")
@@ -46,16 +49,8 @@ def enroll(
     ] = None,
     images: Images = None,
     person_depth: PersonDepth = 1,
-    aligned: Aligned = False,
-    no_flip: NoFlip = False,
-    mean: Mean = None,
-    std: Std = None,
-    bgr: Bgr = None,
-    precision: Precision = "float32",
-    detector: Detector = DEFAULT,
-    landmark_cnn: LandmarkCnn = None,
-    detect_side: DetectSide = SIDE,
-    min_score: MinScore = MIN_SCORE,
+    *,
+    flags: RecognizerFlags,
     as_json: AsJson = False,
 ) -> None:
     """Add people to a gallery, replace their faces, or remove them for good."""
@@ -70,7 +65,7 @@ def enroll(
                 )
             done = unenroll(expand_user(people or model), remove)
         elif people and gallery:
-            opened = _open(gallery, context.params)
+            opened = _open(gallery, model, flags)
             done = enroll(opened, open_labelled(people, images, person_depth), replace=replace)
         else:
             raise InputError("Give MODEL PEOPLE GALLERY to enroll, or GALLERY --remove NAME to remove.")
@@ -88,7 +83,6 @@ def enrolment_lines(done: Enrolled) -> Iterator[str]:
 
 
 def identify(
-    context: typer.Context,
     model: Model,
     gallery: Annotated[Path, typer.Argument(help="A gallery that `svface enroll` made.")],
     photos: Annotated[Path, typer.Argument(help="A photo, a folder of them at any depth, or a data set.")],
@@ -99,23 +93,15 @@ def identify(
         float | None, typer.Option(help="Name the faces whose cosine is above this.")
     ] = None,
     draw: Annotated[Path | None, typer.Option(help="A new folder for copies with the names drawn.")] = None,
-    aligned: Aligned = False,
-    no_flip: NoFlip = False,
-    mean: Mean = None,
-    std: Std = None,
-    bgr: Bgr = None,
-    precision: Precision = "float32",
-    detector: Detector = DEFAULT,
-    landmark_cnn: LandmarkCnn = None,
-    detect_side: DetectSide = SIDE,
-    min_score: MinScore = MIN_SCORE,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object per photo.")] = False,
+    *,
+    flags: RecognizerFlags,
+    as_json: AsJsonLines = False,
 ) -> None:
     """Name every face in photos, or say that it is unknown."""
     from ...pipelines.inference.face_pipeline import NoThreshold
     from ...pipelines.inference.gallery.identify import identify
 
-    opened, chosen = _open(gallery, context.params), None
+    opened, chosen = _open(gallery, model, flags), None
     opened.populated()
     try:
         chosen = opened.threshold(far, threshold)
@@ -139,11 +125,11 @@ def identify(
             say(f"{photo['path']}: {faces or 'no face: ' + photo['no_face']}")
 
 
-def _open(gallery: Path, arguments: Mapping[str, Any]) -> OpenGallery:
+def _open(gallery: Path, model: Path, flags: RecognizerFlags) -> OpenGallery:
     from ...pipelines.inference.gallery.open_gallery import OpenGallery
     from ...pipelines.inference.recognizer import pipeline_of
 
-    return OpenGallery(expand_user(gallery), pipeline_of(open_recognizer(arguments)))
+    return OpenGallery(expand_user(gallery), pipeline_of(flags.open_recognizer(model)))
 
 
 def _described(face: Mapping[str, Any], has_threshold: bool) -> str:

@@ -1,16 +1,14 @@
 """The commands that use a trained model: `svface embed` and `svface compare`."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ...pipelines.detect.choice import DEFAULT, MIN_SCORE, SIDE, DetectorChoice
 from ..entry_points import plain
-from .model_options import Aligned, Bgr, Mean, Precision, Std, far_option, open_recognizer, refuse_unused
-from .options import AsJson, Detector, DetectSide, LandmarkCnn, MinScore, Model, NoFlip, Overwrite
+from .model_options import RecognizerFlags, far_option
+from .options import AsJson, Model, Overwrite
 from .output import listed, show, stdout_kept_clean
 
 
@@ -20,56 +18,37 @@ def embed(
         Path, typer.Argument(help="A folder of images, searched at any depth; RecordIO; or an aligned set.")
     ],
     out: Annotated[Path, typer.Argument(help="The .npz file to write.")],
-    aligned: Aligned = False,
-    no_flip: NoFlip = False,
-    mean: Mean = None,
-    std: Std = None,
-    bgr: Bgr = None,
-    precision: Precision = "float32",
-    detector: Detector = DEFAULT,
-    landmark_cnn: LandmarkCnn = None,
-    detect_side: DetectSide = SIDE,
-    min_score: MinScore = MIN_SCORE,
+    *,
+    flags: RecognizerFlags,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Write the L2-normalised embedding of the main face of every photo, or of every aligned crop."""
-    choice = DetectorChoice(detector, landmark_cnn, detect_side, min_score)
-    refuse_unused(choice, aligned)
     with stdout_kept_clean():
         from ...pipelines.inference.embed import embed_folder, embed_photos, open_embedder
         from ...pipelines.models.files import replacing
 
         if not overwrite:
             replacing.require_free(out, replacing.EMBEDDINGS)
-        work = (
-            embed_folder if aligned else partial(embed_photos, detector=replace(choice, precision=precision))
+        work = partial(embed_photos, detector=flags.finder) if flags.finder else embed_folder
+        embedder = open_embedder(
+            model, mean=flags.mean, std=flags.std, bgr=flags.bgr, precision=flags.precision
         )
-        embedder = open_embedder(model, mean=mean, std=std, bgr=bgr, precision=precision)
-        embedded = work(embedder, images, out, flip=not no_flip)
+        embedded = work(embedder, images, out, flip=not flags.no_flip)
     lines = [f"Wrote {embedded.images:,} embeddings of dimension {embedded.dim} to {out}"]
     lines += [f"Turned upright: {embedded.turned:,}"] if embedded.turned else []
     show(plain(embedded), as_json, *lines, *(listed("Skipped", embedded.skipped) if embedded.skipped else []))
 
 
 def compare(
-    context: typer.Context,
     model: Model,
     first: Annotated[Path, typer.Argument(help="A photo.")],
     second: Annotated[Path, typer.Argument(help="The photo to compare it with.")],
     far: Annotated[
         float | None, far_option("Decide at this false-accept rate. By default, at the one that was stored.")
     ] = None,
-    aligned: Aligned = False,
-    no_flip: NoFlip = False,
-    mean: Mean = None,
-    std: Std = None,
-    bgr: Bgr = None,
-    precision: Precision = "float32",
-    detector: Detector = DEFAULT,
-    landmark_cnn: LandmarkCnn = None,
-    detect_side: DetectSide = SIDE,
-    min_score: MinScore = MIN_SCORE,
+    *,
+    flags: RecognizerFlags,
     as_json: AsJson = False,
 ) -> None:
     """The cosine of two photos' main faces and, by the model's stored threshold, if they are one person."""
@@ -77,7 +56,7 @@ def compare(
         from ...pipelines.inference.face_pipeline import NoThreshold
         from ...pipelines.inference.recognizer import pipeline_of
 
-        recognizer, point = open_recognizer(context.params), None
+        recognizer, point = flags.open_recognizer(model), None
         try:
             point = pipeline_of(recognizer).operating_point(far)
         except NoThreshold as error:

@@ -1,30 +1,103 @@
 """The options of the commands that run a trained network."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from ...pipelines.detect.choice import DetectorChoice
+from ...pipelines.detect.choice import DEFAULT, MIN_SCORE, SIDE, DetectorChoice
+from ...pipelines.models.preprocessing import Overrides
 from ...pipelines.runtime.errors import InputError
+from ...pipelines.runtime.settings import expand_user
+from .option_groups import OptionGroup
 
 if TYPE_CHECKING:
     from ...pipelines.inference.recognizer import Recognizer
 
+DETECTOR_HELP = (
+    "A detector's run folder or .safetensors file, an SCRFD or YuNet .onnx file, hf://OWNER/REPO/FILE, "
+    "or `default`."
+)
+Detector = Annotated[str, typer.Option(help=DETECTOR_HELP)]
+LandmarkCnn = Annotated[Path | None, typer.Option(help="A trained landmark CNN, to follow FaceBoxes.")]
+DetectSide = Annotated[int, typer.Option(min=64, max=4096, help="Shrink larger photos to this longer side.")]
+MinScore = Annotated[float, typer.Option(min=0, max=1, help="The minimum detection score.")]
 Precision = Annotated[
     Literal["float32", "float16", "bfloat16"],
     typer.Option(help="The dtype of inference. float16 and bfloat16 are mixed precision, for a GPU."),
 ]
-Mean = Annotated[
-    str | None,
-    typer.Option(
-        metavar="R,G,B",
-        help="The model takes (x - mean) / std, for x from 0 to 255. One number serves all channels.",
-    ),
-]
-Std = Annotated[str | None, typer.Option(metavar="R,G,B", help="The divisor in that normalisation.")]
-Bgr = Annotated[bool | None, typer.Option("--bgr/--rgb", help="The channel order that the model takes.")]
-Aligned = Annotated[bool, typer.Option("--aligned", help="The images are aligned face crops.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreprocessingFlags(OptionGroup):
+    """How a model wants its input, where its file does not say."""
+
+    mean: Annotated[
+        str | None,
+        typer.Option(
+            metavar="R,G,B",
+            help="The model takes (x - mean) / std, for x from 0 to 255. One number serves all channels.",
+        ),
+    ] = None
+    std: Annotated[str | None, typer.Option(metavar="R,G,B", help="The divisor in that normalisation.")] = (
+        None
+    )
+    bgr: Annotated[
+        bool | None, typer.Option("--bgr/--rgb", help="The channel order that the model takes.")
+    ] = None
+
+    @property
+    def overrides(self) -> Overrides:
+        return Overrides.parse(self.mean, self.std, self.bgr)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingFlags(PreprocessingFlags):
+    """How a model embeds aligned crops."""
+
+    no_flip: Annotated[
+        bool, typer.Option("--no-flip", help="Skip test-time flipping, which adds the mirror image.")
+    ] = False
+    precision: Precision = "float32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectorFlags(OptionGroup):
+    """Which detector finds the faces, and how."""
+
+    detector: Detector = DEFAULT
+    landmark_cnn: LandmarkCnn = None
+    detect_side: DetectSide = SIDE
+    min_score: MinScore = MIN_SCORE
+
+    def choice(self, precision: str = "float32") -> DetectorChoice:
+        landmark_cnn = expand_user(self.landmark_cnn) if self.landmark_cnn else None
+        return DetectorChoice(self.detector, landmark_cnn, self.detect_side, self.min_score, precision)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecognizerFlags(DetectorFlags, EmbeddingFlags):
+    """How photos, or aligned crops, become embeddings."""
+
+    aligned: Annotated[bool, typer.Option("--aligned", help="The images are aligned face crops.")] = False
+
+    def __post_init__(self) -> None:
+        if self.aligned and self.choice() != DetectorChoice():
+            raise InputError("--aligned: skips detection, so the detector's options have no use. Drop one.")
+
+    @property
+    def finder(self) -> DetectorChoice | None:
+        """The detector that finds the faces, or None for aligned crops."""
+        return None if self.aligned else self.choice(self.precision)
+
+    def open_recognizer(self, model: Path) -> "Recognizer":
+        from ...pipelines.inference.recognizer import Recognizer
+
+        return Recognizer(
+            model, aligned=self.aligned, flip=not self.no_flip, detector=self.choice(),
+            mean=self.mean, std=self.std, bgr=self.bgr, precision=self.precision,
+        )  # fmt: skip
 
 
 def far_option(text: str) -> Any:
@@ -35,20 +108,3 @@ def _checked_rate(rate: float | None) -> float | None:
     if rate is not None and not 0 < rate < 1:
         raise typer.BadParameter(f"{rate:g} is no rate. Give a fraction above 0 and below 1, such as 1e-3.")
     return rate
-
-
-def refuse_unused(choice: DetectorChoice, aligned: bool) -> None:
-    if aligned and choice != DetectorChoice():
-        raise InputError("--aligned: skips detection, so the detector's options have no use. Drop one.")
-
-
-def open_recognizer(arguments: Mapping[str, Any]) -> "Recognizer":
-    """From a command's model, its options for preprocessing, and its detector's."""
-    from ...pipelines.inference.recognizer import Recognizer
-
-    choice = DetectorChoice(
-        *(arguments[key] for key in ("detector", "landmark_cnn", "detect_side", "min_score"))
-    )
-    refuse_unused(choice, arguments["aligned"])
-    options = {key: arguments[key] for key in ("aligned", "mean", "std", "bgr", "precision")}
-    return Recognizer(arguments["model"], flip=not arguments["no_flip"], detector=choice, **options)

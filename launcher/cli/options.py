@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ...pipelines.data.photos.nesting import MAX_PERSON_DEPTH
 from ...pipelines.runtime.hub import is_on_hub, local_model
 from ..distributed.launch import one_rank_per_gpu
-from .plain_flags import App, Group
+from .typer_app import App, PlainGroup
 
 if TYPE_CHECKING:
     from ...pipelines.detect.training.config import DetectorConfig
@@ -74,25 +75,23 @@ Overrides = Annotated[
 MODEL_HELP = "A run folder, a .safetensors, .pt or .onnx file, or hf://OWNER/REPO/FILE."
 Model = Annotated[Path, typer.Argument(help=MODEL_HELP, callback=downloaded)]
 Nproc = Annotated[int, nproc_option()]
-NoFlip = Annotated[
-    bool, typer.Option("--no-flip", help="Skip test-time flipping, which adds the mirror image.")
-]
-DETECTOR_HELP = (
-    "A detector's run folder or .safetensors file, an SCRFD or YuNet .onnx file, hf://OWNER/REPO/FILE, "
-    "or `default`."
-)
-Detector = Annotated[str, typer.Option(help=DETECTOR_HELP)]
-LandmarkCnn = Annotated[Path | None, typer.Option(help="A trained landmark CNN, to follow FaceBoxes.")]
-DetectSide = Annotated[int, typer.Option(min=64, max=4096, help="Shrink larger photos to this longer side.")]
-MinScore = Annotated[float, typer.Option(min=0, max=1, help="The minimum detection score.")]
 Images = Annotated[Path | None, typer.Option(help="The folder that a list's paths start from.")]
+PersonDepth = Annotated[
+    int,
+    typer.Option(
+        min=1,
+        max=MAX_PERSON_DEPTH,
+        help="How many folders of a path name the identity: 2 for family/person/1.jpg.",
+    ),
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that svface did not write.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+AsJsonLines = Annotated[bool, typer.Option("--json", help="Print one JSON object per photo.")]
 
 
 def new_app(description: str) -> typer.Typer:
     return App(
-        cls=Group,
+        cls=PlainGroup,
         help=description,
         no_args_is_help=True,
         pretty_exceptions_enable=False,

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import sys
 from collections.abc import Mapping
 from functools import partial
@@ -11,14 +10,19 @@ from typing import Annotated, Any
 
 import typer
 
-from ...pipelines.detect.choice import DEFAULT, MIN_SCORE, SIDE, DetectorChoice
 from ...pipelines.prepare.align.options import MIN_FACE, AlignOptions
 from ...pipelines.runtime.outages import OUTAGE_SECONDS
+from ...pipelines.runtime.settings import expand_user
 from .. import entry_points
 from ..distributed.launch import launch
-from .data import PersonDepth
-from .model_options import Precision
-from .options import AsJson, Detector, DetectSide, Images, LandmarkCnn, MinScore, Nproc
+from .model_options import DetectorFlags, Precision
+from .options import (
+    AsJson,
+    AsJsonLines,
+    Images,
+    Nproc,
+    PersonDepth,
+)
 from .output import say, show, stdout_kept_clean
 
 log = logging.getLogger(__name__)
@@ -27,18 +31,15 @@ log = logging.getLogger(__name__)
 def detect(
     images: Annotated[Path, typer.Argument(help="A photo, a folder of them at any depth, or a data set.")],
     draw: Annotated[Path | None, typer.Option(help="A new folder for copies with the faces marked.")] = None,
-    detector: Detector = DEFAULT,
-    landmark_cnn: LandmarkCnn = None,
-    detect_side: DetectSide = SIDE,
-    min_score: MinScore = MIN_SCORE,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object per photo.")] = False,
+    *,
+    flags: DetectorFlags,
+    as_json: AsJsonLines = False,
     precision: Precision = "float32",
 ) -> None:
     """Find faces, each with a box, a score and five landmarks."""
     from ...pipelines.inference.find import find_faces
 
-    choice = DetectorChoice(detector, landmark_cnn, detect_side, min_score, precision)
-    for photo in find_faces(images, choice, draw, show_progress=not sys.stdout.isatty()):
+    for photo in find_faces(images, flags.choice(precision), draw, show_progress=not sys.stdout.isatty()):
         if "error" in photo:
             log.warning("%s: %s", images / photo["path"], photo["error"])
         if as_json:
@@ -59,10 +60,8 @@ def align(
     ] = None,
     side: Annotated[int, typer.Option(help="The crops' side: 112 or 120.")] = 112,
     min_face: Annotated[int, typer.Option(min=0, help="Skip faces that span fewer pixels.")] = MIN_FACE,
-    detector: Detector = DEFAULT,
-    landmark_cnn: LandmarkCnn = None,
-    detect_side: DetectSide = SIDE,
-    min_score: MinScore = MIN_SCORE,
+    *,
+    flags: DetectorFlags,
     nproc: Nproc = 1,
     as_json: AsJson = False,
     precision: Precision = "float32",
@@ -81,21 +80,15 @@ def align(
 
 
 def align_options(arguments: Mapping[str, Any]) -> AlignOptions:
-    def path(name: str) -> Any:
-        return arguments[name] and Path(os.path.expanduser(arguments[name]))  # noqa: PTH111
-
-    def named(*names: str) -> dict[str, Any]:
-        return {name: arguments[name] for name in names}
-
-    choice = DetectorChoice(
-        landmark_cnn=path("landmark_cnn"),
-        side=arguments["detect_side"],
-        **named("detector", "min_score", "precision"),
-    )
+    paths: dict[str, Any] = {
+        name: arguments[name] and expand_user(arguments[name])
+        for name in ("photos", "out", "images", "landmarks")
+    }
+    plain = "side", "min_face", "person_depth", "outage_seconds", "skip_missing"
     return AlignOptions(
-        **{name: path(name) for name in ("photos", "out", "images", "landmarks")},
-        **named("side", "min_face", "person_depth", "outage_seconds", "skip_missing"),
-        detector=choice,
+        **paths,
+        **{name: arguments[name] for name in plain},
+        detector=DetectorFlags.of(arguments).choice(arguments["precision"]),
     )
 
 

@@ -1,28 +1,38 @@
-"""Typer's help shows `<bool>` after a flag, as if it took a value. These classes leave that out."""
+"""The Typer application, extended with option groups and with plain flags in its help."""
 
+from collections.abc import Callable
 from typing import Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from .option_groups import with_groups_expanded
+
 
 def _without_types_of_flags(parameters: list[Any]) -> list[Any]:
+    """Drop the `<bool>` that Typer shows after a flag, as if it took a value."""
     for parameter in parameters:
         if getattr(parameter, "is_flag", False):
             parameter.metavar = ""
     return parameters
 
 
-class Command(TyperCommand):
+class PlainCommand(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:
         return _without_types_of_flags(super().get_params(ctx))
 
 
-class Group(TyperGroup):
+class PlainGroup(TyperGroup):
     def get_params(self, ctx: Any) -> list[Any]:
         return _without_types_of_flags(super().get_params(ctx))
 
 
 class App(typer.Typer):
     def command(self, name: str | None = None, **options: Any) -> Any:
-        return super().command(name, cls=Command, **options)
+        register = super().command(name, cls=PlainCommand, **options)
+
+        def decorate(command: Callable[..., None]) -> Callable[..., None]:
+            register(with_groups_expanded(command))
+            return command
+
+        return decorate
