@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -22,6 +22,17 @@ def seconds(work: Callable[[], object], device: torch.device, repeats: int = 1) 
     for _ in range(repeats):
         work()
     return (now(device) - started) / repeats
+
+
+def in_turns(
+    sides: Sequence[Callable[[], object]], device: torch.device, rounds: int, repeats: int = 1
+) -> list[list[float]]:
+    """Return the seconds of each side in each round, after one round that warms all sides up alike.
+
+    The sides take turns, so that a busy spell of the machine slows them all.
+    """
+    _, *timed = ([seconds(side, device, repeats) for side in sides] for _ in range(1 + rounds))
+    return [list(column) for column in zip(*timed, strict=True)]
 
 
 def memory(device: torch.device) -> tuple[int, int]:

@@ -2,14 +2,14 @@
 
 import itertools
 import os
-import statistics
+import queue
 import tempfile
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import cv2
 import numpy as np
@@ -24,7 +24,7 @@ from ...prepare.align.options import AlignOptions
 from ...prepare.align.run import align
 from ...runtime.errors import InputError
 from ...runtime.job import Job
-from ...runtime.progress import progress
+from ...runtime.progress import working
 from .. import meters
 
 ROUNDS = 3
@@ -68,17 +68,12 @@ def _bench(paths: list[Path], choice: DetectorChoice, yunet: Path | None) -> Det
         "svface align": partial(_align, paths, choice, job),
     }
     if yunet:
-        contenders["YuNet, one photo per thread"] = partial(
-            _yunet_side_by_side, yunet, paths, choice, threads
-        )
-        contenders["YuNet, OpenCV's threads"] = partial(_yunet_in_turn, yunet, paths, choice, threads)
-        _YuNet(yunet, choice)
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    with progress("Timing", ROUNDS * len(contenders)) as advance:
-        for name in ROUNDS * list(contenders):
-            seconds[name].append(meters.seconds(contenders[name], job.device))
-            advance(1)
-    rates = {name: len(paths) / statistics.median(each) for name, each in seconds.items()}
+        peer = _YuNet(yunet, choice, threads)
+        contenders["YuNet, one photo per thread"] = partial(_yunet_side_by_side, peer, paths, threads)
+        contenders["YuNet, OpenCV's threads"] = partial(_yunet_in_turn, peer, paths, threads)
+    with working("Timing"):
+        seconds = meters.in_turns(list(contenders.values()), job.device, ROUNDS)
+    rates = {name: len(paths) / median(each) for name, each in zip(contenders, seconds, strict=True)}
     return DetectBench(len(paths), threads, job.device.type, rates)
 
 
@@ -90,33 +85,40 @@ def _align(paths: list[Path], choice: DetectorChoice, job: Job) -> None:
         align(AlignOptions(person.parent, Path(name) / "crops", detector=choice), job)
 
 
-class _YuNet(threading.local):
-    """It gets the same decoding and shrinking as svface's detector."""
+class _YuNet:
+    """YuNet with svface's decoding and shrinking. Like svface's detector, it is loaded before any timing."""
 
-    def __init__(self, model: Path, choice: DetectorChoice) -> None:
+    def __init__(self, model: Path, choice: DetectorChoice, threads: int) -> None:
         cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)
         self._side = choice.side
+        self._idle: queue.LifoQueue[cv2.FaceDetectorYN] = queue.LifoQueue()  # each serves one thread at once
         try:
-            self._network = cv2.FaceDetectorYN.create(str(model), "", (64, 96), choice.min_score)
-            self._network.detect(np.zeros((96, 64, 3), np.uint8))
+            for _ in range(threads):
+                network = cv2.FaceDetectorYN.create(str(model), "", (64, 96), choice.min_score)
+                network.detect(np.zeros((96, 64, 3), np.uint8))
+                self._idle.put(network)
         except cv2.error as error:
             raise InputError(
                 f"--yunet: OpenCV cannot run {model}. Give a YuNet file with dynamic sides."
             ) from error
 
-    def __call__(self, paths: list[Path]) -> Iterator[None]:
-        for photo in map(read_photo, paths):
-            if not isinstance(photo, CorruptImage):
-                view = cv2.cvtColor(shrunk(photo, self._side / max(photo.shape[:2])), cv2.COLOR_RGB2BGR)
-                self._network.setInputSize(view.shape[1::-1])
-                self._network.detect(view)
-            yield None
+    def __call__(self, paths: list[Path]) -> list[Path]:
+        network = self._idle.get()
+        try:
+            for photo in map(read_photo, paths):
+                if not isinstance(photo, CorruptImage):
+                    view = cv2.cvtColor(shrunk(photo, self._side / max(photo.shape[:2])), cv2.COLOR_RGB2BGR)
+                    network.setInputSize(view.shape[1::-1])
+                    network.detect(view)
+        finally:
+            self._idle.put(network)
+        return paths
 
 
-def _yunet_side_by_side(model: Path, paths: list[Path], choice: DetectorChoice, threads: int) -> None:
-    list(in_batches(_YuNet(model, choice), paths, threads))
+def _yunet_side_by_side(yunet: _YuNet, paths: list[Path], threads: int) -> None:
+    list(in_batches(yunet, paths, threads))
 
 
-def _yunet_in_turn(model: Path, paths: list[Path], choice: DetectorChoice, threads: int) -> None:
+def _yunet_in_turn(yunet: _YuNet, paths: list[Path], threads: int) -> None:
     cv2.setNumThreads(threads)
-    list(_YuNet(model, choice)(paths))
+    yunet(paths)

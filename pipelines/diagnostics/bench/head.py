@@ -17,6 +17,7 @@ import torch.distributed as dist
 import partial_fc
 
 from ...runtime.errors import InputError
+from ...runtime.hardware.machine import keep_freed_memory
 from ...runtime.hardware.precision import has_bfloat16
 from ...runtime.job import default_device
 from .. import meters
@@ -135,6 +136,10 @@ def _measure(case: Case, row: Row, peer: Path | None, rank: int, store: str) -> 
     for _ in range(WARM_UP_STEPS):
         stepper.step()
     peak = meters.memory(device)[1] - before - 2 * stepper.weight.nbytes
+    if device.type == "cpu":  # as in training, for every head. Kept pages would have inflated the peak
+        keep_freed_memory(True)
+        for _ in range(WARM_UP_STEPS):
+            stepper.step()
 
     # Steps and bare products take turns, so that a busy spell of the machine slows both.
     sampled = int(case.sample_rate * len(stepper.weight))

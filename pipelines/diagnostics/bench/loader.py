@@ -92,13 +92,14 @@ def _interpreter_ms(name: str, dataset: Dataset, config: FaceConfig, job: Job) -
 def _bare_rate(files: list[np.ndarray], threads: int, job: Job, count: int) -> float:
     """OpenCV on files that are in memory already, with no augmentation, scaling or batching."""
 
-    def decode(share: list[np.ndarray]) -> None:
-        for _ in range(count):
+    def decode(share: list[np.ndarray], repeats: int = count) -> None:
+        for _ in range(repeats):
             for file in share:
                 cv2.imdecode(file, cv2.IMREAD_COLOR)
 
     with ThreadPoolExecutor(threads) as pool:
         shares = [files[first::threads] for first in range(threads)]
+        list(pool.map(partial(decode, repeats=WARM_UP_BATCHES), shares))
         return count * len(files) / meters.seconds(lambda: list(pool.map(decode, shares)), job.device)
 
 

@@ -1,6 +1,6 @@
 """A whole training step as arcface_torch's train_v2.py takes it, for svface's to be timed beside.
 
-It runs in a process of its own, so that it shares no allocator setting and no patch of torch with svface.
+It runs in a process of its own, since it patches torch. That process gets svface's allocator and threads.
 """
 
 import importlib
@@ -25,6 +25,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from ...models.registry import build_backbone
 from ...recognize.config import FaceConfig
 from ...runtime.errors import InputError
+from ...runtime.hardware.machine import keep_freed_memory
 from ...runtime.hardware.precision import compute_dtype
 from ...runtime.job import Job
 from .. import meters
@@ -153,6 +154,8 @@ def _start(case: _Case) -> None:
     backend = "nccl" if case.device.type == "cuda" else "gloo"
     dist.init_process_group(backend, case.store, world_size=case.world_size, rank=case.rank)
     _loops.append(_Loop(case))
+    if case.device.type == "cpu":  # as the engine does for svface
+        keep_freed_memory(True)
 
 
 def _seconds(steps: int) -> float:

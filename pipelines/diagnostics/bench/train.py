@@ -94,8 +94,8 @@ def bench_train(
             applied.append(trainer.step(batches).applied)
             advance(1)
 
-        first = meters.seconds(step, job.device)
         sides = [lambda count: meters.seconds(step, job.device, count), *([theirs] if theirs else [])]
+        first, *_ = (side(1) for side in sides)
         for side in sides:
             side(warm_up)
         # The sides take turns, so that a busy spell of the machine slows both.
