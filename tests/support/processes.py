@@ -20,10 +20,11 @@ def environment(**variables):
     """Ours, without what a launcher or a cluster around the tests has set."""
     foreign = ("SLURM_", "SBATCH_", "PMI", "OMP", "MASTER_", "RANK", "LOCAL_", "WORLD_SIZE", "SVFACE_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+    inherited = filter(None, [os.environ.get("PYTHONPATH")])  # it may say which svface is under test
     own = {
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
         # The root comes first, or tests/partial_fc would pass for the package.
-        "PYTHONPATH": f"{TESTS.parent}{os.pathsep}{TESTS}",
+        "PYTHONPATH": os.pathsep.join(map(str, [TESTS.parent, TESTS, *inherited])),
         "CUDA_VISIBLE_DEVICES": "",
     }
     return kept | own | {name: str(value) for name, value in variables.items()}
