@@ -1,4 +1,5 @@
 import threading
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -24,6 +25,8 @@ from svface.pipelines.detect.opening import open_detector
 from svface.pipelines.detect.stream import in_batches
 from svface.pipelines.detect.torch_backend import TorchProposer
 from svface.pipelines.detect.weights import load_network, save_network
+from svface.pipelines.diagnostics import meters
+from svface.pipelines.diagnostics.bench import detect as bench
 from svface.pipelines.models.files.onnx import export_onnx
 from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.runtime.errors import InputError
@@ -255,3 +258,15 @@ def test_real_portraits_close_ups_and_large_photos(detector, real_data):
             (found,) = detector.detect([cv2.resize(photo[top:bottom, left:right], None, fx=zoom, fy=zoom)])
             errors = np.linalg.norm(found.landmarks / zoom + (left, top) - points, axis=2).mean(1)
             assert errors.min() < 0.2 * np.linalg.norm(points[0] - points[1]), (name, zoom)
+
+
+def test_the_benchmark_loads_yunet_once_for_each_thread_and_before_any_timing(tmp_path, monkeypatch):
+    (photos := tmp_path / "photos").mkdir()
+    cv2.imwrite(str(photos / "grey.jpg"), np.full((64, 96, 3), 128, np.uint8))
+    events, create, seconds = [], cv2.FaceDetectorYN.create, meters.seconds
+    loader = SimpleNamespace(create=lambda *given: events.append("load") or create(*given))
+    monkeypatch.setattr(cv2, "FaceDetectorYN", loader)
+    monkeypatch.setattr(meters, "seconds", lambda *given: events.append("run") or seconds(*given))
+    monkeypatch.setattr(bench, "_align", lambda *_: None)
+    result = bench.bench_detect(photos, DetectorChoice(), yunet_like(tmp_path / "yunet.onnx"))
+    assert events == ["load"] * result.threads + ["run"] * 4 * (1 + bench.ROUNDS)
