@@ -17,7 +17,7 @@ from .options import AsJson, Config, Nproc, Overrides, face_config
 from .output import show, stdout_kept_clean, table
 
 if TYPE_CHECKING:
-    from ...pipelines.diagnostics.tune.search import Row, Tuned
+    from ...pipelines.diagnostics.tune.search import TrialRow, Tuned
     from ...pipelines.recognize.config import FaceConfig
 
 GIB = 1 << 30
@@ -75,11 +75,11 @@ def _lines(result: Tuned) -> Iterator[str]:
     yield " ".join(result.overrides)
 
 
-def _name(row: Row) -> str:
+def _name(row: TrialRow) -> str:
     return " ".join(row.change) or "as given"
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(row: TrialRow) -> list[str]:
     speed = f"{row.samples_per_second:,.0f}" if row.samples_per_second else ""
     peak = f"{row.peak_bytes / GIB:,.1f}" if row.peak_bytes else ""
     return [

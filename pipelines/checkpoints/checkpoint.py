@@ -181,7 +181,7 @@ class Checkpoint:
                         table[ours] = file.get_slice(name)[theirs]
 
 
-class Contents(NamedTuple):
+class PartContents(NamedTuple):
     """What goes into one file."""
 
     name: str
@@ -189,19 +189,19 @@ class Contents(NamedTuple):
     rows: tuple[int, int] | None = None
 
 
-def own_files(whole: dict[str, dict[str, Tensor]], state: TaskState, job: Job) -> list[Contents]:
+def own_files(whole: dict[str, dict[str, Tensor]], state: TaskState, job: Job) -> list[PartContents]:
     """Views of the live tensors: rank 0 has the files in `whole`, and each rank its rows."""
-    files = [Contents(name, tensors) for name, tensors in whole.items() if job.is_main]
+    files = [PartContents(name, tensors) for name, tensors in whole.items() if job.is_main]
     row_bytes = sum(table.shape[1:].numel() * table.itemsize for table in state.sharded.values())
     each = max(1, (MAX_FILE_BYTES - HEADER_BYTES) // max(1, row_bytes))
     for at in range(0, len(state.rows), each):
         rows = state.rows[at : at + each]
         tables = {name: table[at : at + each] for name, table in state.sharded.items()}
-        files.append(Contents(f"rows-{rows.start:09}-{rows.stop:09}", tables, (rows.start, rows.stop)))
+        files.append(PartContents(f"rows-{rows.start:09}-{rows.stop:09}", tables, (rows.start, rows.stop)))
     return files
 
 
-def write_part(folder: Path, contents: Contents) -> Part:
+def write_part(folder: Path, contents: PartContents) -> Part:
     """A GPU's tensors pass through the host one file at a time."""
     path = _file(folder, contents.name)
     tensors, addresses = {}, set()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..runtime.hardware.memory import MIB, spare_memory
 from ..runtime.job import Job
-from .checkpoint import Contents
+from .checkpoint import PartContents
 
 HUGE_PAGE = 2 * MIB
 RESERVE = 256 * MIB  # for each rank, beyond the most that it has needed so far
@@ -26,7 +26,7 @@ class Snapshots:
         self._job = job
         self._buffers: dict[tuple[str, str], Tensor] = {}
 
-    def take(self, files: Sequence[Contents]) -> list[Contents] | None:
+    def take(self, files: Sequence[PartContents]) -> list[PartContents] | None:
         """All ranks call it. Those of a node that lacks the memory get None."""
         live = {(file.name, name): tensor for file in files for name, tensor in file.tensors.items()}
         new = {key: tensor for key, tensor in live.items() if key not in self._buffers}

@@ -22,7 +22,7 @@ from safetensors import SafetensorError
 from ..runtime.errors import SvfaceError
 from ..runtime.files import publish
 from ..runtime.job import Job
-from .checkpoint import MANIFEST, Contents, Manifest, Part, draft_of, manifest_text, write_part
+from .checkpoint import MANIFEST, Manifest, Part, PartContents, draft_of, manifest_text, write_part
 
 POLL_SECONDS = 0.05
 MIN_SECONDS_TO_LINGER = 3
@@ -46,7 +46,7 @@ class Writer:
         """A write has failed on this rank. `wait` tells all ranks why."""
         return any(each and each.done() and each.exception() for each in (self._own, *self._afterwards))
 
-    def start(self, folder: Path, manifest: Manifest, files: list[Contents]) -> None:
+    def start(self, folder: Path, manifest: Manifest, files: list[PartContents]) -> None:
         """The folder appears once all ranks' `files` are on disk."""
         self._folder, self._all_parts = folder, queue.SimpleQueue()
         self._own = self._thread.submit(self._patiently, lambda: self._write_own(files))
@@ -89,7 +89,7 @@ class Writer:
         self._all_parts.put(None)
         self._thread.shutdown()
 
-    def _write_own(self, files: list[Contents]) -> list[Part]:
+    def _write_own(self, files: list[PartContents]) -> list[Part]:
         draft, started = draft_of(self._folder), time.monotonic()
         with _writing(self._folder):
             for folder in draft.parent, draft:  # and no further up: a run folder that is gone is away

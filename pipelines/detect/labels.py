@@ -23,7 +23,7 @@ HEADING = re.compile(
 )
 
 
-class Labelled(NamedTuple):
+class LabelledPhoto(NamedTuple):
     """A photo and its faces."""
 
     path: Path
@@ -35,7 +35,7 @@ class Labelled(NamedTuple):
     """Faces that are marked invalid or have no area."""
 
 
-def read_labels(file: Path, images: Path | None = None) -> list[Labelled]:
+def read_labels(file: Path, images: Path | None = None) -> list[LabelledPhoto]:
     """Paths start from `images`, by default the folder of that name beside the file."""
     images = images or file.parent / "images"
     photos = [_photo(file, images, *block) for block in _blocks(file)]
@@ -88,7 +88,7 @@ def _numbers(row: Row) -> list[float]:
     return numbers([word for cell in row.cells for word in cell.split()])
 
 
-def _photo(file: Path, images: Path, top: Row, heading: re.Match[str], rows: list[Row]) -> Labelled:
+def _photo(file: Path, images: Path, top: Row, heading: re.Match[str], rows: list[Row]) -> LabelledPhoto:
     if heading["size"]:
         faces = [_scrfd(file, row) for row in rows]
     elif heading["mark"]:
@@ -98,7 +98,7 @@ def _photo(file: Path, images: Path, top: Row, heading: re.Match[str], rows: lis
     table = np.array(faces, np.float32).reshape(-1, 15)
     boxes, landmarks = table[:, :4], table[:, 4:14].reshape(-1, 5, 2)
     ignored = (table[:, 14] > 0) | (boxes[:, 2:] <= boxes[:, :2]).any(1)
-    return Labelled(images / heading["path"].replace("\\", "/"), boxes, landmarks, ignored)
+    return LabelledPhoto(images / heading["path"].replace("\\", "/"), boxes, landmarks, ignored)
 
 
 def _counted(file: Path, top: Row, rows: list[Row]) -> list[Row]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .intervals import Errors
 from .roc import BINS
-from .tiles import Scorer, Tile
+from .tiles import Scorer, ScoreTile
 
 HALF = 1 << 16
 
@@ -100,7 +100,7 @@ class AllPairs:
             [Errors(self._genuine - each, self._genuine, 1) for each in accepted(genuine)],
         )
 
-    def _tiles(self) -> Iterator[tuple[Tile, Tensor, Tensor]]:
+    def _tiles(self) -> Iterator[tuple[ScoreTile, Tensor, Tensor]]:
         for tile in self._scorer.tiles(self._queries, self._gallery, upper=True):
             rows, scores = take_genuine(tile, self._ends)
             yield tile, self._people[rows], scores
@@ -112,7 +112,7 @@ class AllPairs:
         return self._job.sum(counts).cpu().numpy()
 
 
-def take_genuine(tile: Tile, ends: np.ndarray) -> tuple[Tensor, Tensor]:
+def take_genuine(tile: ScoreTile, ends: np.ndarray) -> tuple[Tensor, Tensor]:
     """The rows and scores of a tile's genuine pairs. It masks them, and all on or below the diagonal.
 
     Each person's images are together, and `ends` has for each row where its person's end.

@@ -20,7 +20,7 @@ MOST_ROWS_AND_COLUMNS = {"cpu": (1024, 4096), "cuda": (4096, 32768)}
 HISTOGRAM_SAMPLES = 1 << 21
 
 
-class Tile:
+class ScoreTile:
     """Scores of `rows` against `columns`. Masked pairs and the padding are minus infinity."""
 
     def __init__(self, rows: slice, columns: slice, padded: Tensor) -> None:
@@ -45,7 +45,7 @@ class Scorer:
         self.job = job
         self.shape = tuple(map(_even_part, (rows, columns), MOST_ROWS_AND_COLUMNS[job.device.type]))
 
-    def tiles(self, left: Embeddings, right: Embeddings, *, upper: bool = False) -> Iterator[Tile]:
+    def tiles(self, left: Embeddings, right: Embeddings, *, upper: bool = False) -> Iterator[ScoreTile]:
         """This rank's tiles, which reuse one buffer. `upper` leaves out those below the diagonal."""
         (height, width), job = self.shape, self.job
         left, right = torch.as_tensor(left).to(job.device), torch.as_tensor(right)
@@ -58,7 +58,7 @@ class Scorer:
                     first[: rows.stop - rows.start] = left[rows]
                     with full_precision(job.device):
                         torch.mm(first, second.T, out=scores)
-                    yield Tile(rows, columns, scores[: rows.stop - rows.start])
+                    yield ScoreTile(rows, columns, scores[: rows.stop - rows.start])
                 advance(1)
 
 
@@ -72,7 +72,7 @@ class TopImpostors:
         self._histogram = torch.zeros(BINS, dtype=torch.float64, device=job.device)
         self._stride = count // HISTOGRAM_SAMPLES | 1
 
-    def add(self, tile: Tile) -> None:
+    def add(self, tile: ScoreTile) -> None:
         self._histogram += tile.scores[:, :: self._stride].mul(1 - 1e-5).histc(BINS, -1, 1)
         if tile.maxima.numel() > self._keep:  # one tile can show how high the floor is at least
             self._raise_floor_by(tile.maxima)
@@ -115,7 +115,7 @@ class TopPerRow:
     def __init__(self, rows: int, keep: int, job: Job) -> None:
         self._job, self._best = job, torch.full((rows, keep), -math.inf, device=job.device)
 
-    def add(self, tile: Tile) -> None:
+    def add(self, tile: ScoreTile) -> None:
         best = self._best[tile.rows]
         keep = best.shape[1]
         # A row's largest scores lie in its groups with the largest maxima.

@@ -8,7 +8,7 @@ from pathlib import Path
 from time import monotonic
 
 from ..checkpoints import checkpoint, history
-from ..checkpoints.checkpoint import Contents, Manifest, Progress
+from ..checkpoints.checkpoint import Manifest, PartContents, Progress
 from ..checkpoints.snapshot import Snapshots
 from ..checkpoints.writer import Writer
 from ..runtime.errors import SvfaceError
@@ -52,7 +52,7 @@ class Saver:
         """A write has failed on this rank. `wait` raises the cause on all ranks."""
         return self._writer.failed
 
-    def save(self, files: list[Contents], fingerprint: str, background: bool) -> None:
+    def save(self, files: list[PartContents], fingerprint: str, background: bool) -> None:
         """Once it returns, the tensors in `files` may change."""
         started = monotonic()
         self.wait()

@@ -17,7 +17,7 @@ WIDTHS = 48, 64, 96
 FIRST_SCORE, FIRST_SIZE = 0.01, 3.0  # before training; the size is in strides
 
 
-class Residual(nn.Module):
+class ResidualUnit(nn.Module):
     def __init__(self, width: int, inner: int) -> None:
         super().__init__()
         self.branch = nn.Sequential(unit(width, inner), unit(inner, width, relu=False))
@@ -39,9 +39,13 @@ class Compact(nn.Module):
         self.bins, self.numbers = bins, 11 + 4 * max(bins, 1)
         self.stages = nn.ModuleList(
             [
-                nn.Sequential(unit(3, 32, 7, 4), unit(32, fine, stride=2), Residual(fine, 32)),
-                nn.Sequential(unit(fine, middle, stride=2), *(Residual(middle, middle) for _ in range(2))),
-                nn.Sequential(unit(middle, coarse, stride=2), *(Residual(coarse, coarse) for _ in range(2))),
+                nn.Sequential(unit(3, 32, 7, 4), unit(32, fine, stride=2), ResidualUnit(fine, 32)),
+                nn.Sequential(
+                    unit(fine, middle, stride=2), *(ResidualUnit(middle, middle) for _ in range(2))
+                ),
+                nn.Sequential(
+                    unit(middle, coarse, stride=2), *(ResidualUnit(coarse, coarse) for _ in range(2))
+                ),
             ]
         )
         self.narrow = nn.ModuleList([unit(middle, fine, 1), unit(coarse, middle, 1)])

@@ -51,7 +51,7 @@ class PhotoSettings(Settings):
         return self
 
 
-class NetworkSettings(Settings):
+class DetectorNetworkSettings(Settings):
     name: Annotated[NetworkName, AnyCase] = "compact"
     """The default detector, FaceBoxes, or the landmark CNN that follows FaceBoxes."""
     init: str | None = None
@@ -81,7 +81,7 @@ class DetectorConfig(RunConfig):
     IF_DATA_IS_SLOW = "Raise data.cache_mb until the photos fit, or data.threads."
 
     data: PhotoSettings
-    model: NetworkSettings = NetworkSettings()
+    model: DetectorNetworkSettings = DetectorNetworkSettings()
     loss: DetectorLossSettings = DetectorLossSettings()
 
     def outage_seconds(self) -> float:

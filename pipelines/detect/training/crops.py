@@ -15,7 +15,7 @@ from ...data.photos.images import CorruptImage
 from ...runtime.errors import InputError
 from ..choice import SIDE
 from ..faces import MIRRORED
-from ..labels import Labelled
+from ..labels import LabelledPhoto
 from ..networks import landmark_cnn
 from .config import PhotoSettings
 from .occlusion import occlude
@@ -30,7 +30,7 @@ MAX_PORTRAIT_ZOOM = 2.5
 AIMLESS_PORTRAITS = 0.3  # without them, the network learns that any small picture on black is a face
 
 
-class Crop(NamedTuple):
+class TrainingCrop(NamedTuple):
     pixels: np.ndarray
     boxes: np.ndarray
     landmarks: np.ndarray
@@ -38,7 +38,7 @@ class Crop(NamedTuple):
     broken: list[str]
 
 
-def has_landmarks(photo: Labelled) -> np.ndarray:
+def has_landmarks(photo: LabelledPhoto) -> np.ndarray:
     """The faces that the landmark CNN can learn from."""
     large = (photo.boxes[:, 3] - photo.boxes[:, 1]) >= landmark_cnn.SIDE / 2
     return large & ~photo.ignored & np.isfinite(photo.landmarks).all((1, 2))
@@ -51,7 +51,7 @@ class _Tile(NamedTuple):
     ignored: np.ndarray
 
 
-def mosaic(photos: Photos, rng: Rng, settings: PhotoSettings) -> Crop:
+def mosaic(photos: Photos, rng: Rng, settings: PhotoSettings) -> TrainingCrop:
     """An augmentation that is off draws no random number, so that earlier runs resume with the same crops."""
     side = settings.crop
     canvas = np.zeros((side, side, 3), np.uint8)
@@ -74,10 +74,10 @@ def mosaic(photos: Photos, rng: Rng, settings: PhotoSettings) -> Crop:
             canvas[y : y + height, x : x + width] = tile.pixels
             parts.append((tile.boxes + np.tile(corner, 2), tile.landmarks + corner, tile.ignored))
     boxes, landmarks, ignored = (np.concatenate(part) for part in zip(*parts, strict=True))
-    return Crop(canvas, boxes, landmarks, ignored, broken)
+    return TrainingCrop(canvas, boxes, landmarks, ignored, broken)
 
 
-def face_square(photos: Photos, rng: Rng) -> Crop:
+def face_square(photos: Photos, rng: Rng) -> TrainingCrop:
     """One face for the landmark CNN, framed as loosely as a detector would."""
     broken: list[str] = []
     photo, levels = _readable_photo(photos, rng, broken)
@@ -90,10 +90,10 @@ def face_square(photos: Photos, rng: Rng) -> Crop:
     view = np.column_stack([linear, place - linear @ (box[:2] + box[2:]) / 2])
     boxes, landmarks = _transformed_labels(photo, view)
     pixels = _colour_jitter(_warped(levels, view, size), rng)
-    return Crop(pixels, boxes[[face]], landmarks[[face]], photo.ignored[[face]], broken)
+    return TrainingCrop(pixels, boxes[[face]], landmarks[[face]], photo.ignored[[face]], broken)
 
 
-def _readable_photo(photos: Photos, rng: Rng, broken: list[str]) -> tuple[Labelled, list[np.ndarray]]:
+def _readable_photo(photos: Photos, rng: Rng, broken: list[str]) -> tuple[LabelledPhoto, list[np.ndarray]]:
     chance = rng.uniform()
     for attempt in range(REPLACEMENT_TRIES):
         index = photos.draw((chance + attempt * math.sqrt(2)) % 1)
@@ -107,7 +107,7 @@ def _readable_photo(photos: Photos, rng: Rng, broken: list[str]) -> tuple[Labell
 
 
 def _tile(
-    photo: Labelled,
+    photo: LabelledPhoto,
     levels: list[np.ndarray],
     view: np.ndarray,
     size: np.ndarray,
@@ -126,13 +126,13 @@ def _tile(
     return _Tile(_colour_jitter(pixels, rng), *labels)
 
 
-def _portrait_faces(photo: Labelled) -> np.ndarray:
+def _portrait_faces(photo: LabelledPhoto) -> np.ndarray:
     sides = (photo.boxes[:, 2:] - photo.boxes[:, :2]).max(1)
     return np.flatnonzero(~photo.ignored & (sides >= MIN_PORTRAIT_FACE))
 
 
 def _tight_portrait(
-    photo: Labelled, levels: list[np.ndarray], room: np.ndarray, settings: PhotoSettings, rng: Rng
+    photo: LabelledPhoto, levels: list[np.ndarray], room: np.ndarray, settings: PhotoSettings, rng: Rng
 ) -> _Tile:
     """A picture no larger than `room`, which one face fills or overflows, or which shows a random place."""
     box = photo.boxes[rng.choice(_portrait_faces(photo))]
@@ -153,7 +153,9 @@ def _tight_portrait(
     return _Tile(np.rot90(tile.pixels, quarter_turns), *(labels[:0] for labels in tile[1:]))
 
 
-def _view(photo: Labelled, whole: np.ndarray, size: np.ndarray, least_face: float, rng: Rng) -> np.ndarray:
+def _view(
+    photo: LabelledPhoto, whole: np.ndarray, size: np.ndarray, least_face: float, rng: Rng
+) -> np.ndarray:
     """The affine map from a photo into a tile: mostly near its usual scale, and mostly onto a face."""
     scale = min(1.0, SIDE / whole.max()) * rng.log_uniform(0.55, 1.8)
     target = whole * (rng.uniform(), rng.uniform())
@@ -200,7 +202,7 @@ def _colour_jitter(pixels: np.ndarray, rng: Rng) -> np.ndarray:
     return cv2.transform(pixels, np.column_stack([mix, np.full(3, rng.uniform(-25, 25))]))
 
 
-def _transformed_labels(photo: Labelled, view: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _transformed_labels(photo: LabelledPhoto, view: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A face is about an ellipse, so a rotated one gets the box of its rotated ellipse."""
     linear, shift = view[:, :2].T, view[:, 2]
     centres = (photo.boxes[:, :2] + photo.boxes[:, 2:]) / 2 @ linear + shift

@@ -12,7 +12,7 @@ from ...runtime.outages import Patience
 from ..boxes.overlap import pixel_iou
 from ..detector import Detector
 from ..faces import Faces
-from ..labels import Labelled
+from ..labels import LabelledPhoto
 from ..metrics.average_precision import MATCH_IOU, Scored, precision_and_recall
 from ..metrics.landmark_error import LandmarkError, landmark_error
 from ..networks.landmark_cnn import LandmarkCnn
@@ -27,7 +27,7 @@ MIN_HEIGHTS = {"ap": 10, "ap_large": 40}  # in the photo's pixels: near WIDER FA
 
 
 def score(
-    network: Network, photos: list[Labelled], job: Job, patience: Patience | None = None
+    network: Network, photos: list[LabelledPhoto], job: Job, patience: Patience | None = None
 ) -> dict[str, float]:
     """Every rank must call it. Each scores its own share of the photos."""
     with varying_shapes():
@@ -50,7 +50,7 @@ def score(
 
 
 def error_on(
-    results: list[tuple[Labelled, Faces]], counted: Callable[[Labelled], np.ndarray]
+    results: list[tuple[LabelledPhoto, Faces]], counted: Callable[[LabelledPhoto], np.ndarray]
 ) -> LandmarkError:
     parts = []
     for photo, faces in results:
@@ -59,7 +59,7 @@ def error_on(
     return landmark_error(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _found_landmarks(photo: Labelled, faces: Faces) -> np.ndarray:
+def _found_landmarks(photo: LabelledPhoto, faces: Faces) -> np.ndarray:
     """For each labelled face, those of the best-scored box that hits it, or NaN."""
     found = np.full_like(photo.landmarks, np.nan)
     if len(faces.boxes):
@@ -69,8 +69,8 @@ def _found_landmarks(photo: Labelled, faces: Faces) -> np.ndarray:
 
 
 def _find(
-    network: Network, photos: list[Labelled], job: Job, patience: Patience
-) -> Iterator[tuple[Labelled, Faces]]:
+    network: Network, photos: list[LabelledPhoto], job: Job, patience: Patience
+) -> Iterator[tuple[LabelledPhoto, Faces]]:
     for number, photo in enumerate(photos, 1):
         if number % PHOTOS_BETWEEN_STOPS == 0 and job.should_stop():
             raise Stopped("Stopped in validation.")

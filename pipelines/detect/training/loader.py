@@ -15,19 +15,19 @@ from ...runtime.job import Job
 from ...runtime.outages import OUTAGE_SECONDS, Patience
 from ...runtime.threads import in_order
 from ..networks.layers import network_input
-from .crops import Crop
+from .crops import TrainingCrop
 from .matching import Targets
 from .rng import NUMBERS_PER_CROP, Rng
 
 
-class Batch(NamedTuple):
+class DetectorBatch(NamedTuple):
     images: torch.Tensor
     targets: Targets
     broken: list[str]
 
 
 def batches(
-    make: Callable[[Rng], Crop],
+    make: Callable[[Rng], TrainingCrop],
     job: Job,
     *,
     threads: int,
@@ -35,7 +35,7 @@ def batches(
     batch: int,
     start: int,
     outage_seconds: float = OUTAGE_SECONDS,
-) -> Generator[Batch, None, None]:
+) -> Generator[DetectorBatch, None, None]:
     """This rank's slice of every global batch of `batch` crops, from crop `start` on, indefinitely."""
     local = batch // job.world_size
     closed = threading.Event()  # then no thread waits for the storage any longer
@@ -43,14 +43,14 @@ def batches(
         outage_seconds, replace(job, should_stop=lambda: closed.is_set() or job.should_stop())
     )
 
-    def crop(numbers: np.ndarray) -> Crop:
+    def crop(numbers: np.ndarray) -> TrainingCrop:
         try:
             return patience.retry_on_outage(lambda: make(Rng(numbers)))
         except Outage:
             closed.set()
             raise
 
-    def crops_from(first: int) -> list[Crop]:
+    def crops_from(first: int) -> list[TrainingCrop]:
         return [crop(each) for each in uniforms(seed, first + np.arange(local), NUMBERS_PER_CROP).T]
 
     def joined(parts: tuple[np.ndarray, ...]) -> torch.Tensor:
@@ -63,7 +63,7 @@ def batches(
             image = joined(tuple(np.full(len(each), index) for index, each in enumerate(boxes)))
             targets = Targets(image, joined(boxes).float(), joined(landmarks).float(), joined(ignored))
             images = network_input(torch.from_numpy(np.stack(pixels)).to(job.device))
-            yield Batch(images, targets, list(itertools.chain(*broken)))
+            yield DetectorBatch(images, targets, list(itertools.chain(*broken)))
     finally:
         closed.set()
         made.close()

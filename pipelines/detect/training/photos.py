@@ -10,7 +10,7 @@ import numpy as np
 from ...data.photos.images import decode_image, halved, read_image_file
 from ...runtime.errors import InputError
 from ...runtime.outages import require_still_there
-from ..labels import Labelled, read_labels, require_photos
+from ..labels import LabelledPhoto, read_labels, require_photos
 from .config import PhotoSettings
 
 SMALLEST_LEVEL = 128
@@ -25,12 +25,12 @@ class Photos:
     def __init__(
         self,
         settings: PhotoSettings,
-        usable: Callable[[Labelled], bool] = lambda _: True,
+        usable: Callable[[LabelledPhoto], bool] = lambda _: True,
         *,
         was_there: bool = False,
     ) -> None:
-        self.training: list[Labelled] = []
-        self.held_out: dict[str, list[Labelled]] = {}
+        self.training: list[LabelledPhoto] = []
+        self.held_out: dict[str, list[LabelledPhoto]] = {}
         digest, weights = hashlib.sha256(), []
         for number, file in enumerate(settings.train):
             if was_there:
@@ -73,7 +73,7 @@ class Photos:
         return levels
 
 
-def _split(photos: list[Labelled], share: float) -> tuple[list[Labelled], list[Labelled]]:
+def _split(photos: list[LabelledPhoto], share: float) -> tuple[list[LabelledPhoto], list[LabelledPhoto]]:
     """Evenly spaced, since label files are sorted by event."""
     held = [math.floor((index + 1) * share) > math.floor(index * share) for index in range(len(photos))]
     kept, held_out = (

@@ -14,7 +14,7 @@ from ...runtime.errors import InputError
 from ...runtime.job import Job
 from ...runtime.outages import Patience
 from ...train.settings import RunConfig
-from ..labels import Labelled
+from ..labels import LabelledPhoto
 from ..networks import landmark_cnn
 from ..networks.compact import Compact
 from ..networks.landmark_cnn import LandmarkCnn
@@ -22,7 +22,7 @@ from ..weights import build_network, inference_copy, load_network
 from . import compact_loss, crops, faceboxes_loss, held_out
 from .box_objective import BoxObjective
 from .config import DetectorConfig
-from .loader import Batch, batches
+from .loader import DetectorBatch, batches
 from .photos import Photos
 
 
@@ -52,7 +52,7 @@ class DetectorTask:
     def follow_schedule(self, length: int, lead: float) -> None:
         """A detector's loss has no schedule."""
 
-    def batches(self, size: int, start: int) -> Generator[Batch, None, None]:
+    def batches(self, size: int, start: int) -> Generator[DetectorBatch, None, None]:
         data = self._config.data
         make = partial(crops.mosaic, self._photos, settings=data)
         if isinstance(self.network, LandmarkCnn):
@@ -68,7 +68,9 @@ class DetectorTask:
             outage_seconds=data.outage_seconds,
         )
 
-    def loss(self, network: Callable[[Tensor], Tensor], batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(
+        self, network: Callable[[Tensor], Tensor], batch: DetectorBatch
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         outputs, side, weights = network(batch.images), self._config.data.crop, self._config.loss
         if isinstance(self.network, LandmarkCnn):
             return (outputs - batch.targets.landmarks).norm(dim=-1).mean() / landmark_cnn.SIDE, {}
@@ -105,7 +107,7 @@ def open_photos(config: DetectorConfig, job: Job | None = None) -> Photos:
     then = saved.config.get("data", {}) if saved else {}
     was_there = all(then.get(key) == now[key] for key in ("train", "images"))
 
-    def usable(photo: Labelled) -> bool:
+    def usable(photo: LabelledPhoto) -> bool:
         return config.model.name != "landmarks" or bool(crops.has_landmarks(photo).any())
 
     patience = Patience(config.data.outage_seconds, job)

@@ -24,7 +24,7 @@ PATIENCE, SPARE_SECONDS = 3, 20  # a trial that takes so many times the longest 
 
 
 @dataclass
-class Row:
+class TrialRow:
     """A line of the table."""
 
     change: list[str]
@@ -45,7 +45,7 @@ class Tuned:
     """None if the config does not run as it is."""
     device: str
     ranks: int
-    trials: list[Row]
+    trials: list[TrialRow]
 
 
 def tune(
@@ -63,7 +63,7 @@ def tune(
 @dataclass
 class _Candidate:
     changes: Changes
-    row: Row
+    row: TrialRow
     runs: list[Measurement] = field(default_factory=list)
 
     def speeds(self) -> list[float]:
@@ -140,7 +140,7 @@ class _Search:
 
     def _start(self, ranks: int) -> _Candidate:
         """The config as it is, or else the nearest thing that runs and is right."""
-        untuned = _Candidate({}, Row([]))
+        untuned = _Candidate({}, TrialRow([]))
         self._tried.append(untuned)
         failure = self._time(untuned)
         if not failure:
@@ -186,7 +186,7 @@ class _Search:
                 changes != each.changes for each in self._tried
             ):
                 shown = {key: value for key, value in option.items() if key in changes or key in best.changes}
-                self._tried.append(_Candidate(changes, Row(as_overrides(shown))))
+                self._tried.append(_Candidate(changes, TrialRow(as_overrides(shown))))
                 return self._tried[-1]
         return None
 
@@ -282,6 +282,6 @@ class _Search:
         return self._plain[parts, kept_bits]
 
 
-def _tell(row: Row) -> None:
+def _tell(row: TrialRow) -> None:
     speed = f", {row.samples_per_second:,.0f} samples/s" if row.samples_per_second else ""
     log.info("%s: %s%s", " ".join(row.change) or "As given", row.verdict, speed)

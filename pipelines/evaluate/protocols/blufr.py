@@ -20,7 +20,7 @@ FARS = (1e-6, 1e-5, 1e-4, VERIFICATION_FAR)
 RANKS = 100
 
 
-class Trial(NamedTuple):
+class BlufrTrial(NamedTuple):
     """Zero-based indices into the list of images."""
 
     test: np.ndarray
@@ -32,7 +32,7 @@ class Trial(NamedTuple):
 class Blufr:
     names: list[str]
     people: np.ndarray
-    trials: list[Trial]
+    trials: list[BlufrTrial]
 
 
 def read_blufr(file: Path) -> Blufr:
@@ -43,7 +43,9 @@ def read_blufr(file: Path) -> Blufr:
         files = [str(cell.item()) for cell in stored["imageList"].ravel()]
         people = stored["labels"].ravel().astype(np.int64)
         columns = (stored[key].ravel() for key in ("testIndex", "galIndex", "probIndex"))
-        trials = [Trial(*(c.ravel().astype(np.int64) - 1 for c in row)) for row in zip(*columns, strict=True)]
+        trials = [
+            BlufrTrial(*(c.ravel().astype(np.int64) - 1 for c in row)) for row in zip(*columns, strict=True)
+        ]
         used = np.concatenate([positions for trial in trials for positions in trial])
     except KeyError as error:
         raise InputError(f"{file}: has no variable {error}. {remedy}") from error
@@ -91,7 +93,7 @@ def _verify(embeddings: np.ndarray, people: np.ndarray, job: Job) -> Curves:
 
 
 def _identify(
-    embeddings: np.ndarray, people: np.ndarray, trial: Trial, job: Job
+    embeddings: np.ndarray, people: np.ndarray, trial: BlufrTrial, job: Job
 ) -> tuple[float | None, list[float]]:
     """The detection and identification rate, and the CMC of the known probes."""
     _, gallery, probes = trial

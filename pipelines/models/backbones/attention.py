@@ -13,7 +13,7 @@ from .block import Block
 MakeBlock = Callable[[int, int], nn.Module]
 
 
-class Bottleneck(Block):
+class PreActBottleneck(Block):
     """A pre-activation bottleneck block, whose shortcut is a plain sum."""
 
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
@@ -96,8 +96,8 @@ class AttentionModule(nn.Module):
 
 
 def attention56(dim: int, side: int, dropout: float) -> nn.Module:
-    stem = nn.Sequential(_conv(3, 64, 7, stride=2), *_activated(64), Bottleneck(64, 256))
-    return _network(stem, Bottleneck, 256, (1, 1, 1), nn.Identity(), dim, side, dropout)
+    stem = nn.Sequential(_conv(3, 64, 7, stride=2), *_activated(64), PreActBottleneck(64, 256))
+    return _network(stem, PreActBottleneck, 256, (1, 1, 1), nn.Identity(), dim, side, dropout)
 
 
 def attention_irse(dim: int, side: int, dropout: float) -> nn.Module:
@@ -108,7 +108,7 @@ def attention_irse(dim: int, side: int, dropout: float) -> nn.Module:
 
 def _network(
     stem: nn.Module,
-    block: type[Bottleneck | IRSEBlock],
+    block: type[PreActBottleneck | IRSEBlock],
     width: int,
     modules: tuple[int, int, int],
     norm: nn.Module,

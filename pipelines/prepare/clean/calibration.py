@@ -9,9 +9,9 @@ from ...runtime.workspace import Table
 from .centres import Clusters
 from .thresholds import (
     FEWEST_PAIRS,
-    Impostors,
-    Threshold,
-    Verification,
+    ImpostorModel,
+    ModelQuality,
+    StepThreshold,
     histogram,
     impostors_of,
     same_label_scores,
@@ -37,10 +37,10 @@ NEVER = 2.0
 class ImageCalibration:
     """What pairs of images show."""
 
-    impostors: Impostors | None
-    verification: Verification | None
-    outlier: Threshold
-    duplicate: Threshold
+    impostors: ImpostorModel | None
+    verification: ModelQuality | None
+    outlier: StepThreshold
+    duplicate: StepThreshold
     is_weak: bool
     warnings: list[str]
 
@@ -68,10 +68,10 @@ class ImageCalibration:
 class CentreCalibration:
     """What the identities' centres show. Scores from a floor up to its threshold are listed for review."""
 
-    relabel: Threshold
-    merge: Threshold
+    relabel: StepThreshold
+    merge: StepThreshold
     merge_floor: float
-    overlap: Threshold
+    overlap: StepThreshold
     overlap_floor: float
 
 
@@ -88,9 +88,9 @@ def calibrate_images(
     is_weak = not impostors or bool(verified and verified.tar < WEAK_TAR)
 
     usual = impostors.threshold(OUTLIER_FAR) if impostors and not is_weak else -1.0
-    outlier = Threshold.choose(impostors, given.get("outlier"), usual)
+    outlier = StepThreshold.choose(impostors, given.get("outlier"), usual)
     copy = np.clip(np.quantile(copies, COPY_QUANTILE) if len(copies) else 1, LOOSEST_COPY, STRICTEST_COPY)
-    duplicate = Threshold.choose(impostors, given.get("duplicate"), float(copy))
+    duplicate = StepThreshold.choose(impostors, given.get("duplicate"), float(copy))
     duplicate.histograms["same label (sample)"] = histogram(same_label)
     duplicate.histograms["re-encoded test copies"] = histogram(copies)
     identities = np.count_nonzero(np.bincount(labels[readable]))
@@ -116,22 +116,22 @@ def calibrate_centres(
     if len(theirs) * len(centres) >= FEWEST_BENCHMARK_PAIRS:
         to_benchmark = impostors_of(centres, chosen, theirs, np.full(len(theirs), -1))
 
-    def at(impostors: Impostors | None, far: float) -> float:
+    def at(impostors: ImpostorModel | None, far: float) -> float:
         return impostors.threshold(far) if impostors else NEVER
 
     match_far = min(FALSE_MATCHES / max(count, 1), LOOSEST_FAR)
     merge_far = min(FALSE_MERGES / max(count * (count - 1) / 2, 1), LOOSEST_FAR / 100)
     overlap_far = min(FALSE_MATCHES / max(len(benchmark), 1), LOOSEST_FAR)
     is_trusted = not images.is_weak
-    relabel = Threshold.choose(
+    relabel = StepThreshold.choose(
         to_images,
         None if images.outlier.is_off else given.get("relabel"),  # only outliers move
         at(to_images, match_far) if is_trusted and not images.outlier.is_off else NEVER,
     )
-    merge = Threshold.choose(
+    merge = StepThreshold.choose(
         to_centres, given.get("merge"), at(to_centres, merge_far) if is_trusted else NEVER
     )
-    overlap = Threshold.choose(to_benchmark, given.get("overlap"), at(to_benchmark, overlap_far))
+    overlap = StepThreshold.choose(to_benchmark, given.get("overlap"), at(to_benchmark, overlap_far))
     return CentreCalibration(
         relabel,
         merge,
@@ -141,7 +141,7 @@ def calibrate_centres(
     )
 
 
-def _warnings(has_impostors: bool, verified: Verification | None, identities: int) -> list[str]:
+def _warnings(has_impostors: bool, verified: ModelQuality | None, identities: int) -> list[str]:
     limited = (
         "Unless thresholds are given, only copies with the same pixels are dropped and no label is changed. "
         "People in a benchmark may be missed."

@@ -12,7 +12,7 @@ from .decisions import DECISION, DROPPED, Decisions, Kind
 from .duplicates import BLOCK, find_originals, sketch_all
 from .embeddings import Embedded, cosines
 from .merging import merge
-from .search import NEIGHBOUR, NEIGHBOURS, QUERY_BLOCK, Gallery
+from .search import NEIGHBOUR, NEIGHBOURS, QUERY_BLOCK, NeighbourIndex
 from .thresholds import histogram
 
 MOST_SEPARATED = 3
@@ -36,7 +36,7 @@ def decide(workspace: Workspace, embedded: Embedded, given: Mapping[str, float])
         lambda: calibrate_centres(table, labels, clusters, images, embedded.benchmark, given)
     )
 
-    search = _Search(workspace, table, clusters.centres)
+    search = _NeighbourSearch(workspace, table, clusters.centres)
     neighbours = search.centres_among_themselves(centres)
     genuine = images.verification.genuine_cosine if images.verification else 0.0
     merges = workspace.array(
@@ -93,7 +93,7 @@ def _with_copies(originals: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class _Search:
+class _NeighbourSearch:
     """Each method gives a table of nearest neighbours, which is empty of matches for a floor above 1."""
 
     workspace: Workspace
@@ -121,7 +121,7 @@ class _Search:
         floor: float,
         upper: bool = False,
     ) -> Table:
-        gallery = Gallery(vectors, self.workspace.job.device)
+        gallery = NeighbourIndex(vectors, self.workspace.job.device)
 
         def search(block: range) -> np.ndarray:
             if floor > 1:

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from .thresholds import Threshold
+from .thresholds import StepThreshold
 
 DECISION = np.dtype([("kind", "u1"), ("target", "<i4"), ("match", "<i8"), ("score", "<f4")])
 """`target` is the new label, or for SEPARATED a number from 2 within the old one.
@@ -51,7 +51,7 @@ class Decisions:
     """A `DECISION` for each position."""
     typical: np.ndarray
     """For each label, the position of the image that fits it best, or -1."""
-    thresholds: dict[str, Threshold]
+    thresholds: dict[str, StepThreshold]
     tar: float | None
     """The model's estimated true-accept rate on this data, at a false-accept rate of 0.01."""
     warnings: list[str]

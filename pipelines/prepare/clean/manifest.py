@@ -23,7 +23,7 @@ class Embedding(BaseModel):
     flip: bool
 
 
-class Settings(BaseModel):
+class DecisionInputs(BaseModel):
     """All else that the decisions depend on."""
 
     against: list[str]
@@ -39,7 +39,7 @@ class StoredThreshold(BaseModel):
 
 
 class Decided(BaseModel):
-    settings: Settings
+    settings: DecisionInputs
     digest: str
     """Of decisions.csv as svface wrote it."""
     rows: int
@@ -56,7 +56,7 @@ class Applied(BaseModel):
     identities: int
 
 
-class Manifest(BaseModel):
+class CleanedManifest(BaseModel):
     version: int = VERSION
     embedding: Embedding
     decided: Decided | None = None
@@ -67,12 +67,12 @@ class Manifest(BaseModel):
             draft.write_text(self.model_dump_json())
 
 
-def read_manifest(out: Path) -> Manifest | None:
+def read_manifest(out: Path) -> CleanedManifest | None:
     try:
         stored = json.loads((out / MANIFEST).read_bytes())
         if stored["version"] > VERSION:
             raise InputError(f"{out}: was cleaned by a newer svface. Upgrade svface.")
-        return Manifest.model_validate(stored)
+        return CleanedManifest.model_validate(stored)
     except FileNotFoundError:
         return None
     except (OSError, ValueError, KeyError, TypeError) as error:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .centres import Clusters
-from .thresholds import Threshold
+from .thresholds import StepThreshold
 
 AGREEMENT = 0.8
 """The share of the cosine expected of one person's two centres that a merge needs."""
@@ -22,7 +22,7 @@ def reliabilities(sizes: np.ndarray, genuine_cosine: float) -> np.ndarray:
 
 
 def merge(
-    clusters: Clusters, neighbours: np.ndarray, threshold: Threshold, genuine_cosine: float
+    clusters: Clusters, neighbours: np.ndarray, threshold: StepThreshold, genuine_cosine: float
 ) -> np.ndarray:
     """A `MERGE` row for each label, from each centre's nearest later ones. The largest names a group.
 

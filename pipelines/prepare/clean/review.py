@@ -12,7 +12,7 @@ from ...report import charts
 from ...report.page import START, STYLE
 from .decisions import MATCH_IS_IN_BENCHMARK, OF_WHOLE_LABELS, Decisions, Kind
 from .images import Benchmarks, ImageSet
-from .thresholds import Threshold
+from .thresholds import StepThreshold
 
 DOUBTFUL, OTHERS, SIDE = 20, 10, 96
 MORE_STYLE = """
@@ -67,7 +67,7 @@ def write_review(file: Path, decisions: Decisions, images: ImageSet, benchmarks:
     file.write_text("\n".join(parts), encoding="utf-8", errors="replace", newline="\n")
 
 
-def _distribution(step: str, threshold: Threshold) -> str:
+def _distribution(step: str, threshold: StepThreshold) -> str:
     legend = "".join(
         f'<small><i style="background: {charts.colour(number)}"></i>{title}</small>'
         for number, title in enumerate(threshold.histograms)

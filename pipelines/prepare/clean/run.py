@@ -30,10 +30,10 @@ from .manifest import (
     MANIFEST,
     REVIEW_FILE,
     Applied,
+    CleanedManifest,
     Decided,
+    DecisionInputs,
     Embedding,
-    Manifest,
-    Settings,
     StoredThreshold,
     digest_of,
     read_manifest,
@@ -119,17 +119,17 @@ def _open(options: CleanOptions, job: Job) -> _Inputs:
     return _Inputs(ImageSet(options.data, options.person_depth), Benchmarks(options.against), embedder)
 
 
-def _settings(options: CleanOptions, inputs: _Inputs) -> Settings:
-    return Settings(
+def _settings(options: CleanOptions, inputs: _Inputs) -> DecisionInputs:
+    return DecisionInputs(
         against=[each.fingerprint for each in inputs.benchmarks.each], thresholds=options.thresholds
     )
 
 
-def _prepare(options: CleanOptions, inputs: _Inputs, settings: Settings) -> Manifest:
+def _prepare(options: CleanOptions, inputs: _Inputs, settings: DecisionInputs) -> CleanedManifest:
     """The manifest, which has `decided` if decisions.csv belongs to these settings."""
     out, signature = options.out, model_signature(inputs.embedder)
     now = Embedding(data=inputs.images.fingerprint, model=signature.tolist(), flip=options.flip)
-    manifest = read_manifest(out) or Manifest(embedding=now)
+    manifest = read_manifest(out) or CleanedManifest(embedding=now)
     then = manifest.embedding
     differences = {
         "other images or labels": then.data != now.data,
@@ -156,7 +156,7 @@ def _prepare(options: CleanOptions, inputs: _Inputs, settings: Settings) -> Mani
 
 
 def _write_down(
-    out: Path, manifest: Manifest, settings: Settings, decisions: Decisions, inputs: _Inputs
+    out: Path, manifest: CleanedManifest, settings: DecisionInputs, decisions: Decisions, inputs: _Inputs
 ) -> None:
     """decisions.csv appears last, and marks this stage as done."""
     with atomic(out / REVIEW_FILE) as draft:
@@ -181,7 +181,7 @@ def _write_down(
         manifest.save(out)
 
 
-def _apply(out: Path, manifest: Manifest, images: ImageSet, workspace: Workspace) -> Manifest:
+def _apply(out: Path, manifest: CleanedManifest, images: ImageSet, workspace: Workspace) -> CleanedManifest:
     assert manifest.decided
     shutil.rmtree(out / DECIDING, ignore_errors=True)
     digest = str(digest_of(out / DECISIONS_FILE))

@@ -13,7 +13,7 @@ NEIGHBOURS = 4
 NEIGHBOUR = np.dtype([("index", "<i4"), ("score", "<f4")])
 
 
-class Gallery:
+class NeighbourIndex:
     """Unit vectors, kept in float16. A row of zeros matches nothing."""
 
     def __init__(self, vectors: np.ndarray, device: torch.device) -> None:

@@ -17,7 +17,7 @@ LOWEST_RATE = 1e-30
 
 
 @dataclass(frozen=True)
-class Impostors:
+class ImpostorModel:
     """The distribution of cosines between different people, with an exponential tail beyond the sample.
 
     It is fitted on Fisher's z, the inverse tanh of the cosine, so that no threshold passes 1.
@@ -47,7 +47,7 @@ class Impostors:
 
 
 @dataclass(frozen=True)
-class Threshold:
+class StepThreshold:
     value: float
     far: float | None
     """The share of comparisons between different people that pass it, if that could be estimated."""
@@ -56,7 +56,7 @@ class Threshold:
     """Counts in `BINS` by title, for the review page."""
 
     @classmethod
-    def choose(cls, impostors: Impostors | None, given: float | None, calibrated: float) -> Self:
+    def choose(cls, impostors: ImpostorModel | None, given: float | None, calibrated: float) -> Self:
         value = calibrated if given is None else given
         histograms = {"different labels (sample)": impostors.histogram} if impostors else {}
         return cls(value, impostors.far(value) if impostors else None, given is not None, histograms)
@@ -73,7 +73,7 @@ class Threshold:
 
 
 @dataclass(frozen=True)
-class Verification:
+class ModelQuality:
     """How well the model verifies pairs of this data, with the wrong labels discounted."""
 
     tar: float
@@ -84,13 +84,13 @@ class Verification:
 
 def impostors_of(
     first: np.ndarray, first_labels: np.ndarray, second: np.ndarray, second_labels: np.ndarray
-) -> Impostors | None:
+) -> ImpostorModel | None:
     """From all pairs of two samples whose labels differ; None if those are too few."""
     scores = first.astype(np.float32) @ second.astype(np.float32).T
     differ = (
         first_labels[:, None] < second_labels if first is second else first_labels[:, None] != second_labels
     )
-    return Impostors.fit(scores[differ]) if differ.sum() >= FEWEST_PAIRS else None
+    return ImpostorModel.fit(scores[differ]) if differ.sum() >= FEWEST_PAIRS else None
 
 
 def sample(usable: np.ndarray, size: int = SAMPLE) -> np.ndarray:
@@ -109,7 +109,7 @@ def same_label_scores(table: Table, labels: np.ndarray, readable: np.ndarray) ->
     return cosines(table.take(first, "embedding"), table.take(second, "embedding"))
 
 
-def verification(same_label: np.ndarray, impostors: Impostors, far: float) -> Verification:
+def verification(same_label: np.ndarray, impostors: ImpostorModel, far: float) -> ModelQuality:
     """Pairs within a label are a mixture of genuine and impostor pairs.
 
     Hardly any genuine pair scores below the impostors' median, and half of the impostors do. That gives the
@@ -119,7 +119,7 @@ def verification(same_label: np.ndarray, impostors: Impostors, far: float) -> Ve
     accepted = same_label[same_label >= impostors.threshold(far)]
     # With hardly any genuine pairs, the quotient would be noise.
     tar = (len(accepted) / len(same_label) - wrong * far) / max(1 - wrong, 0.05)
-    return Verification(min(max(tar, 0.0), 1.0), float(np.median(accepted)) if len(accepted) else 1.0)
+    return ModelQuality(min(max(tar, 0.0), 1.0), float(np.median(accepted)) if len(accepted) else 1.0)
 
 
 def histogram(scores: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from support import brute_force
 from support.brute_force import tied_embeddings
-from svface.pipelines.evaluate.protocols.blufr import Blufr, Trial, read_blufr, score_blufr
+from svface.pipelines.evaluate.protocols.blufr import Blufr, BlufrTrial, read_blufr, score_blufr
 from svface.pipelines.evaluate.protocols.megaface import replace_noise, score_megaface
 from svface.pipelines.evaluate.protocols.trillion import score_trillion
 from svface.pipelines.metrics import comparing, tiles
@@ -142,7 +142,7 @@ def blufr_case():
     for seed in range(3):
         test = np.random.default_rng(seed).permutation(700)[:600]
         gallery = test[np.unique(people[test], return_index=True)[1][:60]]
-        trials.append(Trial(test, gallery, np.setdiff1d(test, gallery)))
+        trials.append(BlufrTrial(test, gallery, np.setdiff1d(test, gallery)))
     return embeddings, Blufr([], people, trials)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from support.training import NOISY, Run, assert_identical, checkpoints, configured, run_all, tensors
 from svface.pipelines.checkpoints import snapshot, writer
-from svface.pipelines.checkpoints.checkpoint import Contents
+from svface.pipelines.checkpoints.checkpoint import PartContents
 from svface.pipelines.runtime.errors import Stopped, SvfaceError
 from svface.pipelines.runtime.hardware import memory
 
@@ -79,7 +79,7 @@ def copy_with_little_memory(job):
     made, snapshot._peak_memory = [], lambda: 0
     for ranks in job.world_size, 1.5:
         snapshot.spare_memory = lambda used: ranks * (table.nbytes + snapshot.RESERVE)  # noqa: B023
-        made.append(snapshot.Snapshots(job).take([Contents("rows", {"weight": table})]))
+        made.append(snapshot.Snapshots(job).take([PartContents("rows", {"weight": table})]))
     copy = made[0][0].tensors["weight"]
     return copy.is_contiguous() and torch.equal(copy, table) and copy.data_ptr() != table.data_ptr(), made[1]
 

@@ -15,7 +15,7 @@ from svface.pipelines.prepare.clean.centres import Clusters
 from svface.pipelines.prepare.clean.merging import merge
 from svface.pipelines.prepare.clean.options import CleanOptions
 from svface.pipelines.prepare.clean.run import clean
-from svface.pipelines.prepare.clean.thresholds import Impostors, Threshold
+from svface.pipelines.prepare.clean.thresholds import ImpostorModel, StepThreshold
 from svface.pipelines.runtime.errors import InputError
 
 
@@ -80,8 +80,10 @@ def test_a_pair_in_a_crowd_of_look_alikes_is_only_listed(given, groups):
     cosines[:5, :5] += 0.75 * (1 - np.eye(5))
     cosines[[0, 1, 5, 6], [1, 0, 6, 5]] = 0.85
     centres = np.linalg.cholesky(cosines).astype(np.float16)
-    neighbours = search.Gallery(centres, torch.device("cpu")).nearest(centres, 0.7, 0)
-    merges = merge(Clusters(None, None, centres, np.full(7, 5)), neighbours, Threshold(0.8, None, given), 0.6)
+    neighbours = search.NeighbourIndex(centres, torch.device("cpu")).nearest(centres, 0.7, 0)
+    merges = merge(
+        Clusters(None, None, centres, np.full(7, 5)), neighbours, StepThreshold(0.8, None, given), 0.6
+    )
     assert merges["group"].tolist() == groups and merges["other"][1] == 0
 
 
@@ -161,7 +163,7 @@ def test_thresholds_stand_for_their_false_accept_rates():
     from scipy.stats import beta
 
     exact = beta(63.5, 63.5, loc=-1, scale=2)  # the cosine of random directions in 128 dimensions
-    impostors = Impostors.fit(exact.rvs(2_000_000, random_state=0))
+    impostors = ImpostorModel.fit(exact.rvs(2_000_000, random_state=0))
     for far, least in (1e-2, 0.95), (1e-4, 0.5), (1e-8, 0):  # beyond the sample it errs on the safe side
         assert least < exact.sf(impostors.threshold(far)) / far < 1.05
         assert impostors.far(impostors.threshold(far)) == pytest.approx(far)
@@ -176,7 +178,7 @@ def test_the_tiled_search_equals_the_whole_matrix(monkeypatch, device, seed):
     vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float16)
     first, floor = pick.randrange(len(vectors)), pick.uniform(0.1, 0.7)
     gallery, scores = (
-        search.Gallery(vectors, torch.device(device)),
+        search.NeighbourIndex(vectors, torch.device(device)),
         vectors.astype(float) @ vectors.astype(float).T,
     )
     for start, whole in (None, scores), (first, np.triu(scores, 1)):
