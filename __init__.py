@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .pipelines.detect.choice import DetectorChoice
     from .pipelines.detect.opening import open_detector
     from .pipelines.export.run import export
+    from .pipelines.inference.embed import open_embedder
     from .pipelines.inference.face_pipeline import Face, NoThreshold
     from .pipelines.inference.gallery.gallery import Gallery
     from .pipelines.inference.gallery.open_gallery import Match
@@ -33,6 +34,7 @@ _MODULES = {
     "export": ".pipelines.export.run",
     "load_config": ".pipelines.runtime.config",
     "open_detector": ".pipelines.detect.opening",
+    "open_embedder": ".pipelines.inference.embed",
     "register_backbone": ".pipelines.models.registry",
     "train": ".launcher.api",
 }
@@ -55,6 +57,7 @@ __all__ = [
     "export",
     "load_config",
     "open_detector",
+    "open_embedder",
     "register_backbone",
     "train",
 ]

@@ -1,9 +1,7 @@
-"""Partial FC: a model parallel softmax head for millions of classes, with margins and support vectors.
-
-The public names are those below, `partial_fc.reference.loss` and `partial_fc.check.check_kernels`.
-"""
+"""Partial FC: a model parallel softmax head for millions of classes, with margins and support vectors."""
 
 from . import reference
+from .check import check_kernels
 from .head import PartialFC, PerSample
 from .losses import AM, AdaFace, Arc, Combined, Focal, Hard, Loss, Sphere
 from .optim import SGD, AdamW
@@ -21,5 +19,6 @@ __all__ = [
     "PartialFC",
     "PerSample",
     "Sphere",
+    "check_kernels",
     "reference",
 ]

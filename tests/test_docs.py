@@ -76,6 +76,12 @@ def test_the_public_names_exist():
         assert names and all(callable(getattr(importlib.import_module(module), name)) for name in names)
 
 
+def test_the_manual_and_the_examples_import_only_public_names():
+    programs = [path.read_text() for path in ROOT.glob("examples/*.py")]
+    for text in *PAGES.values(), *programs:
+        assert not re.search(r"(from|import) (svface|partial_fc)\.\w", text)
+
+
 @pytest.fixture
 def photos(tmp_path):
     portraits(tmp_path / "photos", ["anna", "ben", "cy", "dora", "emil"], shots=4)

@@ -14,6 +14,8 @@ from svface.pipelines.detect.training.config import DetectorConfig
 from svface.pipelines.recognize.config import FaceConfig
 
 RELEASES = [yaml.safe_load(file.read_text()) for file in sorted(Path(__file__).parent.glob("surface-*.yaml"))]
+# The upgrade steps of CHANGELOG.md for modules that are gone.
+MOVED = {"svface.pipelines.recognize.recognizer": "svface", "svface.pipelines.recognize.embed": "svface"}
 
 
 def released(section):
@@ -33,7 +35,7 @@ def by_kind(listed):
 @pytest.mark.parametrize(("name", "signature"), released("python"), ids=lambda value: str(value)[-40:])
 def test_a_released_call_still_fits(name, signature):
     module, _, attributes = name.partition(":")
-    found = reduce(getattr, attributes.split("."), import_module(module))
+    found = reduce(getattr, attributes.split("."), import_module(MOVED.get(module, module)))
     if signature is None:
         assert not callable(found) or isinstance(found, type)  # a property did not become a method
         return

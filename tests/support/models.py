@@ -8,6 +8,7 @@ import torch
 from onnx import helper
 
 from support.datasets import encode, picture
+from svface.pipelines.models.files.weights import read_model
 from svface.pipelines.models.registry import build_backbone
 from svface.pipelines.models.settings import ModelSettings
 
@@ -20,6 +21,12 @@ def settled_model(name="tiny", **overrides):
     with torch.no_grad():
         torch.optim.swa_utils.update_bn([torch.rand(16, 3, settings.side, settings.side) * 2 - 1], backbone)
     return backbone, settings
+
+
+def load_model(path):
+    """The network and the settings of a run or a model file."""
+    stored = read_model(path)
+    return stored.network(), stored.settings
 
 
 def pairs_bin(path, pairs=20):

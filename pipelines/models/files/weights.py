@@ -103,12 +103,6 @@ def save_model(backbone: nn.Module, settings: ModelSettings, path: Path, provena
         draft.write_bytes(safetensors.torch.save(state, describe(settings, provenance)))
 
 
-def load_model(path: Path) -> tuple[nn.Module, ModelSettings]:
-    """The network of a run, a safetensors file or a torch file: float32, on the CPU, in evaluation mode."""
-    stored = read_model(path)
-    return stored.network(), stored.settings
-
-
 def read_model(path: Path) -> Stored:
     with _reading(path):
         path = locate_weights(path)

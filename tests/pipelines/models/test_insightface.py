@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from support.arcface import images, named_weights
-from support.models import settled_model
+from support.models import load_model, settled_model
 from support.photos import scene
 from svface.pipelines.data.photos.images import warped
 from svface.pipelines.data.photos.template import similarity
 from svface.pipelines.inference.embed import open_embedder
 from svface.pipelines.models.files import onnx as onnx_export
 from svface.pipelines.models.files.onnx import export_model, export_onnx
-from svface.pipelines.models.files.weights import load_model, save_model
+from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.models.registry import build_backbone
 from svface.pipelines.models.settings import ModelSettings
 from svface.pipelines.runtime.errors import InputError

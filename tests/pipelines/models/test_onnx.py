@@ -5,10 +5,10 @@ import onnxruntime
 import pytest
 import torch
 
-from support.models import settled_model
+from support.models import load_model, settled_model
 from svface.pipelines.models.files import onnx as exporting
 from svface.pipelines.models.files.onnx import export_model, export_onnx
-from svface.pipelines.models.files.weights import load_model, save_model
+from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.runtime.errors import InputError, SvfaceError
 
 

@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from support.models import load_model
 from svface.pipelines.inference.embed import open_embedder
 from svface.pipelines.models.files.digest import read_metadata, weights_digest
 from svface.pipelines.models.files.thresholds import (
@@ -20,7 +21,7 @@ from svface.pipelines.models.files.thresholds import (
     read_thresholds,
     store_thresholds,
 )
-from svface.pipelines.models.files.weights import load_model, save_model
+from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.runtime.errors import InputError
 
 pytestmark = pytest.mark.quick

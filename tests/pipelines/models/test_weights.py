@@ -6,11 +6,11 @@ import pytest
 import safetensors.torch
 import torch
 
-from support.models import settled_model
+from support.models import load_model, settled_model
 from svface.pipelines.detect.weights import locate
 from svface.pipelines.inference.embed import open_embedder
 from svface.pipelines.models.files.metadata import describe
-from svface.pipelines.models.files.weights import load_model, save_model
+from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.runtime.errors import InputError
 
 pytestmark = pytest.mark.quick

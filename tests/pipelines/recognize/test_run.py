@@ -11,10 +11,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from partial_fc.torch_kernels import TorchKernels
 from support.datasets import encode, picture, recordio_set, write_records
-from support.models import pairs_bin
+from support.models import load_model, pairs_bin
 from support.training import Run, checkpoints, configured, folder_at, metrics, run_all, tensors
 from svface.pipelines.data.formats.interface import Absent
-from svface.pipelines.models.files.weights import load_model
 from svface.pipelines.recognize.config import FaceConfig
 from svface.pipelines.recognize.run import open_task, train_faces
 from svface.pipelines.recognize.verify import verify_model

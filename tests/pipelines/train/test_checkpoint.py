@@ -13,6 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.models import load_model
 from support.training import (
     Run,
     assert_identical,
@@ -27,7 +28,6 @@ from svface.pipelines.checkpoints.checkpoint import Checkpoint, Damaged, Manifes
 from svface.pipelines.checkpoints.task_state import TaskState
 from svface.pipelines.checkpoints.writer import Writer
 from svface.pipelines.diagnostics.meters import memory
-from svface.pipelines.models.files.weights import load_model
 from svface.pipelines.report.page import write_report
 from svface.pipelines.runtime.errors import InputError, SvfaceError
 from svface.pipelines.train import saver

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import partial_fc
 from partial_fc import reference
 from support.datasets import encode, face_records, picture, write_records
-from support.models import settled_model
+from support.models import load_model, settled_model
 from support.training import CPU, NOISY, Run, assert_identical, configured, losses, metrics, run_all, tensors
 from svface import Gallery, NoThreshold, Recognizer
 from svface.pipelines.data.dataset import open_dataset
@@ -20,7 +20,7 @@ from svface.pipelines.data.photos.images import decode_image
 from svface.pipelines.inference.embed import open_embedder
 from svface.pipelines.inference.space import share_space, spaces_of
 from svface.pipelines.models.files.onnx import export_onnx
-from svface.pipelines.models.files.weights import load_model, save_model
+from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.models.registry import build_backbone
 from svface.pipelines.recognize.distill.cache import TeacherCache
 from svface.pipelines.recognize.distill.teacher import Teacher

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from support.models import load_model
 from support.training import Load, Run, configured, folder_at, metrics, run_all, tensors
-from svface.pipelines.models.files.weights import load_model
 
 STORED = Path(__file__).parent / "format_1"
 
