@@ -1,5 +1,7 @@
 """A quick test of a device's kernels against the reference, to run before trusting them with a long job."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -12,16 +14,23 @@ from . import reference
 from .head import PartialFC
 from .kernels import KernelSet
 from .losses import AM, Loss
-from .optim import SGD, AdamW
+from .optim import SGD, AdamW, FusedOptimizer
+from .rounding import round_stochastically
+from .workspace import Scratch
 
 # The error allowed, as a fraction of the norm. bfloat16 rounds a logit near 16 by up to 0.06, and so its
 # probability by 6%; over a batch that averages out to about 1%. TF32 and float16 are 8 times as precise.
 TOLERANCE = {torch.float32: 5e-3, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+# The share of a bfloat16 table that may be rounded the other way, which sums in another order cause.
+# Wrong random bits, or rounding to nearest, change a quarter or more of the values that a step writes.
+MISROUNDED = 0.03
 
 BATCH, STEPS = 19, 3
 # Classes, dimension and rows in a tile. Triton compiles other code for odd sizes than for the usual ones.
 SHAPES = [(203, 45, 75), (4608, 512, 2560)]
-OPTIMIZERS: list[tuple[Any, Any, float, dict[str, float]]] = [
+# The fused optimiser, torch's own, the sample rate and the options.
+OptimizerCase = tuple[Any, Any, float, dict[str, float]]
+OPTIMIZERS: list[OptimizerCase] = [
     (SGD, torch.optim.SGD, 0.5, {"lr": 0.5, "momentum": 0.9, "weight_decay": 0.005}),
     # A large eps keeps Adam from magnifying the rounding of gradients near zero.
     (AdamW, torch.optim.AdamW, 1.0, {"lr": 0.1, "eps": 0.1, "weight_decay": 0.02}),
@@ -32,24 +41,19 @@ def check_kernels(
     device: torch.device | str,
     compute_dtype: torch.dtype = torch.float32,
     kernels: KernelSet = "auto",
+    state_dtype: torch.dtype = torch.float32,
 ) -> float:
     """Train a small head with each optimiser, and return its largest error. It raises above TOLERANCE.
 
-    With a process group, call it on all ranks.
+    A `state_dtype` of bfloat16 adds `check_rounding`. With a process group, call it on all ranks.
     """
-    alone = dist.new_subgroups(1)[0] if dist.is_initialized() and dist.get_world_size() > 1 else None
     errors = []
-    for (classes, dim, tile_rows), (fused, plain, sample_rate, options) in product(SHAPES, OPTIMIZERS):
-        head = PartialFC(
-            classes, dim, Loss(AM(0.35), t=1.2, scale=16.0), sample_rate, compute_dtype=compute_dtype,
-            device=device, dtype=torch.float32, group=alone, kernels=kernels,
-            tile_rows=tile_rows, workspace_mb=0.005,  # some tiles are kept, and some recomputed
-        )  # fmt: skip
-        head.load_centers(F.normalize(head.centers()) * 1.3)
+    for make_head, (fused, plain, _, options) in _cases(device, compute_dtype, kernels):
+        head = make_head(torch.float32)
         centers = head.centers().to("cpu", torch.float64).requires_grad_()
-        errors += _compare(head, fused(head, **options), centers, plain([centers], **options))
-    if alone:
-        dist.destroy_process_group(alone)
+        errors += _errors_from_reference(head, fused(head, **options), centers, plain([centers], **options))
+    if state_dtype == torch.bfloat16:
+        check_rounding(device, compute_dtype, kernels)
 
     error = float(torch.stack(errors).max())
     if not error <= TOLERANCE[compute_dtype]:
@@ -60,17 +64,86 @@ def check_kernels(
     return error
 
 
-def _compare(
+def check_rounding(
+    device: torch.device | str,
+    compute_dtype: torch.dtype = torch.float32,
+    kernels: KernelSet = "auto",
+) -> float:
+    """Check that each step of a bfloat16 head is that of a float32 head, rounded stochastically.
+
+    Return the largest share of a table's values that differ, and raise above MISROUNDED. `check_kernels`
+    vouches for the float32 head. With a process group, call it on all ranks.
+    """
+    shares = []
+    for make_head, (fused, _, _, options) in _cases(device, compute_dtype, kernels):
+        narrow, wide = make_head(torch.bfloat16), make_head(torch.float32)
+        shares += _misrounded_shares(narrow, fused(narrow, **options), wide, fused(wide, **options))
+    if not (share := max(shares)) <= MISROUNDED:
+        raise ArithmeticError(
+            f"the head's kernels on {device} store {share:.0%} of a bfloat16 table otherwise than the "
+            f"reference rounds it, where {MISROUNDED:.0%} is allowed"
+        )
+    return share
+
+
+def _cases(
+    device: torch.device | str, compute_dtype: torch.dtype, kernels: KernelSet
+) -> Iterator[tuple[Callable[[torch.dtype], PartialFC], OptimizerCase]]:
+    """Yield each shape with each optimiser. The function builds a one-rank head, given its `state_dtype`."""
+    alone = dist.new_subgroups(1)[0] if dist.is_initialized() and dist.get_world_size() > 1 else None
+
+    def make_head(shape: tuple[int, int, int], sample_rate: float, state_dtype: torch.dtype) -> PartialFC:
+        classes, dim, tile_rows = shape
+        head = PartialFC(
+            classes, dim, Loss(AM(0.35), t=1.2, scale=16.0), sample_rate, compute_dtype=compute_dtype,
+            state_dtype=state_dtype, device=device, group=alone, kernels=kernels,
+            tile_rows=tile_rows, workspace_mb=0.005,  # some tiles are kept, and some recomputed
+        )  # fmt: skip
+        head.load_centers(F.normalize(head.centers()) * 1.3)
+        return head
+
+    for shape, optimizer in product(SHAPES, OPTIMIZERS):
+        yield partial(make_head, shape, optimizer[2]), optimizer
+    if alone:
+        dist.destroy_process_group(alone)
+
+
+def _misrounded_shares(
+    narrow: PartialFC, narrow_optimizer: FusedOptimizer, wide: PartialFC, wide_optimizer: FusedOptimizer
+) -> Iterator[float]:
+    """Step both heads from the bfloat16 one's state, and yield for each table the share that differs."""
+    generator, device = torch.Generator().manual_seed(0), narrow.weight.device
+    rows, scratch = torch.arange(narrow.num_classes), Scratch(torch.device("cpu"))
+    for _ in range(STEPS):
+        wide_optimizer.load_state_dict(narrow_optimizer.state_dict())
+        wide.load_state_dict(narrow.state_dict())
+        embeddings, labels = _batch(narrow.weight.detach().cpu().float(), generator)
+        for head, optimizer in (narrow, narrow_optimizer), (wide, wide_optimizer):
+            head(embeddings.to(device), labels.to(device)).backward()
+            optimizer.step()
+        keys = narrow.rounding_keys(narrow.steps)
+        for stored, exact, key in zip(narrow_optimizer.tables(), wide_optimizer.tables(), keys, strict=False):
+            expected = round_stochastically(exact.to("cpu", copy=True), rows, key, scratch)
+            yield float((stored.cpu() != expected).float().mean())
+
+
+def _batch(centers: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Draw embeddings and labels."""
+    labels = torch.randint(len(centers), (BATCH,), generator=generator)
+    # Near or opposite its centre, a sample has no logit at the mask's edge, where rounding would flip it.
+    side = torch.where(torch.arange(BATCH) % 3 == 0, 1.0, -1.0)[:, None]
+    noise = 0.03 * torch.randn(BATCH, centers.shape[1], generator=generator)
+    return side * F.normalize(centers[labels]) + noise, labels
+
+
+def _errors_from_reference(
     head: PartialFC, fused: torch.optim.Optimizer, centers: Tensor, plain: torch.optim.Optimizer
 ) -> list[Tensor]:
     generator, device, start = torch.Generator().manual_seed(0), head.weight.device, centers.detach().clone()
     errors = []
     for _ in range(STEPS):
-        labels = torch.randint(head.num_classes, (BATCH,), generator=generator)
-        # Near or opposite its centre, a sample has no logit at the mask's edge, where rounding would flip it.
-        side = torch.where(torch.arange(BATCH) % 3 == 0, 1.0, -1.0)[:, None]
-        noise = 0.03 * torch.randn(BATCH, head.dim, generator=generator)
-        exact = (side * F.normalize(centers.detach()[labels]) + noise).requires_grad_()
+        exact, labels = _batch(centers.detach(), generator)
+        exact.requires_grad_()
         embeddings = exact.detach().to(device, torch.float32).requires_grad_()
 
         loss = head(embeddings, labels.to(device))

@@ -1,7 +1,7 @@
 // The tile kernels for a CPU. kernels.py says what each one does, and cpp_kernels.py builds and calls them.
 //
 // One thread handles a whole row, so the row stays in its cache, and results do not depend on the threads.
-// Tiles hold `Element`, which the build sets to float or Bfloat16.
+// Tiles hold `Element` and tables `Stored`. The build sets each to float or Bfloat16.
 
 #include <cstdint>
 
@@ -24,6 +24,21 @@ static inline void store(Bfloat16 *place, float value) {
   *place = value == value ? (all + 0x7fff + (all >> 16 & 1)) >> 16 : 0x7fc0;  // to the nearest even
 }
 
+static inline uint32_t mix(uint32_t x) {
+  x = (x ^ x >> MIX_SHIFT_0) * MIX_FACTOR_0;
+  return (x ^ x >> MIX_SHIFT_1) * MIX_FACTOR_1;
+}
+
+// Stores one row with stochastic rounding, as rounding.py defines it.
+static inline void round_row(Bfloat16 *place, const float *values, Index dim, Index key, Index row) {
+  const uint32_t row_key = mix(uint32_t(key + row));
+#pragma omp simd
+  for (int32_t j = 0; j < int32_t(dim); j++) {
+    const uint32_t noisy = bits<uint32_t>(values[j]) + (mix(row_key + j) >> 16);
+    place[j] = values[j] == values[j] ? noisy >> 16 : 0x7fc0;
+  }
+}
+
 // If `value` is NaN, so is the result.
 static inline float at_least(float value, float least) { return value < least ? least : value; }
 
@@ -39,7 +54,7 @@ static inline float exponential(float x) {
 
 // A tile's rows of the shard, and what brings them up to date. Any pointer but `weight` may be null.
 struct Rows {
-  float *weight, *momentum;
+  Stored *weight, *momentum;
   Index dim, start, size;
   const Index *ids;
   const int32_t *last;
@@ -54,7 +69,7 @@ struct Rows {
     if (slot >= size) return;
     Index next = row(slot);
     if (last) __builtin_prefetch(last + next);
-    for (Index j = 0; j < dim; j += 16) {
+    for (Index j = 0; j < dim; j += 64 / sizeof(Stored)) {
       __builtin_prefetch(weight + next * dim + j, 0, 2);
       if (momentum) __builtin_prefetch(momentum + next * dim + j, 0, 2);
     }
@@ -68,17 +83,18 @@ template <class Out> static void gather_as(Index threads, const Rows *tile, Out 
 #pragma omp parallel for num_threads(threads)
   for (Index slot = 0; slot < tile->size; slot++) {
     tile->prefetch(slot + 1);
-    const float *w = tile->weight + tile->row(slot) * dim, *v = w;
+    const Stored *w = tile->weight + tile->row(slot) * dim, *v = w;
     float ww = 1, wv = 0, square = 0;
     if (tile->ring) {
       v = tile->momentum + tile->row(slot) * dim;
       ww = tile->catch_up(slot)[0], wv = tile->catch_up(slot)[1];
     }
+    const auto current = [=](Index j) { return ww * load(w[j]) + wv * load(v[j]); };
 #pragma omp simd reduction(+ : square)
-    for (Index j = 0; j < dim; j++) square += (ww * w[j] + wv * v[j]) * (ww * w[j] + wv * v[j]);
+    for (Index j = 0; j < dim; j++) square += current(j) * current(j);
     const float inv_norm = inverse_norm(square);
 #pragma omp simd
-    for (Index j = 0; j < dim; j++) store(out + slot * dim + j, (ww * w[j] + wv * v[j]) * inv_norm);
+    for (Index j = 0; j < dim; j++) store(out + slot * dim + j, current(j) * inv_norm);
   }
 }
 
@@ -154,10 +170,16 @@ extern "C" void apply_upstream(
   }
 }
 
+struct SgdRule {
+  float lr, mu, wd;
+  Index weight_key, momentum_key;
+};
+
+// Brings one row's weights `w` and momentum `v` up to date, and steps them in place.
 template <class Gradient>
-static inline void step_row(const Rows *tile, Index slot, const Gradient *g, float lr, float mu, float wd) {
+static inline void step_row(const Rows *tile, Index slot, float *w, float *v, const Gradient *g, SgdRule rule) {
   const Index dim = tile->dim;
-  float *w = tile->weight + tile->row(slot) * dim, *v = tile->momentum + tile->row(slot) * dim;
+  const float lr = rule.lr, mu = rule.mu, wd = rule.wd;
   if (tile->ring) {
     const double *catch_up = tile->catch_up(slot);
     const float ww = catch_up[0], wv = catch_up[1], vw = catch_up[2], vv = catch_up[3];
@@ -179,15 +201,41 @@ static inline void step_row(const Rows *tile, Index slot, const Gradient *g, flo
   }
 }
 
+// A bfloat16 row is stepped in a float copy, so that its catch-up and its update are rounded together.
+template <class Gradient>
+static void step_row(const Rows *tile, Index slot, Bfloat16 *w, Bfloat16 *v, const Gradient *g, SgdRule rule) {
+  const Index dim = tile->dim;
+  float wide_w[dim], wide_v[dim];
+#pragma omp simd
+  for (Index j = 0; j < dim; j++) wide_w[j] = load(w[j]), wide_v[j] = load(v[j]);
+  step_row(tile, slot, wide_w, wide_v, g, rule);
+  round_row(w, wide_w, dim, rule.weight_key, tile->row(slot));
+  round_row(v, wide_v, dim, rule.momentum_key, tile->row(slot));
+}
+
 // The gradient is one matrix product or, under gradient accumulation, a float sum of several.
 extern "C" void sgd(
     Index threads, const Rows *tile, const bool *active, const Element *product, const float *sum,
-    float lr, float mu, float decay) {
+    float lr, float mu, float decay, Index weight_key, Index momentum_key) {
+  const SgdRule rule{lr, mu, decay, weight_key, momentum_key};
+  const Index dim = tile->dim;
 #pragma omp parallel for num_threads(threads)
   for (Index slot = 0; slot < tile->size; slot++) {
     tile->prefetch(slot + 1);
     if (active && !active[slot]) continue;
-    if (sum) step_row(tile, slot, sum + slot * tile->dim, lr, mu, decay);
-    else step_row(tile, slot, product + slot * tile->dim, lr, mu, decay);
+    Stored *w = tile->weight + tile->row(slot) * dim, *v = tile->momentum + tile->row(slot) * dim;
+    if (sum) step_row(tile, slot, w, v, sum + slot * dim, rule);
+    else step_row(tile, slot, w, v, product + slot * dim, rule);
+  }
+}
+
+// Only for a table in bfloat16, which is the tile's `weight`.
+extern "C" void store_rows(Index threads, const Rows *tile, const bool *active, const float *values, Index key) {
+  const Index dim = tile->dim;
+#pragma omp parallel for num_threads(threads)
+  for (Index slot = 0; slot < tile->size; slot++) {
+    if (active && !active[slot]) continue;
+    const Index row = tile->row(slot);
+    round_row(reinterpret_cast<Bfloat16 *>(tile->weight) + row * dim, values + slot * dim, dim, key, row);
   }
 }

@@ -1,4 +1,4 @@
-"""The tile kernels in C++, for float32 weights on a CPU. kernels.py says what each one does.
+"""The tile kernels in C++, for a CPU. kernels.py says what each one does.
 
 In torch operations a tile crosses the memory bus about twenty times, which on a server's CPU takes nearly as
 long as the matrix products. These fuse each kernel into one crossing.
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from .kernels import MASKED, MIN_FACTOR, MIN_NORM, Boost, Lag, Running, SgdRule, Tile, Upstream
+from .rounding import MIX_FACTORS, MIX_SHIFTS, NO_KEYS, RoundingKeys
 from .torch_kernels import MIN_EXPONENT, TorchKernels
 
 ELEMENTS = {torch.float32: "float", torch.bfloat16: "Bfloat16"}
@@ -35,11 +36,11 @@ def worth_building(batch: int, rows: int, dim: int) -> bool:
 
 
 class CppKernels(TorchKernels):
-    """Kernels for tiles of type `dtype`. AdamW's update stays in torch operations."""
+    """Kernels for tiles of `dtype` and tables of `state_dtype`. AdamW's arithmetic stays in torch."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, state_dtype: torch.dtype = torch.float32) -> None:
         super().__init__(torch.device("cpu"))
-        self._library = _build(ELEMENTS[dtype])
+        self._library = _build(ELEMENTS[dtype], ELEMENTS[state_dtype])
 
     def gather(self, weight: Tensor, lag: Lag | None, tile: Tile, out: Tensor) -> None:
         self._call("gather", _rows(weight, lag.momentum if lag else None, lag, tile), *_by_type(out))
@@ -77,10 +78,23 @@ class CppKernels(TorchKernels):
         )
 
     def sgd(
-        self, weight: Tensor, momentum: Tensor, lag: Lag | None, tile: Tile, unit_grad: Tensor, rule: SgdRule
+        self,
+        weight: Tensor,
+        momentum: Tensor,
+        lag: Lag | None,
+        tile: Tile,
+        unit_grad: Tensor,
+        rule: SgdRule,
+        keys: RoundingKeys = NO_KEYS,
     ) -> None:
         rows = _rows(weight, momentum, lag, tile)
-        self._call("sgd", rows, tile.active, *_by_type(unit_grad), *map(float, rule))
+        self._call("sgd", rows, tile.active, *_by_type(unit_grad), *map(float, rule), *keys[:2])
+
+    def store_rows(self, table: Tensor, tile: Tile, values: Tensor, key: int) -> None:
+        if table.dtype == torch.bfloat16:
+            self._call("store_rows", _rows(table, None, None, tile), tile.active, values, key)
+        else:
+            super().store_rows(table, tile, values, key)
 
     def _call(self, name: str, *arguments: object) -> None:
         self._library[name](*map(_to_c, (torch.get_num_threads(), *arguments)))
@@ -121,7 +135,7 @@ def _to_c(value: object) -> object:
 
 
 @cache
-def _build(element: str) -> ctypes.CDLL:
+def _build(element: str, stored: str) -> ctypes.CDLL:
     """Compiled in each process, because a cached library might be loaded on another kind of CPU."""
     constants = {
         "MASKED": MASKED,
@@ -129,7 +143,10 @@ def _build(element: str) -> ctypes.CDLL:
         "MIN_FACTOR": MIN_FACTOR,
         "MIN_EXPONENT": MIN_EXPONENT[torch.float32],
     }
-    command = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS.split(), f"-DElement={element}"]
+    command = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS.split()]
+    command += [f"-DElement={element}", f"-DStored={stored}"]
+    command += [f"-DMIX_SHIFT_{n}={shift}" for n, shift in enumerate(MIX_SHIFTS)]
+    command += [f"-DMIX_FACTOR_{n}={factor}u" for n, factor in enumerate(MIX_FACTORS)]
     command += [f"-D{name}={value}f" for name, value in constants.items()]
     if platform.machine() == "x86_64":
         command.append("-mprefer-vector-width=512")

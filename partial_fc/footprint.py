@@ -10,7 +10,7 @@ FLOAT, INDEX = 4, 8
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes on the rank with the most classes, for float32 weights and a fused optimiser."""
+    """Bytes on the rank with the most classes, with a fused optimiser."""
 
     num_classes: int
     dim: int
@@ -24,12 +24,13 @@ class Footprint:
     on_cpu: bool = False
     triton: bool = True  # the kernels are "auto", which on a CPU can mean C++
     float16: bool = False
+    state_bytes: int = FLOAT  # of a stored value
 
     @property
     def state(self) -> int:
         """Centres, the optimiser's moments, and a counter for each row where one is needed."""
         tables = 3 if self.adam else 2
-        return self._classes * FLOAT * (tables * self.dim + (self.adam or self._sampling))
+        return self._classes * (tables * self.dim * self.state_bytes + FLOAT * (self.adam or self._sampling))
 
     @property
     def all_logits(self) -> int:
@@ -53,14 +54,18 @@ class Footprint:
             positives = self.micro_batches * min(self.batch, self._classes) if self._sampling else 0
             total += (rows + positives * self.dim) * FLOAT
         total += self.float16 * rows * FLOAT
+        narrow_state = self.state_bytes < FLOAT
+        copies_rows = self._sampling or narrow_state
         in_cpp = self.on_cpu and self.triton and not self.float16
         if in_cpp and worth_building(self.batch, int(self.sample_rate * self._classes), self.dim):
-            total += self.adam * (1 + 2 * self._sampling + (self.compute_bytes < FLOAT)) * rows * FLOAT
+            total += self.adam * (1 + 2 * copies_rows + (self.compute_bytes < FLOAT)) * rows * FLOAT
+            total += self.adam * narrow_state * self._sampling * rows * self.state_bytes
         elif self.on_cpu or not self.triton:
-            narrow, copied = self.compute_bytes < FLOAT, rows * self._sampling
+            narrow, copied = self.compute_bytes < FLOAT, rows * copies_rows
             first = max(copied, batch, narrow * max(logits, rows))
             second = max(copied, self.support_vectors * logits)
             total += (first + second + rows + narrow * rows) * FLOAT
+            total += narrow_state * rows * (2 * FLOAT + self.state_bytes)  # the random bits, and the result
         return total
 
     @property

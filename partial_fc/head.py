@@ -18,6 +18,7 @@ from .kernels import Boost, Kernels, KernelSet, Lag, Tile
 from .losses import Loss
 from .margin_call import call_margin, state_of, takes_norms
 from .ranks import Ranks
+from .rounding import RoundingKeys, rounding_keys, working_dtype
 from .sampling import Sample, choose, seeded
 from .tiles import KernelContext, Pending, Scores, default_tile_rows, weight_gradients
 from .torch_kernels import TorchKernels, write
@@ -74,13 +75,15 @@ class PartialFC(nn.Module):
         dim: the embedding dimension.
         loss: margin, support vectors and mining. The default is plain softmax.
         sample_rate: the fraction of each rank's classes that a step uses. Those in the batch always are.
-        compute_dtype: the dtype of the matrix products, for mixed precision. All else has the weights' dtype.
+        compute_dtype: the dtype of the matrix products, for mixed precision. All else is computed in `dtype`.
+        state_dtype: the dtype in which the centres and the optimiser's tables are stored. bfloat16 halves
+            their memory: rows are still computed in float32, and are stored with stochastic rounding.
         workspace_mb: MiB for logits kept from the forward pass; the rest are computed again in the update,
             with the same result. The default is a quarter of the free memory.
-        seed: seeds the sampling and the initial centres, which are the same at any world size.
+        seed: seeds the sampling, and the initial centres and rounding, which are the same at any world size.
         group: the process group. The default is the default group, or none if there is none.
-        kernels: for float32 weights, "auto" is Triton on CUDA, and C++ for a large head on a CPU that has a
-            compiler. All else uses torch operations.
+        kernels: "auto" is Triton on CUDA, and C++ for a large head on a CPU that has a compiler. All else,
+            and float64, uses torch operations.
         tile_rows: classes per tile. The default suits the device and the size of the first batch.
     """
 
@@ -95,6 +98,7 @@ class PartialFC(nn.Module):
         sample_rate: float = 1.0,
         *,
         compute_dtype: torch.dtype | None = None,
+        state_dtype: torch.dtype | None = None,
         workspace_mb: float | None = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
@@ -112,6 +116,11 @@ class PartialFC(nn.Module):
             raise ValueError(f"sample_rate must be above 0 and at most 1, not {sample_rate}")
         if compute_dtype not in (None, *HALF_TYPES, torch.float32, torch.float64):
             raise ValueError(f"compute_dtype must be float16, bfloat16 or float32, not {compute_dtype}")
+        like = torch.empty(0, device=device, dtype=dtype)  # fills in torch's defaults
+        if state_dtype not in (None, torch.bfloat16, torch.float32, working_dtype(like)):
+            raise ValueError(f"state_dtype must be bfloat16 or float32, not {state_dtype!r}")
+        if state_dtype and dtype not in (None, torch.promote_types(state_dtype, torch.float32)):
+            raise ValueError(f"dtype={dtype} does not go with state_dtype={state_dtype}: leave dtype out")
         if workspace_mb is not None and not workspace_mb >= 0:
             raise ValueError(f"workspace_mb must be 0 or more, not {workspace_mb}")
         if kernels not in get_args(KernelSet):
@@ -127,8 +136,8 @@ class PartialFC(nn.Module):
         self._context: KernelContext | None = None
         self._sample: Sample | None = None
         self._optimizer: AttachedOptimizer | None = None
-        like = torch.empty(0, device=device, dtype=dtype)  # fills in torch's defaults
-        self.weight = nn.Parameter(new_table(len(self.classes), dim, like.dtype, like.device))
+        self._bfloat16_chosen = state_dtype == torch.bfloat16
+        self.weight = nn.Parameter(new_table(len(self.classes), dim, state_dtype or like.dtype, like.device))
         self._draw_centers()
         self.loss = loss or Loss()
         self._margin_before_step: dict[str, Tensor] = {}
@@ -142,11 +151,16 @@ class PartialFC(nn.Module):
         self._loss, self._margin_takes_norms = loss, takes_norms(loss.margin)
         self._modules.pop("margin", None)
         if isinstance(loss.margin, nn.Module):  # as a submodule it is saved, loaded and moved with the head
-            self.margin = loss.margin.to(self.weight.device, self.weight.dtype)
+            self.margin = loss.margin.to(self.weight.device, working_dtype(self.weight))
 
     @property
     def sample_rate(self) -> float:
         return self._sample_rate
+
+    @property
+    def state_dtype(self) -> torch.dtype:
+        """The dtype in which the centres and the optimiser's tables are stored."""
+        return self.weight.dtype
 
     @property
     def sampled(self) -> Tensor:
@@ -163,9 +177,9 @@ class PartialFC(nn.Module):
         return max(0, self.steps + self.schedule_lead)
 
     def centers(self) -> Tensor:
-        """An up-to-date copy of this rank's rows. Under sampling, rows of `weight` itself can lag."""
+        """Return an up-to-date copy of this rank's rows, in `state_dtype`. Rows of `weight` can lag."""
         weight, lag = self.weight.detach(), self._lag()
-        return lazy.current_weight(weight, lag) if lag else weight.clone()
+        return lazy.current_weight(weight, lag, self.rounding_keys(self.steps)) if lag else weight.clone()
 
     @torch.no_grad()
     def load_centers(self, rows: Tensor) -> None:
@@ -194,6 +208,10 @@ class PartialFC(nn.Module):
     def is_attached(self, optimizer: AttachedOptimizer) -> bool:
         return self._optimizer is optimizer
 
+    def rounding_keys(self, steps: int) -> RoundingKeys:
+        """Return the keys that round this rank's rows as they are after `steps` steps."""
+        return rounding_keys(self.seed, steps, self.classes.start)
+
     def end_step(self, applied: Tensor | None = None) -> None:
         """`applied` is a flag on the device, for a step that may have changed nothing."""
         self.steps += 1
@@ -215,7 +233,7 @@ class PartialFC(nn.Module):
         Reduce them as in any data parallel loop: the mean of the ranks' results is then minimised.
         """
         self._check_call(embeddings, labels)
-        embeddings = embeddings.to(self.weight.dtype)
+        embeddings = embeddings.to(working_dtype(self.weight))
         norms = embeddings.detach().norm(dim=1) if self._margin_takes_norms else None
         cosine, target_logit, total, maximum = _Softmax.apply(
             F.normalize(embeddings), self.weight, labels, norms, self, torch.is_grad_enabled()
@@ -240,9 +258,13 @@ class PartialFC(nn.Module):
             raise ValueError(
                 f"{len(embeddings)} embeddings need as many labels, not shape {tuple(labels.shape)}"
             )
-        if self.weight.dtype not in (torch.float32, torch.float64):
+        # A cast of the whole module would also narrow the margin's state, and may not be meant for the head.
+        if self.state_dtype in HALF_TYPES and not (
+            self._bfloat16_chosen and self.state_dtype == torch.bfloat16
+        ):
             raise TypeError(
-                f"{self.weight.dtype} weights would round updates away: set compute_dtype instead"
+                f"{self.state_dtype} weights would round updates away: set compute_dtype instead, "
+                "or state_dtype=torch.bfloat16 to save memory"
             )
 
     def _gather_labels(self, labels: Tensor) -> Tensor:
@@ -258,7 +280,7 @@ class PartialFC(nn.Module):
 
     def _target_centers(self, rows: Tensor) -> Tensor:
         """Each label's normalised centre in full precision, or zeros where another rank owns it."""
-        centers = self.weight.new_zeros(len(rows), self.dim)
+        centers = self.weight.new_zeros(len(rows), self.dim, dtype=working_dtype(self.weight))
         if not self.classes:
             return centers
         nearest = rows.clamp(0, len(self.classes) - 1)
@@ -300,10 +322,16 @@ class PartialFC(nn.Module):
         if self._optimizer:
             self._optimizer.record(pending)
             return None
+        if self.state_dtype == torch.bfloat16:
+            warnings.warn(
+                "torch's optimisers round to nearest, which loses most updates of bfloat16 centres. "
+                "Use partial_fc.SGD or partial_fc.AdamW.",
+                stacklevel=1,
+            )
         self.end_step()
         dense, kernels = torch.zeros_like(self.weight), TorchKernels(self.weight.device)
         for tile, unit_grad in weight_gradients([pending]):
-            write(dense, tile, kernels.row_gradient(self.weight, tile, unit_grad)[1])
+            write(dense, tile, kernels.row_gradient(self.weight, tile, unit_grad)[1].to(dense.dtype))
         pending.scores.kept.clear()
         return dense
 
@@ -313,7 +341,7 @@ class PartialFC(nn.Module):
     def _kernel_context(self, batch: int) -> KernelContext:
         """Made at the first use, when the device, the type, the batch and the free memory are known."""
         if self._context is None:
-            device, dtype = self.weight.device, self.weight.dtype
+            device, dtype = self.weight.device, working_dtype(self.weight)
             if dtype == torch.float32 and self._compute_dtype in HALF_TYPES:
                 dtype = self._compute_dtype
             tile_rows = self._tile_rows or default_tile_rows(batch, on_cpu=device.type == "cpu")
@@ -331,10 +359,10 @@ class PartialFC(nn.Module):
             return TritonKernels()
         if device.type == "cpu" and dtype in ELEMENTS:
             if asked == "cpp":
-                return CppKernels(dtype)
+                return CppKernels(dtype, self.state_dtype)
             if asked == "auto" and worth_building(batch, int(self.sample_rate * len(self.classes)), self.dim):
                 try:
-                    return CppKernels(dtype)
+                    return CppKernels(dtype, self.state_dtype)
                 except BuildError as error:
                     warnings.warn(f"{error}, so it uses slower ones. Install g++, or set CXX.", stacklevel=1)
         return TorchKernels(device)
@@ -363,7 +391,10 @@ class PartialFC(nn.Module):
         if self._optimizer:
             self._optimizer.before_weight_loads()
         self._margin_before_step = {}
+        before = self.state_dtype
         super()._load_from_state_dict(*arguments, **keywords)
+        if self.state_dtype != before:  # `assign=True` takes the saved type, which needs other kernels
+            self._context = None
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.steps)

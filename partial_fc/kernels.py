@@ -1,12 +1,15 @@
 """The interface of the kernels that work on one tile. The three *_kernels.py files implement it.
 
 A tile is a block of this rank's class centres, scored against the global batch. Its logits have one row per
-sample and one column per class.
+sample and one column per class. Tables in bfloat16 are read as float32, and rounded once, when stored.
 """
 
 from typing import Literal, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
+
+from .rounding import NO_KEYS, RoundingKeys
 
 KernelSet = Literal["auto", "torch", "triton", "cpp"]
 
@@ -32,6 +35,11 @@ class Tile(NamedTuple):
     @property
     def rows(self) -> Tensor | slice:
         return slice(self.start, self.start + self.size) if self.ids is None else self.ids
+
+    def row_ids(self, device: torch.device) -> Tensor:
+        """Return `rows` as a tensor, also where they are consecutive."""
+        stop = self.start + self.size
+        return torch.arange(self.start, stop, device=device) if self.ids is None else self.ids
 
 
 class Lag(NamedTuple):
@@ -123,7 +131,14 @@ class Kernels(Protocol):
         """
 
     def sgd(
-        self, weight: Tensor, momentum: Tensor, lag: Lag | None, tile: Tile, unit_grad: Tensor, rule: SgdRule
+        self,
+        weight: Tensor,
+        momentum: Tensor,
+        lag: Lag | None,
+        tile: Tile,
+        unit_grad: Tensor,
+        rule: SgdRule,
+        keys: RoundingKeys = NO_KEYS,
     ) -> None:
         """Bring the tile's rows up to date and step them, given the gradient of the normalised rows."""
 
@@ -136,5 +151,9 @@ class Kernels(Protocol):
         tile: Tile,
         unit_grad: Tensor,
         rule: AdamRule,
+        keys: RoundingKeys = NO_KEYS,
     ) -> None:
         """Step the tile's rows. `steps` holds each row's step count, which the caller increments."""
+
+    def store_rows(self, table: Tensor, tile: Tile, values: Tensor, key: int) -> None:
+        """Store the tile's active rows, with stochastic rounding in bfloat16. It may overwrite `values`."""

@@ -8,8 +8,9 @@ products would need inverses, which do not exist in floating point after a few h
 import torch
 from torch import Tensor
 
-from .kernels import Lag, SgdRule, Tile
-from .torch_kernels import catch_up_matrices, write
+from .kernels import Kernels, Lag, SgdRule, Tile
+from .rounding import RoundingKeys
+from .torch_kernels import TorchKernels, catch_up_matrices, write
 
 RING_SIZE = 1024
 ROWS_AT_ONCE = 8192
@@ -19,8 +20,11 @@ def identity_ring(device: torch.device) -> Tensor:
     return torch.eye(2, dtype=torch.float64, device=device).repeat(RING_SIZE, 1, 1)
 
 
-def advance(weight: Tensor, lag: Lag, clock: Tensor, rule: SgdRule, applied: Tensor | None) -> None:
-    """End a step whose sampled rows already have `last` = `clock` + 1. If `applied` is false, do nothing."""
+def advance_ring(lag: Lag, clock: Tensor, rule: SgdRule, applied: Tensor | None) -> None:
+    """Add a step to the ring and the clock, unless `applied` is false.
+
+    The step's sampled rows must already have `last` = `clock` + 1.
+    """
     ring = lag.ring.clone()
     ring[:, 1].mul_(rule.momentum).add_(ring[:, 0], alpha=rule.weight_decay)
     ring[:, 0].add_(ring[:, 1], alpha=-rule.lr)
@@ -31,28 +35,38 @@ def advance(weight: Tensor, lag: Lag, clock: Tensor, rule: SgdRule, applied: Ten
     lag.ring.copy_(ring if applied is None else torch.where(applied, ring, lag.ring))
     clock.add_(1 if applied is None else applied)
 
-    # A sweep reaches every row in len(ring) - 1 steps, before its matrix is the oldest.
-    if count := -(-len(weight) // (len(ring) - 1)):
+
+def sweep(
+    kernels: Kernels, weight: Tensor, lag: Lag, clock: Tensor, keys: RoundingKeys, applied: Tensor | None
+) -> None:
+    """Bring the next few rows up to date, so that each is reached before its matrix leaves the ring."""
+    if count := -(-len(weight) // (len(lag.ring) - 1)):
         ids = (clock * count + torch.arange(count, device=weight.device)) % len(weight)
-        _catch_up(weight, lag, clock, Tile(0, count, ids, None if applied is None else applied.expand(count)))
+        tile = Tile(0, count, ids, None if applied is None else applied.repeat(count))
+        _catch_up(kernels, weight, lag, clock, tile, keys)
 
 
-def catch_up_all(weight: Tensor, lag: Lag, clock: Tensor) -> None:
+def catch_up_all(weight: Tensor, lag: Lag, clock: Tensor, keys: RoundingKeys) -> None:
+    """Bring every row of the weights and the momentum up to date in place."""
+    kernels = TorchKernels(weight.device)
     for tile in _blocks(weight):
-        _catch_up(weight, lag, clock, tile)
+        _catch_up(kernels, weight, lag, clock, tile, keys)
 
 
-def current_weight(weight: Tensor, lag: Lag) -> Tensor:
-    current = torch.empty_like(weight)
+def current_weight(weight: Tensor, lag: Lag, keys: RoundingKeys) -> Tensor:
+    """Return a copy of the weights as `catch_up_all` would leave them."""
+    current, kernels = torch.empty_like(weight), TorchKernels(weight.device)
     for tile in _blocks(weight):
-        write(current, tile, _caught_up(weight, lag, tile)[0])
+        kernels.store_rows(current, tile, _caught_up(weight, lag, tile)[0], keys.weight)
     return current
 
 
-def _catch_up(weight: Tensor, lag: Lag, clock: Tensor, tile: Tile) -> None:
+def _catch_up(
+    kernels: Kernels, weight: Tensor, lag: Lag, clock: Tensor, tile: Tile, keys: RoundingKeys
+) -> None:
     rows, velocity = _caught_up(weight, lag, tile)
-    write(weight, tile, rows)
-    write(lag.momentum, tile, velocity)
+    kernels.store_rows(weight, tile, rows, keys.weight)
+    kernels.store_rows(lag.momentum, tile, velocity, keys.momentum)
     write(lag.last, tile, clock.to(lag.last.dtype).expand(tile.size))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from . import lazy
 from .head import PartialFC
 from .kernels import AdamRule, Kernels, Lag, SgdRule, Tile
+from .rounding import RoundingKeys
 from .tiles import Pending, weight_gradients
 from .torch_kernels import write
 from .workspace import new_table
@@ -49,7 +50,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         if self._pending and not skip:
             gradients = weight_gradients(self._pending, 1.0 if grad_scale is None else grad_scale)
             kernels = self._pending[0].scores.context.kernels
-            self._update(kernels, gradients if applied is None else _only_if(applied, gradients), applied)
+            gradients = gradients if applied is None else _only_if(applied, gradients)
+            self._update(kernels, gradients, head.rounding_keys(head.steps + 1), applied)
             torch.autograd.graph.increment_version(head.weight)  # Triton's writes are not counted
             head.end_step(applied)
             self._just_loaded = False
@@ -65,6 +67,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         It changes rounding, so a run that calls it does not match one that does not bit for bit.
         """
         self._drop_pending()
+
+    def tables(self) -> list[Tensor]:
+        """Return the head's weights and then this optimiser's moments, without copying or catching up."""
+        return [self._head.weight.detach(), *(value for value in self._state.values() if value.dim() == 2)]
 
     def detach(self) -> None:
         """Catch up and release the head, so that one of torch's optimisers can take over."""
@@ -123,7 +129,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         head = self._head
         return new_table(len(head.classes), head.dim, head.weight.dtype, head.weight.device)
 
-    def _update(self, kernels: Kernels, gradients: Gradients, applied: Tensor | None) -> None:
+    def _update(
+        self, kernels: Kernels, gradients: Gradients, keys: RoundingKeys, applied: Tensor | None
+    ) -> None:
         raise NotImplementedError
 
     def _drop_pending(self) -> None:
@@ -155,22 +163,26 @@ class SGD(FusedOptimizer):
     def catch_up(self) -> None:
         super().catch_up()
         if lag := self.lag():
-            lazy.catch_up_all(self._head.weight, lag, self._state["clock"])
+            head = self._head
+            lazy.catch_up_all(head.weight, lag, self._state["clock"], head.rounding_keys(head.steps))
 
     def lag(self) -> Lag | None:
         state = self._state
         return Lag(state["momentum_buffer"], state["last"], state["ring"]) if "ring" in state else None
 
-    def _update(self, kernels: Kernels, gradients: Gradients, applied: Tensor | None) -> None:
+    def _update(
+        self, kernels: Kernels, gradients: Gradients, keys: RoundingKeys, applied: Tensor | None
+    ) -> None:
         group, weight, lag = self.param_groups[0], self._head.weight.detach(), self.lag()
         rule = SgdRule(float(group["lr"]), group["momentum"], group["weight_decay"])
         stamp = (self._state["clock"] + 1).int() if lag else None
         for tile, unit_grad in gradients:
-            kernels.sgd(weight, self._state["momentum_buffer"], lag, tile, unit_grad, rule)
+            kernels.sgd(weight, self._state["momentum_buffer"], lag, tile, unit_grad, rule, keys)
             if lag and stamp is not None:
                 write(lag.last, tile, stamp.expand(tile.size))
         if lag:
-            lazy.advance(weight, lag, self._state["clock"], rule, applied)
+            lazy.advance_ring(lag, self._state["clock"], rule, applied)
+            lazy.sweep(kernels, weight, lag, self._state["clock"], keys, applied)
 
 
 class AdamW(FusedOptimizer):
@@ -197,18 +209,20 @@ class AdamW(FusedOptimizer):
             row_steps=head.weight.new_zeros(len(head.weight), dtype=torch.int32),
         )
 
-    def _update(self, kernels: Kernels, gradients: Gradients, applied: Tensor | None) -> None:
+    def _update(
+        self, kernels: Kernels, gradients: Gradients, keys: RoundingKeys, applied: Tensor | None
+    ) -> None:
         group, weight, state = self.param_groups[0], self._head.weight.detach(), self._state
         beta1, beta2 = group["betas"]
         rule = AdamRule(float(group["lr"]), beta1, beta2, group["eps"], group["weight_decay"])
         steps = state["row_steps"]
         for tile, unit_grad in gradients:
-            kernels.adamw(weight, state["exp_avg"], state["exp_avg_sq"], steps, tile, unit_grad, rule)
+            kernels.adamw(weight, state["exp_avg"], state["exp_avg_sq"], steps, tile, unit_grad, rule, keys)
             write(steps, tile, steps[tile.rows] + 1)
 
 
 def _only_if(applied: Tensor, gradients: Gradients) -> Gradients:
     """The same tiles, with no active row unless `applied`."""
-    for (start, size, ids, active), unit_grad in gradients:
-        ids = torch.arange(start, start + size, device=applied.device) if ids is None else ids
-        yield Tile(start, size, ids, applied.repeat(size) if active is None else active & applied), unit_grad
+    for tile, unit_grad in gradients:
+        active = applied.repeat(tile.size) if tile.active is None else tile.active & applied
+        yield tile._replace(ids=tile.row_ids(applied.device), active=active), unit_grad

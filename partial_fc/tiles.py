@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .kernels import LOWEST_SHIFT, MASKED, Boost, Kernels, Lag, Running, Tile, Upstream
+from .rounding import working_dtype
 from .sampling import Sample, first_occurrence
 from .workspace import Scratch, Workspace
 
@@ -187,7 +188,7 @@ def weight_gradients(
     for tiles in zip(*(scores.tiles for scores in batches), strict=False):
         if any(tile.size != tiles[0].size or tile.start + tile.size > shared for tile in tiles):
             break
-        total = context.scratch("sum", (tiles[0].size, weight.shape[1]), weight.dtype).zero_()
+        total = context.scratch("sum", (tiles[0].size, weight.shape[1]), working_dtype(weight)).zero_()
         for stream in streams:
             total.add_(next(stream))
         yield tiles[0], total
@@ -210,7 +211,7 @@ def _merged(
         [ids.new_ones(t.size, dtype=torch.bool) if t.active is None else t.active for t, _ in parts]
     )
     first = first_occurrence(torch.where(active, ids, -1))
-    total = weight.new_zeros(len(ids), weight.shape[1])
+    total = weight.new_zeros(len(ids), weight.shape[1], dtype=working_dtype(weight))
     for (_, stream), places in zip(parts, first.split([tile.size for tile, _ in parts]), strict=True):
         total.index_add_(0, places, next(stream).to(total.dtype))
     active &= first == torch.arange(len(ids), device=ids.device)

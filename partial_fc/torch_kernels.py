@@ -19,6 +19,7 @@ from .kernels import (
     Tile,
     Upstream,
 )
+from .rounding import NO_KEYS, RoundingKeys, round_stochastically, working_dtype
 from .workspace import Scratch
 
 # Subnormal numbers slow a CPU's exp and matrix products a hundredfold, so exponents stop here. Each term
@@ -38,7 +39,7 @@ class TorchKernels:
         if lag:
             catch_up = catch_up_matrices(lag, tile)
             rows.mul_(catch_up[:, 0, 0]).addcmul_(self._read(lag.momentum, tile, "B"), catch_up[:, 0, 1])
-        unit = self._wide(out, weight.dtype, "A")
+        unit = self._wide(out, rows.dtype, "A")
         out.copy_(torch.mul(rows, _inverse_norms(rows), out=unit))
 
     def exponentiate(
@@ -111,7 +112,14 @@ class TorchKernels:
         out.copy_(torch.mul(x, factor[:, None], out=self._wide(out, x.dtype, "A")))
 
     def sgd(
-        self, weight: Tensor, momentum: Tensor, lag: Lag | None, tile: Tile, unit_grad: Tensor, rule: SgdRule
+        self,
+        weight: Tensor,
+        momentum: Tensor,
+        lag: Lag | None,
+        tile: Tile,
+        unit_grad: Tensor,
+        rule: SgdRule,
+        keys: RoundingKeys = NO_KEYS,
     ) -> None:
         rows, velocity = self._read(weight, tile, "A"), self._read(momentum, tile, "B")
         if lag:
@@ -126,8 +134,8 @@ class TorchKernels:
         grad, inv_norm, radial = self._through_norm(rows, unit_grad, spare="A" if lag else "C")
         velocity.addcmul_(grad, inv_norm).addcmul_(rows, radial + rule.weight_decay)
         rows.add_(velocity, alpha=-rule.lr)
-        write(weight, tile, rows)
-        write(momentum, tile, velocity)
+        self.store_rows(weight, tile, rows, keys.weight)
+        self.store_rows(momentum, tile, velocity, keys.momentum)
 
     def adamw(
         self,
@@ -138,6 +146,7 @@ class TorchKernels:
         tile: Tile,
         unit_grad: Tensor,
         rule: AdamRule,
+        keys: RoundingKeys = NO_KEYS,
     ) -> None:
         rows, grad = self.row_gradient(weight, tile, unit_grad)
         first = self._read(mean, tile, "B").lerp_(grad, 1 - rule.beta1)
@@ -147,9 +156,14 @@ class TorchKernels:
         rows.mul_(1 - rule.lr * rule.weight_decay).addcmul_(
             torch.div(first, denominator, out=denominator), -lr[:, None]
         )
-        write(weight, tile, rows)
-        write(mean, tile, first)
-        write(square, tile, second)
+        self.store_rows(weight, tile, rows, keys.weight)
+        self.store_rows(mean, tile, first, keys.momentum)
+        self.store_rows(square, tile, second, keys.square)
+
+    def store_rows(self, table: Tensor, tile: Tile, values: Tensor, key: int) -> None:
+        if table.dtype == torch.bfloat16:
+            values = round_stochastically(values, tile.row_ids(table.device), key, self._scratch)
+        write(table, tile, values)
 
     def row_gradient(self, weight: Tensor, tile: Tile, unit_grad: Tensor) -> tuple[Tensor, Tensor]:
         """A tile's rows and their gradient, given that of the normalised rows, which it may overwrite."""
@@ -165,11 +179,14 @@ class TorchKernels:
         return grad, inv_norm, -overlap * inv_norm * inv_norm * inv_norm
 
     def _read(self, table: Tensor, tile: Tile, name: str) -> Tensor:
-        """A view of consecutive rows, or a copy of scattered ones."""
+        """Return the tile's rows in the working type: a view where that is possible, and else a copy."""
+        narrow = table.dtype == torch.bfloat16
         if tile.ids is None:
-            return table[tile.rows]
-        rows = self._scratch(name, (tile.size, table.shape[1]), table.dtype)
-        return torch.index_select(table, 0, tile.ids, out=rows)
+            rows = table[tile.rows]
+        else:
+            rows = self._scratch("stored" if narrow else name, (tile.size, table.shape[1]), table.dtype)
+            torch.index_select(table, 0, tile.ids, out=rows)
+        return self._scratch(name, rows.shape, torch.float32).copy_(rows) if narrow else rows
 
     def _like(self, tensor: Tensor, name: str) -> Tensor:
         return self._scratch(name, tensor.shape, tensor.dtype)
@@ -181,7 +198,8 @@ class TorchKernels:
 
 def catch_up_matrices(lag: Lag, tile: Tile) -> Tensor:
     """Each row's catch-up matrix, shaped [rows, 2, 2, 1] to multiply rows with."""
-    return lag.ring.index_select(0, lag.last[tile.rows] % len(lag.ring)).to(lag.momentum.dtype)[..., None]
+    matrices = lag.ring.index_select(0, lag.last[tile.rows] % len(lag.ring))
+    return matrices.to(working_dtype(lag.momentum))[..., None]
 
 
 def adam_corrections(steps: Tensor, tile: Tile, rule: AdamRule, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

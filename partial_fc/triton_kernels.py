@@ -15,15 +15,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import kernels
+from . import kernels, rounding
 from .kernels import AdamRule, Boost, Lag, Running, SgdRule, Tile, Upstream
-from .torch_kernels import adam_corrections
+from .rounding import NO_KEYS, RoundingKeys
+from .torch_kernels import adam_corrections, write
 
 MASKED = tl.constexpr(kernels.MASKED)
 MIN_NORM = tl.constexpr(kernels.MIN_NORM)
 MIN_FACTOR = tl.constexpr(kernels.MIN_FACTOR)
 LOWEST_SHIFT = tl.constexpr(kernels.LOWEST_SHIFT)
 MAX_TARGET_GRAD = tl.constexpr(kernels.MAX_TARGET_GRAD)
+MIX_SHIFT_0, MIX_SHIFT_1 = map(tl.constexpr, rounding.MIX_SHIFTS)
+MIX_FACTOR_0, MIX_FACTOR_1 = map(tl.constexpr, rounding.MIX_FACTORS)
 LOGITS_AT_ONCE = 2048
 WARPS_FOR_LOGITS = 8
 
@@ -71,13 +74,19 @@ class TritonKernels:
             )  # fmt: skip
 
     def sgd(
-        self, weight: Tensor, momentum: Tensor, lag: Lag | None, tile: Tile, unit_grad: Tensor, rule: SgdRule
+        self,
+        weight: Tensor,
+        momentum: Tensor,
+        lag: Lag | None,
+        tile: Tile,
+        unit_grad: Tensor,
+        rule: SgdRule,
+        keys: RoundingKeys = NO_KEYS,
     ) -> None:
         _, last, ring = lag or (None, None, None)
         ring_size = len(ring) if ring is not None else 0
-        _over_rows(
-            sgd, weight, tile, tile.active, momentum, last, ring, ring_size, unit_grad, *map(float, rule)
-        )
+        scalars = *map(float, rule), keys.weight, keys.momentum
+        _over_rows(sgd, weight, tile, tile.active, momentum, last, ring, ring_size, unit_grad, *scalars)
 
     def adamw(
         self,
@@ -88,13 +97,20 @@ class TritonKernels:
         tile: Tile,
         unit_grad: Tensor,
         rule: AdamRule,
+        keys: RoundingKeys = NO_KEYS,
     ) -> None:
-        lr, unbias = adam_corrections(steps, tile, rule, weight.dtype)
+        lr, unbias = adam_corrections(steps, tile, rule, torch.float32)
         # Scalars arrive as float32, so the differences from 1 are taken here.
         scalars = 1 - rule.beta1, 1 - rule.beta2, rule.eps, rule.lr * rule.weight_decay
         _over_rows(
-            adamw, weight, tile, tile.active, mean, square, lr, unbias, unit_grad, *map(float, scalars)
+            adamw, weight, tile, tile.active, mean, square, lr, unbias, unit_grad, *map(float, scalars), *keys
         )
+
+    def store_rows(self, table: Tensor, tile: Tile, values: Tensor, key: int) -> None:
+        if table.dtype == torch.bfloat16:
+            _over_rows(store_rows, table, tile, tile.active, values, key)
+        else:
+            write(table, tile, values)
 
 
 def _over_rows(kernel: Any, weight: Tensor, tile: Tile, *arguments: object) -> None:
@@ -113,9 +129,10 @@ def _on_device(tensor: Tensor) -> AbstractContextManager[object]:
     return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
-# These differ from tile to tile, and compiling for their divisibility would gain nothing.
+# These differ from launch to launch, and compiling for their divisibility would gain nothing.
 _kernel = triton.jit(
-    do_not_specialize=["start", "size"], do_not_specialize_on_alignment=["ids", "target_slots"]
+    do_not_specialize=["start", "size", "key", "weight_key", "momentum_key", "square_key"],
+    do_not_specialize_on_alignment=["ids", "target_slots"],
 )
 
 
@@ -133,6 +150,28 @@ def _writable(active, slot, inside):
     if active is not None:
         inside = inside & (tl.load(active + slot) != 0)
     return inside
+
+
+@triton.jit
+def _load(places, mask):
+    return tl.load(places, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _mix(bits):
+    bits = (bits ^ (bits >> MIX_SHIFT_0)) * MIX_FACTOR_0
+    return (bits ^ (bits >> MIX_SHIFT_1)) * MIX_FACTOR_1
+
+
+@triton.jit
+def _store(places, values, mask, key, row, columns):
+    """Store one row of a table. In bfloat16 it is rounded stochastically, as rounding.py defines it."""
+    if places.dtype.element_ty == tl.bfloat16:
+        noise = _mix(_mix((key + row).to(tl.uint32)) + columns.to(tl.uint32)) >> 16
+        upper = tl.where(values == values, (values.to(tl.uint32, bitcast=True) + noise) >> 16, 0x7FC0)
+        tl.store(places, upper.to(tl.uint16).to(tl.bfloat16, bitcast=True), mask)
+    else:
+        tl.store(places, values, mask)
 
 
 @triton.jit
@@ -157,7 +196,7 @@ def _row_gradient(w, unit_grad):
 
 @triton.jit
 def _negatives(row, columns, stride, size, active, target):
-    z = tl.load(row + columns, columns < stride, other=0.0).to(tl.float32)
+    z = _load(row + columns, columns < stride)
     counts = (columns < size) & (columns != target)
     if active is not None:
         counts = counts & (tl.load(active + columns, columns < size, other=0) != 0)
@@ -169,9 +208,9 @@ def gather(weight, dim, start, ids, momentum, last, ring, ring_size, out, BLOCK:
     slot, row = _row(start, ids)
     columns = tl.arange(0, BLOCK)
     inside = columns < dim
-    w = tl.load(weight + row * dim + columns, inside, other=0.0)
+    w = _load(weight + row * dim + columns, inside)
     if ring is not None:
-        v = tl.load(momentum + row * dim + columns, inside, other=0.0)
+        v = _load(momentum + row * dim + columns, inside)
         w, v = _caught_up(w, v, row, last, ring, ring_size)
     tl.store(out + slot * dim + columns, (w * _inverse_norm(w)).to(out.dtype.element_ty), inside)
 
@@ -278,36 +317,44 @@ def apply_upstream(
 @_kernel
 def sgd(
     weight, dim, start, ids, active, momentum, last, ring, ring_size, unit_grad,
-    lr, mu, weight_decay, BLOCK: tl.constexpr,
+    lr, mu, weight_decay, weight_key, momentum_key, BLOCK: tl.constexpr,
 ):  # fmt: skip
     slot, row = _row(start, ids)
     columns = tl.arange(0, BLOCK)
     live = _writable(active, slot, columns < dim)
     at = row * dim + columns
-    w, v = tl.load(weight + at, live, other=0.0), tl.load(momentum + at, live, other=0.0)
+    w, v = _load(weight + at, live), _load(momentum + at, live)
     if ring is not None:
         w, v = _caught_up(w, v, row, last, ring, ring_size)
-    grad = _row_gradient(w, tl.load(unit_grad + slot * dim + columns, live, other=0.0).to(tl.float32))
+    grad = _row_gradient(w, _load(unit_grad + slot * dim + columns, live))
     v = mu * v + weight_decay * w + grad
-    tl.store(momentum + at, v, live)
-    tl.store(weight + at, w - lr * v, live)
+    _store(momentum + at, v, live, momentum_key, row, columns)
+    _store(weight + at, w - lr * v, live, weight_key, row, columns)
 
 
 @_kernel
 def adamw(
     weight, dim, start, ids, active, mean, square, lrs, unbiases, unit_grad,
-    mean_weight, square_weight, eps, shrink, BLOCK: tl.constexpr,
+    mean_weight, square_weight, eps, shrink, weight_key, momentum_key, square_key, BLOCK: tl.constexpr,
 ):  # fmt: skip
     slot, row = _row(start, ids)
     columns = tl.arange(0, BLOCK)
     live = _writable(active, slot, columns < dim)
     at = row * dim + columns
-    w = tl.load(weight + at, live, other=0.0)
-    first, second = tl.load(mean + at, live, other=0.0), tl.load(square + at, live, other=0.0)
-    grad = _row_gradient(w, tl.load(unit_grad + slot * dim + columns, live, other=0.0).to(tl.float32))
+    w = _load(weight + at, live)
+    first, second = _load(mean + at, live), _load(square + at, live)
+    grad = _row_gradient(w, _load(unit_grad + slot * dim + columns, live))
     first += mean_weight * (grad - first)
     second += square_weight * (grad * grad - second)
     step = tl.load(lrs + slot) * first / (tl.sqrt(second) * tl.load(unbiases + slot) + eps)
-    tl.store(mean + at, first, live)
-    tl.store(square + at, second, live)
-    tl.store(weight + at, w - shrink * w - step, live)
+    _store(mean + at, first, live, momentum_key, row, columns)
+    _store(square + at, second, live, square_key, row, columns)
+    _store(weight + at, w - shrink * w - step, live, weight_key, row, columns)
+
+
+@_kernel
+def store_rows(table, dim, start, ids, active, values, key, BLOCK: tl.constexpr):
+    slot, row = _row(start, ids)
+    columns = tl.arange(0, BLOCK)
+    live = _writable(active, slot, columns < dim)
+    _store(table + row * dim + columns, _load(values + slot * dim + columns, live), live, key, row, columns)

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -32,6 +32,9 @@ def head(
     dim: Annotated[int, typer.Option(min=1, help="The embedding dimension.")] = 512,
     t: Annotated[float, typer.Option("--t", min=1, help="The support-vector boost; 1 is off.")] = 1.2,
     workspace_mb: Annotated[float | None, typer.Option(min=0, help="Memory for kept tiles.")] = None,
+    state_dtype: Annotated[
+        Literal["float32", "bfloat16"], typer.Option(help="The type of the stored centres and momentum.")
+    ] = "float32",
     nproc: Nproc = 1,
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads for each rank.")] = None,
     steps: Annotated[int, typer.Option(min=1, help="Timed steps, of which the median counts.")] = 5,
@@ -47,7 +50,7 @@ def head(
         from ...pipelines.diagnostics.bench.head import Case, bench_head
         from ...pipelines.runtime.progress import working
 
-        case = Case(classes, sample_rate, batch, dim, t, workspace_mb, nproc, threads, steps)
+        case = Case(classes, sample_rate, batch, dim, t, workspace_mb, nproc, threads, steps, state_dtype)
         with working("Timing each head in a process of its own"):
             result = bench_head(case, baseline=baseline, peer=peer, bfloat16=bfloat16)
     show(plain(result), as_json, *_head_lines(result))

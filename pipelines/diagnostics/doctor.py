@@ -76,12 +76,13 @@ def _collective(job: Job) -> str:
 
 
 def _kernels(job: Job) -> str:
-    from partial_fc.check import check_kernels
+    from partial_fc.check import check_kernels, check_rounding
 
     dtypes = dict.fromkeys([torch.float32, compute_dtype("auto", job.device)])
     errors = [f"{check_kernels(job.device, dtype):.0e} in {dtype}" for dtype in dtypes]
     kind = f"Triton {version('triton')}" if job.device.type == "cuda" and find_spec("triton") else "torch"
-    return f"{kind}; off the reference by {' and '.join(errors)}"
+    alike = 1 - check_rounding(job.device, compute_dtype("auto", job.device))
+    return f"{kind}; off the reference by {' and '.join(errors)}; {alike:.1%} of bfloat16 centres round alike"
 
 
 def _dali(job: Job) -> str:

@@ -83,6 +83,7 @@ def memory_remedies(run: RunFootprint) -> list[str]:
     remedies: list[dict[str, RunFootprint]] = [
         {"Set head.workspace_mb=null, to size it by the free memory": run.changed("head", workspace_mb=None)},
         {"Set train.precision=auto": run.changed("train", precision="auto")},
+        {"Set head.state_dtype=bfloat16": run.changed("head", state_dtype="bfloat16")},
         {"Set train.recompute=true": run.changed("train", recompute=True)},
         {
             f"Set train.zero={stage}": run.changed("train", zero=stage)

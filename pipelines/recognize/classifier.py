@@ -33,6 +33,7 @@ class Classifier:
             loss,
             config.head.sample_rate,
             compute_dtype=self._dtype,
+            state_dtype=getattr(torch, config.head.state_dtype),
             workspace_mb=config.head.workspace_mb,
             device=job.device,
             seed=config.seed,
@@ -64,7 +65,7 @@ class Classifier:
         """On all ranks, compare the head's kernels with the reference."""
         config, job, failure = self._config, self._job, None
         try:
-            check_kernels(job.device, self._dtype, config.head.kernels)
+            check_kernels(job.device, self._dtype, config.head.kernels, self.head.state_dtype)
         except Exception as error:  # also a kernel that does not compile on this machine
             plain = config.head.kernels == "torch"
             remedy = (

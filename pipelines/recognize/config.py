@@ -87,7 +87,7 @@ class DistillSettings(Settings):
 class FaceConfig(RunConfig):
     HARMLESS = (
         *RunConfig.HARMLESS, "head.workspace_mb", "head.kernels", "data.val", "data.loader", "data.threads",
-        "data.stage", "data.max_broken", "data.outage_seconds",
+        "head.state_dtype", "data.stage", "data.max_broken", "data.outage_seconds",
         "init.model", "init.centers", "init.checkpoints",
         "data.train", "data.exclude", "data.person_depth",  # the fingerprint decides about these three
         "distill.teacher", "distill.cache", "distill.mean", "distill.std", "distill.bgr",  # and a digest here

@@ -98,7 +98,7 @@ def center_on_means(
             own, places = (torch.tensor(labels, device=rows.device) - head.classes.start).unique(False, True)
             # A product and not index_add_, whose order of summing varies on a GPU.
             sums = F.one_hot(places).T.to(embeddings.dtype) @ embeddings
-            rows[own], seen[own] = rows[own] * seen[own, None] + sums, True
+            rows[own], seen[own] = (rows[own] * seen[own, None] + sums).to(rows.dtype), True
             advance(len(batch))
     rows.mul_((norms / rows.norm(dim=1).clamp_min(1e-12))[:, None])
 

@@ -62,6 +62,7 @@ class RunFootprint:
             config.head.sample_rate, config.train.accumulate, self.dtype.itemsize,
             adam=config.train.optimizer != "sgd", support_vectors=config.loss.t != 1,
             on_cpu=cluster.on_cpu, triton=config.head.kernels == "auto", float16=self.dtype == torch.float16,
+            state_bytes=getattr(torch, config.head.state_dtype).itemsize,
         )  # fmt: skip
 
     @property

@@ -26,7 +26,7 @@ USES = {
     "backbone_activations": "the backbone's activations, which follow train.batch and model.side",
     "images": "the images, which follow train.batch and model.side",
     "runtime": "an allowance for CUDA and its libraries",
-    "head_state": "the head's weights, which follow the identities and model.dim",
+    "head_state": "the head's weights, which follow the identities, model.dim and head.state_dtype",
     "head_scratch": "the head's buffers, which follow train.batch",
     "head_workspace": "the head's logits, which follow head.workspace_mb",
 }

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import partial_fc
-from partial_fc.check import check_kernels
-from support import extremes
+from partial_fc.check import check_kernels, check_rounding
+from partial_fc.torch_kernels import TorchKernels
+from support import extremes, rounding
 from support.heads import EVERY_LOSS, SV_AM, Case, follows_reference
 
 pytestmark = pytest.mark.gpu
@@ -15,6 +16,14 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_self_check(kernels, dtype):
     assert check_kernels("cuda", dtype, kernels) < 0.04
+    assert check_rounding("cuda", dtype, kernels) < 0.03
+
+
+def test_both_kernel_sets_store_the_specified_bits():
+    from partial_fc.triton_kernels import TritonKernels
+
+    for kernels in TritonKernels(), TorchKernels(torch.device("cuda")):
+        rounding.stores_the_specified_bits(kernels, "cuda")
 
 
 def test_kernels_follow_the_reference():
@@ -48,9 +57,12 @@ def test_rows_past_32_bits():
 @pytest.mark.parametrize("optimizer_class", [partial_fc.SGD, partial_fc.AdamW])
 @pytest.mark.parametrize(("classes", "rate"), [(100_000, 1.0), (100_000, 0.1), (1000, 0.01)])
 @pytest.mark.parametrize("loss", [SV_AM, *EVERY_LOSS[::11]])
-def test_a_step_never_synchronises(kernels, optimizer_class, classes, rate, loss):
+@pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16])
+def test_a_step_never_synchronises(kernels, optimizer_class, classes, rate, loss, state_dtype):
     dtype = torch.float16 if rate == 0.1 else torch.bfloat16
-    head = partial_fc.PartialFC(classes, 64, loss, rate, compute_dtype=dtype, device="cuda", kernels=kernels)
+    head = partial_fc.PartialFC(
+        classes, 64, loss, rate, compute_dtype=dtype, state_dtype=state_dtype, device="cuda", kernels=kernels
+    )
     optimizer = optimizer_class(head, lr=0.1)
     embeddings = torch.randn(32, 64, device="cuda", requires_grad=True)
     labels = torch.randint(classes, (32,), device="cuda")

@@ -14,13 +14,18 @@ from partial_fc import PartialFC, reference
 from support.heads import EVERY_LOSS, SGD_OPTIONS, SV_AM
 
 every_setup = pytest.mark.parametrize(
-    ("rate", "kind"), [(rate, kind) for rate in (1.0, 0.3, 0.01) for kind in ("sgd", "adamw")]
+    ("rate", "kind"),
+    [
+        *((rate, kind) for rate in (1.0, 0.3, 0.01) for kind in ("sgd", "adamw")),
+        *[(1.0, "sgd in bfloat16"), (0.01, "sgd in bfloat16"), (0.3, "adamw in bfloat16")],
+    ],
 )
 
 
 def build(rate=0.3, kind="sgd", classes=300, dim=16, loss=SV_AM, **options):
-    head = PartialFC(classes, dim, loss, rate, **{"tile_rows": 32} | options)
-    return head, partial_fc.SGD(head, **SGD_OPTIONS) if kind == "sgd" else partial_fc.AdamW(head)
+    state_dtype = torch.bfloat16 if "bfloat16" in kind else None
+    head = PartialFC(classes, dim, loss, rate, state_dtype=state_dtype, **{"tile_rows": 32} | options)
+    return head, partial_fc.SGD(head, **SGD_OPTIONS) if "sgd" in kind else partial_fc.AdamW(head)
 
 
 def batch(head, seed, size=8):

@@ -19,7 +19,14 @@ triton = pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize(
-    "check", ["follow_reference", "pass_the_self_check", "survive_float16", "reach_rows_past_32_bits"]
+    "check",
+    [
+        "follow_reference",
+        "pass_the_self_check",
+        "round_as_specified",
+        "survive_float16",
+        "reach_rows_past_32_bits",
+    ],
 )
 def test_interpreted_kernels(check):
     environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -58,9 +65,16 @@ def card(capability):
         yield compiled
 
 
-def stepper(classes, rate, dtype, loss=SV_AM, optimizer_class=partial_fc.SGD):
+def stepper(classes, rate, dtype, loss=SV_AM, optimizer_class=partial_fc.SGD, state_dtype=None):
     head = partial_fc.PartialFC(
-        classes, 512, loss, rate, compute_dtype=dtype, device="meta", kernels="triton"
+        classes,
+        512,
+        loss,
+        rate,
+        compute_dtype=dtype,
+        state_dtype=state_dtype,
+        device="meta",
+        kernels="triton",
     )
     optimizer = optimizer_class(head, lr=0.1)
 
@@ -90,12 +104,15 @@ def test_real_launches_compile_to_wide_loads_and_no_spills(capability, dtype, tm
         stepper(257_489, 0.2, dtype)()
         stepper(257_489, 0.2, dtype, partial_fc.Loss(partial_fc.AdaFace(), 1.2, filter=0.4))()
         stepper(11_679, 0.01, dtype, optimizer_class=partial_fc.AdamW)(micro_batches=2)
+        stepper(257_489, 0.2, dtype, state_dtype=torch.bfloat16)()
+        stepper(11_679, 0.01, dtype, SV_AM, partial_fc.AdamW, torch.bfloat16)(micro_batches=2)
     assert {kernel.name for kernel in compiled} == {
         "gather",
         "exponentiate",
         "apply_upstream",
         "sgd",
         "adamw",
+        "store_rows",
     }
     for kernel in compiled:
         ptx, about = kernel.asm["ptx"], f"{kernel.name} {kernel.src.signature}"
@@ -107,12 +124,14 @@ def test_real_launches_compile_to_wide_loads_and_no_spills(capability, dtype, tm
         assert " 0 bytes spill stores, 0 bytes spill loads" in report, f"{about}: {report}"
 
 
-def test_later_steps_and_other_shard_sizes_compile_nothing_new():
+@pytest.mark.parametrize("state_dtype", [torch.float32, torch.bfloat16])
+def test_later_steps_and_other_shard_sizes_compile_nothing_new(state_dtype):
     with card(90) as compiled:
-        step = stepper(257_489, 0.2, torch.bfloat16, partial_fc.Loss(partial_fc.AM(), 1.2, t_ramp=2))
+        loss = partial_fc.Loss(partial_fc.AM(), 1.2, t_ramp=2)
+        step = stepper(257_489, 0.2, torch.bfloat16, loss, state_dtype=state_dtype)
         step()
         first = set(compiled)
-        step()
-        step()
-        stepper(320_000, 0.2, torch.bfloat16)()
+        for _ in range(20):  # among them are rounding keys that 16 divides
+            step()
+        stepper(320_000, 0.2, torch.bfloat16, state_dtype=state_dtype)()
     assert compiled == first

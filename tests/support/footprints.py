@@ -49,6 +49,7 @@ def step_head(config, classes, ranks=1, steps=2):
     head = partial_fc.PartialFC(
         classes, config.model.dim, loss, config.head.sample_rate,
         compute_dtype=dtype, workspace_mb=config.head.workspace_mb,
+        state_dtype=getattr(torch, config.head.state_dtype),
     )  # fmt: skip
     optimizer = (partial_fc.AdamW if config.train.optimizer == "adamw" else partial_fc.SGD)(head, lr=0.1)
     own = config.train.batch // config.train.accumulate // ranks

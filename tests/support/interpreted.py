@@ -4,7 +4,7 @@ import torch
 
 from partial_fc import AM, Arc, Loss, check, triton_kernels
 from partial_fc.kernels import SgdRule, Tile
-from support import extremes
+from support import extremes, rounding
 from support.heads import Case, adaface, follows_reference
 
 
@@ -42,6 +42,12 @@ def pass_the_self_check():
     check.check_kernels("cpu", torch.bfloat16, "triton")
 
 
+def round_as_specified():
+    check.SHAPES, check.STEPS = [(37, 11, 19)], 2
+    rounding.stores_the_specified_bits(triton_kernels.TritonKernels())
+    assert check.check_rounding("cpu", torch.float32, "triton") == 0
+
+
 def survive_float16():
     triton_kernels.LOGITS_AT_ONCE = 16
     for make in extremes.BATCHES:
@@ -60,3 +66,5 @@ def reach_rows_past_32_bits(device="cpu"):
         momentum[-1] = 1.0
         kernels.sgd(weight, momentum, None, tile, torch.zeros_like(out), SgdRule(1.0, 0.5, 0.0))
         assert (weight[-1] == 1.5).all() and (momentum[-1] == 0.5).all()
+    del weight, momentum
+    rounding.reaches_rows_past_32_bits(kernels, device)

@@ -39,6 +39,8 @@ class Case:
     threads: int | None = None
     """CPU threads per rank. By default torch's threads are divided among the ranks."""
     steps: int = 5
+    state_dtype: str = "float32"
+    """The type in which svface's head stores its centres and momentum. The baselines keep float32."""
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,7 @@ def _measure(case: Case, row: Row, peer: Path | None, rank: int, store: str) -> 
     if products:
         bare, traffic = (
             statistics.median(products),
-            meters.traffic_seconds(2 * sampled * case.dim * 4, device),
+            meters.traffic_seconds(2 * sampled * case.dim * stepper.weight.itemsize, device),
         )
         row = replace(row, products_seconds=bare, floor_seconds=bare + traffic)
     dist.destroy_process_group()
@@ -172,7 +174,8 @@ class _Stepper:
             loss = partial_fc.Loss(partial_fc.AM(baselines.MARGIN), case.t, baselines.SCALE)
             self._head = partial_fc.PartialFC(
                 case.classes, case.dim, loss, case.sample_rate,
-                compute_dtype=dtype, workspace_mb=case.workspace_mb, device=device,
+                compute_dtype=dtype, state_dtype=getattr(torch, case.state_dtype),
+                workspace_mb=case.workspace_mb, device=device,
             )  # fmt: skip
             self._optimizer = partial_fc.SGD(self._head, **options)
         else:

@@ -147,7 +147,7 @@ def _projected(tensor: Tensor) -> np.ndarray:
     if tensor.ndim > 1 and len(tensor) > PROJECTED_ROWS:
         mix = torch.randn(PROJECTED_ROWS, len(tensor), generator=torch.Generator().manual_seed(0))
         tensor = mix.to(tensor) @ tensor.flatten(1) / PROJECTED_ROWS**0.5
-    return tensor.flatten().cpu().numpy().copy()
+    return tensor.flatten().float().cpu().numpy().copy()
 
 
 def _round_values(task: FaceTask, bits: int) -> None:

@@ -19,6 +19,8 @@ R100 = "model.name=r100", "model.dim=512", "train.precision=auto"
         ["head.sample_rate=0.3", "train.precision=bfloat16"],
         ["head.sample_rate=0.2", "train.accumulate=2", "train.optimizer=adamw"],
         ["head.sample_rate=0.001", "train.batch=1024"],
+        ["head.state_dtype=bfloat16", "head.workspace_mb=0"],
+        ["head.state_dtype=bfloat16", "head.sample_rate=0.2", "train.optimizer=adamw"],
     ],
 )
 def test_head_memory_is_what_real_steps_hold(overrides):
@@ -56,10 +58,17 @@ def test_a_hundred_million_identities_on_a_thousand_gpus():
     assert result.memory["head_state"] == 97_657 * (2 * 512 * 4 + 4)
 
 
+def test_a_hundred_million_identities_fit_eight_40_gb_cards_only_in_bfloat16():
+    settings, cards = [*R100, "train.batch=1024", "head.sample_rate=0.1"], Cluster(8, 40 * 10**9)
+    assert "Set head.state_dtype=bfloat16." in plan(face_config(*settings), 100_000_000, cards).advice
+    result = plan(face_config(*settings, "head.state_dtype=bfloat16"), 100_000_000, cards)
+    assert result.fits and result.memory["head_state"] == 12_500_000 * (2 * 512 * 2 + 4)
+
+
 def test_each_piece_of_advice_is_enough():
     settings = [*R100, "train.batch=2048", "head.workspace_mb=4096"]
     result = plan(face_config(*settings), 20_000_000, Cluster(8, 28 * GIB))
-    assert not result.fits and len(result.advice) == 5
+    assert not result.fits and len(result.advice) == 6
     for line in result.advice:
         gpus = int(found[1]) if (found := re.match(r"Use (\d+) GPUs", line)) else 8
         changed = face_config(*settings, *re.findall(r"\w+\.\w+=\w+", line))
