@@ -4,6 +4,7 @@ The network itself stays plain, so validation and export compile nothing.
 """
 
 import logging
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
@@ -19,11 +20,13 @@ from ...runtime.job import Job
 from ...runtime.progress import working
 from ..settings import TrainSettings
 from .gradient_buckets import bucket_bytes
+from .pieces import in_pieces
 
 log = logging.getLogger(__name__)
 
 Mode = Literal["eager", "compiled", "cuda graphs"]
 
+MAX_SHAPES = 8  # of inputs. Each costs a compilation, so any further ones run uncompiled
 MAX_IMAGES_FOR_GRAPHS = 64  # above it a GPU takes longer for the kernels than the host for their launches
 WARMUP_PASSES: dict[Mode, int] = {"compiled": 1, "cuda graphs": 3}  # graphs warm up, record, and then replay
 # BatchNorm's output is cheaper to compute again in each loop than to write to memory and read back.
@@ -46,6 +49,8 @@ def modes(settings: TrainSettings, job: Job) -> list[Mode]:
 
 
 class ForwardPass(nn.Module):
+    """Calls the network. Each new shape of inputs is compiled for, so all ranks must meet it in one step."""
+
     def __init__(self, network: nn.Module, settings: TrainSettings, job: Job) -> None:
         super().__init__()
         self.network, self._job = network, job
@@ -56,17 +61,30 @@ class ForwardPass(nn.Module):
                 "Use `reshape` or `flatten` in its code, and not `view`."
             )
         self.mode: Mode = "eager"
-        self._untried = modes(settings, job)[:-1]
+        """How the latest inputs ran."""
+        self._hopeful = modes(settings, job)[:-1]  # a mode that has failed is not tried for a later shape
         self._dtype = compute_dtype(settings.precision, job.device)
-        self._run: Callable[..., Any] = network.__call__
+        self._by_shape: dict[tuple[torch.Size, ...], tuple[Callable[..., Any], Mode]] = {}
 
     def forward(self, *inputs: Tensor) -> Any:
         inputs = tuple(x.contiguous(memory_format=self.layout) if x.ndim == 4 else x for x in inputs)
-        while self._untried:  # also if frozen: later, minutes of compiling would hold up a stop and its save
-            self._try(self._untried.pop(0), inputs)
+        # Also if frozen: later, minutes of compiling would hold up a stop and its save.
+        run, self.mode = self._compiled_for(inputs)
         if not torch.is_grad_enabled():  # a frozen network, which is not worth a second compilation
             return self._call(self.network, "eager", inputs)
-        return self._call(self._run, self.mode, inputs)
+        return self._call(run, self.mode, inputs)
+
+    def _compiled_for(self, inputs: tuple[Tensor, ...]) -> tuple[Callable[..., Any], Mode]:
+        shapes = tuple(x.shape for x in inputs)
+        while shapes not in self._by_shape and self._hopeful:
+            if len(self._by_shape) == MAX_SHAPES:
+                log.warning("train.compile: inputs past the first %d shapes run uncompiled.", MAX_SHAPES)
+                self._hopeful = []
+            elif run := self._try(self._hopeful[0], inputs):
+                self._by_shape[shapes] = run, self._hopeful[0]
+            else:
+                self._hopeful.pop(0)
+        return self._by_shape.get(shapes, (self.network, "eager"))
 
     def _call(self, run: Callable[..., Any], mode: Mode, inputs: tuple[Tensor, ...]) -> Any:
         with torch.autocast(self._job.device.type, self._dtype, enabled=self._dtype != torch.float32):
@@ -75,14 +93,20 @@ class ForwardPass(nn.Module):
             torch.compiler.cudagraph_mark_step_begin()
             return tree_map_only(Tensor, Tensor.clone, run(*inputs))  # the next replay overwrites them
 
-    def _try(self, mode: Mode, inputs: tuple[Tensor, ...]) -> None:
-        """All ranks take the mode or none does, since ZeRO needs gradients to arrive in one order."""
+    def _try(self, mode: Mode, inputs: tuple[Tensor, ...]) -> Callable[..., Any] | None:
+        """Compile and rehearse the network, and return it unless that failed on any rank.
+
+        All ranks take the mode or none does, since ZeRO needs gradients to arrive in one order.
+        """
         failure = None
         log.info(
-            "Compiling the network. It takes minutes the first time on a node, and is cached after that."
-        )
+            "Compiling the network for inputs of %s. It takes minutes the first time on a node, and seconds "
+            "after that.", " x ".join(map(str, inputs[0].shape)),
+        )  # fmt: skip
+        # Past this limit, which counts the shapes of every run in the process, torch would run uncompiled.
+        unlimited = torch._dynamo.config.patch(recompile_limit=sys.maxsize)
         try:
-            with self._job.pulse.timed(False), working("Compiling"):
+            with self._job.pulse.timed(False), working("Compiling"), unlimited:
                 run = self._compile(mode)
                 self._warm_up(run, mode, inputs)
         except torch.OutOfMemoryError:
@@ -96,8 +120,8 @@ class ForwardPass(nn.Module):
                 "train.%s: failed on %s. Training continues %s, which is slower. "
                 "Fix the cause, or set train.%s=false to skip the attempt.", key, failures[0], instead, key,
             )  # fmt: skip
-        else:
-            self._run, self.mode, self._untried = run, mode, []
+            return None
+        return run
 
     def _compile(self, mode: Mode) -> Callable[..., Any]:
         from torch._inductor.compile_fx import compile_fx
@@ -111,7 +135,7 @@ class ForwardPass(nn.Module):
         }
         backend: Callable[..., Any] = partial(compile_fx, config_patches=options)
         if size := self._piece_bytes():
-            backend = _in_pieces(backend, size)
+            backend = in_pieces(backend, size)
         network = self.network
         return torch.compile(lambda *inputs: network(*inputs), backend=backend, dynamic=False)
 
@@ -139,15 +163,3 @@ class ForwardPass(nn.Module):
 
     def _trained(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.network.parameters() if parameter.requires_grad]
-
-
-def _in_pieces(backend: Callable[..., Any], size: int) -> Callable[..., Any]:
-    """One compiled backward pass would give all its gradients at its end, too late for any overlap."""
-    from torch._dynamo.backends.distributed import DDPOptimizer
-
-    class Splitter(DDPOptimizer):
-        def add_param(self, bucket: Any, param: nn.Parameter, name: str) -> None:
-            super().add_param(bucket, param, name)
-            bucket.size += param.nbytes - param.untyped_storage().nbytes()  # ZeRO's share one storage
-
-    return Splitter(size, backend, first_bucket_cap=size).compile_fn

@@ -1,6 +1,8 @@
 """Recomputing, the layout and compiling change what a step costs, and not what it gives."""
 
+import os
 import shutil
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -121,6 +123,57 @@ def compile_while_frozen(job):
 
 def test_a_frozen_network_is_compiled_at_once_and_stays_frozen():
     assert run_all(1, compile_while_frozen)[0].value is None
+
+
+def change_the_side(job):
+    """Compiling fails at a side of 7. It returns each step's mode, and each compilation's side and timing."""
+    nn, compiled, seen = torch.nn, [], []
+    network = nn.Sequential(nn.Conv2d(3, 2, 1), nn.BatchNorm2d(2), nn.AdaptiveAvgPool2d(1))
+    engine = Engine(network, TrainSettings(batch=4, compile=True, precision="float32"), job)
+
+    def compile_fx(graph, inputs, **_):
+        compiled.append((side, job.pulse.is_timed))
+        assert side != 7 or job.rank == 0, "No space left on device"
+        return graph
+
+    with mock.patch("torch._inductor.compile_fx.compile_fx", compile_fx), job.pulse.timed():
+        for side in 4, 4, 5, 6, 4, 7, 7, 8, 5:
+            engine.backward(engine(torch.randn(2, 3, side, side)).sum())
+            assert engine.step(0.1, engine.clip())
+            seen.append(engine.mode)
+    assert network[1].num_batches_tracked == len(seen)  # no rehearsal has left a trace
+    return seen, compiled
+
+
+def test_each_new_shape_is_rehearsed_once_off_the_watchdogs_clock_and_falls_back_on_all_ranks():
+    (outcome,) = run_all(2, change_the_side)
+    for seen, compiled in outcome.results:
+        assert seen == ["compiled"] * 5 + ["eager"] * 3 + ["compiled"]
+        assert compiled == [(side, False) for side in (4, 5, 6, 7)]
+    assert outcome.log.count("failed on rank 1: No space left on device") == 1
+
+
+@mock.patch.object(ForwardPass, "_piece_bytes", lambda _: 1024)  # as on several ranks
+def start_twice_in_pieces(cache_folder, job):
+    """Bare products need no C++ compiler. It returns the hits and misses of AOTAutograd's cache."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"], counts = str(cache_folder), []
+    for _ in range(2):
+        torch._dynamo.reset()
+        torch._dynamo.utils.counters.clear()
+        network = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(3)))
+        forward = ForwardPass(network, TrainSettings(compile=True, precision="float32"), job)
+        images, weights = torch.randn(8, 256), list(network.parameters())
+        found, expected = (torch.autograd.grad(run(images).sum(), weights) for run in (forward, network))
+        torch.testing.assert_close(found, expected)
+        cache = torch._dynamo.utils.counters["aot_autograd"]
+        counts.append((forward.mode, cache["autograd_cache_hit"], cache["autograd_cache_miss"]))
+    return counts
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_a_network_in_pieces_is_not_traced_again_at_the_next_start(tmp_path):
+    (outcome,) = run_all(1, partial(start_twice_in_pieces, tmp_path))
+    assert outcome.value == [("compiled", 0, 3), ("compiled", 3, 0)], outcome.log
 
 
 @pytest.mark.parametrize("name", ["r18", "mbf", "vit_t"])
