@@ -94,5 +94,6 @@ def export(
 
         if not overwrite:
             replacing.require_free(out, replacing.DETECTORS, locate(detector))
-        exported = export_detector(detector, out, half=half)
+        check = None if overwrite else partial(replacing.require_same_model, out)
+        exported = export_detector(detector, out, half=half, check=check)
     show(plain(exported), as_json, f"Wrote {exported.path}; largest error {exported.max_error:.1e}")

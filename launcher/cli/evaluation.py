@@ -17,7 +17,7 @@ from .model_options import (
     RecognizerFlags,
     far_option,
 )
-from .options import AsJson, Images, Nproc, PersonDepth, downloaded, new_app
+from .options import AsJson, Images, Nproc, Overwrite, PersonDepth, downloaded, new_app
 from .output import show, stdout_kept_clean, table
 
 app = new_app("Evaluate a model on a benchmark, or on your own labelled faces.")
@@ -97,6 +97,7 @@ def verify(
     store_thresholds: Annotated[
         bool, typer.Option("--store-thresholds", help="Write the thresholds into the model's file.")
     ] = False,
+    overwrite: Overwrite = False,
     gallery_model: GalleryModel = None,
     images: Images = None,
     person_depth: PersonDepth = 1,
@@ -105,7 +106,9 @@ def verify(
 ) -> None:
     """Thresholds and error rates by group, from all pairs of your own labelled photos or crops."""
     asked = flags.evaluation(model, images, cache=False, gallery_model=gallery_model, groups=groups, far=far)
-    _evaluate("verify", asked, flags, Verifying(people, flags.finder, person_depth, store_thresholds))
+    _evaluate(
+        "verify", asked, flags, Verifying(people, flags.finder, person_depth, store_thresholds, overwrite)
+    )
 
 
 @app.command()

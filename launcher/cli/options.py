@@ -84,7 +84,7 @@ PersonDepth = Annotated[
         help="How many folders of a path name the identity: 2 for family/person/1.jpg.",
     ),
 ]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that svface did not write.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what svface could not make again.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 AsJsonLines = Annotated[bool, typer.Option("--json", help="Print one JSON object per photo.")]
 

@@ -51,6 +51,8 @@ class Progress(BaseModel):
     loss: float | None = None
     val: dict[str, float] = {}
     best: Best | None = None
+    earlier_bests: list[int] = []
+    """The steps that were the best when the validation sets changed. Their checkpoints are kept too."""
     inherited: bool = False
     """It started from pretrained weights. The config cannot tell: a resumed run may drop those keys."""
     schedule_batch: int | None = None
@@ -64,8 +66,15 @@ class Progress(BaseModel):
         self.val, rival = scores, self.best.val if self.best else {}
         if not scores or (rival.keys() == scores.keys() and sum(scores.values()) < sum(rival.values())):
             return False
+        if rival.keys() != scores.keys():
+            self.protect_best()
         self.best = Best(step=self.step, val=scores)
         return True
+
+    def protect_best(self) -> None:
+        """Keep the best checkpoint so far for good, since later scores will be on other sets."""
+        if self.best:
+            self.earlier_bests = sorted({*self.earlier_bests, self.best.step})
 
 
 class Part(BaseModel):

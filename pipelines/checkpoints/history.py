@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from ..runtime.errors import InputError
-from ..runtime.files import writing
+from ..runtime.files import numbered_names, writing
 from ..runtime.job import Job
 from ..runtime.run_files import CHECKPOINTS
 from .checkpoint import MANIFEST, NETWORK, Checkpoint, Damaged, Manifest, Progress, draft_of
@@ -28,12 +28,12 @@ def best_folder(run: Path, progress: Progress) -> Path | None:
 
 
 def saved(run: Path) -> list[Path]:
-    """Newest first."""
+    """Return the folders of a run's checkpoints, the newest first."""
     return sorted((run / CHECKPOINTS).glob("step-" + "[0-9]" * 9), reverse=True)
 
 
 def newest_manifest(run: Path) -> Manifest | None:
-    """What a resumed run can expect of its data. It holds no collective."""
+    """Return the manifest of the newest checkpoint that has a readable one. It calls no collective."""
     for folder in saved(run):
         with suppress(InputError):  # the trainer explains it
             return Checkpoint.open(folder).manifest
@@ -63,18 +63,18 @@ def newest_valid(run: Path, rows: range, job: Job) -> tuple[Checkpoint | None, l
 def set_aside(folders: Iterable[Path]) -> None:
     """Keep damaged checkpoints for inspection, under names that the run will not need again."""
     for folder in folders:
-        aside = folder.with_name(f"{folder.name}.damaged")
-        with writing(aside):
-            shutil.rmtree(aside, ignore_errors=True)
-            folder.rename(aside)
+        with writing(folder):
+            names = numbered_names(folder.with_name(f"{folder.name}.damaged"))
+            folder.rename(next(name for name in names if not name.exists()))
 
 
 def prune_checkpoints(run: Path, keep: int, progress: Progress) -> None:
     """Remove what killed runs left half done, and all checkpoints but the newest and the best."""
     for draft in run.glob("checkpoints/.step-*.partial"):
         shutil.rmtree(draft, ignore_errors=True)
+    protected = {best_folder(run, progress), *(folder_of(run, step) for step in progress.earlier_bests)}
     for folder in saved(run)[keep:]:
-        if folder != best_folder(run, progress):
+        if folder not in protected:
             with writing(folder):
                 hidden = folder.rename(draft_of(folder))  # it must not be seen half removed
             shutil.rmtree(hidden, ignore_errors=True)

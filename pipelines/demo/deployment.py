@@ -43,7 +43,7 @@ def deployment_commands(
         ["clean", run, crops, folder / "cleaned", "--no-flip"],
         ["eval", "verify", run, *verify, *groups],
         ["report", run],
-        ["export", run, small, "--precision", "int8", "--calibrate", crops],
+        ["export", run, small, "--precision", "int8", "--calibrate", crops, "--overwrite"],
         ["eval", "verify", small, *verify],
         ["enroll", small, enrolled, gallery, "--images", crops],
     ]

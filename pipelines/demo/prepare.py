@@ -69,7 +69,9 @@ def prepare_demo(out: Path, overrides: Sequence[str] = (), photos: Path | None =
     pairs = out / ("held-out.bin" if photos else "synthetic.bin")
     checked = config(f"data.train={out}/crops", f"data.val={pairs}", f"data.exclude={out}/held-out.txt")
     if (out / "held-out.txt").exists() and not (pairs.exists() or (out / "crops" / MANIFEST).exists()):
-        raise _not_a_demo(out)
+        raise _not_a_demo(out, "held-out.txt")
+    if (out / "deployed").exists() and not pairs.exists():
+        raise _not_a_demo(out, "deployed/")
     if not photos and not (out / "synthetic-photos").exists():
         log.info(
             "Rendering photos of %d synthetic people. They show that svface works, not how well.", PEOPLE
@@ -100,11 +102,11 @@ def _write_pairs(alignment: AlignOptions, names_file: Path, pairs_file: Path) ->
         images += [one[first].read(), (one[second] if genuine else other[rng.integers(len(other))]).read()]
     listed = "".join(f"{names[label]}\n" for label in people).encode()
     if names_file.exists() and names_file.read_bytes() != listed:  # an interrupted demo left the same list
-        raise _not_a_demo(names_file.parent)
+        raise _not_a_demo(names_file.parent, names_file.name)
     with atomic(names_file) as draft:
         draft.write_bytes(listed)
     write_bin(pairs_file, images, same)
 
 
-def _not_a_demo(out: Path) -> InputError:
-    return InputError(f"{out}: is no demo's folder, and its held-out.txt would be lost. Set another --out.")
+def _not_a_demo(out: Path, name: str) -> InputError:
+    return InputError(f"{out}: is no demo's folder, and its {name} would be lost. Set another --out.")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..models.files.exported import Exported
 from ..models.files.onnx import OPSET, Axes, kind_to_write, require_finite, traced
 from ..runtime.errors import InputError, SvfaceError
-from ..runtime.files import atomic
+from ..runtime.files import Check, atomic
 from .files import VERSION, VERSION_KEY
 from .networks.architecture import MEAN, STD, STRIDES
 from .networks.compact import Compact
@@ -88,13 +88,15 @@ def _axes(for_package: bool) -> tuple[Axes, Axes]:
     return {"images": batch | {2: "height", 3: "width"}}, outputs
 
 
-def export_detector(model: str | Path, out: Path, *, half: bool = False) -> Exported:
+def export_detector(
+    model: str | Path, out: Path, *, half: bool = False, check: Check | None = None
+) -> Exported:
     """Write a run folder, a safetensors file or `default` as the kind of file that `out` names."""
     kind = kind_to_write(out)
     network, architecture = load_network(model)
     require_finite(network, out)
     if kind == ".safetensors":
-        save_network(network, architecture, out, half)
+        save_network(network, architecture, out, half, check)
         return Exported(out, _weight_gap(network, out))
     if half:
         raise InputError(f"--half: is for a .safetensors file, not for {out}. Drop it.")
@@ -109,7 +111,7 @@ def export_detector(model: str | Path, out: Path, *, half: bool = False) -> Expo
             f"{out}: not written, because onnxruntime's faces differ from torch's by {error:.2g} "
             f"(the limit is {TOLERANCE}). Try the versions in svface's constraints.txt."
         )
-    with atomic(out) as draft:
+    with atomic(out, check=check) as draft:
         draft.write_bytes(content)
     return Exported(out, error)
 

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..runtime.files import atomic
+from ..runtime.files import Check, atomic
 from .files import VERSION, VERSION_KEY, locate, read_architecture, reading_weights, weights_in
 from .networks.architecture import Architecture, architecture_for
 from .networks.compact import Compact
@@ -32,14 +32,16 @@ def inference_copy(state: Mapping[str, Tensor], architecture: Architecture) -> N
     return network.eval()
 
 
-def save_network(network: Network, architecture: Architecture, path: Path, half: bool = False) -> None:
+def save_network(
+    network: Network, architecture: Architecture, path: Path, half: bool = False, check: Check | None = None
+) -> None:
     """`half` keeps the convolutions' weights, which are nearly all, in float16."""
     state = {
         key: (value.half() if half and value.ndim > 1 else value).cpu().contiguous().clone()
         for key, value in network.state_dict().items()
     }
     metadata = {VERSION_KEY: str(VERSION), "architecture": architecture.model_dump_json()}
-    with atomic(path) as draft:
+    with atomic(path, check=check) as draft:
         draft.write_bytes(safetensors.torch.save(state, metadata))
 
 

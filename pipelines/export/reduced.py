@@ -33,7 +33,7 @@ from ..models.files.session import is_onnx, open_session
 from ..models.preprocessing import Overrides
 from ..models.settings import ModelSettings
 from ..runtime.errors import InputError, SvfaceError, first_line
-from ..runtime.files import atomic
+from ..runtime.files import Check, atomic
 from ..runtime.hardware.device import choose_device
 from ..runtime.threads import batched
 from .conversion import Feed, saturates_in_int8, to_float16, to_int8
@@ -52,10 +52,16 @@ REMEDIES = {
 
 
 def export_reduced(
-    model: Path, out: Path, overrides: Overrides, precision: str, data: Path | None, val: Path | None
+    model: Path,
+    out: Path,
+    overrides: Overrides,
+    precision: str,
+    data: Path | None,
+    val: Path | None,
+    check: Check | None = None,
 ) -> Reduced:
     pairs, cpu = load_pairs(val) if val else None, choose_device("cpu")
-    with atomic(out) as draft, tempfile.TemporaryDirectory() as name:
+    with atomic(out, check=check) as draft, tempfile.TemporaryDirectory() as name:
         folder, source = Path(name), model
         if not is_onnx(model):
             export_model(model, source := folder / "float32.onnx", overrides)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from ..models.files.exported import Exported
@@ -38,28 +39,32 @@ def export(
         precision: float32, or for a smaller ONNX file float16 or int8.
         calibrate: aligned crops like those that the model will see. int8 needs them.
         val: verification pairs, on which a float16 or int8 file is compared with float32.
+        overwrite: replace `out` although it holds another model.
     """
     overrides, source, target = Overrides.parse(mean, std, bgr), local_model(model), expand_user(out)
     _require_consistent(target, precision, calibrate, val)
     with needing_full_install("Exporting"):
         from ..models.files import replacing
         from ..models.files.onnx import export_model
-        from ..models.files.thresholds import HOW_TO_MEASURE, read_thresholds
+        from ..models.files.thresholds import HOW_TO_MEASURE, holds_thresholds, read_thresholds
         from .reduced import export_reduced
 
     if not overwrite:
-        replacing.require_free(target, replacing.MODELS, source, reduced=precision != "float32")
+        replacing.require_free(target, replacing.MODELS, source)
+    check = None if overwrite else partial(replacing.require_same_model, target)
     had_thresholds = False
     with suppress(InputError):  # unreadable thresholds are no reason to refuse, and the export says the rest
         had_thresholds = any(map(read_thresholds, (source, target)))
     with working("Exporting"):
         if precision == "float32":
-            exported = export_model(source, target, overrides)
+            exported = export_model(source, target, overrides, check)
         else:
             crops, pairs = (None if path is None else expand_user(path) for path in (calibrate, val))
-            exported = export_reduced(source, target, overrides, precision, crops, pairs)
-    if had_thresholds:
-        text = "%s has no stored thresholds: they are never carried over. Measure them with %s."
+            exported = export_reduced(source, target, overrides, precision, crops, pairs, check)
+    if had_thresholds and not holds_thresholds(target):
+        text = (
+            "%s has no stored thresholds: they are never carried over to another file. Measure them with %s."
+        )
         log.warning(text, target, HOW_TO_MEASURE)
     return exported
 

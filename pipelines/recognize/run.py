@@ -3,7 +3,7 @@
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ from ..data.photos.images import CorruptImage, check_header
 from ..data.stage import stage
 from ..models.files.metadata import trained_in
 from ..models.files.onnx import export_onnx
-from ..models.files.thresholds import keeping_thresholds
+from ..models.files.replacing import keep_other_model
 from ..models.files.weights import save_model
 from ..report.page import write_report
 from ..runtime.errors import Outage
@@ -106,12 +106,12 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
 @working("Exporting")
 def _write_results(task: FaceTask, config: FaceConfig, step: int) -> None:
     provenance = trained_in(Checkpoint.open(history.folder_of(config.out, step)))
+    weights, onnx = config.out / MODEL_FILE, config.out / ONNX_FILE
     try:
-        with keeping_thresholds(config.out):
-            save_model(task.network, config.model, config.out / MODEL_FILE, provenance)
-            for results in task.validation_results():
-                results.keep_in(config.out)
-            export_onnx(task.network, config.model, config.out / ONNX_FILE, provenance)
+        save_model(task.network, config.model, weights, provenance, partial(keep_other_model, weights))
+        for results in task.validation_results():
+            results.keep_in(config.out)
+        export_onnx(task.network, config.model, onnx, provenance, partial(keep_other_model, onnx))
     finally:  # a run that cannot be exported needs its report most
         write_report(config.out, replace=True)
 

@@ -1,5 +1,6 @@
-"""Atomic writes: a file or folder becomes visible only when it is complete."""
+"""Writing outputs: each appears only when it is complete, and is no more open than its sources."""
 
+import itertools
 import os
 import re
 import secrets
@@ -7,13 +8,14 @@ import shutil
 import socket
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 from .errors import InputError
+from .permissions import PRIVATE_FOLDER, Sources, copy_access, denied_bits, restrict
 from .signals import signals_postponed
 
 DRAFT_STEM = 50  # characters of up to four bytes, so that a draft's name fits wherever its target's does
@@ -22,17 +24,23 @@ ABANDONED_SECONDS = 3600
 LARGE_FOLDER = 1000
 _drafts_in_large_folders: dict[Path, list[re.Match[str]]] = {}
 
+Check = Callable[[Path], None]
+"""Is given a complete draft, and raises an error if that must not take its target's place."""
+
 
 @contextmanager
-def atomic(target: Path) -> Iterator[Path]:
-    """Yield a hidden path beside `target`; the file or folder made there becomes `target` at the end.
+def atomic(target: Path, sources: Sources = (), check: Check | None = None) -> Iterator[Path]:
+    """Yield a path in a private folder beside `target`. The file or folder made there becomes `target`.
 
-    After any failure or signal nothing is left behind and an older `target` is untouched. What a kill leaves
-    is removed when the same target is written again.
+    It gets the permissions of what it replaces, less those of users who cannot read `sources`. After any
+    failure or signal nothing is left behind and an older `target` is untouched. What a kill leaves is removed
+    when the same target is written again.
     """
-    target = target.resolve()
+    name, target = target.name, target.resolve()
     mark = f"{_host()}-{os.getpid()}-{secrets.token_hex(4)}"
-    draft = target.with_name(f".{target.stem[:DRAFT_STEM]}.{mark}.partial{target.suffix}")
+    folder = target.with_name(f".{target.stem[:DRAFT_STEM]}.{mark}.partial{target.suffix}")
+    # Writers and readers go by the suffix, which the file behind a link may lack.
+    draft = folder / (name if Path(name).suffix else target.name)
     with signals_postponed(can_wait=lambda: False), writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         for earlier in drafts_of(target):
@@ -40,10 +48,15 @@ def atomic(target: Path) -> Iterator[Path]:
                 if _is_abandoned(earlier):
                     _remove(earlier)
         try:
+            folder.mkdir(PRIVATE_FOLDER)
             yield draft
+            if check:
+                check(draft)
+            copy_access(target, draft)
+            restrict(draft, denied_bits(sources, target))
             publish(draft, target)
         finally:
-            _remove(draft)
+            _remove(folder)
 
 
 def require_unused(folder: Path) -> None:
@@ -53,7 +66,7 @@ def require_unused(folder: Path) -> None:
 
 
 def drafts_of(target: Path) -> list[Path]:
-    """What `atomic` has under way, or left behind when its process was killed."""
+    """Return what `atomic` has under way for `target`, or left behind when its process was killed."""
     folder, wanted = target.parent, (target.stem[:DRAFT_STEM], target.suffix)
     if (drafts := _drafts_in_large_folders.get(folder)) is None:
         names = [path.name for path in folder.glob("*")]
@@ -61,6 +74,20 @@ def drafts_of(target: Path) -> list[Path]:
         if len(names) > LARGE_FOLDER:  # listing it for each of its files would take quadratic time
             _drafts_in_large_folders[folder] = drafts
     return [folder / draft[0] for draft in drafts if draft.group("stem", "suffix") == wanted]
+
+
+def remove_drafts(drafts: Iterable[Path]) -> None:
+    """Remove those of the paths that `atomic` made. The caller holds a lock that keeps other writers out."""
+    for path in drafts:
+        if DRAFT.fullmatch(path.name):
+            with suppress(PermissionError):  # another user's
+                _remove(path)
+
+
+def numbered_names(path: Path) -> Iterator[Path]:
+    """Yield `path`, then the same with -2, -3 and so on, for setting something aside without a loss."""
+    yield path
+    yield from (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
 
 
 def publish(draft: Path, target: Path) -> None:
@@ -94,17 +121,17 @@ def writing(target: Path) -> Iterator[None]:
 
 
 def _is_abandoned(draft: Path) -> bool:
-    """Whether another host's process lives cannot be seen, so its draft must have been idle for long."""
+    """Whether a draft's process has ended. On another host, a long idle time stands in for that."""
     match = DRAFT.fullmatch(draft.name)
     assert match
     if match["host"] in (_host(), None):
         return not match["pid"] or not psutil.pid_exists(int(match["pid"]))
-    written = max(path.stat().st_mtime for path in (draft, *draft.glob("*")))
+    written = max(path.stat().st_mtime for path in (draft, *draft.rglob("*")))
     return time.time() - written > ABANDONED_SECONDS
 
 
 def _host() -> str:
-    """The same for processes that can see each other. Containers may share a host name and nothing else."""
+    """Return an id that processes share if they see each other. Containers may share a host name alone."""
     namespace = Path("/proc/self/ns/pid")
     name = f"{socket.gethostname()} {namespace.readlink() if namespace.is_symlink() else ''}"
     return f"{zlib.crc32(name.encode()):08x}"

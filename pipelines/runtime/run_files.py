@@ -10,7 +10,9 @@ MODEL_FILE = "model.safetensors"
 ONNX_FILE = "model.onnx"
 REPORT = "report.html"
 SCORES = "scores/*.scores.json"  # what evaluations found
+EARLIER = "earlier"  # the results of a run before each time that it was trained further
 
 MODELS = (MODEL_FILE, ONNX_FILE)
-RESULTS = (*MODELS, REPORT)
-CONTENTS = (CONFIG, METRICS, CORRUPT_LIST, CHECKPOINTS, TENSORBOARD, *RESULTS)
+# Patterns of what a finished run has, and of all that a run writes.
+RESULTS = (*MODELS, f"{ONNX_FILE}.data", REPORT, SCORES)
+CONTENTS = (CONFIG, METRICS, CORRUPT_LIST, CHECKPOINTS, TENSORBOARD, TRACKING, *RESULTS)

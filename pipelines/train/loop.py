@@ -59,6 +59,8 @@ def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin) -> T
         raise
     if resumed:
         run_folder.check_resumable(config, task.fingerprint, task.samples_per_epoch, resumed.manifest)
+        if run_folder.validation_changed(config, resumed.manifest):
+            resumed.progress.protect_best()
         log.info("Resuming from step %d.", resumed.manifest.progress.step)
     else:
         job.on_main(lambda: run_folder.check_no_results(config.out))

@@ -12,11 +12,12 @@ from ..checkpoints import history
 from ..checkpoints.checkpoint import Checkpoint, Damaged, Manifest
 from ..runtime.config import dotted
 from ..runtime.errors import InputError
-from ..runtime.files import atomic, drafts_of, writing
+from ..runtime.files import atomic, drafts_of, remove_drafts, writing
 from ..runtime.job import Job
 from ..runtime.lock import LOCK, locked
 from ..runtime.outages import Patience, require_still_there
-from ..runtime.run_files import CONFIG, CONTENTS, MODELS, RESULTS, SCORES
+from ..runtime.run_files import CONFIG, CONTENTS, MODELS, RESULTS
+from .archive import archive_results
 from .schedule import Schedule
 from .settings import RunConfig
 from .trackers import require_trackers
@@ -40,16 +41,12 @@ def require_free(run: Path, job: Job) -> None:
 
 
 def prepare(config: RunConfig, will_train: bool) -> None:
-    """Write the config. Remove what a killed export left, and results that the run is about to outdate."""
+    """Write the config, after removing what a killed export left and archiving results that will be old."""
     run = config.out
     with writing(run):
-        for name in CONFIG, *RESULTS:
-            for draft in drafts_of(run / name):
-                draft.unlink(missing_ok=True)
-        for name in RESULTS if will_train else ():
-            (run / name).unlink(missing_ok=True)
-        for path in run.glob(SCORES) if will_train else ():
-            path.unlink()
+        remove_drafts(draft for name in (CONFIG, *RESULTS) for draft in drafts_of(run / name))
+        if will_train:
+            archive_results(run)
     text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
     with atomic(run / CONFIG) as draft:
         draft.write_text(f"{HEADER}\n{text}", encoding="utf-8")
@@ -79,7 +76,7 @@ def check_usable(config: RunConfig, fingerprint: str, samples_per_epoch: int) ->
 
 
 def check_no_results(run: Path) -> None:
-    """For a run about to start from scratch: users often delete checkpoints and keep the model."""
+    """Refuse to start from scratch beside a model: users often delete checkpoints and keep the model."""
     if taken := [name for name in MODELS if (run / name).exists()]:
         raise InputError(
             f"{run}: has a finished run's {taken[0]} and no checkpoint, so training would start from scratch "
@@ -124,6 +121,11 @@ def check_resumable(config: RunConfig, fingerprint: str, samples_per_epoch: int,
         )
 
 
+def validation_changed(config: RunConfig, saved: Manifest) -> bool:
+    """Whether `data.val` names other files than in the checkpoint. They may still have the same stems."""
+    return dotted(config.model_dump(mode="json")).get("data.val") != dotted(saved.config).get("data.val")
+
+
 def _among(key: str, keys_and_sections: Iterable[str]) -> bool:
     return any(f"{key}.".startswith(f"{entry}.") for entry in keys_and_sections)
 
@@ -135,7 +137,7 @@ def _refuse_foreign(run: Path) -> None:
             return
         if config.is_file() and config.read_bytes().startswith(HEADER.encode()):
             return
-        taken = [name for name in CONTENTS if (run / name).exists()]
+        taken = [path.relative_to(run) for pattern in CONTENTS for path in run.glob(pattern)]
     if taken:
         raise InputError(
             f"{run}: is not a run folder, and a run would overwrite its {taken[0]}. Set another out."

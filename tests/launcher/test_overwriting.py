@@ -1,4 +1,4 @@
-"""A command replaces its own earlier output, and a user's file only when asked."""
+"""A command replaces what it can make again, and any other file only when asked."""
 
 import shutil
 
@@ -10,11 +10,13 @@ from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
 from support.datasets import people_folder
-from support.models import settled_model
+from support.models import THRESHOLDS, settled_model
 from support.photos import labelled_photos
 from svface.launcher import cli
 from svface.pipelines.demo.prepare import prepare_demo
 from svface.pipelines.demo.synthetic_sets import write_photos
+from svface.pipelines.detect.weights import load_network, save_network
+from svface.pipelines.models.files.thresholds import read_thresholds, store_thresholds
 from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.runtime.errors import InputError
 
@@ -68,6 +70,43 @@ def test_a_users_file_needs_the_flag(svface, tmp_path, line):
     assert svface(line).exit_code == 0
 
 
+@pytest.mark.parametrize("out", ["out.onnx", "out.safetensors", "out.onnx --precision float16"])
+def test_an_export_keeps_another_model_and_the_thresholds_of_the_same(svface, tmp_path, out):
+    network, settings = settled_model()
+    save_model(network, settings, tmp_path / "first.safetensors")
+    next(network.parameters()).data += 0.01
+    save_model(network, settings, tmp_path / "second.safetensors")
+    svface(f"export first.safetensors {out}")
+    store_thresholds(file := tmp_path / out.split()[0], THRESHOLDS)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for source, cause in (
+        ("second.safetensors", "another model"),
+        ("first.safetensors --bgr", "preprocessing"),
+    ):
+        with pytest.raises(InputError, match=f"{cause}.*--overwrite"):
+            svface(f"export {source} {out}")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+    svface(f"export first.safetensors {out}")
+    assert read_thresholds(file) == THRESHOLDS
+    svface(f"export second.safetensors {out} --overwrite")
+    assert read_thresholds(file) is None
+
+
+def test_a_detector_keeps_other_weights(svface, tmp_path):
+    network, architecture = load_network("default")
+    next(network.parameters()).data += 0.01
+    save_network(network, architecture, tmp_path / "ours.safetensors")
+    with pytest.raises(InputError, match="holds another model"):
+        svface("detector export default ours.safetensors")
+
+
+def test_the_demo_keeps_a_users_deployed_folder(tmp_path):
+    (tmp_path / "deployed").mkdir()
+    with pytest.raises(InputError, match="deployed/ would be lost"):
+        prepare_demo(tmp_path)
+
+
 def test_a_detector_does_not_replace_a_face_model(svface, tmp_path):
     save_model(*settled_model(), tmp_path / "model.safetensors")
     with pytest.raises(InputError, match="already exists"):
@@ -86,6 +125,7 @@ def test_arcface_torchs_model_and_a_users_list_stay(svface, tmp_path, line):
     ("line", "cause"),
     [
         ("export tiny.safetensors run/model.safetensors", "the result of a run"),
+        ("export tiny.safetensors link.safetensors", "the result of a run"),
         ("detector export ours.safetensors ./ours.safetensors --half", "also the input"),
     ],
 )
@@ -94,6 +134,7 @@ def test_weights_that_may_be_the_only_copy_need_the_flag(svface, tmp_path, line,
     (tmp_path / "run/metrics.jsonl").touch()
     for name in "tiny.safetensors", "run/model.safetensors":
         save_model(*settled_model(), tmp_path / name)
+    (tmp_path / "link.safetensors").symlink_to("run/model.safetensors")
     svface("detector export default ours.safetensors")
     with pytest.raises(InputError, match=cause):
         svface(line)

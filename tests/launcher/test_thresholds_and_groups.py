@@ -161,3 +161,22 @@ def test_a_set_without_both_kinds_of_pair_is_refused(svface, tmp_path):
         write_records(tmp_path / str(labels[1]), [(label, encode(picture(label))) for label in labels])
         with pytest.raises(InputError, match="at least two people"):
             svface("eval", "verify", "m.onnx", labels[1], "--aligned")
+
+
+def test_a_few_people_neither_replace_good_thresholds_nor_raise_the_default_rate(svface, crops, tmp_path):
+    for person in "p00", "p01", "p02":
+        shutil.copytree(tmp_path / "people" / person, tmp_path / "few" / person)
+    for _ in range(2):  # as much evidence again needs no flag
+        svface("eval", "verify", "m.onnx", "people", *PLAIN, "--store-thresholds")
+    good, few = (tmp_path / "m.onnx").read_bytes(), ("eval", "verify", "m.onnx", "few", *PLAIN)
+    for far in [], ["--far", 0.1]:
+        with pytest.raises(InputError, match=r"from 24 people.*from 3 people.*--overwrite"):
+            svface(*few, "--store-thresholds", *far)
+    assert (tmp_path / "m.onnx").read_bytes() == good
+
+    svface(*few, "--store-thresholds", "--overwrite")
+    with pytest.raises(NoThreshold, match=r"none for 0\.001"):
+        Recognizer("m.onnx", aligned=True, flip=False).threshold()
+    svface(*few, "--store-thresholds", "--far", 0.1)
+    expected = crops.threshold(0.1, (crops.people[crops.pairs] < 3).all(1))
+    assert Recognizer("m.onnx", aligned=True, flip=False).threshold() == pytest.approx(expected, abs=1e-5)

@@ -8,9 +8,16 @@ import torch
 from onnx import helper
 
 from support.datasets import encode, picture
+from svface.pipelines.models.files.thresholds import MeasuredOn, Threshold, Thresholds
 from svface.pipelines.models.files.weights import read_model
 from svface.pipelines.models.registry import build_backbone
 from svface.pipelines.models.settings import ModelSettings
+
+COUNTS = {"people": 50, "images": 200, "genuine_pairs": 300, "impostor_pairs": 19_600}
+THRESHOLDS = Thresholds(
+    points=[Threshold(far=1e-4, cosine=0.41, tar=0.9), Threshold(far=1e-2, cosine=0.23, tar=0.99)],
+    measured_on=MeasuredOn(data="staff", preprocessing="RGB", flip=True, detector="default", **COUNTS),
+)
 
 
 def settled_model(name="tiny", **overrides):

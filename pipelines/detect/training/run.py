@@ -2,10 +2,11 @@
 
 import logging
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from ...checkpoints import history
+from ...models.files.replacing import keep_other_model
 from ...report.page import write_report
 from ...runtime.job import Job
 from ...runtime.run_files import MODEL_FILE
@@ -74,5 +75,6 @@ def check_run(config: DetectorConfig, ranks: int) -> None:
 
 def _write_results(task: DetectorTask, config: DetectorConfig) -> None:
     network = inference_copy(task.network.state_dict(), config.architecture())
-    save_network(network, config.architecture(), config.out / MODEL_FILE)
+    file = config.out / MODEL_FILE
+    save_network(network, config.architecture(), file, check=partial(keep_other_model, file))
     write_report(config.out, replace=True)

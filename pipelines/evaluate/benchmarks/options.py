@@ -34,3 +34,5 @@ class Verifying:
     """None if the images are aligned crops."""
     person_depth: int = 1
     store_thresholds: bool = False
+    overwrite: bool = False
+    """Store the thresholds also over ones that rest on more people."""

@@ -91,7 +91,7 @@ def verify(evaluation: Evaluation, job: Job, asked: Verifying) -> Results:
             detector=choice.name if choice else stored.ALIGNED,
             precision=source.precision,
         )
-        results.figures["stored_in"] = job.on_main(partial(_store, evaluation, results, measured_on))
+        results.figures["stored_in"] = job.on_main(partial(_store, evaluation, asked, results, measured_on))
     return finish(results, source, evaluation, job, other)
 
 
@@ -154,7 +154,9 @@ def _require_storable(evaluation: Evaluation) -> None:
     stored.files_for_thresholds(evaluation.model)
 
 
-def _store(evaluation: Evaluation, results: Results, measured_on: stored.MeasuredOn) -> list[str]:
+def _store(
+    evaluation: Evaluation, asked: Verifying, results: Results, measured_on: stored.MeasuredOn
+) -> list[str]:
     if results.figures["threshold"] is None:
         raise InputError(
             f"--store-thresholds: {measured_on.impostor_pairs:,} impostor pairs give no threshold for FAR "
@@ -166,4 +168,7 @@ def _store(evaluation: Evaluation, results: Results, measured_on: stored.Measure
         if each.threshold is not None and each.tar is not None
     ]
     thresholds = stored.Thresholds(points=points, measured_on=measured_on, far=results.figures["far"])
+    thresholds = stored.succeeding(
+        evaluation.model, thresholds, far_given=evaluation.far is not None, overwrite=asked.overwrite
+    )
     return list(map(str, stored.store_thresholds(evaluation.model, thresholds)))

@@ -19,7 +19,7 @@ from safetensors.numpy import save_file
 
 from ...models.files.metadata import refuse_newer
 from ...runtime.errors import InputError
-from ...runtime.files import DRAFT, atomic, writing
+from ...runtime.files import DRAFT, atomic, drafts_of, remove_drafts, writing
 
 VERSION_KEY, VERSION = "svface_gallery_format", 1
 FILE, LOCK = "gallery.safetensors", ".lock"
@@ -69,14 +69,12 @@ def write_gallery(folder: Path, contents: Contents) -> None:
     """The caller holds `changing`."""
     names = np.frombuffer(json.dumps(contents.names).encode(), np.uint8)
     arrays = {key: np.ascontiguousarray(value) for key, value in (vars(contents) | {"names": names}).items()}
-    with atomic(file := folder / FILE) as draft:
+    with atomic(folder / FILE) as draft:
         try:
             save_file(arrays, draft, {VERSION_KEY: str(VERSION), "crc32": _checksum(arrays)})
         except SafetensorError as error:  # as on a full disk
             raise OSError(str(error)) from error
-        draft.chmod(
-            (file if file.exists() else folder).stat().st_mode & 0o666
-        )  # safetensors ignores the umask
+        draft.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
 
 
 @contextmanager
@@ -91,8 +89,7 @@ def changing(folder: Path) -> Iterator[None]:
             raise InputError(f"{folder}: another process is still changing it. Try again later.") from None
     try:
         with writing(folder):  # what a killed change left may hold people who are removed later
-            for draft in filter(_is_draft, folder.iterdir()):
-                draft.unlink()
+            remove_drafts(drafts_of(folder / FILE))
         yield
     finally:
         lock.release()
@@ -108,15 +105,12 @@ def stamp_of(folder: Path) -> tuple[int, ...]:
 
 def _require_unused(folder: Path) -> None:
     with writing(folder):
-        if folder.exists() and not (
-            folder.is_dir() and all(path.name in (LOCK, FILE) or _is_draft(path) for path in folder.iterdir())
-        ):
+        if folder.exists() and not (folder.is_dir() and all(map(_is_own, folder.iterdir()))):
             raise InputError(f"{folder}: is no gallery. Give one that `svface enroll` made, or a new folder.")
 
 
-def _is_draft(path: Path) -> bool:
-    """safetensors writes to a temporary file of its own first."""
-    return bool(DRAFT.fullmatch(path.name)) or path.match(".tmp??????")
+def _is_own(path: Path) -> bool:
+    return path.name in (LOCK, FILE) or bool(DRAFT.fullmatch(path.name))
 
 
 def _checksum(arrays: dict[str, np.ndarray]) -> str:

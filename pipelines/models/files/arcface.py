@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from ...runtime.errors import InputError
-from ...runtime.files import atomic
+from ...runtime.files import Check, atomic
 from ..registry import NETWORKS
 from ..settings import ModelSettings
 from .metadata import VERSION_KEY
 from .torch_files import ARCFACE_TORCH
 
 
-def write_model_pt(state: Mapping[str, Tensor], settings: ModelSettings, path: Path) -> None:
+def write_model_pt(
+    state: Mapping[str, Tensor], settings: ModelSettings, path: Path, check: Check | None = None
+) -> None:
     default = ModelSettings()
     if settings.name not in NETWORKS or NETWORKS[settings.name][0] not in ARCFACE_TORCH:
         raise InputError(
@@ -29,5 +31,5 @@ def write_model_pt(state: Mapping[str, Tensor], settings: ModelSettings, path: P
         )
     marked = OrderedDict(state)
     vars(marked)["_metadata"] = {VERSION_KEY: {}}  # the one place that load_state_dict ignores
-    with atomic(path) as draft, draft.open("wb") as file:
+    with atomic(path, check=check) as draft, draft.open("wb") as file:
         torch.save(marked, file)

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ...runtime.errors import InputError, SvfaceError, first_line
-from ...runtime.files import atomic, publish
+from ...runtime.files import Check, atomic, publish
+from ...runtime.permissions import copy_access
 from ..preprocessing import Overrides
 from ..settings import ModelSettings
 from .arcface import write_model_pt
@@ -37,17 +38,19 @@ Axes = dict[str, dict[int, str]]
 AXES: tuple[Axes, Axes] = {"images": {0: "batch"}}, {"embeddings": {0: "batch"}}
 
 
-def export_model(model: Path, out: Path, overrides: Overrides | None = None) -> Exported:
+def export_model(
+    model: Path, out: Path, overrides: Overrides | None = None, check: Check | None = None
+) -> Exported:
     """Write a model in the format that the suffix of `out` names."""
     kind, stored = kind_to_write(out, ".pt"), read_model(model).settled(overrides or Overrides())
     backbone = stored.network()
     if kind == ".onnx":
-        return Exported(out, export_onnx(backbone, stored.settings, out, stored.provenance))
+        return Exported(out, export_onnx(backbone, stored.settings, out, stored.provenance, check))
     require_finite(backbone, out)
     if kind == ".pt":
-        write_model_pt(backbone.state_dict(), stored.settings, out)
+        write_model_pt(backbone.state_dict(), stored.settings, out, check)
     else:
-        save_model(backbone, stored.settings, out, stored.provenance)
+        save_model(backbone, stored.settings, out, stored.provenance, check)
     return Exported(out, 0.0)
 
 
@@ -58,7 +61,9 @@ def kind_to_write(out: Path, *more: str) -> str:
     return out.suffix.lower()
 
 
-def export_onnx(backbone: nn.Module, settings: ModelSettings, path: Path, provenance: str = "") -> float:
+def export_onnx(
+    backbone: nn.Module, settings: ModelSettings, path: Path, provenance: str = "", check: Check | None = None
+) -> float:
     """Write `path`, and return the largest distance from torch's embedding, relative to its L2 norm."""
     network = inference_copy(backbone.state_dict(), settings)
     require_finite(network, path)
@@ -66,21 +71,23 @@ def export_onnx(backbone: nn.Module, settings: ModelSettings, path: Path, proven
     images = scaled(np.random.default_rng(0).integers(0, 256, shape), settings.preprocessing)
     example, metadata = torch.from_numpy(images[:1]), describe(settings, provenance)
     with atomic(path) as draft:
+        weights = draft.with_name(f"{path.name}.data")
         if sum(value.nbytes for value in network.state_dict().values()) < MOST_IN_ONE_FILE:
             draft.write_bytes(traced(network, example, *AXES, metadata))
-            return _checked_error(draft, network, images, path)
-        with tempfile.TemporaryDirectory(prefix=".", dir=draft.parent) as folder:
-            graph, weights = Path(folder, "graph.onnx"), Path(folder, f"{path.name}.data")
-            _trace(network, example, *AXES, str(graph))  # each weight goes to a file of its own
-            model = onnx.load(graph)
+        else:
+            _trace(network, example, *AXES, str(draft))  # each weight goes to a file of its own
+            model = onnx.load(draft)
             onnx.helper.set_model_props(model, metadata)
-            onnx.save(model, graph, save_as_external_data=True, location=weights.name)
+            onnx.save(model, draft, save_as_external_data=True, location=weights.name)
             del model
-            error = _checked_error(graph, network, images, path)
-            weights.chmod(graph.stat().st_mode)  # onnx ignores the umask, and hides it from the group
-            publish(weights, draft.with_name(weights.name))
-            graph.replace(draft)
-        return error
+        error = _checked_error(draft, network, images, path)
+        if check:  # here, since the weights are published first
+            check(draft)
+        if weights.exists():
+            copy_access(path, draft)
+            copy_access(draft, weights)  # onnx ignores the umask, and hides it from the group
+            publish(weights, path.resolve().with_name(weights.name))
+    return error
 
 
 def warn_unless_traceable(backbone: nn.Module, settings: ModelSettings) -> None:

@@ -1,5 +1,6 @@
-"""Which files a command may replace without --overwrite: only those that the same command writes."""
+"""Which files a command may replace without --overwrite: only those that it could write again."""
 
+import logging
 import os
 import zipfile
 from collections.abc import Callable, Mapping
@@ -7,43 +8,78 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-import onnx
-from safetensors import safe_open
-
 from ...runtime.errors import InputError
-from ...runtime.run_files import METRICS, MODEL_FILE, ONNX_FILE
+from ...runtime.files import numbered_names
+from ...runtime.run_files import EARLIER, METRICS, MODEL_FILE
+from .digest import read_metadata, weights_digest
 from .metadata import CURVES_TITLE, DETECTOR_VERSION_KEY, VERSION_KEY
+from .thresholds import carry_thresholds, holds_thresholds
+
+log = logging.getLogger(__name__)
+
+REMEDY = "Choose another name, or add --overwrite."
 
 Marks = Mapping[str, Callable[[Path], bool]]  # by suffix, whether a file is the command's own
 
 
-def require_free(path: Path, marks: Marks, source: Path | None = None, *, reduced: bool = False) -> None:
-    """A `reduced` file, in float16 or int8, must not take the place of a run's ONNX file either."""
+def require_free(path: Path, marks: Marks, source: Path | None = None) -> None:
+    """Refuse at once a file of another kind than the command writes, its input or a run's weights."""
     is_own = marks.get(path.suffix.lower())  # the command itself refuses any other suffix
-    if not is_own or not os.path.isfile(path) or not path.stat().st_size:  # noqa: PTH113 (Path's can raise)
+    if not is_own or not _has_contents(path):
         return
-    of_a_run = path.name in (MODEL_FILE, *[ONNX_FILE] * reduced) and path.with_name(METRICS).exists()
-    if of_a_run or (source and os.path.realpath(source) == os.path.realpath(path)):
+    real = path.resolve()
+    of_a_run = real.name == MODEL_FILE and real.with_name(METRICS).exists()
+    if of_a_run or (source and os.path.realpath(source) == str(real)):
         raise InputError(
             f"{path}: is {'the result of a run' if of_a_run else 'also the input'}, and may be the only copy "
-            "of its weights. Choose another name, or add --overwrite."
+            f"of its weights. {REMEDY}"
         )
     with suppress(Exception):  # whatever a reader raises, the file is not svface's
         if is_own(path):
             return
-    raise InputError(
-        f"{path}: already exists, and is not what this command writes. "
-        "Choose another name, or add --overwrite."
-    )
+    raise InputError(f"{path}: already exists, and is not what this command writes. {REMEDY}")
 
 
-def _onnx_has(key: str, path: Path) -> bool:
-    return any(entry.key == key for entry in onnx.load(path, load_external_data=False).metadata_props)
+def require_same_model(path: Path, draft: Path) -> None:
+    """Let `draft` replace `path` only if it has the same weights, and give it the thresholds of `path`."""
+    weights = f"{path.name}.data"  # those of a large ONNX file, which keeps that name if it is renamed
+    if not _has_contents(path):
+        if draft.with_name(weights).exists() and path.resolve().with_name(weights).exists():
+            raise InputError(f"{path.with_name(weights)}: may hold another model's weights. {REMEDY}")
+        return
+    has_thresholds = holds_thresholds(path)
+    if weights_digest(path) != weights_digest(draft):
+        lost = " and its thresholds" * has_thresholds
+        raise InputError(
+            f"{path}: holds another model, or another precision. It{lost} would be lost. {REMEDY}"
+        )
+    if has_thresholds and not carry_thresholds(path, draft):
+        raise InputError(f"{path}: has thresholds, which other preprocessing would void. {REMEDY}")
 
 
-def _safetensors_has(key: str, path: Path) -> bool:
-    with safe_open(path, "numpy") as file:
-        return key in file.metadata()
+def keep_other_model(path: Path, draft: Path) -> None:
+    """As `require_same_model` for a run that writes its results again, but move another model out of the way.
+
+    That is a file which the user has put there, or which another version of torch has exported.
+    """
+    try:
+        require_same_model(path, draft)
+    except InputError:
+        files = [file for file in (path, path.with_name(f"{path.name}.data")) if os.path.lexists(file)]
+        candidates = numbered_names(path.parent / EARLIER / "replaced")
+        folder = next(each for each in candidates if not any((each / file.name).exists() for file in files))
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            file.rename(folder / file.name)
+        log.warning("%s: differed from the run's own export, and is now in %s.", path, folder)
+
+
+def _has_contents(path: Path) -> bool:
+    return os.path.isfile(path) and path.stat().st_size > 0  # noqa: PTH113 (Path's can raise)
+
+
+def _has_key(key: str, path: Path) -> bool:
+    return key in read_metadata(path)
 
 
 def _is_exported_state(path: Path) -> bool:
@@ -62,7 +98,7 @@ def _is_curves(path: Path) -> bool:
 
 
 def _networks(key: str) -> Marks:
-    return {".onnx": partial(_onnx_has, key), ".safetensors": partial(_safetensors_has, key)}
+    return dict.fromkeys((".onnx", ".safetensors"), partial(_has_key, key))
 
 
 MODELS: Marks = {**_networks(VERSION_KEY), ".pt": _is_exported_state}

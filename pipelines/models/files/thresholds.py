@@ -7,8 +7,6 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import onnx
@@ -18,7 +16,7 @@ from ...runtime.errors import InputError
 from ...runtime.files import atomic
 from ...runtime.run_files import MODEL_FILE, MODELS
 from .digest import load_graph, read_header, read_metadata, weights_digest
-from .metadata import PROVENANCE_KEY
+from .metadata import PROVENANCE_KEY, read_settings
 from .session import is_onnx
 
 log = logging.getLogger(__name__)
@@ -65,6 +63,10 @@ class Thresholds(BaseModel):
         allowed = [point for point in self.points if point.far <= far * (1 + 1e-9)]  # 1e-3 / 10 is inexact
         return max(allowed, key=lambda point: point.far, default=None)
 
+    @property
+    def lowest_far(self) -> float:
+        return min(point.far for point in self.points)
+
     def differences(
         self, *, preprocessing: str, flip: bool, detector: str = ALIGNED, precision: str = "float32"
     ) -> list[str]:
@@ -82,7 +84,7 @@ class Thresholds(BaseModel):
 
 
 def read_thresholds(model: Path) -> Thresholds | None:
-    """Those of a model file or a finished run, or None if it has none that belong to its weights."""
+    """Return the thresholds of a model file or a finished run, or None if none belong to its weights."""
     file = model / MODEL_FILE if model.is_dir() else model
     if not _has_metadata(file) or not (text := read_metadata(file).get(THRESHOLDS_KEY)):
         return None
@@ -96,7 +98,7 @@ def read_thresholds(model: Path) -> Thresholds | None:
         thresholds, digest = Thresholds.model_validate(fields), fields["weights"]
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(
-            f"{file}: its thresholds are corrupt. Replace them with {HOW_TO_MEASURE}."
+            f"{file}: its thresholds are corrupt. Replace them with {HOW_TO_MEASURE} and --overwrite."
         ) from error
     if digest != weights_digest(file):  # quantizers and graph optimisers copy the metadata
         log.warning("%s: was changed after its thresholds were measured, so they are ignored.", file)
@@ -115,21 +117,56 @@ def store_thresholds(model: Path, thresholds: Thresholds) -> list[Path]:
             log.warning("%s: is another model than %s, so it gets no thresholds.", file, first.name)
     for file in files:
         text = json.dumps({"format": FORMAT, "weights": weights_digest(file), **thresholds.model_dump()})
-        with atomic(file) as draft:
-            (_copy_onnx if is_onnx(file) else _copy_safetensors)(file, draft, text)
-            shutil.copymode(file, draft)
+        _write_text(file, text)
     return files
 
 
-@contextmanager
-def keeping_thresholds(run: Path) -> Iterator[None]:
-    """Around the rewriting of a run's model files: if the weights are the same, so are the thresholds."""
-    before = None
-    with suppress(InputError):  # the file is about to be replaced
-        before = read_thresholds(run), weights_digest(run / MODEL_FILE)
-    yield
-    if before and before[0] and before[1] == weights_digest(run / MODEL_FILE):
-        store_thresholds(run, before[0])
+def succeeding(model: Path, new: Thresholds, *, far_given: bool, overwrite: bool) -> Thresholds:
+    """Return `new` as it may replace a model's thresholds: its default rate rises only if `far_given`.
+
+    Thresholds that rest on more evidence than `new` are replaced only with `overwrite`.
+    """
+    for file in files_for_thresholds(model):
+        try:
+            old = read_thresholds(file)
+        except InputError:
+            if overwrite:
+                continue
+            raise
+        if not old:
+            continue
+        is_weaker = new.measured_on.people < old.measured_on.people or new.lowest_far > old.lowest_far
+        if is_weaker and not overwrite:
+            raise InputError(
+                f"{file}: has thresholds {_evidence(old)}, and the new ones are {_evidence(new)}. Nothing "
+                "was stored. Measure on more people, or add --overwrite."
+            )
+        if not far_given:
+            new = new.model_copy(update={"far": min(new.far, old.far)})
+    if not new.at(new.far):
+        text = (
+            "%s: keeps its default rate of %g, which the new thresholds do not reach. Ask for one with --far."
+        )
+        log.warning(text, model, new.far)
+    return new
+
+
+def _evidence(thresholds: Thresholds) -> str:
+    return f"from {thresholds.measured_on.people:,} people, down to FAR {thresholds.lowest_far:g}"
+
+
+def holds_thresholds(file: Path) -> bool:
+    """Whether a model file has thresholds, also ones that this release cannot read."""
+    return _has_metadata(file) and THRESHOLDS_KEY in read_metadata(file)
+
+
+def carry_thresholds(old: Path, new: Path) -> bool:
+    """Copy thresholds to a file with the same weights. Return False if it states other preprocessing."""
+    before, after = read_metadata(old), read_metadata(new)
+    if read_settings(before, old).preprocessing != read_settings(after, new).preprocessing:
+        return False
+    _write_text(new, before[THRESHOLDS_KEY])
+    return True
 
 
 def files_for_thresholds(model: Path) -> list[Path]:
@@ -148,6 +185,11 @@ def files_for_thresholds(model: Path) -> list[Path]:
         if not (os.access(file, os.W_OK) and os.access(file.resolve().parent, os.W_OK)):
             raise InputError(f"{file}: is read-only, so it cannot take thresholds. Give a copy of it.")
     return files
+
+
+def _write_text(file: Path, text: str) -> None:
+    with atomic(file) as draft:
+        (_copy_onnx if is_onnx(file) else _copy_safetensors)(file, draft, text)
 
 
 def _copy_onnx(file: Path, draft: Path, text: str) -> None:

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ...runtime.errors import InputError
-from ...runtime.files import atomic
+from ...runtime.files import Check, atomic
 from ...runtime.run_files import CHECKPOINTS, METRICS, MODEL_FILE, ONNX_FILE
 from ...runtime.settings import is_import_path
 from ..preprocessing import Overrides
@@ -94,12 +94,14 @@ def is_finished_run(folder: Path) -> bool:
     return all((folder / name).exists() for name in (MODEL_FILE, METRICS))
 
 
-def save_model(backbone: nn.Module, settings: ModelSettings, path: Path, provenance: str = "") -> None:
+def save_model(
+    backbone: nn.Module, settings: ModelSettings, path: Path, provenance: str = "", check: Check | None = None
+) -> None:
     state = {
         key: (value.float() if value.is_floating_point() else value).cpu().contiguous().clone()
         for key, value in backbone.state_dict().items()
     }
-    with atomic(path) as draft:
+    with atomic(path, check=check) as draft:
         draft.write_bytes(safetensors.torch.save(state, describe(settings, provenance)))
 
 

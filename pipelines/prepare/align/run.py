@@ -34,7 +34,7 @@ from ...detect.opening import open_detector
 from ...detect.stream import in_batches, working_threads
 from ...inference.cropping import UNREADABLE
 from ...runtime.errors import InputError, Stopped
-from ...runtime.files import atomic, writing
+from ...runtime.files import atomic, remove_drafts, writing
 from ...runtime.job import Job
 from ...runtime.lock import LOCK, is_unused, locked
 from ...runtime.outages import Patience, StorageUnavailable
@@ -184,8 +184,7 @@ def _prepare(options: AlignOptions, storage: Storage, recipe: dict[str, str]) ->
     out = options.out
     with writing(out):
         for folder in out, out / PARTS, out / UNFINISHED:
-            for draft in folder.glob(".*.partial*"):
-                draft.unlink()
+            remove_drafts(folder.glob(".*"))
         if (out / MANIFEST).exists():
             _require_same_as_finished(options, storage, recipe)
             shutil.rmtree(out / UNFINISHED, ignore_errors=True)

@@ -9,29 +9,19 @@ import pytest
 import safetensors.torch
 import torch
 
-from support.models import load_model
+from support.models import THRESHOLDS
 from svface.pipelines.inference.embed import open_embedder
 from svface.pipelines.models.files.digest import read_metadata, weights_digest
 from svface.pipelines.models.files.thresholds import (
     THRESHOLDS_KEY,
-    MeasuredOn,
-    Threshold,
-    Thresholds,
-    keeping_thresholds,
     read_thresholds,
     store_thresholds,
 )
-from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.runtime.errors import InputError
 
 pytestmark = pytest.mark.quick
 
 HERE = Path(__file__).parent
-COUNTS = {"people": 50, "images": 200, "genuine_pairs": 300, "impostor_pairs": 19_600}
-THRESHOLDS = Thresholds(
-    points=[Threshold(far=1e-4, cosine=0.41, tar=0.9), Threshold(far=1e-2, cosine=0.23, tar=0.99)],
-    measured_on=MeasuredOn(data="staff", preprocessing="RGB", flip=True, detector="default", **COUNTS),
-)
 
 
 def copy(suffix, folder):
@@ -126,18 +116,6 @@ def test_a_file_in_the_hubs_cache_is_left_alone(tmp_path):
 def test_it_needs_no_torch():
     code = "import sys, svface.pipelines.models.files.thresholds; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-@pytest.mark.parametrize("is_same", [True, False])
-def test_a_run_that_writes_its_files_again_keeps_thresholds_only_for_the_same_weights(tmp_path, is_same):
-    files = [copy(suffix, tmp_path) for suffix in (".onnx", ".safetensors")]
-    store_thresholds(tmp_path, THRESHOLDS)
-    with keeping_thresholds(tmp_path):
-        copy(".onnx", tmp_path)
-        network, settings = load_model(files[1])
-        next(network.parameters()).data += not is_same
-        save_model(network, settings, files[1])
-    assert list(map(read_thresholds, files)) == [THRESHOLDS if is_same else None] * 2
 
 
 def test_a_runs_onnx_file_that_was_replaced_gets_none(tmp_path, caplog):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from svface.pipelines.runtime.errors import InputError
-from svface.pipelines.runtime.files import atomic
+from svface.pipelines.runtime.files import atomic, remove_drafts
 
 pytestmark = pytest.mark.quick
 
@@ -74,3 +74,65 @@ def test_another_hosts_draft_goes_only_after_it_has_lain_still(tmp_path):
         (tmp_path / name).touch()
     os.utime(tmp_path / still, (0, 0))
     assert write(tmp_path / "a.npz") == kept
+
+
+def mode(path):
+    return path.stat().st_mode & 0o777
+
+
+@pytest.fixture
+def usual_umask():
+    before = os.umask(0o022)
+    yield
+    os.umask(before)
+
+
+@pytest.mark.parametrize("before", [0o600, 0o640, 0o664])
+def test_a_rewritten_file_keeps_its_mode_and_its_draft_is_private(tmp_path, before):
+    (target := tmp_path / "faces.npz").touch()
+    target.chmod(before)
+    with atomic(target) as draft:
+        draft.write_text("new")
+        assert mode(draft.parent) == 0o700
+    assert mode(target) == before
+
+
+@pytest.mark.parametrize(
+    ("closed", "given", "expected"),
+    [
+        ("home/photos", 0o755, 0o755),
+        ("home/photos", 0o750, 0o750),
+        ("home/photos", 0o700, 0o700),
+        ("home/photos/anna", 0o700, 0o700),
+        ("home/photos/anna/1.jpg", 0o600, 0o700),
+        ("home", 0o700, 0o700),
+        ("home", 0o711, 0o755),
+        (".", 0o700, 0o755),  # it guards the output too
+    ],
+)
+def test_an_output_is_no_more_open_than_its_source(tmp_path, usual_umask, closed, given, expected):
+    (tmp_path / "home/photos/anna").mkdir(parents=True)
+    (tmp_path / "home/photos/anna/1.jpg").touch()
+    (tmp_path / closed).chmod(given)
+    with atomic(out := tmp_path / "set", [tmp_path / "home/photos"]) as draft:
+        draft.mkdir()
+        (draft / "train.rec").touch()
+    assert (mode(out), mode(out / "train.rec")) == (expected, expected & 0o666)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root to give files another group")
+def test_another_groups_access_is_kept_and_is_not_given_to_the_own_group(tmp_path, usual_umask):
+    (source := tmp_path / "faces.rec").touch(0o640)
+    os.chown(source, -1, os.getegid() + 1)
+    for target in source, tmp_path / "new.npz":
+        with atomic(target, [source]) as draft:
+            draft.touch()
+    assert (mode(source), source.stat().st_gid) == (0o640, os.getegid() + 1)
+    assert mode(tmp_path / "new.npz") == 0o600
+
+
+def test_only_drafts_are_removed_as_drafts(tmp_path):
+    for name in ".notes.partial", ".a.12345678.partial.npz":
+        (tmp_path / name).touch()
+    remove_drafts(list(tmp_path.iterdir()))
+    assert [path.name for path in tmp_path.iterdir()] == [".notes.partial"]

@@ -23,7 +23,7 @@ from support.training import (
     run_all,
     tensors,
 )
-from svface.pipelines.checkpoints import checkpoint
+from svface.pipelines.checkpoints import checkpoint, history
 from svface.pipelines.checkpoints.checkpoint import Checkpoint, Damaged, Manifest, Progress
 from svface.pipelines.checkpoints.task_state import TaskState
 from svface.pipelines.checkpoints.writer import Writer
@@ -169,6 +169,32 @@ def test_the_newest_few_and_the_best_stay_also_across_a_resume(faces, tmp_path):
     assert checkpoints(tmp_path) == [3, 8, 10]
     assert (finished.value.best.step, finished.value.val) == (3, {"dev": 0.6})
     assert "is not the last.</b> Step 3 validated at dev 0.9000" in write_report(tmp_path).read_text()
+
+
+class ScoredOnEach(Scored):
+    def meddle(self, task):
+        task.validate = lambda: {path.stem: self.SCORES[task.head.steps - 1] for path in self.config.data.val}
+
+
+def test_the_best_checkpoint_stays_when_the_validation_sets_change(faces, pairs, tmp_path):
+    other, namesake = (shutil.copy(pairs, tmp_path / name) for name in ("other.bin", "dev.bin"))
+    settings = "checkpoint.every=2", "checkpoint.keep=1", "log.validate_every=1"
+    begun = [configured(faces, tmp_path / name, *settings, f"data.val={pairs}") for name in "ab"]
+    run_all(
+        1,
+        ScoredOnEach(begun[0], stop_at=5),
+        ScoredOnEach(configured(faces, tmp_path / "a", *settings, f"data.val=[{pairs},{other}]")),
+        ScoredOnEach(begun[1], stop_at=3),  # before step 3 is validated, which beats step 2
+        ScoredOnEach(configured(faces, tmp_path / "b", *settings, f"data.val={namesake}")),
+    )
+    assert checkpoints(tmp_path / "a") == [3, 8, 10] and checkpoints(tmp_path / "b") == [2, 3, 10]
+
+
+def test_a_step_that_is_damaged_twice_is_kept_twice(tmp_path):
+    for _ in range(2):
+        folder_at(tmp_path, 4).mkdir(parents=True)
+        history.set_aside([folder_at(tmp_path, 4)])
+    assert checkpoints(tmp_path) == ["step-000000004.damaged", "step-000000004.damaged-2"]
 
 
 @pytest.mark.quick

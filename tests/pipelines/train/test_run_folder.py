@@ -11,7 +11,9 @@ import pytest
 from filelock import FileLock
 
 from support.datasets import face_records, write_records
+from support.models import THRESHOLDS
 from support.training import Run, assert_identical, checkpoints, configured, losses, metrics, run_all
+from svface.pipelines.models.files.thresholds import read_thresholds, store_thresholds
 from svface.pipelines.recognize.preflight import check_run
 from svface.pipelines.recognize.run import train_faces
 from svface.pipelines.runtime import lock
@@ -158,6 +160,40 @@ def test_files_that_no_checkpoint_could_bring_back_are_never_overwritten(faces, 
     assert "is not a run folder" in first.error(InputError)
     assert "model.safetensors and no checkpoint" in second.error(InputError)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["scores/lfw.scores.json", "tracking.json", "model.onnx.data"])
+def test_a_first_run_leaves_a_users_files_alone(faces, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match=f"is not a run folder.*{name}"):
+        train_faces(configured(faces, tmp_path))
+    assert contents(tmp_path) == {tmp_path / name: b"mine"}
+
+
+def test_a_finished_run_loses_no_result_when_it_is_run_again_or_extended(faces, pairs, tmp_path):
+    def train(steps):
+        train_faces(
+            configured(
+                faces, tmp_path, f"data.val={pairs}", "train.schedule=constant", f"train.steps={steps}"
+            )
+        )
+
+    train(2)
+    store_thresholds(tmp_path / "model.onnx", THRESHOLDS)
+    train(2)
+    assert read_thresholds(tmp_path / "model.onnx") == THRESHOLDS and not (tmp_path / "earlier").exists()
+
+    results = [*tmp_path.glob("model.*"), *tmp_path.glob("scores/*"), tmp_path / "report.html"]
+    before = {path.relative_to(tmp_path): path.read_bytes() for path in results}
+    train(3)
+    assert len(before) == 4 and read_thresholds(tmp_path / "model.onnx") is None
+    assert {name: (tmp_path / "earlier/step-000000002" / name).read_bytes() for name in before} == before
+
+    (tmp_path / "model.onnx").write_text("a file that the user put there")
+    train(3)
+    assert (tmp_path / "earlier/replaced/model.onnx").read_text() == "a file that the user put there"
+    assert read_thresholds(tmp_path / "earlier/step-000000002/model.onnx") == THRESHOLDS
 
 
 @pytest.mark.parametrize(

@@ -201,8 +201,12 @@ def test_a_kill_leaves_the_gallery_as_it_was_and_its_remains_go_with_the_next_ch
     (tmp_path / "ben.jpg").write_bytes(encode(picture(1)))
     assert run([sys.executable, "-c", KILLED], tmp_path).returncode == -signal.SIGKILL
     assert gallery.people == ["anna"] and len(list((tmp_path / "g").glob(".gallery*"))) == 1
+    (tmp_path / "g/.tmp_notes").write_text("mine")
     gallery.remove("anna")
-    assert {path.name for path in (tmp_path / "g").iterdir()} <= {"gallery.safetensors", ".lock"}
+    assert {path.name for path in (tmp_path / "g").iterdir()} - {".lock"} == {
+        "gallery.safetensors",
+        ".tmp_notes",
+    }
 
 
 def test_a_damaged_or_newer_gallery_is_explained(gallery, tmp_path):
