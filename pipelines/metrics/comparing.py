@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from .exhaustive import take_genuine
-from .tiles import Embeddings, Scorer, TopImpostors, TopPerRow
+from .tiles import Scorer
+from .top_scores import TopImpostors, TopPerRow
 
 
 def genuine_count(people: np.ndarray) -> int:
@@ -24,14 +25,15 @@ def all_pairs(
     ends = np.searchsorted(people, people, side="right")
     genuine = [np.empty(0, np.float32)]
     for tile in scorer.tiles(embeddings, embeddings, upper=True):
-        genuine.append(take_genuine(tile, ends)[1].cpu().numpy())
+        genuine.append(scorer.arrays.fetch(take_genuine(tile, ends)[1]))
         impostors.add(tile)
     return np.concatenate(scorer.job.gather(np.concatenate(genuine)))
 
 
 def against(
-    scorer: Scorer, probes: Embeddings, distractors: Embeddings, *collectors: TopPerRow | TopImpostors
+    scorer: Scorer, probes: np.ndarray, distractors: np.ndarray, *collectors: TopPerRow | TopImpostors
 ) -> None:
+    """Score every probe against every distractor, and give the scores to the collectors."""
     for tile in scorer.tiles(probes, distractors):
         for collector in collectors:
             collector.add(tile)
@@ -45,7 +47,7 @@ def search(
     for tile in scorer.tiles(probes, gallery):
         columns = mates[tile.rows] - tile.columns.start
         rows = np.flatnonzero((columns >= 0) & (columns < tile.scores.shape[1]))
-        scores[tile.rows.start + rows] = tile.scores[rows, columns[rows]].cpu().numpy()
+        scores[tile.rows.start + rows] = scorer.arrays.fetch(tile.scores[rows, columns[rows]])
         tile.scores[rows, columns[rows]] = -math.inf
         others.add(tile)
     return np.max(scorer.job.gather(scores), axis=0)
@@ -62,7 +64,7 @@ def listed(scorer: Scorer, left: np.ndarray, right: np.ndarray, pairs: np.ndarra
         place = tile.rows.start // height * across + tile.columns.start // width
         inside = order[slice(*np.searchsorted(places, (place, place + 1)))]
         rows, columns = (pairs[inside] - (tile.rows.start, tile.columns.start)).T
-        scores[inside] = tile.scores[rows, columns].cpu().numpy()
+        scores[inside] = scorer.arrays.fetch(tile.scores[rows, columns])
     return np.sum(scorer.job.gather(scores), axis=0)
 
 

@@ -9,9 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from .arrays import Array
 from .intervals import Errors
 from .roc import BINS
 from .tiles import Scorer, ScoreTile
@@ -20,13 +19,15 @@ HALF = 1 << 16
 
 
 class Outcomes(NamedTuple):
-    """At each threshold."""
+    """The errors at each threshold."""
 
     false_accepts: list[Errors]
     false_rejects: list[Errors]
 
 
 class Distribution(NamedTuple):
+    """The scores at the ranks that were asked for, and the histograms of all scores."""
+
     thresholds: list[float]
     genuine: np.ndarray
     """A histogram from -1 to 1."""
@@ -40,29 +41,30 @@ class AllPairs:
     """
 
     def __init__(self, scorer: Scorer, queries: np.ndarray, gallery: np.ndarray, people: np.ndarray) -> None:
-        self._scorer, self._job, self._queries, self._gallery = scorer, scorer.job, queries, gallery
+        self._scorer, self._arrays, self._queries, self._gallery = scorer, scorer.arrays, queries, gallery
         _, numbers, sizes = np.unique(people, return_inverse=True, return_counts=True)
-        self._people, self._ends = torch.from_numpy(numbers).to(self._job.device), np.cumsum(sizes)[numbers]
+        self._people, self._ends = self._arrays.put(numbers), np.cumsum(sizes)[numbers]
         self._genuine, self._impostors = sizes * (sizes - 1) // 2, sizes * (len(people) - sizes)
         self.genuine_pairs, self.impostor_pairs = int(self._genuine.sum()), int(self._impostors.sum()) // 2
 
     def distribution(self, ranks: Sequence[int]) -> Distribution:
-        """With the impostor scores at these ranks, counted from 0 for the largest."""
+        """Return the histograms, and the impostor scores at these ranks, where the largest has rank 0."""
+        arrays, xp = self._arrays, self._arrays.xp
         upper, genuine = self._counts(HALF), self._counts(BINS)
         for tile, _, scores in self._tiles():
-            upper += _upper_bits(tile.scores).flatten().bincount(minlength=HALF)
-            genuine += ((scores + 1) * (BINS / 2)).long().clamp_(0, BINS - 1).bincount(minlength=BINS)
+            upper += xp.bincount(_upper_bits(tile).flatten(), minlength=HALF)
+            arrays.count(genuine, arrays.put((scores + 1) * (BINS / 2), xp.int64).clip(0, BINS - 1))
         counts, middles = self._summed(upper), _floats(np.arange(HALF), HALF // 2)
         places = [_locate(rank, counts, middles) for rank in ranks]
 
         bins = sorted({high for high, _ in places})
-        slot_of, lower = self._counts(HALF, torch.int32) - 1, self._counts(len(bins) * HALF)
-        slot_of[bins] = torch.arange(len(bins)).to(slot_of)
+        slot_of, lower = arrays.zeros(HALF, xp.int32) - 1, self._counts(len(bins) * HALF)
+        slot_of[bins] = arrays.put(np.arange(len(bins)), xp.int32)
         for tile, _, _ in self._tiles() if bins else ():
-            slots = slot_of[_upper_bits(tile.scores)]
-            wanted = (slots >= 0).nonzero(as_tuple=True)
-            keys = slots[wanted] * HALF + (tile.scores[wanted].view(torch.int32) & HALF - 1)
-            lower += keys.bincount(minlength=len(lower))
+            slots = slot_of[_upper_bits(tile)]
+            wanted = xp.where(slots >= 0)
+            keys = slots[wanted] * HALF + (tile.scores[wanted].view(xp.int32) & HALF - 1)
+            lower += xp.bincount(keys, minlength=len(lower))
         within, thresholds = dict(zip(bins, self._summed(lower).reshape(-1, HALF), strict=True)), []
         for high, rank in places:
             values = _floats(high, np.arange(HALF))
@@ -73,25 +75,26 @@ class AllPairs:
         return Distribution(thresholds, self._summed(genuine), impostor)
 
     def outcomes(self, thresholds: Sequence[float]) -> Outcomes:
-        """A score above a threshold is accepted."""
+        """Count each person's errors at each threshold. A score above a threshold is accepted."""
+        arrays, xp = self._arrays, self._arrays.xp
         steps, people, order = len(thresholds) + 1, self._people, np.argsort(thresholds)
-        edges = torch.tensor(sorted(thresholds), dtype=torch.float32, device=self._job.device)
+        edges = arrays.put(np.sort(thresholds), xp.float32)
         impostors, genuine = (self._counts(len(self._genuine) * steps) for _ in range(2))
 
-        def count(totals: Tensor, scores: Tensor, *owners: Tensor) -> None:
-            passed = torch.bucketize(scores, edges)
+        def count(totals: Array, scores: Array, *owners: Array) -> None:
+            passed = xp.searchsorted(edges, scores)
             for each in owners:
-                totals.index_add_(0, each * steps + passed, torch.ones_like(passed))
+                arrays.count(totals, each * steps + passed)
 
         for tile, owners, scores in self._tiles() if thresholds else ():
-            rows, columns = (tile.scores > min(thresholds)).nonzero(as_tuple=True)
+            rows, columns = xp.where(tile.scores > min(thresholds))
             count(
                 impostors, tile.scores[rows, columns], people[tile.rows][rows], people[tile.columns][columns]
             )
             count(genuine, scores, owners)
 
-        def accepted(totals: Tensor) -> np.ndarray:
-            """A row for each threshold, and a column for each person."""
+        def accepted(totals: Array) -> np.ndarray:
+            """Return the accepted pairs, with a row for each threshold and a column for each person."""
             reaching = self._summed(totals).reshape(-1, steps).T[::-1].cumsum(0)[::-1]
             return reaching[1:][order.argsort()]
 
@@ -100,36 +103,38 @@ class AllPairs:
             [Errors(self._genuine - each, self._genuine, 1) for each in accepted(genuine)],
         )
 
-    def _tiles(self) -> Iterator[tuple[ScoreTile, Tensor, Tensor]]:
+    def _tiles(self) -> Iterator[tuple[ScoreTile, Array, Array]]:
         for tile in self._scorer.tiles(self._queries, self._gallery, upper=True):
             rows, scores = take_genuine(tile, self._ends)
             yield tile, self._people[rows], scores
 
-    def _counts(self, size: int, dtype: torch.dtype = torch.int64) -> Tensor:
-        return torch.zeros(size, dtype=dtype, device=self._job.device)
+    def _counts(self, size: int) -> Array:
+        return self._arrays.zeros(size, self._arrays.xp.int64)
 
-    def _summed(self, counts: Tensor) -> np.ndarray:
-        return self._job.sum(counts).cpu().numpy()
+    def _summed(self, counts: Array) -> np.ndarray:
+        return self._arrays.sum_over_ranks(counts, self._scorer.job)
 
 
-def take_genuine(tile: ScoreTile, ends: np.ndarray) -> tuple[Tensor, Tensor]:
+def take_genuine(tile: ScoreTile, ends: np.ndarray) -> tuple[Array, Array]:
     """The rows and scores of a tile's genuine pairs. It masks them, and all on or below the diagonal.
 
     Each person's images are together, and `ends` has for each row where its person's end.
     """
-    device, first = tile.scores.device, tile.columns.start
+    arrays, first = tile.arrays, tile.columns.start
     stop = max(first, min(int(ends[tile.rows.stop - 1]), tile.columns.stop))
-    near, columns = tile.scores[:, : stop - first], torch.arange(first, stop, device=device)
-    rows = torch.arange(tile.rows.start, tile.rows.stop, device=device)
-    no_impostor = columns < torch.from_numpy(ends[tile.rows, None]).to(device)
-    places = (no_impostor & (columns > rows[:, None])).nonzero(as_tuple=True)
+    near, columns = tile.scores[:, : stop - first], arrays.put(np.arange(first, stop))
+    rows = arrays.put(np.arange(tile.rows.start, tile.rows.stop))
+    no_impostor = columns < arrays.put(ends[tile.rows, None])
+    places = arrays.xp.where(no_impostor & (columns > rows[:, None]))
     genuine = near[places]
-    near.masked_fill_(no_impostor, -math.inf)
+    near[no_impostor] = -math.inf
     return rows[places[0]], genuine
 
 
-def _upper_bits(scores: Tensor) -> Tensor:
-    return (scores.view(torch.int32) >> 16).bitwise_and_(HALF - 1)
+def _upper_bits(tile: ScoreTile) -> Array:
+    bits = tile.scores.view(tile.arrays.xp.int32) >> 16
+    bits &= HALF - 1
+    return bits
 
 
 def _floats(upper: np.ndarray | int, lower: np.ndarray | int) -> np.ndarray:

@@ -1,16 +1,19 @@
 """A process's view of its job: rank, world size, device and a few collectives."""
 
+from __future__ import annotations
+
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar, cast
-
-import torch
-import torch.distributed as dist
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from .errors import FailedElsewhere, SvfaceError
+from .hardware.device import Device
 from .heartbeat import Heartbeat
+
+if TYPE_CHECKING:
+    import torch
 
 T = TypeVar("T")
 
@@ -22,12 +25,14 @@ class _Failure(NamedTuple):
 
 
 def default_device(local_rank: int = 0) -> torch.device:
+    import torch
+
     return torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class Job:
-    """One rank by default. With more, torch's default process group must already join them.
+    """This process's place among the ranks. Several must be joined by torch's default process group.
 
     Training takes the rank and the world size from that group where they are left out.
     """
@@ -39,6 +44,11 @@ class Job:
     """Until the work first calls it there is nothing to save, and a signal ends the job at once."""
     pulse: Heartbeat = field(default_factory=Heartbeat)
 
+    @classmethod
+    def without_torch(cls) -> Job:
+        """Return a job of one rank on the CPU, for work that need not import torch."""
+        return cls(device=cast("torch.device", Device("cpu")))
+
     @property
     def is_main(self) -> bool:
         return self.rank == 0
@@ -46,6 +56,8 @@ class Job:
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         """Add a tensor on this job's device up over the ranks, in place."""
         if self.world_size > 1:
+            import torch.distributed as dist
+
             with self.pulse.timed():
                 dist.all_reduce(values)
         return values
@@ -103,6 +115,8 @@ class Job:
     def _exchange(self, value: T) -> list[T]:
         if self.world_size == 1:
             return [value]
+        import torch.distributed as dist
+
         values: list[Any] = [None] * self.world_size
         with self.pulse.timed():
             dist.all_gather_object(values, value)

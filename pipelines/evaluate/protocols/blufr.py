@@ -10,7 +10,8 @@ from scipy.io import loadmat
 
 from ...metrics import comparing
 from ...metrics.roc import Impostors, needed_for, operating_point
-from ...metrics.tiles import Scorer, TopImpostors, TopPerRow
+from ...metrics.tiles import Scorer
+from ...metrics.top_scores import TopImpostors, TopPerRow
 from ...report.results import Curves, Results
 from ...runtime.errors import InputError
 from ...runtime.job import Job

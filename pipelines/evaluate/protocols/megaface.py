@@ -4,7 +4,8 @@ import numpy as np
 
 from ...metrics import comparing
 from ...metrics.roc import needed_for, operating_point, powers_of_ten
-from ...metrics.tiles import Embeddings, Scorer, TopImpostors, TopPerRow
+from ...metrics.tiles import Scorer
+from ...metrics.top_scores import TopImpostors, TopPerRow
 from ...report.results import Curves, Results
 from ...runtime.job import Job
 
@@ -21,7 +22,7 @@ def replace_noise(probes: np.ndarray, people: np.ndarray, noisy: np.ndarray) -> 
 
 
 def score_megaface(
-    probes: np.ndarray, people: np.ndarray, distractors: Embeddings, job: Job, removed: int = 0
+    probes: np.ndarray, people: np.ndarray, distractors: np.ndarray, job: Job, removed: int = 0
 ) -> Results:
     """`removed` further distractors are noise: they lose against every probe, and still count."""
     count, scorer = len(probes) * (len(distractors) + removed), Scorer(len(probes), len(distractors), job)

@@ -6,7 +6,8 @@ import numpy as np
 
 from ...metrics import comparing
 from ...metrics.roc import Impostors, needed_for, operating_point, powers_of_ten
-from ...metrics.tiles import Scorer, TopImpostors, TopPerRow
+from ...metrics.tiles import Scorer
+from ...metrics.top_scores import TopImpostors, TopPerRow
 from ...report.results import Curves, Results
 from ...runtime.job import Job
 

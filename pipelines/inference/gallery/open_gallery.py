@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ...metrics.nearest import nearest
 from ...runtime.errors import InputError
 from ..face_pipeline import Face, FacePipeline, NoThreshold, require_rate
 from ..space import share_space, spaces_of
 from .changes import Entry, existing, save, with_faces, without
-from .search import nearest
 from .store import Contents, changing, read_gallery, stamp_of
 from .threshold import USUAL_RATES, SearchThreshold, search_threshold
 
@@ -72,7 +72,8 @@ class OpenGallery:
     def match(self, faces: Sequence[Face], threshold: SearchThreshold | None) -> list[Match]:
         """Without a threshold nobody is named."""
         gallery = self.populated()
-        scores, rows = nearest(np.array([face.embedding for face in faces]), gallery.embeddings)
+        found = nearest(np.array([face.embedding for face in faces]), gallery.embeddings)[:, 0]
+        scores, rows = found["score"], found["index"]
         names = [gallery.names[person] for person in gallery.people[rows]]
         return [
             Match(face, name if threshold and score > threshold.cosine else None, score, name)

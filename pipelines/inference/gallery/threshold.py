@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...metrics.nearest import nearest
 from ...models.files.thresholds import HOW_TO_MEASURE
 from ..face_pipeline import FacePipeline, NoThreshold, require_rate
-from .search import nearest
 from .store import Contents
 
 USUAL_RATES = 0.01, 0.02, 0.05  # the first that can be resolved is taken
@@ -27,7 +27,8 @@ class SearchThreshold:
 def impostor_scores(embeddings: np.ndarray, people: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """What enrolled faces would score as strangers, highest first, and the two people of each score."""
     probes = np.random.default_rng(0).permutation(len(people))[:MOST_PROBES]
-    scores, rows = nearest(embeddings[probes], embeddings, (people[probes], people))
+    found = nearest(embeddings[probes], embeddings, people=(people[probes], people))[:, 0]
+    scores, rows = found["score"], found["index"]
     order = np.argsort(-scores)[: np.isfinite(scores).sum()]
     return scores[order], np.column_stack([people[probes], people[rows]])[order]
 

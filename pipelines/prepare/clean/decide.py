@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...metrics.arrays import TorchArrays
+from ...metrics.nearest import NEIGHBOUR, nearest
 from ...runtime.workspace import Table, Workspace, ranges
 from .calibration import CentreCalibration, calibrate_centres, calibrate_images
 from .centres import Clusters, find_clusters
@@ -12,10 +14,11 @@ from .decisions import DECISION, DROPPED, Decisions, Kind
 from .duplicates import BLOCK, find_originals, sketch_all
 from .embeddings import Embedded, cosines
 from .merging import merge
-from .search import NEIGHBOUR, NEIGHBOURS, QUERY_BLOCK, NeighbourIndex
 from .thresholds import histogram
 
 MOST_SEPARATED = 3
+QUERY_BLOCK, NEIGHBOURS = 8192, 4
+LOWEST_FLOOR = 1e-6  # so that a row of zeros matches nothing
 STRAYS = "With outliers kept, an image of a benchmark's person under another label stays in the set."
 MOVED = Kind.RELABELLED, Kind.MERGED
 
@@ -121,14 +124,22 @@ class _NeighbourSearch:
         floor: float,
         upper: bool = False,
     ) -> Table:
-        gallery = NeighbourIndex(vectors, self.workspace.job.device)
+        arrays = TorchArrays(self.workspace.job.device)
+        gallery, floor = arrays.put(vectors), max(floor, LOWEST_FLOOR)
 
         def search(block: range) -> np.ndarray:
             if floor > 1:
                 return np.full((len(block), NEIGHBOURS), np.array((-1, 0), NEIGHBOUR))
             own = slice(block.start, block.stop)
             queries = self.centres[own] if positions is None else self.table.take(positions[own], "embedding")
-            return gallery.nearest(queries, floor, block.start if upper else None)
+            return nearest(
+                queries,
+                gallery,
+                arrays,
+                keep=NEIGHBOURS,
+                floor=floor,
+                diagonal=block.start if upper else None,
+            )
 
         count = len(self.centres if positions is None else positions)
         return self.workspace.table(name, title, ranges(count, QUERY_BLOCK), search)

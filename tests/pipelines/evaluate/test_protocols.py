@@ -15,14 +15,18 @@ from svface.pipelines.evaluate.protocols.megaface import replace_noise, score_me
 from svface.pipelines.evaluate.protocols.trillion import score_trillion
 from svface.pipelines.metrics import comparing, tiles
 from svface.pipelines.metrics.roc import tar_at_far
-from svface.pipelines.metrics.tiles import Scorer, TopImpostors, TopPerRow
+from svface.pipelines.metrics.tiles import Scorer
+from svface.pipelines.metrics.top_scores import TopImpostors, TopPerRow
 from svface.pipelines.runtime.job import Job
 
 CPU = Job(device=torch.device("cpu"))
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def job(request):
+@pytest.fixture(params=["numpy", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def job(request, monkeypatch):
+    if request.param == "numpy":
+        return Job.without_torch()
+    monkeypatch.setattr(tiles, "MOST_SCORES_IN_NUMPY", 0)
     return Job(device=torch.device(request.param))
 
 

@@ -1,6 +1,7 @@
 import itertools
 import math
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import pytest
@@ -60,28 +61,32 @@ def halves(count):
 
 
 @pytest.mark.quick
+@pytest.mark.parametrize("in_numpy", [True, False])
 @given(
     st.integers(0, 999), st.integers(3, 150), st.sampled_from([1, 3, 300]), st.sampled_from([None, 0.29, 0.9])
 )
-def test_thresholds_and_rates_are_those_of_sorting_every_pair(seed, count, levels, far):
+def test_thresholds_and_rates_are_those_of_sorting_every_pair(in_numpy, seed, count, levels, far):
     queries, gallery, people = faces(seed, count, levels)
     gallery, groups = (gallery if seed % 2 else queries), halves(count) | {"none": Members(np.empty(0, int))}
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(tiles.MOST_ROWS_AND_COLUMNS, "cpu", (64, 64))
+        patch.setattr(tiles, "MOST_SCORES_IN_NUMPY", in_numpy << 24)
         results = score_all_pairs(queries, gallery, people, CPU, far, groups)
     assert_exact(results, queries, gallery, people, groups)
     assert sum(results.curves.impostor) == pytest.approx(1) == sum(results.curves.genuine)
 
 
-def _on_small_tiles(job):
-    tiles.MOST_ROWS_AND_COLUMNS["cpu"] = 64, 128
-    return score_all_pairs(*faces(0, 300, 300), job, 0.01, halves(300))
+def _on_small_tiles(in_numpy, job):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(tiles.MOST_ROWS_AND_COLUMNS, "cpu", (64, 128))
+        patch.setattr(tiles, "MOST_SCORES_IN_NUMPY", in_numpy << 24)
+        return score_all_pairs(*faces(0, 300, 300), job, 0.01, halves(300))
 
 
 def test_three_ranks_give_the_same():
-    (outcome,) = run_all(3, _on_small_tiles)
-    assert outcome.results[0] == outcome.results[2] and outcome.value.groups
-    assert_exact(outcome.value, *faces(0, 300, 300), halves(300))
+    for outcome in run_all(3, partial(_on_small_tiles, True), partial(_on_small_tiles, False)):
+        assert outcome.results[0] == outcome.results[2] and outcome.value.groups
+        assert_exact(outcome.value, *faces(0, 300, 300), halves(300))
 
 
 @pytest.mark.gpu

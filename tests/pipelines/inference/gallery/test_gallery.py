@@ -9,8 +9,6 @@ from types import SimpleNamespace
 import cv2
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 from support.datasets import encode, people_folder, picture
@@ -19,7 +17,6 @@ from support.models import pooling_model
 from support.photos import scene
 from support.processes import run
 from svface import Gallery, InputError, NoFace, NoThreshold, Recognizer
-from svface.pipelines.inference.gallery import search
 from svface.pipelines.inference.gallery.changes import Entry, save, with_faces
 from svface.pipelines.inference.gallery.store import Contents
 from svface.pipelines.inference.gallery.threshold import search_threshold
@@ -37,20 +34,6 @@ def embed(tmp_path):
 @pytest.fixture
 def gallery(tmp_path, embed):
     return Gallery(tmp_path / "g", Recognizer(tmp_path / "m.onnx", aligned=True, flip=False))
-
-
-@pytest.mark.quick
-@given(st.integers(0, 999), st.integers(0, 40), st.integers(1, 200))
-def test_the_search_is_the_argmax_of_the_product(seed, queries, faces):
-    rng = np.random.default_rng(seed)
-    left, right = (rng.integers(-3, 4, (count, 5)).astype(np.float32) for count in (queries, faces))
-    people, scores = (rng.integers(0, 4, queries), rng.integers(0, 4, faces)), left @ right.T
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(search, "TILE_SCORES", 64)
-        patch.setattr(search, "MOST_QUERIES", 16)
-        np.testing.assert_array_equal(search.nearest(left, right), (scores.max(1), scores.argmax(1)))
-        scores[people[0][:, None] == people[1]] = -np.inf
-        np.testing.assert_array_equal(search.nearest(left, right, people)[0], scores.max(1))
 
 
 @pytest.mark.quick

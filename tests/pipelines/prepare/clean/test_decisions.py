@@ -1,16 +1,14 @@
 """What `clean` decides about noise that was put there on purpose."""
 
 import pickle
-import random
 
 import numpy as np
 import pytest
-import torch
 
 from support.cleaning import decided, face, pattern, people, pooling_model, write_files
 from support.datasets import write_records
 from support.shards import write_shards
-from svface.pipelines.prepare.clean import search
+from svface.pipelines.metrics.nearest import nearest
 from svface.pipelines.prepare.clean.centres import Clusters
 from svface.pipelines.prepare.clean.merging import merge
 from svface.pipelines.prepare.clean.options import CleanOptions
@@ -80,7 +78,7 @@ def test_a_pair_in_a_crowd_of_look_alikes_is_only_listed(given, groups):
     cosines[:5, :5] += 0.75 * (1 - np.eye(5))
     cosines[[0, 1, 5, 6], [1, 0, 6, 5]] = 0.85
     centres = np.linalg.cholesky(cosines).astype(np.float16)
-    neighbours = search.NeighbourIndex(centres, torch.device("cpu")).nearest(centres, 0.7, 0)
+    neighbours = nearest(centres, centres, keep=4, floor=0.7, diagonal=0)
     merges = merge(
         Clusters(None, None, centres, np.full(7, 5)), neighbours, StepThreshold(0.8, None, given), 0.6
     )
@@ -167,21 +165,3 @@ def test_thresholds_stand_for_their_false_accept_rates():
     for far, least in (1e-2, 0.95), (1e-4, 0.5), (1e-8, 0):  # beyond the sample it errs on the safe side
         assert least < exact.sf(impostors.threshold(far)) / far < 1.05
         assert impostors.far(impostors.threshold(far)) == pytest.approx(far)
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("seed", range(10))
-def test_the_tiled_search_equals_the_whole_matrix(monkeypatch, device, seed):
-    pick = random.Random(seed)
-    monkeypatch.setitem(search.TILES, device, (pick.randint(1, 40), pick.randint(1, 40)))
-    vectors = np.random.default_rng(seed).normal(size=(pick.randint(5, 90), 8))
-    vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float16)
-    first, floor = pick.randrange(len(vectors)), pick.uniform(0.1, 0.7)
-    gallery, scores = (
-        search.NeighbourIndex(vectors, torch.device(device)),
-        vectors.astype(float) @ vectors.astype(float).T,
-    )
-    for start, whole in (None, scores), (first, np.triu(scores, 1)):
-        for found, row in zip(gallery.nearest(vectors[first:], floor, start), whole[first:], strict=True):
-            expected = [at for at in np.argsort(-row)[: search.NEIGHBOURS] if row[at] > floor]
-            assert [at for at in found["index"] if at >= 0] == expected
