@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...pipelines.runtime.config import dotted
 from ...pipelines.runtime.errors import InputError
+from ...pipelines.runtime.settings import Settings, expand_user
 from .clean import clean_options
 from .options import detector_config, face_config
 from .photos import align_options
@@ -14,8 +17,26 @@ from .tune import tuned_config
 Arguments = Mapping[str, Any]
 
 
+INPUT_ARGUMENTS = (
+    "config", "model", "gallery_model", "detector", "landmark_cnn", "data", "against", "photos", "images",
+    "landmarks", "file", "folder", "probes", "labelled", "distractors", "distractor_images", "people",
+    "groups",
+)  # fmt: skip
+INPUT_KEYS = "data.train", "data.val", "data.images", "data.exclude", "distill.teacher"
+
+
+def _paths(values: Mapping[str, Any], keys: Iterable[str] = INPUT_ARGUMENTS) -> list[Path]:
+    listed = (value if isinstance(value, list | tuple) else [value] for value in map(values.get, keys))
+    return [expand_user(each).absolute() for some in listed for each in some if isinstance(each, str | Path)]
+
+
+def _training_inputs(load: Callable[..., Settings], arguments: Arguments) -> list[Path]:
+    config = load(arguments["config"], arguments["overrides"])
+    return [*_paths(arguments), *_paths(dotted(config.model_dump()), INPUT_KEYS)]
+
+
 class RankCommand(NamedTuple):
-    """Both functions get the command's parsed arguments."""
+    """What `submit` knows of a command. The functions get its parsed arguments."""
 
     folder: Callable[[Arguments], Path]
     """Checks the arguments alone, and returns where the job's log belongs."""
@@ -23,6 +44,10 @@ class RankCommand(NamedTuple):
     """Checks the data, for a given world size."""
     advise: Callable[[Arguments, int], Iterable[str]] = lambda *_: ()
     """Warnings for a given number of GPUs."""
+    inputs: Callable[[Arguments], list[Path]] = _paths
+    """The paths that it may read."""
+    resumes: bool = False
+    """It keeps its work in `folder`, and resumes there."""
 
 
 def _run_folder(arguments: Arguments) -> Path:
@@ -101,10 +126,18 @@ def _check_evaluation(arguments: Arguments, ranks: int) -> None:
 
 PROTOCOLS = "verify", "pairs", "blufr", "megaface", "trillion", "ijb"
 ACROSS_RANKS: dict[tuple[str, ...], RankCommand] = {
-    ("train",): RankCommand(_run_folder, _check_faces, _batch_advice),
-    ("detector", "train"): RankCommand(_detector_folder, _check_detector),
-    ("align",): RankCommand(lambda arguments: align_options(arguments).out.absolute(), _check_alignment),
-    ("clean",): RankCommand(lambda arguments: clean_options(arguments).out.absolute(), _check_cleaning),
+    ("train",): RankCommand(
+        _run_folder, _check_faces, _batch_advice, partial(_training_inputs, face_config), resumes=True
+    ),
+    ("detector", "train"): RankCommand(
+        _detector_folder, _check_detector, inputs=partial(_training_inputs, detector_config), resumes=True
+    ),
+    ("align",): RankCommand(
+        lambda arguments: align_options(arguments).out.absolute(), _check_alignment, resumes=True
+    ),
+    ("clean",): RankCommand(
+        lambda arguments: clean_options(arguments).out.absolute(), _check_cleaning, resumes=True
+    ),
     **{("eval", name): RankCommand(lambda _: Path.cwd(), _check_evaluation) for name in PROTOCOLS},
     ("bench", "train"): RankCommand(_current_folder, _check_faces),
     ("tune",): RankCommand(_tuning_folder, _check_tuning),

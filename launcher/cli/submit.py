@@ -71,7 +71,8 @@ def submit(
     logs = Path(os.path.expanduser(logs)).absolute() if logs else folder  # noqa: PTH111
     request = sbatch.Request(
         words, logs, nodes, gpus_per_node, ranks_per_node,
-        cpus_per_rank, partition, account, time, signal_seconds, name, extra or (), setup or (), folder,
+        cpus_per_rank, partition, account, time, signal_seconds, name, extra or (), setup or (),
+        folder if command.resumes else None, command.inputs(arguments),
     )  # fmt: skip
     script = sbatch.script(request)
     ranks = nodes * request.tasks_per_node

@@ -12,11 +12,12 @@ from typing import NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from ...pipelines.runtime.errors import Stopped, SvfaceError, first_line
+from ...pipelines.runtime.errors import Outage, Stopped, SvfaceError, first_line
 from ...pipelines.runtime.hardware.gpus import gpu_fault, open_device
 from ...pipelines.runtime.hardware.machine import prepare_process
 from ...pipelines.runtime.hardware.out_of_memory import OutOfMemory, failed_allocation
 from ...pipelines.runtime.job import Job
+from ...pipelines.runtime.requeueing import note_outage
 from .addresses import interface_advice, locate
 from .logs import start_logging
 from .rank_environment import RankEnvironment
@@ -90,6 +91,9 @@ def _do(work: Callable[[Job], T], job: Job) -> T:
     """For work that has no advice of its own on memory."""
     try:
         return work(job)
+    except Outage:
+        note_outage()
+        raise
     except Exception as error:
         if isinstance(error, SvfaceError) or not (cause := failed_allocation(error)):
             raise

@@ -10,26 +10,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...pipelines.runtime.errors import InputError, Stopped
+from ...pipelines.runtime.errors import InputError
 from ...pipelines.runtime.files import writing
+from ...pipelines.runtime.outages import is_missing_or_empty
+from . import requeueing
 
 SIGNAL_SECONDS = 300
 MOST_SIGNAL_SECONDS = 65535  # SLURM's limit
 CPUS_PER_GPU = 6  # four decoding threads, the training loop, and the reads
 SECONDS_TO_FOLLOW = 60  # then srun kills the ranks that are left, such as a frozen one
-
-REQUEUE = f"""\
-# {Stopped.exit_code} means stopped and saved. A job that SLURM has cancelled or requeued is not RUNNING.
-if [[ $status == {Stopped.exit_code} && $(squeue -h -j "$SLURM_JOB_ID" -o %T) == RUNNING ]]; then
-    if [[ $(saved) == "$saved_before" ]]; then
-        echo "Nothing was saved, so the job is not requeued. If the lines above tell of storage that is" \\
-            "away, submit it again once that is back. Otherwise it may need more --time." >&2
-    else
-        scontrol requeue "$SLURM_JOB_ID"
-    fi
-fi
-exit "$status"
-"""
 
 
 @dataclass(frozen=True)
@@ -50,7 +39,9 @@ class Request:
     sbatch: Sequence[str] = ()
     setup: Sequence[str] = ()
     run: Path | None = None
-    """The run folder, if it is not `logs`."""
+    """The folder in which the command resumes, if it has one."""
+    inputs: Sequence[Path] = ()
+    """What it reads. If one has gone at a requeued start, that is an outage and no mistake."""
 
     @property
     def tasks_per_node(self) -> int:
@@ -72,27 +63,26 @@ class Request:
 
 
 def script(request: Request) -> str:
-    """It runs this interpreter in this folder, so the job needs no environment to be activated."""
+    """Return the batch script. It runs this interpreter in this folder, so no environment is activated."""
     svface = shlex.join([sys.executable, "-P", "-m", "svface.launcher", *request.command])
-    folder = shlex.quote(str(request.run or request.logs))
+    inputs = [Path.cwd(), Path(sys.executable), *request.inputs]
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH {option}" for option in _options(request)),
         "",
-        f"cd {shlex.quote(str(Path.cwd()))} || exit",
-        *(f"{line}\n(( $? == 0 )) || exit 1" for line in request.setup),
+        *requeueing.preamble(request.run, [path for path in inputs if _has_contents(path)]),
+        f"cd {shlex.quote(str(Path.cwd()))} || finish 1",
+        *(f"{line}\n(( $? == 0 )) || finish 1" for line in request.setup),
         "",
-        f"saved() {{ ls {folder}/{{checkpoints,parts}} 2>/dev/null; }}",
-        "saved_before=$(saved)",
+        *requeueing.start(request.run),
         "",
         "# Signals are for the ranks: this shell outlives them. srun does not inherit --cpus-per-task.",
         "trap : TERM USR1",
         f"srun --kill-on-bad-exit=0 --wait={SECONDS_TO_FOLLOW} "
         '${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \\',
         f"    {svface}",
-        "status=$?",
+        "finish $?",
         "",
-        REQUEUE,
     ]
     return "\n".join(lines)
 
@@ -117,6 +107,12 @@ def submit(request: Request) -> int:
     with suppress(OSError):  # the job is queued, and its id must be told
         request.log(job_id).with_suffix(".sbatch").write_bytes(text)
     return job_id
+
+
+def _has_contents(path: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return not is_missing_or_empty(path) if path.is_dir() else path.stat().st_size > 0
+    return False
 
 
 def _sbatch(text: bytes) -> int:

@@ -63,7 +63,7 @@ def train_faces(config: FaceConfig, job: Job | None = None, *, callback: Callbac
     In a process group, all its ranks call it, and rank 0's `callback` gets the events.
     """
     with borrowed_process(job) as job:
-        run_folder.require_free(config.out, job)
+        run_folder.require_free(config, job)
         task = open_task(config, job)
         with run_folder.claim(config.out, job), explaining_memory(config, task.dataset.num_classes, job):
             progress = train(task, config, job, task.begin, callback)

@@ -14,11 +14,15 @@ from filelock import FileLock, Timeout
 from .errors import InputError
 from .files import DRAFT, writing
 from .job import Job
+from .outages import OUTAGE_SECONDS, Patience
+from .permissions import Sources, denied_bits, restrict
+from .requeueing import remember_folder, wait_for_folder
+from .run_files import LOCK
 
 log = logging.getLogger(__name__)
 
-LOCK, OWNER = ".lock", ".owner"
-SUBMITTED = "slurm-[0-9]*.*"  # the log and the script that `svface submit` puts in the folder
+OWNER = ".owner"
+SUBMITTED = "slurm-[0-9]*.*"  # the files that `svface submit` puts in the folder
 SECONDS_FOR_A_PROCESS = 2
 SECONDS_FOR_A_NODE = 120  # NFS 4 keeps a dead node's locks for a lease of 90 s
 SECONDS_TO_APPEAR = 70  # an NFS client may remember for a minute that a file is missing
@@ -28,19 +32,41 @@ def is_unused(folder: Path) -> bool:
     """Whether it holds no more than a job leaves before its first result."""
     with writing(folder):
         entries = folder.iterdir() if folder.exists() else ()
-        return all(
-            entry.name in (LOCK, OWNER) or entry.match(SUBMITTED) or DRAFT.fullmatch(entry.name)
-            for entry in entries
-        )
+        return all(map(is_bookkeeping, entries))
+
+
+def is_bookkeeping(entry: Path) -> bool:
+    """Whether it is a job's lock, log, script or draft."""
+    return entry.name in (LOCK, OWNER) or entry.match(SUBMITTED) or bool(DRAFT.fullmatch(entry.name))
 
 
 @contextmanager
-def locked(run: Path, job: Job, doing: str) -> Iterator[None]:
-    """The lock dies with its process, so a killed job blocks nothing."""
+def locked(
+    run: Path, job: Job, doing: str, sources: Sources = (), outage_seconds: float = OUTAGE_SECONDS
+) -> Iterator[None]:
+    """Hold a job's output folder, and keep it as private as `sources`.
+
+    The lock dies with its process, so a killed job blocks nothing.
+    """
+    job.on_all(lambda: wait_for_folder(run, Patience(outage_seconds, job)))
     with ExitStack() as held:
         owner = job.on_main(lambda: held.enter_context(_own(run, doing)))
+        job.on_main(lambda: held.enter_context(_private(run, sources)))
         job.on_all(lambda: _find(run, owner, job.rank))
         yield
+
+
+@contextmanager
+def _private(run: Path, sources: Sources) -> Iterator[None]:
+    """The folder's own mode guards what is written meanwhile, and the files get theirs at the end."""
+    denied = denied_bits(sources, run)
+    with writing(run):
+        restrict(run.resolve(), denied)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            restrict(run.resolve(), denied)
 
 
 @contextmanager
@@ -49,6 +75,7 @@ def _own(run: Path, doing: str) -> Iterator[str]:
     owner = f"process {os.getpid()} on {host}\n{secrets.token_hex(8)}"
     with writing(run):
         run.mkdir(parents=True, exist_ok=True)
+        remember_folder(run)
         holder = _read_owner(run).partition("\n")[0]
         elsewhere = holder and not holder.endswith(f" on {host}")
         if elsewhere:

@@ -1,5 +1,6 @@
 """The names of the files in a run folder."""
 
+LOCK = ".lock"
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 CORRUPT_LIST = "broken.txt"

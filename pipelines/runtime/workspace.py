@@ -14,6 +14,7 @@ from .files import atomic
 from .job import Job
 from .outages import Patience, raise_if_outage
 from .progress import progress
+from .requeueing import note_progress
 from .threads import batched
 
 T = TypeVar("T")
@@ -73,6 +74,7 @@ class Workspace:
         with progress(title, len(blocks), done=len(blocks) - len(left), show=job.is_main) as advance:
             for turn in batched(left, job.world_size):
                 job.on_all(partial(compute, turn))
+                note_progress()
                 advance(len(turn))
         return Table(files, job.on_main(lambda: [len(_load(file)) for file in files]))
 

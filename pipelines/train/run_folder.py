@@ -14,9 +14,11 @@ from ..runtime.config import dotted
 from ..runtime.errors import InputError
 from ..runtime.files import atomic, drafts_of, remove_drafts, writing
 from ..runtime.job import Job
-from ..runtime.lock import LOCK, locked
+from ..runtime.lock import is_bookkeeping, locked
 from ..runtime.outages import Patience, require_still_there
-from ..runtime.run_files import CONFIG, CONTENTS, MODELS, RESULTS
+from ..runtime.permissions import denied_bits, restrict
+from ..runtime.requeueing import wait_for_folder
+from ..runtime.run_files import CHECKPOINTS, CONFIG, CONTENTS, EARLIER, LOCK, MODELS, RESULTS
 from .archive import archive_results
 from .schedule import Schedule
 from .settings import RunConfig
@@ -33,8 +35,13 @@ def claim(run: Path, job: Job) -> Iterator[None]:
         yield
 
 
-def require_free(run: Path, job: Job) -> None:
-    """Refuse a second job at once, before it takes memory from the first. It makes no folder."""
+def require_free(config: RunConfig, job: Job) -> None:
+    """Wait for a requeued run's folder, and refuse a second job before it takes memory from the first.
+
+    It makes no folder.
+    """
+    run = config.out
+    job.on_all(lambda: wait_for_folder(run, Patience(config.outage_seconds(), job)))
     if job.on_main(lambda: os.path.lexists(run / LOCK)):
         with claim(run, job):
             pass
@@ -50,6 +57,7 @@ def prepare(config: RunConfig, will_train: bool) -> None:
     text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
     with atomic(run / CONFIG) as draft:
         draft.write_text(f"{HEADER}\n{text}", encoding="utf-8")
+    _keep_private(config)
 
 
 def write_results(config: RunConfig, job: Job, write: Callable[[], None]) -> None:
@@ -61,6 +69,7 @@ def write_results(config: RunConfig, job: Job, write: Callable[[], None]) -> Non
             write()
         finally:  # if the volume went meanwhile, the results lie under its mount point
             require_still_there([config.out / CONFIG])
+            _keep_private(config)
 
     job.on_main(lambda: Patience(config.outage_seconds(), job).retry_write_on_outage(config.out, attempt))
 
@@ -124,6 +133,22 @@ def check_resumable(config: RunConfig, fingerprint: str, samples_per_epoch: int,
 def validation_changed(config: RunConfig, saved: Manifest) -> bool:
     """Whether `data.val` names other files than in the checkpoint. They may still have the same stems."""
     return dotted(config.model_dump(mode="json")).get("data.val") != dotted(saved.config).get("data.val")
+
+
+def _keep_private(config: RunConfig) -> None:
+    """Close the run to users who cannot read its data: class centres and the report show its people."""
+    run, values = config.out, dotted(config.model_dump())
+    sources = [values.get(key) for key in ("data.train", "data.val", "data.images")]
+    paths = [path for each in sources for path in (each if isinstance(each, list) else [each])]
+    if not (denied := denied_bits((path for path in paths if isinstance(path, Path)), run)):
+        return
+    names = {EARLIER, *(Path(pattern).parts[0] for pattern in CONTENTS)}
+    with writing(run):
+        (run / CHECKPOINTS).mkdir(exist_ok=True)
+        entries = list(run.iterdir())
+        own = [entry for entry in entries if entry.name in names or is_bookkeeping(entry)]
+        for path in [run.resolve()] if own == entries else own:  # it may hold the user's other work
+            restrict(path, denied)
 
 
 def _among(key: str, keys_and_sections: Iterable[str]) -> bool:

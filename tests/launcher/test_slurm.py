@@ -77,6 +77,28 @@ def test_a_job_goes_on_after_its_time_limit_and_after_pre_emption(slurm, tmp_pat
     assert_identical(out, tmp_path / "undisturbed")
 
 
+def test_a_job_outlasts_a_volume_that_is_away_at_its_requeued_start(slurm, tmp_path):
+    faces, volume = recordio_set(tmp_path / "faces", people=41, shots=2, side=16), tmp_path / "volume"
+    settings = f"data.train={faces}", f"out={volume}/run", "train.steps=1000000", "data.outage_seconds=0"
+    submit = "svface", "submit", BASE, *settings, "--logs", tmp_path, "--no-check-data", "--json"
+    queued = json.loads(slurm(*submit, folder=tmp_path).stdout)
+    job, log = queued["job_id"], Path(queued["log"])
+
+    def wait_for(text):
+        wait_until(lambda: log.exists() and text in log.read_text())
+
+    wait_for("loss")
+    slurm("scancel", "--signal=USR1", job)
+    wait_until(lambda: "Restarts=1" in slurm("scontrol", "show", "job", job).stdout)
+    hidden = volume.rename(tmp_path / "unmounted")
+    wait_until(lambda: "Restarts=2" in slurm("scontrol", "show", "job", job).stdout)
+    assert "run: is missing or empty" in log.read_text() and not volume.exists()
+    hidden.rename(volume)
+    wait_for("Resuming from step")
+    slurm("scancel", job)
+    wait_until(lambda: not slurm("squeue", "--noheader").stdout)
+
+
 def test_an_alignment_is_queued_and_shared_by_two_nodes(slurm, tmp_path):
     portraits(tmp_path / "photos", "abc", shots=25)
     submit = "svface", "submit", "--nodes", 2, "--json", "--", "align", "photos", "crops", "--side", 120

@@ -71,13 +71,52 @@ def test_a_set_up_line_that_fails_ends_the_job():
     assert (done.returncode, done.stdout) == (1, b"one\n")
 
 
-@pytest.mark.parametrize(("saves", "said"), [(True, b"requeue 7\n"), (False, b"")])
-def test_a_stopped_job_requeues_itself_only_after_progress(tmp_path, saves, said):
-    save = f"mkdir -p {tmp_path}/checkpoints/step-1" if saves else ":"
-    slurm = f"SLURM_JOB_ID=7; srun() {{ {save}; return 75; }}; squeue() {{ echo RUNNING; }}"
-    done = in_bash(Request(["train"], tmp_path, setup=[slurm, 'scontrol() { echo "$@"; }']))
-    assert (done.returncode, done.stdout) == (75, said)
-    assert saves or (b"storage that is away" in done.stderr and b"more --time" in done.stderr)
+def ended(tmp_path, srun, comment="(null)", restarts=0):
+    """What the script asks of a SLURM whose job is still running, after `srun` as a shell function."""
+    (data := tmp_path / "data").mkdir()
+    (data / "train.rec").write_text("faces")
+    slurm = [
+        f"SLURM_JOB_ID=7 SLURM_RESTART_COUNT={restarts}; srun() {{ cd {tmp_path}; {srun}; }}",
+        f"squeue() {{ [[ $5 == %T ]] && echo RUNNING || echo '{comment}'; }}",
+        'scontrol() { echo "$@"; }',
+    ]
+    return in_bash(Request(["train"], tmp_path, setup=slurm, run=tmp_path / "run", inputs=[data]))
+
+
+SAVES, REQUEUE = "mkdir -p run/checkpoints/step-1; return 75", "requeue 7"
+IN_OUTAGE = "touch $SVFACE_JOB_NOTES/outage; return 75"
+
+
+@pytest.mark.parametrize(
+    ("srun", "state", "asked"),
+    [
+        (SAVES, {}, [REQUEUE]),
+        ("touch $SVFACE_JOB_NOTES/progress; return 75", {}, [REQUEUE]),
+        ("return 75", {}, []),
+        (IN_OUTAGE, {}, ["update JobId=7 Comment=svface-outages=1", REQUEUE]),
+        (
+            IN_OUTAGE,
+            {"comment": "a b svface-outages=3"},
+            ["update JobId=7 Comment=a b svface-outages=4", REQUEUE],
+        ),
+        (IN_OUTAGE, {"comment": "svface-outages=20"}, []),
+        (SAVES, {"comment": "mine svface-outages=20"}, ["update JobId=7 Comment=mine", REQUEUE]),
+        ("rm data/*; return 2", {"restarts": 1}, ["update JobId=7 Comment=svface-outages=1", REQUEUE]),
+        ("rm data/*; return 2", {}, []),
+        ("return 2", {"restarts": 1}, []),
+        ("rm data/*; return 0", {"restarts": 1}, []),
+    ],
+)
+def test_a_job_requeues_itself_after_progress_and_in_an_outage(tmp_path, srun, state, asked):
+    done = ended(tmp_path, srun, **state)
+    assert (done.returncode, done.stdout.decode().splitlines()) == (int(srun.split()[-1]), asked)
+    assert (b"not requeued" in done.stderr) == (done.returncode == 75 and not asked)
+
+
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_only_the_first_start_makes_the_folder(tmp_path, restarts):
+    assert ended(tmp_path, "echo $SVFACE_JOB_RESUMES", restarts=restarts).stdout == b"%d\n" % restarts
+    assert (tmp_path / "run").exists() == (not restarts)
 
 
 @pytest.mark.parametrize("command", ["bench train smoke data.train=faces", "doctor"])

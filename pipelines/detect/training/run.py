@@ -45,7 +45,7 @@ def train_detector(config: DetectorConfig, job: Job | None = None) -> TrainedDet
 
 
 def _train(config: DetectorConfig, job: Job) -> TrainedDetector:
-    run_folder.require_free(config.out, job)
+    run_folder.require_free(config, job)
     require_same_config(config, LOCAL_KEYS, job)
     micro_batch(config.train, job.world_size)
     photos = cache(lambda: open_photos(config, job))

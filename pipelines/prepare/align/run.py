@@ -36,10 +36,10 @@ from ...inference.cropping import UNREADABLE
 from ...runtime.errors import InputError, Stopped
 from ...runtime.files import atomic, remove_drafts, writing
 from ...runtime.job import Job
-from ...runtime.lock import LOCK, is_unused, locked
+from ...runtime.lock import is_unused, locked
 from ...runtime.outages import Patience, StorageUnavailable
 from ...runtime.progress import progress
-from ...runtime.run_files import MODEL_FILE
+from ...runtime.run_files import LOCK, MODEL_FILE
 from .options import AlignOptions
 from .parts import Cropper, Outcome, is_done, part_ranges, write_part
 from .plan import Plan, upgrade_plan, write_plan
@@ -86,7 +86,8 @@ def align(options: AlignOptions, job: Job | None = None) -> Aligned:
     if any(other != recipe for other in others):
         raise InputError(f"{out}: the ranks were given different options or files. Give all nodes the same.")
     job.on_main(lambda: _refuse_foreign(out))
-    with _removed_if_unused(out, job), locked(out, job, "aligning"):
+    sources = options.photos, options.images
+    with _removed_if_unused(out, job), locked(out, job, "aligning", sources, options.outage_seconds):
         if not job.on_main(lambda: patience.retry_on_outage(partial(_prepare, options, storage(), recipe))):
             if detector() and str(options.detector.detector) == DEFAULT:
                 log.info(TERMS)

@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..permissions import GROUP, OTHERS, PRIVATE_FOLDER
+
 if TYPE_CHECKING:
     import torch
 
@@ -21,7 +23,13 @@ KEEPING_MALLOC = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: -1}
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "svface"
+    """Return svface's cache, which is made for this user alone, since it holds names and embeddings."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "svface"
+    with suppress(OSError):  # whoever writes there explains it
+        folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        if (status := folder.stat()).st_mode & (GROUP | OTHERS) and status.st_uid == os.getuid():
+            folder.chmod(status.st_mode & PRIVATE_FOLDER)
+    return folder
 
 
 def prepare_process(device: torch.device) -> None:

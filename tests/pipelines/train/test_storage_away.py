@@ -89,6 +89,23 @@ def test_a_run_waits_for_its_folder_and_never_makes_it_again(faces, tmp_path):
     assert "Step 3 is not saved" in ended.error(Outage) and not lost.out.exists()
 
 
+def test_a_requeued_run_waits_for_its_folder_and_does_not_start_afresh(faces, tmp_path, monkeypatch):
+    def train(name, seconds):
+        overrides = "train.steps=2", f"data.outage_seconds={seconds}"
+        return train_faces(configured(faces, tmp_path / name, *overrides), Job(device=CPU))
+
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    train("run", 0)  # a later stage of the user's script, which had not begun
+    saved = (tmp_path / "run/metrics.jsonl").read_bytes()
+    take_away(tmp_path / "run")
+    train("run", 60)
+    assert (tmp_path / "run/metrics.jsonl").read_bytes() == saved and not (tmp_path / "run away").exists()
+    take_away(tmp_path / "run", briefly=False)
+    with pytest.raises(Outage, match="run: is missing or empty"):
+        train("run", 0)
+    assert not (tmp_path / "run").exists()
+
+
 def test_the_export_starts_again_after_an_outage(faces, tmp_path, monkeypatch):
     config, hidden = configured(faces, tmp_path / "run", "train.steps=2"), tmp_path / "away"
     export_onnx, calls = run.export_onnx, itertools.count()
