@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..models.preprocessing import Preprocessing, rgb
 from ..runtime.hardware.layout import layout_of
 from ..runtime.hardware.precision import full_precision, has_bfloat16
+from ..runtime.hardware.transfer import download, upload
 
 log = logging.getLogger(__name__)
 
@@ -37,23 +38,10 @@ class TorchNetwork:
     def start(self, pixels: np.ndarray, preprocessing: Preprocessing, flip: bool) -> Callable[[], np.ndarray]:
         """Queue a batch without synchronising, and return a function that waits for its raw embeddings."""
         scaling = torch.tensor([rgb(preprocessing.mean), rgb(preprocessing.std)], dtype=torch.float32)
-        mean, std = self._uploaded(scaling)
-        images = self._uploaded(torch.from_numpy(pixels)).float().sub(mean).div_(std)
+        mean, std = upload(scaling, self.device)
+        images = upload(torch.from_numpy(pixels), self.device).float().sub(mean).div_(std)
         images = (images.flip(3) if preprocessing.bgr else images).permute(0, 3, 1, 2)
         raw = self.forward(images)
         if flip:
             raw = raw + self.forward(images.flip(3))
-        if self.device.type != "cuda":
-            return raw.cpu().numpy
-        result = raw.to("cpu", non_blocking=True)  # into pinned memory
-        copied = torch.cuda.current_stream(self.device).record_event()
-
-        def finish() -> np.ndarray:
-            copied.synchronize()
-            return result.numpy().copy()  # so that the pinned block can be used again
-
-        return finish
-
-    def _uploaded(self, values: Tensor) -> Tensor:
-        pinned = values.pin_memory() if self.device.type == "cuda" else values
-        return pinned.to(self.device, non_blocking=True)
+        return download(raw)

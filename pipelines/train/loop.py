@@ -97,6 +97,9 @@ class _Loop:
         patience = Patience(config.outage_seconds(), job)
         self._metrics = Metrics(config.out, logged, trainer.total_steps, job, patience)
         self._events = events
+        # What earlier steps have asked for, while the weights were already a step further.
+        self._failure: SvfaceError | None = None
+        self._stop = self._must_catch_up = False
         trainer.saver.on_saved = lambda step, folder: events.add(Event("save", step, checkpoint=folder))
 
     def run(self) -> None:
@@ -110,7 +113,7 @@ class _Loop:
                 self._validate_and_log()
                 while progress.step < total:
                     with job.pulse.timed():
-                        step = trainer.step(batches)
+                        step = trainer.step(batches, self._may_look_ahead())
                     advance(1)
                     self._after(step)
                 self._finish_save()
@@ -130,10 +133,24 @@ class _Loop:
                         self._save_before_ending()
                 raise
 
+    def _may_look_ahead(self) -> bool:
+        """Return whether the coming step needs no logging, validating, saving or stopping after it."""
+        config, step = self._config, self._progress.step + 1
+        is_regular = step % config.log.every == 0 or step % config.log.validate_every == 0
+        may_end_a_streak = self._health.may_have_diverged or config.train.max_skipped == 1
+        return not (is_regular or self._trainer.saver.is_due(step) or may_end_a_streak or self._must_catch_up)
+
     def _after(self, step: Step) -> None:
         trainer, progress, every = self._trainer, self._progress, self._config.log
-        failure = self._health.count(step, progress)
+        latest = self._health.count(step, progress)
+        failure = self._failure = self._failure or latest
         self._throughput.add(step)
+        self._stop |= step.stop
+        self._must_catch_up = trainer.is_ahead and bool(
+            failure or step.stop or step.save_due or step.io_failed
+        )
+        if trainer.is_ahead:
+            return
         last = progress.step == trainer.total_steps and not (failure and self._health.may_have_diverged)
         healthy = step.applied or step.overflowed
         validating = last or (healthy and progress.step % every.validate_every == 0)
@@ -150,7 +167,7 @@ class _Loop:
         if step.io_failed:
             trainer.raise_data_error()
             trainer.saver.wait()
-        if step.stop and not last:
+        if self._stop and not last:
             raise self._job.shared(Stopped())
         if last or (healthy and step.save_due):  # first, since validating may take long, or fail
             self._save(background=not last)

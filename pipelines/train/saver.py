@@ -36,10 +36,9 @@ class Saver:
         """The present step is saved, or is being written."""
         return self._step == self._progress.step and not self._lost
 
-    @property
-    def is_due(self) -> bool:
+    def is_due(self, step: int) -> bool:
         every = self._config.checkpoint.every
-        return self._progress.step // every > self._step // every
+        return step // every > self._step // every
 
     @property
     def is_overdue(self) -> bool:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+
+from partial_fc.optim import FusedOptimizer
 
 from ..checkpoints.task_state import TaskState
 from .settings import RunConfig
@@ -16,7 +17,7 @@ class Task(Protocol):
         """The data-parallel part, which the engine trains."""
 
     @property
-    def optimizers(self) -> Sequence[Optimizer]:
+    def optimizers(self) -> Sequence[FusedOptimizer]:
         """For parameters outside the network. They follow its learning rate, and skip the steps it skips."""
 
     @property

@@ -3,17 +3,19 @@
 import hashlib
 import logging
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..checkpoints.checkpoint import NETWORK, OPTIMIZER, SHARED, Progress, Saved, own_files
 from ..runtime.errors import InputError
+from ..runtime.hardware.transfer import download, upload
 from ..runtime.job import Job
 from .engine.deepspeed_engine import Engine
 from .saver import Saver
@@ -42,6 +44,23 @@ class Step(NamedTuple):
     """It was not applied only because the loss scale was too high, which is no divergence."""
     io_failed: bool = False
     """A rank has no next batch, or has failed to write a checkpoint."""
+
+
+class _Launched(NamedTuple):
+    """A step that is queued on the device, and whose outcome the host has not read."""
+
+    numbers: Callable[[], np.ndarray]
+    measures: list[str]
+    lr: float
+    corrupt: list[str]
+
+
+def reads_late(settings: TrainSettings, job: Job) -> bool:
+    """Return whether a step's flags may be read once the next step is launched.
+
+    A CPU has no queue to keep full. ZeRO 1 and 2 read the gradients' norm on the host in DeepSpeed's step.
+    """
+    return job.device.type == "cuda" and not settings.zero
 
 
 def micro_batch(settings: TrainSettings, world_size: int) -> int:
@@ -86,65 +105,112 @@ class Trainer:
             self.engine.load_optimizer_state(resumed.read(OPTIMIZER))
         self.saver = Saver(config, self.progress, job)
         self.watch = Stopwatch(job.device)
-        self.intact = True
-        """False after a failure in the midst of an update."""
-        self._fetched: list[Any] = []
+        self._reads_late = reads_late(config.train, job)
+        self.steps_fetched_ahead = 2 if self._reads_late else 1
+        """Far enough that all ranks have read of a missing batch before any launches its step."""
+        self._fetched: deque[list[Any]] = deque()
+        self._unread: deque[_Launched] = deque()
         self._data_error: Exception | None = None
+        self._late_error: Exception | None = None
+        self._intact = True  # False after a failure in the midst of an update
+
+    @property
+    def is_ahead(self) -> bool:
+        """The weights are a step further than `progress`."""
+        return bool(self._unread)
+
+    @property
+    def intact(self) -> bool:
+        """The weights and optimisers are exactly those of `progress`, so they may be saved."""
+        return self._intact and not self.is_ahead
 
     def close(self) -> None:
         self.saver.close()
         self.engine.close()
 
-    def step(self, batches: Iterator[Any]) -> Step:
-        started, progress, position = perf_counter(), self.progress, self.schedule.position(self.progress)
+    def step(self, batches: Iterator[Any], look_ahead: bool = False) -> Step:
+        """Take the next step, and count it in `progress`.
+
+        With `look_ahead`, where `reads_late`, the step after it is launched before the host waits for this
+        one, so the device never runs dry. Until a call without it, nothing may be saved or validated.
+        """
+        started = perf_counter()
+        if self._late_error:
+            raise self._late_error
+        if not self._unread:
+            self._launch(batches)
+        if look_ahead and self._reads_late and self.progress.step + 1 < self.total_steps:
+            try:
+                self._launch(batches)
+            except Exception as error:
+                if not (self._intact and self.job.is_shared(error)):
+                    raise
+                self._late_error = error  # the step before it is sound, and must be counted to be saved
+        self.watch.switch("waiting")
+        return self._read(self._unread.popleft(), started)
+
+    def _launch(self, batches: Iterator[Any]) -> None:
+        """Queue a whole step on the device, which decides by itself whether to skip the update."""
+        start, ahead = self.progress, len(self._unread)
+        counts = {"step": start.step + ahead, "samples": start.samples + ahead * self.config.train.batch}
+        step, position = counts["step"], self.schedule.position(start.model_copy(update=counts))
         self.engine.freeze(position < self._frozen_until)
-        self.task.follow_schedule(self.schedule.length, position - progress.step)
+        self.task.follow_schedule(self.schedule.length, position - step)
         waited = 0.0
         if not self._fetched:
-            waited += self._fetch(batches)
+            waited += self._fetch(batches, max(1, self.total_steps - step))
             self.raise_data_error()
         try:
-            measures, corrupt = self._accumulate()
+            measures, corrupt = self._accumulate(step)
         except Exception:
             self._abandon()
             raise
-        self.intact = False
-        # A step ahead, so that the exchange can tell all ranks before they enter a step that one cannot take.
-        if progress.step + 1 != self.total_steps:
-            waited += self._fetch(batches)
+        self._intact = False
+        waited += self._fetch(batches, self.total_steps - step - 1)
 
-        # One exchange tells every rank what the others know. It is the step's one wait for the device.
+        # One exchange tells every rank what the others know.
         waits = [waited * (rank == self.job.rank) for rank in range(self.job.world_size)]
         io_failed = self._data_error is not None or self.saver.failed
         flags = torch.tensor([self.job.should_stop(), io_failed, self.saver.is_overdue, len(corrupt), *waits])
         self.watch.switch("backbone")
-        on_device = torch.stack([self.engine.clip().float(), *measures.values()])
+        on_device = torch.stack([self.engine.clip(), self.engine.diverged(), *measures.values()])
         self.watch.switch("waiting")
-        summed = self.job.sum(torch.cat([flags.to(self.job.device, non_blocking=True), on_device])).tolist()
-        stops, io_failures, overdue, any_corrupt, *waits = summed[: len(flags)]
-        non_finite, *sums = summed[len(flags) :]
-        means = {name: total / self.job.world_size for name, total in zip(measures, sums, strict=True)}
+        summed = self.job.sum(torch.cat([on_device, upload(flags, self.job.device)]))
 
         lr = self.config.train.learning_rate(position, self.schedule.length)
-        applied = self._apply(lr, non_finite > 0)
-        overflowed = not applied and self.engine.overflowed
+        applied = self._apply(lr, *(summed[:2] > 0))
+        scale = self.engine.loss_scale
+        verdict = torch.stack(
+            [applied, self.engine.overflowed, summed.new_zeros(()) if scale is None else scale]
+        )
+        self._unread.append(
+            _Launched(download(torch.cat([verdict, summed[2:]])), list(measures), lr, corrupt)
+        )
+        self._intact = True
+
+    def _read(self, launched: _Launched, started: float) -> Step:
+        """Wait for a step's flags and measures. It is the host's one wait for the device in a step."""
+        progress, count = self.progress, len(launched.measures)
+        applied, overflowed, scale, *sums = launched.numbers().tolist()
+        means = {
+            name: x / self.job.world_size for name, x in zip(launched.measures, sums[:count], strict=True)
+        }
+        stops, io_failures, overdue, any_corrupt, *waits = sums[count:]
         progress.step += 1
         progress.samples += self.config.train.batch
         progress.skipped += not (applied or overflowed)
         if math.isfinite(means["loss"]):
             progress.loss = means["loss"]
-        self.intact = True
-        scale = self.engine.loss_scale
         return Step(
-            measures={**means, "lr": lr} | ({} if scale is None else {"loss_scale": scale}),
-            applied=applied,
+            measures={**means, "lr": launched.lr} | ({"loss_scale": scale} if scale else {}),
+            applied=applied > 0,
             stop=stops > 0,
-            save_due=overdue > 0 or self.saver.is_due,
+            save_due=overdue > 0 or self.saver.is_due(progress.step),
             any_corrupt=any_corrupt > 0,
-            own_corrupt=corrupt,
+            own_corrupt=launched.corrupt,
             seconds=perf_counter() - started,
             seconds_waiting=max(waits),
-            overflowed=overflowed,
+            overflowed=overflowed > 0,
             io_failed=io_failures > 0,
         )
 
@@ -169,23 +235,25 @@ class Trainer:
         }
         self.saver.save(own_files(whole, state, self.job), self.task.fingerprint, background)
 
-    def _fetch(self, batches: Iterator[Any]) -> float:
-        """All micro-batches of a step. It returns the seconds that it waited."""
+    def _fetch(self, batches: Iterator[Any], steps_left: int) -> float:
+        """Get the micro-batches of the coming steps, and return the seconds that this took."""
         self.watch.switch("data")
         asked = perf_counter()
         try:
-            self._fetched = [next(batches) for _ in range(self.config.train.accumulate)]
+            while len(self._fetched) < min(self.steps_fetched_ahead, steps_left) and not self._data_error:
+                self._fetched.append([next(batches) for _ in range(self.config.train.accumulate)])
         except Exception as error:
             self._data_error = error
         return perf_counter() - asked
 
-    def _accumulate(self) -> tuple[dict[str, Tensor], list[str]]:
-        """The mean measures and the corrupt samples of the fetched micro-batches."""
-        self._seed_dropout()
-        count, corrupt = len(self._fetched), []
+    def _accumulate(self, step: int) -> tuple[dict[str, Tensor], list[str]]:
+        """Run a step's forward and backward passes. Return its mean measures and its corrupt samples."""
+        self._seed_dropout(step)
+        micro_batches = self._fetched.popleft()
+        count, corrupt = len(micro_batches), []
         means: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.job.device))
-        while self._fetched:
-            batch = self._fetched.pop(0)
+        while micro_batches:
+            batch = micro_batches.pop(0)
             loss, measures = self.task.loss(self._network, batch)
             self.watch.switch("backbone")
             self.engine.backward(loss)
@@ -196,12 +264,13 @@ class Trainer:
 
     def _abandon(self) -> None:
         """Roll back to the end of the last step, which can then be saved."""
-        self.intact, self._fetched = False, []
+        self._intact = False
+        self._fetched.clear()
         with suppress(Exception):  # as on a lost device, and the first error says more
             self.engine.abandon()
             for optimizer in self.task.optimizers:
                 optimizer.zero_grad()
-            self.intact = True
+            self._intact = True
 
     def _network(self, *inputs: Any) -> Any:
         self.watch.switch("backbone")
@@ -209,21 +278,20 @@ class Trainer:
         self.watch.switch("head")
         return outputs
 
-    def _apply(self, lr: float, non_finite: bool) -> bool:
+    def _apply(self, lr: float, non_finite: Tensor, diverged: Tensor) -> Tensor:
         self.watch.switch("backbone")
-        applied = self.engine.step(lr, non_finite)
+        applied = self.engine.step(lr, non_finite, diverged)
         self.watch.switch("head")
         for optimizer in self.task.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr
-            if applied:
-                optimizer.step()
+            optimizer.step(skip=~applied)
             optimizer.zero_grad()
         return applied
 
-    def _seed_dropout(self) -> None:
+    def _seed_dropout(self, step: int) -> None:
         """Seed the RNG from the step and the rank, so that a checkpoint needs no RNG state."""
-        key = f"{self.config.seed} {self.progress.step} {self.job.rank}".encode()
+        key = f"{self.config.seed} {step} {self.job.rank}".encode()
         seed = int.from_bytes(hashlib.blake2b(key, digest_size=7).digest())
         torch.default_generator.manual_seed(seed)
         if self.job.device.type == "cuda":

@@ -5,7 +5,8 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+
+from partial_fc.optim import FusedOptimizer
 
 from ...checkpoints import history
 from ...checkpoints.task_state import TaskState
@@ -27,7 +28,7 @@ from .photos import Photos
 
 
 class DetectorTask:
-    optimizers: Sequence[Optimizer] = ()
+    optimizers: Sequence[FusedOptimizer] = ()
 
     def __init__(self, config: DetectorConfig, photos: Photos, job: Job) -> None:
         self._config, self._photos, self._job = config, photos, job

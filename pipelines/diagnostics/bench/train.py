@@ -72,8 +72,8 @@ def bench_train(
         raise InputError(f"--classes: data.train has {dataset.num_classes:,}. Give at least that many.")
     dataset.num_classes = classes or dataset.num_classes
     total = 1 + warm_up + 2 * steps
-    # A run's last step fetches no batch, so none of the timed ones may be that.
-    longer = config.train.model_copy(update={"steps": total + 1})
+    # A run's last steps launch and fetch nothing ahead, so none of the timed ones may be those.
+    longer = config.train.model_copy(update={"steps": total + 3})
     config = config.model_copy(update={"train": longer, "init": InitSettings()})
 
     with ExitStack() as held:
@@ -91,7 +91,7 @@ def bench_train(
         applied: list[bool] = []
 
         def step() -> None:
-            applied.append(trainer.step(batches).applied)
+            applied.append(trainer.step(batches, look_ahead=bool(applied)).applied)
             advance(1)
 
         sides = [lambda count: meters.seconds(step, job.device, count), *([theirs] if theirs else [])]

@@ -50,8 +50,8 @@ def measure(config: FaceConfig, trial: Trial, job: Job) -> Measurement:
         known = itertools.cycle(_known_batches(task, config, job))
         rates, waiting = _time_steps(trainer, trial.number) if trial.timed else ([], 0.0)
         peak = max(job.gather(meters.memory(job.device)[1]))
-        if trial.timed:
-            _step(trainer, known)  # the trainer has fetched a step ahead
+        for _ in range(trainer.is_ahead + trainer.steps_fetched_ahead if trial.timed else 0):
+            _step(trainer, known)  # it uses up the batches of the timed steps
         gradients = _gradients(trainer, task, known)
     name = torch.cuda.get_device_name(job.device) if job.device.type == "cuda" else "CPU"
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -82,7 +82,7 @@ def _time_steps(trainer: Trainer, number: int) -> tuple[list[float], float]:
         def stretch(steps: int) -> tuple[float, float]:
             """Its seconds, the same on all ranks, and those of them spent waiting for data."""
             began = meters.now(job.device)
-            waited = sum(_step(trainer, stream).seconds_waiting for _ in range(steps))
+            waited = sum(_step(trainer, stream, look_ahead=True).seconds_waiting for _ in range(steps))
             return max(job.gather(meters.now(job.device) - began)), waited
 
         stretch(FIRST_STEPS)
@@ -96,9 +96,9 @@ def _time_steps(trainer: Trainer, number: int) -> tuple[list[float], float]:
     return [steps * train.batch / each for each in seconds], sum(waits) / sum(seconds)
 
 
-def _step(trainer: Trainer, stream: Iterator[Batch]) -> Step:
+def _step(trainer: Trainer, stream: Iterator[Batch], look_ahead: bool = False) -> Step:
     with trainer.job.pulse.timed():
-        step = trainer.step(stream)
+        step = trainer.step(stream, look_ahead)
     if step.stop:
         raise Stopped("Stopped in a trial.")
     return step
@@ -132,7 +132,7 @@ def _gradients(trainer: Trainer, task: FaceTask, known: Iterator[Batch]) -> Grad
                 name: now - beta * before.get(name, 0) for name, now in _first_moments(trainer).items()
             }
             return Gradients(step.measures["loss"], tensors, _projected(head_moment))
-        if not trainer.engine.overflowed:
+        if not step.overflowed:
             break
     raise SvfaceError("The first step's loss or gradients are non-finite. Try train.precision=float32.")
 

@@ -18,6 +18,7 @@ from ...runtime.hardware.machine import keep_freed_memory
 from ...runtime.hardware.precision import compute_dtype
 from ...runtime.job import Job
 from ..settings import TrainSettings
+from .buffer_backup import BufferBackup
 from .forward_pass import ForwardPass, Mode
 from .gradient_buckets import GradientBuckets, bucket_bytes
 from .loss_scale import KEYS as LOSS_SCALE_KEYS
@@ -31,13 +32,15 @@ ZERO_COMMUNICATION = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 class Engine:
-    """Call it like the network. A step is `train.accumulate` calls of `backward`, `clip`, then `step`."""
+    """Call it like the network. A step is `train.accumulate` calls of `backward`, `clip`, then `step`.
 
-    overflowed = False
-    """The last step was skipped only because the loss scale was too high. The same on all ranks."""
+    Its flags are tensors on the device. Under ZeRO 0 nothing in a step makes the host wait for them.
+    """
 
     def __init__(self, network: nn.Module, settings: TrainSettings, job: Job) -> None:
         self._network, self._settings, self._job, self._frozen = network, settings, job, False
+        self.overflowed = self._flag(False)
+        """The last step was skipped only because the loss scale was too high. The same on all ranks."""
         if settings.recompute and not recompute_blocks(network):
             log.warning("train.recompute: this network has no blocks to recompute, so it has no effect.")
         self._forward = ForwardPass(network, settings, job)
@@ -48,22 +51,22 @@ class Engine:
 
         reduce_dtype = getattr(torch, settings.reduce_dtype) if job.world_size > 1 else torch.float32
         scaled = torch.float16 in (reduce_dtype, compute_dtype(settings.precision, job.device))
-        self._scale = LossScale() if scaled else None
+        self._scale = LossScale(job.device) if scaled else None
         self._buckets = None
         if not settings.zero:  # the later stages keep the weights flat, and reduce gradients themselves
             network.to(memory_format=self._forward.layout)
             self._engine.enable_backward_allreduce = False
             self._buckets = GradientBuckets(parameters, reduce_dtype, job)
 
-        self._buffers = _BufferBackup(list(network.buffers()))
+        self._buffers = BufferBackup(list(network.buffers()))
         self._statistics = [buffer for buffer in self._buffers.live if buffer.is_floating_point()]
-        self._before_backward = _BufferBackup(self._buffers.live if settings.recompute else [])
+        self._before_backward = BufferBackup(self._buffers.live if settings.recompute else [])
         self._finite: list[Tensor] = []  # one flag for each forward pass of this step
         if job.device.type == "cpu":
             keep_freed_memory(True)
 
     @property
-    def loss_scale(self) -> float | None:
+    def loss_scale(self) -> Tensor | None:
         return self._scale.value if self._scale else None
 
     @property
@@ -93,7 +96,7 @@ class Engine:
         loss = loss * torch.where(self._finite[-1], 1.0, torch.nan)
         if self._scale and self._settings.zero:
             # ZeRO must know the scale to take it out again, and would also put it on the whole loss.
-            self._engine.optimizer.override_loss_scale(self._scale.value)
+            self._engine.optimizer.override_loss_scale(self._scale.value.item())
             loss = loss / self._scale.value
         first, last = len(self._finite) == 1, self._engine.is_gradient_accumulation_boundary()
         self._before_backward.save()  # recomputed blocks would count the batch twice
@@ -106,28 +109,32 @@ class Engine:
     def clip(self) -> Tensor:
         """Unscale and clip the gradients, and return whether any is non-finite, with no host sync."""
         if self._frozen:
-            return ~torch.stack(self._finite).all()
+            return self.diverged()
         if not self._buckets:  # the later ZeRO stages check and clip their shards in `step`
-            return torch.zeros((), dtype=torch.bool, device=self._job.device)
+            return self._flag(False)
         self._buckets.wait()
-        scale, limit = self.loss_scale or 1, self._settings.clip or torch.inf
+        scale, limit = self._scale.value if self._scale else 1, self._settings.clip or torch.inf
         norm = nn.utils.get_total_norm(self._buckets.gradients) / scale
         if self._scale or self._settings.clip:
             self._buckets.flat.mul_((limit / (norm + 1e-6)).clamp(max=1) / scale)
         return ~norm.isfinite()
 
-    def step(self, lr: float, non_finite: bool = False) -> bool:
-        """Apply the gradients. If they are not finite, undo the step on all ranks and return False."""
-        finite, self._finite, self.overflowed = self._finite, [], False
+    def diverged(self) -> Tensor:
+        """Return whether a forward pass of this step was non-finite on this rank."""
+        return ~torch.stack(self._finite).all()
+
+    def step(self, lr: float, non_finite: Tensor | bool = False, diverged: Tensor | bool = False) -> Tensor:
+        """Apply the gradients, or undo the step if they are not finite, and return whether they were applied.
+
+        The flags say whether `clip` and `diverged` were true on any rank.
+        """
+        self._finite, self.overflowed = [], self._flag(False)
         if self._frozen:
-            return not non_finite
-        applied = self._apply(lr, non_finite)
-        (self._buffers.save if applied else self._buffers.restore)()
-        if self._scale and applied:
-            self._scale.count_good_step()
-        elif self._scale:
-            diverged = self._job.sum((~torch.stack(finite)).sum())
-            self.overflowed = not diverged and self._scale.lower()
+            return ~self._flag(non_finite)
+        applied = self._apply(lr, self._flag(non_finite))
+        self._buffers.save_or_restore(applied)
+        if self._scale:
+            self.overflowed = self._scale.update(applied, self._flag(diverged))
         return applied
 
     def abandon(self) -> None:
@@ -142,15 +149,23 @@ class Engine:
         if self._job.device.type == "cpu":
             keep_freed_memory(False)
 
-    def _apply(self, lr: float, non_finite: bool) -> bool:
+    def _apply(self, lr: float, non_finite: Tensor) -> Tensor:
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        if self._buckets:
-            self._buckets.wait()
-            if not non_finite:
-                self._buckets.lend_to_parameters()
+        if not self._buckets:  # the later ZeRO stages read their own verdict on the host
+            self._engine.step()
+            return self._flag(self._engine.was_step_applied())
+        self._buckets.wait()
+        self._buckets.lend_to_parameters()
+        if self._settings.optimizer == "sgd" and self._settings.momentum and not self._optimizer.state:
+            for parameter in self._parameters.values():  # a skipped first step would leave torch's unset
+                self._optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        self._optimizer.found_inf = non_finite.float()  # type: ignore[attr-defined]  # as GradScaler does
         self._engine.step()
-        return not non_finite and self._engine.was_step_applied()
+        return ~non_finite
+
+    def _flag(self, value: Tensor | bool) -> Tensor:
+        return value if isinstance(value, Tensor) else torch.full((), value, device=self._job.device)
 
     @contextmanager
     def main_statistics(self) -> Iterator[None]:
@@ -187,7 +202,7 @@ class Engine:
         # ZeRO's state can be set only once it exists, and a step with lr=0 makes it and moves no weight.
         for _ in range(self._settings.accumulate):
             self.backward(torch.stack([p.sum() for p in self._parameters.values()]).sum() * 0)
-        self._apply(lr=0.0, non_finite=False)
+        self._apply(lr=0.0, non_finite=self._flag(False))
         self._finite = []
         for key, value in state.items():
             moment, _, name = key.partition("/")
@@ -200,23 +215,6 @@ class Engine:
                 self._deepspeed.utils.safe_set_full_optimizer_state(self._parameters[name], whole, moment)
             else:
                 self._optimizer.state[self._parameters[name]][moment].copy_(value)
-
-
-class _BufferBackup:
-    """A copy of the network's buffers as the last good step left them."""
-
-    def __init__(self, live: list[Tensor]) -> None:
-        self.live = live
-        by_type = ([buffer for buffer in live if buffer.dtype == dtype] for dtype in {b.dtype for b in live})
-        self._pairs = [(group, [buffer.clone() for buffer in group]) for group in by_type]  # a launch each
-
-    def save(self) -> None:
-        for live, saved in self._pairs:
-            torch._foreach_copy_(saved, live)
-
-    def restore(self) -> None:
-        for live, saved in self._pairs:
-            torch._foreach_copy_(live, saved)
 
 
 def _optimizer(parameters: list[nn.Parameter], settings: TrainSettings) -> torch.optim.Optimizer:

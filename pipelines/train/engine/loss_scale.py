@@ -12,35 +12,40 @@ KEYS = "loss_scale", "loss_scale_steps"
 
 
 class LossScale:
-    """It is applied where the gradient enters the network, so a head and its optimiser never see it."""
+    """A loss scale that lives on the device, so that the host need not wait to learn of an overflow.
 
-    def __init__(self) -> None:
-        self.value, self._good_steps = INITIAL_SCALE, 0
+    It is applied where the gradient enters the network, so a head and its optimiser never see it.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.load({})
 
     def attach(self, outputs: Any) -> Any:
-        """The network's outputs in float32, whose gradients are scaled before they become float16."""
+        """Return the network's outputs in float32, whose gradients are scaled before they become float16."""
         return tree_map_only(Tensor, self._attach, outputs)
 
-    def count_good_step(self) -> None:
-        self._good_steps += 1
-        if self._good_steps >= GROWTH_INTERVAL:
-            self.value, self._good_steps = min(2 * self.value, MAX_SCALE), 0
+    def update(self, applied: Tensor, diverged: Tensor) -> Tensor:
+        """Follow a step, and return whether it was skipped only because the scale was too high.
 
-    def lower(self) -> bool:
-        """After an overflow. False if it can go no lower, so that the gradients themselves are too large."""
-        lowered = self.value > MIN_SCALE
-        self.value, self._good_steps = max(self.value / 2, MIN_SCALE), 0
-        return lowered
+        That is not so if its loss had `diverged`, or if the scale can go no lower.
+        """
+        value, overflowed = self.value, ~(applied | diverged)
+        good_steps = self._good_steps + applied
+        grows = applied & (good_steps >= GROWTH_INTERVAL)
+        self.value = (value * torch.where(overflowed, 0.5, 1 + grows)).clamp(MIN_SCALE, MAX_SCALE)
+        self._good_steps = good_steps.masked_fill(overflowed | grows, 0)
+        return self.value < value
 
     def state(self) -> dict[str, Tensor]:
-        return dict(zip(KEYS, map(torch.tensor, (self.value, self._good_steps)), strict=True))
+        return dict(zip(KEYS, (self.value.cpu(), self._good_steps.cpu()), strict=True))
 
     def load(self, state: dict[str, Tensor]) -> None:
-        """A run that was not scaled so far starts at the initial scale."""
-        value, steps = (
-            state.get(key, default) for key, default in zip(KEYS, (INITIAL_SCALE, 0), strict=True)
+        """Take the scale of a checkpoint. A run that was not scaled so far starts at the initial one."""
+        self.value, self._good_steps = (
+            state.get(key, torch.tensor(default)).to(self._device)
+            for key, default in zip(KEYS, (INITIAL_SCALE, 0), strict=True)
         )
-        self.value, self._good_steps = float(value), int(steps)
 
     def _attach(self, output: Tensor) -> Tensor:
         if not output.requires_grad:

@@ -17,20 +17,26 @@ ADAMW_STEP_SIZE = 0.2  # root mean square (Liu et al. 2025), so that one learnin
 class Muon(torch.optim.AdamW):
     """Vectors and thin matrices are left to AdamW."""
 
+    found_inf: Tensor | None = None
+    """1 on the device if the next step must change nothing, as for torch's fused optimisers."""
+
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             momentum = group["betas"][0]
+            skip = group["params"][0].new_zeros(()) if self.found_inf is None else self.found_inf
+            is_skipped, moves = skip.bool(), 1 - skip
+            share, kept = moves * (1 - momentum), 1 - moves * (group["lr"] * group["weight_decay"])
             for weight in group["params"]:
                 if weight.grad is None or weight.ndim < 2 or min(weight.flatten(1).shape) < MIN_SIDE:
                     continue
                 if "exp_avg" not in (state := self.state[weight]):
                     state["exp_avg"] = torch.zeros_like(weight)
-                ahead = weight.grad.lerp(state["exp_avg"].lerp_(weight.grad, 1 - momentum), momentum)
+                gradient = weight.grad.masked_fill_(is_skipped, 0)
+                ahead = gradient.lerp(state["exp_avg"].lerp_(gradient, share), momentum)
                 direction = orthogonal(ahead.flatten(1))
                 size = group["lr"] * ADAMW_STEP_SIZE * math.sqrt(max(direction.shape))
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(direction.reshape(weight.shape), alpha=size)
+                weight.mul_(kept).addcmul_(direction.reshape(weight.shape), moves, value=-size)
                 weight.grad = None
         super().step()
 

@@ -36,8 +36,10 @@ class Steps:
         for factor in self.factors:
             factor = factor * job.world_size if job.rank == job.world_size - 1 else 0
             engine.backward(engine(torch.ones(1, 1)).sum() * factor)
-            applied = engine.step(1.0, bool(engine.clip()))
-            seen.append((applied, engine.overflowed, engine.loss_scale, network.weight.item()))
+            applied = engine.step(1.0, engine.clip(), job.sum(engine.diverged().int()) > 0)
+            seen.append(
+                tuple(x.item() for x in (applied, engine.overflowed, engine.loss_scale, network.weight))
+            )
         return seen
 
 

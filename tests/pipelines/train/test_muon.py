@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -31,3 +33,16 @@ def test_matrices_follow_torchs_muon_and_the_rest_its_adamw(shape):
 def test_zero_is_refused():
     with pytest.raises(ValueError, match="needs whole matrices"):
         TrainSettings(optimizer="muon", zero=1)
+
+
+def test_a_step_that_the_device_flags_changes_nothing():
+    torch.manual_seed(0)
+    weights = [torch.randn(32, 16, requires_grad=True), torch.randn(16, requires_grad=True)]
+    optimizer, states = Muon(weights, 0.1, weight_decay=0.1, fused=True), []
+    for found_inf, factor in (0.0, 1), (1.0, torch.nan):
+        for weight in weights:
+            weight.grad = torch.randn_like(weight) * factor
+        optimizer.found_inf = torch.tensor(found_inf)
+        optimizer.step()
+        states.append(copy.deepcopy([weights, list(optimizer.state.values())]))
+    torch.testing.assert_close(*states, rtol=0, atol=0)
