@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import matplotlib
 import numpy as np
+from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
@@ -23,8 +24,8 @@ def colour(number: int) -> str:
     return COLOURS[number % len(COLOURS)]
 
 
-def over_steps(lines: Mapping[int, Points]) -> str:
-    """A long run is drawn as means of neighbouring points, which keeps the page small."""
+def over_steps(lines: Mapping[int, Points]) -> Markup:
+    """Draw each run's values over its steps. A long run's neighbouring points are averaged."""
     axes = _axes("step")
     for number, points in lines.items():
         parts = np.array_split(np.array(points), min(len(points), MAX_POINTS))
@@ -33,7 +34,7 @@ def over_steps(lines: Mapping[int, Points]) -> str:
     return _svg(axes)
 
 
-def on_log_axis(lines: Mapping[int, Points], title: str, tick: str) -> str:
+def on_log_axis(lines: Mapping[int, Points], title: str, tick: str) -> Markup:
     axes = _axes(title)
     axes.set_xscale("log")
     for number, points in lines.items():
@@ -45,8 +46,8 @@ def on_log_axis(lines: Mapping[int, Points], title: str, tick: str) -> str:
     return _svg(axes)
 
 
-def histograms(found: Mapping[int, Curves], threshold: float | None = None) -> str:
-    """Among several runs, colour tells the run, so its genuine scores are filled and its impostors grey."""
+def histograms(found: Mapping[int, Curves], threshold: float | None = None) -> Markup:
+    """Draw genuine and impostor scores. Among several runs colour tells the run, and impostors are grey."""
     axes = _axes("cosine")
     for number, curves in found.items():
         edges = np.linspace(-1, 1, len(curves.genuine) + 1)
@@ -62,8 +63,8 @@ def histograms(found: Mapping[int, Curves], threshold: float | None = None) -> s
     return _svg(axes)
 
 
-def with_threshold(counts: Sequence[np.ndarray], threshold: float) -> str:
-    """Histograms of cosines on a log scale, since the tails decide."""
+def with_threshold(counts: Sequence[np.ndarray], threshold: float) -> Markup:
+    """Draw histograms of cosines and a threshold, on a log scale since the tails decide."""
     axes = _axes("cosine")
     for number, each in enumerate(counts):
         axes.stairs(each, np.linspace(-1, 1, len(each) + 1), color=colour(number), fill=True, alpha=0.5)
@@ -89,9 +90,9 @@ def _line(axes: Axes, number: int, points: Points) -> None:
     axes.plot(*np.transpose(points), color=colour(number), linestyle=dashes, marker=marker, linewidth=1.2)
 
 
-def _svg(axes: Axes) -> str:
+def _svg(axes: Axes) -> Markup:
     drawing = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         blank = dict.fromkeys(["Creator", "Date", "Format", "Type"])
         axes.figure.savefig(drawing, format="svg", metadata=blank)  # type: ignore[union-attr]
-    return "<svg" + drawing.getvalue().partition("<svg")[2]
+    return Markup("<svg" + drawing.getvalue().partition("<svg")[2])

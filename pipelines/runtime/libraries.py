@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from .errors import InputError
 
-FULL_INSTALL_ONLY = "torch", "deepspeed", "matplotlib", "scipy", "tensorboard"
+FULL_INSTALL_ONLY = "torch", "deepspeed", "jinja2", "markupsafe", "matplotlib", "scipy", "tensorboard"
 FULL_INSTALL = "Install svface again without --no-deps (`pip install .` in its folder); see docs/install.md"
 
 

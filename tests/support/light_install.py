@@ -4,7 +4,10 @@ import sys
 
 from support.processes import run
 
-ABSENT = "torch deepspeed nvidia triton scipy matplotlib tensorboard torchvision timm pyarrow huggingface_hub"
+ABSENT = (
+    "torch deepspeed nvidia triton scipy jinja2 markupsafe matplotlib tensorboard torchvision timm pyarrow "
+    "huggingface_hub"
+)
 PRELUDE = f"import sys; sys.modules.update(dict.fromkeys({ABSENT.split()}))\n"
 
 
