@@ -117,7 +117,7 @@ def _misrounded_shares(
     for _ in range(STEPS):
         wide_optimizer.load_state_dict(narrow_optimizer.state_dict())
         wide.load_state_dict(narrow.state_dict())
-        embeddings, labels = _batch(narrow.weight.detach().cpu().float(), generator)
+        embeddings, labels = _draw_batch(narrow.weight.detach().cpu().float(), generator)
         for head, optimizer in (narrow, narrow_optimizer), (wide, wide_optimizer):
             head(embeddings.to(device), labels.to(device)).backward()
             optimizer.step()
@@ -127,7 +127,7 @@ def _misrounded_shares(
             yield float((stored.cpu() != expected).float().mean())
 
 
-def _batch(centers: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+def _draw_batch(centers: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """Draw embeddings and labels."""
     labels = torch.randint(len(centers), (BATCH,), generator=generator)
     # Near or opposite its centre, a sample has no logit at the mask's edge, where rounding would flip it.
@@ -139,10 +139,11 @@ def _batch(centers: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]
 def _errors_from_reference(
     head: PartialFC, fused: torch.optim.Optimizer, centers: Tensor, plain: torch.optim.Optimizer
 ) -> list[Tensor]:
+    """Train the head beside the reference, and return the errors of its losses, gradients and centres."""
     generator, device, start = torch.Generator().manual_seed(0), head.weight.device, centers.detach().clone()
     errors = []
     for _ in range(STEPS):
-        exact, labels = _batch(centers.detach(), generator)
+        exact, labels = _draw_batch(centers.detach(), generator)
         exact.requires_grad_()
         embeddings = exact.detach().to(device, torch.float32).requires_grad_()
 
@@ -152,10 +153,10 @@ def _errors_from_reference(
             value.backward()
             optimizer.step()
             optimizer.zero_grad()
-        errors += [_error(loss, expected), _error(embeddings.grad, exact.grad)]
-    return [*errors, _error(head.centers().cpu() - start, centers - start)]
+        errors += [_relative_error(loss, expected), _relative_error(embeddings.grad, exact.grad)]
+    return [*errors, _relative_error(head.centers().cpu() - start, centers - start)]
 
 
-def _error(actual: Tensor | None, expected: Tensor | None) -> Tensor:
+def _relative_error(actual: Tensor | None, expected: Tensor | None) -> Tensor:
     assert actual is not None and expected is not None
     return ((actual.cpu() - expected).norm() / expected.norm()).detach()

@@ -27,11 +27,11 @@ FLAGS = "-std=c++17 -O3 -march=native -fopenmp -fno-trapping-math -fno-math-errn
 
 
 class BuildError(RuntimeError):
-    pass
+    """The C++ kernels could not be compiled or loaded."""
 
 
 def worth_building(batch: int, rows: int, dim: int) -> bool:
-    """The compiler takes about a second, which a small head would not win back."""
+    """Return whether a head is large enough to win back the second that the compiler takes."""
     return batch * rows * dim >= 1 << 25
 
 
@@ -43,7 +43,11 @@ class CppKernels(TorchKernels):
         self._library = _build(ELEMENTS[dtype], ELEMENTS[state_dtype])
 
     def gather(self, weight: Tensor, lag: Lag | None, tile: Tile, out: Tensor) -> None:
-        self._call("gather", _rows(weight, lag.momentum if lag else None, lag, tile), *_by_type(out))
+        self._call(
+            "gather",
+            _rows_struct(weight, lag.momentum if lag else None, lag, tile),
+            *_bfloat16_or_float32(out),
+        )
 
     def exponentiate(
         self,
@@ -57,7 +61,7 @@ class CppKernels(TorchKernels):
     ) -> tuple[Tensor, Tensor]:
         rescale = torch.empty_like(target_logit)
         self._call(
-            "exponentiate", *_matrix(logits, tile), tile.active, target_slots,
+            "exponentiate", *_logit_arguments(logits, tile), tile.active, target_slots,
             target_logit if boost else None, *map(float, boost or (0, 0)), float(ceiling or math.inf),
             *running, rescale,
         )  # fmt: skip
@@ -74,7 +78,14 @@ class CppKernels(TorchKernels):
         out: Tensor,
     ) -> None:
         self._call(
-            "apply_upstream", *_matrix(logit_grads, tile), shift, target_slots, *up, x, x.shape[1], out
+            "apply_upstream",
+            *_logit_arguments(logit_grads, tile),
+            shift,
+            target_slots,
+            *up,
+            x,
+            x.shape[1],
+            out,
         )
 
     def sgd(
@@ -87,12 +98,12 @@ class CppKernels(TorchKernels):
         rule: SgdRule,
         keys: RoundingKeys = NO_KEYS,
     ) -> None:
-        rows = _rows(weight, momentum, lag, tile)
-        self._call("sgd", rows, tile.active, *_by_type(unit_grad), *map(float, rule), *keys[:2])
+        rows = _rows_struct(weight, momentum, lag, tile)
+        self._call("sgd", rows, tile.active, *_bfloat16_or_float32(unit_grad), *map(float, rule), *keys[:2])
 
     def store_rows(self, table: Tensor, tile: Tile, values: Tensor, key: int) -> None:
         if table.dtype == torch.bfloat16:
-            self._call("store_rows", _rows(table, None, None, tile), tile.active, values, key)
+            self._call("store_rows", _rows_struct(table, None, None, tile), tile.active, values, key)
         else:
             super().store_rows(table, tile, values, key)
 
@@ -101,6 +112,8 @@ class CppKernels(TorchKernels):
 
 
 class _Rows(ctypes.Structure):
+    """The C++ struct `Rows`, field for field."""
+
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("weight", "momentum")),
         *((name, ctypes.c_int64) for name in ("dim", "start", "size")),
@@ -109,22 +122,25 @@ class _Rows(ctypes.Structure):
     )
 
 
-def _rows(weight: Tensor, momentum: Tensor | None, lag: Lag | None, tile: Tile) -> object:
+def _rows_struct(weight: Tensor, momentum: Tensor | None, lag: Lag | None, tile: Tile) -> object:
+    """Return a pointer to the `Rows` that describes a tile of these tables."""
     catch_up = (lag.last, lag.ring, len(lag.ring)) if lag else (None, None, 0)
     fields = weight, momentum, weight.shape[1], tile.start, tile.size, tile.ids, *catch_up
     return ctypes.byref(_Rows(*map(_to_c, fields)))
 
 
-def _by_type(tensor: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    """For a kernel that takes either bfloat16 or float32."""
+def _bfloat16_or_float32(tensor: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """Return the arguments (bfloat16, float32) of a kernel that takes either. The other is None."""
     return (None, tensor) if tensor.dtype == torch.float32 else (tensor, None)
 
 
-def _matrix(logits: Tensor, tile: Tile) -> tuple[object, ...]:
+def _logit_arguments(logits: Tensor, tile: Tile) -> tuple[object, ...]:
+    """Return the arguments that describe a tile's logits: pointer, batch, stride, start and size."""
     return ctypes.c_void_p(logits.data_ptr()), len(logits), logits.stride(0), tile.start, tile.size
 
 
 def _to_c(value: object) -> object:
+    """Convert a tensor, integer or float to the C type that the kernels take."""
     if isinstance(value, Tensor):
         if not value.is_contiguous():
             raise ValueError(f"the head's tensors must be contiguous, not of strides {value.stride()}")
@@ -136,7 +152,10 @@ def _to_c(value: object) -> object:
 
 @cache
 def _build(element: str, stored: str) -> ctypes.CDLL:
-    """Compiled in each process, because a cached library might be loaded on another kind of CPU."""
+    """Compile and load the kernels, for tiles and tables of these C++ types.
+
+    Each process does so, because a cached library might be loaded on another kind of CPU.
+    """
     constants = {
         "MASKED": MASKED,
         "MIN_NORM": MIN_NORM,

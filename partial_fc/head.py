@@ -26,7 +26,7 @@ from .workspace import Scratch, Workspace, new_table
 
 
 class AttachedOptimizer(Protocol):
-    """All that a head asks of the fused optimiser that trains it."""
+    """The interface through which a head reaches the fused optimiser that trains it."""
 
     def record(self, pending: Pending) -> None:
         """Keep the result of a backward pass for the next step."""
@@ -35,16 +35,16 @@ class AttachedOptimizer(Protocol):
         """Drop what was recorded."""
 
     def lag(self) -> Lag | None:
-        """The deferred updates of the rows that were not sampled, if there are any."""
+        """Return the deferred updates of the rows that were not sampled, if there are any."""
 
     def catch_up(self) -> None:
-        """Apply those updates now."""
+        """Apply the deferred updates now."""
 
     def before_weight_loads(self) -> None:
-        """`load_state_dict` is about to replace the head's rows."""
+        """Prepare for `load_state_dict`, which is about to replace the head's rows."""
 
     def after_weight_moved(self) -> None:
-        """The head's rows may have another device or dtype."""
+        """Move the optimiser's state to the device and dtype that the head's rows now have."""
 
 
 ROWS_PER_SEED = 4096
@@ -138,7 +138,7 @@ class PartialFC(nn.Module):
         self._optimizer: AttachedOptimizer | None = None
         self._bfloat16_chosen = state_dtype == torch.bfloat16
         self.weight = nn.Parameter(new_table(len(self.classes), dim, state_dtype or like.dtype, like.device))
-        self._draw_centers()
+        self._init_centers()
         self.loss = loss or Loss()
         self._margin_before_step: dict[str, Tensor] = {}
 
@@ -173,7 +173,7 @@ class PartialFC(nn.Module):
         return (ids if active is None else ids[active]).sort().values + self.classes.start
 
     @property
-    def _clock(self) -> float:
+    def _schedule_steps(self) -> float:
         return max(0, self.steps + self.schedule_lead)
 
     def centers(self) -> Tensor:
@@ -200,7 +200,10 @@ class PartialFC(nn.Module):
 
     # The other side of AttachedOptimizer: all that a fused optimiser asks of its head.
     def attach(self, optimizer: AttachedOptimizer | None) -> None:
-        """Send later gradients to `optimizer`, or with None to `weight.grad`. Its forerunner catches up."""
+        """Send later gradients to `optimizer`, or with None to `weight.grad`.
+
+        The optimiser that was attached before first applies its deferred updates.
+        """
         if self._optimizer:
             self._optimizer.catch_up()
         self._optimizer = optimizer
@@ -213,7 +216,11 @@ class PartialFC(nn.Module):
         return rounding_keys(self.seed, steps, self.classes.start)
 
     def end_step(self, applied: Tensor | None = None) -> None:
-        """`applied` is a flag on the device, for a step that may have changed nothing."""
+        """Count an optimiser step, and keep what its batches did to the margin's state.
+
+        `applied` is a flag on the device. If it is false, the step was skipped and the margin's state is
+        restored.
+        """
         self.steps += 1
         if applied is not None:
             now, before = state_of(self.loss.margin), self._margin_before_step
@@ -227,7 +234,7 @@ class PartialFC(nn.Module):
 
     @torch.compiler.disable
     def forward(self, embeddings: Tensor, labels: Tensor, *, per_sample: bool = False) -> Tensor | PerSample:
-        """The mean loss of the global batch, given this rank's embeddings, of any norm, and labels.
+        """Return the mean loss of the global batch, given this rank's embeddings, of any norm, and labels.
 
         With `per_sample`, it returns the loss and the target cosine of each of this rank's samples instead.
         Reduce them as in any data parallel loop: the mean of the ranks' results is then minimised.
@@ -246,6 +253,7 @@ class PartialFC(nn.Module):
         return self.loss._mean(losses)
 
     def _check_call(self, embeddings: Tensor, labels: Tensor) -> None:
+        """Refuse a wrapped head, a malformed batch, or weights that were cast to 16 bits."""
         wrapper = DistributedDataParallel._get_active_ddp_module()
         if wrapper and any(parameter is self.weight for parameter in wrapper._module_parameters):
             _refuse_wrapping("DistributedDataParallel")
@@ -268,7 +276,10 @@ class PartialFC(nn.Module):
             )
 
     def _gather_labels(self, labels: Tensor) -> Tensor:
-        """The global batch's labels, counted from this rank's first class. All ranks fail together."""
+        """Return the global batch's labels, counted from this rank's first class.
+
+        A label that is out of range fails on all ranks together.
+        """
         labels = self._ranks.all_gather(labels.flatten().to(self.weight.device, torch.int64))
         known = (labels >= 0) & (labels < self.num_classes)
         rule = f"labels must be from 0 to {self.num_classes - 1}"
@@ -279,7 +290,7 @@ class PartialFC(nn.Module):
         return labels - self.classes.start
 
     def _target_centers(self, rows: Tensor) -> Tensor:
-        """Each label's normalised centre in full precision, or zeros where another rank owns it."""
+        """Return each label's normalised centre in full precision, or zeros where another rank owns it."""
         centers = self.weight.new_zeros(len(rows), self.dim, dtype=working_dtype(self.weight))
         if not self.classes:
             return centers
@@ -290,12 +301,14 @@ class PartialFC(nn.Module):
         return centers.masked_fill_((nearest != rows)[:, None], 0)
 
     def _gather_embeddings(self, own: Tensor, norms: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Return the global batch's embeddings and, if given, their norms, from one collective."""
         if norms is None:
             return self._ranks.all_gather(own), None
         both = self._ranks.all_gather(torch.cat([own, norms[:, None]], dim=1))
         return both[:, :-1].contiguous(), both[:, -1].contiguous()
 
     def _advance_margin(self, state: dict[str, Tensor]) -> None:
+        """Give the margin its state after a batch, and remember the one before this step."""
         if not self._margin_before_step:
             self._margin_before_step = {name: x.clone() for name, x in state_of(self.loss.margin).items()}
         self._set_margin_state(state)
@@ -307,9 +320,10 @@ class PartialFC(nn.Module):
             buffers[name].copy_(state[name])
 
     def _scores(self, unit: Tensor, rows: Tensor, target_logit: Tensor) -> Scores:
+        """Sample this step's classes, and return the batch's `Scores`, not yet computed."""
         generator = seeded(unit.device, "sample", self.seed, self._ranks.rank, offset=self.steps)
         self._sample = choose(rows, len(self.classes), int(self.sample_rate * len(self.classes)), generator)
-        loss, extra = self.loss, self.loss.t_after(self._clock) - 1
+        loss, extra = self.loss, self.loss.t_after(self._schedule_steps) - 1
         boost = Boost(0 if loss.fixed else extra, loss.scale * extra) if loss.t != 1 else None
         ceiling = None if loss.filter is None else loss.scale * loss.filter
         context, weight = self._kernel_context(len(unit)), self.weight.detach()
@@ -317,8 +331,8 @@ class PartialFC(nn.Module):
             context, weight, self._lag(), self._sample, unit, loss.scale, target_logit, boost, ceiling
         )
 
-    def _record(self, pending: Pending) -> Tensor | None:
-        """Hand a gradient to the fused optimiser, or without one, form it in full."""
+    def _record_gradient(self, pending: Pending) -> Tensor | None:
+        """Hand a gradient to the fused optimiser. Without one, return it as a dense tensor."""
         if self._optimizer:
             self._optimizer.record(pending)
             return None
@@ -339,7 +353,7 @@ class PartialFC(nn.Module):
         return self._optimizer.lag() if self._optimizer else None
 
     def _kernel_context(self, batch: int) -> KernelContext:
-        """Made at the first use, when the device, the type, the batch and the free memory are known."""
+        """Return the kernels and their memory, made at the first use, when the batch is known."""
         if self._context is None:
             device, dtype = self.weight.device, working_dtype(self.weight)
             if dtype == torch.float32 and self._compute_dtype in HALF_TYPES:
@@ -352,6 +366,7 @@ class PartialFC(nn.Module):
         return self._context
 
     def _new_kernels(self, batch: int, dtype: torch.dtype) -> Kernels:
+        """Choose the kernel set for this device, tile type and size."""
         device, asked = self.weight.device, "torch" if dtype == torch.float64 else self._kernels
         if asked == "triton" or (asked == "auto" and device.type == "cuda" and find_spec("triton")):
             from .triton_kernels import TritonKernels
@@ -368,8 +383,8 @@ class PartialFC(nn.Module):
         return TorchKernels(device)
 
     @torch.no_grad()
-    def _draw_centers(self) -> None:
-        """Blocks of classes have their own seeds, so a class starts alike at any world size."""
+    def _init_centers(self) -> None:
+        """Draw the initial centres, with a seed for each block of classes, so alike at any world size."""
         start, stop = self.classes.start, self.classes.stop
         block = self.weight.new_empty(min(ROWS_PER_SEED, self.num_classes), self.dim, dtype=torch.float32)
         for first in range(start - start % ROWS_PER_SEED, stop, ROWS_PER_SEED):
@@ -380,7 +395,7 @@ class PartialFC(nn.Module):
             self.weight[low - start : high - start] = block[low - first : high - first]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`to` and `double` call this. The optimiser's state follows the weights."""
+        """Move or cast the head, as `to` and `double` do, and the optimiser's state with it."""
         super()._apply(fn, recurse)
         self._context = None
         if self._optimizer:
@@ -423,8 +438,11 @@ def _refuse_wrapping(wrapper: str) -> NoReturn:
 
 
 class _Softmax(torch.autograd.Function):
-    """For each sample of the global batch: the target's cosine and logit, the sum over the other classes of
-    exp(logit - maximum), and that maximum, which counts as a constant."""
+    """The sharded softmax as an autograd function.
+
+    For each sample of the global batch it returns the target's cosine and logit, the sum over the other
+    classes of exp(logit - maximum), and that maximum, which counts as a constant.
+    """
 
     @staticmethod
     def forward(
@@ -444,7 +462,9 @@ class _Softmax(torch.autograd.Function):
         # One call serves the mask and the gradient, since a margin may be random or keep state.
         with torch.set_grad_enabled(training):
             ctx.margin_input = cosine.detach().requires_grad_(training)
-            target, margin_state = call_margin(head.loss.margin, ctx.margin_input, head._clock, norms)
+            target, margin_state = call_margin(
+                head.loss.margin, ctx.margin_input, head._schedule_steps, norms
+            )
             ctx.target_logit = head.loss.scale * target
 
         scores = head._scores(unit, rows, ctx.target_logit.detach())
@@ -488,7 +508,9 @@ class _Softmax(torch.autograd.Function):
             # DDP and DeepSpeed divide the backbone's gradient by the world size.
             own_grad = ranks.reduce_scatter(share).mul_(ranks.world_size)
         if ctx.needs_input_grad[1]:
-            weight_grad = ctx.head._record(Pending(ctx.scores, maximum, ctx.total, total_grad, cosine_grad))
+            weight_grad = ctx.head._record_gradient(
+                Pending(ctx.scores, maximum, ctx.total, total_grad, cosine_grad)
+            )
         else:  # no optimiser counts for frozen centres, and their sample must still change
             ctx.head.end_step()
         return own_grad, weight_grad, None, None, None, None

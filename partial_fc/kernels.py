@@ -27,6 +27,8 @@ MAX_TARGET_GRAD = 32.0
 
 
 class Tile(NamedTuple):
+    """A block of a shard's rows that the kernels process together."""
+
     start: int  # its first slot in the sample
     size: int
     ids: Tensor | None = None  # its rows of the shard; None when they are start, start + 1, ...
@@ -34,6 +36,7 @@ class Tile(NamedTuple):
 
     @property
     def rows(self) -> Tensor | slice:
+        """The index that selects the tile's rows from a table."""
         return slice(self.start, self.start + self.size) if self.ids is None else self.ids
 
     def row_ids(self, device: torch.device) -> Tensor:
@@ -51,7 +54,7 @@ class Lag(NamedTuple):
 
 
 class Boost(NamedTuple):
-    """A support vector's logit z becomes z + gain z + offset."""
+    """The boost on support vectors: a logit z becomes z + gain z + offset."""
 
     gain: float
     offset: float
@@ -67,7 +70,10 @@ class Running(NamedTuple):
 
 
 class Upstream(NamedTuple):
-    """For each sample: its maximum over all ranks, and the loss's gradients by its total and target logit."""
+    """What the backward pass gives the update for each sample.
+
+    That is its maximum over all ranks, and the loss's gradients by its total and by its target logit.
+    """
 
     maximum: Tensor
     total_grad: Tensor
@@ -75,12 +81,16 @@ class Upstream(NamedTuple):
 
 
 class SgdRule(NamedTuple):
+    """The hyperparameters of one SGD step."""
+
     lr: float
     momentum: float
     weight_decay: float
 
 
 class AdamRule(NamedTuple):
+    """The hyperparameters of one AdamW step."""
+
     lr: float
     beta1: float
     beta2: float
@@ -89,6 +99,8 @@ class AdamRule(NamedTuple):
 
 
 class Kernels(Protocol):
+    """The passes over a tile around its matrix products."""
+
     def gather(self, weight: Tensor, lag: Lag | None, tile: Tile, out: Tensor) -> None:
         """Write the tile's rows to `out`, up to date and L2-normalised. The shard is left as it is."""
 

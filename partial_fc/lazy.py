@@ -17,6 +17,7 @@ ROWS_AT_ONCE = 8192
 
 
 def identity_ring(device: torch.device) -> Tensor:
+    """Return the ring of catch-up matrices for a head in which no row lags."""
     return torch.eye(2, dtype=torch.float64, device=device).repeat(RING_SIZE, 1, 1)
 
 
@@ -43,40 +44,43 @@ def sweep(
     if count := -(-len(weight) // (len(lag.ring) - 1)):
         ids = (clock * count + torch.arange(count, device=weight.device)) % len(weight)
         tile = Tile(0, count, ids, None if applied is None else applied.repeat(count))
-        _catch_up(kernels, weight, lag, clock, tile, keys)
+        _catch_up_tile(kernels, weight, lag, clock, tile, keys)
 
 
 def catch_up_all(weight: Tensor, lag: Lag, clock: Tensor, keys: RoundingKeys) -> None:
     """Bring every row of the weights and the momentum up to date in place."""
     kernels = TorchKernels(weight.device)
-    for tile in _blocks(weight):
-        _catch_up(kernels, weight, lag, clock, tile, keys)
+    for tile in _all_tiles(weight):
+        _catch_up_tile(kernels, weight, lag, clock, tile, keys)
 
 
 def current_weight(weight: Tensor, lag: Lag, keys: RoundingKeys) -> Tensor:
     """Return a copy of the weights as `catch_up_all` would leave them."""
     current, kernels = torch.empty_like(weight), TorchKernels(weight.device)
-    for tile in _blocks(weight):
-        kernels.store_rows(current, tile, _caught_up(weight, lag, tile)[0], keys.weight)
+    for tile in _all_tiles(weight):
+        kernels.store_rows(current, tile, _current_rows(weight, lag, tile)[0], keys.weight)
     return current
 
 
-def _catch_up(
+def _catch_up_tile(
     kernels: Kernels, weight: Tensor, lag: Lag, clock: Tensor, tile: Tile, keys: RoundingKeys
 ) -> None:
-    rows, velocity = _caught_up(weight, lag, tile)
+    """Apply the deferred updates of a tile's rows in place, and note them as up to date."""
+    rows, velocity = _current_rows(weight, lag, tile)
     kernels.store_rows(weight, tile, rows, keys.weight)
     kernels.store_rows(lag.momentum, tile, velocity, keys.momentum)
     write(lag.last, tile, clock.to(lag.last.dtype).expand(tile.size))
 
 
-def _caught_up(weight: Tensor, lag: Lag, tile: Tile) -> tuple[Tensor, Tensor]:
+def _current_rows(weight: Tensor, lag: Lag, tile: Tile) -> tuple[Tensor, Tensor]:
+    """Return a tile's weights and momentum after their deferred updates, in the working type."""
     matrix, rows, velocity = catch_up_matrices(lag, tile), weight[tile.rows], lag.momentum[tile.rows]
     new_rows, new_velocity = ((rows * matrix[:, i, 0]).addcmul_(velocity, matrix[:, i, 1]) for i in range(2))
     return new_rows, new_velocity
 
 
-def _blocks(weight: Tensor) -> list[Tile]:
+def _all_tiles(weight: Tensor) -> list[Tile]:
+    """Cut a whole shard into tiles of consecutive rows."""
     return [
         Tile(start, min(ROWS_AT_ONCE, len(weight) - start)) for start in range(0, len(weight), ROWS_AT_ONCE)
     ]

@@ -11,10 +11,12 @@ Margin = Callable[..., Tensor]
 
 
 def takes_norms(margin: Margin | None) -> bool:
+    """Return whether the margin has a parameter `norms`."""
     return margin is not None and "norms" in _signature(margin).parameters
 
 
 def is_margin(margin: Margin) -> bool:
+    """Return whether this is an object that can be called with (cosine, steps)."""
     if isinstance(margin, type) or not callable(margin):
         return False
     try:
@@ -25,14 +27,14 @@ def is_margin(margin: Margin) -> bool:
 
 
 def state_of(margin: Margin | None) -> dict[str, Tensor]:
-    """The live buffers of a margin that is a module."""
+    """Return the live buffers of a margin that is a module."""
     return dict(margin.named_buffers()) if isinstance(margin, nn.Module) else {}
 
 
 def call_margin(
     margin: Margin | None, cosine: Tensor, steps: float, norms: Tensor | None
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The margined cosine, and the state after this batch. The margin's own buffers stay as they are."""
+    """Return the margined cosine and the margin's state after this batch. Its own buffers do not change."""
     if margin is None:
         return cosine, {}
     keywords = {} if norms is None else {"norms": norms}

@@ -18,7 +18,10 @@ Gradients = Iterator[tuple[Tile, Tensor]]
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """Once one is made for a head, `backward` leaves its gradient here and not in `weight.grad`."""
+    """The base of the optimisers that update a head tile by tile.
+
+    Once one is made for a head, `backward` leaves its gradient here and not in `weight.grad`.
+    """
 
     def __init__(self, head: PartialFC, defaults: dict[str, Any]) -> None:
         if not isinstance(head, PartialFC):
@@ -29,7 +32,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__init__([head.weight], defaults)
         self._head = head
         self._pending: list[Pending] = []
-        self._just_loaded = False
+        self._loaded_since_step = False
         head.attach(self)
 
     @torch.no_grad()
@@ -50,11 +53,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         if self._pending and not skip:
             gradients = weight_gradients(self._pending, 1.0 if grad_scale is None else grad_scale)
             kernels = self._pending[0].scores.context.kernels
-            gradients = gradients if applied is None else _only_if(applied, gradients)
+            gradients = gradients if applied is None else _masked_unless(applied, gradients)
             self._update(kernels, gradients, head.rounding_keys(head.steps + 1), applied)
             torch.autograd.graph.increment_version(head.weight)  # Triton's writes are not counted
             head.end_step(applied)
-            self._just_loaded = False
+            self._loaded_since_step = False
         self._drop_pending()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -78,7 +81,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._head.attach(None)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, but in place, and without rounding counters and the ring to the weights' type."""
+        """Load a saved state in place. Unlike torch's, it leaves the counters and the ring their types."""
         state, saved = self._state, state_dict["state"].get(0, {})
         ours, theirs = ({name: tuple(value.shape) for name, value in s.items()} for s in (state, saved))
         if ours != theirs:
@@ -87,7 +90,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
         super().load_state_dict({**state_dict, "state": {}})
         self.state[self._head.weight] = {name: value.copy_(saved[name]) for name, value in state.items()}
-        self._just_loaded = True
+        self._loaded_since_step = True
         self._drop_pending()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -103,8 +106,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         return None
 
     def before_weight_loads(self) -> None:
-        """The old rows' deferred updates must not reach the new ones, unless they were loaded for them."""
-        if not self._just_loaded:
+        """Apply the old rows' deferred updates, so that they do not reach the rows about to be loaded.
+
+        A state that was loaded since the last step belongs to the new rows, and stays.
+        """
+        if not self._loaded_since_step:
             self.catch_up()
 
     def after_weight_moved(self) -> None:
@@ -113,7 +119,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._state[name] = value.to(weight.device, weight.dtype if value.dim() == 2 else value.dtype)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_head": self._head, "_pending": [], "_just_loaded": False}
+        return {**super().__getstate__(), "_head": self._head, "_pending": [], "_loaded_since_step": False}
 
     @property
     def _step_supports_amp_scaling(self) -> NoReturn:
@@ -132,9 +138,11 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _update(
         self, kernels: Kernels, gradients: Gradients, keys: RoundingKeys, applied: Tensor | None
     ) -> None:
+        """Step the rows of each tile. If the device's flag `applied` is false, change nothing."""
         raise NotImplementedError
 
     def _drop_pending(self) -> None:
+        """Forget the recorded gradients, and free their kept tiles."""
         if self._pending:
             self._head.drop_step()  # which does nothing after `end_step`
         for pending in self._pending:
@@ -221,8 +229,8 @@ class AdamW(FusedOptimizer):
             write(steps, tile, steps[tile.rows] + 1)
 
 
-def _only_if(applied: Tensor, gradients: Gradients) -> Gradients:
-    """The same tiles, with no active row unless `applied`."""
+def _masked_unless(applied: Tensor, gradients: Gradients) -> Gradients:
+    """Yield the same tiles, with no active row unless `applied`."""
     for tile, unit_grad in gradients:
         active = applied.repeat(tile.size) if tile.active is None else tile.active & applied
         yield tile._replace(ids=tile.row_ids(applied.device), active=active), unit_grad

@@ -12,13 +12,15 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 
 class Ranks:
+    """This process's place in a process group, with the collectives that the head uses."""
+
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.group = group
         self.rank = dist.get_rank(group) if dist.is_initialized() else 0
         self.world_size = dist.get_world_size(group) if dist.is_initialized() else 1
 
     def shard(self, num_classes: int) -> range:
-        """Consecutive classes; the first ranks take one more when the count does not divide."""
+        """Return this rank's classes. The first ranks take one more when the count does not divide."""
         each, left_over = divmod(num_classes, self.world_size)
         start = self.rank * each + min(self.rank, left_over)
         return range(start, start + each + (self.rank < left_over))
@@ -48,11 +50,11 @@ class Ranks:
         return own
 
     def own_rows(self, rows: Tensor) -> Tensor:
-        """This rank's part of rows that all ranks have. The backward pass is a collective."""
+        """Return this rank's part of rows that all ranks have. The backward pass is a collective."""
         return rows if self.world_size == 1 else _OwnRows.apply(rows, self)
 
     def require_equal_batches(self, batch: Tensor) -> None:
-        """Only on CPU: on a GPU, reading the other ranks' sizes would stall the stream."""
+        """Raise on all ranks if their batches differ in size. On a GPU it does nothing, to avoid a stall."""
         if self.world_size > 1 and batch.is_cpu:
             sizes = self.all_gather(torch.tensor([len(batch)])).tolist()
             if len(set(sizes)) > 1:
@@ -63,7 +65,10 @@ class Ranks:
 
 
 class _OwnRows(torch.autograd.Function):
-    """Every rank holds classes that every sample touches, so it needs the gradients of all samples."""
+    """Takes this rank's rows, and gathers all ranks' gradients in the backward pass.
+
+    Every rank holds classes that every sample touches, so it needs the gradients of all samples.
+    """
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, ranks: Ranks) -> Tensor:

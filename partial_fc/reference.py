@@ -19,7 +19,7 @@ def loss(
     sampled: Tensor | None = None,
     steps: int = 0,
 ) -> Tensor:
-    """A global batch's loss against all centres, or those in `sampled`, after `steps` optimiser steps.
+    """Return a global batch's loss against all centres, or those in `sampled`, after `steps` steps.
 
     A margin with state advances it, so give this function and a head one each.
     """
@@ -51,6 +51,7 @@ def loss(
 
 
 def _with_margin(cosine: Tensor, margin: Margin | None, steps: int, norms: Tensor) -> Tensor:
+    """Apply a margin to the target cosines, with each built-in formula written out again."""
     theta = cosine.clamp(-COSINE_LIMIT, COSINE_LIMIT).acos()
     match margin:
         case None:

@@ -13,7 +13,7 @@ FEISTEL_ROUNDS = 6
 
 
 class Sample(NamedTuple):
-    """A buffer of slots, each holding a different row of the shard."""
+    """The classes that a step uses on one rank: a buffer of slots, each with a different row of the shard."""
 
     size: int
     ids: Tensor | None  # the row in each slot; None when slot and row are the same
@@ -23,7 +23,10 @@ class Sample(NamedTuple):
 
 
 def seeded(device: torch.device, *key: object, offset: int = 0) -> torch.Generator | None:
-    """A generator for `key`. The CPU's uses 32 bits of a seed: `offset` numbers streams that must differ."""
+    """Return a random generator seeded by `key`, or None on the meta device.
+
+    A CPU's generator uses only 32 bits of a seed, so streams that must differ are numbered by `offset`.
+    """
     if device.type == "meta":
         return None
     seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest())
@@ -31,7 +34,7 @@ def seeded(device: torch.device, *key: object, offset: int = 0) -> torch.Generat
 
 
 def choose(labels: Tensor, population: int, count: int, generator: torch.Generator | None) -> Sample:
-    """Every label that is a row of the shard, then uniformly drawn rows until there are `count`."""
+    """Sample every label that is a row of the shard, then uniformly drawn rows until there are `count`."""
     if count >= population:
         return Sample(population, None, None, population, labels)
     max_positives = min(len(labels), population)
@@ -51,11 +54,11 @@ def choose(labels: Tensor, population: int, count: int, generator: torch.Generat
     active = None
     if count < size:
         active = torch.arange(size, device=queue.device) <= target_slots.max().clamp_min(count - 1)
-    return Sample(size, _first_kept(queue, admitted, size), active, shared, target_slots)
+    return Sample(size, _select_first(queue, admitted, size), active, shared, target_slots)
 
 
 def draw(count: int, population: int, generator: torch.Generator | None, device: torch.device) -> Tensor:
-    """The first `count` numbers of a random permutation of range(population)."""
+    """Return the first `count` numbers of a random permutation of range(population)."""
     if population <= SHUFFLE_UP_TO:
         return torch.randperm(population, generator=generator, device=device)[:count]
     # A Feistel network with random tables permutes the cells of a square, one cell at a time.
@@ -68,16 +71,16 @@ def draw(count: int, population: int, generator: torch.Generator | None, device:
     for table in tables:
         left, right = right, (left + table.index_select(0, right)) % side
     cells = left.long() * side + right
-    return _first_kept(cells, cells < population, count)
+    return _select_first(cells, cells < population, count)
 
 
 def first_occurrence(values: Tensor) -> Tensor:
-    """For each value, the position of its first occurrence."""
+    """Return, for each value, the position of its first occurrence."""
     ordered, positions = values.sort(stable=True)
     return torch.empty_like(positions).scatter_(0, positions, positions[torch.searchsorted(ordered, ordered)])
 
 
-def _first_kept(values: Tensor, keep: Tensor, count: int) -> Tensor:
-    """values[keep][:count], without asking the device how many are kept."""
+def _select_first(values: Tensor, keep: Tensor, count: int) -> Tensor:
+    """Return values[keep][:count], without asking the device how many are kept."""
     places = torch.where(keep, keep.cumsum(0) - 1, count).clamp_max(count)
     return values.new_empty(count + 1).scatter_(0, places, values)[:count]

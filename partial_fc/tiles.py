@@ -26,7 +26,7 @@ FLOAT16_LIMIT = 49152
 
 
 def default_tile_rows(batch: int, *, on_cpu: bool) -> int:
-    """Enough classes to hide the launch overhead, but a bounded number of logits in a huge batch."""
+    """Return the classes in a tile: enough to hide the launch overhead, but fewer in a huge batch."""
     rows, max_logits = (4096, 1 << 22) if on_cpu else (32768, 1 << 28)
     return min(rows, max(256, max_logits // batch // ALIGNMENT * ALIGNMENT))
 
@@ -64,19 +64,19 @@ class Scores:
         self._float16, self._max_derivative = context.dtype == torch.float16, 1 + (boost.gain if boost else 0)
         # In a float16 tile, a sample's logit gradients sum to at most its classes times that derivative.
         max_rows = max(1, int(FLOAT16_LIMIT / self._max_derivative)) if self._float16 else context.tile_rows
-        self.tiles = _cut(sample, min(context.tile_rows, max_rows))
+        self.tiles = _split_into_tiles(sample, min(context.tile_rows, max_rows))
         self.kept: dict[int, tuple[Tensor, Tensor]] = {}  # first slot -> logit gradients and their shift
 
     def forward(self, *, with_embedding_grad: bool, keep_tiles: bool) -> tuple[Running, Tensor | None]:
-        """The softmax statistics and, on request, the gradient of their total by the scaled embeddings."""
-        running, scratch = self._start(), self.context.scratch
+        """Return the softmax statistics and, on request, their total's gradient by the scaled embeddings."""
+        running, scratch, workspace = self._empty_softmax(), self.context.scratch, self.context.workspace
         embedding_grad = (
             torch.zeros_like(self.scaled, dtype=self.target_logit.dtype) if with_embedding_grad else None
         )
         for tile in self.tiles:
-            loan = self.context.workspace.lend(self._padded(tile), self.context.dtype) if keep_tiles else None
+            loan = workspace.lend(self._padded_shape(tile), self.context.dtype) if keep_tiles else None
             logit_grads = self._scratch_logits(tile) if loan is None else loan[:, : tile.size]
-            rows, rescale, shift = self._score(tile, running, logit_grads)
+            rows, rescale, shift = self._score_tile(tile, running, logit_grads)
             if loan is not None:
                 self.kept[tile.start] = loan, shift
             if embedding_grad is not None:
@@ -94,12 +94,12 @@ class Scores:
         return running, embedding_grad
 
     def gradients(self, total: Tensor, up: Upstream) -> Iterator[Tensor]:
-        """The gradient of each tile's normalised rows in turn, in a buffer that the next one overwrites.
+        """Yield the gradient of each tile's normalised rows, in a buffer that the next one overwrites.
 
         A tile that was not kept is scored again from the same running maximum, which gives the same bits.
         """
         if self._float16:
-            shrink = self._largest_gradient(total, up) / FLOAT16_LIMIT
+            shrink = self._gradient_bound(total, up) / FLOAT16_LIMIT
             up = Upstream(up.maximum, up.total_grad / shrink, up.target_grad / shrink)
         running, shift, weighted = None, self.target_logit, torch.empty_like(self.scaled)
         for tile in self.tiles:
@@ -107,33 +107,38 @@ class Scores:
                 loan, shift = self.kept[tile.start]
                 logit_grads = loan[:, : tile.size]
             else:
-                running, logit_grads = running or self._start(), self._scratch_logits(tile)
+                running, logit_grads = running or self._empty_softmax(), self._scratch_logits(tile)
                 running.maximum.copy_(shift)
-                shift = self._score(tile, running, logit_grads)[2]
+                shift = self._score_tile(tile, running, logit_grads)[2]
             self.context.kernels.apply_upstream(
                 logit_grads, shift, tile, self.sample.target_slots, up, self.exact, weighted
             )
-            product = torch.mm(logit_grads.T, weighted, out=self._rows(tile))
+            product = torch.mm(logit_grads.T, weighted, out=self._scratch_rows(tile))
             if self._float16:
                 wide = self.context.scratch("wide", product.shape, shrink.dtype)
                 product = torch.mul(product, shrink, out=wide)
             yield product
 
-    def _largest_gradient(self, total: Tensor, up: Upstream) -> Tensor:
-        """A bound on every entry of a normalised row's gradient, and on every partial sum of it."""
+    def _gradient_bound(self, total: Tensor, up: Upstream) -> Tensor:
+        """Return a bound on every entry of a normalised row's gradient, and on every partial sum of it."""
         others = up.total_grad.abs() * (total + math.exp(LOWEST_SHIFT)) * self._max_derivative
         # It keeps a dimension, or multiplying float16 by it would give float16.
         return ((others + up.target_grad.abs()).sum(0, keepdim=True) * self.scale).clamp_min(1e-30)
 
-    def _score(self, tile: Tile, running: Running, out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        rows, kernels = self._rows(tile), self.context.kernels
+    def _score_tile(self, tile: Tile, running: Running, out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Add a tile to `running`, and write its logit gradients to `out`.
+
+        Return its normalised rows, and the rescaling factor and shift of `Kernels.exponentiate`.
+        """
+        rows, kernels = self._scratch_rows(tile), self.context.kernels
         kernels.gather(self.weight, self.lag, tile, rows)
         torch.mm(self.scaled, rows.T, out=out)
         return rows, *kernels.exponentiate(
             out, tile, self.sample.target_slots, self.target_logit, self.boost, self.ceiling, running
         )
 
-    def _start(self) -> Running:
+    def _empty_softmax(self) -> Running:
+        """Return the online softmax before any tile."""
         target_logit = self.target_logit
         counts = torch.zeros_like(target_logit, dtype=torch.int64)
         return Running(
@@ -143,13 +148,14 @@ class Scores:
             counts,
         )
 
-    def _padded(self, tile: Tile) -> tuple[int, int]:
+    def _padded_shape(self, tile: Tile) -> tuple[int, int]:
+        """Return the shape of a tile's logits, with each row padded to ALIGNMENT."""
         return len(self.scaled), tile.size + -tile.size % ALIGNMENT
 
     def _scratch_logits(self, tile: Tile) -> Tensor:
-        return self.context.scratch("logits", self._padded(tile), self.context.dtype)[:, : tile.size]
+        return self.context.scratch("logits", self._padded_shape(tile), self.context.dtype)[:, : tile.size]
 
-    def _rows(self, tile: Tile) -> Tensor:
+    def _scratch_rows(self, tile: Tile) -> Tensor:
         return self.context.scratch("rows", (tile.size, self.weight.shape[1]), self.context.dtype)
 
 
@@ -163,6 +169,7 @@ class Pending(NamedTuple):
     cosine_grad: Tensor
 
     def gradients(self, grad_scale: Tensor | float) -> Iterator[Tensor]:
+        """Yield the gradient of each tile's normalised rows, divided by `grad_scale`."""
         grads = self.total_grad / grad_scale, self.cosine_grad / (grad_scale * self.scores.scale)
         return self.scores.gradients(
             self.total, Upstream(self.maximum, *(g.to(self.maximum.dtype) for g in grads))
@@ -172,7 +179,7 @@ class Pending(NamedTuple):
 def weight_gradients(
     pending: Sequence[Pending], grad_scale: Tensor | float = 1.0
 ) -> Iterator[tuple[Tile, Tensor]]:
-    """Tiles that hold each sampled row once, with their normalised rows' gradient summed over `pending`.
+    """Yield tiles that hold each sampled row once, with their normalised rows' gradient over `pending`.
 
     The caller may update a tile's rows as soon as it has them: nothing later depends on those rows.
     """
@@ -199,13 +206,13 @@ def weight_gradients(
         for tile in scores.tiles[common:]
     ]
     if rest:
-        yield from _merged(rest, weight, context.tile_rows)
+        yield from _sum_overlapping(rest, weight, context.tile_rows)
 
 
-def _merged(
+def _sum_overlapping(
     parts: list[tuple[Tile, Iterator[Tensor]]], weight: Tensor, tile_rows: int
 ) -> Iterator[tuple[Tile, Tensor]]:
-    """Add up tiles that may have rows in common."""
+    """Add up the gradients of tiles that may have rows in common, and yield each row once."""
     ids = torch.cat([tile.ids for tile, _ in parts if tile.ids is not None])
     active = torch.cat(
         [ids.new_ones(t.size, dtype=torch.bool) if t.active is None else t.active for t, _ in parts]
@@ -215,12 +222,12 @@ def _merged(
     for (_, stream), places in zip(parts, first.split([tile.size for tile, _ in parts]), strict=True):
         total.index_add_(0, places, next(stream).to(total.dtype))
     active &= first == torch.arange(len(ids), device=ids.device)
-    for tile in _cut(Sample(len(ids), ids, active, 0, first), tile_rows):
+    for tile in _split_into_tiles(Sample(len(ids), ids, active, 0, first), tile_rows):
         yield tile, total[tile.start : tile.start + tile.size]
 
 
-def _cut(sample: Sample, tile_rows: int) -> list[Tile]:
-    """Tiles over the sample's slots. None holds both shared slots and others."""
+def _split_into_tiles(sample: Sample, tile_rows: int) -> list[Tile]:
+    """Cut a sample's slots into tiles. None holds both shared slots and others."""
     edges = [*range(0, sample.shared, tile_rows), *range(sample.shared, sample.size, tile_rows), sample.size]
     return [
         Tile(

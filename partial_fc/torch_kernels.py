@@ -29,17 +29,17 @@ LOG2_E = math.log2(math.e)
 
 
 class TorchKernels:
-    """All kernels work in the same four buffers, A to D, so that those stay in a CPU's cache."""
+    """The kernels in torch operations. They share four buffers, A to D, which so stay in a CPU's cache."""
 
     def __init__(self, device: torch.device) -> None:
         self._scratch = Scratch(device)
 
     def gather(self, weight: Tensor, lag: Lag | None, tile: Tile, out: Tensor) -> None:
-        rows = self._read(weight, tile, "A")
+        rows = self._read_rows(weight, tile, "A")
         if lag:
             catch_up = catch_up_matrices(lag, tile)
-            rows.mul_(catch_up[:, 0, 0]).addcmul_(self._read(lag.momentum, tile, "B"), catch_up[:, 0, 1])
-        unit = self._wide(out, rows.dtype, "A")
+            rows.mul_(catch_up[:, 0, 0]).addcmul_(self._read_rows(lag.momentum, tile, "B"), catch_up[:, 0, 1])
+        unit = self._buffer_as(out, rows.dtype, "A")
         out.copy_(torch.mul(rows, _inverse_norms(rows), out=unit))
 
     def exponentiate(
@@ -52,18 +52,18 @@ class TorchKernels:
         ceiling: float | None,
         running: Running,
     ) -> tuple[Tensor, Tensor]:
-        z = self._wide(logits, target_logit.dtype, "A").copy_(logits)
+        z = self._buffer_as(logits, target_logit.dtype, "A").copy_(logits)
         if tile.active is not None:
             z.add_(torch.where(tile.active, 0.0, MASKED))
-        _put(z, target_slots - tile.start, MASKED)
+        _set_in_each_row(z, target_slots - tile.start, MASKED)
 
         # The boost keeps the order of a sample's logits, so the largest stays the largest.
         largest = z.amax(1)
         torch.maximum(running.hardest, largest, out=running.hardest)
-        filtered = None if ceiling is None else _filter(z, largest, ceiling)
+        filtered = None if ceiling is None else _filter_logits(z, largest, ceiling)
         if boost:
             largest = torch.where(largest > target_logit, largest * (1 + boost.gain) + boost.offset, largest)
-            mask = torch.gt(z, target_logit[:, None], out=self._like(z, "B"))
+            mask = torch.gt(z, target_logit[:, None], out=self._buffer_like(z, "B"))
             running.boosted.add_(mask.sum(1).long())
             _apply_gain(z, mask, boost.gain).add_(mask, alpha=boost.offset)
         if filtered is not None:
@@ -103,13 +103,15 @@ class TorchKernels:
             wanted = up.maximum + (up.target_grad / up.total_grad / MAX_TARGET_GRAD).abs_().log_()
             raised = torch.where(here & (wanted > shift), wanted, shift)
             shrink = (shift - raised).exp_()[:, None]
-            logit_grads.copy_(self._wide(logit_grads, x.dtype, "A").copy_(logit_grads).mul_(shrink))
+            logit_grads.copy_(self._buffer_as(logit_grads, x.dtype, "A").copy_(logit_grads).mul_(shrink))
             shift.copy_(raised)
         factor = (shift - up.maximum).exp_().mul_(up.total_grad)
         min_factor = up.target_grad.abs() * MIN_FACTOR
         factor = torch.where(here & (factor.abs() < min_factor), min_factor, factor)
-        _put(logit_grads, columns, torch.where(factor == 0, 0, up.target_grad / factor).to(logit_grads.dtype))
-        out.copy_(torch.mul(x, factor[:, None], out=self._wide(out, x.dtype, "A")))
+        _set_in_each_row(
+            logit_grads, columns, torch.where(factor == 0, 0, up.target_grad / factor).to(logit_grads.dtype)
+        )
+        out.copy_(torch.mul(x, factor[:, None], out=self._buffer_as(out, x.dtype, "A")))
 
     def sgd(
         self,
@@ -121,17 +123,17 @@ class TorchKernels:
         rule: SgdRule,
         keys: RoundingKeys = NO_KEYS,
     ) -> None:
-        rows, velocity = self._read(weight, tile, "A"), self._read(momentum, tile, "B")
+        rows, velocity = self._read_rows(weight, tile, "A"), self._read_rows(momentum, tile, "B")
         if lag:
             catch_up = catch_up_matrices(lag, tile)
-            stale, rows = rows, torch.mul(rows, catch_up[:, 0, 0], out=self._like(rows, "C"))
+            stale, rows = rows, torch.mul(rows, catch_up[:, 0, 0], out=self._buffer_like(rows, "C"))
             rows.addcmul_(velocity, catch_up[:, 0, 1])
             velocity.mul_(catch_up[:, 1, 1] * rule.momentum).addcmul_(
                 stale, catch_up[:, 1, 0], value=rule.momentum
             )
         else:
             velocity.mul_(rule.momentum)
-        grad, inv_norm, radial = self._through_norm(rows, unit_grad, spare="A" if lag else "C")
+        grad, inv_norm, radial = self._normalize_backward(rows, unit_grad, spare="A" if lag else "C")
         velocity.addcmul_(grad, inv_norm).addcmul_(rows, radial + rule.weight_decay)
         rows.add_(velocity, alpha=-rule.lr)
         self.store_rows(weight, tile, rows, keys.weight)
@@ -149,8 +151,10 @@ class TorchKernels:
         keys: RoundingKeys = NO_KEYS,
     ) -> None:
         rows, grad = self.row_gradient(weight, tile, unit_grad)
-        first = self._read(mean, tile, "B").lerp_(grad, 1 - rule.beta1)
-        second = self._read(square, tile, "C").mul_(rule.beta2).addcmul_(grad, grad, value=1 - rule.beta2)
+        first = self._read_rows(mean, tile, "B").lerp_(grad, 1 - rule.beta1)
+        second = (
+            self._read_rows(square, tile, "C").mul_(rule.beta2).addcmul_(grad, grad, value=1 - rule.beta2)
+        )
         lr, unbias = adam_corrections(steps, tile, rule, rows.dtype)
         denominator = torch.sqrt(second, out=grad).mul_(unbias[:, None]).add_(rule.eps)
         rows.mul_(1 - rule.lr * rule.weight_decay).addcmul_(
@@ -166,19 +170,21 @@ class TorchKernels:
         write(table, tile, values)
 
     def row_gradient(self, weight: Tensor, tile: Tile, unit_grad: Tensor) -> tuple[Tensor, Tensor]:
-        """A tile's rows and their gradient, given that of the normalised rows, which it may overwrite."""
-        rows = self._read(weight, tile, "A")
-        grad, inv_norm, radial = self._through_norm(rows, unit_grad, spare="C")
+        """Return a tile's rows and their gradient, from the normalised rows', which it may overwrite."""
+        rows = self._read_rows(weight, tile, "A")
+        grad, inv_norm, radial = self._normalize_backward(rows, unit_grad, spare="C")
         return rows, grad.mul_(inv_norm).addcmul_(rows, radial)
 
-    def _through_norm(self, rows: Tensor, unit_grad: Tensor, spare: str) -> tuple[Tensor, Tensor, Tensor]:
-        """(g, a, b), with a and b for each row, such that the gradient of rows is a g + b rows."""
-        grad = self._wide(unit_grad, rows.dtype, "D").copy_(unit_grad)
+    def _normalize_backward(
+        self, rows: Tensor, unit_grad: Tensor, spare: str
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Differentiate the normalisation: return (g, a, b) such that the rows' gradient is a g + b rows."""
+        grad = self._buffer_as(unit_grad, rows.dtype, "D").copy_(unit_grad)
         inv_norm = _inverse_norms(rows)
-        overlap = torch.mul(grad, rows, out=self._like(rows, spare)).sum(1, keepdim=True)
+        overlap = torch.mul(grad, rows, out=self._buffer_like(rows, spare)).sum(1, keepdim=True)
         return grad, inv_norm, -overlap * inv_norm * inv_norm * inv_norm
 
-    def _read(self, table: Tensor, tile: Tile, name: str) -> Tensor:
+    def _read_rows(self, table: Tensor, tile: Tile, name: str) -> Tensor:
         """Return the tile's rows in the working type: a view where that is possible, and else a copy."""
         narrow = table.dtype == torch.bfloat16
         if tile.ids is None:
@@ -188,28 +194,29 @@ class TorchKernels:
             torch.index_select(table, 0, tile.ids, out=rows)
         return self._scratch(name, rows.shape, torch.float32).copy_(rows) if narrow else rows
 
-    def _like(self, tensor: Tensor, name: str) -> Tensor:
+    def _buffer_like(self, tensor: Tensor, name: str) -> Tensor:
+        """Return the scratch buffer `name` with the shape and type of `tensor`."""
         return self._scratch(name, tensor.shape, tensor.dtype)
 
-    def _wide(self, tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-        """Where to work on a tensor in `dtype`: itself if it has that type, and then copies are free."""
+    def _buffer_as(self, tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+        """Return a place to work on `tensor` in `dtype`: itself if it has that type, else scratch."""
         return tensor if tensor.dtype == dtype else self._scratch(name, tensor.shape, dtype)
 
 
 def catch_up_matrices(lag: Lag, tile: Tile) -> Tensor:
-    """Each row's catch-up matrix, shaped [rows, 2, 2, 1] to multiply rows with."""
+    """Return each row's catch-up matrix, shaped [rows, 2, 2, 1] to multiply rows with."""
     matrices = lag.ring.index_select(0, lag.last[tile.rows] % len(lag.ring))
     return matrices.to(working_dtype(lag.momentum))[..., None]
 
 
 def adam_corrections(steps: Tensor, tile: Tile, rule: AdamRule, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Each row's learning rate and the factor on its root mean square, corrected for the moments' bias."""
+    """Return each row's bias-corrected learning rate, and the factor on its root mean square."""
     count = steps[tile.rows].double() + 1
     return (rule.lr / (1 - rule.beta1**count)).to(dtype), (1 - rule.beta2**count).rsqrt().to(dtype)
 
 
 def write(table: Tensor, tile: Tile, values: Tensor) -> None:
-    """Store the values of the tile's active rows."""
+    """Copy `values`, which have the table's type, into the tile's active rows."""
     if tile.ids is None:
         table[tile.rows] = values
         return
@@ -231,7 +238,7 @@ def _inverse_norms(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_min_(MIN_NORM).reciprocal_()
 
 
-def _filter(z: Tensor, largest: Tensor, ceiling: float) -> Tensor:
+def _filter_logits(z: Tensor, largest: Tensor, ceiling: float) -> Tensor:
     """Mask the logits above `ceiling`, correct each row's `largest`, and count them in each row."""
     # Few rows have any. Picking them would make a GPU wait.
     rows = (largest > ceiling).nonzero()[:, 0] if z.is_cpu else slice(None)
@@ -245,10 +252,11 @@ def _filter(z: Tensor, largest: Tensor, ceiling: float) -> Tensor:
 
 
 def _apply_gain(values: Tensor, mask: Tensor, gain: float) -> Tensor:
+    """Multiply `values` in place by 1 + `gain` where `mask` is 1."""
     return values.addcmul_(values, mask, value=gain) if gain else values
 
 
-def _put(matrix: Tensor, columns: Tensor, values: Tensor | float) -> None:
+def _set_in_each_row(matrix: Tensor, columns: Tensor, values: Tensor | float) -> None:
     """Set one entry in each row whose column is in range."""
     nearest = columns.clamp(0, matrix.shape[1] - 1)
     # Not scatter_, which on a CPU copies a whole bfloat16 matrix to float32 and back.

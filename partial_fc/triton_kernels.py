@@ -32,9 +32,11 @@ WARPS_FOR_LOGITS = 8
 
 
 class TritonKernels:
+    """The kernels as Triton launches, one for each pass."""
+
     def gather(self, weight: Tensor, lag: Lag | None, tile: Tile, out: Tensor) -> None:
         momentum, last, ring = lag or (None, None, None)
-        _over_rows(gather, weight, tile, momentum, last, ring, len(ring) if ring is not None else 0, out)
+        _launch_per_row(gather, weight, tile, momentum, last, ring, len(ring) if ring is not None else 0, out)
 
     def exponentiate(
         self,
@@ -86,7 +88,7 @@ class TritonKernels:
         _, last, ring = lag or (None, None, None)
         ring_size = len(ring) if ring is not None else 0
         scalars = *map(float, rule), keys.weight, keys.momentum
-        _over_rows(sgd, weight, tile, tile.active, momentum, last, ring, ring_size, unit_grad, *scalars)
+        _launch_per_row(sgd, weight, tile, tile.active, momentum, last, ring, ring_size, unit_grad, *scalars)
 
     def adamw(
         self,
@@ -102,42 +104,45 @@ class TritonKernels:
         lr, unbias = adam_corrections(steps, tile, rule, torch.float32)
         # Scalars arrive as float32, so the differences from 1 are taken here.
         scalars = 1 - rule.beta1, 1 - rule.beta2, rule.eps, rule.lr * rule.weight_decay
-        _over_rows(
+        _launch_per_row(
             adamw, weight, tile, tile.active, mean, square, lr, unbias, unit_grad, *map(float, scalars), *keys
         )
 
     def store_rows(self, table: Tensor, tile: Tile, values: Tensor, key: int) -> None:
         if table.dtype == torch.bfloat16:
-            _over_rows(store_rows, table, tile, tile.active, values, key)
+            _launch_per_row(store_rows, table, tile, tile.active, values, key)
         else:
             write(table, tile, values)
 
 
-def _over_rows(kernel: Any, weight: Tensor, tile: Tile, *arguments: object) -> None:
+def _launch_per_row(kernel: Any, weight: Tensor, tile: Tile, *arguments: object) -> None:
+    """Launch `kernel` with one program for each row of the tile."""
     dim = weight.shape[1]
     with _on_device(weight):
         kernel[tile.size,](weight, dim, tile.start, tile.ids, *arguments, **_row_layout(dim))
 
 
 def _row_layout(dim: int) -> dict[str, int]:
+    """Return the block size and the number of warps for a row of `dim` values."""
     block = 1 << (dim - 1).bit_length()
     return {"BLOCK": block, "num_warps": min(max(block // 256, 1), 16)}
 
 
 def _on_device(tensor: Tensor) -> AbstractContextManager[object]:
-    """Triton launches on the current device, wherever its arguments are."""
+    """Make the tensor's GPU the current one, since Triton launches there wherever its arguments are."""
     return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
 # These differ from launch to launch, and compiling for their divisibility would gain nothing.
-_kernel = triton.jit(
+_tile_kernel = triton.jit(
     do_not_specialize=["start", "size", "key", "weight_key", "momentum_key", "square_key"],
     do_not_specialize_on_alignment=["ids", "target_slots"],
 )
 
 
 @triton.jit
-def _row(start, ids):
+def _slot_and_row(start, ids):
+    """Return this program's slot in the tile and its row of the shard, in 64 bits."""
     slot = tl.program_id(0).to(tl.int64)
     row = start + slot
     if ids is not None:
@@ -146,7 +151,8 @@ def _row(start, ids):
 
 
 @triton.jit
-def _writable(active, slot, inside):
+def _active_mask(active, slot, inside):
+    """Return the mask `inside`, or all false if the slot is not active."""
     if active is not None:
         inside = inside & (tl.load(active + slot) != 0)
     return inside
@@ -175,7 +181,8 @@ def _store(places, values, mask, key, row, columns):
 
 
 @triton.jit
-def _caught_up(w, v, row, last, ring, ring_size):
+def _current_row(w, v, row, last, ring, ring_size):
+    """Return a row's weights and momentum after their deferred updates."""
     catch_up = ring + tl.load(last + row) % ring_size * 4
     ww, wv = tl.load(catch_up).to(tl.float32), tl.load(catch_up + 1).to(tl.float32)
     vw, vv = tl.load(catch_up + 2).to(tl.float32), tl.load(catch_up + 3).to(tl.float32)
@@ -189,13 +196,15 @@ def _inverse_norm(w):
 
 @triton.jit
 def _row_gradient(w, unit_grad):
+    """Return the gradient of a row, given that of the normalised row."""
     inv_norm = _inverse_norm(w)
     unit = w * inv_norm
     return (unit_grad - tl.sum(unit_grad * unit, 0) * unit) * inv_norm
 
 
 @triton.jit
-def _negatives(row, columns, stride, size, active, target):
+def _load_negatives(row, columns, stride, size, active, target):
+    """Load a block of one sample's logits, with MASKED for its target, padding and inactive classes."""
     z = _load(row + columns, columns < stride)
     counts = (columns < size) & (columns != target)
     if active is not None:
@@ -203,19 +212,19 @@ def _negatives(row, columns, stride, size, active, target):
     return tl.where(counts, z, MASKED)
 
 
-@_kernel
+@_tile_kernel
 def gather(weight, dim, start, ids, momentum, last, ring, ring_size, out, BLOCK: tl.constexpr):
-    slot, row = _row(start, ids)
+    slot, row = _slot_and_row(start, ids)
     columns = tl.arange(0, BLOCK)
     inside = columns < dim
     w = _load(weight + row * dim + columns, inside)
     if ring is not None:
         v = _load(momentum + row * dim + columns, inside)
-        w, v = _caught_up(w, v, row, last, ring, ring_size)
+        w, v = _current_row(w, v, row, last, ring, ring_size)
     tl.store(out + slot * dim + columns, (w * _inverse_norm(w)).to(out.dtype.element_ty), inside)
 
 
-@_kernel
+@_tile_kernel
 def exponentiate(
     logits, stride, start, size, active, target_slots, target_logits, gain, offset, ceiling,
     hardest, maxima, totals, boosted, rescales, shifts,
@@ -231,7 +240,7 @@ def exponentiate(
     tops = tl.full([BLOCK], MASKED, tl.float32)
     kept_tops = tl.full([BLOCK], MASKED, tl.float32)
     for first in range(0, size, BLOCK):
-        z = _negatives(row, first + tl.arange(0, BLOCK), stride, size, active, target)
+        z = _load_negatives(row, first + tl.arange(0, BLOCK), stride, size, active, target)
         tops = tl.maximum(tops, z)
         if FILTER:
             kept_tops = tl.maximum(kept_tops, tl.where(z > ceiling, MASKED, z))
@@ -252,7 +261,7 @@ def exponentiate(
     counts = tl.zeros([BLOCK], tl.int32)
     for first in range(0, size, BLOCK):
         columns = first + tl.arange(0, BLOCK)
-        z = _negatives(row, columns, stride, size, active, target)
+        z = _load_negatives(row, columns, stride, size, active, target)
         if FILTER:
             filtered = z > ceiling
             z = tl.where(filtered, 0.0, z)
@@ -280,7 +289,7 @@ def exponentiate(
     tl.store(shifts + sample, shift)
 
 
-@_kernel
+@_tile_kernel
 def apply_upstream(
     logit_grads, stride, start, size, shifts, target_slots, maxima, total_grads, target_grads, x, out, dim,
     BLOCK: tl.constexpr,
@@ -314,32 +323,32 @@ def apply_upstream(
     tl.store(out + sample * dim + columns, weighted.to(out.dtype.element_ty), columns < dim)
 
 
-@_kernel
+@_tile_kernel
 def sgd(
     weight, dim, start, ids, active, momentum, last, ring, ring_size, unit_grad,
     lr, mu, weight_decay, weight_key, momentum_key, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    slot, row = _row(start, ids)
+    slot, row = _slot_and_row(start, ids)
     columns = tl.arange(0, BLOCK)
-    live = _writable(active, slot, columns < dim)
+    live = _active_mask(active, slot, columns < dim)
     at = row * dim + columns
     w, v = _load(weight + at, live), _load(momentum + at, live)
     if ring is not None:
-        w, v = _caught_up(w, v, row, last, ring, ring_size)
+        w, v = _current_row(w, v, row, last, ring, ring_size)
     grad = _row_gradient(w, _load(unit_grad + slot * dim + columns, live))
     v = mu * v + weight_decay * w + grad
     _store(momentum + at, v, live, momentum_key, row, columns)
     _store(weight + at, w - lr * v, live, weight_key, row, columns)
 
 
-@_kernel
+@_tile_kernel
 def adamw(
     weight, dim, start, ids, active, mean, square, lrs, unbiases, unit_grad,
     mean_weight, square_weight, eps, shrink, weight_key, momentum_key, square_key, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    slot, row = _row(start, ids)
+    slot, row = _slot_and_row(start, ids)
     columns = tl.arange(0, BLOCK)
-    live = _writable(active, slot, columns < dim)
+    live = _active_mask(active, slot, columns < dim)
     at = row * dim + columns
     w = _load(weight + at, live)
     first, second = _load(mean + at, live), _load(square + at, live)
@@ -352,9 +361,9 @@ def adamw(
     _store(weight + at, w - shrink * w - step, live, weight_key, row, columns)
 
 
-@_kernel
+@_tile_kernel
 def store_rows(table, dim, start, ids, active, values, key, BLOCK: tl.constexpr):
-    slot, row = _row(start, ids)
+    slot, row = _slot_and_row(start, ids)
     columns = tl.arange(0, BLOCK)
-    live = _writable(active, slot, columns < dim)
+    live = _active_mask(active, slot, columns < dim)
     _store(table + row * dim + columns, _load(values + slot * dim + columns, live), live, key, row, columns)

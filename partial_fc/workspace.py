@@ -19,7 +19,7 @@ HUGE_PAGES_FROM = 32 * MIB
 
 
 def new_table(rows: int, dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Zeros. On a CPU a large table asks for huge pages, which makes scattered rows quicker to reach."""
+    """Return a table of zeros. A large one on a CPU asks for huge pages, to reach scattered rows sooner."""
     size = rows * dim * dtype.itemsize
     if device.type == "cpu" and size >= HUGE_PAGES_FROM:
         with suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
@@ -52,41 +52,46 @@ class Workspace:
     def __init__(self, megabytes: float | None, device: torch.device) -> None:
         self.device = device
         if megabytes is None:
-            self._room = default_workspace(_free_bytes(device), device.type == "cpu")
+            self._budget_left = default_workspace(_free_bytes(device), device.type == "cpu")
         else:
-            self._room = int(megabytes * MIB)
-        self._idle: defaultdict[int, list[Tensor]] = defaultdict(list)
+            self._budget_left = int(megabytes * MIB)
+        self._returned_buffers: defaultdict[int, list[Tensor]] = defaultdict(list)
 
     def lend(self, shape: tuple[int, int], dtype: torch.dtype) -> Tensor | None:
+        """Return a tensor of this shape, or None if the budget has no room for it."""
         size = math.prod(shape) * dtype.itemsize
-        if self._idle[size]:
-            buffer = self._idle[size].pop()
+        if self._returned_buffers[size]:
+            buffer = self._returned_buffers[size].pop()
         elif self._make_room(size):
-            self._room -= size
+            self._budget_left -= size
             buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
         else:
             return None
         loan = buffer.view(dtype).view(shape)
-        weakref.finalize(loan, self._idle[size].append, buffer)
+        weakref.finalize(loan, self._returned_buffers[size].append, buffer)
         return loan
 
     def _make_room(self, size: int) -> bool:
         """Free idle buffers of other sizes, but only if that is enough."""
-        if self._room + sum(other * len(idle) for other, idle in self._idle.items()) < size:
+        if (
+            self._budget_left + sum(other * len(idle) for other, idle in self._returned_buffers.items())
+            < size
+        ):
             return False
-        for other, idle in self._idle.items():
-            while idle and self._room < size:
+        for other, idle in self._returned_buffers.items():
+            while idle and self._budget_left < size:
                 idle.pop()
-                self._room += other
+                self._budget_left += other
         return True
 
 
 def default_workspace(free_bytes: int, on_cpu: bool) -> int:
+    """Return the default budget for kept tiles in bytes: a quarter of what is free, capped on a CPU."""
     return min(free_bytes // 4, MAX_DEFAULT_ON_CPU) if on_cpu else free_bytes // 4
 
 
 def _free_bytes(device: torch.device) -> int:
-    """The device's free memory. On a CPU, it is this rank's share of the machine's."""
+    """Return the device's free memory. On a CPU, it is this rank's share of the machine's."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     meminfo = Path("/proc/meminfo")

@@ -65,7 +65,8 @@ def doctor(
 
 
 def _plan_lines(result: Plan, unit: str) -> Iterator[str]:
-    yield f"{result.identities:,} identities on {result.gpus:,} x {result.gpu_bytes / GIB:g} GiB"
+    cards = f"{result.gpus:,} x {result.gpu_bytes / GIB:g} GiB"
+    yield f"An estimate for {result.identities:,} identities on {cards}"
     sizes = {**result.memory, "total": result.total_bytes}
     rows = [(use.replace("_", " "), f"{size / GIB:,.2f}") for use, size in sizes.items()]
     yield table([f"predicted, on each {unit}", "GiB"], rows)

@@ -86,6 +86,8 @@ class Part(BaseModel):
 
 
 class Manifest(BaseModel):
+    """A checkpoint's manifest.json: the run's progress and config, and the list of files."""
+
     format: int = FORMAT
     progress: Progress
     config: dict[str, Any]
@@ -94,8 +96,8 @@ class Manifest(BaseModel):
     parts: list[Part] = []
 
     @model_validator(mode="after")
-    def _keep_an_older_runs_curve(self) -> Self:
-        """Without a `schedule_batch`, the schedule has counted steps of the saved config's batch."""
+    def _fill_in_schedule_batch(self) -> Self:
+        """Fill in `schedule_batch` where it is missing: such a run counted steps of its saved batch."""
         progress, batch = self.progress, self.config.get("train", {}).get("batch")
         if batch and progress.schedule_batch is None:
             progress.schedule_batch, progress.schedule_offset = (
@@ -125,6 +127,8 @@ class Saved(Protocol):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's folder with its manifest, opened for reading."""
+
     folder: Path
     manifest: Manifest
 
@@ -138,6 +142,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
+        """Read a checkpoint's manifest, and check its checksum and format."""
         path = folder / MANIFEST
         with _reading(path):
             text = path.read_bytes()
@@ -180,7 +185,7 @@ class Checkpoint:
         return self.read(SHARED)
 
     def fill(self, state: TaskState) -> None:
-        """Load this rank's rows in place, one file at a time."""
+        """Load this rank's rows in place, one file at a time, converted to each table's type."""
         for part in self.manifest.parts:
             if part.rows and (common := _overlap(part.rows, state.rows)):
                 theirs = slice(common.start - part.rows[0], common.stop - part.rows[0])
@@ -191,7 +196,7 @@ class Checkpoint:
 
 
 class PartContents(NamedTuple):
-    """What goes into one file."""
+    """The name and tensors of one file that is to be written."""
 
     name: str
     tensors: dict[str, Tensor]
@@ -199,7 +204,10 @@ class PartContents(NamedTuple):
 
 
 def own_files(whole: dict[str, dict[str, Tensor]], state: TaskState, job: Job) -> list[PartContents]:
-    """Views of the live tensors: rank 0 has the files in `whole`, and each rank its rows."""
+    """List the files that this rank writes, as views of the live tensors.
+
+    Each rank writes its rows, and rank 0 also the files in `whole`.
+    """
     files = [PartContents(name, tensors) for name, tensors in whole.items() if job.is_main]
     row_bytes = sum(table.shape[1:].numel() * table.itemsize for table in state.sharded.values())
     each = max(1, (MAX_FILE_BYTES - HEADER_BYTES) // max(1, row_bytes))
@@ -211,7 +219,7 @@ def own_files(whole: dict[str, dict[str, Tensor]], state: TaskState, job: Job) -
 
 
 def write_part(folder: Path, contents: PartContents) -> Part:
-    """A GPU's tensors pass through the host one file at a time."""
+    """Write one file to disk and return its entry in the manifest. A GPU's tensors are copied here."""
     path = _file(folder, contents.name)
     tensors, addresses = {}, set()
     for key, value in contents.tensors.items():
@@ -230,20 +238,20 @@ def manifest_text(manifest: Manifest) -> str:
 
 
 def amend(folder: Path, progress: Progress) -> None:
-    """Note the validation that followed a checkpoint."""
+    """Replace a checkpoint's progress, to note the validation that followed it."""
     manifest = Checkpoint.open(folder).manifest.model_copy(update={"progress": progress})
     with atomic(folder / MANIFEST) as draft:
         draft.write_text(manifest_text(manifest))
 
 
 def draft_of(folder: Path) -> Path:
-    """A checkpoint's name while it is incomplete."""
+    """Return the path that a checkpoint has while it is incomplete."""
     return folder.with_name(f".{folder.name}.partial")
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    """A file that is there but cannot be read may be valid, so the run must not skip it."""
+    """Report a missing file as damage, and an unreadable one as an error, since it may be valid."""
     try:
         yield
     except FileNotFoundError as error:

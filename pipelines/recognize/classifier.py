@@ -24,6 +24,8 @@ SHARED_STATE = ("ring", "clock")
 
 
 class Classifier:
+    """A run's `PartialFC` head and its fused optimiser, built from the config."""
+
     def __init__(self, config: FaceConfig, dataset: Dataset, loss: partial_fc.Loss, job: Job) -> None:
         self._config, self._job = config, job
         self._dtype = compute_dtype(config.train.precision, job.device)
@@ -42,6 +44,7 @@ class Classifier:
         self.optimizer = _head_optimizer(self.head, config.train)
 
     def adopt(self, config: FaceConfig) -> None:
+        """Apply `loss.straight_through` as it was settled against the run's checkpoint."""
         margin, chosen = self.head.loss.margin, bool(config.loss.straight_through)
         if isinstance(margin, partial_fc.AdaFace) and config.loss.margin == "adaface":
             margin.straight_through = chosen
@@ -57,6 +60,7 @@ class Classifier:
             )
 
     def follow_schedule(self, length: int, lead: float) -> None:
+        """Fit the ramp of t to a schedule of `length` steps, whose clock is `lead` steps ahead."""
         self.head.schedule_lead = lead
         if (ramp := in_steps(self._config.loss.t_ramp, length)) != self.head.loss.t_ramp:
             self.head.loss = replace(self.head.loss, t_ramp=ramp)
@@ -81,12 +85,14 @@ class Classifier:
         return loss, self.head.stats._asdict()
 
     def state(self) -> TaskState:
+        """Return the live tensors that a checkpoint saves, and that loading fills in place."""
         tables = dict(self._optimizer_state(), weight=self.head.weight.detach())
         shared = {name: tables.pop(name) for name in SHARED_STATE if name in tables}
         shared |= {"steps": torch.tensor(self.head.steps), **self._margin_state()}
         return TaskState(shared, self.head.classes, tables)
 
     def restore(self, shared: dict[str, Tensor], resharded: bool) -> None:
+        """Load the state that all ranks share, once the rows have been filled."""
         self.head.steps = int(shared["steps"])
         for name in shared.keys() & SHARED_STATE:
             self._optimizer_state()[name].copy_(shared[name])

@@ -25,6 +25,8 @@ BATCHES_IN_THE_LOADER = 4
 
 @dataclass(frozen=True)
 class Cluster:
+    """The devices that a run is planned for."""
+
     gpus: int
     gpu_bytes: int = 80 * GIB
     on_cpu: bool = False
@@ -37,6 +39,8 @@ class Cluster:
 
 @dataclass(frozen=True)
 class RunFootprint:
+    """The predicted memory and traffic of one config on one cluster."""
+
     config: FaceConfig
     identities: int
     cluster: Cluster
@@ -66,13 +70,14 @@ class RunFootprint:
         )  # fmt: skip
 
     @property
-    def network(self) -> "_Network":
+    def network(self) -> "_NetworkSize":
         model = self.config.model
-        return _measure(
+        return _measure_network(
             model, self.dtype, self.config.train.recompute, registered_backbones().get(model.name)
         )
 
     def memory(self) -> dict[str, int]:
+        """Return the bytes on each GPU, by use."""
         config, head, network = self.config, self.head, self.network
         moments, shard = 2 if head.adam else 1, 1 / self.cluster.gpus
         # Weights, gradients, and the flat copy of those that is exchanged. ZeRO adds its own weights.
@@ -98,10 +103,12 @@ class RunFootprint:
         return sum(self.memory().values()) <= self.cluster.gpu_bytes
 
     def splits(self) -> bool:
+        """Return whether each GPU gets an equal micro-batch of at least two images."""
         train = self.config.train
         return train.batch % (train.accumulate * self.cluster.gpus) == 0 and self.own_batch >= 2
 
     def sent(self) -> dict[str, int]:
+        """Return the bytes that each GPU sends in a step, for the backbone and for the head."""
         train, gpus, network = self.config.train, self.cluster.gpus, self.network
         # An all-reduce sends the gradients twice, and ZeRO then gathers the new weights.
         reductions = train.accumulate if train.zero == 2 else 1
@@ -110,19 +117,27 @@ class RunFootprint:
         return {"backbone": network.parameters * each * (gpus - 1) // gpus, "head": head}
 
     def changed(self, section: str, **values: Any) -> "RunFootprint":
+        """Return the footprint with these keys of one config section replaced."""
         settings = getattr(self.config, section).model_copy(update=values)
         return replace(self, config=self.config.model_copy(update={section: settings}))
 
 
-class _Network(NamedTuple):
+class _NetworkSize(NamedTuple):
+    """A backbone's parameter count, and the bytes that autograd saves: once, and for each sample."""
+
     parameters: int
     fixed: int
     per_sample: int
 
 
 @cache
-def _measure(model: ModelSettings, dtype: torch.dtype, recompute: bool, _factory: Factory | None) -> _Network:
-    """The factory is part of the cache's key, since a notebook may register a name again."""
+def _measure_network(
+    model: ModelSettings, dtype: torch.dtype, recompute: bool, _factory: Factory | None
+) -> _NetworkSize:
+    """Measure a backbone, on the meta device where it can run there.
+
+    The factory is part of the cache's key, since a notebook may register a name again.
+    """
     network = skeleton(model)
     with suppress(Exception):  # a user's network may need real values, or keep a tensor in float32
         return _trace(network.to("meta", dtype), model.side, recompute, 1024)
@@ -130,7 +145,7 @@ def _measure(model: ModelSettings, dtype: torch.dtype, recompute: bool, _factory
         return _trace(build_backbone(model), model.side, recompute, 2)
 
 
-def _trace(network: nn.Module, side: int, recompute: bool, batch: int) -> _Network:
+def _trace(network: nn.Module, side: int, recompute: bool, batch: int) -> _NetworkSize:
     """Run the network at two batch sizes, and add up the bytes that autograd saves for the backward pass."""
     weight = next(network.parameters())
     # The tensors kept outside the blocks, then inside each. Blocks that recompute hold theirs one at a time.
@@ -167,4 +182,6 @@ def _trace(network: nn.Module, side: int, recompute: bool, batch: int) -> _Netwo
         return outside + max(blocks, default=0)
 
     small, large = kept(batch), kept(2 * batch)
-    return _Network(sum(p.numel() for p in network.parameters()), 2 * small - large, (large - small) // batch)
+    return _NetworkSize(
+        sum(p.numel() for p in network.parameters()), 2 * small - large, (large - small) // batch
+    )

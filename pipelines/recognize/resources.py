@@ -33,7 +33,7 @@ USES = {
 
 
 def check_resources(config: FaceConfig, identities: int, job: Job) -> None:
-    """On all ranks, before the network and the head are built."""
+    """Refuse a run that cannot fit, and warn of small batches. All ranks call it, before they build."""
     job.on_all(lambda: _check_memory(RunFootprint(config, identities, cluster_of(job))))
     for line in small_batch_advice(config, job.world_size) if job.device.type == "cuda" else ():
         log.warning(line)
@@ -52,7 +52,7 @@ def explaining_memory(config: FaceConfig, identities: int, job: Job) -> Iterator
 
 
 def cluster_of(job: Job) -> Cluster:
-    """On a CPU, a rank has what it holds and its share of what is spare."""
+    """Describe a job's devices. On a CPU, a rank's memory is what it holds and its share of what is spare."""
     if job.device.type == "cuda":
         return Cluster(job.world_size, torch.cuda.get_device_properties(job.device).total_memory)
     share = spare_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -61,7 +61,7 @@ def cluster_of(job: Job) -> Cluster:
 
 
 def _check_memory(run: RunFootprint) -> None:
-    """A prediction can be wrong, so only a hopeless run is refused."""
+    """Refuse a run that is far too large. A prediction can be wrong, so one that is close may try."""
     memory, cluster = run.memory(), run.cluster
     room = cluster.gpu_bytes + (psutil.swap_memory().free if cluster.on_cpu else 0)
     needed = sum(size for use, size in memory.items() if use not in ("runtime", "head_workspace"))
@@ -73,6 +73,7 @@ def _check_memory(run: RunFootprint) -> None:
 
 
 def _advice(run: RunFootprint) -> str:
+    """Return the predicted memory and the changes that would lower it, as a message."""
     cluster, needed = run.cluster, sum(run.memory().values())
     sizes = f"svface plan predicts {needed / GIB:,.1f} GiB of the {cluster.gpu_bytes / GIB:,.1f} on each"
     if not run.fits():

@@ -11,7 +11,7 @@ from svface.pipelines.diagnostics.bench.train import WARM_UP_STEPS
 
 def test_bench_head_gives_a_row_for_each_head(tmp_path):
     sizes = ["--classes", 500, "--batch", 8, "--dim", 8, "--steps", 1, "--no-bfloat16"]
-    done = run(["svface", "bench", "head", *sizes, "--json"], tmp_path)
+    done = run(["svface", "bench", "head", *sizes, "--state-dtype", "bfloat16", "--json"], tmp_path)
     baseline, own = json.loads(done.stdout)["rows"]
     assert (baseline["head"], own["head"]) == ("baseline", "svface")
     assert own["speedup"] == baseline["seconds"] / own["seconds"]

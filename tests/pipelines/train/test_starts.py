@@ -53,11 +53,19 @@ def test_a_frozen_backbone_stays_until_its_time_and_resumes_exactly(faces, train
     assert not torch.equal(states[5]["backbone/0.weight"], start["0.weight"])
 
 
-def test_centres_start_at_their_images_mean(trained, tmp_path):
+@pytest.mark.parametrize(
+    ("state_dtype", "tolerance"), [("float32", {}), ("bfloat16", {"rtol": 0.02, "atol": 2e-4})]
+)
+def test_centres_start_at_their_images_mean(trained, tmp_path, state_dtype, tolerance):
     records = face_records(5, 20, side=16)
     write_records(tmp_path / "set", [(0, b"not an image"), *records[::-1]])
     config = configured(
-        tmp_path / "set", tmp_path, "model.name=small", f"init.model={trained}", "init.centers=mean"
+        tmp_path / "set",
+        tmp_path,
+        "model.name=small",
+        f"init.model={trained}",
+        "init.centers=mean",
+        f"head.state_dtype={state_dtype}",
     )
     task = open_task(config, Job(device=CPU))
     lengths = task.head.centers().norm(dim=1)
@@ -66,7 +74,7 @@ def test_centres_start_at_their_images_mean(trained, tmp_path):
         5, 20, 8
     )
     means = F.normalize(torch.from_numpy(rows[:, -16:].mean(axis=1)))
-    torch.testing.assert_close(task.head.centers()[1:], (means * lengths[:, None])[1:])
+    torch.testing.assert_close(task.head.centers()[1:].float(), (means * lengths[:, None])[1:], **tolerance)
 
 
 def test_another_network_is_refused_with_the_keys_to_set(faces, trained, tmp_path):
