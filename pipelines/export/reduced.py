@@ -23,12 +23,12 @@ from ..models.files.metadata import (
     PRECISION_KEY,
     SPACES_KEY,
     VERSION_KEY,
-    describe,
+    describe_onnx,
     imported_from,
     read_settings,
 )
 from ..models.files.model_input import scaled
-from ..models.files.onnx import MOST_IN_ONE_FILE, export_model
+from ..models.files.onnx import export_model
 from ..models.files.session import is_onnx, open_session
 from ..models.preprocessing import Overrides
 from ..models.settings import ModelSettings
@@ -38,6 +38,7 @@ from ..runtime.hardware.device import choose_device
 from ..runtime.threads import batched
 from .conversion import Feed, saturates_in_int8, to_float16, to_int8
 from .samples import real_crops, synthetic_crops
+from .sizes import onnx_bytes
 
 log = logging.getLogger(__name__)
 
@@ -119,11 +120,7 @@ def _size_in_float32(source: Path, model: Path) -> int:
     types = {tensor.data_type for tensor in graph.initializer if len(tensor.dims) > 1}
     if types & {onnx.TensorProto.FLOAT16, onnx.TensorProto.INT8, onnx.TensorProto.UINT8}:
         raise InputError(f"{model}: is in float16 or int8 already. Give the float32 model that it came from.")
-    beside = {e.value for tensor in graph.initializer for e in tensor.external_data if e.key == "location"}
-    size = sum(file.stat().st_size for file in (source, *(source.parent / name for name in beside)))
-    if size > MOST_IN_ONE_FILE:
-        raise InputError(f"{model}: is over the limit of 2 GB for --precision. Distil it into a smaller one.")
-    return size
+    return onnx_bytes(source)
 
 
 def _needs_seven_bits() -> bool:
@@ -155,7 +152,9 @@ def _metadata(source: Path, reference: Embedder, precision: str) -> dict[str, st
     with suppress(ValueError, TypeError, RecursionError):
         provenance = dict(json.loads(reference.provenance))
     provenance |= {PRECISION_KEY: precision, SPACES_KEY: spaces_of(reference).astype(float).round(5).tolist()}
-    metadata = describe(settings.model_copy(update=vars(reference.preprocessing)), json.dumps(provenance))
+    metadata = describe_onnx(
+        settings.model_copy(update=vars(reference.preprocessing)), json.dumps(provenance)
+    )
     return metadata if is_ours else metadata | {"preprocessing": str(reference.preprocessing)}
 
 

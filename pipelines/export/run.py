@@ -48,7 +48,10 @@ def export(
         from ..models.files.onnx import export_model
         from ..models.files.thresholds import HOW_TO_MEASURE, holds_thresholds, read_thresholds
         from .reduced import export_reduced
+        from .sizes import require_reducible
 
+    if precision != "float32":
+        require_reducible(source)
     if not overwrite:
         replacing.require_free(target, replacing.MODELS, source)
     check = None if overwrite else partial(replacing.require_same_model, target)

@@ -72,6 +72,8 @@ def onnx_embedder(
 ) -> Embedder:
     try:
         session = open_session(path, device)
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(f"{path}: cannot be opened as ONNX ({error}). Copy or export it again.") from error
     metadata = session.get_modelmeta().custom_metadata_map

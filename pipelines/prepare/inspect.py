@@ -77,10 +77,7 @@ def _check_stream(stream: Stream) -> Iterator[Checked]:
         except CorruptImage as cause:
             return f"{stream.describe(sample)}: {cause}"
 
-    for results in in_order(
-        lambda task: [check(*each) for each in task], batched(stream, RECORDS_PER_TASK), DECODERS
-    ):
-        yield from results
+    return stream.decoded(check)
 
 
 def _summary(path: Path, results: Iterable[Checked], notes: Callable[[], list[str]]) -> Inspection:

@@ -20,7 +20,6 @@ from ..data.formats.shards import Shards
 from ..data.formats.sources import holds_records, shards_at
 from ..data.formats.stream import Stream
 from ..data.photos.images import (
-    DECODERS,
     JPEG_OR_PNG,
     CorruptImage,
     check_header,
@@ -31,7 +30,6 @@ from ..runtime.errors import InputError
 from ..runtime.files import require_unused
 from ..runtime.outages import Patience
 from ..runtime.progress import progress
-from ..runtime.threads import batched, in_order
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +90,7 @@ def pack(folder: Path, out: Path, person_depth: int = 1) -> Packed:
                 "Give a folder with one subfolder of images per identity."
             )
 
-    images = write_recordio(out, records(), names)
+    images = write_recordio(out, records(), names, sources=[folder])
     _warn_of_sizes(folder, sizes)
     return Packed(images, len(names), skipped)
 
@@ -102,8 +100,7 @@ def _pack_shards(shards: Shards, out: Path, as_names: bool = False) -> Packed:
     stream = Stream(shards, f"Packing {shards.path}", Patience(), as_names)
     skipped, labels, sizes = list[str](), set[int](), Counter[str]()
 
-    def convert(labelled: tuple[Sample, int]) -> tuple[int, bytes, str] | str:
-        sample, label = labelled
+    def convert(sample: Sample, label: int) -> tuple[int, bytes, str] | str:
         try:
             sample.fault.raise_if_any()
             return label, *_portable(sample.image)
@@ -111,22 +108,21 @@ def _pack_shards(shards: Shards, out: Path, as_names: bool = False) -> Packed:
             return f"{stream.describe(sample)}: {cause}"
 
     def records() -> Iterator[tuple[int, bytes]]:
-        for results in in_order(lambda some: list(map(convert, some)), batched(stream, 64), DECODERS):
-            for result in results:
-                if isinstance(result, str):
-                    skipped.append(result)
-                elif result[0] > MAX_LABEL and not stream.labels.are_names:
-                    raise _LabelTooLarge(result[0])
-                else:
-                    labels.add(result[0])
-                    sizes[result[2]] += 1
-                    yield result[:2]
+        for result in stream.decoded(convert):
+            if isinstance(result, str):
+                skipped.append(result)
+            elif result[0] > MAX_LABEL and not stream.labels.are_names:
+                raise _LabelTooLarge(result[0])
+            else:
+                labels.add(result[0])
+                sizes[result[2]] += 1
+                yield result[:2]
         skipped[:0] = [f"{shards.path}: {note}" for note in (*shards.notes, *stream.notes())]
         if not labels:
             example = f" ({skipped[0]})" if skipped else ""
             raise InputError(f"{shards.path}: holds no usable image with a label{example}.")
 
-    images = write_recordio(out, records(), stream.labels.names)
+    images = write_recordio(out, records(), stream.labels.names, sources=shards.files)
     _warn_of_sizes(shards.path, sizes)
     return Packed(images, len(labels), skipped)
 
@@ -167,7 +163,7 @@ def _merge(folder: Path, out: Path) -> Packed:
                 else:
                     yield record.label, image
 
-    images = write_recordio(out, records(), dataset.sources[0].names(), add_sources)
+    images = write_recordio(out, records(), dataset.sources[0].names(), add_sources, [folder])
     return Packed(images, dataset.num_classes, skipped)
 
 

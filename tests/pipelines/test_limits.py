@@ -1,5 +1,6 @@
 """Input past a limit of docs/limits.md is refused by a process that could not hold it."""
 
+import gzip
 import os
 import pickle
 import struct
@@ -11,6 +12,7 @@ import pytest
 
 from support.datasets import MAGIC, encode, picture, write_records
 from support.processes import run
+from support.shards import write_tar
 
 READER = """
 import resource, sys
@@ -21,7 +23,8 @@ from svface.pipelines.data.formats.bin_file import read_bin
 from svface.pipelines.recognize.config import FaceConfig
 from svface.pipelines.runtime.config import load_config
 from svface.pipelines.runtime.errors import InputError
-resource.setrlimit(resource.RLIMIT_DATA, (400 << 20, 400 << 20))
+{}
+resource.setrlimit(resource.RLIMIT_DATA, [{}] * 2)
 path = Path(sys.argv[1])
 try:
     print({})
@@ -30,9 +33,11 @@ except InputError as error:
 """
 
 
-def capped(call, path):
+def capped(call, path, imports="", megabytes=400):
     threads = {"OMP_NUM_THREADS": 1, "MALLOC_ARENA_MAX": 1}  # each takes memory, on a machine with many cores
-    done = run([sys.executable, "-c", READER.format(call), path], path.parent, **threads)
+    done = run(
+        [sys.executable, "-c", READER.format(imports, megabytes << 20, call), path], path.parent, **threads
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -51,6 +56,10 @@ def test_pixels_and_file_size(tmp_path):
     with_hole(person / "long.jpg", encode(picture(0)))
     problems = capped("inspect_data(path).problems", person.parent)
     assert "12000x12000 pixels, over the limit of 128,000,000" in problems and "limit of 256 MiB" in problems
+    imports = "from PIL import Image; from svface.pipelines.data.photos.given import named_pixels"
+    assert "12000x12000 pixels" in capped(
+        "list(named_pixels(Image.open(path)))", person / "wide.png", imports
+    )
 
 
 def test_record_length(tmp_path):
@@ -69,6 +78,36 @@ def test_record_length(tmp_path):
 )
 def test_file_sizes(tmp_path, call, cause):
     assert cause in capped(call, with_hole(tmp_path / "huge"))
+
+
+PACK = "import pyarrow.parquet; from svface.pipelines.prepare.pack import pack"
+
+
+def test_a_small_parquet_file_that_unpacks_to_gigabytes(tmp_path):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    repeated = pyarrow.DictionaryArray.from_arrays([0] * 100 + [1], [bytes(20 << 20), encode(picture(0))])
+    for name, images in ("repeated", repeated), ("one", [bytes(257 << 20)]):
+        table = pyarrow.table({"image": images, "label": [0] * len(images)})
+        parquet.write_table(table, tmp_path / f"{name}.parquet", compression="zstd", store_schema=False)
+    call = "pack(path, path.with_suffix('')).images"
+    assert capped(call, tmp_path / "repeated.parquet", PACK, 800) == "1\n"
+    assert "over the limit of 256 MiB" in capped(call, tmp_path / "one.parquet", PACK)
+
+
+def test_a_small_gzip_that_unpacks_to_gigabytes(tmp_path):
+    large = write_tar(tmp_path / "a.tar", [("0.cls", b"0"), ("0.jpg", bytes(20 << 20))]).read_bytes()
+    sound = write_tar(tmp_path / "a.tar", [("0.cls", b"0"), ("0.jpg", encode(picture(0)))]).read_bytes()
+    member = gzip.compress(large[: 3 * 512 + (20 << 20)])  # gzip files may be joined
+    (file := tmp_path / "set.tar.gz").write_bytes(member * 60 + gzip.compress(sound))
+    assert capped("pack(path, path.with_name('out')).images", file, PACK, 600) == "1\n"
+
+
+def test_a_model_is_measured_before_it_is_loaded(tmp_path):
+    imports = "import svface, svface.pipelines.export.reduced; from svface import open_embedder"
+    file = with_hole(tmp_path / "model.onnx", size=2_100_000_000)
+    reduce = "svface.export(path, 'half.onnx', precision='float16')"
+    assert "over the limit of 2 GB" in capped(reduce, file, imports, 1000)
+    assert "limit of 2 GiB" in capped("open_embedder(path)", with_hole(file), imports, 1000)
 
 
 def test_config_nesting(tmp_path):

@@ -9,11 +9,13 @@ from typing import Any
 from ...runtime.errors import InputError, first_line
 from ...runtime.libraries import is_installed
 from ..photos.images import MAX_BYTES
-from .samples import Fault, Sample
+from .samples import MAX_LABEL_BYTES, Fault, Sample
 
 IMAGE_COLUMNS = "image", "img", "jpg", "jpeg", "png", "webp"
 LABEL_COLUMNS = "identity", "label", "labels", "cls"
 ROWS_AT_ONCE, BUFFER = 64, 1 << 20
+REPEATING = {"PLAIN_DICTIONARY", "RLE_DICTIONARY", "DELTA_BYTE_ARRAY"}  # encodings that share bytes
+MOST_EXPANSION = 20  # of a large column by decompression. Image files hardly shrink, and bitmaps a few times
 
 
 def parquet_samples(file: Path, shard: int, note: Callable[[str], None]) -> Iterator[Sample]:
@@ -28,7 +30,8 @@ def parquet_samples(file: Path, shard: int, note: Callable[[str], None]) -> Iter
             table = pyarrow.parquet.ParquetFile(opened, buffer_size=BUFFER, pre_buffer=False)
             columns = _columns(file, table.schema_arrow, note if shard == 0 else lambda _: None)
             names = _class_names(table.schema_arrow, columns[1])
-            for batch in table.iter_batches(ROWS_AT_ONCE, columns=columns, use_threads=False):
+            rows = _rows_at_once(file, table.metadata, columns)
+            for batch in table.iter_batches(rows, columns=columns, use_threads=False):
                 for image, label in zip(*(batch[name].to_pylist() for name in columns), strict=True):
                     yield _sample(shard, row, image, label, names)
                     row += 1
@@ -39,6 +42,27 @@ def parquet_samples(file: Path, shard: int, note: Callable[[str], None]) -> Iter
             note(f"is cut short or corrupt, and its rows from {row:,} on are lost ({cause})")
 
 
+def _rows_at_once(file: Path, metadata: Any, columns: list[str]) -> int:
+    """Return how many rows fit in memory for certain, and refuse a file that unpacks beyond all measure.
+
+    A dictionary stores a repeated value once, so each row may be as large as its whole column.
+    """
+    largest = 1
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for column in map(group.column, range(group.num_columns)):
+            if column.path_in_schema.partition(".")[0] not in columns:
+                continue
+            size = column.total_uncompressed_size
+            if size > max(MAX_BYTES, MOST_EXPANSION * column.total_compressed_size):
+                raise InputError(
+                    f"{file}: {column.total_compressed_size:,} bytes of `{column.path_in_schema}` unpack to "
+                    f"{size:,}, over the limit of {MAX_BYTES >> 20} MiB, as no images do. Check its origin."
+                )
+            if REPEATING.intersection(column.encodings):
+                largest = max(largest, size)
+    return max(1, min(ROWS_AT_ONCE, MAX_BYTES // 4 // largest))
+
+
 def _sample(shard: int, row: int, image: Any, label: Any, names: list[str]) -> Sample:
     encoded = image["bytes"] if isinstance(image, dict) else image
     if isinstance(label, int) and 0 <= label < len(names):
@@ -46,7 +70,7 @@ def _sample(shard: int, row: int, image: Any, label: Any, names: list[str]) -> S
     fault = Fault.NO_IMAGE if not encoded else Fault.TOO_LARGE if len(encoded) > MAX_BYTES else Fault.NONE
     if isinstance(label, bytes):
         label = label.decode(errors="surrogateescape")
-    text = None if label is None else str(label).strip()
+    text = None if label is None else str(label).strip()[: MAX_LABEL_BYTES + 1]
     return Sample(shard, f"row {row}", 0, encoded or b"", text, fault, is_named=bool(names))
 
 

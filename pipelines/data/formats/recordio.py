@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ...runtime.errors import InputError
 from ...runtime.files import atomic, require_unused
+from ...runtime.permissions import Sources
 from ..photos.images import MAX_BYTES, CorruptImage, check_header
 
 MAGIC = 0xCED7230A
@@ -70,15 +71,16 @@ def write_recordio(
     records: Iterable[tuple[int, bytes]],
     names: Collection[str] = (),
     add_files: Callable[[Path], None] = lambda folder: None,
+    sources: Sources = (),
 ) -> int:
     """Write (label, image file) pairs to a new folder, atomically, and return their count.
 
     `names`, in the order of the labels, are kept for `data.exclude`. They are read last, so they may grow
     as records are yielded.
-    `add_files` is given the folder just before it appears.
+    `add_files` is given the folder just before it appears. It is no more open than `sources`.
     """
     require_unused(out)
-    with atomic(out) as draft:
+    with atomic(out, sources) as draft:
         draft.mkdir()
         count = classes = 0
         with (draft / "train.rec").open("wb") as rec, (draft / "train.idx").open("w") as idx:

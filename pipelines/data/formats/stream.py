@@ -1,17 +1,25 @@
 """A set in shards, read once from start to end. That is the only way to read gzipped tars and Parquet."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 from ...runtime.outages import Patience, raise_if_outage
 from ...runtime.progress import progress
+from ...runtime.threads import in_order_within
+from ..photos.images import DECODERS, CorruptImage, check_header
 from .parquet import parquet_samples
 from .samples import Labels, Sample
 from .shards import Shards, is_gzipped, unreadable
 from .webdataset import tar_samples
+
+T = TypeVar("T")
+
+BYTES_AT_ONCE = 128 << 20
 
 
 class Stream:
@@ -23,6 +31,11 @@ class Stream:
 
     def __iter__(self) -> Iterator[tuple[Sample, int]]:
         return self.labels.of(self._samples())
+
+    def decoded(self, work: Callable[[Sample, int], T]) -> Iterator[T]:
+        """Apply `work` to each sample and its label in threads, but to few at once if they are large."""
+        sized = ((labelled, _bytes_to_decode(labelled[0].image)) for labelled in self)
+        return in_order_within(BYTES_AT_ONCE, lambda labelled: work(*labelled), sized, DECODERS)
 
     def describe(self, sample: Sample) -> str:
         return f"{self.shards.files[sample.shard]}, {sample.name}"
@@ -56,6 +69,14 @@ class Stream:
 
 def needs_streaming(shards: Shards) -> bool:
     return shards.are_parquet or any(map(is_gzipped, shards.files))
+
+
+def _bytes_to_decode(encoded: bytes) -> int:
+    """Return the size of a file and of two copies of its pixels."""
+    try:
+        return len(encoded) + 2 * 3 * math.prod(check_header(encoded))
+    except CorruptImage:
+        return len(encoded)
 
 
 def _through_outages(

@@ -17,6 +17,7 @@ NAME, SIZE, CHECKSUM, KIND, FORMAT, PREFIX = (
 FILES, LINKS, PAX, GNU_NAME = (b"0", b"\0", b"7"), (b"1", b"2"), b"x", b"L"
 PAX_PATH = re.compile(rb"(?:^|\n)[0-9]+ path=([^\n]*)")
 MAX_EXTENSION = 1 << 20
+MAX_NAME = 4096  # as of a path in Linux. Names are kept, and a small gzip can hold many huge ones
 SKIPPED_AT_ONCE = 1 << 20
 MAX_PADDING = 21 * BLOCK  # two empty blocks end an archive, and tar fills its last record of twenty
 
@@ -52,7 +53,9 @@ def members(read: Callable[[int], bytes], limit: int, note: Callable[[str], None
             long_name = path[1] if (path := PAX_PATH.search(data)) else long_name
         else:
             if kind in FILES or kind in LINKS:
-                yield Member(os.fsdecode(long_name) or name_in(header), start, size, data, kind in LINKS)
+                yield Member(
+                    os.fsdecode(long_name[-MAX_NAME:]) or name_in(header), start, size, data, kind in LINKS
+                )
             long_name = b""
     if most_zeros > MAX_PADDING:
         note(f"has {most_zeros:,} zero bytes in a row, as an unfinished download has. Samples there are lost")

@@ -78,6 +78,7 @@ def _decode_with_pillow(encoded: bytes) -> np.ndarray:
 def as_rgb(image: np.ndarray | Image.Image) -> np.ndarray:
     """A caller's array or PIL image, with the pixels that `decode_image` gives for its file."""
     if isinstance(image, Image.Image):
+        _require_within_limit(image.height, image.width)  # Pillow has read only the header so far
         if image.mode in ("I", "F"):
             raise CorruptImage(f"the image's mode, {image.mode}, has no known range. Convert it to RGB")
         try:
@@ -110,9 +111,13 @@ def check_header(encoded: bytes) -> tuple[int, int]:
     height, width = _jpeg_size(encoded) if encoded.startswith(JPEG_START) else _other_size(encoded)
     if min(height, width) < 1:
         raise CorruptImage("the image's header is corrupt")
+    _require_within_limit(height, width)
+    return height, width
+
+
+def _require_within_limit(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
         raise CorruptImage(f"the image has {width}x{height} pixels, over the limit of {MAX_PIXELS:,}")
-    return height, width
 
 
 def _jpeg_size(encoded: bytes) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from safetensors import SafetensorError, safe_open
 
 from ...runtime.errors import InputError
-from .session import is_onnx
+from .session import is_onnx, require_onnx_size
 
 
 def read_metadata(file: Path) -> dict[str, str]:
@@ -50,7 +50,8 @@ def read_header(safetensors: BinaryIO) -> dict[str, Any]:
 
 
 def load_graph(file: Path) -> onnx.ModelProto:
-    """Without any weights that lie in other files."""
+    """Load an ONNX file without any weights that lie in other files."""
+    require_onnx_size(file)
     return onnx.load(file, format="protobuf", load_external_data=False)
 
 

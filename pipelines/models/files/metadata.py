@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
@@ -45,10 +45,30 @@ def describe(settings: ModelSettings, provenance: str = "") -> dict[str, str]:
     }
 
 
+def describe_onnx(settings: ModelSettings, provenance: str = "") -> dict[str, str]:
+    """As `describe`, for a file that gets passed on and never builds its network from the options."""
+    return describe(settings.model_copy(update={"options": _without_text(settings.options)}), provenance)
+
+
+def _without_text(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options of the user's own code without those that could be a path."""
+
+    def has_text(value: object) -> bool:
+        return not isinstance(value, dict) and '"' in json.dumps(value, default=str)
+
+    return {
+        key: _without_text(value) if isinstance(value, dict) else value
+        for key, value in options.items()
+        if not has_text(value)
+    }
+
+
 def trained_in(checkpoint: Checkpoint) -> str:
     """A model's provenance, as JSON. Models get shared, so it holds no path and no person's name."""
     run, distill = checkpoint.manifest, checkpoint.manifest.config.get("distill", {})
-    student = {}
+    student, recipe = {}, {key: run.config.get(key) for key in RECIPE_KEYS}
+    if options := (loss := run.config.get("loss", {})).get("options"):
+        recipe["loss"] = loss | {"options": _without_text(options)}
     if distill.get("teacher"):
         spaces = checkpoint.shared().get(TEACHER_SPACES)
         student = {
@@ -62,7 +82,7 @@ def trained_in(checkpoint: Checkpoint) -> str:
         "data_fingerprint": run.fingerprint,
         "from_scratch": not (run.progress.inherited or student),
         "val": run.progress.val,
-        **{key: run.config.get(key) for key in RECIPE_KEYS},
+        **recipe,
         **student,
     })  # fmt: skip
 

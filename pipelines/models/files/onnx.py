@@ -20,7 +20,7 @@ from ..preprocessing import Overrides
 from ..settings import ModelSettings
 from .arcface import write_model_pt
 from .exported import Exported
-from .metadata import describe
+from .metadata import describe_onnx
 from .model_input import scaled
 from .session import open_session
 from .weights import inference_copy, read_model, save_model
@@ -69,7 +69,7 @@ def export_onnx(
     require_finite(network, path)
     shape = max(CHECKED_BATCHES), settings.side, settings.side, 3
     images = scaled(np.random.default_rng(0).integers(0, 256, shape), settings.preprocessing)
-    example, metadata = torch.from_numpy(images[:1]), describe(settings, provenance)
+    example, metadata = torch.from_numpy(images[:1]), describe_onnx(settings, provenance)
     with atomic(path) as draft:
         weights = draft.with_name(f"{path.name}.data")
         if sum(value.nbytes for value in network.state_dict().values()) < MOST_IN_ONE_FILE:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import onnxruntime
 
+from ...runtime.errors import InputError
 from ...runtime.hardware.device import Device, choose_device, cpu_threads
 
 if TYPE_CHECKING:
@@ -17,16 +18,25 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 CUDA = "CUDAExecutionProvider"
+MAX_ONNX_BYTES = 2 << 30  # protobuf's limit. Larger weights lie in a file of their own
 
 
 def is_onnx(model: Path) -> bool:
     return model.suffix.lower() == ".onnx" and os.path.isfile(model)  # noqa: PTH113 (Path's can raise)
 
 
+def require_onnx_size(model: Path) -> None:
+    """Refuse a file that no parser takes, before one has read all of it to find that out."""
+    if is_onnx(model) and model.stat().st_size >= MAX_ONNX_BYTES:
+        raise InputError(f"{model}: is over ONNX's limit of 2 GiB for one file. Copy or export it again.")
+
+
 def open_session(
     model: Path | bytes, device: Device | torch.device | str, threads: int | None = None
 ) -> onnxruntime.InferenceSession:
     """Run on `device` if the installed onnxruntime supports it, and otherwise on the CPU with a warning."""
+    if isinstance(model, Path):
+        require_onnx_size(model)
     device, options = choose_device(device), onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or cpu_threads()
     options.log_severity_level = 4  # errors still arrive as exceptions

@@ -1,4 +1,5 @@
 import copy
+import json
 
 import onnx
 import onnxruntime
@@ -7,8 +8,11 @@ import torch
 
 from support.models import load_model, settled_model
 from svface.pipelines.models.files import onnx as exporting
+from svface.pipelines.models.files.digest import read_metadata
 from svface.pipelines.models.files.onnx import export_model, export_onnx
 from svface.pipelines.models.files.weights import save_model
+from svface.pipelines.models.registry import _registered
+from svface.pipelines.models.settings import ModelSettings
 from svface.pipelines.runtime.errors import InputError, SvfaceError
 
 
@@ -74,3 +78,17 @@ def test_the_suffix_chooses_the_format(tmp_path):
     )
     with pytest.raises(InputError, match=r"a\.h5.*\.onnx or \.safetensors"):
         export_model(tmp_path, tmp_path / "a.h5")
+
+
+def test_a_path_among_the_options_does_not_reach_the_file(tmp_path, monkeypatch):
+    monkeypatch.setitem(_registered, "from_file", lambda dim, side, dropout, **_: settled_model()[0])
+    options = {
+        "weights": "/home/anna/first.pt",
+        "more": ["anna.pt"],
+        "deep": {"of": "~anna", "n": 2},
+        "width": 6,
+    }
+    settings = ModelSettings(name="from_file", dim=16, side=32, options=options)
+    export_onnx(settled_model()[0], settings, file := tmp_path / "model.onnx")
+    assert b"anna" not in file.read_bytes()
+    assert json.loads(read_metadata(file)["options"]) == {"deep": {"n": 2}, "width": 6}
