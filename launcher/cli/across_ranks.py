@@ -66,7 +66,7 @@ def _check_faces(arguments: Arguments, ranks: int) -> None:
 
 
 def _batch_advice(arguments: Arguments, gpus: int) -> Iterable[str]:
-    from ...pipelines.recognize.advice import small_batch_advice
+    from ...pipelines.recognize.batch_advice import small_batch_advice
 
     return small_batch_advice(face_config(arguments["config"], arguments["overrides"]), gpus)
 

@@ -3,23 +3,26 @@
 docs/training.md describes the format. Every later release must open what this one writes.
 """
 
+from __future__ import annotations
+
 import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from pydantic import BaseModel, model_validator
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
-from torch import Tensor
 
 from ..runtime.errors import InputError
 from ..runtime.files import atomic, sync
 from ..runtime.job import Job
 from .task_state import TaskState
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FORMAT = 1
 MANIFEST, NETWORK, OPTIMIZER, SHARED = "manifest.json", "backbone", "optimizer", "shared"
@@ -141,7 +144,7 @@ class Checkpoint:
         return self.manifest.world_size
 
     @classmethod
-    def open(cls, folder: Path) -> "Checkpoint":
+    def open(cls, folder: Path) -> Checkpoint:
         """Read a checkpoint's manifest, and check its checksum and format."""
         path = folder / MANIFEST
         with _reading(path):
@@ -179,6 +182,8 @@ class Checkpoint:
                         raise Damaged(f"{path} does not match its checksum")
 
     def read(self, name: str) -> dict[str, Tensor]:
+        from safetensors.torch import load_file  # reading only the manifest needs no torch
+
         return load_file(_file(self.folder, name))
 
     def shared(self) -> dict[str, Tensor]:
@@ -220,6 +225,8 @@ def own_files(whole: dict[str, dict[str, Tensor]], state: TaskState, job: Job) -
 
 def write_part(folder: Path, contents: PartContents) -> Part:
     """Write one file to disk and return its entry in the manifest. A GPU's tensors are copied here."""
+    from safetensors.torch import save_file
+
     path = _file(folder, contents.name)
     tensors, addresses = {}, set()
     for key, value in contents.tensors.items():

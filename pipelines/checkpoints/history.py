@@ -1,20 +1,23 @@
 """A run's checkpoints: which one to load, and which to keep."""
 
+from __future__ import annotations
+
 import logging
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from ..runtime.errors import InputError
 from ..runtime.files import numbered_names, writing
 from ..runtime.job import Job
 from ..runtime.run_files import CHECKPOINTS
 from .checkpoint import MANIFEST, NETWORK, Checkpoint, Damaged, Manifest, Progress, draft_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +99,7 @@ def checkpoint_in(path: Path) -> Checkpoint:
         except Damaged as cause:
             raise InputError(f"{path}: is damaged ({cause}). Give another checkpoint.") from cause
     else:
-        checkpoint, _ = newest_valid(path, range(0), Job())
+        checkpoint, _ = newest_valid(path, range(0), Job.without_torch())
         if checkpoint is None:
             raise InputError(
                 f"{path}: holds no model and no checkpoint. Give a run folder or an exported model."

@@ -1,8 +1,11 @@
 """The part of a checkpoint that belongs to the task."""
 
-from typing import NamedTuple
+from __future__ import annotations
 
-from torch import Tensor
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class TaskState(NamedTuple):

@@ -7,7 +7,6 @@ The package ships the network's graph with no weights: each is an input, named a
 from pathlib import Path
 
 import numpy as np
-import onnx
 from safetensors import safe_open
 
 from .files import reading_weights
@@ -19,6 +18,9 @@ WEIGHT_PREFIX = "network."
 
 
 def graph_with_weights(weights: Path) -> bytes:
+    """Return the shipped graph as a serialised model, with the weights of a safetensors file."""
+    import onnx
+
     model = onnx.load(GRAPH)
     inputs = model.graph.input[1:]
     with reading_weights(weights), safe_open(weights, "numpy") as file:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..recognize.advice import memory_advice, small_batch_advice, uneven_batch_advice
+from ..recognize.advice import memory_advice, uneven_batch_advice
+from ..recognize.batch_advice import small_batch_advice
 from ..recognize.config import FaceConfig
 from ..recognize.footprint import GIB, Cluster, RunFootprint
 

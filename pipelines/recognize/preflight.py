@@ -1,8 +1,9 @@
-"""The checks of a run that need no ranks or devices, so that they can be made before it is queued."""
+"""The checks of a run that need no ranks or devices, so that they can be made before it is queued.
+
+Only those that build or read a network import torch.
+"""
 
 from contextlib import suppress
-
-import torch
 
 from ..checkpoints import history
 from ..checkpoints.checkpoint import Checkpoint, Damaged
@@ -10,13 +11,10 @@ from ..data.dataset import Dataset
 from ..evaluate.protocols.pairs import load_pairs
 from ..runtime.errors import InputError
 from ..train import run_folder
-from ..train.trainer import check_batch_against, micro_batch
-from .advice import has_batch_norm
-from .arcface_run import ArcfaceRun
+from ..train.batch_size import check_batch_against, micro_batch
+from .batch_advice import has_batch_norm
 from .config import FaceConfig
-from .distill.teacher import Teacher, require_same_teacher
-from .fine_tuning import read_backbone
-from .loss import build_loss
+from .head_settings import LossSettings
 from .training_data import WITHOUT_LABELS, open_training_data
 
 
@@ -26,10 +24,30 @@ def check_run(config: FaceConfig, ranks: int) -> None:
     dataset = open_training_data(config)
     check_identities(config, dataset)
     check_batch_against(len(dataset), config.train)
-    build_loss(config.loss, config.train.total_steps(len(dataset)))
+    if not is_usual(config.loss):
+        from .loss import build_loss
+
+        build_loss(config.loss, config.train.total_steps(len(dataset)))
     for path in config.data.val:
         load_pairs(path)
     run_folder.check_usable(config, dataset.fingerprint, len(dataset))
+    if config.distill.teacher or config.init.model or config.init.checkpoints or history.saved(config.out):
+        _check_weights(config, dataset)
+
+
+def is_usual(loss: LossSettings) -> bool:
+    """Return whether the loss is sure to build in silence, so that trying it would be a waste."""
+    return loss.margin in ("none", "am", "arc", "adaface") and 0 <= (loss.m or 0) <= 1 and not loss.unused()
+
+
+def _check_weights(config: FaceConfig, dataset: Dataset) -> None:
+    """Check the teacher, and what the run starts or resumes from."""
+    import torch
+
+    from .arcface_run import ArcfaceRun
+    from .distill.teacher import Teacher, require_same_teacher
+    from .fine_tuning import read_backbone
+
     teacher = Teacher(config, torch.device("cpu")) if config.distill.teacher else None
     if folders := history.saved(config.out):
         with suppress(Damaged):  # the run takes an older one

@@ -13,7 +13,8 @@ from ..runtime.errors import InputError
 from ..runtime.hardware.memory import spare_memory
 from ..runtime.hardware.out_of_memory import OutOfMemory, failed_allocation
 from ..runtime.job import Job
-from .advice import memory_advice, memory_remedies, small_batch_advice
+from .advice import memory_advice, memory_remedies
+from .batch_advice import small_batch_advice
 from .config import FaceConfig
 from .footprint import GIB, Cluster, RunFootprint
 

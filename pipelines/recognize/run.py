@@ -24,10 +24,10 @@ from ..runtime.progress import working
 from ..runtime.run_files import MODEL_FILE, ONNX_FILE
 from ..train import run_folder
 from ..train.agreement import require_same_config, require_same_data
+from ..train.batch_size import check_batch_against
 from ..train.caller import borrowed_process
 from ..train.events import Callback
 from ..train.loop import train
-from ..train.trainer import check_batch_against
 from .config import FaceConfig
 from .preflight import check_batch, check_identities
 from .resources import check_resources, explaining_memory

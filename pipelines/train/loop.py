@@ -11,6 +11,7 @@ from ..runtime.job import Job
 from ..runtime.outages import Patience
 from ..runtime.progress import progress as progress_bar
 from . import run_folder
+from .batch_size import micro_batch
 from .events import Callback, Event, Events
 from .health import Health
 from .metrics import Metrics, finite_or_none
@@ -18,7 +19,7 @@ from .settings import RunConfig
 from .task import Task
 from .throughput import Throughput
 from .trackers import require_trackers, tracking
-from .trainer import Step, Trainer, micro_batch
+from .trainer import Step, Trainer
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from ..checkpoints.checkpoint import NETWORK, OPTIMIZER, SHARED, Progress, Saved, own_files
-from ..runtime.errors import InputError
 from ..runtime.hardware.transfer import download, upload
 from ..runtime.job import Job
 from .engine.deepspeed_engine import Engine
@@ -25,8 +24,6 @@ from .stopwatch import Stopwatch
 from .task import Task
 
 log = logging.getLogger(__name__)
-
-MAX_EPOCHS_PER_STEP, LARGE_BATCH = 10, 8192
 
 
 class Step(NamedTuple):
@@ -61,26 +58,6 @@ def reads_late(settings: TrainSettings, job: Job) -> bool:
     A CPU has no queue to keep full. ZeRO 1 and 2 read the gradients' norm on the host in DeepSpeed's step.
     """
     return job.device.type == "cuda" and not settings.zero
-
-
-def micro_batch(settings: TrainSettings, world_size: int) -> int:
-    """The global size of one micro-batch."""
-    parts = settings.accumulate * world_size
-    if settings.batch % parts:
-        raise InputError(
-            f"train.batch: {settings.batch} samples do not split evenly over {world_size} ranks and "
-            f"{settings.accumulate} micro-batches. Use a multiple of {parts}, or another world size."
-        )
-    return settings.batch // settings.accumulate
-
-
-def check_batch_against(images: int, settings: TrainSettings) -> None:
-    """A usual batch may exceed a set that is only for trying things out. A huge one is a mistake."""
-    if settings.batch > max(MAX_EPOCHS_PER_STEP * images, LARGE_BATCH):
-        raise InputError(
-            f"train.batch: {settings.batch:,} would show each of the {images:,} images of data.train "
-            f"{settings.batch // images:,} times in one step. Lower it, or give more data."
-        )
 
 
 class Trainer:

@@ -12,9 +12,9 @@ from ...runtime.job import Job
 from ...runtime.run_files import MODEL_FILE
 from ...train import run_folder
 from ...train.agreement import require_same_config, require_same_data
+from ...train.batch_size import check_batch_against, micro_batch
 from ...train.caller import borrowed_process
 from ...train.loop import train
-from ...train.trainer import check_batch_against, micro_batch
 from ..weights import inference_copy, save_network
 from .config import DetectorConfig
 from .task import DetectorTask, open_photos

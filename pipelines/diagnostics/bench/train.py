@@ -17,8 +17,9 @@ from ...runtime.errors import InputError
 from ...runtime.hardware.precision import compute_dtype
 from ...runtime.job import Job
 from ...runtime.progress import progress
+from ...train.batch_size import micro_batch
 from ...train.stopwatch import Stopwatch
-from ...train.trainer import Trainer, micro_batch
+from ...train.trainer import Trainer
 from .. import meters
 from . import baselines
 from .peer_step import check_peer, peer_steps

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Iterator
 
 from ...data.settings import decoding_threads, has_dali
-from ...recognize.advice import MIN_IMAGES_PER_GPU, allows_zero
+from ...recognize.advice import allows_zero
+from ...recognize.batch_advice import MIN_IMAGES_PER_GPU
 from ...recognize.config import FaceConfig
 from ...recognize.footprint import MIB, RunFootprint
 from .trial import Changes, Measurement

@@ -19,7 +19,8 @@ from ...recognize.task import FaceTask
 from ...runtime.errors import Stopped, SvfaceError
 from ...runtime.hardware.precision import compute_dtype, has_bfloat16
 from ...runtime.job import Job
-from ...train.trainer import Step, Trainer, micro_batch
+from ...train.batch_size import micro_batch
+from ...train.trainer import Step, Trainer
 from .. import meters
 from .gradients import Gradients
 from .trial import Machine, Measurement, Trial, changed

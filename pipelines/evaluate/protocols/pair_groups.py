@@ -4,8 +4,6 @@ import logging
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from ...metrics.groups import Group, Groups
 from ...metrics.intervals import Errors
@@ -50,6 +48,9 @@ def folders_of(names: Sequence[str]) -> list[str]:
 
 def _people(pairs: np.ndarray, same: np.ndarray, names: Sequence[str]) -> np.ndarray:
     """Genuine pairs join images into people. So do folders, if most impostor pairs are of two folders."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
     folders = np.unique(folders_of(names), return_inverse=True)[1]
     are_people = np.equal(*folders[pairs[~same].T]).mean() < 0.01
     nodes = folders if are_people else np.arange(len(names))

@@ -1,18 +1,22 @@
 """The metadata of a model file, and a digest of its weights that the metadata does not change."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from safetensors import SafetensorError, safe_open
 
 from ...runtime.errors import InputError
 from .session import is_onnx, require_onnx_size
+
+if TYPE_CHECKING:
+    import onnx
 
 
 def read_metadata(file: Path) -> dict[str, str]:
@@ -51,6 +55,8 @@ def read_header(safetensors: BinaryIO) -> dict[str, Any]:
 
 def load_graph(file: Path) -> onnx.ModelProto:
     """Load an ONNX file without any weights that lie in other files."""
+    import onnx  # it takes longer to import than all the rest of a short command
+
     require_onnx_size(file)
     return onnx.load(file, format="protobuf", load_external_data=False)
 

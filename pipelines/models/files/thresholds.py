@@ -9,7 +9,6 @@ import os
 import shutil
 from pathlib import Path
 
-import onnx
 from pydantic import BaseModel, Field
 
 from ...runtime.errors import InputError
@@ -193,6 +192,8 @@ def _write_text(file: Path, text: str) -> None:
 
 
 def _copy_onnx(file: Path, draft: Path, text: str) -> None:
+    import onnx
+
     model = load_graph(file)
     kept = {entry.key: entry.value for entry in model.metadata_props}
     onnx.helper.set_model_props(model, kept | {THRESHOLDS_KEY: text})
