@@ -94,7 +94,10 @@ def _as_rank(config: FaceConfig, callback: Callback | None, job: "Job") -> "Trai
 
 
 def _pickled_code(config: FaceConfig) -> bytes:
-    """The user's network and margin. cloudpickle sends the code of what a notebook or a script defines."""
+    """Pickle the user's network and margin.
+
+    cloudpickle sends the code that a notebook or a script defines.
+    """
     import cloudpickle
 
     from ..pipelines.runtime.user_code import explained, import_named
@@ -120,7 +123,7 @@ def _as_own_rank(path: list[str], code: bytes, work: Callable[["Job"], "Trained"
 
 @contextmanager
 def _tuned_convolutions() -> Iterator[None]:
-    """As the command has them."""
+    """Let cuDNN pick the fastest convolutions meanwhile, as it does under the command."""
     from torch.backends import cudnn
 
     before, cudnn.benchmark = cudnn.benchmark, True

@@ -63,7 +63,7 @@ def listed(title: str, entries: Sequence[str]) -> list[str]:
 
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Names in the first column, and figures to the right."""
+    """Format a table with names in the first column, and figures aligned to the right."""
     columns = [Column(title, justify="right" if index else "left") for index, title in enumerate(titles)]
     grid = Table(*columns, box=None, pad_edge=False)
     for row in rows:

@@ -33,9 +33,9 @@ def demo(
     """From photos to named faces: align, train, clean, verify by group, export in int8, enroll, identify."""
     with stdout_kept_clean():
         from ...pipelines.demo.prepare import prepare_demo
-        from ...pipelines.runtime.hardware.gpus import settle_for_cpu
+        from ...pipelines.runtime.hardware.gpus import hide_unusable_gpus
 
-        settle_for_cpu()
+        hide_unusable_gpus()
         steps = prepare_demo(
             out or Path("runs/demo-photos" if photos else "runs/demo"), overrides or [], photos
         )
@@ -53,7 +53,7 @@ def demo(
 
 
 def _show_and_run(context: typer.Context, words: list[str]) -> None:
-    """With few people or few steps a stage may be impossible, and the others still have something to show."""
+    """Print a stage's command and run it. With few people or steps it may fail, and the demo goes on."""
     print(f"\n$ svface {shlex.join(words)}", flush=True)
     try:
         context.find_root().command.main(words, standalone_mode=False)

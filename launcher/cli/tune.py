@@ -45,12 +45,12 @@ def tune(
 
 
 def tuned_config(source: str, overrides: list[str] | None) -> FaceConfig:
-    """It needs no `out`."""
+    """Load the config to tune, which needs no `out`."""
     return face_config(source, ["out=.", *(overrides or [])])
 
 
 def given_keys(overrides: list[str]) -> set[str]:
-    """An override can hold a whole section, as in train={compile: false}."""
+    """Return the dotted keys that the overrides set. One can hold a whole section: train={compile: false}."""
     keys: set[str] = set()
     for key, _, text in (override.partition("=") for override in overrides):
         keys.update(dotted({key.strip(): yaml.load(text, yaml.BaseLoader) if text.startswith("{") else text}))

@@ -41,7 +41,7 @@ def listen(rank_env: RankEnvironment) -> RankEnvironment:
 
 
 def interface_advice(variable: str, host: str) -> str:
-    """Which network interface `variable` should name on this machine."""
+    """Return advice on which network interface `variable` should name on this machine."""
     interfaces = psutil.net_if_addrs()
     chosen = f"{variable} is {os.environ.get(variable) or 'not set'}"
     found = f"{chosen}, and {socket.gethostname()} has the interfaces {', '.join(interfaces)}."
@@ -56,7 +56,7 @@ def interface_advice(variable: str, host: str) -> str:
 
 
 def _node_address(node: str) -> str:
-    """A SLURM node's name need not be a host name."""
+    """Return the address of a SLURM node, whose name need not be a host name."""
     with suppress(OSError):
         socket.getaddrinfo(node, None)
         return node

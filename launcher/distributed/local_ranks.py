@@ -30,7 +30,10 @@ ERRORS = {kind.exit_code: kind for kind in (SvfaceError, InputError, Stopped)}
 
 
 def on_local_ranks(work: Callable[[Job], T], nproc: int) -> T:
-    """The ranks use a free port and report to a private folder, so that jobs cannot collide."""
+    """Run `work` in `nproc` new processes, and return rank 0's result.
+
+    The ranks use a free port and report to a private folder, so that jobs cannot collide.
+    """
     ranks: list[subprocess.Popen[bytes]] = []
     ended: queue.SimpleQueue[tuple[int, int] | None] = queue.SimpleQueue()
 
@@ -83,7 +86,7 @@ def start_rank(rank_env: RankEnvironment, folder: Path, **options: Any) -> subpr
 
 
 def failure_of(folder: Path, rank: int, code: int) -> SvfaceError:
-    """No rank exits by itself before the cause is written."""
+    """Return the error behind a rank's exit code. No rank exits by itself before the cause is written."""
     if (folder / FAILURE).exists():
         error = pickle.loads((folder / FAILURE).read_bytes())
         # A rank that gave no answer was asked for the stacks of its threads. The main thread's is last.

@@ -43,7 +43,10 @@ def run_as_rank(
     signalled: Callable[[], bool],
     report: Callable[[ExitReason], None],
 ) -> T:
-    """A lone rank raises what `work` raises. Any other failure goes to `report`, on one rank, and exits."""
+    """Set this process up as a rank, and run `work` on its job.
+
+    A lone rank raises what `work` raises. Any other failure goes to `report`, on one rank, and exits.
+    """
     start_logging(rank_env.rank)
     timeouts, shutdown = Timeouts.from_environment(), Shutdown(rank_env, report)
     if rank_env.world_size == 1:
@@ -51,7 +54,7 @@ def run_as_rank(
         shutdown.topology = [info]
         _share_machine(shutdown.topology, rank_env)
         with closing(Watchdog(dist.HashStore(), rank_env, shutdown, signalled, timeouts.hang)) as alone:
-            result = _do(work, Job(0, 1, device, alone.should_stop, alone.heartbeat))
+            result = _run_work(work, Job(0, 1, device, alone.should_stop, alone.heartbeat))
     else:
         watchdog = None
         try:
@@ -60,7 +63,7 @@ def run_as_rank(
             check_devices(shutdown.topology)
             _share_machine(shutdown.topology, rank_env)
             _join_group(rank_env, store, device, shutdown, timeouts)
-            result = _do(
+            result = _run_work(
                 work,
                 Job(rank_env.rank, rank_env.world_size, device, watchdog.should_stop, watchdog.heartbeat),
             )
@@ -87,8 +90,8 @@ def fail_as_rank(
     shutdown.fail(error)
 
 
-def _do(work: Callable[[Job], T], job: Job) -> T:
-    """For work that has no advice of its own on memory."""
+def _run_work(work: Callable[[Job], T], job: Job) -> T:
+    """Run `work`, and explain a lack of memory if the work has no advice of its own."""
     try:
         return work(job)
     except Outage:
@@ -104,7 +107,10 @@ def _do(work: Callable[[Job], T], job: Job) -> T:
 
 
 def _claim_device(rank_env: RankEnvironment) -> tuple[torch.device, RankInfo]:
-    """A rank whose GPU is unusable still joins the others, so that the cause is printed once and soon."""
+    """Open this rank's device, and describe the rank to the others.
+
+    A rank whose GPU is unusable still joins the others, so that the cause is printed once and soon.
+    """
     os.environ["LOCAL_RANK"] = str(rank_env.local_rank)
     device = open_device(rank_env.local_rank)
     prepare_process(device)
@@ -154,7 +160,10 @@ def _share_machine(topology: Sequence[RankInfo], rank_env: RankEnvironment) -> N
 def _join_group(
     rank_env: RankEnvironment, store: dist.Store, device: torch.device, shutdown: Shutdown, timeouts: Timeouts
 ) -> None:
-    """With a first collective, since NCCL connects only then, and waits for ever on a wrong interface."""
+    """Start the process group and try a collective.
+
+    NCCL connects only then, and waits for ever on a wrong interface.
+    """
     backend = "nccl" if device.type == "cuda" else "gloo"
     variable = f"{backend.upper()}_SOCKET_IFNAME"
     if len(neighbours(shutdown.topology, rank_env.rank)) == rank_env.world_size and sys.platform == "linux":
@@ -182,5 +191,5 @@ def _join_group(
 
 
 def _is_lost_connection(error: BaseException) -> bool:
-    """gloo has no error type of its own."""
+    """Return whether an error means that another rank is unreachable. gloo has no error type of its own."""
     return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))

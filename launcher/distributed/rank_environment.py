@@ -44,13 +44,19 @@ class RankEnvironment:
 
     @property
     def reports_for_rank_0(self) -> bool:
-        """If rank 0 is lost, one rank per node prints the error, as the whole first node may be gone."""
+        """Return whether this rank prints the error if rank 0 is lost.
+
+        One per node does, as the whole first node may be gone.
+        """
         return self.rank <= 1 or self.local_rank == 0
 
 
 def read_rank_environment(env: Environment, command: str = "") -> RankEnvironment:
-    """The innermost launcher counts: torchrun may run under srun, and mpirun starts its helpers with it."""
-    task = _task(env)
+    """Read the rank, the world size and the address from a launcher's variables.
+
+    The innermost launcher counts: torchrun may run under srun, and mpirun starts its helpers with it.
+    """
+    task = _from_mpirun_or_srun(env)
     if "RANK" not in env or "WORLD_SIZE" not in env:
         if task is None and _number(env, "WORLD_SIZE", 1) > 1:
             raise InputError("RANK: is not set, though WORLD_SIZE is. Set both or neither.")
@@ -68,22 +74,22 @@ def read_rank_environment(env: Environment, command: str = "") -> RankEnvironmen
 
 
 def own_rank(env: Environment = os.environ) -> int:
-    """For deciding who prints, so it never fails."""
+    """Return this process's rank, or 0 if that is unclear. It decides who prints, so it never fails."""
     try:
         if "RANK" in env and "WORLD_SIZE" in env:
             return _number(env, "RANK")
-        return (_task(env) or RankEnvironment()).rank
+        return (_from_mpirun_or_srun(env) or RankEnvironment()).rank
     except InputError:
         return 0
 
 
 def first_node(nodes: str) -> str:
-    """Of a SLURM list such as gpu[03-05,09],cpu1."""
+    """Return the first host of a SLURM node list such as gpu[03-05,09],cpu1."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
-def _task(env: Environment) -> RankEnvironment | None:
-    """This process as a task of mpirun or srun."""
+def _from_mpirun_or_srun(env: Environment) -> RankEnvironment | None:
+    """Return this process's place as a task of mpirun or srun, or None if it is not one."""
     for marker, rank, size in MPIRUNS:
         if marker in env:
             return RankEnvironment(
@@ -99,7 +105,9 @@ def _task(env: Environment) -> RankEnvironment | None:
 
 
 def _typed_in_srun_shell(env: Environment) -> bool:
-    """`srun --pty bash` makes the shell its first task, and no other task runs what is typed there.
+    """Return whether the command was typed in an interactive srun shell.
+
+    `srun --pty bash` makes the shell its first task, and no other task runs what is typed there.
 
     Jobs and steps that are started from that shell inherit its variable, but not its terminal.
     """
@@ -108,7 +116,7 @@ def _typed_in_srun_shell(env: Environment) -> bool:
 
 
 def _from_srun(env: Environment) -> RankEnvironment:
-    """SLURM's own variables say all, so it does not matter which PMI the site has, if any."""
+    """Read a task's place from SLURM's own variables, so it does not matter which PMI the site has."""
     rank, world_size = _rank_and_size(env, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
     job = " ".join(env.get(name, "0") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"))
     one_node = env.get("SLURM_STEP_NUM_NODES") == "1"

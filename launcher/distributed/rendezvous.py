@@ -29,7 +29,10 @@ SECONDS_AFTER_SIGNAL = 15
 def rendezvous(
     rank_env: RankEnvironment, info: RankInfo, seconds: float, signalled: Callable[[], bool]
 ) -> tuple[Store, list[RankInfo | None]]:
-    """The store, and each rank's info, which is None for one that has not joined in time."""
+    """Meet the other ranks.
+
+    Return the store and each rank's info, which is None for one that has not joined in time.
+    """
     began = time.monotonic()
 
     def in_time() -> bool:

@@ -32,7 +32,10 @@ class ExitReason(NamedTuple):
 
 
 class Shutdown:
-    """Any thread may call its methods. They exit without clean-up, which would wait for lost ranks."""
+    """Ends a job on all ranks, with its cause printed once.
+
+    Any thread may call its methods. They exit without clean-up, which would wait for lost ranks.
+    """
 
     def __init__(self, rank_env: RankEnvironment, report: Callable[[ExitReason], None]) -> None:
         self.store: Store | None = None
@@ -43,7 +46,7 @@ class Shutdown:
         self._work_ended = threading.Event()
 
     def fail(self, error: SvfaceError) -> NoReturn:
-        """For the error that ended this rank's work."""
+        """End the job for the error that ended this rank's work."""
         self._own_message = str(error)
         self._work_ended.set()
         if isinstance(error, FailedElsewhere):
@@ -55,13 +58,16 @@ class Shutdown:
         )
 
     def end(self, reason: ExitReason) -> NoReturn:
-        """If another rank has given a reason already, that one stands."""
+        """End the job on all ranks for `reason`.
+
+        If another rank has given a reason already, that one stands.
+        """
         self._begun.acquire()
         if self.store is None:
             self._leave_alone(reason)
-        with self._at_the_latest(lambda: self._leave_alone(reason), 5 * GRACE), suppress(DistError):
+        with self._with_deadline(lambda: self._leave_alone(reason), 5 * GRACE), suppress(DistError):
             reason = ExitReason(*json.loads(self.store.compare_set(EXIT_REASON, "", json.dumps(reason))))
-            self._agree(self.store, reason)
+            self._report_and_exit(self.store, reason)
         self._leave_alone(reason)
 
     def end_without_store(self, reason: ExitReason) -> NoReturn:
@@ -74,11 +80,14 @@ class Shutdown:
     @contextmanager
     def within(self, seconds: float, explain: Callable[[], str]) -> Iterator[None]:
         """End the job if the block, which may be stuck in a library, takes longer."""
-        with self._at_the_latest(lambda: self.end(ExitReason(explain())), seconds):
+        with self._with_deadline(lambda: self.end(ExitReason(explain())), seconds):
             yield
 
-    def _agree(self, store: Store, reason: ExitReason) -> NoReturn:
-        """No rank leaves before the message is out, as launchers then kill the rest."""
+    def _report_and_exit(self, store: Store, reason: ExitReason) -> NoReturn:
+        """Have one rank print the reason, and exit.
+
+        No rank leaves before that, as launchers then kill the rest.
+        """
         first = 1 if 0 in reason.silent else 0
         if self._rank_env.rank != first:
             _wait_for(lambda: store.check(["reported"]), 2 * GRACE)
@@ -107,7 +116,10 @@ class Shutdown:
             self._report(reason)
 
     def _kill(self, ranks: Sequence[int]) -> None:
-        """Not every launcher would. The first rank left on each machine does it, after asking for stacks."""
+        """Kill the silent ranks, since not every launcher would.
+
+        The first rank left on each machine does it, after asking for stacks.
+        """
         if not (ranks and self.topology):
             return
         local, silent = (
@@ -127,7 +139,7 @@ class Shutdown:
 
     @staticmethod
     @contextmanager
-    def _at_the_latest(action: Callable[[], None], seconds: float) -> Iterator[None]:
+    def _with_deadline(action: Callable[[], None], seconds: float) -> Iterator[None]:
         timer = threading.Timer(seconds, action)
         timer.daemon = True
         timer.start()
@@ -138,7 +150,10 @@ class Shutdown:
 
 
 def leave(store: Store, rank_env: RankEnvironment, lost: int = 0) -> None:
-    """Rank 0 hosts the store, so it waits a little for the others to finish with it."""
+    """Sign off from the store.
+
+    Rank 0 hosts the store, so it waits a little for the others to finish with it.
+    """
     with suppress(DistError):
         store.add("left", 1)
         if rank_env.rank == 0:

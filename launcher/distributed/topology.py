@@ -35,12 +35,15 @@ def own_info(gpu: str | None) -> RankInfo:
 
 
 def neighbours(topology: Sequence[RankInfo], rank: int) -> list[RankInfo]:
-    """The ranks on this one's machine, itself among them."""
+    """Return the ranks on this one's machine, itself among them."""
     return [info for info in topology if info.host == topology[rank].host]
 
 
 def thread_share(topology: Sequence[RankInfo], rank: int) -> int:
-    """A rank that is bound to cores of its own has them all. Others split theirs."""
+    """Return a rank's share of its machine's cores.
+
+    A rank that is bound to cores of its own has them all. Others split theirs.
+    """
     cores = topology[rank].cores
     return max(1, cores.bit_count() // sum(bool(info.cores & cores) for info in neighbours(topology, rank)))
 
@@ -63,7 +66,7 @@ def check_devices(topology: Sequence[RankInfo]) -> None:
 
 
 def idle_gpus(rank_env: RankEnvironment, local_ranks: int, gpus: int) -> str | None:
-    """A warning, unless --nproc has chosen the number."""
+    """Return a warning if some GPUs have no rank, unless --nproc has chosen the number of ranks."""
     if local_ranks >= gpus or rank_env.launcher == "svface":
         return None
     if rank_env.world_size == 1 and rank_env.launcher in ("none", "srun"):
@@ -77,7 +80,7 @@ def idle_gpus(rank_env: RankEnvironment, local_ranks: int, gpus: int) -> str | N
 
 
 def named(ranks: Iterable[int], topology: Sequence[RankInfo] = ()) -> str:
-    """Such as `ranks 2, 8-15 on gpu1, gpu2`."""
+    """Name ranks for a message, as in `ranks 2, 8-15 on gpu1, gpu2`."""
     ranks = sorted(ranks)
     runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
     numbers = _first_few([f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs])

@@ -100,7 +100,7 @@ class _Supervisor:
         if store:
             store.set(f"trial/{turn}", json.dumps([trial, rank_envs[0].ports]))
         try:
-            with _Ranks.started(self._work, trial, rank_envs) as ranks:
+            with _TrialProcesses.started(self._work, trial, rank_envs) as ranks:
                 while not ranks.have_ended():
                     if self._stop.is_set() or (store and store.check([STOP])):
                         raise Stopped(STOPPED)
@@ -124,7 +124,7 @@ class _Supervisor:
             if not (order := json.loads(store.get(f"trial/{turn}"))):
                 break
             rank_env = replace(self._rank_env, launcher="svface", ports=tuple(order[1]))
-            with _Ranks.started(self._work, Trial(*order[0]), [rank_env]) as ranks:
+            with _TrialProcesses.started(self._work, Trial(*order[0]), [rank_env]) as ranks:
                 self._wait_for(f"over/{turn}", ranks.have_ended)
                 if failure := ranks.failure():
                     store.compare_set(f"failure/{turn}", "", json.dumps(failure))
@@ -139,7 +139,7 @@ class _Supervisor:
             sleep(POLL_SECONDS)
 
     def _end_turn(self, turn: int) -> None:
-        """The next trial needs the memory of this one's ranks."""
+        """Wait until every supervisor has ended this trial. The next one needs the memory of its ranks."""
         if not self._store:
             return
         self._store.set(f"over/{turn}", "")
@@ -153,7 +153,7 @@ class _Supervisor:
             sleep(POLL_SECONDS)
 
 
-class _Ranks:
+class _TrialProcesses:
     """The processes of one trial that this supervisor has started."""
 
     def __init__(self, folder: Path) -> None:
@@ -162,8 +162,13 @@ class _Ranks:
 
     @classmethod
     @contextmanager
-    def started(cls, work: Work, trial: Trial, rank_envs: Sequence[RankEnvironment]) -> Iterator["_Ranks"]:
-        """Only the first trial's output is shown: the others would repeat its warnings."""
+    def started(
+        cls, work: Work, trial: Trial, rank_envs: Sequence[RankEnvironment]
+    ) -> Iterator["_TrialProcesses"]:
+        """Start a trial's processes, and kill what is left of them afterwards.
+
+        Only the first trial's output is shown: the others would repeat its warnings.
+        """
         output = subprocess.DEVNULL if trial.number else None
         with tempfile.TemporaryDirectory(prefix="svface-") as name:
             ranks = cls(Path(name))
@@ -182,7 +187,7 @@ class _Ranks:
                     process.communicate()
 
     def have_ended(self) -> bool:
-        """All have succeeded, or one has failed."""
+        """Return whether all processes have succeeded, or one has failed."""
         codes = [process.poll() for process in self._processes.values()]
         return any(codes) or None not in codes
 
@@ -191,7 +196,7 @@ class _Ranks:
         return _as_failure(failure_of(self.folder, *failed[0])) if failed else None
 
     def reported(self) -> Failure | None:
-        """The ranks report their cause through rank 0, before any of them exits."""
+        """Return the failure that the ranks reported, if any. Rank 0 writes it before any of them exits."""
         return _as_failure(failure_of(self.folder, 0, 1)) if (self.folder / FAILURE).exists() else None
 
 

@@ -86,10 +86,10 @@ class Watchdog:
             self._lose_store()
         else:
             if silent := [rank for rank, heartbeat in enumerate(now) if heartbeat == before[rank]]:
-                self._shutdown.end(self._lost(silent, ""))
+                self._shutdown.end(self._lost_ranks_reason(silent, ""))
 
     def _run(self) -> None:
-        own, rounds, lives = _Stillness(), _Stillness(), _Stillness()
+        own, rounds, lives = _StallCounter(), _StallCounter(), _StallCounter()
         try:
             while not self._closed.wait(ROUND):
                 self._rounds += 1
@@ -108,27 +108,33 @@ class Watchdog:
             self._lose_store()
 
     def _check_ranks(self, silence: list[int], stillness: list[int]) -> None:
-        """A rank may wait for any time, as long as another works."""
+        """End the job if a rank is silent or no rank makes progress.
+
+        A rank may wait for any time, as long as another works.
+        """
         all_still = min(stillness) >= self._limit
         if all_still or max(silence) >= self._limit:
             if silent := [rank for rank, rounds in enumerate(silence) if rounds >= self._limit / 2]:
-                self._shutdown.end(self._lost(silent, f" for {self._seconds:g} s ({HANG})"))
+                self._shutdown.end(self._lost_ranks_reason(silent, f" for {self._seconds:g} s ({HANG})"))
             keys = {rank: f"stack/{rank}" for rank in range(self._rank_env.world_size)}
             stacks = {
                 r: Stack(*json.loads(self._store.get(k))) for r, k in keys.items() if self._store.check([k])
             }
-            self._shutdown.end(ExitReason(self._hang(stacks)))
+            self._shutdown.end(ExitReason(self._describe_hang(stacks)))
 
     def _guard_store(self) -> None:
-        """A store whose process is frozen raises nothing: it keeps the other thread waiting."""
-        stillness = _Stillness()
+        """End the job if the store stops answering.
+
+        A frozen store raises nothing: it keeps the other thread waiting.
+        """
+        stillness = _StallCounter()
         while not self._closed.wait(ROUND):
             if stillness.count([self._rounds])[0] >= self._limit + 4:
                 self._lose_store()
 
     def _lose_store(self) -> None:
         if not self._rank_env.launcher_holds_store:
-            self._shutdown.end_without_store(self._lost([0], ""))
+            self._shutdown.end_without_store(self._lost_ranks_reason([0], ""))
         if threading.current_thread() is not threading.main_thread():
             # The ranks may all be well, and can still save.
             self._orphaned = True
@@ -141,13 +147,16 @@ class Watchdog:
         keys = [f"heartbeat/{rank}" for rank in range(self._rank_env.world_size)]
         return [heartbeat.split() for heartbeat in self._store.multi_get(keys)]
 
-    def _lost(self, ranks: list[int], how_long: str) -> ExitReason:
+    def _lost_ranks_reason(self, ranks: list[int], how_long: str) -> ExitReason:
         return ExitReason(
             f"No answer from {named(ranks, self._shutdown.topology)}{how_long}. {WHY_SILENT}", silent=ranks
         )
 
-    def _hang(self, stacks: dict[int, Stack]) -> str:
-        """The likeliest culprits first: those that lag, and then the odd ones out."""
+    def _describe_hang(self, stacks: dict[int, Stack]) -> str:
+        """Describe a hang by the ranks' stacks.
+
+        The likeliest culprits come first: those that lag, then the odd ones out.
+        """
         groups = defaultdict(list)
         for rank, stack in stacks.items():
             groups[stack].append(rank)
@@ -182,8 +191,8 @@ class _Activity:
         return self._signs
 
 
-class _Stillness:
-    """For how many rounds each of some values has stayed the same."""
+class _StallCounter:
+    """Counts for how many rounds each of some values has stayed the same."""
 
     def __init__(self) -> None:
         self._last: dict[int, tuple[object, int]] = {}

@@ -43,7 +43,10 @@ def main(folder: Path, rank: int) -> None:
 
 
 def _follow_launcher(stop: threading.Event) -> None:
-    """A launcher that was killed passes nothing on, but its ranks can still save."""
+    """Stop when the launcher's pipe closes.
+
+    A launcher that was killed passes nothing on, but its ranks can still save.
+    """
     os.read(sys.stdin.fileno(), 1)
     stop.set()
     time.sleep(SECONDS_TO_SAVE)

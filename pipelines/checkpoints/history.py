@@ -44,7 +44,7 @@ def newest_manifest(run: Path) -> Manifest | None:
 
 
 def newest_valid(run: Path, rows: range, job: Job) -> tuple[Checkpoint | None, list[Path]]:
-    """The newest checkpoint that all ranks can load, if there is any, and the damaged ones after it."""
+    """Return the newest checkpoint that all ranks can load, or None, and the damaged ones after it."""
     folders, causes = job.on_main(partial(saved, run)), []
     for index, folder in enumerate(folders):
         try:
@@ -84,13 +84,13 @@ def prune_checkpoints(run: Path, keep: int, progress: Progress) -> None:
 
 
 def load_backbone(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The network's state and the config in a checkpoint, or in a run's newest valid one."""
+    """Return the network's state and the config in a checkpoint, or in a run's newest valid one."""
     checkpoint = checkpoint_in(path)
     return checkpoint.read(NETWORK), checkpoint.manifest.config
 
 
 def checkpoint_in(path: Path) -> Checkpoint:
-    """A checkpoint, or a run's newest valid one, for reading its network."""
+    """Open a checkpoint, or a run's newest valid one, for reading its network."""
     checkpoint: Checkpoint | None
     if (path / MANIFEST).exists():
         try:

@@ -20,14 +20,17 @@ RESERVE = 256 * MIB  # for each rank, beyond the most that it has needed so far
 
 
 class Snapshots:
-    """Each overwrites the one before, since fresh pages cost several times as much as the copy."""
+    """Copies of a checkpoint's tensors in host memory.
+
+    Each overwrites the one before, since fresh pages cost several times as much as the copy.
+    """
 
     def __init__(self, job: Job) -> None:
         self._job = job
         self._buffers: dict[tuple[str, str], Tensor] = {}
 
     def take(self, files: Sequence[PartContents]) -> list[PartContents] | None:
-        """All ranks call it. Those of a node that lacks the memory get None."""
+        """Copy the files' tensors. All ranks call it, and those of a node that lacks the memory get None."""
         live = {(file.name, name): tensor for file in files for name, tensor in file.tensors.items()}
         new = {key: tensor for key, tensor in live.items() if key not in self._buffers}
         if not self._node_has_room(sum(tensor.nbytes for tensor in new.values())):
@@ -47,7 +50,10 @@ class Snapshots:
         self._buffers = {}
 
     def _node_has_room(self, size: int) -> bool:
-        """The steps that follow must be able to reach their peak again, beside the copy."""
+        """Return whether this node has the memory for a snapshot.
+
+        The steps that follow must be able to reach their peak again, beside the copy.
+        """
         host, used = socket.gethostname(), psutil.Process().memory_info().rss
         needed = size + max(0, _peak_memory() - used) + RESERVE if size else 0
         ranks = [rank[1:] for rank in self._job.gather((host, needed, used)) if rank[0] == host]

@@ -30,7 +30,10 @@ RECEIPT = TypeAdapter(list[Part])
 
 
 class Writer:
-    """One checkpoint at a time: all ranks call `start`, and `wait` before the next."""
+    """Writes checkpoints in the background, one at a time.
+
+    All ranks call `start`, and `wait` before the next.
+    """
 
     def __init__(self, job: Job, patiently: Callable[[Callable[[], Any]], Any] = lambda work: work()) -> None:
         """`patiently` does each piece of work, and may repeat it after an outage."""
@@ -47,14 +50,14 @@ class Writer:
         return any(each and each.done() and each.exception() for each in (self._own, *self._afterwards))
 
     def start(self, folder: Path, manifest: Manifest, files: list[PartContents]) -> None:
-        """The folder appears once all ranks' `files` are on disk."""
+        """Start writing a checkpoint. The folder appears once all ranks' `files` are on disk."""
         self._folder, self._all_parts = folder, queue.SimpleQueue()
         self._own = self._thread.submit(self._patiently, lambda: self._write_own(files))
         parts = cache(self._await_parts)  # a second attempt would find the receipts removed
         self.then(lambda: self._publish(manifest, parts))
 
     def then(self, work: Callable[[], None]) -> None:
-        """Have rank 0 do this next, unless something has failed."""
+        """Queue work for rank 0's writing thread, which skips it if something has failed."""
         if self._job.is_main:
             self._afterwards.append(
                 self._thread.submit(lambda: None if self.failed else self._patiently(work))
@@ -64,7 +67,10 @@ class Writer:
         futures.wait([self._own] if self._own else [])
 
     def wait(self) -> None:
-        """If writing has failed on any rank, all raise that error, and no part of the checkpoint is left."""
+        """Wait until the checkpoint is complete.
+
+        If writing has failed on any rank, all raise that error, and no part of the checkpoint is left.
+        """
         try:
             if self._own:
                 # A network file system may be slow to show the receipts.
@@ -80,7 +86,10 @@ class Writer:
         self._own, self._afterwards = None, []
 
     def close(self) -> None:
-        """It uses no collective. A rank that fails alone ends the job, so it first lets the others finish."""
+        """Stop the writing thread.
+
+        It uses no collective. A rank that fails alone ends the job, so it first lets the others finish.
+        """
         if self._own:
             self.wait_for_own_files()
             deadline = time.monotonic() + max(MIN_SECONDS_TO_LINGER, self._seconds_writing)

@@ -38,12 +38,12 @@ class Demo:
     synthetic: bool = True
 
     def hold_out(self) -> None:
-        """After the alignment: pairs of a few people, whom training leaves out."""
+        """Write pairs of a few aligned people, whom training then leaves out."""
         if self.alignment and not self.pairs.exists():
             _write_pairs(self.alignment, self.pairs.with_name("held-out.txt"), self.pairs)
 
     def after_training(self) -> list[list[object]]:
-        """The words of each svface command that follows."""
+        """Return the words of each svface command that follows."""
         if not self.alignment:
             return []
         held_out = self.pairs.with_name("held-out.txt")
@@ -51,7 +51,10 @@ class Demo:
 
 
 def prepare_demo(out: Path, overrides: Sequence[str] = (), photos: Path | None = None) -> Demo:
-    """Without `photos`, it renders synthetic ones into `out`, unless they are there."""
+    """Plan the demo's steps.
+
+    Without `photos`, it renders synthetic ones into `out`, unless they are there.
+    """
     out, nproc = expand_user(out).absolute(), 1 if torch.cuda.device_count() == 1 else 2  # one per GPU
 
     # A demo of an earlier release took all of the preset's steps, and must resume with them.

@@ -62,7 +62,7 @@ def write_photos(out: Path, *, people: int, photos_each: int, seed: int = 0) -> 
 
 
 def skin_tone(name: str, seed: int = 0) -> float:
-    """The mean of R, G and B, for the name of a folder that `write_photos` made."""
+    """Return the mean of R, G and B of the skin of the person in a folder that `write_photos` made."""
     return float(Person.invent(_generator(seed, int(name.removeprefix("person_")))).skin.mean())
 
 

@@ -32,5 +32,5 @@ class DetectorChoice:
 
     @property
     def name(self) -> str:
-        """Without its folder, since it is stored in files that get passed on."""
+        """The detector's name without its folder, since it is stored in files that get passed on."""
         return PurePath(self.detector).name

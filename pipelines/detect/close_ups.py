@@ -34,7 +34,10 @@ MIRROR_PAIR = Layout(128, 88, (View(), View(mirrored=True)))
 
 class CloseUp:
     def __init__(self, photo: np.ndarray, box: np.ndarray, layout: Layout, degrees: float = 0) -> None:
-        """`degrees` rotates the face clockwise before each view's own rotation."""
+        """Lay out the views of the face in `box` as one picture.
+
+        `degrees` rotates the face clockwise before each view's own rotation.
+        """
         self._layout, tile, count = layout, layout.tile, len(layout.views)
         self._scale = layout.face / max(*(box[2:] - box[:2]), 1)
         self._corners = tile * np.column_stack(np.divmod(np.arange(count), COLUMNS)[::-1])
@@ -49,7 +52,7 @@ class CloseUp:
             self.picture[top : top + tile, left : left + tile] = pixels[:, ::-1] if view.mirrored else pixels
 
     def faces(self, proposals: Faces) -> Faces:
-        """From the proposals for `picture`, the face as each view shows it, in the photo's pixels.
+        """Return the face as each view shows it, in the photo's pixels, from the proposals for `picture`.
 
         Where a view shows none, its score is 0 and the rest NaN.
         """
@@ -66,7 +69,7 @@ class CloseUp:
         return Faces(boxes, votes.max(1, initial=0), landmarks)
 
     def _votes(self, proposals: Faces) -> np.ndarray:
-        """[views, proposals]: a proposal's score in the view whose face it is, and otherwise 0."""
+        """Return [views, proposals]: a proposal's score in the view whose face it is, and otherwise 0."""
         centres, face = (proposals.boxes[:, :2] + proposals.boxes[:, 2:]) / 2, self._layout.face
         offsets = np.abs(centres - self._corners[:, None] - self._layout.tile / 2).max(2)
         return ((offsets < MAX_OFFSET * face) & (proposals.sides > MIN_SIDE * face)) * proposals.scores
@@ -83,7 +86,7 @@ class CloseUp:
 
 
 def consensus(views: Faces) -> Faces:
-    """One face with the views' mean score, or none if no view shows it."""
+    """Merge the views into one face with their mean score, or into none if no view shows it."""
     shown = views.rows(views.scores > 0)
     if not len(shown.scores):
         return shown

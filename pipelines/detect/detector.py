@@ -33,7 +33,7 @@ class Proposer(Protocol):
     """Most clear, upright faces reach it, and hardly any that lie on their side or upside down."""
 
     def __call__(self, images: np.ndarray, min_score: float) -> list[Faces]:
-        """The proposals that reach `min_score`, for each image of a uint8 NHWC RGB batch."""
+        """Return the proposals that reach `min_score`, for each image of a uint8 NHWC RGB batch."""
 
 
 class Landmarker(Protocol):
@@ -49,7 +49,10 @@ class Detector:
     min_score: float = MIN_SCORE
 
     def detect(self, photos: Photo | Sequence[Photo]) -> list[Faces]:
-        """The faces in each photo, in any form that `Recognizer` takes. One's do not depend on the others."""
+        """Find the faces in each photo, given in any form that `Recognizer` takes.
+
+        Photos do not affect each other.
+        """
         photos = [pixels for _, pixels in named_pixels(photos)]
         proposals = self._search(photos)
         found = [each.rows(each.scores >= self.min_score) for each in proposals]
@@ -57,18 +60,20 @@ class Detector:
             at for at, faces in enumerate(found) if not len(faces.scores) and self.min_score > TRACE_SCORE
         ]
         # A covered face, or one that overflows its photo, often leaves only a trace.
-        close_ups = [CloseUp(photos[at], _likeliest(photos[at], proposals[at]), MIRROR_PAIR) for at in missed]
+        close_ups = [
+            CloseUp(photos[at], _best_trace_box(photos[at], proposals[at]), MIRROR_PAIR) for at in missed
+        ]
         for at, face in zip(missed, map(consensus, self.look_at(close_ups)), strict=True):
             is_small = face.sides < min(photos[at].shape[:2]) / 2
             found[at] = face.rows(face.scores >= self.min_score + SMALL_TRACE_MARGIN * is_small)
         return [self._finish(photo, faces) for photo, faces in zip(photos, found, strict=True)]
 
     def scale(self, photo: np.ndarray) -> float:
-        """The factor by which a photo is resized for the network."""
+        """Return the factor by which a photo is resized for the network."""
         return min(1, *np.divide(self.proposer.fixed_size or (self.side, self.side), photo.shape[:2]))
 
     def look_at(self, close_ups: Sequence[CloseUp]) -> list[Faces]:
-        """Each close-up's face, with a row for each view."""
+        """Return each close-up's face, with a row for each view."""
         room = self.proposer.fixed_size or (np.inf, np.inf)
         pictures = [each.picture for each in close_ups]
         views = {at: shrunk(each, min(np.divide(room, each.shape[:2]))) for at, each in enumerate(pictures)}
@@ -76,7 +81,7 @@ class Detector:
         return [each.faces(found[at]) for at, each in enumerate(close_ups)]
 
     def _search(self, photos: Sequence[np.ndarray]) -> list[Faces]:
-        """Each photo's proposals, including the low-scoring ones (traces) that may get a second look."""
+        """Return each photo's proposals, with the low-scoring ones (traces) that may get a second look."""
         found: list[list[Faces]] = [[] for _ in photos]
         views, least_side = {at: shrunk(photo, self.scale(photo)) for at, photo in enumerate(photos)}, 0
         while views:
@@ -114,8 +119,8 @@ def _enlarged(faces: Faces, view: np.ndarray, photo: np.ndarray) -> Faces:
     return faces.scaled(np.divide(photo.shape[1::-1], view.shape[1::-1]))
 
 
-def _likeliest(photo: np.ndarray, traces: Faces) -> np.ndarray:
-    """The box of the best trace, or of the whole photo."""
+def _best_trace_box(photo: np.ndarray, traces: Faces) -> np.ndarray:
+    """Return the box of the best trace, or of the whole photo."""
     return (
         traces.boxes[traces.scores.argmax()] if len(traces.scores) else np.array([0, 0, *photo.shape[1::-1]])
     )

@@ -27,7 +27,7 @@ METADATA = {VERSION_KEY: str(VERSION), "preprocessing": f"RGB, NCHW, float32, (x
 
 
 class _Insightface(nn.Module):
-    """Scores, distances to the box's sides, and landmark offsets, each for every stride.
+    """The network with insightface's outputs for each stride: scores, box distances and landmark offsets.
 
     insightface's package takes one image, and two anchors per cell. The second is given a score of 0.
     """
@@ -51,12 +51,15 @@ class _Insightface(nn.Module):
 
 
 def as_onnx(network: Compact, for_package: bool) -> bytes:
-    """Unless it is for insightface's package, the model takes batches and has one anchor per cell."""
+    """Serialise the network as ONNX.
+
+    Unless it is for insightface's package, the model takes batches and has one anchor per cell.
+    """
     return traced(_Insightface(network, for_package).eval(), _example(), *_axes(for_package), METADATA)
 
 
 def weightless_graph() -> bytes:
-    """The file that `compact_graph` fills with weights. onnxruntime folds its BatchNorm when it loads it."""
+    """Build the graph that `compact_graph` fills with weights. onnxruntime folds its BatchNorm on loading."""
     (inputs, outputs), file = _axes(for_package=False), io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
@@ -82,7 +85,7 @@ def _example() -> Tensor:
 
 
 def _axes(for_package: bool) -> tuple[Axes, Axes]:
-    """The dynamic axes of the input and of the outputs."""
+    """Return the dynamic axes of the input and of the outputs."""
     batch = {} if for_package else {0: "batch"}
     outputs = {name: batch | {len(batch): f"anchors_{name.split('_')[1]}"} for name in OUTPUTS}
     return {"images": batch | {2: "height", 3: "width"}}, outputs

@@ -37,13 +37,16 @@ class Faces(NamedTuple):
         return self._replace(boxes=self.boxes * np.tile(factors, 2), landmarks=self.landmarks * factors)
 
     def distinct(self, most_overlap: float) -> Self:
-        """Non-maximum suppression. The best score comes first."""
+        """Return the faces that non-maximum suppression keeps, the best score first."""
         corner_and_size = np.hstack([self.boxes[:, :2], self.boxes[:, 2:] - self.boxes[:, :2]]).astype(float)
         kept = cv2.dnn.NMSBoxes(corner_and_size, self.scores, 0.0, most_overlap)  # type: ignore[arg-type]
         return self.rows(np.array(kept, int))
 
     def merged(self, most_overlap: float) -> Self:
-        """`distinct` with box voting: the best faces move to the score-weighted mean of their proposals."""
+        """Apply `distinct` with box voting.
+
+        The best faces move to the score-weighted mean of their proposals.
+        """
         faces = self.distinct(most_overlap)
         best = slice(MOST_VOTED_ON)
         votes = (pixel_iou(faces.boxes[best], self.boxes) >= VOTING_IOU) * self.scores.astype(float) ** 2

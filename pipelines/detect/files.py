@@ -24,7 +24,7 @@ def locate(name: str | os.PathLike[str]) -> Path:
 
 
 def weights_in(path: Path) -> Path:
-    """A finished run's model file. Any other path stays as it is."""
+    """Return a finished run's model file, and any other path as it is."""
     return path / MODEL_FILE if os.path.isfile(path / MODEL_FILE) else path  # noqa: PTH113 (Path's can raise)
 
 

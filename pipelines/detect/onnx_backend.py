@@ -27,7 +27,10 @@ REMEDY = "Give a face detector from `svface detector export`, or an SCRFD or YuN
 
 
 def open_onnx(model: Path | bytes, name: str, device: Device | torch.device) -> OnnxProposer:
-    """The session has one thread: one photo per thread is faster than several threads per photo."""
+    """Open an ONNX detector, and check that it runs.
+
+    The session has one thread: one photo per thread is faster than several threads per photo.
+    """
     try:
         session = open_session(model, device, threads=1)
     except Exception as error:  # onnxruntime's errors share no narrower base
@@ -43,7 +46,7 @@ def open_onnx(model: Path | bytes, name: str, device: Device | torch.device) -> 
 
 
 class OnnxProposer:
-    """Decodes outputs in insightface's convention."""
+    """Runs an ONNX detector, and decodes its outputs in insightface's convention."""
 
     most_overlap = 0.4
     sure_score = 0.81  # SCRFD's
@@ -77,7 +80,7 @@ class OnnxProposer:
         ]
 
     def _run(self, images: np.ndarray) -> Iterator[list[np.ndarray]]:
-        """Each image's outputs, as [anchors, numbers]."""
+        """Yield each image's outputs, as [anchors, numbers]."""
         size = max(self._pixels_per_batch // (images.shape[1] * images.shape[2]), 1)
         for start in range(0, len(images), size):
             batch = images[start : start + size]

@@ -74,7 +74,7 @@ def each_photo(
 ) -> Iterator[R | CorruptImage]:
     """The result of `work` for each file's pixels, or why the file cannot be read."""
     photos = map(read_photo, files)
-    while batch := list(_while_they_fit(photos)):
+    while batch := list(_within_memory(photos)):
         results = iter(work([photo for photo in batch if isinstance(photo, np.ndarray)]))
         yield from (photo if isinstance(photo, CorruptImage) else next(results) for photo in batch)
 
@@ -91,7 +91,7 @@ def faces_in(detector: Detector, paths: Iterable[Path], threads: int) -> Generat
     return in_batches(work, paths, threads)
 
 
-def _while_they_fit(photos: Iterator[np.ndarray | CorruptImage]) -> Iterator[np.ndarray | CorruptImage]:
+def _within_memory(photos: Iterator[np.ndarray | CorruptImage]) -> Iterator[np.ndarray | CorruptImage]:
     pixels = 0
     for photo in photos:
         yield photo

@@ -45,7 +45,10 @@ class TorchProposer:
 
 @dataclass(frozen=True)
 class TorchLandmarker:
-    """It stays in float32: its outputs are pixels, which half precision would round."""
+    """Runs the landmark CNN.
+
+    It stays in float32: its outputs are pixels, which half precision would round.
+    """
 
     network: LandmarkCnn
     device: torch.device
@@ -63,7 +66,10 @@ class TorchLandmarker:
 
 
 def _run(forward: Forward, images: np.ndarray, device: torch.device, dtype: torch.dtype) -> list[np.ndarray]:
-    """On a GPU the caller waits for its own batch alone, while other threads' batches queue up behind it."""
+    """Run a network on a batch, and return its outputs.
+
+    On a GPU the caller waits for its own batch alone, while other threads' batches queue up behind it.
+    """
     pixels = torch.from_numpy(images)
     if device.type != "cuda":
         return [output.numpy() for output in _launch(forward, pixels, device, dtype)]
@@ -90,5 +96,8 @@ def _launch(forward: Forward, pixels: Tensor, device: torch.device, dtype: torch
 
 @cache
 def _launching_thread(device: torch.device) -> ThreadPoolExecutor:
-    """cuDNN keeps its plans for each thread, so a pool would plan every shape once in each of its threads."""
+    """Return the one thread that launches a GPU's kernels.
+
+    cuDNN keeps its plans for each thread, so a pool would plan every shape once in each of its threads.
+    """
     return ThreadPoolExecutor(1, f"svface-{device}")

@@ -25,7 +25,10 @@ def build_network(architecture: Architecture) -> Network:
 
 
 def inference_copy(state: Mapping[str, Tensor], architecture: Architecture) -> Network:
-    """A float32 copy on the CPU, without the engine's hooks. It leaves the run's RNG state unchanged."""
+    """Return a float32 copy on the CPU, without the engine's hooks.
+
+    It leaves the run's RNG state unchanged.
+    """
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         network = build_network(architecture)
     network.load_state_dict(state)
@@ -35,7 +38,10 @@ def inference_copy(state: Mapping[str, Tensor], architecture: Architecture) -> N
 def save_network(
     network: Network, architecture: Architecture, path: Path, half: bool = False, check: Check | None = None
 ) -> None:
-    """`half` keeps the convolutions' weights, which are nearly all, in float16."""
+    """Save a detector as safetensors.
+
+    `half` keeps the convolutions' weights, which are nearly all, in float16.
+    """
     state = {
         key: (value.half() if half and value.ndim > 1 else value).cpu().contiguous().clone()
         for key, value in network.state_dict().items()

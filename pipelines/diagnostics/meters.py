@@ -36,7 +36,7 @@ def in_turns(
 
 
 def memory(device: torch.device) -> tuple[int, int]:
-    """Bytes in use now, and the most so far: torch's allocations on a GPU, the process's on Linux."""
+    """Return the bytes in use now and at the peak: torch's allocations on a GPU, the process's on Linux."""
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
@@ -45,7 +45,7 @@ def memory(device: torch.device) -> tuple[int, int]:
 
 
 def product_seconds(rows: int, batch: int, dim: int, dtype: torch.dtype, device: torch.device) -> float:
-    """A step's three matrix products alone, on buffers that are reused and so stay in the cache."""
+    """Time a step's three matrix products alone, on buffers that are reused and so stay in the cache."""
 
     def at_tile_size(size: int) -> float:
         x, pulled = (torch.randn(batch, dim, dtype=dtype, device=device) for _ in range(2))
@@ -64,6 +64,6 @@ def product_seconds(rows: int, batch: int, dim: int, dtype: torch.dtype, device:
 
 
 def traffic_seconds(size_in_bytes: int, device: torch.device) -> float:
-    """One read and one write of so many bytes of main memory."""
+    """Time one read and one write of so many bytes of main memory."""
     buffer = torch.ones(1 << 26, device=device)
     return min(seconds(buffer.neg_, device) for _ in range(3)) * size_in_bytes / buffer.nbytes

@@ -10,7 +10,7 @@ from .top_scores import TopImpostors, TopPerRow
 
 
 def genuine_count(people: np.ndarray) -> int:
-    """The number of unordered genuine pairs."""
+    """Return the number of unordered genuine pairs."""
     return sum(math.comb(count, 2) for count in np.unique(people, return_counts=True)[1].tolist())
 
 
@@ -42,7 +42,10 @@ def against(
 def search(
     scorer: Scorer, probes: np.ndarray, gallery: np.ndarray, mates: np.ndarray, others: TopPerRow
 ) -> np.ndarray:
-    """Each probe's score with gallery image `mates`, or minus infinity for -1. The rest go to `others`."""
+    """Return each probe's score with gallery image `mates`, or minus infinity for -1.
+
+    The other scores go to `others`.
+    """
     scores = np.full(len(probes), -np.inf, np.float32)
     for tile in scorer.tiles(probes, gallery):
         columns = mates[tile.rows] - tile.columns.start
@@ -54,7 +57,7 @@ def search(
 
 
 def listed(scorer: Scorer, left: np.ndarray, right: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """The scores of [P, 2] indices into `left` and `right`. A matrix product beats gathering rows."""
+    """Return the scores of [P, 2] indices into `left` and `right`. A matrix product beats gathering rows."""
     height, width = scorer.shape
     across = -(-len(right) // width)
     places = pairs[:, 0] // height * across + pairs[:, 1] // width
@@ -69,5 +72,8 @@ def listed(scorer: Scorer, left: np.ndarray, right: np.ndarray, pairs: np.ndarra
 
 
 def cmc(mates: np.ndarray, best_others: np.ndarray) -> list[float]:
-    """The share of mates at each rank or better, given non-mate scores in descending order. Ties lose."""
+    """Return the share of mates at each rank or better, given non-mate scores in descending order.
+
+    Ties lose.
+    """
     return (mates[:, None] > best_others).mean(axis=0).tolist()

@@ -35,7 +35,9 @@ class Distribution(NamedTuple):
 
 
 class AllPairs:
-    """Each unordered pair once, as the earlier image's query against the later one's gallery embedding.
+    """Thresholds and errors over all unordered pairs.
+
+    A pair's score is of the earlier image's query and the later one's gallery embedding.
 
     `people` must be in ascending order. All ranks make the same calls.
     """
@@ -54,7 +56,7 @@ class AllPairs:
         for tile, _, scores in self._tiles():
             upper += xp.bincount(_upper_bits(tile).flatten(), minlength=HALF)
             arrays.count(genuine, arrays.put((scores + 1) * (BINS / 2), xp.int64).clip(0, BINS - 1))
-        counts, middles = self._summed(upper), _floats(np.arange(HALF), HALF // 2)
+        counts, middles = self._summed(upper), _floats_from_bits(np.arange(HALF), HALF // 2)
         places = [_locate(rank, counts, middles) for rank in ranks]
 
         bins = sorted({high for high, _ in places})
@@ -67,7 +69,7 @@ class AllPairs:
             lower += xp.bincount(keys, minlength=len(lower))
         within, thresholds = dict(zip(bins, self._summed(lower).reshape(-1, HALF), strict=True)), []
         for high, rank in places:
-            values = _floats(high, np.arange(HALF))
+            values = _floats_from_bits(high, np.arange(HALF))
             thresholds.append(float(values[_locate(rank, within[high], values)[0]]))
 
         real = np.isfinite(middles)  # masked pairs are minus infinity
@@ -116,7 +118,7 @@ class AllPairs:
 
 
 def take_genuine(tile: ScoreTile, ends: np.ndarray) -> tuple[Array, Array]:
-    """The rows and scores of a tile's genuine pairs. It masks them, and all on or below the diagonal.
+    """Return the rows and scores of a tile's genuine pairs. It masks them, and all on or below the diagonal.
 
     Each person's images are together, and `ends` has for each row where its person's end.
     """
@@ -137,13 +139,13 @@ def _upper_bits(tile: ScoreTile) -> Array:
     return bits
 
 
-def _floats(upper: np.ndarray | int, lower: np.ndarray | int) -> np.ndarray:
+def _floats_from_bits(upper: np.ndarray | int, lower: np.ndarray | int) -> np.ndarray:
     values = np.asarray(upper * HALF + lower, np.uint32).view(np.float32)
     return np.where(np.isnan(values), np.float32(-np.inf), values)
 
 
 def _locate(rank: int, counts: np.ndarray, values: np.ndarray) -> tuple[int, int]:
-    """The bin that holds a rank, and the rank within it."""
+    """Return the bin that holds a rank, and the rank within it."""
     order = np.argsort(-values, kind="stable")
     reached = counts[order].cumsum()
     at = int(np.searchsorted(reached, rank, side="right"))

@@ -14,7 +14,7 @@ RATES: tuple[Rate, ...] = "far", "frr"
 
 
 class Group(BaseModel):
-    """Its rates are of the pairs within it, and None if it has no such pair."""
+    """One group's error rates. They are of the pairs within it, and None if it has no such pair."""
 
     far: float | None
     frr: float | None
@@ -34,7 +34,10 @@ class Group(BaseModel):
 
     @classmethod
     def of(cls, accepts: Errors, rejects: Errors, far: float, images: int, no_face: int | None) -> Self:
-        """A group that is too small to show the target `far` can still show that it is plainly above it."""
+        """Rate a group by its errors.
+
+        A group that is too small to show the target `far` can still show that it is plainly above it.
+        """
         shows_far = far * accepts.pairs >= FEWEST_EXPECTED or (
             accepts.count >= FEWEST_EXPECTED and (accepts.interval or (0, 1))[0] > far
         )
@@ -59,7 +62,7 @@ class Group(BaseModel):
 
 
 class Disparity(BaseModel):
-    """Between the groups that are large enough to judge."""
+    """The gap between the worst and the best of the groups that are large enough to judge."""
 
     worst: str
     best: str
@@ -82,7 +85,7 @@ class Groups(BaseModel):
 
     @property
     def figures(self) -> dict[str, object]:
-        """As --json prints them."""
+        """The groups' figures, as --json prints them."""
         fields = self.model_dump()
         return {
             "groups": fields["groups"],

@@ -36,7 +36,10 @@ class Errors:
 
     @property
     def interval(self) -> Interval | None:
-        """Wilson's, for as many independent pairs as would have the variance of a jackknife over people."""
+        """The 95% confidence interval of the rate.
+
+        It is Wilson's, for as many independent pairs as would have the variance of a jackknife over people.
+        """
         if (rate := self.rate) is None:
             return None
         size = self._effective_size(rate)

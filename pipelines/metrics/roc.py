@@ -17,7 +17,7 @@ Rule = Literal["default", "blufr", "nearest"]
 
 @dataclass(frozen=True)
 class Roc:
-    """From (0, 0), one point for each distinct score, in descending order."""
+    """A ROC curve from (0, 0), with one point for each distinct score in descending order."""
 
     far: np.ndarray
     tar: np.ndarray
@@ -34,7 +34,9 @@ class Roc:
 
 @dataclass(frozen=True)
 class OperatingPoint:
-    """Scores above `threshold` are accepted; by the rules `blufr` and `nearest`, also those equal to it.
+    """A threshold and the rates that it gives.
+
+    Scores above `threshold` are accepted; by the rules `blufr` and `nearest`, also those equal to it.
 
     With too few impostors to resolve `far`, the rest is None.
     """
@@ -64,7 +66,7 @@ class Impostors:
         return cls(len(scores), np.sort(scores)[::-1], histogram(scores))
 
     def at(self, rank: int) -> float:
-        """The score at a zero-based rank, counted from the largest."""
+        """Return the score at a zero-based rank, counted from the largest."""
         return float(self.top[rank]) if rank < len(self.top) else -np.inf
 
     def above(self, score: float) -> int:
@@ -96,7 +98,9 @@ def tar_at_far(
 def operating_point(
     genuine: np.ndarray, impostors: Impostors, far: float, rule: Rule = "default"
 ) -> OperatingPoint:
-    """No rule interpolates. `impostors.top` needs `needed_for(far)` scores, or all of them for `nearest`.
+    """Return the threshold for a false-accept rate, and its TAR.
+
+    No rule interpolates. `impostors.top` needs `needed_for(far)` scores, or all of them for `nearest`.
 
     - default: the best TAR whose FAR does not exceed `far`.
     - blufr: the threshold is the k-th largest impostor, with k rounded to the nearest.
@@ -127,18 +131,18 @@ def operating_point(
 
 
 def needed_for(far: float, count: int) -> int:
-    """How many of the largest impostor scores determine the threshold."""
+    """Return how many of the largest impostor scores determine the threshold."""
     return int(_share_of(far, count)) + 1
 
 
 def powers_of_ten(count: int, lowest: float) -> list[float]:
-    """FARs from `lowest` up to 0.1, without those that would need more than MOST_KEPT scores."""
+    """Return FARs from `lowest` up to 0.1, without those that would need more than MOST_KEPT scores."""
     rates = [float(f"1e-{power}") for power in range(round(-np.log10(lowest)), 0, -1)]
     return [far for far in rates if far == lowest or needed_for(far, count) <= MOST_KEPT]
 
 
 def resolved_rates(count: int) -> list[float]:
-    """0.1, 0.05, 0.02, 0.01 and so on, as far down as `count` impostor pairs resolve."""
+    """Return 0.1, 0.05, 0.02, 0.01 and so on, as far down as `count` impostor pairs resolve."""
     rates = [0.1, *(float(f"{digit}e-{power}") for power in range(2, 20) for digit in (5, 2, 1))]
     return [far for far in rates if resolves(far, count)]
 
@@ -148,7 +152,7 @@ def resolves(far: float, count: int) -> bool:
 
 
 def usual_far(count: int) -> float:
-    """1e-3 or, for a set that cannot resolve it, the lowest rate that it can."""
+    """Return 1e-3 or, for a set that cannot resolve it, the lowest rate that it can."""
     return max(USUAL_FAR, min(resolved_rates(count), default=USUAL_FAR))
 
 

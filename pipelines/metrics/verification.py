@@ -29,7 +29,7 @@ class Verification:
 
 
 def verify_cosines(cosines: np.ndarray, same: np.ndarray, folds: np.ndarray, *, flip: bool) -> Verification:
-    """Every metric of a list of pairs. `folds` holds each pair's fold."""
+    """Compute every metric of a list of pairs. `folds` holds each pair's fold."""
     # Rounding must not take a distance below 0, where it would pass the first threshold.
     accuracies, thresholds = fold_accuracies(np.maximum(2 - 2 * cosines, 0), same, folds)
     genuine, impostor = cosines[same], cosines[~same]
@@ -50,7 +50,10 @@ def verify_cosines(cosines: np.ndarray, same: np.ndarray, folds: np.ndarray, *, 
 def fold_accuracies(
     distances: np.ndarray, same: np.ndarray, folds: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each fold's accuracy, and its threshold: the smallest of those that do best on the other folds."""
+    """Return each fold's accuracy and threshold.
+
+    That is the smallest of those that do best on the other folds.
+    """
     numbers, sizes = np.unique(folds, return_counts=True)
 
     def accepted(pairs: np.ndarray) -> np.ndarray:
@@ -65,13 +68,13 @@ def fold_accuracies(
 
 
 def consecutive_folds(pairs: int, folds: int = FOLDS) -> np.ndarray:
-    """Each pair's fold. If the count does not divide, the first folds get one pair more."""
+    """Return each pair's fold. If the count does not divide, the first folds get one pair more."""
     numbers = np.arange(folds)
     return np.repeat(numbers, pairs // folds + (numbers < pairs % folds))
 
 
 def balanced_folds(same: np.ndarray, folds: int = FOLDS) -> np.ndarray:
-    """Each pair's fold, where fold k is the k-th part of the genuine pairs and of the impostor pairs."""
+    """Return each pair's fold. Fold k is the k-th part of the genuine pairs and of the impostor pairs."""
     numbers = np.empty(len(same), dtype=np.int64)
     for kind in (same, ~same):
         numbers[kind] = consecutive_folds(int(kind.sum()), folds)
@@ -79,5 +82,5 @@ def balanced_folds(same: np.ndarray, folds: int = FOLDS) -> np.ndarray:
 
 
 def one_sided_folds(same: np.ndarray, folds: np.ndarray) -> int:
-    """How many folds lack genuine or impostor pairs, as those of a list that is sorted by label do."""
+    """Count the folds that lack genuine or impostor pairs, as those of a list sorted by label do."""
     return len(np.setxor1d(folds[same], folds[~same]))

@@ -54,7 +54,7 @@ def build_checked(name: str, factory: Callable[..., nn.Module], arguments: dict[
 
 @contextmanager
 def _state_kept(network: nn.Module) -> Iterator[None]:
-    """Passes in training mode draw random numbers, and change statistics."""
+    """Restore the buffers and the random state afterwards, which passes in training mode change."""
     saved = {name: buffer.clone() for name, buffer in network.named_buffers()}
     with torch.random.fork_rng(devices=[]):
         yield

@@ -72,7 +72,7 @@ def rgb(value: PerChannel) -> tuple[float, float, float]:
 
 
 def as_text(value: PerChannel) -> str:
-    """Text that `per_channel` parses back to exactly the same value."""
+    """Return text that `per_channel` parses back to exactly the same value."""
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 

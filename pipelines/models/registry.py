@@ -96,12 +96,12 @@ def registered_backbones() -> dict[str, Factory]:
 
 
 def is_known(name: str) -> bool:
-    """Whether the network can be built without importing a module that its name chooses."""
+    """Return whether the network can be built without importing a module that its name chooses."""
     return name in NETWORKS or name in _registered or name.startswith(TIMM)
 
 
 def build_backbone(settings: NetworkSettings) -> nn.Module:
-    """A randomly initialised backbone, which maps normalised NCHW images to raw [N, dim] embeddings.
+    """Build a randomly initialised backbone, which maps normalised NCHW images to raw [N, dim] embeddings.
 
     It imports a name of the form `module:factory`, so check first a name that comes from a model file.
     """
@@ -121,7 +121,7 @@ def build_backbone(settings: NetworkSettings) -> nn.Module:
 
 
 def skeleton(settings: NetworkSettings) -> nn.Module:
-    """The backbone on the meta device, for its shapes, or on the CPU if its code needs real values."""
+    """Return the backbone on the meta device, for its shapes, or on the CPU if its code needs real values."""
     import torch
 
     with suppress(InputError), warnings.catch_warnings(action="ignore"), torch.device("meta"):

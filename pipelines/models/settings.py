@@ -40,7 +40,7 @@ class ModelSettings(Settings):
 
     @classmethod
     def stored(cls, values: Mapping[str, Any]) -> Self:
-        """A model file's settings, whose network may be unknown to this process."""
+        """Parse a model file's settings, whose network may be unknown to this process."""
         return cls.model_validate(values, context=STORED)
 
     def __hash__(self) -> int:

@@ -94,7 +94,7 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
     if config.data.stage:
         stage(dataset, config.data.stage, job, config.data.outage_seconds)
     labels = "" if config.distill.alone else f" of {dataset.num_classes:,} identities"
-    teacher = f" from {config.distill.teacher.name}" if config.distill.teacher else ""
+    teacher = f" with the teacher {config.distill.teacher.name}" if config.distill.teacher else ""
     log.info(
         "Training %s%s on %s images%s, on %d x %s.",
         config.model.name, teacher, f"{len(dataset):,}", labels, job.world_size, job.device.type,

@@ -12,7 +12,7 @@ def between(interval: Sequence[float] | None, number_format: str) -> str:
 
 
 def main_points(points: Sequence[Mapping[str, Any]], chosen: float | None) -> list[Mapping[str, Any]]:
-    """Where a rate was chosen, it and the powers of ten are shown, without the steps between them."""
+    """Return the points to show: with a chosen rate, only it and the powers of ten."""
     return [
         each
         for each in points
@@ -21,7 +21,7 @@ def main_points(points: Sequence[Mapping[str, Any]], chosen: float | None) -> li
 
 
 def groups_heading(found: Mapping[str, Any]) -> str:
-    """`found` is a dumped `Groups`, here and below."""
+    """Return the heading of the table of groups. `found` is a dumped `Groups`, here and below."""
     return f"Groups at the shared threshold {found['threshold']:.4f}, for FAR {found['far']:g} on all pairs"
 
 

@@ -41,7 +41,9 @@ def presets(kind: str = "") -> dict[str, Path]:
 def load_config(
     schema: type[S], source: str | os.PathLike[str], overrides: Sequence[str] | Mapping[str, Any] = ()
 ) -> S:
-    """`source` is a preset's name or a file. Relative paths start from the current folder.
+    """Read a config, apply the overrides and check it.
+
+    `source` is a preset's name or a file. Relative paths start from the current folder.
 
     `overrides` are texts such as "train.lr=0.1", or a mapping such as {"train.lr": 0.1, "out": Path("run")}.
     """
@@ -57,7 +59,10 @@ def with_overrides(config: S, overrides: Sequence[str] | Mapping[str, Any]) -> S
 def _validated(
     schema: type[S], entries: dict[str, tuple[Any, str]], overrides: Sequence[str] | Mapping[str, Any]
 ) -> S:
-    """`entries` has each key's value, and its place for messages."""
+    """Apply the overrides and build the config.
+
+    `entries` has each key's value, and its place for messages.
+    """
     known = dict(fields(schema))
     entries = entries | {key: (value, "") for key, value in _overridden(overrides)}
     nested: dict[str, Any] = {}
@@ -86,7 +91,7 @@ def _validated(
 
 
 def fields(schema: type[Settings], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every key of a schema, dotted."""
+    """Yield every key of a schema, dotted, with its field."""
     for name, field in schema.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
             yield from fields(field.annotation, f"{prefix}{name}.")
@@ -95,7 +100,7 @@ def fields(schema: type[Settings], prefix: str = "") -> Iterator[tuple[str, Fiel
 
 
 def dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A nested config as one mapping with dotted keys."""
+    """Flatten a nested config to one mapping with dotted keys."""
     flat = {}
     for name, value in config.items():
         flat.update(
@@ -153,7 +158,10 @@ def _read(source: str, named: Mapping[str, Path]) -> list[tuple[str, Any, str]]:
 
 
 def _parse(text: str | bytes, place: str) -> yaml.Node | None:
-    """Values stay text, so that the schema and not YAML decides what `1e-4`, `010` or `no` is."""
+    """Parse YAML into nodes.
+
+    Values stay text, so that the schema and not YAML decides what `1e-4`, `010` or `no` is.
+    """
     try:
         depth = 0
         for event in yaml.parse(text, yaml.BaseLoader):
@@ -176,7 +184,7 @@ def _parse(text: str | bytes, place: str) -> yaml.Node | None:
 
 
 def _flatten(key: str, node: yaml.Node | None, place: str) -> Iterator[tuple[str, Any, int]]:
-    """Dotted keys with their values and lines."""
+    """Yield a YAML node's dotted keys with their values and lines."""
     assert node is not None
     line = node.start_mark.line + 1 if node.start_mark else 1
     if isinstance(node, yaml.MappingNode):
@@ -207,7 +215,10 @@ def _unknown(key: str, known: list[str], other_keys: Mapping[str, str]) -> str:
 
 
 def _near_key(wanted: str, known: list[str]) -> str | None:
-    """Only the last names are compared, since a shared section makes any two keys look alike."""
+    """Return the known key that a wrong one most likely means.
+
+    Only the last names are compared, since a shared section makes any two keys look alike.
+    """
     name, last = wanted.rpartition(".")[2], {key: key.rpartition(".")[2] for key in known}
     alike = get_close_matches(name, last.values(), len(known), NEAR)
     near = [key for key in known if last[key] == name or key.replace(".", "_") == wanted.replace(".", "_")]
@@ -216,7 +227,7 @@ def _near_key(wanted: str, known: list[str]) -> str | None:
 
 
 def _choices(section: str, known: list[str]) -> str:
-    """The keys of the innermost section that exists."""
+    """List, for a message, the keys of the innermost section that exists."""
     while section and not any(key.startswith(f"{section}.") for key in known):
         section = section.rpartition(".")[0]
     prefix = f"{section}." if section else ""

@@ -28,5 +28,5 @@ class Outage(Stopped):
 
 
 def first_line(error: object) -> str:
-    """What another library's error says, short enough to quote in a message."""
+    """Return the first line of another library's error, to quote in a message."""
     return str(error).strip().partition("\n")[0]

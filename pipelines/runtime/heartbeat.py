@@ -5,7 +5,10 @@ from contextlib import contextmanager
 
 
 class Heartbeat:
-    """Outside `timed`, a rank is alive for as long as it computes or uses the disk, so it may take hours."""
+    """A rank's signs of life.
+
+    Outside `timed`, a rank is alive for as long as it computes or uses the disk, so it may take hours.
+    """
 
     def __init__(self) -> None:
         self.beats = 0
@@ -13,7 +16,7 @@ class Heartbeat:
 
     @contextmanager
     def timed(self, timed: bool = True) -> Iterator[None]:
-        """A stretch, such as a step, in which only its start and end are signs of life.
+        """Mark a stretch, such as a step, in which only its start and end are signs of life.
 
         Being busy proves nothing there: a rank that waits for its GPU spins. `timed=False` lifts that
         for a part of the stretch, such as compiling.

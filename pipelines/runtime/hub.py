@@ -26,7 +26,10 @@ ModelPath = Annotated[
 
 
 def local_model(name: str | os.PathLike[str]) -> Path:
-    """The path of a model. `hf://OWNER/REPO[@REVISION]/FILE` is downloaded into huggingface_hub's cache."""
+    """Return the path of a model.
+
+    `hf://OWNER/REPO[@REVISION]/FILE` is downloaded into huggingface_hub's cache.
+    """
     if not is_on_hub(name):
         return expand_user(name)
     address = "hf://" + os.fspath(name).removeprefix(PREFIX).removeprefix("/")

@@ -63,7 +63,7 @@ class Job:
         return values
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order, on every rank."""
+        """Return every rank's value, in rank order, on every rank."""
         values = self._exchange(value)
         for each in values:
             if isinstance(each, _Failure):
@@ -87,7 +87,9 @@ class Job:
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """For a block with no collectives but the three above: any error on one rank ends it on all.
+        """Make any error on one rank end the block on all.
+
+        The block may hold no collectives but the three above.
 
         The other ranks raise an explained error as it is, and an unexpected one as `FailedElsewhere`.
         """

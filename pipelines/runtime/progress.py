@@ -44,7 +44,7 @@ def progress(
 
 @contextmanager
 def working(title: str) -> Iterator[None]:
-    """For work that cannot be counted: a spinner on a terminal, plain lines anywhere else."""
+    """Show work that cannot be counted: a spinner on a terminal, plain lines anywhere else."""
     done, started = threading.Event(), time.monotonic()
 
     def say_so() -> None:

@@ -14,7 +14,10 @@ DECIMAL = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=e))(e[-+]?[0-9]+)?
 
 
 class Settings(BaseModel):
-    """Immutable, with no unknown keys. The docstring under a field is its entry in the manual."""
+    """A section of a config: immutable, with no unknown keys.
+
+    The docstring under a field is its entry in the manual.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
     PRESETS: ClassVar[str] = ""  # their folder below configs
@@ -22,25 +25,29 @@ class Settings(BaseModel):
 
 
 def expand_user(path: str | os.PathLike[str]) -> Path:
-    """As in a shell, a name such as ~old stays as it is where there is no such user."""
+    """Expand a leading ~. As in a shell, a name such as ~old stays as it is where there is no such user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises)
 
 
 def is_import_path(name: str) -> bool:
-    """Whether it has the form `package.module:name`."""
+    """Return whether a name has the form `package.module:name`."""
     module, _, attribute = name.partition(":")
     return all(map(str.isidentifier, f"{module}.{attribute}".split(".")))
 
 
-def _typed(value: Any) -> Any:
-    """An option's value as JSON's types. Configs give text, and no schema says what an option is."""
+def _as_json_types(value: Any) -> Any:
+    """Convert an option's value to JSON's types. Configs give text, and no schema says what an option is."""
     if isinstance(value, Mapping):
-        return {str(key): _typed(each) for key, each in value.items()}
+        return {str(key): _as_json_types(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_typed(each) for each in value]
+        return [_as_json_types(each) for each in value]
     if isinstance(value, str):
         number = int if INTEGER.fullmatch(value) else float if DECIMAL.fullmatch(value) else None
-        return _typed(number(value)) if number else {"true": True, "false": False}.get(value.lower(), value)
+        return (
+            _as_json_types(number(value))
+            if number
+            else {"true": True, "false": False}.get(value.lower(), value)
+        )
     if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     raise ValueError(f"cannot store {value!r} as an option. Give finite numbers, text, booleans or lists")
@@ -56,4 +63,4 @@ OneOrMany = BeforeValidator(_as_list)
 UserPath = Annotated[Path, AfterValidator(lambda path: expand_user(path).absolute())]
 UserPaths = Annotated[list[UserPath], OneOrMany]
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-Options = Annotated[dict[str, Any], BeforeValidator(lambda options: _typed(options or {}))]
+Options = Annotated[dict[str, Any], BeforeValidator(lambda options: _as_json_types(options or {}))]

@@ -11,7 +11,10 @@ R = TypeVar("R")
 
 
 def in_order(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
-    """Like `Executor.map`, which would take in all of `items` at once."""
+    """Yield `work` of each item in order, from threads.
+
+    Unlike `Executor.map`, it takes in few items at once.
+    """
     pool = ThreadPoolExecutor(threads, "svface-work")
     try:
         for pending in ahead((pool.submit(work, item) for item in items), 2 * threads):
@@ -21,7 +24,7 @@ def in_order(work: Callable[[T], R], items: Iterable[T], threads: int) -> Genera
 
 
 def ahead(items: Iterator[T], depth: int) -> Iterator[T]:
-    """The same items, each taken `depth` turns early."""
+    """Yield the same items, each taken `depth` turns early."""
     waiting = deque(itertools.islice(items, depth))
     for item in items:
         waiting.append(item)

@@ -100,7 +100,7 @@ def test_a_gpu_that_is_only_present_stops_training_alone(node, tmp_path, monkeyp
     warned = []
     gpus.require_gpus(Job(), trains=False)
     assert "too old" in warned[0] and not (tmp_path / "run").exists()
-    gpus.settle_for_cpu()  # as the demo does
+    gpus.hide_unusable_gpus()  # as the demo does
     assert gpus.require_gpus(Job()).device == CPU and len(warned) == 2
 
 

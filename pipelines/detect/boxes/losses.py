@@ -43,13 +43,13 @@ def overlap(predicted: Tensor, true: Tensor) -> Overlap:
 
 
 def iou(boxes: Tensor, others: Tensor) -> Tensor:
-    """IoU alone, which is cheaper than `overlap`. The two arguments broadcast."""
+    """Return the IoU alone, which is cheaper than `overlap`. The two arguments broadcast."""
     shared, union = _intersection_and_union(boxes, others)
     return shared / (union + EPSILON)
 
 
 def box_loss(name: str, predicted: Tensor, true: Tensor) -> Tensor:
-    """The loss of each pair. `name` is `l1`, `smooth_l1`, `iou`, `giou`, `diou`, `ciou` or `eiou`."""
+    """Return the loss of each pair. `name` is `l1`, `smooth_l1`, `iou`, `giou`, `diou`, `ciou` or `eiou`."""
     if name == "l1":
         return (_upcast(predicted) - _upcast(true)).abs().sum(-1)
     if name == "smooth_l1":
@@ -58,7 +58,7 @@ def box_loss(name: str, predicted: Tensor, true: Tensor) -> Tensor:
 
 
 def distribution_focal_loss(logits: Tensor, distances: Tensor) -> Tensor:
-    """The DFL of each box, from logits [..., 4, bins] and the true distances [..., 4] in bins."""
+    """Return the DFL of each box, from logits [..., 4, bins] and the true distances [..., 4] in bins."""
     distances = _upcast(distances).clamp(0, logits.shape[-1] - 1.01)
     shares = (1 - (distances[..., None] - _bins(logits)).abs()).clamp(min=0)  # the two nearest bins
     return -(shares * _upcast(logits).log_softmax(-1)).sum(-1).mean(-1)
@@ -74,7 +74,7 @@ def _bins(logits: Tensor) -> Tensor:
 
 
 def _upcast(values: Tensor) -> Tensor:
-    """At least float32. Autocast lowers the precision of matrix products alone, so the losses keep it."""
+    """Cast to at least float32. Autocast lowers only matrix products, so the losses keep that type."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 

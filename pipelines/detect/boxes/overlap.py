@@ -4,7 +4,7 @@ import numpy as np
 
 
 def pixel_iou(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """[boxes, others]. The protocol counts both end pixels of every side."""
+    """Return the IoU as [boxes, others], counting both end pixels of every side as WIDER FACE does."""
     left, top, right, bottom = boxes.astype(float).T[:, :, None]
     other_left, other_top, other_right, other_bottom = others.astype(float).T
     across = np.minimum(right, other_right) - np.maximum(left, other_left) + 1

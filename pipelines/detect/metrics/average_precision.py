@@ -12,7 +12,7 @@ MATCH_IOU = 0.5
 
 
 class Scored(NamedTuple):
-    """One photo. Boxes are x1, y1, x2, y2."""
+    """One photo's found and true boxes, as x1, y1, x2, y2."""
 
     boxes: np.ndarray
     scores: np.ndarray
@@ -32,7 +32,7 @@ class Curve(NamedTuple):
 
 
 def precision_and_recall(photos: Sequence[Scored]) -> Curve:
-    """At each of THRESHOLDS, on scores rescaled to span 0 to 1."""
+    """Return precision and recall at each of THRESHOLDS, on scores rescaled to span 0 to 1."""
     proposals, finds = (np.concatenate(part) for part in zip(*map(_match, photos), strict=True))
     scores = np.concatenate([photo.scores for photo in photos]).astype(float)
     low, span = (scores.min(), np.ptp(scores)) if len(scores) else (0, 0)
@@ -46,7 +46,7 @@ def precision_and_recall(photos: Sequence[Scored]) -> Curve:
 
 
 def _match(photo: Scored) -> tuple[np.ndarray, np.ndarray]:
-    """The scores of the proposals, and the best score on each counted face that was found."""
+    """Return the scores of the proposals, and the best score on each counted face that was found."""
     scores = photo.scores.astype(float)
     if not len(photo.true_boxes):
         return scores, scores[:0]

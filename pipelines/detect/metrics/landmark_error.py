@@ -9,7 +9,7 @@ FAILURE = 0.1
 
 @dataclass(frozen=True)
 class LandmarkError:
-    """Errors are normalised by the true inter-ocular distance. They are None if no face was found."""
+    """The error of found landmarks over the true inter-ocular distance. It is None if no face was found."""
 
     faces: int
     missed: int
@@ -23,7 +23,10 @@ class LandmarkError:
 
 
 def landmark_error(found: np.ndarray, true: np.ndarray, boxes: np.ndarray | None = None) -> LandmarkError:
-    """Points are [faces, 5, 2]: NaN in `found` for a face that was missed, and in `true` for no label."""
+    """Compare found landmarks with the true ones.
+
+    Points are [faces, 5, 2]: NaN in `found` for a face that was missed, and in `true` for no label.
+    """
     between_eyes = np.linalg.norm(true[:, 0] - true[:, 1], axis=1)
     labelled = np.isfinite(true).all((1, 2)) & (between_eyes > 0)
     scored = labelled & np.isfinite(found).all((1, 2))

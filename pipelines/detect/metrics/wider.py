@@ -19,7 +19,7 @@ class Truth(NamedTuple):
 
 
 def read_ground_truth(folder: Path) -> list[Truth]:
-    """From the four .mat files of the benchmark's evaluation tools."""
+    """Read WIDER FACE's labels from the four .mat files of its evaluation tools."""
     events, names, boxes = _read(folder / "wider_face_val.mat", "event_list", "file_list", "face_bbx_list")
     subsets = {subset: _read(folder / f"wider_{subset}_val.mat", "gt_list")[0] for subset in SUBSETS}
     photos = []

@@ -23,5 +23,8 @@ class Architecture(Settings):
 
 
 def architecture_for(network: NetworkName, box_loss: str) -> Architecture:
-    """The distribution focal loss predicts each side of a box as bins."""
+    """Return the architecture that a box loss needs.
+
+    The distribution focal loss predicts each side of a box as bins.
+    """
     return Architecture(name=network, bins=DFL_BINS if box_loss == "dfl" else 0)

@@ -28,7 +28,9 @@ class ResidualUnit(nn.Module):
 
 
 class Compact(nn.Module):
-    """For each anchor: a score's logit, ten landmark offsets and the box, all in strides.
+    """The default detector.
+
+    For each anchor it gives a score's logit, ten landmark offsets and the box, in strides.
 
     The box is its centre's offset and its log size or, with `bins`, DFL's distribution for each side.
     """
@@ -56,7 +58,7 @@ class Compact(nn.Module):
         return torch.cat(self.levels(images), 1).float()
 
     def levels(self, images: Tensor) -> list[Tensor]:
-        """The output for each stride. The images' sides are multiples of the largest."""
+        """Return the output for each stride. The images' sides are multiples of the largest."""
         fine = self.stages[0](images)
         middle = self.stages[1](fine)
         coarse = self.stages[2](middle)
@@ -70,7 +72,7 @@ class Compact(nn.Module):
         return outputs[..., 0], outputs[..., 11:], outputs[..., 1:11]
 
     def box_offsets(self, numbers: Tensor) -> Tensor:
-        """The box's corners from its anchor's point, in strides."""
+        """Return the box's corners from its anchor's point, in strides."""
         if not self.bins:
             return corners(numbers[..., :2], numbers[..., 2:].clamp(max=LARGEST_LOG_SIZE).exp())
         distances = expected_distances(numbers.reshape(*numbers.shape[:-1], 4, self.bins))
@@ -97,7 +99,10 @@ class Compact(nn.Module):
 
 
 def anchors(height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Points [anchors, 2] and strides [anchors, 1]. As in insightface, a point is its cell's corner."""
+    """Return points [anchors, 2] and strides [anchors, 1].
+
+    As in insightface, a point is its cell's corner.
+    """
     points = [cell_corners(height, width, stride, device) for stride in STRIDES]
     strides = [torch.full_like(each[:, :1], stride) for each, stride in zip(points, STRIDES, strict=True)]
     return torch.cat(points), torch.cat(strides)

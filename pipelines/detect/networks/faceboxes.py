@@ -42,7 +42,10 @@ class Inception(nn.Module):
 
 
 class FaceBoxes(nn.Module):
-    """For each anchor: four offsets, then the logits of background and face."""
+    """The FaceBoxes detector.
+
+    For each anchor it gives four offsets, then the logits of background and face.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -73,7 +76,7 @@ class FaceBoxes(nn.Module):
 
 
 def anchors(height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Centres [anchors, 2] and sides [anchors, 1]."""
+    """Return the anchors' centres [anchors, 2] and sides [anchors, 1]."""
     rows = []
     for stride in ANCHORS:
         cells = functional.pad(cell_corners(height, width, stride, device), (0, 1))

@@ -10,7 +10,7 @@ CONTEXT = 1.25
 
 
 class LandmarkCnn(nn.Sequential):
-    """Points [images, 5, 2] in the square's pixels."""
+    """A small network that finds the landmarks of a square crop, as [images, 5, 2] in its pixels."""
 
     def __init__(self) -> None:
         super().__init__(

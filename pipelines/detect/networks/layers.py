@@ -22,7 +22,10 @@ class Proposals(NamedTuple):
 
 
 def network_input(pixels: Tensor) -> Tensor:
-    """uint8 NHWC RGB as scaled NCHW. In memory the channels stay last, where convolutions are faster."""
+    """Turn uint8 NHWC RGB into scaled NCHW.
+
+    In memory the channels stay last, where convolutions are faster.
+    """
     return pixels.permute(0, 3, 1, 2).float().sub_(MEAN).div_(STD)
 
 
@@ -32,12 +35,12 @@ def unit(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, relu: bool
 
 
 def by_anchor(maps: Tensor, numbers: int) -> Tensor:
-    """A head's output as [images, anchors, numbers], with cells running row by row."""
+    """Reshape a head's output to [images, anchors, numbers], with cells running row by row."""
     return maps.permute(0, 2, 3, 1).reshape(maps.shape[0], -1, numbers)
 
 
 def cell_corners(height: int, width: int, stride: int, device: torch.device) -> Tensor:
-    """The x and y of every cell's top left corner, row by row."""
+    """Return the x and y of every cell's top left corner, row by row."""
     rows, columns = (torch.arange(0, side, stride, device=device) for side in (height, width))
     return torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1).reshape(-1, 2).float()
 

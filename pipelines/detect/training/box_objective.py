@@ -39,7 +39,10 @@ class BoxObjective:
         return mean(losses), logged
 
     def _falls_back(self, losses: Tensor) -> bool:
-        """The loss is all-reduced, so every rank makes the same decision."""
+        """Return whether this step uses the fallback loss.
+
+        The loss is all-reduced, so every rank makes the same decision.
+        """
         total, count = self._job.sum(torch.stack([losses.sum(), losses.new_tensor(len(losses))])).tolist()
         self.fallback_left = max(self.fallback_left - 1, 0)
         if not count:

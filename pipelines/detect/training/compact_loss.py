@@ -50,7 +50,7 @@ def _size(boxes: Tensor) -> Tensor:
 
 
 def _candidates(targets: Targets, side: int) -> tuple[Tensor, Tensor]:
-    """For each face, the 3 x 3 anchors around its centre at every stride, and which are eligible."""
+    """Return each face's 3 x 3 anchors around its centre at every stride, and which are eligible."""
     centres, sizes = centres_and_sizes(targets.boxes)[0], _size(targets.boxes)[:, None]
     steps = torch.arange(-1, 2, device=centres.device)
     first = targets.image[:, None] * sum((side // stride) ** 2 for stride in STRIDES)
@@ -66,7 +66,10 @@ def _candidates(targets: Targets, side: int) -> tuple[Tensor, Tensor]:
 
 
 def _choose(near: Tensor, allowed: Tensor, overlaps: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Rows and columns of the chosen candidates. An anchor goes to the face that it overlaps most."""
+    """Return the rows and columns of the chosen candidates.
+
+    An anchor goes to the face that it overlaps most.
+    """
     cost = -functional.logsigmoid(logits[near]) - IOU_COST * (overlaps + 1e-4).log()
     rank = cost.masked_fill(~allowed, torch.inf).argsort(dim=1, stable=True).argsort(1)
     dynamic_k = overlaps.topk(MAX_ANCHORS).values.sum(1, keepdim=True).round().clamp(min=1)

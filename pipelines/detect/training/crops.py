@@ -39,7 +39,7 @@ class TrainingCrop(NamedTuple):
 
 
 def has_landmarks(photo: LabelledPhoto) -> np.ndarray:
-    """The faces that the landmark CNN can learn from."""
+    """Return which of a photo's faces the landmark CNN can learn from."""
     large = (photo.boxes[:, 3] - photo.boxes[:, 1]) >= landmark_cnn.SIDE / 2
     return large & ~photo.ignored & np.isfinite(photo.landmarks).all((1, 2))
 
@@ -52,7 +52,10 @@ class _Tile(NamedTuple):
 
 
 def mosaic(photos: Photos, rng: Rng, settings: PhotoSettings) -> TrainingCrop:
-    """An augmentation that is off draws no random number, so that earlier runs resume with the same crops."""
+    """Make a training crop from tiles of random photos.
+
+    An augmentation that is off draws no random number, so that earlier runs resume with the same crops.
+    """
     side = settings.crop
     canvas = np.zeros((side, side, 3), np.uint8)
     across, down = [0, side], [0, side]
@@ -78,7 +81,7 @@ def mosaic(photos: Photos, rng: Rng, settings: PhotoSettings) -> TrainingCrop:
 
 
 def face_square(photos: Photos, rng: Rng) -> TrainingCrop:
-    """One face for the landmark CNN, framed as loosely as a detector would."""
+    """Crop one face for the landmark CNN, framed as loosely as a detector would."""
     broken: list[str] = []
     photo, levels = _readable_photo(photos, rng, broken)
     face = rng.choice(np.flatnonzero(has_landmarks(photo)))
@@ -134,7 +137,7 @@ def _portrait_faces(photo: LabelledPhoto) -> np.ndarray:
 def _tight_portrait(
     photo: LabelledPhoto, levels: list[np.ndarray], room: np.ndarray, settings: PhotoSettings, rng: Rng
 ) -> _Tile:
-    """A picture no larger than `room`, which one face fills or overflows, or which shows a random place."""
+    """Make a picture no larger than `room`, which one face fills or overflows, or of a random place."""
     box = photo.boxes[rng.choice(_portrait_faces(photo))]
     quarter_turns = rng.choice(np.arange(1, 4)) if rng.chance(settings.rotated) else 0
     room, sides = room[::-1] if quarter_turns % 2 else room, box[2:] - box[:2]
@@ -156,7 +159,7 @@ def _tight_portrait(
 def _view(
     photo: LabelledPhoto, whole: np.ndarray, size: np.ndarray, least_face: float, rng: Rng
 ) -> np.ndarray:
-    """The affine map from a photo into a tile: mostly near its usual scale, and mostly onto a face."""
+    """Draw the affine map from a photo into a tile: mostly near its usual scale, and mostly onto a face."""
     scale = min(1.0, SIDE / whole.max()) * rng.log_uniform(0.55, 1.8)
     target = whole * (rng.uniform(), rng.uniform())
     faces = np.flatnonzero(~photo.ignored)
@@ -177,7 +180,7 @@ def _view(
 
 
 def _linear_map(scale: float, rng: Rng) -> np.ndarray:
-    """Scaling, with a random stretch, mirror and rotation."""
+    """Return a scaling with a random stretch, mirror and rotation."""
     angle = math.radians(rng.uniform(-20, 20) + rng.uniform(-20, 20)) * rng.chance(0.3)
     stretch, mirror = rng.log_uniform(0.93, 1.07), -1 if rng.chance(0.5) else 1
     rotation = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
@@ -203,7 +206,10 @@ def _colour_jitter(pixels: np.ndarray, rng: Rng) -> np.ndarray:
 
 
 def _transformed_labels(photo: LabelledPhoto, view: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A face is about an ellipse, so a rotated one gets the box of its rotated ellipse."""
+    """Map a photo's boxes and landmarks into a view.
+
+    A face is about an ellipse, so a rotated one gets the box of its rotated ellipse.
+    """
     linear, shift = view[:, :2].T, view[:, 2]
     centres = (photo.boxes[:, :2] + photo.boxes[:, 2:]) / 2 @ linear + shift
     halves = np.sqrt(((photo.boxes[:, 2:] - photo.boxes[:, :2]) / 2) ** 2 @ linear**2)

@@ -15,7 +15,7 @@ NEGATIVES_PER_POSITIVE = 7
 
 def match(outputs: Tensor, targets: Targets, side: int) -> Matches:
     centres, sides = anchors(side, side, outputs.device)
-    owner = _owners(corners(centres, sides), targets, len(outputs))
+    owner = _matched_faces(corners(centres, sides), targets, len(outputs))
     taken = owner >= 0
     positive = taken.clone()
     positive[taken] = ~targets.ignored[owner[taken]]
@@ -33,8 +33,8 @@ def match(outputs: Tensor, targets: Targets, side: int) -> Matches:
     return Matches(boxes, true_boxes, offsets, torch.cat(true, 1), score_loss, outputs.new_zeros(()))
 
 
-def _owners(anchor_boxes: Tensor, targets: Targets, images: int) -> Tensor:
-    """For each image and anchor, the row of its face, or -1."""
+def _matched_faces(anchor_boxes: Tensor, targets: Targets, images: int) -> Tensor:
+    """Return, for each image and anchor, the row of its face, or -1."""
     owner = torch.full((images, len(anchor_boxes)), -1, device=anchor_boxes.device)
     for image in targets.image.unique().tolist():
         rows = (targets.image == image).nonzero()[:, 0]

@@ -29,7 +29,7 @@ MIN_HEIGHTS = {"ap": 10, "ap_large": 40}  # in the photo's pixels: near WIDER FA
 def score(
     network: Network, photos: list[LabelledPhoto], job: Job, patience: Patience | None = None
 ) -> dict[str, float]:
-    """Every rank must call it. Each scores its own share of the photos."""
+    """Score a network on held-out photos. Every rank must call it, and scores its own share."""
     with varying_shapes():
         own = list(_find(network, photos[job.rank :: job.world_size], job, patience or Patience(job=job)))
     results = [result for part in job.gather(own) for result in part]
@@ -60,7 +60,7 @@ def error_on(
 
 
 def _found_landmarks(photo: LabelledPhoto, faces: Faces) -> np.ndarray:
-    """For each labelled face, those of the best-scored box that hits it, or NaN."""
+    """Return, for each labelled face, the landmarks of the best-scored box that hits it, or NaN."""
     found = np.full_like(photo.landmarks, np.nan)
     if len(faces.boxes):
         hits = pixel_iou(photo.boxes, faces.boxes) >= MATCH_IOU

@@ -36,7 +36,7 @@ def batches(
     start: int,
     outage_seconds: float = OUTAGE_SECONDS,
 ) -> Generator[DetectorBatch, None, None]:
-    """This rank's slice of every global batch of `batch` crops, from crop `start` on, indefinitely."""
+    """Yield this rank's slice of every global batch of `batch` crops, from crop `start` on, without end."""
     local = batch // job.world_size
     closed = threading.Event()  # then no thread waits for the storage any longer
     patience = Patience(

@@ -17,7 +17,7 @@ class Targets(NamedTuple):
 
 
 class Matches(NamedTuple):
-    """One row per positive anchor."""
+    """The anchors that were matched to faces, with one row for each."""
 
     boxes: Tensor
     true_boxes: Tensor
@@ -31,5 +31,5 @@ class Matches(NamedTuple):
 
 
 def mean(values: Tensor) -> Tensor:
-    """For a batch with no face it is 0, and still part of the autograd graph."""
+    """Return the mean. For a batch with no face it is 0, and still part of the autograd graph."""
     return values.sum() / max(len(values), 1)

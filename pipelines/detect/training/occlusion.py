@@ -19,7 +19,7 @@ CIRCLE = np.exp(2j * np.pi * np.arange(16) / 16)
 
 
 class _Face(NamedTuple):
-    """Points are x + iy in the face's own frame, where its box spans -1 to 1 and y points to the chin."""
+    """A face's landmarks as x + iy in its own frame, where its box spans -1 to 1 and y points to the chin."""
 
     eyes: np.ndarray
     nose: complex
@@ -54,7 +54,7 @@ def occlude(pixels: np.ndarray, box: np.ndarray, landmarks: np.ndarray, rng: Rng
         outlines, straps = [eye + lens for eye in face.eyes], [face.eyes]
         colour = np.full(3, rng.uniform(5, 60))
     else:
-        outlines, colour = [_object(rng)], _any_colour(rng)
+        outlines, colour = [_occluder_outline(rng)], _any_colour(rng)
         if rng.chance(0.5):
             colour = np.array(cv2.mean(region)[:3])
     opacity = np.zeros(region.shape[:2], np.uint8)
@@ -68,7 +68,10 @@ def occlude(pixels: np.ndarray, box: np.ndarray, landmarks: np.ndarray, rng: Rng
 
 
 def _mask(face: _Face, rng: Rng) -> tuple[np.ndarray, list[np.ndarray]]:
-    """The outline of a mask from the nose to the chin, and its straps. Some masks leave the nose free."""
+    """Return the outline of a mask from the nose to the chin, and its straps.
+
+    Some masks leave the nose free.
+    """
     eyes, mouth = face.eyes.mean(), face.mouth.mean()
     top = eyes + (face.nose - eyes) * rng.uniform(0.0, 0.75)
     if rng.chance(0.08):
@@ -91,8 +94,8 @@ def _mask(face: _Face, rng: Rng) -> tuple[np.ndarray, list[np.ndarray]]:
     return np.array([top, *sides[0], chin, *sides[1][::-1]]), straps if rng.chance(0.7) else []
 
 
-def _object(rng: Rng) -> np.ndarray:
-    """An uneven ellipse that reaches into the face from its edge."""
+def _occluder_outline(rng: Rng) -> np.ndarray:
+    """Return an uneven ellipse that reaches into the face from its edge."""
     centre = rng.uniform(0.5, 1.0) * np.exp(2j * np.pi * rng.uniform())
     shape = CIRCLE.real * rng.uniform(0.5, 0.9) + 1j * CIRCLE.imag * rng.uniform(0.25, 0.6)
     bumps = np.array([rng.uniform(0.85, 1.15) for _ in CIRCLE])
@@ -110,7 +113,7 @@ def _any_colour(rng: Rng) -> np.ndarray:
 
 
 def _fabric(region: np.ndarray, colour: np.ndarray, rng: Rng) -> np.ndarray:
-    """`colour` in the light of the scene, with soft shadows, pleats and sometimes a printed pattern."""
+    """Paint `colour` in the light of the scene, with soft shadows, pleats and sometimes a printed pattern."""
     size = region.shape[1::-1]
 
     def noise(rows: int, columns: int, channels: int = 1) -> np.ndarray:

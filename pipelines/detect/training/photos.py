@@ -17,7 +17,7 @@ SMALLEST_LEVEL = 128
 
 
 class Photos:
-    """`usable` picks the photos that the network can learn from.
+    """A detector's training and held-out photos. `usable` picks the photos that the network can learn from.
 
     If the data `was_there` earlier, a missing file raises `StorageUnavailable`.
     """
@@ -54,11 +54,11 @@ class Photos:
         self._room = settings.cache_mb * 2**20
 
     def draw(self, chance: float) -> int:
-        """The index of the training photo that a random number in [0, 1) selects."""
+        """Return the index of the training photo that a random number in [0, 1) selects."""
         return int(self._bounds[:-1].searchsorted(chance, "right"))
 
     def pyramid(self, index: int) -> list[np.ndarray]:
-        """A photo's image pyramid. Photos are drawn at random, so the cache never evicts one.
+        """Return a photo's image pyramid. Photos are drawn at random, so the cache never evicts one.
 
         Raises `StorageUnavailable` in an outage.
         """
@@ -74,7 +74,7 @@ class Photos:
 
 
 def _split(photos: list[LabelledPhoto], share: float) -> tuple[list[LabelledPhoto], list[LabelledPhoto]]:
-    """Evenly spaced, since label files are sorted by event."""
+    """Split photos into kept and held-out ones. Those are evenly spaced, since label files sort by event."""
     held = [math.floor((index + 1) * share) > math.floor(index * share) for index in range(len(photos))]
     kept, held_out = (
         [photo for photo, own in zip(photos, held, strict=True) if own == side] for side in (0, 1)

@@ -29,10 +29,10 @@ class Rng:
         return int(values[int(self.uniform(0, len(values)))])
 
     def spawn(self, count: int) -> list["Rng"]:
-        """Independent generators, for the price of one draw."""
+        """Return independent generators, for the price of one draw."""
         seed = int(self.uniform(0, 2**53))
         return [Rng(numbers) for numbers in uniforms(seed, np.arange(count), NUMBERS_PER_CROP).T]
 
     def array(self, count: int) -> np.ndarray:
-        """Any number of values in [0, 1), for the price of one draw."""
+        """Return any number of values in [0, 1), for the price of one draw."""
         return uniforms(int(self.uniform(0, 2**53)), np.arange(count), 1)[0]

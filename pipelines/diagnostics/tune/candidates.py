@@ -28,7 +28,10 @@ FEWEST_LOGITS = 16 * MIB  # less is not worth a trial
 
 
 def knobs(untuned: Measurement) -> list[Knob]:
-    """What changes the network's graph comes before compiling it. A slow loader would hide every gain."""
+    """Return the settings to try, in order.
+
+    What changes the network's graph comes before compiling it. A slow loader would hide every gain.
+    """
     data = [_threads, _loader]
     network = [_precision, _layout, _recompute, _accumulate, _compile, _graphs]
     rest = [*network, _reduction, _zero, _kernels, _workspace]
@@ -36,7 +39,10 @@ def knobs(untuned: Measurement) -> list[Knob]:
 
 
 def ways_to_fit(config: FaceConfig, ranks: int) -> Iterator[Changes]:
-    """For a config that runs out of memory. Those that leave BatchNorm's batch alone come first."""
+    """Yield changes for a config that runs out of memory.
+
+    Those that leave BatchNorm's batch alone come first.
+    """
     yield from ({key: value} for key, value in LEAN.items())
     yield LEAN
     parts = config.train.accumulate
@@ -63,7 +69,10 @@ def _recompute(config: FaceConfig, _: Measurement) -> Iterator[Changes]:
 
 
 def _accumulate(config: FaceConfig, last: Measurement) -> Iterator[Changes]:
-    """More gradient accumulation can suit a CPU's caches, but must leave BatchNorm enough images."""
+    """Yield other amounts of gradient accumulation.
+
+    More gradient accumulation can suit a CPU's caches, but must leave BatchNorm enough images.
+    """
     parts, run = config.train.accumulate, footprint(config, last)
     if parts > 1:
         yield {"train.accumulate": max(fewer for fewer in range(1, parts) if parts % fewer == 0)}
@@ -88,7 +97,10 @@ def _reduction(config: FaceConfig, last: Measurement) -> Iterator[Changes]:
 
 
 def _zero(config: FaceConfig, last: Measurement) -> Iterator[Changes]:
-    """Stage 1 shares out the optimiser's work. Stage 2 adds only traffic to that."""
+    """Yield the ZeRO stages worth trying.
+
+    Stage 1 shares out the optimiser's work. Stage 2 adds only traffic to that.
+    """
     yield {"train.zero": 0}
     if last.machine.cluster.gpus > 1 and allows_zero(config):
         yield {"train.zero": 1}

@@ -24,19 +24,25 @@ Tensors = dict[str, np.ndarray]
 
 
 class Gradients(NamedTuple):
-    """Large tensors are projected at random, which keeps lengths and distances."""
+    """A sketch of one step's gradients, for comparing two settings.
+
+    Large tensors are projected at random, which keeps lengths and distances.
+    """
 
     loss: float
     backbone: Tensors
     head: np.ndarray
 
     def gap(self, plain: "Gradients") -> float:
-        """The backbone's distance from `plain`'s, as a share of that one's length."""
+        """Return the backbone's distance from `plain`'s, as a share of that one's length."""
         return _gap(self.backbone, plain.backbone)
 
 
 def departure(found: Gradients, plain: Gradients, rounded: Gradients | None = None) -> str | None:
-    """How `found` leaves `plain` by more than `rounded` does, if it does. A non-finite value always does."""
+    """Say how `found` differs from `plain`, if by more than `rounded` does.
+
+    A non-finite value always does.
+    """
     rounded = rounded or plain
     # One number's own error can be near 0 by chance, so the gradients' says how much noise there is.
     allowed = (LOSS_FLOOR + rounded.gap(plain) / 50) * abs(plain.loss)
@@ -64,5 +70,5 @@ def _gap(found: Tensors, plain: Tensors) -> float:
 
 
 def _length(*tensors: np.ndarray) -> float:
-    """Never 0, so that it can divide."""
+    """Return the tensors' joint L2 norm. It is never 0, so that it can divide."""
     return math.sqrt(sum(np.square(tensor, dtype=np.float64).sum() for tensor in tensors)) or 1e-100

@@ -36,7 +36,7 @@ FIRST_MOMENTS = "momentum_buffer", "exp_avg"
 
 
 def measure(config: FaceConfig, trial: Trial, job: Job) -> Measurement:
-    config = _standing_still(changed(config, trial.changes))
+    config = _with_frozen_weights(changed(config, trial.changes))
     cluster = cluster_of(job)
     task = open_task(config, job)
     with explaining_memory(config, task.dataset.num_classes, job):
@@ -61,8 +61,11 @@ def measure(config: FaceConfig, trial: Trial, job: Job) -> Measurement:
     return Measurement(machine, rates, waiting, peak, precision, trainer.engine.mode, gradients)
 
 
-def _standing_still(config: FaceConfig) -> FaceConfig:
-    """The same work in a step, but the weights never move, and the first moment gathers bare gradients."""
+def _with_frozen_weights(config: FaceConfig) -> FaceConfig:
+    """Return a config whose step does the same work but never moves the weights.
+
+    Its first moment gathers bare gradients.
+    """
     changes = {
         "train.lr": 0.0,
         "train.weight_decay": 0.0,
@@ -81,7 +84,10 @@ def _time_steps(trainer: Trainer, number: int) -> tuple[list[float], float]:
     with closing(trainer.task.batches(micro_batch(train, job.world_size), start)) as stream:
 
         def stretch(steps: int) -> tuple[float, float]:
-            """Its seconds, the same on all ranks, and those of them spent waiting for data."""
+            """Time some steps.
+
+            Return their seconds, the same on all ranks, and those spent waiting for data.
+            """
             began = meters.now(job.device)
             waited = sum(_step(trainer, stream, look_ahead=True).seconds_waiting for _ in range(steps))
             return max(job.gather(meters.now(job.device) - began)), waited
@@ -106,7 +112,7 @@ def _step(trainer: Trainer, stream: Iterator[Batch], look_ahead: bool = False) -
 
 
 def _known_batches(task: FaceTask, config: FaceConfig, job: Job) -> list[Batch]:
-    """A step's, from OpenCV in every trial: decoders differ by more than rounding."""
+    """Return one step's batches, decoded by OpenCV in every trial: decoders differ by more than rounding."""
     model, settings = config.model, config.data.model_copy(update={"loader": "torch"})
     stream = batches(
         task.dataset, settings, job, side=model.side, mean=model.mean, std=model.std,
@@ -117,7 +123,10 @@ def _known_batches(task: FaceTask, config: FaceConfig, job: Job) -> list[Batch]:
 
 
 def _gradients(trainer: Trainer, task: FaceTask, known: Iterator[Batch]) -> Gradients:
-    """Those of a run's first step, as the optimisers got them. It is taken again while it overflows."""
+    """Return the gradients of a run's first step, as the optimisers got them.
+
+    The step is taken again while it overflows.
+    """
     moments = (table for name, table in task.state().sharded.items() if name in FIRST_MOMENTS)
     head_moment = next(moments, torch.ones(1))  # without a head, a constant that every trial matches
     for _ in range(MOST_OVERFLOWS):
@@ -144,7 +153,7 @@ def _first_moments(trainer: Trainer) -> dict[str, np.ndarray]:
 
 
 def _projected(tensor: Tensor) -> np.ndarray:
-    """A few random sums of a large tensor's rows, the same sums in every trial."""
+    """Return a few random sums of a large tensor's rows, the same sums in every trial."""
     if tensor.ndim > 1 and len(tensor) > PROJECTED_ROWS:
         mix = torch.randn(PROJECTED_ROWS, len(tensor), generator=torch.Generator().manual_seed(0))
         tensor = mix.to(tensor) @ tensor.flatten(1) / PROJECTED_ROWS**0.5
@@ -152,7 +161,7 @@ def _projected(tensor: Tensor) -> np.ndarray:
 
 
 def _round_values(task: FaceTask, bits: int) -> None:
-    """Mixed precision by hand in float32: the weights, the images and every layer's output."""
+    """Imitate mixed precision in float32, by rounding the weights, the images and every layer's output."""
     dropped = 23 - bits
 
     def rounded(value: Any) -> Any:
@@ -171,7 +180,7 @@ def _round_values(task: FaceTask, bits: int) -> None:
 
 
 def _keep_random_masks(network: nn.Module, side: int, device: torch.device) -> None:
-    """Compiled code draws other numbers than eager, unless told not to.
+    """Make compiled code draw eager code's random numbers, if the network draws any.
 
     The switch is part of the cache's key, so it stays off where it can: the run then finds its kernels ready.
     """

@@ -25,7 +25,7 @@ PATIENCE, SPARE_SECONDS = 3, 20  # a trial that takes so many times the longest 
 
 @dataclass
 class TrialRow:
-    """A line of the table."""
+    """One trial's line in the table of results."""
 
     change: list[str]
     """From the best settings before it."""
@@ -56,7 +56,10 @@ def tune(
     run: Runner,
     clock: Callable[[], float] = monotonic,
 ) -> Tuned:
-    """The keys in `given` stay. The config as it is gets measured, however few the `seconds`."""
+    """Search for the fastest settings.
+
+    The keys in `given` stay. The config as it is gets measured, however few the `seconds`.
+    """
     return _Search(config, given, _Budget(run, seconds, clock)).run(ranks)
 
 
@@ -67,14 +70,17 @@ class _Candidate:
     runs: list[Measurement] = field(default_factory=list)
 
     def speeds(self) -> list[float]:
-        """In its last two processes: an earlier one may have met another load on the machine."""
+        """Return the speed in each of its last two processes.
+
+        An earlier one may have met another load on the machine.
+        """
         return [float(np.median(run.rates)) for run in self.runs[-2:]]
 
     def quantile(self, share: float) -> float:
         return float(np.quantile([rate for run in self.runs[-2:] for rate in run.rates], share))
 
     def gain_over(self, other: "_Candidate") -> float:
-        """The least that any two of their processes show, and none if their stretches mingle."""
+        """Return the smallest speed-up over `other`, or 1 if their timings overlap."""
         apart = self.quantile(0.25) > other.quantile(0.75)
         return min(self.speeds()) / max(other.speeds()) if apart else 1.0
 
@@ -82,7 +88,7 @@ class _Candidate:
         return max(self.speeds()) / min(self.speeds())
 
 
-class _NoTime(Exception):
+class _OutOfTime(Exception):
     pass
 
 
@@ -98,7 +104,7 @@ class _Budget:
     def run(self, trial: Trial, compiles: bool = False) -> Measurement | Failure:
         limit = left = self._end - self._clock() if self._count else math.inf
         if self._stopped or left < min(self._took, default=1):
-            raise _NoTime
+            raise _OutOfTime
         if self._took and trial.timed:  # the plain path, which is not timed, may be many times slower
             limit = max(PATIENCE * max(self._took) + SPARE_SECONDS, compiles * self._seconds / 2)
         began, self._count = self._clock(), self._count + 1
@@ -108,11 +114,11 @@ class _Budget:
             if not self._took:
                 raise
             self._stopped = True
-            raise _NoTime from None
+            raise _OutOfTime from None
         if isinstance(outcome, Measurement):
             self._took.append(self._clock() - began)
         elif outcome.kind == "timed out" and left <= limit:
-            raise _NoTime
+            raise _OutOfTime
         return outcome
 
 
@@ -127,43 +133,43 @@ class _Search:
         best = self._start(ranks)
         for knob in knobs(best.runs[0]):
             while candidate := self._next(best, knob(changed(self._config, best.changes), best.runs[0])):
-                with suppress(_NoTime):
+                with suppress(_OutOfTime):
                     best = self._challenge(best, candidate)
-                _tell(candidate.row)
+                _log_trial(candidate.row)
         if best is not (untuned := self._tried[0]) and untuned.row.verdict == "untuned":
-            with suppress(_NoTime):
-                best = self._compare_at_last(untuned, best)
+            with suppress(_OutOfTime):
+                best = self._final_comparison(untuned, best)
         machine, rows = best.runs[0].machine, [each.row for each in self._tried]
         assert best.row.samples_per_second
         speeds = best.row.samples_per_second, rows[0].samples_per_second
         return Tuned(as_overrides(best.changes), *speeds, machine.name, machine.cluster.gpus, rows)
 
     def _start(self, ranks: int) -> _Candidate:
-        """The config as it is, or else the nearest thing that runs and is right."""
+        """Return the first candidate: the config as it is, or else the nearest one that runs and is right."""
         untuned = _Candidate({}, TrialRow([]))
         self._tried.append(untuned)
         failure = self._time(untuned)
         if not failure:
             self._resolve_defaults(untuned.runs[0])
-            with suppress(_NoTime):
+            with suppress(_OutOfTime):
                 self._check(untuned)
             if untuned.row.verdict != "wrong":
                 untuned.row.verdict = "untuned"
         full = failure and failure.kind == "out of memory"
         if failure and failure.exit_code == InputError.exit_code and not full:
             raise InputError(failure.message)
-        _tell(untuned.row)
+        _log_trial(untuned.row)
         if untuned.row.verdict == "untuned":
             return untuned
         free = {key: value for key, value in PLAIN.items() if key not in self._given}
         ways = ways_to_fit(self._config, ranks) if full else iter([free])
-        with suppress(_NoTime):
+        with suppress(_OutOfTime):
             while candidate := self._next(untuned, ways):
                 if not self._time(candidate):
                     candidate.row.verdict = "runs"
-                    with suppress(_NoTime):
+                    with suppress(_OutOfTime):
                         self._check(candidate)
-                _tell(candidate.row)
+                _log_trial(candidate.row)
                 if candidate.runs and candidate.row.verdict != "wrong":
                     return candidate
         if failure:
@@ -174,7 +180,10 @@ class _Search:
         )
 
     def _resolve_defaults(self, untuned: Measurement) -> None:
-        """So that a way back to what `auto` or `null` came to is known for the untuned config."""
+        """Note what `auto` and `null` came to.
+
+        A change back to those values is then known as the untuned config.
+        """
         threads = own_threads(self._config, untuned)
         self._defaults |= {"train.precision": untuned.precision, "data.threads": threads}
 
@@ -191,9 +200,12 @@ class _Search:
         return None
 
     def _challenge(self, best: _Candidate, candidate: _Candidate) -> _Candidate:
-        """The two take turns, so that a machine which drifts favours neither."""
+        """Time a candidate against the best so far, and return the faster.
+
+        The two take turns, so that a machine which drifts favours neither.
+        """
         row, last = candidate.row, best.runs[0]
-        if last.machine.cluster.on_cpu and self._outgrows(candidate, best):
+        if last.machine.cluster.on_cpu and self._exceeds_memory(candidate, best):
             row.verdict, row.detail = "out of memory", "as predicted, so it was not tried"
             return best
         if self._time(candidate):
@@ -219,8 +231,11 @@ class _Search:
         row.verdict, row.detail = "no faster", ""
         return best
 
-    def _compare_at_last(self, untuned: _Candidate, best: _Candidate) -> _Candidate:
-        """The two figures of the result should come from the same minute."""
+    def _final_comparison(self, untuned: _Candidate, best: _Candidate) -> _Candidate:
+        """Time the untuned config and the best one again, and return the faster.
+
+        The two figures of the result should come from the same minute.
+        """
         if self._time_again(untuned) and self._time_again(best):
             for each in untuned, best:
                 each.row.samples_per_second = each.speeds()[-1]
@@ -229,8 +244,11 @@ class _Search:
                 return untuned
         return best
 
-    def _outgrows(self, candidate: _Candidate, best: _Candidate) -> bool:
-        """A node that runs out of memory may kill other processes than the trial's."""
+    def _exceeds_memory(self, candidate: _Candidate, best: _Candidate) -> bool:
+        """Return whether a candidate needs more memory than the best, and more than fits.
+
+        A node that runs out of memory may kill other processes than the trial's.
+        """
         new, old = (
             footprint(changed(self._config, each.changes), best.runs[0]) for each in (candidate, best)
         )
@@ -247,14 +265,20 @@ class _Search:
         return None
 
     def _time_again(self, best: _Candidate) -> bool:
-        """It has run before, so one failure does not change its verdict."""
+        """Time a candidate once more, and return whether it ran.
+
+        It has run before, so one failure does not change its verdict.
+        """
         said = best.row.verdict, best.row.detail
         failure = self._time(best)
         best.row.verdict, best.row.detail = said
         return not failure
 
     def _check(self, candidate: _Candidate) -> bool:
-        """Against the plain path with the same micro-batches, since those change BatchNorm's statistics."""
+        """Return whether a candidate's gradients match the plain path's.
+
+        Both have the same micro-batches, since those change BatchNorm's statistics.
+        """
         last, row = candidate.runs[-1], candidate.row
         parts = changed(self._config, candidate.changes).train.accumulate
         exact = last.machine.cluster.on_cpu and last.precision == "float32"
@@ -282,6 +306,6 @@ class _Search:
         return self._plain[parts, kept_bits]
 
 
-def _tell(row: TrialRow) -> None:
+def _log_trial(row: TrialRow) -> None:
     speed = f", {row.samples_per_second:,.0f} samples/s" if row.samples_per_second else ""
     log.info("%s: %s%s", " ".join(row.change) or "As given", row.verdict, speed)

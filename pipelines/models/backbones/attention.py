@@ -101,7 +101,10 @@ def attention56(dim: int, side: int, dropout: float) -> nn.Module:
 
 
 def attention_irse(dim: int, side: int, dropout: float) -> nn.Module:
-    """The paper gives only the kind of block and the counts of modules. The rest follows IResNet."""
+    """Build the paper's Attention-IRSE.
+
+    The paper gives only the kind of block and the counts of modules. The rest follows IResNet.
+    """
     stem = nn.Sequential(_conv(3, 64, 3), nn.BatchNorm2d(64), nn.PReLU(64), IRSEBlock(64, 64, stride=2))
     return _network(stem, IRSEBlock, 64, (3, 6, 2), nn.BatchNorm2d(512), dim, side, dropout)
 
@@ -116,7 +119,10 @@ def _network(
     side: int,
     dropout: float,
 ) -> nn.Module:
-    """Each stage is its attention modules, then a block that halves the side and doubles the width."""
+    """Build a residual attention network.
+
+    Each stage is its attention modules, then a block that halves the side and doubles the width.
+    """
     layers = OrderedDict(stem=stem)
     for stage, count in enumerate(modules, start=1):
         attending = (AttentionModule(block, width, depth=4 - stage) for _ in range(count))

@@ -12,7 +12,10 @@ CONTAINERS = list, dict  # torch.compile cannot trace `list | dict`
 
 
 class Block(nn.Module):
-    """Marks the blocks of a built-in network. Those of other networks are found from their structure."""
+    """The base class that marks a built-in network's blocks.
+
+    Other networks' are found from their structure.
+    """
 
 
 def blocks_of(network: nn.Module) -> list[nn.Module]:
@@ -39,7 +42,7 @@ def _checkpointed(forward: Callable[..., Any], block: nn.Module, *args: Any, **k
 
 
 def _innermost_blocks(parent: nn.Module) -> Iterator[nn.Module]:
-    """The members of a Sequential or ModuleList that have several layers, and no such member inside them."""
+    """Yield the members of a Sequential or ModuleList that have several layers and no such member inside."""
     for child in parent.children():
         if inner := list(_innermost_blocks(child)):
             yield from inner

@@ -29,7 +29,10 @@ class Residual(Block):
 
 
 def iresnet(dim: int, side: int, dropout: float, depths: tuple[int, ...]) -> nn.Module:
-    """Four stages of `depths` blocks, each halving the side, then a linear layer over the whole map."""
+    """Build ArcFace's improved ResNet.
+
+    Four stages of `depths` blocks, each halving the side, then a linear layer over the whole map.
+    """
     inputs = WIDTHS[0]
     layers: OrderedDict[str, nn.Module] = OrderedDict(
         conv1=_conv(3, inputs, 3), bn1=nn.BatchNorm2d(inputs), prelu=nn.PReLU(inputs)

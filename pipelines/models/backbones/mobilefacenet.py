@@ -34,7 +34,10 @@ class Bottleneck(Block):
 
 
 def mobilefacenet(dim: int, side: int, dropout: float, width: int, depths: tuple[int, ...]) -> nn.Module:
-    """`depths` counts each stage's bottlenecks. With 0, the first stage is one grouped convolution."""
+    """Build a MobileFaceNet.
+
+    `depths` counts each stage's bottlenecks. With 0, the first stage is one grouped convolution.
+    """
     wide = 2 * width
     body = nn.Sequential(
         _unit(3, width, 3, stride=2, padding=1),

@@ -4,7 +4,7 @@ from torch import nn
 
 
 def small(dim: int, side: int, dropout: float) -> nn.Module:
-    """Six convolutions: enough to learn real faces in minutes."""
+    """Build a network of six convolutions, which is enough to learn real faces in minutes."""
     return nn.Sequential(
         nn.Conv2d(3, 16, 6, stride=4, padding=1, bias=False),
         nn.BatchNorm2d(16),
@@ -26,7 +26,10 @@ def small(dim: int, side: int, dropout: float) -> nn.Module:
 
 
 def tiny(dim: int, side: int, dropout: float) -> nn.Module:
-    """Two convolutions, for smoke tests. It has no BatchNorm, so results do not depend on the world size."""
+    """Build a network of two convolutions, for smoke tests.
+
+    It has no BatchNorm, so results do not depend on the world size.
+    """
     return nn.Sequential(
         nn.Conv2d(3, 16, 8, stride=8, bias=False),
         nn.GroupNorm(4, 16),

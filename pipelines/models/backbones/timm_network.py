@@ -20,7 +20,10 @@ RESERVED = (
 
 
 class TimmNetwork(nn.Module):
-    """It converts its input from the run's preprocessing to the one that timm states for the network."""
+    """A network of timm's as a backbone.
+
+    It converts its input from the run's preprocessing to the one that timm states for the network.
+    """
 
     scale: Tensor
     shift: Tensor
@@ -91,7 +94,10 @@ def _timm() -> Any:
 
 
 def _pretrained_config(name: str) -> Any:
-    """Only names in timm's registry pass, so that a name in a model file cannot start a download."""
+    """Return timm's pretrained config for a network.
+
+    Only names in timm's registry pass, so that a name in a model file cannot start a download.
+    """
     timm, (architecture, _, tag) = _timm(), name.partition(".")
     if not timm.is_model(architecture) or (tag and name not in timm.list_models(include_tags=True)):
         nearest = get_close_matches(name, timm.list_models(include_tags=bool(tag)), n=1)

@@ -45,7 +45,10 @@ class Encoder(Block):
 
 
 class VisionTransformer(nn.Module):
-    """In training, a fraction `masked` of the patches skips the encoder, and a mask token replaces them."""
+    """A vision transformer for faces.
+
+    In training, a fraction `masked` of the patches skips the encoder, and a mask token replaces them.
+    """
 
     def __init__(
         self, dim: int, side: int, dropout: float, width: int, depth: int, drop_path: float, masked: float

@@ -28,7 +28,10 @@ def read_metadata(file: Path) -> dict[str, str]:
 
 
 def weights_digest(file: Path) -> str:
-    """Thresholds and checkpoints store it, so the way it is computed must never change."""
+    """Return the SHA-256 of a model's weights.
+
+    Thresholds and checkpoints store it, so the way it is computed must never change.
+    """
     with _reading(file):
         if is_onnx(file):
             graph = load_graph(file).graph

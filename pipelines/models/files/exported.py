@@ -6,7 +6,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Validation:
-    """On a set of pairs, with flip fusion."""
+    """A reduced model's scores on a set of pairs, with flip fusion."""
 
     accuracy: float
     float32_accuracy: float

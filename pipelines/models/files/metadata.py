@@ -64,7 +64,7 @@ def _without_text(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def trained_in(checkpoint: Checkpoint) -> str:
-    """A model's provenance, as JSON. Models get shared, so it holds no path and no person's name."""
+    """Return a model's provenance as JSON. Models get shared, so it holds no path and no person's name."""
     run, distill = checkpoint.manifest, checkpoint.manifest.config.get("distill", {})
     student, recipe = {}, {key: run.config.get(key) for key in RECIPE_KEYS}
     if options := (loss := run.config.get("loss", {})).get("options"):

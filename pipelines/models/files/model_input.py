@@ -9,8 +9,6 @@ from ..preprocessing import Overrides, Preprocessing, as_text, per_channel, rgb
 
 log = logging.getLogger(__name__)
 
-ADVICE = "If it wants another, give --mean, --std or --bgr"
-
 
 def scaled(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
     """Turn NHWC RGB values from 0 to 255 into normalised float32 NCHW."""
@@ -22,15 +20,19 @@ def scaled(pixels: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
 def resolve_preprocessing(
     model: Path, found: Preprocessing, guess: str, overrides: Overrides
 ) -> Preprocessing:
-    """The preprocessing to use. `guess` is the reason for `found`, or empty if the file states it."""
+    """Return the preprocessing to use. `guess` is the reason for `found`, or empty if the file states it."""
     used = overrides.applied_to(found)
     if not guess:
         if used != found:
             log.warning("%s says that it takes %s, and is given %s as you asked.", model, found, used)
     elif overrides.mean is None or overrides.std is None:
-        advice = f"With what you asked for, it is given {used}" if overrides else ADVICE
-        text = "%s does not state its preprocessing. Assuming %s, because %s. %s."
-        log.warning(text, model, found, guess, advice)
+        asked = f" With what you asked for, it is given {used}." if overrides else ""
+        flags = f"--mean {as_text(used.mean)} --std {as_text(used.std)}"
+        log.warning(
+            "%s does not state its preprocessing. Assuming %s, because %s.%s If that is right, give %s to "
+            "end this warning. If not, give its own --mean and --std, and --bgr if it takes BGR.",
+            model, found, guess, asked, flags,
+        )  # fmt: skip
     else:
         log.info("%s is given %s.", model, used)
     if overrides and min(rgb(used.mean)) > 0 and max(*rgb(used.mean), *rgb(used.std)) <= 1:

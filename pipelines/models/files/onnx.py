@@ -91,7 +91,7 @@ def export_onnx(
 
 
 def warn_unless_traceable(backbone: nn.Module, settings: ModelSettings) -> None:
-    """For the start of a run, whose end would otherwise be the first to find out."""
+    """Warn at the start of a run if its network cannot be exported, which would otherwise show at its end."""
     network = inference_copy(backbone.state_dict(), settings)
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -134,7 +134,7 @@ def require_finite(network: nn.Module, path: Path) -> None:
 def traced(
     network: nn.Module, example: Tensor, inputs: Axes, outputs: Axes, metadata: dict[str, str]
 ) -> bytes:
-    """A network as ONNX. `inputs` and `outputs` give each tensor's name and its dynamic axes."""
+    """Serialise a network as ONNX. `inputs` and `outputs` give each tensor's name and its dynamic axes."""
     buffer = io.BytesIO()
     _trace(network, example, inputs, outputs, buffer)
     model = onnx.load_from_string(buffer.getvalue())

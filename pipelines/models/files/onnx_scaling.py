@@ -25,7 +25,7 @@ Feed = Callable[[np.ndarray], dict[str, np.ndarray]]
 
 
 def guess_scaling(path: Path, feed: Feed, shape: tuple[int, ...]) -> tuple[Preprocessing, str]:
-    """The likely preprocessing, and a reason that can follow "because". `shape` is a valid batch's."""
+    """Return the likely preprocessing, and a reason that can follow "because". `shape` is a valid batch's."""
 
     def constant(*colour: float) -> dict[str, np.ndarray]:
         return feed(np.broadcast_to(np.reshape(colour, (-1, 1, 1)), shape))
@@ -36,17 +36,17 @@ def guess_scaling(path: Path, feed: Feed, shape: tuple[int, ...]) -> tuple[Prepr
         red = stem.run(None, constant(255, 0, 0))[0] - grey[0]
     except Exception:  # neither library's errors share a narrower base
         return CENTRED, "its first operations cannot be examined, and insightface's models take that"
-    scaling, reason = _wanted({x: float(np.median(values)) for x, values in grey.items()})
+    scaling, reason = _infer_preprocessing({x: float(np.median(values)) for x, values in grey.items()})
     # Whether that takes OpenCV's order to an RGB network or the other way round, no graph shows.
     reverses = red.ndim == 4 and red.shape[1] == 3 and red[:, 2].any() and not red[:, 0].any()
     return scaling, reason + ". The graph reverses the channels, so it may well want --bgr" * bool(reverses)
 
 
-def _wanted(grey: dict[float, float]) -> tuple[Preprocessing, str]:
+def _infer_preprocessing(grey: dict[float, float]) -> tuple[Preprocessing, str]:
     """Infer the preprocessing from the value that the graph computes for each grey level."""
 
     def line(white: float) -> tuple[float, float]:
-        """The zero and the unit of (x - zero) / unit, if the graph does that from 0 to `white`."""
+        """Return the zero and the unit of (x - zero) / unit, if the graph does that from 0 to `white`."""
         low, middle, high = grey[0], grey[white / 2], grey[white]
         if not abs(middle - (low + high) / 2) < 0.1 * abs(high - low):
             return np.nan, np.nan
@@ -65,7 +65,7 @@ def _wanted(grey: dict[float, float]) -> tuple[Preprocessing, str]:
 
 
 def _stem(path: Path, input_name: str) -> bytes:
-    """The model up to the tensor in which the image reaches its first layer."""
+    """Return the model up to the tensor in which the image reaches its first layer."""
     model = onnx.load(path, load_external_data=False)
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
@@ -96,6 +96,9 @@ def _stem(path: Path, input_name: str) -> bytes:
 
 
 def _is_layer(node: onnx.NodeProto, stored: dict[str, onnx.TensorProto]) -> bool:
-    """A convolution that maps each pixel's three values to three is a way to write scaling."""
+    """Return whether a node is a layer.
+
+    A convolution from a pixel's three values to three is only scaling.
+    """
     weights = [list(stored[name].dims) for name in node.input[1:2] if name in stored]
     return any(kind in node.op_type for kind in LAYERS) and weights not in ([[3, 1, 1, 1]], [[3, 3, 1, 1]])

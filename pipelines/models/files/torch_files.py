@@ -106,13 +106,16 @@ def find_backbone(stored: Any, path: Path) -> Backbone:
             "say which is the model. Save the state_dict of one in a file of its own."
         )
     unused = tensors.keys() - {prefix + key for key in state}
-    trainer = _trainer(settings.name, prefix)
+    trainer = _guess_trainer(settings.name, prefix)
     settings = settings.model_copy(update={"bgr": trainer == "AdaFace"})
     return Backbone(state, settings, sorted({_branch(key, prefix) for key in unused}), trainer)
 
 
-def _trainer(name: str, prefix: str) -> str:
-    """AdaFace trains on BGR and CVLface on RGB. Only CVLface's wrapper, `net`, tells their files apart."""
+def _guess_trainer(name: str, prefix: str) -> str:
+    """Guess which trainer saved a file.
+
+    AdaFace trains on BGR and CVLface on RGB. Only CVLface's wrapper, `net`, tells their files apart.
+    """
     if NETWORKS[name][0] in ARCFACE_TORCH:
         return "arcface_torch"
     return "CVLface" if "net" in prefix.split(".") else "AdaFace"
@@ -176,7 +179,7 @@ def _equal(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
 
 
 def _branch(key: str, prefix: str) -> str:
-    """`key` up to its first part that the backbone's prefix lacks."""
+    """Return `key` up to its first part that the backbone's prefix lacks."""
     parts, own = key.split("."), prefix.split(".")
     shared = next((at for at, pair in enumerate(zip(parts, own, strict=False)) if pair[0] != pair[1]), 0)
     return ".".join(parts[: shared + 1])

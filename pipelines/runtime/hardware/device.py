@@ -28,7 +28,7 @@ class Device(NamedTuple):
 
 
 def choose_device(device: Device | torch.device | str | int | None = None) -> Device:
-    """The given device, or by default the first GPU if there is one."""
+    """Return the given device, or by default the first GPU if there is one."""
     if device is None:
         return Device("cuda", 0) if _has_gpu() else Device("cpu")
     if isinstance(device, int):
@@ -39,7 +39,7 @@ def choose_device(device: Device | torch.device | str | int | None = None) -> De
 
 
 def cpu_threads() -> int:
-    """torch's thread count if it is loaded, and otherwise OMP_NUM_THREADS or the usable physical cores."""
+    """Return torch's thread count if it is loaded, or else OMP_NUM_THREADS or the usable physical cores."""
     if torch := sys.modules.get("torch"):
         return torch.get_num_threads()
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):

@@ -34,7 +34,7 @@ class GpuFault(NamedTuple):
 
 
 def open_device(local_rank: int) -> torch.device:
-    """This rank's GPU, made the current one. It is the CPU if there is none, or if `gpu_fault` finds one."""
+    """Make this rank's GPU the current one and return it, or the CPU if there is none or it has a fault."""
     if gpu_fault(local_rank) or not torch.cuda.is_available():
         return torch.device("cpu")
     torch.cuda.set_device(device := _gpu_of(local_rank))
@@ -42,7 +42,10 @@ def open_device(local_rank: int) -> torch.device:
 
 
 def require_gpus(job: Job, *, trains: bool = True) -> Job:
-    """On all ranks. Work that a CPU can finish only warns of GPUs that nobody asked for."""
+    """Refuse a job whose GPUs torch cannot use.
+
+    All ranks call it. Work that a CPU can finish only warns of GPUs that nobody asked for.
+    """
 
     def check() -> None:
         if fault := fault_of(job):
@@ -54,8 +57,8 @@ def require_gpus(job: Job, *, trains: bool = True) -> Job:
     return job
 
 
-def settle_for_cpu() -> None:
-    """For the demo, which is as good on a CPU. The ranks that it starts inherit the choice."""
+def hide_unusable_gpus() -> None:
+    """Hide unusable GPUs with a warning, for the demo. The ranks that it starts inherit the choice."""
     if not torch.cuda.is_available() and (fault := gpu_fault(0)):
         log.warning("%s This runs on the CPU.", fault.message)
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -75,17 +78,24 @@ def gpu_fault(local_rank: int) -> GpuFault | None:
     with warnings.catch_warnings(action="ignore"):  # torch's own, which the message replaces
         if torch.cuda.is_available():
             return _try_card(_gpu_of(local_rank))
-        if asked := _asked_for():
-            return GpuFault(f"{asked}, but {_why_unseen()}")
-        return GpuFault(f"This machine has a GPU, but {_why_unseen()}", False) if _installed() else None
+        if asked := _gpu_request():
+            return GpuFault(f"{asked}, but {_why_torch_sees_none()}")
+        return (
+            GpuFault(f"This machine has a GPU, but {_why_torch_sees_none()}", False)
+            if _has_nvidia_gpu()
+            else None
+        )
 
 
 def _gpu_of(local_rank: int) -> torch.device:
-    """Where SLURM binds GPUs to tasks, each sees only its own. The launcher finds ranks that truly share."""
+    """Return a local rank's GPU.
+
+    Where SLURM binds GPUs to tasks, each sees only its own. The launcher finds ranks that truly share.
+    """
     return torch.device("cuda", local_rank % torch.cuda.device_count())
 
 
-def _asked_for() -> str | None:
+def _gpu_request() -> str | None:
     for name in "SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE":  # two lists, and a count
         if (value := os.environ.get(name)) and (name, value) != ("SLURM_GPUS_ON_NODE", "0"):
             return f"SLURM has given this job GPUs ({name}={value})"
@@ -95,8 +105,11 @@ def _asked_for() -> str | None:
     return None
 
 
-def _installed() -> bool:
-    """nvidia-smi fails where the driver is faulty, and WSL has no device files."""
+def _has_nvidia_gpu() -> bool:
+    """Return whether the machine has an NVIDIA GPU.
+
+    nvidia-smi fails where the driver is faulty, and WSL has no device files.
+    """
     files = list(DEVICE_FILES.glob("nvidia[0-9]*"))
     if "SLURM_JOB_ID" in os.environ:  # it bars a job from the GPUs of other jobs
         files = [file for file in files if os.access(file, os.R_OK)]
@@ -110,7 +123,7 @@ def _installed() -> bool:
     return False
 
 
-def _why_unseen() -> str:
+def _why_torch_sees_none() -> str:
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} is built for the CPU alone. Install a build for CUDA."
     cause = "it finds none"
@@ -142,7 +155,10 @@ def _run_a_kernel(device: torch.device) -> None:
 
 
 def _missing_code(device: torch.device) -> str | None:
-    """Machine code (sm) runs within its major version, and PTX (compute) on any later card."""
+    """Explain it if torch has no code for this GPU.
+
+    Machine code (sm) runs within its major version, and PTX (compute) on any later card.
+    """
     built = [
         (kind, int(number))
         for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))

@@ -50,7 +50,10 @@ def prepare_process(device: torch.device) -> None:
 
 
 def keep_freed_memory(keep: bool) -> None:
-    """glibc hands each large tensor's pages back, so a step on a CPU spends much of its time in faults."""
+    """Make glibc keep freed memory, or restore its usual settings.
+
+    glibc hands each large tensor's pages back, so a step on a CPU spends much of its time in faults.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         for option, value in (KEEPING_MALLOC if keep else USUAL_MALLOC).items():

@@ -16,7 +16,7 @@ V1 = ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"
 
 
 def spare_memory(used_by_job: int | None = None) -> int:
-    """Bytes that the ranks of this node may still take together. File caches count as spare.
+    """Return the bytes that the ranks of this node may still take together. File caches count as spare.
 
     `used_by_job` is what those ranks hold now, for SLURM's limit. By default it is this process's.
     """
@@ -30,7 +30,10 @@ def spare_memory(used_by_job: int | None = None) -> int:
 
 
 def _spare_in_cgroups() -> Iterator[int]:
-    """A limit can stand at any level: SLURM puts it on the job, and the task is three folders below."""
+    """Yield the spare bytes under each cgroup limit.
+
+    A limit can stand at any level: SLURM puts it on the job, and the task is three folders below.
+    """
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
@@ -46,7 +49,7 @@ def _spare_in_cgroups() -> Iterator[int]:
 
 
 def _granted_by_slurm() -> int:
-    """0 is no limit."""
+    """Return the bytes that SLURM has granted on this node, or 0 for no limit."""
 
     def number(name: str) -> int:
         text = os.environ.get(f"SLURM_{name}", "")

@@ -13,11 +13,11 @@ WORDS = re.compile(r"can't allocate|out of memory|_ALLOC(ATION)?_FAILED|bad_allo
 
 
 class OutOfMemory(SvfaceError, torch.OutOfMemoryError):
-    """With advice. A caller that catches torch's error catches this one too."""
+    """A lack of memory, with advice. A caller that catches torch's error catches this one too."""
 
 
 def failed_allocation(error: BaseException | None) -> str | None:
-    """The library's own account in a line, if that is what `error` is or was caused by."""
+    """Return a library's one-line account of a failed allocation, if `error` is or was caused by one."""
     if error is None or isinstance(error, InputError | OutOfMemory):
         return None
     lines = str(error).strip().splitlines() or [type(error).__name__]

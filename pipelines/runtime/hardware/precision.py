@@ -7,7 +7,10 @@ import torch
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether the device has instructions for it. Emulated, it is several times slower than float32."""
+    """Return whether a device has bfloat16 instructions.
+
+    Emulated, it is several times slower than float32.
+    """
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     features = torch.cpu.get_capabilities()
@@ -24,7 +27,10 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """cuDNN convolves in TF32 unless told otherwise, and the caller may be under autocast."""
+    """Compute in true float32 meanwhile.
+
+    cuDNN convolves in TF32 unless told otherwise, and the caller may be under autocast.
+    """
     switches = [torch.backends.cudnn.conv, torch.backends.cuda.matmul] if device.type == "cuda" else []  # type: ignore[attr-defined]
     before = [switch.fp32_precision for switch in switches]
     try:

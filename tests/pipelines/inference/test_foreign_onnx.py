@@ -1,5 +1,7 @@
 """ONNX files as other people export them. The expected embeddings are worked out in NumPy."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -95,6 +97,15 @@ def test_scaling_is_told_from_what_the_graph_does_and_said(write, name, caplog):
     before, constants, reaching_the_layer = SCALINGS[name]
     assert_gives(write(before, **constants), reaching_the_layer)
     assert "m.onnx does not state its preprocessing. Assuming RGB, (x - " in caplog.text
+
+
+def test_the_flags_that_the_warning_names_end_it_and_change_nothing(write, caplog):
+    file = write([node("Identity", ["x"], ["image"])])
+    guessed = open_embedder(file)
+    mean, std = re.search(r"give --mean (\S+) --std (\S+) to end this warning", caplog.text).groups()
+    caplog.clear()
+    assert open_embedder(file, mean=mean, std=std).preprocessing == guessed.preprocessing
+    assert "does not state" not in caplog.text
 
 
 def test_a_quantiser_that_clips_is_not_taken_for_scaling(write):
