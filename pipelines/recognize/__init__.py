@@ -1,1 +1,1 @@
-"""Training a face recognition model: the task, its config, fine-tuning and the benchmarks."""
+"""Training a face recognition model: the task, its config, fine-tuning and distillation."""
