@@ -35,7 +35,7 @@ def to_float16(source: Path, folder: Path) -> onnx.ModelProto:
 
 
 def to_int8(source: Path, folder: Path, feeds: Iterable[Feed], seven_bits: bool) -> onnx.ModelProto:
-    """Static quantisation in the QDQ format, with a scale for each output channel of the weights."""
+    """Quantise a model statically in the QDQ format, with a scale for each output channel of the weights."""
     with _quietly():
         quantization.quantize_static(
             _prepared(source, folder),
@@ -52,13 +52,16 @@ def to_int8(source: Path, folder: Path, feeds: Iterable[Feed], seven_bits: bool)
 
 
 def saturates_in_int8() -> bool:
-    """Without VNNI, x86 adds pairs of 8-bit products in 16 bits, which only 7-bit weights cannot overflow."""
+    """Return whether this CPU overflows on 8-bit weights.
+
+    Without VNNI, x86 adds pairs of 8-bit products in 16 bits, which only 7-bit weights cannot overflow.
+    """
     flags = Path("/proc/cpuinfo")
     return platform.machine() == "x86_64" and not (flags.exists() and "vnni" in flags.read_text())
 
 
 def _prepared(source: Path, folder: Path) -> Path:
-    """With BatchNorm folded into the convolutions, and every tensor's shape inferred."""
+    """Write a copy with BatchNorm folded into the convolutions and every tensor's shape inferred."""
     model = onnx.load(source)
     stored = {tensor.name for tensor in model.graph.initializer}
     for entry in [entry for entry in model.graph.input if entry.name in stored]:
@@ -78,7 +81,10 @@ def _prepared(source: Path, folder: Path) -> Path:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The tools log to the root logger, which would gain a handler and repeat every later message."""
+    """Keep onnxruntime's tools from setting up logging.
+
+    The tools log to the root logger, which would gain a handler and repeat every later message.
+    """
     root, handler = logging.getLogger(), logging.NullHandler()
     root.addHandler(handler)
     try:

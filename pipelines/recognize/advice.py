@@ -34,7 +34,7 @@ def memory_advice(run: RunFootprint) -> Iterator[str]:
 
 
 def memory_remedies(run: RunFootprint) -> list[str]:
-    """Each is enough by itself, at the mildest value that fits."""
+    """Return changes that make a run fit. Each is enough by itself, at the mildest value that fits."""
     train, gpus = run.config.train, run.cluster.gpus
     doublings = [1 << power for power in range(1, 15)]
 

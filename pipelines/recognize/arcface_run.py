@@ -27,7 +27,10 @@ ROWS_AT_ONCE = 1 << 16
 
 
 class ArcfaceRun:
-    """Training resumes after the completed epochs, whatever batch size arcface_torch used."""
+    """An arcface_torch run to resume from.
+
+    Training resumes after the completed epochs, whatever batch size arcface_torch used.
+    """
 
     def __init__(self, config: FaceConfig, dataset: Dataset) -> None:
         assert config.init.checkpoints
@@ -89,7 +92,10 @@ class ArcfaceRun:
         return tables
 
     def _backbone_moments(self, file: Any) -> dict[str, Tensor]:
-        """The optimiser knows parameters by number, in the order that they have in the saved backbone."""
+        """Return the optimiser's moments by parameter name.
+
+        The optimiser knows parameters by number, in the order that they have in the saved backbone.
+        """
         with torch.device("meta"):
             parameters = dict(build_backbone(self._config.model).named_parameters())
         saved, moments = file["state_optimizer"], dict[str, Tensor]()
@@ -101,7 +107,10 @@ class ArcfaceRun:
         return moments
 
     def _rows_of_classes(self, dataset: Dataset) -> np.ndarray:
-        """arcface_torch has a row for every stored label. svface has none for labels without an image."""
+        """Return each class's row in arcface_torch's head.
+
+        arcface_torch has a row for every stored label. svface has none for labels without an image.
+        """
         if len(dataset.sources) > 1 or self._config.data.exclude:
             raise InputError(
                 "init.checkpoints: resumes on the same data, so give that one set in data.train, and no "

@@ -12,7 +12,10 @@ from .settings import RunConfig
 def require_same_config(
     config: RunConfig, local_keys: Iterable[str], job: Job, instead: Mapping[str, Any] | None = None
 ) -> None:
-    """`local_keys` may differ from node to node, and `instead` gives what to compare for other keys."""
+    """Refuse ranks whose configs differ.
+
+    `local_keys` may differ from node to node, and `instead` gives what to compare for other keys.
+    """
     own = dotted(config.model_dump(mode="json")) | dict.fromkeys(local_keys) | dict(instead or {})
     first, *others = job.gather(own)
     for rank, other in enumerate(others, 1):
@@ -24,7 +27,7 @@ def require_same_config(
 
 
 def require_same_data(fingerprint: Callable[[], str], job: Job) -> None:
-    """A path can be missing on one node, or lead to other data there."""
+    """Refuse ranks whose data differ. A path can be missing on one node, or lead to other data there."""
     fingerprints = job.on_all(fingerprint)
     if others := [rank for rank, each in enumerate(fingerprints) if each != fingerprints[0]]:
         raise InputError(

@@ -31,12 +31,15 @@ class Events:
         self._waiting: deque[Event] = deque()
 
     def add(self, event: Event) -> None:
-        """Any thread may call it."""
+        """Queue an event on rank 0. Any thread may call it."""
         if self._job.is_main:
             self._waiting.append(event)
 
     def deliver(self) -> None:
-        """All ranks call it, so that an error in a callback ends them together and they can still save."""
+        """Give the queued events to the callbacks.
+
+        All ranks call it, so that an error in a callback ends them together and they can still save.
+        """
         with self._job.failing_together():
             while self._waiting:
                 event = self._waiting.popleft()

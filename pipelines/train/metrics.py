@@ -90,7 +90,10 @@ class Metrics:
         log.info("step %d/%d  %s", step, self._total, "  ".join(shown))
 
     def _add_event(self, **fields: Any) -> None:
-        """SummaryWriter would write in a thread, which a full disk ends with a traceback."""
+        """Append an event to TensorBoard's file.
+
+        SummaryWriter would write in a thread, which a full disk ends with a traceback.
+        """
         RecordWriter(record := io.BytesIO()).write(Event(wall_time=time.time(), **fields).SerializeToString())
         self._append(self._board, record.getvalue())
 
