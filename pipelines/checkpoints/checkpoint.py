@@ -58,6 +58,8 @@ class Progress(BaseModel):
     """The steps that were the best when the validation sets changed. Their checkpoints are kept too."""
     inherited: bool = False
     """It started from pretrained weights. The config cannot tell: a resumed run may drop those keys."""
+    parent: str | None = None
+    """The digest of those weights."""
     schedule_batch: int | None = None
     """The batch that the run began with, in whose steps its schedule is given."""
     schedule_offset: int = 0

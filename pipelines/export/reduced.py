@@ -24,7 +24,9 @@ from ..models.files.metadata import (
     SPACES_KEY,
     VERSION_KEY,
     describe_onnx,
+    earlier_guess,
     imported_from,
+    noting_guess,
     read_settings,
 )
 from ..models.files.model_input import scaled
@@ -84,7 +86,7 @@ def export_reduced(
                 converted = to_int8(source, folder, _feeds(reference, crops), _needs_seven_bits())
             else:
                 converted = to_float16(source, folder)
-            onnx.helper.set_model_props(converted, _metadata(source, reference, precision))
+            onnx.helper.set_model_props(converted, _metadata(source, reference, precision, overrides))
             draft.write_bytes(converted.SerializeToString())
             reduced = onnx_embedder(draft, cpu)
             found = reduced.raw(checked, flip=False)
@@ -143,7 +145,7 @@ def _feeds(embedder: Embedder, crops: list[np.ndarray]) -> Iterator[Feed]:
         yield network.feed(np.resize(images, (size, *images.shape[1:])))
 
 
-def _metadata(source: Path, reference: Embedder, precision: str) -> dict[str, str]:
+def _metadata(source: Path, reference: Embedder, precision: str, overrides: Overrides) -> dict[str, str]:
     """A foreign model gets svface's too: its preprocessing could not be inferred from the converted graph."""
     stated, own = read_metadata(source), {"dim": reference.dim, "side": reference.side}
     is_ours = VERSION_KEY in stated
@@ -152,10 +154,11 @@ def _metadata(source: Path, reference: Embedder, precision: str) -> dict[str, st
     with suppress(ValueError, TypeError, RecursionError):
         provenance = dict(json.loads(reference.provenance))
     provenance |= {PRECISION_KEY: precision, SPACES_KEY: spaces_of(reference).astype(float).round(5).tolist()}
-    metadata = describe_onnx(
-        settings.model_copy(update=vars(reference.preprocessing)), json.dumps(provenance)
-    )
-    return metadata if is_ours else metadata | {"preprocessing": str(reference.preprocessing)}
+    is_guess = bool(not is_ours or earlier_guess(reference.provenance)) and not overrides.settles_scaling
+    settings = settings.model_copy(update=vars(reference.preprocessing))
+    metadata = describe_onnx(settings, noting_guess(json.dumps(provenance), is_guess))
+    in_words = str(reference.preprocessing) + "; assumed" * is_guess
+    return metadata if is_ours else metadata | {"preprocessing": in_words}
 
 
 def _checked_cosines(found: np.ndarray, expected: np.ndarray, out: Path, precision: str) -> np.ndarray:

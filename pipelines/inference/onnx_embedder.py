@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnxruntime
 
-from ..models.files.metadata import PROVENANCE_KEY, VERSION_KEY, read_settings, refuse_detector
+from ..models.files.metadata import PROVENANCE_KEY, VERSION_KEY, earlier_guess, read_settings, refuse_detector
 from ..models.files.model_input import resolve_preprocessing
+from ..models.files.onnx_repairs import with_spatial_batch_norm
 from ..models.files.onnx_scaling import BYTES, guess_scaling
 from ..models.files.session import CUDA, open_session
 from ..models.preprocessing import Overrides, Preprocessing
@@ -79,25 +80,33 @@ def onnx_embedder(
     metadata = session.get_modelmeta().custom_metadata_map
     refuse_detector(metadata, path)
     settings = read_settings(metadata, path) if VERSION_KEY in metadata else None
-    network, dim = _working_network(path, session, (settings.side,) if settings else SIDES)
+    sides = (settings.side,) if settings else SIDES
+    try:
+        network, dim = _working_network(path, session, sides)
+    except InputError:
+        if not (repaired := with_spatial_batch_norm(path)):
+            raise
+        network, dim = _working_network(path, session := open_session(repaired, device), sides)
     if precision != "float32":
         log.warning("--precision has no effect on %s: an ONNX model computes in the types it has.", path)
     stated = settings.preprocessing if settings else None
-    used = _preprocessing(network, stated, overrides or Overrides())
-    batch = GPU_BATCH if CUDA in session.get_providers() else CPU_BATCH
     provenance = metadata.get(PROVENANCE_KEY, "")
+    used = _preprocessing(network, stated, earlier_guess(provenance), overrides or Overrides())
+    batch = GPU_BATCH if CUDA in session.get_providers() else CPU_BATCH
     return Embedder(
         network, dim, network.side, used.mean, used.std, batch, used.bgr, provenance=provenance, stated=stated
     )
 
 
-def _preprocessing(network: OnnxNetwork, stated: Preprocessing | None, overrides: Overrides) -> Preprocessing:
+def _preprocessing(
+    network: OnnxNetwork, stated: Preprocessing | None, guess: str, overrides: Overrides
+) -> Preprocessing:
     if network.dtype == "uint8":
         if replace(overrides.applied_to(BYTES), bgr=False) != BYTES:
             raise InputError(f"{network.path}: takes uint8, which cannot be scaled. Drop --mean and --std.")
         return resolve_preprocessing(network.path, BYTES, "its input is uint8", overrides)
     if stated:
-        return resolve_preprocessing(network.path, stated, "", overrides)
+        return resolve_preprocessing(network.path, stated, guess, overrides)
     return resolve_preprocessing(
         network.path, *guess_scaling(network.path, network.feed, network.trial_shape), overrides
     )

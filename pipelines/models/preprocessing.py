@@ -1,6 +1,7 @@
 """How RGB values from 0 to 255 become a network's input. This module imports neither torch nor NumPy."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,6 +23,17 @@ class Preprocessing:
 
     def __str__(self) -> str:
         return f"{'BGR' if self.bgr else 'RGB'}, (x - {_short(self.mean)}) / {_short(self.std)}"
+
+    @classmethod
+    def from_text(cls, text: str) -> "Preprocessing | None":
+        """Parse what `str` gives, to its six digits. Return None for any other text."""
+        if not (found := re.fullmatch(r"(RGB|BGR), \(x - (.*)\) / (.*)", text)):
+            return None
+        mean, std = (re.sub("[RGB] ", "", numbers) for numbers in found.group(2, 3))
+        try:
+            return cls(per_channel(mean), positive_per_channel(std), found[1] == "BGR")
+        except ValueError:
+            return None
 
 
 @dataclass(frozen=True)
@@ -45,8 +57,19 @@ class Overrides:
     def __bool__(self) -> bool:
         return self != Overrides()
 
+    @property
+    def settles_scaling(self) -> bool:
+        return self.mean is not None and self.std is not None
+
+    def over(self, others: "Overrides") -> "Overrides":
+        """Return these overrides, with `others` for what they leave open."""
+        return replace(others, **self._given())
+
     def applied_to(self, default: Preprocessing) -> Preprocessing:
-        return replace(default, **{name: value for name, value in vars(self).items() if value is not None})
+        return replace(default, **self._given())
+
+    def _given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 def per_channel(value: Any) -> PerChannel:

@@ -137,7 +137,7 @@ class FaceConfig(RunConfig):
         return self.model_copy(update={"loss": self.loss.model_copy(update={"straight_through": chosen})})
 
     def inherits_weights(self) -> bool:
-        return bool(self.init.model)
+        return bool(self.init.model) or self.model.options.get("pretrained") is True
 
     def frozen_span(self) -> float:
         return self.init.freeze

@@ -14,7 +14,7 @@ from ..data.formats.interface import READ_THREADS
 from ..data.photos.images import CorruptImage, decode_image
 from ..inference.embedder import Embedder
 from ..models.files.session import is_onnx
-from ..models.files.torch_files import fits
+from ..models.files.torch_files import EITHER_ORDER, fits
 from ..models.files.weights import Stored, read_model
 from ..models.preprocessing import as_text
 from ..models.settings import ModelSettings
@@ -43,17 +43,30 @@ def read_backbone(config: FaceConfig) -> Stored:
     except InputError as error:
         raise InputError(f"init.model: {error}") from error
     if stored.foreign:
-        if stored.settings.bgr and "bgr" not in config.model.model_fields_set:
-            raise InputError(
-                f"init.model: {stored.path} is saved as {stored.foreign} saves its networks, which take BGR. "
-                "Set model.bgr=true, or model.bgr=false if this one was trained on RGB."
-            )
+        _require_stated(stored, config.model)
         used = config.model.preprocessing
         text = "%s does not state its preprocessing. It gets %s, as model.mean, model.std and model.bgr say."
         log.warning(text, stored.path, used)
         stored = stored._replace(settings=stored.settings.model_copy(update=vars(used)))
     require_same_network(stored, config.model, "init.model")
     return stored._replace(settings=config.model)  # so the name that gets imported is the user's own
+
+
+def _require_stated(stored: Stored, settings: ModelSettings) -> None:
+    """Refuse to give another trainer's network a default preprocessing that is not that trainer's."""
+    if stored.foreign == EITHER_ORDER and "bgr" not in settings.model_fields_set:
+        raise InputError(
+            f"init.model: {stored.path} is saved as {stored.foreign} would save it. "
+            "Set model.bgr=false or model.bgr=true."
+        )
+    theirs = stored.settings.preprocessing
+    unset = (key for key in PREPROCESSING if key not in settings.model_fields_set)
+    if keys := [key for key in unset if getattr(theirs, key) != getattr(settings, key)]:
+        values = " ".join(f"model.{key}={as_text(getattr(theirs, key)).lower()}" for key in keys)
+        raise InputError(
+            f"init.model: {stored.path} is saved as {stored.foreign} saves its networks, which take "
+            f"{theirs}. Set {values}, or other values if this one was trained with others."
+        )
 
 
 def require_same_network(stored: Stored, settings: ModelSettings, key: str) -> None:

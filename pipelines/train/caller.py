@@ -1,5 +1,6 @@
 """Training inside the caller's process, which may have its own process group and signal handlers."""
 
+import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,19 +15,36 @@ from ..runtime.job import Job
 from ..runtime.signals import signals_postponed
 from .engine.deepspeed_engine import own_process_group
 
+log = logging.getLogger(__name__)
+
+_training = threading.RLock()
+
 
 @contextmanager
 def borrowed_process(job: Job | None) -> Iterator[Job]:
     """Yield the job to train as. A signal that would end the process first lets the run save."""
-    given, can_stop = _in_group(job or Job(device=_device())), threading.Event()
-    given = given if job else require_gpus(given)
-    with signals_postponed(can_stop.is_set) as received, own_process_group(given):
+    with _alone():
+        given, can_stop = _in_group(job or Job(device=_device())), threading.Event()
+        given = given if job else require_gpus(given)
+        with signals_postponed(can_stop.is_set) as received, own_process_group(given):
 
-        def should_stop() -> bool:
-            can_stop.set()
-            return given.should_stop() or bool(received)
+            def should_stop() -> bool:
+                can_stop.set()
+                return given.should_stop() or bool(received)
 
-        yield replace(given, should_stop=should_stop)
+            yield replace(given, should_stop=should_stop)
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    """Let threads train in turn, since they share torch's random numbers and its process group."""
+    if not _training.acquire(blocking=False):
+        log.info("Another thread of this process is training. This run starts when that one has ended.")
+        _training.acquire()
+    try:
+        yield
+    finally:
+        _training.release()
 
 
 def _device() -> torch.device:

@@ -15,6 +15,7 @@ from .batch_size import micro_batch
 from .events import Callback, Event, Events
 from .health import Health
 from .metrics import Metrics, finite_or_none
+from .parent import parent_digest
 from .settings import RunConfig
 from .task import Task
 from .throughput import Throughput
@@ -68,6 +69,8 @@ def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin) -> T
     config = config.settled(resumed.manifest.config if resumed else None)
     task.adopt(config)
     trainer = Trainer(task, config, job, resumed or begin())
+    if not resumed:
+        trainer.progress.parent = job.on_main(lambda: parent_digest(config))
     if trainer.schedule.batch != config.train.batch:
         log.warning(
             "The schedule follows the samples: its keys count steps of %d, as before train.batch changed. "

@@ -20,6 +20,7 @@ from ..runtime.permissions import denied_bits, restrict
 from ..runtime.requeueing import wait_for_folder
 from ..runtime.run_files import CHECKPOINTS, CONFIG, CONTENTS, EARLIER, LOCK, MODELS, RESULTS
 from .archive import archive_results
+from .parent import require_same_parent
 from .schedule import Schedule
 from .settings import RunConfig
 from .trackers import require_trackers
@@ -108,6 +109,7 @@ def check_resumable(config: RunConfig, fingerprint: str, samples_per_epoch: int,
             f"{config.out}: was trained on other data: the images or labels of data.train, "
             f"or data.exclude, have changed. {remedy}"
         )
+    require_same_parent(config, saved)
 
     schedule, earlier_schedule = (
         Schedule.of(each.train, samples_per_epoch, saved.progress) for each in (config, earlier)

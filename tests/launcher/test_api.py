@@ -1,13 +1,14 @@
 """`import svface`, and `svface.train` in a script, a notebook and under torchrun."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import svface
 from support.datasets import recordio_set
 from support.processes import PATIENCE, environment, free_port, run
-from support.training import BASE, Run, assert_identical, checkpoints, configured, run_all
+from support.training import BASE, NOISY, Run, assert_identical, checkpoints, configured, run_all
 
 PRELUDE = f"""
 import os, sys, svface
@@ -128,3 +129,14 @@ def test_a_notebook_sends_its_own_network_and_margin_to_the_ranks(folder):
         client.stop_channels()
         kernel.shutdown_kernel(now=True)
     assert checkpoints(folder / "two") == [4]
+
+
+def test_two_threads_train_as_each_would_alone(folder):
+    def train(name):
+        svface.train(configured(folder / "faces", folder / name, *NOISY, "train.steps=4"))
+
+    train("alone")
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(train, "ab"))
+    for name in "ab":
+        assert_identical(folder / name, folder / "alone")

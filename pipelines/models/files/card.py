@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from .metadata import ASSUMED_KEY
 from .thresholds import Thresholds
 
 
@@ -29,14 +30,19 @@ def card_rows(
 def _origin(stated: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if "precision" in stated:
         yield "Precision", str(stated["precision"])
+    if stated.get(ASSUMED_KEY):
+        yield "Preprocessing", "assumed at the export, since the source did not state it"
     if "imported" in stated:
         yield "Imported from", f"{stated['imported']}, SHA-256 {stated['sha256']}"
     if "step" not in stated:
         return
-    start, student = (
-        "from scratch" if stated["from_scratch"] else "with a pretrained model",
-        stated.get("distill"),
-    )
+    student = stated.get("distill")
+    if student and "pretrained" not in stated:  # such a file does not say how the student began
+        start = "from a teacher"
+    elif stated.get("pretrained", not stated["from_scratch"]):
+        start = "with a pretrained model"
+    else:
+        start = "from random weights and a teacher" if student else "from scratch"
     yield (
         "Training",
         f"{stated['step']:,} steps and {stated['samples']:,} samples, {start}, seed {stated['seed']}",

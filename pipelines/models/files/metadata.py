@@ -25,6 +25,7 @@ CURVES_TITLE = "svface detector eval"  # marks a chart as written by svface
 VERSION = 1
 SPACES_KEY = "spaces"  # in the provenance: the signatures of the models whose embedding space this one has
 PRECISION_KEY = "precision"  # in the provenance of a float16 or int8 file
+ASSUMED_KEY = "preprocessing_assumed"  # in the provenance of an export whose source did not state it
 TEACHER_SPACES = "teacher/spaces"  # the same, in a checkpoint
 RECIPE_KEYS = "seed", "loss", "head", "train"
 
@@ -32,6 +33,7 @@ RECIPE_KEYS = "seed", "loss", "head", "train"
 def describe(settings: ModelSettings, provenance: str = "") -> dict[str, str]:
     order, mean, std = "BGR" if settings.bgr else "RGB", as_text(settings.mean), as_text(settings.std)
     legend = "; three numbers are for R, G, B" * ("," in mean + std)
+    legend += "; assumed" * bool(earlier_guess(provenance))
     return {
         VERSION_KEY: str(VERSION),
         "svface_version": __version__,
@@ -81,6 +83,7 @@ def trained_in(checkpoint: Checkpoint) -> str:
         "identities": max((part.rows[1] for part in run.parts if part.rows), default=0),
         "data_fingerprint": run.fingerprint,
         "from_scratch": not (run.progress.inherited or student),
+        "pretrained": run.progress.inherited,
         "val": run.progress.val,
         **recipe,
         **student,
@@ -90,6 +93,25 @@ def trained_in(checkpoint: Checkpoint) -> str:
 def imported_from(path: Path, trainer: str) -> str:
     with path.open("rb") as file:
         return json.dumps({"imported": trainer, "sha256": hashlib.file_digest(file, "sha256").hexdigest()})
+
+
+def earlier_guess(provenance: str) -> str:
+    """Return why a file's preprocessing is only assumed, to follow "because", or "" if it is known."""
+    return "its export assumed that" * bool(_parsed(provenance).get(ASSUMED_KEY))
+
+
+def noting_guess(provenance: str, is_guess: bool) -> str:
+    """Return the provenance with or without the mark of an assumed preprocessing."""
+    if is_guess == bool(earlier_guess(provenance)):
+        return provenance
+    known = {key: value for key, value in _parsed(provenance).items() if key != ASSUMED_KEY}
+    return json.dumps(known | ({ASSUMED_KEY: True} if is_guess else {}))
+
+
+def _parsed(provenance: str) -> dict[str, Any]:
+    with suppress(ValueError, TypeError, RecursionError):  # it is empty, or another tool's text
+        return dict(json.loads(provenance))
+    return {}
 
 
 def refuse_newer(name: str | Path, kind: str, version: str, known: int) -> None:

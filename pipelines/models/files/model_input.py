@@ -25,7 +25,7 @@ def resolve_preprocessing(
     if not guess:
         if used != found:
             log.warning("%s says that it takes %s, and is given %s as you asked.", model, found, used)
-    elif overrides.mean is None or overrides.std is None:
+    elif not overrides.settles_scaling:
         asked = f" With what you asked for, it is given {used}." if overrides else ""
         flags = f"--mean {as_text(used.mean)} --std {as_text(used.std)}"
         log.warning(

@@ -1,10 +1,12 @@
 """Reading other trainers' torch checkpoints without running their code, and finding the backbone in one."""
 
 import pickle
+import pickletools
 import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +14,11 @@ import torch
 from torch import Tensor
 
 from ...runtime.errors import InputError
+from ..preprocessing import Preprocessing
 from ..registry import NETWORKS, skeleton
 from ..settings import ModelSettings
 
-SUFFIXES = ".pt", ".pth", ".ckpt"
+SUFFIXES = ".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar"
 # For each family of networks, a tensor whose size is the embedding dimension.
 ARCFACE_TORCH = {
     "iresnet": "features.bias",
@@ -25,6 +28,15 @@ ARCFACE_TORCH = {
 LAST_KEYS = {**ARCFACE_TORCH, "ir": "output_layer.3.bias"}
 IR_KEY = "input_layer.0.weight"
 MAX_DEPTH = 4
+EITHER_ORDER = "TFace (RGB) or AdaFace (BGR)"  # both save a bare IR network alike
+PREPROCESSING = {
+    "arcface_torch": Preprocessing(),
+    "MagFace": Preprocessing(0.0, 255.0, bgr=True),
+    "AdaFace": Preprocessing(bgr=True),
+    "CVLface": Preprocessing(),
+    EITHER_ORDER: Preprocessing(),
+}
+LEGACY_PICKLES = 4  # before torch 1.6, a file's fourth pickle held its contents
 # What trainers keep beside the weights: arguments, callbacks, paths and scores. None of it is imported.
 BOOKKEEPING = (
     "argparse.Namespace", "types.SimpleNamespace", "collections.defaultdict", "easydict.", "omegaconf.",
@@ -62,7 +74,7 @@ def read_pickled_data(path: Path) -> Any:
     """Load tensors and plain containers only. The file is memory-mapped, so only what is used is read."""
     try:
         is_zip = zipfile.is_zipfile(path)
-        allowed = torch.serialization.safe_globals(_placeholders(path) if is_zip else [])
+        allowed = torch.serialization.safe_globals(_placeholders(path, is_zip))
         with allowed, warnings.catch_warnings(action="ignore"):  # about pickles that it then refuses
             return torch.load(path, "cpu", weights_only=True, mmap=is_zip)
     except InputError:
@@ -74,14 +86,29 @@ def read_pickled_data(path: Path) -> Any:
         raise InputError(f"{path}: cannot be read as a torch file ({cause}). Copy it again.") from error
 
 
-def _placeholders(path: Path) -> list[Any]:
+def _placeholders(path: Path, is_zip: bool) -> list[Any]:
+    names = _unsafe_globals(path) if is_zip else _bookkeeping_in_legacy_file(path)
+    return [(_PlainMapping if name.lower().endswith("dict") else _Ignored, name) for name in names]
+
+
+def _unsafe_globals(path: Path) -> list[str]:
     with zipfile.ZipFile(path) as archive:
         if any(name.endswith("/constants.pkl") for name in archive.namelist()):
             raise _not_run(path, "is a TorchScript program")
     names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
     if others := [name for name in names if not name.startswith(BOOKKEEPING)]:
         raise _not_run(path, f"asks for more than tensors ({others[0]})")
-    return [(_PlainMapping if name.lower().endswith("dict") else _Ignored, name) for name in names]
+    return names
+
+
+def _bookkeeping_in_legacy_file(path: Path) -> list[str]:
+    """Read the names from the opcodes, which runs nothing. torch refuses all other names itself."""
+    names = set[str]()
+    with path.open("rb") as file, suppress(ValueError):  # torch explains a damaged file
+        for _ in range(LEGACY_PICKLES):
+            names |= {str(name) for opcode, name, _ in pickletools.genops(file) if opcode.name == "GLOBAL"}
+    dotted = (name.replace(" ", ".").replace("__builtin__.", "builtins.") for name in names)
+    return [name for name in dotted if name.startswith(BOOKKEEPING)]
 
 
 def _not_run(path: Path, cause: str) -> InputError:
@@ -107,18 +134,18 @@ def find_backbone(stored: Any, path: Path) -> Backbone:
         )
     unused = tensors.keys() - {prefix + key for key in state}
     trainer = _guess_trainer(settings.name, prefix)
-    settings = settings.model_copy(update={"bgr": trainer == "AdaFace"})
+    settings = settings.model_copy(update=vars(PREPROCESSING[trainer]))
     return Backbone(state, settings, sorted({_branch(key, prefix) for key in unused}), trainer)
 
 
 def _guess_trainer(name: str, prefix: str) -> str:
-    """Guess which trainer saved a file.
-
-    AdaFace trains on BGR and CVLface on RGB. Only CVLface's wrapper, `net`, tells their files apart.
-    """
-    if NETWORKS[name][0] in ARCFACE_TORCH:
-        return "arcface_torch"
-    return "CVLface" if "net" in prefix.split(".") else "AdaFace"
+    """Name the trainer by the wrapper around its network, since several share each family of networks."""
+    wrappers, family = prefix.split("."), NETWORKS[name][0]
+    if family in ARCFACE_TORCH:
+        return "MagFace" if family == "iresnet" and "features" in wrappers else "arcface_torch"
+    if "net" in wrappers:
+        return "CVLface"
+    return "AdaFace" if "state_dict" in wrappers and "model" in wrappers else EITHER_ORDER
 
 
 def fits(state: Mapping[str, Tensor], settings: ModelSettings) -> bool:

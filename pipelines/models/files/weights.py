@@ -24,7 +24,9 @@ from .metadata import (
     PROVENANCE_KEY,
     VERSION_KEY,
     describe,
+    earlier_guess,
     imported_from,
+    noting_guess,
     read_settings,
     refuse_detector,
     trained_in,
@@ -48,12 +50,19 @@ class Stored(NamedTuple):
 
     def settled(self, overrides: Overrides) -> "Stored":
         """Apply the user's preprocessing overrides, and log what was assumed."""
+        if self.foreign == torch_files.EITHER_ORDER and overrides.bgr is None:
+            raise InputError(
+                f"{self.path}: is saved as {self.foreign} would save it, and the wrong channel order gives "
+                "wrong embeddings. Give --rgb or --bgr; in Python bgr=, and for a teacher distill.bgr."
+            )
         if self.unused:
             others = ", ".join(self.unused[:5]) + ", ..." * (len(self.unused) > 5)
             log.info("%s: took the %s in it, and left out %s.", self.path, self.settings.name, others)
         guess = f"it is saved as {self.foreign} saves its networks, which take that" if self.foreign else ""
+        guess = guess or earlier_guess(self.provenance)
         used = resolve_preprocessing(self.path, self.settings.preprocessing, guess, overrides)
-        return self._replace(settings=self.settings.model_copy(update=vars(used)))
+        provenance = noting_guess(self.provenance, bool(guess) and not overrides.settles_scaling)
+        return self._replace(settings=self.settings.model_copy(update=vars(used)), provenance=provenance)
 
     def network(self) -> nn.Module:
         self._require_allowed()
@@ -153,7 +162,7 @@ def _read_file(path: Path) -> Stored:
         raise InputError(
             f"{path}: is ONNX already. Give its run folder or its {MODEL_FILE}, or add --precision."
         )
-    if path.suffix.lower() in torch_files.SUFFIXES:
+    if path.name.lower().endswith(torch_files.SUFFIXES):
         return _foreign(torch_files.read_pickled_data(path), path)
     try:
         with safe_open(path, "pt") as file:

@@ -220,3 +220,20 @@ def test_parallel_embeddings_get_one_warning_and_one_person_none(write, caplog):
     for crop in CROPS:
         scaled_twice([crop])
     assert caplog.text.count("different faces are nearly parallel") == 1
+
+
+def test_batch_norm_as_mxnet_exported_it(tmp_path):
+    layers = [
+        node("Conv", ["x", "w", "b"], ["map"], strides=[28, 28]),
+        node("BatchNormalization", ["map", "one", "b", "b", "one"], ["same"], spatial=0, epsilon=0.0),
+        node("Flatten", ["same"], ["rows"]),
+    ]
+    arrays = {"w": WEIGHTS, "b": BIAS, "one": np.ones(2, np.float32)}
+    ends = [helper.make_tensor_value_info("x", FLOAT, NCHW)], [helper.make_empty_tensor_value_info("rows")]
+    graph = helper.make_graph(
+        layers, "old", *ends, [numpy_helper.from_array(v, k) for k, v in arrays.items()]
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 8)], ir_version=4)
+    onnx.save(model, tmp_path / "old.onnx")
+    found = open_embedder(tmp_path / "old.onnx", "cpu").raw(CROPS, flip=False)
+    np.testing.assert_allclose(found, embeddings(CENTRED), atol=1e-4)

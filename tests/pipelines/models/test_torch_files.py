@@ -13,9 +13,10 @@ import safetensors.torch
 import torch
 
 from support.arcface import named_weights
+from svface import open_embedder
 from svface.pipelines.models.files.onnx import export_model
 from svface.pipelines.models.files.torch_files import find_backbone
-from svface.pipelines.models.files.weights import read_model
+from svface.pipelines.models.files.weights import Stored, read_model
 from svface.pipelines.models.preprocessing import Overrides, Preprocessing
 from svface.pipelines.models.registry import build_backbone
 from svface.pipelines.models.settings import ModelSettings
@@ -65,10 +66,13 @@ def test_the_backbone_is_found_and_the_rest_is_named(state, name, tmp_path):
     torch.testing.assert_close(stored.state, state, rtol=0, atol=0)
 
 
-def test_a_trainers_bookkeeping_is_passed_over_without_importing_it(state, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "is_zip"), [("last.ckpt", True), ("checkpoint.pth.tar", False)])
+def test_a_trainers_bookkeeping_is_passed_over_without_importing_it(
+    state, tmp_path, monkeypatch, name, is_zip
+):
     module = types.ModuleType("pytorch_lightning")
-    for name, base in ("AttributeDict", dict), ("ModelCheckpoint", object):
-        setattr(module, name, type(name, (base,), {"__module__": module.__name__}))
+    for kind, base in ("AttributeDict", dict), ("ModelCheckpoint", object):
+        setattr(module, kind, type(kind, (base,), {"__module__": module.__name__}))
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, module.__name__, module)
         kept = {
@@ -76,8 +80,12 @@ def test_a_trainers_bookkeeping_is_passed_over_without_importing_it(state, tmp_p
             "callbacks": {module.ModelCheckpoint: {"best": np.float64(0.99), "all": np.arange(3)}},
             "history": defaultdict(list, loss=[1.0]),
         }
-        torch.save({**kept, "state_dict": under("model.", state)}, tmp_path / "last.ckpt")
-    torch.testing.assert_close(read_model(tmp_path / "last.ckpt").state, state, rtol=0, atol=0)
+        torch.save(
+            {**kept, "state_dict": under("model.", state)},
+            tmp_path / name,
+            _use_new_zipfile_serialization=is_zip,
+        )
+    torch.testing.assert_close(read_model(tmp_path / name).state, state, rtol=0, atol=0)
     assert module.__name__ not in sys.modules
 
 
@@ -107,6 +115,9 @@ def test_a_refusal_names_the_true_cause_and_nothing_is_run(state, tmp_path):
         torch.save(stored, path)
         with pytest.raises(InputError, match=cause):
             read_model(path)
+    torch.save({"hook": Writes(tmp_path / "ran")}, path, _use_new_zipfile_serialization=False)
+    with pytest.raises(InputError, match="was not run"):
+        read_model(path)
     assert not (tmp_path / "ran").exists()
 
 
@@ -118,6 +129,34 @@ def test_an_ir_network_gets_its_trainers_channel_order(prefix, bgr):
         {"state_dict": {**under(prefix, state), "head.kernel": HEAD}}, Path("x")
     ).settings
     assert (settings.name, settings.dim, settings.bgr) == ("ir50", 512, bgr)
+
+
+def test_magface_gets_its_scaling_and_a_bare_ir_network_a_question():
+    def stored(name, prefix):
+        with torch.device("meta"):
+            found = find_backbone(
+                under(prefix, build_backbone(ModelSettings(name=name)).state_dict()), Path()
+            )
+        return Stored(Path("theirs.pth"), found.state, found.settings, "", found.trainer)
+
+    for prefix in "module.features.", "features.module.":
+        assert stored("r18", prefix).settled(Overrides()).settings.preprocessing == Preprocessing(
+            0, 255, True
+        )
+    assert stored("r18", "module.").settled(Overrides()).settings.preprocessing == Preprocessing()
+    with pytest.raises(InputError, match=r"TFace.*--rgb or --bgr"):
+        stored("ir18", "").settled(Overrides())
+    assert stored("ir18", "").settled(Overrides(bgr=False)).settings.preprocessing == Preprocessing()
+
+
+@pytest.mark.parametrize(("given", "is_guess"), [(Overrides(), True), (Overrides(127.5, 127.5), False)])
+def test_an_export_passes_a_guess_on_as_a_guess(state, tmp_path, caplog, given, is_guess):
+    torch.save(state, tmp_path / "model.pt")
+    export_model(tmp_path / "model.pt", tmp_path / "first.safetensors", given)
+    export_model(tmp_path / "first.safetensors", tmp_path / "second.onnx")
+    caplog.clear()
+    open_embedder(tmp_path / "second.onnx", "cpu")
+    assert ("does not state its preprocessing" in caplog.text) == is_guess
 
 
 def test_a_deeper_network_does_not_pass_for_a_shallower_one():

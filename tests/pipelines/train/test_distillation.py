@@ -19,6 +19,7 @@ from svface.pipelines.data.loading.loader import batches
 from svface.pipelines.data.photos.images import decode_image
 from svface.pipelines.inference.embed import open_embedder
 from svface.pipelines.inference.space import share_space, spaces_of
+from svface.pipelines.models.files.card import card_rows
 from svface.pipelines.models.files.onnx import export_onnx
 from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.models.registry import build_backbone
@@ -126,6 +127,7 @@ def test_loose_crops_teach_a_student_on_changing_ranks_and_it_is_in_the_teachers
     with pytest.raises(NoThreshold, match=r"--gallery-model OLD --far 0\.01"):
         Gallery(tmp_path / "g", Recognizer(config.out, aligned=True)).threshold()
     assert not json.loads(student.provenance)["from_scratch"] and str(teachers) not in student.provenance
+    assert "from random weights and a teacher" in card_rows(8, 16, "", student.provenance, None)["Training"]
     with pytest.raises(InputError, match=r"distill\.alone=true"):
         check_run(configured(tmp_path / "crops", tmp_path / "other", *keys), 1)
 

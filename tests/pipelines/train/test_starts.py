@@ -162,3 +162,21 @@ def test_a_run_with_its_own_checkpoint_needs_its_start_no_more(faces, trained, t
         json.loads(read_model(tmp_path).provenance).items()
         >= {"from_scratch": False, "identities": 41}.items()
     )
+
+
+def test_a_run_refuses_another_start_than_it_began_with(faces, trained, tmp_path):
+    def config(out, *start):
+        return configured(
+            faces, tmp_path / out, "model.name=small", *(f"init.model={each}" for each in start)
+        )
+
+    network, settings = settled_model("small", dim=8, side=16)
+    save_model(network, settings, moved := tmp_path / "moved.safetensors")
+    next(network.parameters()).data += 1
+    save_model(network, settings, other := tmp_path / "other.safetensors")
+    runs = config("tuned", trained), config("new"), config("tuned", other), config("new", trained)
+    *_, exchanged, added, resumed = run_all(
+        1, *(Run(each, stop_at=1) for each in runs), Run(config("tuned", moved), stop_at=1)
+    )
+    assert all("did not begin with" in each.error(InputError) for each in (exchanged, added))
+    assert "Resuming from step 1" in resumed.log
