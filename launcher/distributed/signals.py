@@ -52,12 +52,12 @@ def on_stop_signal(
                 interrupted = True
         os.close(reader)
 
-    threading.Thread(target=listen, daemon=True).start()
     wakeup = signal.set_wakeup_fd(writer)
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     heeded = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
     handlers = {number: signal.signal(number, lambda *_: None) for number in heeded}
     release_stop_signals()
+    threading.Thread(target=listen, daemon=True).start()  # now, or it would inherit the hold
     try:
         yield
     finally:

@@ -82,6 +82,7 @@ class RunFootprint:
         moments, shard = 2 if head.adam else 1, 1 / self.cluster.gpus
         # Weights, gradients, and the flat copy of those that is exchanged. ZeRO adds its own weights.
         copies = [3 + moments, 3 + (1 + moments) * shard, 2 + (2 + moments) * shard][config.train.zero]
+        copies += bool(config.data.val)  # the network that validates
         image = 3 * config.model.side**2 * FLOAT
         memory = {
             "backbone_state": int(copies * network.parameters * FLOAT),

@@ -22,6 +22,7 @@ from ..models.registry import NETWORKS, build_backbone, load_pretrained
 from ..report.results import Results
 from ..runtime.job import Job
 from ..runtime.outages import Patience
+from ..runtime.signals import children_shielded
 from ..train.settings import RunConfig
 from .arcface_run import ArcfaceRun
 from .classifier import Classifier
@@ -31,7 +32,7 @@ from .distill.teacher import require_same_teacher
 from .fine_tuning import center_on_means, read_backbone
 from .loss import build_loss
 from .training_data import open_validation
-from .verify import embed_in_training
+from .verify import ValidationNetwork
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,8 @@ class FaceTask:
         loss = build_loss(config.loss, config.train.total_steps(len(dataset)))
         self._patience = Patience(config.data.outage_seconds, job)
         self._validation = open_validation(config, self._patience)
+        self._validating = ValidationNetwork(config.model, config.train.precision, job, self._patience)
+        self._finished = False
         self._validated: dict[str, np.ndarray] = {}
 
         torch.manual_seed(config.seed)
@@ -93,6 +96,7 @@ class FaceTask:
             load_pretrained(self.network)
         return None
 
+    @children_shielded()
     def check_device(self) -> None:
         """On all ranks, compare the head's kernels with the reference, and a DALI batch with the CPU's."""
         config, job = self._config, self._job
@@ -128,11 +132,12 @@ class FaceTask:
         terms, measures = zip(*losses, strict=True)
         return reduce(operator.add, terms), reduce(operator.or_, measures)
 
+    def finish(self) -> None:
+        self._finished = True
+
     def validate(self) -> dict[str, float]:
-        self._validated = {
-            name: embed_in_training(self.network, self._config.model, pairs, self._job, self._patience)
-            for name, pairs in self._validation.items()
-        }
+        weights = self.network.state_dict()
+        self._validated = self._validating.embed(weights, self._validation, exact=self._finished)
         return {
             name: score_pairs(embeddings, self._validation[name], flip=True).accuracy
             for name, embeddings in self._validated.items()

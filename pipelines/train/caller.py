@@ -13,6 +13,7 @@ from ..runtime.errors import InputError
 from ..runtime.hardware.gpus import require_gpus
 from ..runtime.job import Job
 from ..runtime.signals import signals_postponed
+from ..runtime.triton_signals import keep_signals_from_triton
 from .engine.deepspeed_engine import own_process_group
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ def borrowed_process(job: Job | None) -> Iterator[Job]:
     with _alone():
         given, can_stop = _in_group(job or Job(device=_device())), threading.Event()
         given = given if job else require_gpus(given)
+        keep_signals_from_triton()
         with signals_postponed(can_stop.is_set) as received, own_process_group(given):
 
             def should_stop() -> bool:

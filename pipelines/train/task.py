@@ -49,6 +49,9 @@ class Task(Protocol):
     def loss(self, network: Callable[..., Any], batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss and other measures. The loop averages both over ranks and micro-batches."""
 
+    def finish(self) -> None:
+        """Learn that the last step is taken. Validation may use mixed precision only until then."""
+
     def validate(self) -> dict[str, float]:
         """A score for each validation set. All ranks call it, and it changes no training state.
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..checkpoints.checkpoint import NETWORK, OPTIMIZER, SHARED, Progress, Saved, own_files
 from ..runtime.hardware.transfer import download, upload
 from ..runtime.job import Job
+from ..runtime.signals import children_shielded
 from .engine.deepspeed_engine import Engine
 from .saver import Saver
 from .schedule import Schedule
@@ -126,6 +127,7 @@ class Trainer:
         self.watch.switch("waiting")
         return self._read(self._unread.popleft(), started)
 
+    @children_shielded()  # any step may compile: the first, and one with a new shape
     def _launch(self, batches: Iterator[Any]) -> None:
         """Queue a whole step on the device, which decides by itself whether to skip the update."""
         start, ahead = self.progress, len(self._unread)
@@ -199,6 +201,8 @@ class Trainer:
 
     def validate(self) -> dict[str, float]:
         self.watch.switch("validation")
+        if self.progress.step >= self.total_steps:
+            self.task.finish()
         with self.engine.main_statistics(), self.job.failing_together():
             return self.task.validate()
 

@@ -84,6 +84,9 @@ class DetectorTask:
         loss = score + weights.box_weight * box + weights.landmark_weight * landmark
         return loss, {"score_loss": score, "box_loss": box, "landmark_loss": landmark, **measures}
 
+    def finish(self) -> None:
+        """Do nothing, since a detector always validates in float32."""
+
     def validate(self) -> dict[str, float]:
         network = inference_copy(self.network.state_dict(), self._config.architecture())
         patience = Patience(self._config.data.outage_seconds, self._job)

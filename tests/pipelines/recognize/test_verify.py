@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
+from support.datasets import recordio_set
 from support.models import pairs_bin, settled_model
+from support.training import configured
 from svface.pipelines.evaluate.protocols.pairs import load_pairs, score_pairs
 from svface.pipelines.models.files.weights import save_model
-from svface.pipelines.recognize import verify
-from svface.pipelines.recognize.verify import embed_in_training, verify_model
+from svface.pipelines.recognize import run, verify
+from svface.pipelines.recognize.verify import ValidationNetwork, verify_model
 from svface.pipelines.runtime.errors import InputError, Stopped
 from svface.pipelines.runtime.job import Job
 
@@ -17,7 +20,8 @@ CPU = torch.device("cpu")
 
 
 def verify_backbone(backbone, settings, pairs, job):
-    return score_pairs(embed_in_training(backbone, settings, pairs, job), pairs, flip=True)
+    found = ValidationNetwork(settings, "auto", job).embed(backbone.state_dict(), {"set": pairs}, exact=True)
+    return score_pairs(found["set"], pairs, flip=True)
 
 
 @pytest.mark.quick
@@ -50,6 +54,43 @@ def test_validation_is_float32_and_changes_no_training_state(tmp_path):
     save_model(backbone, settings, tmp_path / "model.safetensors")
     expected = verify_model(tmp_path, tmp_path / "set.bin")
     assert result.tar_at_far[0].threshold == pytest.approx(expected.tar_at_far[0].threshold, abs=1e-5)
+
+
+def test_a_run_builds_one_copy_and_validates_in_its_own_precision_but_for_the_last_time(
+    tmp_path, monkeypatch
+):
+    for name in "ab":
+        pairs_bin(tmp_path / f"{name}.bin")
+    options = f"data.val=[{tmp_path}/a.bin,{tmp_path}/b.bin]", "train.steps=3", "log.validate_every=1"
+    data = recordio_set(tmp_path / "faces", side=16)
+    config = configured(data, tmp_path / "run", *options, "train.precision=bfloat16")
+    copies, types, inference_copy = [], [], verify.inference_copy
+
+    def watched_copy(*arguments):
+        copies.append(network := inference_copy(*arguments))
+        first = next(module for module in network.modules() if isinstance(module, torch.nn.Conv2d))
+        first.register_forward_hook(lambda _, __, output: types.append(output.dtype))
+        return network
+
+    monkeypatch.setattr(verify, "inference_copy", watched_copy)
+    monkeypatch.setattr(verify, "has_bfloat16", lambda _: True)
+    monkeypatch.setattr(run, "export_onnx", lambda *_: None)
+    trained = run.train_faces(config, Job(device=CPU))
+    assert len(copies) == 1
+    assert types == [torch.bfloat16] * (2 * len(types) // 3) + [torch.float32] * (len(types) // 3)
+    assert trained.val["a"] == verify_model(config.out, tmp_path / "a.bin").accuracy
+    saved = load_file(config.out / "model.safetensors")
+    torch.testing.assert_close(dict(copies[0].state_dict()), saved, rtol=0, atol=0)
+
+
+def test_a_validation_that_overflows_float16_is_made_again_in_float32(tmp_path, monkeypatch):
+    pairs_bin(tmp_path / "set.bin")
+    (backbone, settings), sets = settled_model(), {"set": load_pairs(tmp_path / "set.bin")}
+    next(backbone.parameters()).data.mul_(1e6)
+    monkeypatch.setattr(verify, "_fast_precision", lambda *_: "float16")
+    network = ValidationNetwork(settings, "float16", Job(device=CPU))
+    quick, exact = (network.embed(backbone.state_dict(), sets, exact=flag)["set"] for flag in (False, True))
+    assert np.array_equal(quick, exact)
 
 
 def test_a_stop_does_not_wait_for_the_end_of_validation(tmp_path, monkeypatch):
