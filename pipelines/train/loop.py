@@ -128,9 +128,10 @@ class _Loop:
                     self._save_before_ending()
                 except Outage as outage:
                     told = f"Step {progress.step} is not saved. The run will resume from its last checkpoint."
-                    raise Outage(f"{outage}\n{told}") from None
+                    raise job.shared(Outage(f"{outage}\n{told}")) from None
                 told = f"Stopped and saved at step {progress.step} of {total}. The same command resumes."
-                raise (Outage if isinstance(stop, Outage) else Stopped)(f"{stop}\n{told}".strip()) from None
+                kind = Outage if isinstance(stop, Outage) else Stopped
+                raise job.shared(kind(f"{stop}\n{told}".strip())) from None
             except Exception as error:
                 if job.is_shared(error) and trainer.intact and not self._health.may_have_diverged:
                     with suppress(Exception):  # the first error says more

@@ -99,18 +99,25 @@ def require_trackers(config: RunConfig) -> None:
 
 @contextmanager
 def tracking(config: RunConfig, job: Job, resuming: bool) -> Iterator[list[Callback]]:
-    """All ranks enter it, and rank 0 gets a callback for each tracker."""
+    """Yield a callback for each tracker on rank 0. All ranks enter it, and they leave it together."""
     callbacks: list[Callback] = []
-    with ExitStack() as stack:
-
-        def start() -> None:
-            for name in dict.fromkeys(config.log.to):
-                if tracker := _start(name, config, resuming):
-                    callbacks.append(stack.enter_context(_in_background(name, tracker)))
-
-        if config.log.to:
-            job.on_main(start)
+    if not config.log.to:
         yield callbacks
+        return
+
+    def start() -> None:
+        for name in dict.fromkeys(config.log.to):
+            if tracker := _start(name, config, resuming):
+                callbacks.append(stack.enter_context(_in_background(name, tracker)))
+
+    try:
+        with ExitStack() as stack:
+            job.on_main(start)
+            yield callbacks
+    except Exception as error:
+        if job.is_shared(error):
+            job.gather(None)  # the first rank to leave with an error ends the job within seconds
+        raise
 
 
 def _start(name: str, config: RunConfig, resuming: bool) -> Tracker | None:

@@ -2,12 +2,14 @@
 
 import json
 import struct
+import time
 from dataclasses import dataclass, field
+from unittest import mock
 
 import pytest
 
 from support.processes import free_port, run
-from support.training import BASE, assert_identical, checkpoints, configured, losses, metrics, run_all
+from support.training import BASE, Run, assert_identical, checkpoints, configured, losses, metrics, run_all
 from svface import InputError, Stopped
 from svface.pipelines.recognize.run import train_faces
 from svface.pipelines.runtime.errors import FailedElsewhere, SvfaceError
@@ -117,6 +119,22 @@ def test_a_tracker_that_is_down_refuses_a_new_run_and_not_a_resumed_one(faces, t
     monkeypatch.setattr(trackers, "is_installed", lambda name: False)
     with pytest.raises(InputError, match="pip install wandb"):
         trackers.require_trackers(configured(faces, tmp_path, "log.to=wandb"))
+
+
+class SlowToFinish(Run):
+    """Returns whether rank 0's tracker had finished when this rank left the run."""
+
+    def __call__(self, job):
+        finished = self.config.out / "finished"
+        slow = mock.Mock(run_id="id", finish=lambda error: time.sleep(1) or finished.touch())
+        with mock.patch.dict(trackers.TRACKERS, mlflow=lambda *_: slow), pytest.raises(Stopped):
+            super().__call__(job)
+        return finished.exists()
+
+
+def test_at_a_stop_no_rank_leaves_before_the_trackers_have_finished(faces, tmp_path):
+    (outcome,) = run_all(2, SlowToFinish(configured(faces, tmp_path, "log.to=mlflow"), stop_at=2))
+    assert outcome.results == [True, True]
 
 
 @pytest.mark.quick
