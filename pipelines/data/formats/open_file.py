@@ -4,6 +4,7 @@ import bisect
 import errno
 import itertools
 import os
+import resource
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,10 +17,12 @@ from ...runtime.outages import StorageUnavailable
 class OpenFile:
     """Threads may share it. So may a process that is given `descriptor` and a pickle."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, size: int | None = None) -> None:
+        """`size` is what the file is known to have. By default it is what it has now."""
         self.path = path
         self._hold(os.open(path, os.O_RDONLY))
-        self.size, self._inode = os.fstat(self.descriptor).st_size, _inode(self.descriptor)
+        self.size = os.fstat(self.descriptor).st_size if size is None else size
+        self._inode = _inode(self.descriptor)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -49,11 +52,18 @@ class OpenFile:
 
 
 class JoinedFiles:
-    """Files taken end to end. There can be too many to keep open."""
+    """Files taken end to end. Each stays open once it is read, since NFS asks the server at every open.
+
+    Once the process has used half its descriptors, further files are opened for each read.
+    """
 
     def __init__(self, paths: Sequence[Path], sizes: Sequence[int]) -> None:
         self._paths, self._sizes = paths, sizes
         self._starts = list(itertools.accumulate(sizes, initial=0))[:-1]
+        self._open: dict[int, OpenFile] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_open": {}}
 
     def locate(self, offset: int) -> tuple[Path, int]:
         number = bisect.bisect(self._starts, offset) - 1
@@ -62,16 +72,24 @@ class JoinedFiles:
     def read(self, size: int, offset: int) -> bytes:
         """Bytes of the one file that holds `offset`, or `StorageUnavailable`."""
         number = bisect.bisect(self._starts, offset) - 1
+        return (self._open.get(number) or self._opened(number)).read(size, offset - self._starts[number])
+
+    def _opened(self, number: int) -> OpenFile:
+        path = self._paths[number]
         try:
-            descriptor = os.open(self._paths[number], os.O_RDONLY)  # a file object would triple the cost
-            try:
-                return read_exactly(descriptor, size, offset - self._starts[number], self._sizes[number])
-            finally:
-                os.close(descriptor)
+            file = OpenFile(path, self._sizes[number])
         except OSError as error:  # it was complete and readable at the start
-            raise StorageUnavailable(
-                f"{self._paths[number]}: cannot be read now ({error.strerror})"
-            ) from error
+            raise StorageUnavailable(f"{path}: cannot be read now ({error.strerror})") from error
+        # Descriptors are handed out lowest first. Reads are random, so evicting one would gain nothing.
+        has_room = file.descriptor < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+        return self._open.setdefault(number, file) if has_room else file
+
+
+def raise_open_file_limit() -> None:
+    """Let this process keep as many files open as the system allows. The usual limit is only 1,024."""
+    with suppress(ValueError, OSError):  # macOS refuses its own hard limit
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def read_exactly(descriptor: int, size: int, offset: int, file_size: int) -> bytes:

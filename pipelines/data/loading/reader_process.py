@@ -20,6 +20,7 @@ import numpy as np
 
 from ...runtime.errors import SvfaceError
 from ...runtime.outages import PAUSE, StorageUnavailable
+from ..formats.open_file import raise_open_file_limit
 from .reader import BatchPlan, Form, Prepared, Reader
 
 SILENT_SECONDS = 30.0  # a hard NFS mount gives no error in an outage: it keeps the read waiting
@@ -145,6 +146,7 @@ def _end_with(parent: int) -> None:
 
 
 if __name__ == "__main__":
+    raise_open_file_limit()  # for a set of thousands of shards
     descriptor, parent = map(int, sys.argv[1:])
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
     # os._exit, since Python's own exit would wait for the reading threads.

@@ -3,11 +3,15 @@
 import errno
 import io
 import json
+import os
+import pickle
 import random
+import resource
 import subprocess
 import tarfile
 from pathlib import Path
 
+import psutil
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -22,6 +26,7 @@ from svface.pipelines.data.named_images import named_images
 from svface.pipelines.prepare.inspect import inspect_data
 from svface.pipelines.prepare.pack import pack
 from svface.pipelines.runtime.errors import InputError, Stopped
+from svface.pipelines.runtime.outages import StorageUnavailable
 
 RECORDS = face_records()
 IMAGES = [image for _, image in RECORDS]
@@ -207,6 +212,38 @@ def test_other_columns_are_named(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"image": ["a.jpg"], "age": [3]}), tmp_path / "a.parquet")
     with pytest.raises(InputError, match=r"It has image \(string\), age \(int64\)"):
         inspect_data(tmp_path)
+
+
+def test_a_shard_is_opened_once_while_the_process_has_descriptors_to_spare(tmp_path, monkeypatch):
+    records = face_records(people=8)
+    folder, opened, real_open = write_shards(tmp_path / "set", records, each=3), [], os.open
+    shards, roomy, cramped = len(list(folder.iterdir())), open_dataset([folder]), open_dataset([folder])
+    monkeypatch.setattr(os, "open", lambda path, *rest: opened.append(path) or real_open(path, *rest))
+
+    def opens_in_an_epoch(dataset):
+        opened.clear()
+        assert [(each.label, each.read()) for each in dataset.each_record(range(len(dataset)))] == records
+        return len(opened)
+
+    assert [opens_in_an_epoch(roomy), opens_in_an_epoch(roomy)] == [shards, 0]
+    assert opens_in_an_epoch(pickle.loads(pickle.dumps(roomy))) == shards  # as in the reader process
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (2, 2))
+    held = psutil.Process().num_fds()
+    assert opens_in_an_epoch(cramped) == len(records) and psutil.Process().num_fds() <= held
+
+
+def test_a_shard_that_was_cut_since_it_was_indexed_is_an_outage(tmp_path):
+    dataset = open_dataset([write_shards(tmp_path / "set", face_records(people=2), each=100)])
+    whole = (shard := tmp_path / "set" / "faces-0000.tar").read_bytes()
+    shard.write_bytes(b"")
+    (record,) = dataset.each_record([0])
+    with pytest.raises(StorageUnavailable, match="become shorter"):
+        record.read()
+    (draft := tmp_path / "draft").write_bytes(whole)
+    draft.replace(shard)
+    with pytest.raises(StorageUnavailable):  # the old file, which is then given up
+        record.read()
+    assert record.read() == face_records(people=2)[0][1]
 
 
 def test_an_outage_in_a_shard_loses_and_repeats_nothing(tmp_path, monkeypatch):
