@@ -40,14 +40,16 @@ class RankCommand(NamedTuple):
 
     folder: Callable[[Arguments], Path]
     """Checks the arguments alone, and returns where the job's log belongs."""
-    check_data: Callable[[Arguments, int], None]
-    """Checks the data, for a given world size."""
+    check_data: Callable[[Arguments, int], int | None]
+    """Checks the data, for a given world size. One that trains a recogniser returns its identities."""
     advise: Callable[[Arguments, int], Iterable[str]] = lambda *_: ()
     """Warnings for a given number of GPUs."""
     inputs: Callable[[Arguments], list[Path]] = _paths
     """The paths that it may read."""
     resumes: bool = False
     """It keeps its work in `folder`, and resumes there."""
+    overrides: Callable[[Arguments], list[str]] = lambda _: []
+    """What `submit` adds to its command line."""
 
 
 def _run_folder(arguments: Arguments) -> Path:
@@ -59,10 +61,22 @@ def _current_folder(arguments: Arguments) -> Path:
     return Path.cwd()
 
 
-def _check_faces(arguments: Arguments, ranks: int) -> None:
+def _check_faces(arguments: Arguments, ranks: int) -> int:
     from ...pipelines.recognize.preflight import check_run
 
-    check_run(face_config(arguments["config"], arguments["overrides"]), ranks)
+    return check_run(face_config(arguments["config"], arguments["overrides"]), ranks)
+
+
+def _staging(arguments: Arguments) -> list[str]:
+    data = face_config(arguments["config"], arguments["overrides"]).data
+    return [] if "stage" in data.model_fields_set else ["data.stage=auto"]
+
+
+def rank_memory(arguments: Arguments, identities: int, ranks: int, on_gpus: bool) -> int:
+    """Return the bytes of main memory to ask for, for each rank that trains a recogniser."""
+    from ...pipelines.recognize.host_memory import host_memory
+
+    return host_memory(face_config(arguments["config"], arguments["overrides"]), identities, ranks, on_gpus)
 
 
 def _batch_advice(arguments: Arguments, gpus: int) -> Iterable[str]:
@@ -127,7 +141,12 @@ def _check_evaluation(arguments: Arguments, ranks: int) -> None:
 PROTOCOLS = "verify", "pairs", "blufr", "megaface", "trillion", "ijb"
 ACROSS_RANKS: dict[tuple[str, ...], RankCommand] = {
     ("train",): RankCommand(
-        _run_folder, _check_faces, _batch_advice, partial(_training_inputs, face_config), resumes=True
+        _run_folder,
+        _check_faces,
+        _batch_advice,
+        partial(_training_inputs, face_config),
+        resumes=True,
+        overrides=_staging,
     ),
     ("detector", "train"): RankCommand(
         _detector_folder, _check_detector, inputs=partial(_training_inputs, detector_config), resumes=True

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,8 +11,8 @@ import typer
 
 from ...pipelines.runtime.errors import InputError
 from ..distributed.timeouts import Timeouts
-from ..slurm import sbatch
-from .across_ranks import ACROSS_RANKS, rank_command
+from ..slurm import memory, sbatch
+from .across_ranks import ACROSS_RANKS, rank_command, rank_memory
 from .options import AsJson, presets_and_keys
 from .output import show, stdout_kept_clean
 
@@ -53,7 +54,7 @@ def submit(
     logs: Annotated[Path | None, typer.Option(help="The log's folder. By default the run's.")] = None,
     extra: Annotated[
         list[str] | None,
-        typer.Option("--sbatch", metavar="OPTION", help="Any other option: --sbatch=--mem=0. Repeatable."),
+        typer.Option("--sbatch", metavar="OPTION", help="Any other option: --sbatch=--mem=64G. Repeatable."),
     ] = None,
     setup: Annotated[
         list[str] | None,
@@ -70,16 +71,21 @@ def submit(
     folder = command.folder(arguments)
     logs = Path(os.path.expanduser(logs)).absolute() if logs else folder  # noqa: PTH111
     request = sbatch.Request(
-        words, logs, nodes, gpus_per_node, ranks_per_node,
+        [*words, *command.overrides(arguments)], logs, nodes, gpus_per_node, ranks_per_node,
         cpus_per_rank, partition, account, time, signal_seconds, name, extra or (), setup or (),
         folder if command.resumes else None, command.inputs(arguments),
     )  # fmt: skip
-    script = sbatch.script(request)
+    sbatch.script(request)  # a bad flag is refused before the data is read
     ranks = nodes * request.tasks_per_node
+    on_gpus = bool(gpus_per_node) or any("gpu" in option for option in request.sbatch)
     if check_data:
         with stdout_kept_clean():
-            command.check_data(arguments, ranks)
-    if gpus_per_node or any("gpu" in option for option in request.sbatch):
+            identities = command.check_data(arguments, ranks)
+        if identities and not memory.is_chosen(request.sbatch):
+            needed = request.tasks_per_node * rank_memory(arguments, identities, ranks, on_gpus)
+            request = replace(request, memory=memory.memory_option(needed, partition))
+    script = sbatch.script(request)
+    if on_gpus:
         for line in command.advise(arguments, ranks):
             log.warning(line)
     else:

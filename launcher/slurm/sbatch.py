@@ -42,6 +42,8 @@ class Request:
     """The folder in which the command resumes, if it has one."""
     inputs: Sequence[Path] = ()
     """What it reads. If one has gone at a requeued start, that is an outage and no mistake."""
+    memory: str | None = None
+    """For each node, as `--mem` takes it."""
 
     @property
     def tasks_per_node(self) -> int:
@@ -145,6 +147,7 @@ def _options(request: Request) -> list[str]:
         "ntasks-per-node": request.tasks_per_node,
         "gres": request.gpus_per_node and f"gpu:{request.gpus_per_node}",
         "cpus-per-task": request.cpus_per_rank or (CPUS_PER_GPU if request.gpus_per_node else None),
+        "mem": request.memory,
         "partition": request.partition,
         "account": request.account,
         "time": request.time,

@@ -74,8 +74,9 @@ class DataSettings(Settings):
     """Who decodes and augments: DALI wherever it is installed, or OpenCV on the CPU."""
     threads: int | None = Field(default=None, ge=1, le=256)
     """Decoding threads on each rank. By default 4 beside a GPU, and 1 where the CPU also trains."""
-    stage: UserPath | None = None
-    """A folder on each node's own disk. The training sets are copied there once, and read from there."""
+    stage: Literal["auto"] | UserPath | None = None
+    """A folder on each node's own disk. The training sets are copied there once, and read from there. `auto`,
+    which `submit` sets, copies sets from network storage to a node's temporary disk while the job runs."""
     max_broken: Share = 0.01
     """Stop when more than this share of the samples had to be replaced because they are corrupt."""
     outage_seconds: float = Field(default=OUTAGE_SECONDS, ge=0)

@@ -15,11 +15,14 @@ from ..runtime.files import publish
 from ..runtime.job import Job
 from ..runtime.outages import OUTAGE_SECONDS, Patience, StorageUnavailable
 from ..runtime.progress import progress
+from .auto_stage import scratch_for
 from .dataset import Dataset
 from .formats.index import short_hash
 from .formats.interface import Source
 
 log = logging.getLogger(__name__)
+
+AUTO_SHARE = 0.8  # of the free space. A copy that nobody has placed leaves the rest to the node's other jobs
 
 
 def stage(dataset: Dataset, folder: Path, job: Job, outage_seconds: float = OUTAGE_SECONDS) -> None:
@@ -34,10 +37,33 @@ def stage(dataset: Dataset, folder: Path, job: Job, outage_seconds: float = OUTA
             )  # fmt: skip
 
 
-def _try_staging(source: Source, folder: Path, job: Job, patience: Patience) -> str | None:
-    """The cause of a failure, if any."""
-    private = folder / f"svface-{os.getuid()}"
-    parent = private / short_hash(os.fsencode(source.path.resolve()))
+def stage_automatically(dataset: Dataset, job: Job, outage_seconds: float = OUTAGE_SECONDS) -> None:
+    """On all ranks, copy each set on network storage to the node's temporary disk, where that has room.
+
+    The copy is deleted as soon as all ranks have it open, so it goes with the job, however that ends.
+    """
+    for source in dataset.sources:
+        folder, patience = scratch_for(source.path), Patience(outage_seconds, job)
+        attempt = partial(_try_staging, source, folder, job, patience, True) if folder else lambda: None
+        try:
+            if cause := next(filter(None, job.on_all(attempt)), None):
+                log.info("data.stage: some nodes read %s where it is (%s).", source.path, cause)
+        finally:
+            if folder:
+                shutil.rmtree(_folder_of_copies(source, folder, temporary=True), ignore_errors=True)
+
+
+def _folder_of_copies(source: Source, folder: Path, temporary: bool) -> Path:
+    name = short_hash(os.fsencode(source.path.resolve())) + "-temporary" * temporary
+    return folder / f"svface-{os.getuid()}" / name
+
+
+def _try_staging(
+    source: Source, folder: Path, job: Job, patience: Patience, temporary: bool = False
+) -> str | None:
+    """Make the source read from its copy under `folder`. Return the cause of a failure, if any."""
+    parent = _folder_of_copies(source, folder, temporary)
+    private = parent.parent
     copy = parent / short_hash(source.stamp)
     try:
         private.mkdir(0o700, parents=True, exist_ok=True)  # faces are private, and the disk is shared
@@ -51,7 +77,7 @@ def _try_staging(source: Source, folder: Path, job: Job, patience: Patience) -> 
                 log.warning("data.stage: the copy %s is truncated or unreadable, and is made again.", copy)
             # Also an older state of the set, or a killed copy. A job that still reads it holds it open.
             shutil.rmtree(parent, ignore_errors=True)
-            _copy(source, copy, job, patience)
+            _copy(source, copy, job, patience, AUTO_SHARE if temporary else 1)
             with suppress(StorageUnavailable):
                 if source.read_from(copy):
                     return None
@@ -60,9 +86,9 @@ def _try_staging(source: Source, folder: Path, job: Job, patience: Patience) -> 
     return "the new copy cannot be read back in full"
 
 
-def _copy(source: Source, copy: Path, job: Job, patience: Patience) -> None:
+def _copy(source: Source, copy: Path, job: Job, patience: Patience, share_of_room: float) -> None:
     copy.parent.mkdir()
-    if (free := shutil.disk_usage(copy.parent).free) < source.size:
+    if (free := shutil.disk_usage(copy.parent).free) * share_of_room < source.size:
         raise OSError(errno.ENOSPC, f"it needs {source.size:,} bytes, and {free:,} are free")
     log.info("Copying %s to %s.", source.path, copy.parent)
     draft = copy.with_suffix(".partial")

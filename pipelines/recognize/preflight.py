@@ -18,8 +18,8 @@ from .head_settings import LossSettings
 from .training_data import WITHOUT_LABELS, open_training_data
 
 
-def check_run(config: FaceConfig, ranks: int) -> None:
-    """Raise the `InputError` that the run would. It also leaves the data's index in the cache."""
+def check_run(config: FaceConfig, ranks: int) -> int:
+    """Raise the `InputError` that the run would, or return its identities. The data's index stays cached."""
     check_batch(config, ranks)
     dataset = open_training_data(config)
     check_identities(config, dataset)
@@ -58,6 +58,7 @@ def _check_weights(config: FaceConfig, dataset: Dataset) -> None:
             read_backbone(config)
         if config.init.checkpoints:
             ArcfaceRun(config, dataset)
+    return dataset.num_classes
 
 
 def check_batch(config: FaceConfig, ranks: int) -> None:

@@ -12,7 +12,7 @@ from ..checkpoints import history
 from ..checkpoints.checkpoint import Checkpoint
 from ..data.dataset import Dataset
 from ..data.photos.images import CorruptImage, check_header
-from ..data.stage import stage
+from ..data.stage import stage, stage_automatically
 from ..models.files.metadata import trained_in
 from ..models.files.onnx import export_onnx
 from ..models.files.replacing import keep_other_model
@@ -91,8 +91,10 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
         task = FaceTask(config, dataset, job)
         if job.device.type == "cuda":
             task.check_device()
-    if config.data.stage:
+    if isinstance(config.data.stage, Path):
         stage(dataset, config.data.stage, job, config.data.outage_seconds)
+    elif config.data.stage and config.train.total_steps(len(dataset)) * config.train.batch > len(dataset):
+        stage_automatically(dataset, job, config.data.outage_seconds)  # a shorter run reads less than a copy
     labels = "" if config.distill.alone else f" of {dataset.num_classes:,} identities"
     teacher = f" with the teacher {config.distill.teacher.name}" if config.distill.teacher else ""
     log.info(

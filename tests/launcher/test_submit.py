@@ -1,6 +1,7 @@
 """What `svface submit` checks and writes. test_slurm.py gives its scripts to a real SLURM."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from support.datasets import recordio_set
 from support.processes import run
+from svface.launcher.cli.across_ranks import rank_memory
 from svface.launcher.slurm.sbatch import Request, script
 from svface.pipelines.runtime.errors import InputError
 
@@ -125,6 +127,29 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(tmp_path, command):
     done = run(["svface", "submit", "--dry-run", "--", *command.split()], tmp_path)
     assert done.stdout.startswith("#!/bin/bash\n") and f" {command}\n" in done.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["faces"]
+
+
+def test_a_run_asks_for_memory_and_staging_unless_the_user_has_chosen(svface, tmp_path, monkeypatch):
+    recordio_set(tmp_path / "faces", people=10)
+    (sinfo := tmp_path / "bin" / "sinfo").parent.mkdir()
+    sinfo.write_text("#!/bin/sh\nprintf 'gpu* 500000\\ngpu* 9000\\nsmall 20000\\nuntracked 1\\n'")
+    sinfo.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{sinfo.parent}{os.pathsep}{os.environ['PATH']}")
+
+    def asked(*words):
+        text = svface("submit", "smoke", "data.train=faces", "--gpus-per-node", 2, "--dry-run", *words).out
+        return re.findall(r"#SBATCH (--mem\S*)", text), re.findall(r"data\.stage=(\S*)", text)
+
+    (memory,), staging = asked()
+    assert 32 << 10 < int(memory.removeprefix("--mem=").removesuffix("M")) < 33 << 10 and staging == ["auto"]
+    assert asked("--partition", "small")[0] == ["--mem=0"] and asked("--partition", "untracked")[0] == []
+    assert asked("--sbatch=--mem-per-cpu=2G", "data.stage=null") == (["--mem-per-cpu=2G"], ["null"])
+
+
+def test_the_memory_asked_for_holds_a_copy_of_a_ranks_part_of_the_head():
+    arguments = {"config": "webface42m-r100", "overrides": ["data.train=faces"]}
+    few, many = (rank_memory(arguments, identities, 8, on_gpus=True) for identities in (8, 80_000_008))
+    assert many - few == pytest.approx(10_000_000 * 512 * 4 * 2, rel=0.01)  # centres and momentum
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,12 +18,13 @@ from torch.multiprocessing import ProcessExitedException
 
 from support.datasets import face_records, people_folder, recordio_set
 from support.training import run_all
+from svface.pipelines.data import auto_stage
 from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.data.formats import record_file
 from svface.pipelines.data.loading.loader import batches
 from svface.pipelines.data.photos.images import CorruptImage
 from svface.pipelines.data.settings import DataSettings
-from svface.pipelines.data.stage import stage
+from svface.pipelines.data.stage import stage, stage_automatically
 from svface.pipelines.runtime.errors import InputError
 from svface.pipelines.runtime.job import Job
 
@@ -58,6 +60,34 @@ def test_after_staging_the_set_itself_is_not_read(tmp_path, make):
         path.write_bytes(b"")
     assert images(dataset) == face_records()
     assert [path.stat().st_mode & 0o077 for path in (tmp_path / "local").iterdir()] == [0]
+
+
+@pytest.mark.parametrize(
+    ("data_on", "scratch_on", "room", "is_staged"),
+    [
+        ("nfs4", "xfs", 2, True),
+        ("lustre", "ext4", 1.1, False),
+        ("ext4", "xfs", 2, False),
+        ("nfs4", "tmpfs", 2, False),
+        ("nfs4", "gpfs", 2, False),
+    ],
+)
+def test_auto_copies_from_a_network_to_a_disk_with_room_and_leaves_no_face_there(
+    tmp_path, monkeypatch, data_on, scratch_on, room, is_staged
+):
+    dataset = open_dataset([data := recordio_set(tmp_path / "mount" / "set")])
+    (scratch := tmp_path / "scratch").mkdir()
+    types = {"/": "tmpfs", data.parent: data_on, scratch: scratch_on}
+    mounts = [SimpleNamespace(mountpoint=str(folder), fstype=kind) for folder, kind in types.items()]
+    monkeypatch.setattr(auto_stage.psutil, "disk_partitions", lambda all: mounts)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=room * dataset.sources[0].size))
+    monkeypatch.setenv("SLURM_TMPDIR", str(scratch))
+    stage_automatically(dataset, Job())
+    assert dataset.sources[0].is_staged == is_staged
+    assert not any(path.stat().st_size for path in scratch.rglob("*") if path.is_file())
+    if is_staged:
+        (data / "train.rec").write_bytes(b"")
+    assert images(dataset) == face_records()
 
 
 def test_a_file_that_could_not_be_copied_is_named_with_its_cause(tmp_path):
