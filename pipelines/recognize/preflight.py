@@ -33,6 +33,7 @@ def check_run(config: FaceConfig, ranks: int) -> int:
     run_folder.check_usable(config, dataset.fingerprint, len(dataset))
     if config.distill.teacher or config.init.model or config.init.checkpoints or history.saved(config.out):
         _check_weights(config, dataset)
+    return dataset.num_classes
 
 
 def is_usual(loss: LossSettings) -> bool:
@@ -58,7 +59,6 @@ def _check_weights(config: FaceConfig, dataset: Dataset) -> None:
             read_backbone(config)
         if config.init.checkpoints:
             ArcfaceRun(config, dataset)
-    return dataset.num_classes
 
 
 def check_batch(config: FaceConfig, ranks: int) -> None:

@@ -5,10 +5,18 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from partial_fc.optim import FusedOptimizer
-
 from ..checkpoints.task_state import TaskState
 from .settings import RunConfig
+
+
+class SkippingOptimizer(Protocol):
+    """An optimiser whose step changes nothing where a flag on the device says so."""
+
+    param_groups: list[dict[str, Any]]
+
+    def step(self, *, skip: Tensor) -> None: ...
+
+    def zero_grad(self) -> None: ...
 
 
 class Task(Protocol):
@@ -17,7 +25,7 @@ class Task(Protocol):
         """The data-parallel part, which the engine trains."""
 
     @property
-    def optimizers(self) -> Sequence[FusedOptimizer]:
+    def optimizers(self) -> Sequence[SkippingOptimizer]:
         """For parameters outside the network. They follow its learning rate, and skip the steps it skips."""
 
     @property

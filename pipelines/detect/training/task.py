@@ -6,8 +6,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from partial_fc.optim import FusedOptimizer
-
 from ...checkpoints import history
 from ...checkpoints.task_state import TaskState
 from ...data.settings import decoding_threads
@@ -15,6 +13,7 @@ from ...runtime.errors import InputError
 from ...runtime.job import Job
 from ...runtime.outages import Patience
 from ...train.settings import RunConfig
+from ...train.task import SkippingOptimizer
 from ..labels import LabelledPhoto
 from ..networks import landmark_cnn
 from ..networks.compact import Compact
@@ -28,7 +27,7 @@ from .photos import Photos
 
 
 class DetectorTask:
-    optimizers: Sequence[FusedOptimizer] = ()
+    optimizers: Sequence[SkippingOptimizer] = ()
 
     def __init__(self, config: DetectorConfig, photos: Photos, job: Job) -> None:
         self._config, self._photos, self._job = config, photos, job
