@@ -134,7 +134,8 @@ class FaceConfig(RunConfig):
                 chosen = before
         elif chosen is None and self.loss.margin in ("arc", "adaface"):
             chosen = bool(self.init.checkpoints)
-        return self.model_copy(update={"loss": self.loss.model_copy(update={"straight_through": chosen})})
+        loss = self.loss.model_copy(update={"straight_through": chosen})
+        return super().settled(saved).model_copy(update={"loss": loss})
 
     def inherits_weights(self) -> bool:
         return bool(self.init.model) or self.model.options.get("pretrained") is True

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ..checkpoints.checkpoint import NETWORK, Manifest
 from ..models.files.digest import weights_digest
-from ..models.files.weights import locate_weights
 from ..runtime.config import dotted
 from ..runtime.errors import InputError
 from .settings import RunConfig
@@ -18,6 +17,8 @@ def parent_digest(config: RunConfig) -> str | None:
     """Return the digest of the model that the config starts from, if it names one that can be read."""
     values = dotted(config.model_dump(mode="json"))
     if path := values.get("init.model") or values.get("model.init"):
+        from ..models.files.weights import locate_weights  # which imports torch
+
         with suppress(InputError):
             weights = locate_weights(Path(path))
             return weights_digest(weights / f"{NETWORK}.safetensors" if weights.is_dir() else weights)

@@ -60,6 +60,9 @@ class TrainSettings(EngineSettings):
     """Gradient clipping: the largest L2 norm of the backbone's gradient. 0 turns it off."""
     max_skipped: int = Field(default=10, ge=1)
     """Stop after this many non-finite steps in a row."""
+    freeze_batch_norm: bool | None = None
+    """A BatchNorm whose parameters are all frozen also keeps its running statistics, and normalises with
+    them. It is on by default, except in a run that 0.1.0 began."""
 
     @model_validator(mode="after")
     def _milestones_go_with_step(self) -> Self:
@@ -125,7 +128,7 @@ class LogSettings(Settings):
 class RunConfig(Settings):
     # Keys and sections that a resumed run may change freely, and those that its checkpoint cannot follow.
     HARMLESS: ClassVar[tuple[str, ...]] = (
-        "out", "checkpoint", "log", "train.accumulate", "train.max_skipped",
+        "out", "checkpoint", "log", "train.accumulate", "train.max_skipped", "train.freeze_batch_norm",
         *(f"train.{key}" for key in EngineSettings.model_fields),
     )  # fmt: skip
     BINDING: ClassVar[tuple[str, ...]] = ("seed", "train.optimizer")
@@ -144,7 +147,10 @@ class RunConfig(Settings):
 
     def settled(self, saved: Mapping[str, Any] | None) -> Self:
         """Resolve the keys that depend on how the run began. `saved` is its checkpoint's config."""
-        return self
+        if saved is None or self.train.freeze_batch_norm is not None:
+            return self
+        before = saved.get("train", {}).get("freeze_batch_norm", False)
+        return self.model_copy(update={"train": self.train.model_copy(update={"freeze_batch_norm": before})})
 
     def spans(self) -> list[float]:
         """Every setting that can be a share of the run."""

@@ -12,6 +12,13 @@ def plain(dim, side, dropout, width=4):
     return nn.Sequential(stages, nn.Flatten(), nn.Dropout(dropout), nn.LazyLinear(dim))
 
 
+def frozen_stem(dim, side, dropout):
+    network = plain(dim, side, dropout)
+    network[0][0].append(nn.BatchNorm2d(4, affine=False)).requires_grad_(False)
+    network[0][1][1].weight.requires_grad_(False)  # as in IResNet's last BatchNorm, which still trains
+    return network
+
+
 def wrong_dimension(dim, side, dropout):
     return plain(dim + 1, side, dropout)
 

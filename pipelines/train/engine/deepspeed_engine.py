@@ -38,7 +38,7 @@ class Engine:
     """
 
     def __init__(self, network: nn.Module, settings: TrainSettings, job: Job) -> None:
-        self._network, self._settings, self._job, self._frozen = network, settings, job, False
+        self._settings, self._job, self._frozen = settings, job, False
         self.overflowed = self._flag(False)
         """The last step was skipped only because the loss scale was too high. The same on all ranks."""
         if settings.recompute and not recompute_blocks(network):
@@ -83,7 +83,7 @@ class Engine:
         """Between steps. A frozen network is in evaluation mode, and steps change nothing of it."""
         if frozen != self._frozen:
             self._frozen = frozen
-            self._network.train(not frozen)
+            self._forward.train(not frozen)
 
     def backward(self, loss: Tensor) -> None:
         if self._frozen:

@@ -7,7 +7,7 @@ import logging
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from ...runtime.hardware.precision import compute_dtype
 from ...runtime.job import Job
 from ...runtime.progress import working
 from ..settings import TrainSettings
+from .frozen_norms import frozen_norms
 from .gradient_buckets import bucket_bytes
 from .pieces import in_pieces
 
@@ -65,6 +66,15 @@ class ForwardPass(nn.Module):
         self._hopeful = modes(settings, job)[:-1]  # a mode that has failed is not tried for a later shape
         self._dtype = compute_dtype(settings.precision, job.device)
         self._by_shape: dict[tuple[torch.Size, ...], tuple[Callable[..., Any], Mode]] = {}
+        self._frozen_norms = [] if settings.freeze_batch_norm is False else frozen_norms(network)
+        self.train(network.training)
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the network's mode. Its frozen BatchNorm layers stay in evaluation mode."""
+        super().train(mode)
+        for layer in self._frozen_norms:
+            layer.eval()
+        return self
 
     def forward(self, *inputs: Tensor) -> Any:
         inputs = tuple(x.contiguous(memory_format=self.layout) if x.ndim == 4 else x for x in inputs)
@@ -145,14 +155,14 @@ class ForwardPass(nn.Module):
         device, buffers = self._job.device, [(live, live.clone()) for live in self.network.buffers()]
         counts = torch._dynamo.utils.counters["inductor"]
         skipped, training = counts["cudagraph_skips"], self.network.training
-        self.network.train()
+        self.train()
         try:
             with torch.enable_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
                 for _ in range(WARMUP_PASSES[mode]):
                     means = [output.float().mean() for output in tree_leaves(self._call(run, mode, inputs))]
                     torch.autograd.grad(torch.stack(means).sum(), self._trained(), allow_unused=True)
         finally:
-            self.network.train(training)
+            self.train(training)
             for live, saved in buffers:
                 live.copy_(saved)
         if counts["cudagraph_skips"] > skipped:

@@ -53,6 +53,7 @@ OUTAGES = {
     "folder": (people_folder, away),
     "half a folder": (people_folder, lambda data: away(data / "person_000", data / "person_002")),
     "aligned set": (aligned_set, away),
+    "aligned part": (aligned_set, lambda data: emptied(data / "parts" / "000000.rec")),
     "RecordIO": (recordio_set, lambda data: emptied(data / "train.rec")),
 }
 
@@ -67,7 +68,7 @@ def contents(dataset):
     return [(record.label, record.read()) for record in dataset.records(np.arange(len(dataset)))]
 
 
-@pytest.mark.parametrize("kind", OUTAGES)
+@pytest.mark.parametrize("kind", [kind for kind in OUTAGES if kind != "aligned set"])  # its parts stay open
 def test_a_short_outage_changes_no_sample(tmp_path, kind, caplog):
     make, outage = OUTAGES[kind]
     dataset = open_dataset([data := make(tmp_path / "set")])

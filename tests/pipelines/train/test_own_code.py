@@ -41,6 +41,19 @@ def test_a_run_resumes_and_recomputes_to_the_same_bits(faces, pairs, tmp_path, k
         assert tensors(tmp_path / "cut")["shared/margin/batches"] == 6
 
 
+def test_a_frozen_batch_norm_keeps_its_statistics_unless_the_run_began_without_that(faces, tmp_path):
+    keys = "model.name=support.networks:frozen_stem", "train.steps=3"
+    new, moving = configured(faces, tmp_path / "new", *keys), configured(faces, tmp_path / "moving", *keys)
+    asked = configured(faces, moving.out, *keys, "train.freeze_batch_norm=false")
+    run_all(1, Run(new), Run(asked, stop_at=1), Run(moving))
+    for config, counts in (new, [0, 0, 3]), (moving, [3, 3, 3]):
+        saved = tensors(config.out)
+        for layer, count in zip(("0.0.1", "0.0.3", "0.1.1"), counts, strict=True):
+            assert saved[f"backbone/{layer}.num_batches_tracked"] == count
+            assert saved[f"backbone/{layer}.running_mean"].any() == (count > 0)
+    assert new.settled({"train": {"lr": 0.1}}).train.freeze_batch_norm is False  # a config of 0.1.0
+
+
 def test_a_function_gets_its_options_and_equals_the_built_in_margin(faces, tmp_path):
     own = "loss.margin=support.margins:shifted", "loss.options.by=0.35"
     run_all(1, Run(configured(faces, tmp_path / "own", *own)), Run(configured(faces, tmp_path / "am")))
