@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from .pipelines.detect.choice import DetectorChoice
     from .pipelines.detect.opening import open_detector
     from .pipelines.export.run import export
-    from .pipelines.inference.embed import open_embedder
     from .pipelines.inference.face_pipeline import Face, NoThreshold
     from .pipelines.inference.gallery.gallery import Gallery
     from .pipelines.inference.gallery.open_gallery import Match
+    from .pipelines.inference.opening import open_embedder
     from .pipelines.inference.recognizer import NoFace, Recognizer
     from .pipelines.models.registry import register_backbone
     from .pipelines.recognize.config import FaceConfig
@@ -34,7 +34,7 @@ _MODULES = {
     "export": ".pipelines.export.run",
     "load_config": ".pipelines.runtime.config",
     "open_detector": ".pipelines.detect.opening",
-    "open_embedder": ".pipelines.inference.embed",
+    "open_embedder": ".pipelines.inference.opening",
     "register_backbone": ".pipelines.models.registry",
     "train": ".launcher.api",
 }

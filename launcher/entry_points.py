@@ -7,9 +7,14 @@ import json
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from pathlib import Path
+
     from ..pipelines.detect.training.config import DetectorConfig
     from ..pipelines.diagnostics.tune.trial import Measurement, Trial
     from ..pipelines.evaluate.benchmarks.options import Evaluation
+    from ..pipelines.inference.options import ModelChoice
+    from ..pipelines.inference.photo_reports import Report
     from ..pipelines.prepare.align.options import AlignOptions
     from ..pipelines.prepare.clean.options import CleanOptions
     from ..pipelines.recognize.config import FaceConfig
@@ -49,6 +54,38 @@ def clean(options: CleanOptions, job: Job) -> dict[str, Any]:
     from ..pipelines.prepare.clean.run import clean
 
     return plain(clean(options, _on_gpus(job, trains=False)))
+
+
+def embed(model: ModelChoice, path: Path, out: Path, root: Path | None, job: Job) -> dict[str, Any]:
+    from ..pipelines.inference.embed import embed
+
+    return plain(embed(model, path, out, root, job))
+
+
+def enroll(model: ModelChoice, path: Path, gallery: Path, job: Job, **options: Any) -> dict[str, Any]:
+    from ..pipelines.inference.gallery.enroll import enroll
+
+    return plain(enroll(model, path, gallery, job, **options))
+
+
+def detect(show: Callable[[Report], None], path: Path, job: Job, **options: Any) -> None:
+    from ..pipelines.inference.find import find_faces
+
+    _show_each(show, find_faces(path, job=job, **options), job)
+
+
+def identify(
+    show: Callable[[Report], None], model: ModelChoice, gallery: Path, path: Path, job: Job, **options: Any
+) -> None:
+    from ..pipelines.inference.gallery.identify import identify
+
+    _show_each(show, identify(model, gallery, path, job, **options), job)
+
+
+def _show_each(show: Callable[[Report], None], reports: Iterable[Report], job: Job) -> None:
+    for report in reports:
+        if job.is_main:
+            show(report)
 
 
 def evaluate(

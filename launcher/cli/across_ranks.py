@@ -20,7 +20,7 @@ Arguments = Mapping[str, Any]
 INPUT_ARGUMENTS = (
     "config", "model", "gallery_model", "detector", "landmark_cnn", "data", "against", "photos", "images",
     "landmarks", "file", "folder", "probes", "labelled", "distractors", "distractor_images", "people",
-    "groups",
+    "groups", "root",
 )  # fmt: skip
 INPUT_KEYS = "data.train", "data.val", "data.images", "data.exclude", "distill.teacher"
 
@@ -122,20 +122,11 @@ def _check_cleaning(arguments: Arguments, ranks: int) -> None:
     check_cleaning(clean_options(arguments))
 
 
-def _check_evaluation(arguments: Arguments, ranks: int) -> None:
-    for key in (
-        "model",
-        "file",
-        "folder",
-        "probes",
-        "labelled",
-        "distractors",
-        "people",
-        "groups",
-        "gallery_model",
-    ):
-        if arguments.get(key) and not os.path.exists(arguments[key]):  # noqa: PTH110
-            raise InputError(f"{arguments[key]}: no such file or folder. Check the path.")
+def _check_paths(arguments: Arguments, ranks: int) -> None:
+    for key in (key for key in INPUT_ARGUMENTS if key not in ("detector", "landmark_cnn")):
+        path = arguments.get(key)
+        if path and not os.path.exists(path) and set(str(path)).isdisjoint("*{"):  # noqa: PTH110 (a pattern of shards)
+            raise InputError(f"{path}: no such file or folder. Check the path.")
 
 
 PROTOCOLS = "verify", "pairs", "blufr", "megaface", "trillion", "ijb"
@@ -157,7 +148,11 @@ ACROSS_RANKS: dict[tuple[str, ...], RankCommand] = {
     ("clean",): RankCommand(
         lambda arguments: clean_options(arguments).out.absolute(), _check_cleaning, resumes=True
     ),
-    **{("eval", name): RankCommand(lambda _: Path.cwd(), _check_evaluation) for name in PROTOCOLS},
+    **{("eval", name): RankCommand(lambda _: Path.cwd(), _check_paths) for name in PROTOCOLS},
+    **{
+        (name,): RankCommand(lambda _: Path.cwd(), _check_paths)
+        for name in ("detect", "embed", "enroll", "identify")
+    },
     ("bench", "train"): RankCommand(_current_folder, _check_faces),
     ("tune",): RankCommand(_tuning_folder, _check_tuning),
     ("doctor",): RankCommand(lambda _: Path.cwd(), lambda *_: None),

@@ -12,7 +12,7 @@ from ...pipelines.runtime.settings import expand_user
 from .. import entry_points
 from ..distributed.launch import launch
 from .model_options import EmbeddingFlags
-from .options import AsJson, Model, Nproc, PersonDepth
+from .options import AsJson, Images, Model, Nproc, PersonDepth
 from .output import show, stdout_kept_clean, table
 
 DECISIONS = {
@@ -33,7 +33,9 @@ def _threshold(text: str) -> Any:
 def clean(
     context: typer.Context,
     model: Model,
-    data: Annotated[Path, typer.Argument(help="A training set of aligned crops. It is never changed.")],
+    data: Annotated[
+        Path, typer.Argument(help="A training set or a list of aligned crops. It is never changed.")
+    ],
     out: Annotated[
         Path, typer.Argument(help="A new folder; or one to resume, or to apply its edited decisions.")
     ],
@@ -56,7 +58,8 @@ def clean(
     overlap_threshold: Annotated[
         float | None, _threshold("Above it, a label is a benchmark's person.")
     ] = None,
-    person_depth: PersonDepth = 1,
+    images: Images = None,
+    person_depth: PersonDepth = None,
     *,
     flags: EmbeddingFlags,
     nproc: Nproc = 1,
@@ -78,6 +81,7 @@ def clean_options(arguments: Mapping[str, Any]) -> CleanOptions:
         against=tuple(map(expand_user, arguments["against"] or ())),
         thresholds={step: value for step, value in given.items() if value is not None},
         person_depth=arguments["person_depth"],
+        images=arguments["images"] and expand_user(arguments["images"]),
         flip=not flags.no_flip,
         overrides=flags.overrides,
         precision=flags.precision,

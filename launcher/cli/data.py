@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from ...pipelines.data.photos.reading import Reading
 from ...pipelines.runtime.errors import InputError
 from ..entry_points import plain
 from .options import AsJson, Images, PersonDepth
@@ -13,36 +14,39 @@ from .output import listed, show, stdout_kept_clean
 
 def inspect(
     data: Annotated[
-        Path, typer.Argument(help="RecordIO, WebDataset tars, Parquet, or one folder per identity.")
+        Path, typer.Argument(help="One folder per identity, a list, RecordIO, WebDataset tars or Parquet.")
     ],
+    images: Images = None,
     as_json: AsJson = False,
-    person_depth: PersonDepth = 1,
+    person_depth: PersonDepth = None,
 ) -> None:
     """Check every record of a data set."""
     with stdout_kept_clean():
         from ...pipelines.prepare.inspect import inspect_data
 
-        found = inspect_data(data, person_depth)
+        found = inspect_data(data, Reading(person_depth, images))
     sizes = ", ".join(f"{size} ({count:,})" for size, count in found.sizes.items())
     summary = (
         f"{found.images:,} usable images of {found.identities:,} identities",
         f"Sizes: {sizes or 'none'}",
     )
     show(plain(found), as_json, *summary, *listed("Problems", found.problems))
+    if not found.images:
+        raise InputError(f"{data}: has no usable image. Correct the problems above, or copy the set again.")
 
 
 def pack(
     folder: Annotated[
         Path,
         typer.Argument(
-            help="One folder of crops per identity, WebDataset tars, Parquet, or the output of `align`. "
+            help="One folder of crops per identity, a list, WebDataset tars, Parquet, or a set from `align`. "
             "For a .bin, a pair list."
         ),
     ],
     out: Annotated[Path, typer.Argument(help="A new folder for the RecordIO set, or a new .bin file.")],
     images: Images = None,
     as_json: AsJson = False,
-    person_depth: PersonDepth = 1,
+    person_depth: PersonDepth = None,
 ) -> None:
     """Pack aligned crops into one train.rec, train.idx and property, or a list's pairs into a .bin."""
     if out.suffix.lower() == ".bin":
@@ -52,13 +56,8 @@ def pack(
         show(plain(pairs), as_json, f"Packed {pairs.pairs:,} pairs of {pairs.images:,} images into {out}")
         return
     with stdout_kept_clean():
-        from ...pipelines.data.formats.shards import holds_shards
         from ...pipelines.prepare.pack import pack
 
-        if images or (folder.is_file() and not holds_shards(folder)):
-            raise InputError(
-                f"{out}: is no .bin. Give a pairs list and a .bin, or two folders and no --images."
-            )
-        packed = pack(folder, out, person_depth)
+        packed = pack(folder, out, Reading(person_depth, images))
     summary = f"Packed {packed.images:,} images of {packed.identities:,} identities into {out}"
     show(plain(packed), as_json, summary, *listed("Skipped", packed.skipped))

@@ -100,7 +100,7 @@ def verify(
     overwrite: Overwrite = False,
     gallery_model: GalleryModel = None,
     images: Images = None,
-    person_depth: PersonDepth = 1,
+    person_depth: PersonDepth = None,
     *,
     flags: VerifyFlags,
 ) -> None:

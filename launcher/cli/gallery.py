@@ -1,35 +1,23 @@
 """The commands of a gallery: `svface enroll` and `svface identify`."""
 
-from __future__ import annotations
-
-import json
-import logging
 import sys
 from collections.abc import Iterator, Mapping
+from functools import partial
 from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from ...pipelines.runtime.errors import InputError
 from ...pipelines.runtime.settings import expand_user
-from ..entry_points import plain
+from .. import entry_points
+from ..distributed.launch import launch
+from ..distributed.signals import release_stop_signals
 from .model_options import RecognizerFlags, far_option
-from .options import (
-    AsJson,
-    AsJsonLines,
-    Images,
-    Model,
-    PersonDepth,
-)
-from .output import listed, say, show, stdout_kept_clean
-
-if TYPE_CHECKING:
-    from ...pipelines.inference.gallery.enroll import Enrolled
-    from ...pipelines.inference.gallery.open_gallery import OpenGallery
-
-log = logging.getLogger(__name__)
+from .options import AsJson, AsJsonLines, Images, Model, Nproc, PersonDepth
+from .output import listed, show, stdout_kept_clean
+from .photos import PHOTOS_HELP, show_report
 
 
 def enroll(
@@ -48,44 +36,50 @@ def enroll(
         ),
     ] = None,
     images: Images = None,
-    person_depth: PersonDepth = 1,
+    person_depth: PersonDepth = None,
     *,
     flags: RecognizerFlags,
+    nproc: Nproc = 1,
     as_json: AsJson = False,
 ) -> None:
     """Add people to a gallery, replace their faces, or remove them for good."""
     with stdout_kept_clean():
-        from ...pipelines.data.labelled import open_labelled
-        from ...pipelines.inference.gallery.enroll import enroll, unenroll
-
         if remove:
+            from ...pipelines.inference.gallery.enroll import unenroll
+
             if gallery or replace:
                 raise InputError(
                     "--remove: enrolls nobody. Run it by itself: svface enroll GALLERY --remove NAME"
                 )
-            done = unenroll(expand_user(people or model), remove)
+            release_stop_signals()
+            done = entry_points.plain(unenroll(expand_user(people or model), remove))
         elif people and gallery:
-            opened = _open(gallery, model, flags)
-            done = enroll(opened, open_labelled(people, images, person_depth), replace=replace)
+            work = partial(
+                entry_points.enroll, flags.model(model), people, expand_user(gallery),
+                root=images, person_depth=person_depth, replace=replace,
+            )  # fmt: skip
+            done = launch(work, nproc, needs_torch=False)
         else:
             raise InputError("Give MODEL PEOPLE GALLERY to enroll, or GALLERY --remove NAME to remove.")
-    show(plain(done), as_json, *enrolment_lines(done), kept=True)
+    show(done, as_json, *enrolment_lines(done), kept=True)
 
 
-def enrolment_lines(done: Enrolled) -> Iterator[str]:
-    changes = {"Added": done.added, "Replaced": done.replaced, "Removed": done.removed}
-    yield from (f"{verb} {_people(len(names))}" for verb, names in changes.items() if names)
-    yield f"{done.gallery} has {done.faces:,} face{'s' * (done.faces != 1)} of {_people(done.people)}"
-    yield from listed("Skipped", done.skipped) if done.skipped else ()
+def enrolment_lines(done: Mapping[str, Any]) -> Iterator[str]:
     yield from (
-        listed("People for whom no photo gave a face", done.without_a_face) if done.without_a_face else ()
+        f"{verb.title()} {_people(len(done[verb]))}"
+        for verb in ("added", "replaced", "removed")
+        if done[verb]
     )
+    faces = f"{done['faces']:,} face{'s' * (done['faces'] != 1)}"
+    yield f"{done['gallery']} has {faces} of {_people(done['people'])}"
+    for key, title in ("skipped", "Skipped"), ("without_a_face", "People for whom no photo gave a face"):
+        yield from listed(title, done[key]) if done[key] else ()
 
 
 def identify(
     model: Model,
     gallery: Annotated[Path, typer.Argument(help="A gallery that `svface enroll` made.")],
-    photos: Annotated[Path, typer.Argument(help="A photo, a folder of them at any depth, or a data set.")],
+    photos: Annotated[Path, typer.Argument(help=PHOTOS_HELP)],
     far: Annotated[
         float | None, far_option("The share of strangers who may get a name. By default 0.01.")
     ] = None,
@@ -93,43 +87,25 @@ def identify(
         float | None, typer.Option(help="Name the faces whose cosine is above this.")
     ] = None,
     draw: Annotated[Path | None, typer.Option(help="A new folder for copies with the names drawn.")] = None,
+    images: Images = None,
     *,
     flags: RecognizerFlags,
+    nproc: Nproc = 1,
     as_json: AsJsonLines = False,
 ) -> None:
     """Name every face in photos, or say that it is unknown."""
-    from ...pipelines.inference.face_pipeline import NoThreshold
-    from ...pipelines.inference.gallery.identify import identify
-
-    opened, chosen = _open(gallery, model, flags), None
-    opened.populated()
-    try:
-        chosen = opened.threshold(far, threshold)
-    except NoThreshold as error:
-        if far:
-            raise
-        log.warning("%s Until then nobody is named.", error)
-    else:
-        rate = f", for a false-accept rate of {chosen.far:g} per search" if chosen.far else ""
-        log.info("The threshold is %.4f%s, %s.", chosen.cosine, rate, chosen.origin)
-    used = {"threshold": chosen.cosine if chosen else None, "far": chosen.far if chosen else None}
-    for photo in identify(opened, photos, chosen, draw, show_progress=not sys.stdout.isatty()):
-        if "error" in photo:
-            log.warning("%s: %s", photos / photo["path"], photo["error"])
-        if as_json:
-            say(json.dumps(photo | used))
-        elif "error" not in photo:
-            faces = "; ".join(
-                _described(face, bool(chosen)) for face in sorted(photo["faces"], key=itemgetter("box"))
-            )
-            say(f"{photo['path']}: {faces or 'no face: ' + photo['no_face']}")
+    work = partial(
+        entry_points.identify, partial(show_report, photos, None if as_json else _names_of_faces),
+        flags.model(model), expand_user(gallery), photos,
+        root=images, far=far, cosine=threshold, draw=draw, show_progress=not sys.stdout.isatty(),
+    )  # fmt: skip
+    launch(work, nproc, needs_torch=False)
 
 
-def _open(gallery: Path, model: Path, flags: RecognizerFlags) -> OpenGallery:
-    from ...pipelines.inference.gallery.open_gallery import OpenGallery
-    from ...pipelines.inference.recognizer import pipeline_of
-
-    return OpenGallery(expand_user(gallery), pipeline_of(flags.open_recognizer(model)))
+def _names_of_faces(report: Mapping[str, Any]) -> str:
+    faces = sorted(report["faces"], key=itemgetter("box"))
+    described = "; ".join(_described(face, report["threshold"] is not None) for face in faces)
+    return described or f"no face: {report['no_face']}"
 
 
 def _described(face: Mapping[str, Any], has_threshold: bool) -> str:

@@ -6,38 +6,36 @@ from typing import Annotated, Any
 
 import typer
 
-from ..entry_points import plain
+from .. import entry_points
+from ..distributed.launch import launch
 from .model_options import RecognizerFlags, far_option
-from .options import AsJson, Model, Overwrite
+from .options import AsJson, Images, Model, Nproc, Overwrite
 from .output import listed, show, stdout_kept_clean
 
 
 def embed(
     model: Model,
-    images: Annotated[
-        Path, typer.Argument(help="A folder of images, searched at any depth; RecordIO; or an aligned set.")
-    ],
+    images: Annotated[Path, typer.Argument(help="A folder of images at any depth, a list, or a data set.")],
     out: Annotated[Path, typer.Argument(help="The .npz file to write.")],
+    root: Images = None,
     *,
     flags: RecognizerFlags,
+    nproc: Nproc = 1,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Write the L2-normalised embedding of the main face of every photo, or of every aligned crop."""
     with stdout_kept_clean():
-        from ...pipelines.inference.embed import embed_folder, embed_photos, open_embedder
         from ...pipelines.models.files import replacing
 
         if not overwrite:
             replacing.require_free(out, replacing.EMBEDDINGS)
-        work = partial(embed_photos, detector=flags.finder) if flags.finder else embed_folder
-        embedder = open_embedder(
-            model, mean=flags.mean, std=flags.std, bgr=flags.bgr, precision=flags.precision
+        done = launch(
+            partial(entry_points.embed, flags.model(model), images, out, root), nproc, needs_torch=False
         )
-        embedded = work(embedder, images, out, flip=not flags.no_flip)
-    lines = [f"Wrote {embedded.images:,} embeddings of dimension {embedded.dim} to {out}"]
-    lines += [f"Turned upright: {embedded.turned:,}"] if embedded.turned else []
-    show(plain(embedded), as_json, *lines, *(listed("Skipped", embedded.skipped) if embedded.skipped else []))
+    lines = [f"Wrote {done['images']:,} embeddings of dimension {done['dim']} to {out}"]
+    lines += [f"Turned upright: {done['turned']:,}"] if done["turned"] else []
+    show(done, as_json, *lines, *(listed("Skipped", done["skipped"]) if done["skipped"] else []))
 
 
 def compare(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from ...pipelines.detect.choice import DEFAULT, MIN_SCORE, SIDE, DetectorChoice
+from ...pipelines.inference.options import ModelChoice
 from ...pipelines.models.preprocessing import Overrides
 from ...pipelines.runtime.errors import InputError
 from ...pipelines.runtime.settings import expand_user
@@ -90,6 +91,9 @@ class RecognizerFlags(DetectorFlags, EmbeddingFlags):
     def finder(self) -> DetectorChoice | None:
         """The detector that finds the faces, or None for aligned crops."""
         return None if self.aligned else self.choice(self.precision)
+
+    def model(self, path: Path) -> ModelChoice:
+        return ModelChoice(path, self.finder, not self.no_flip, self.overrides, self.precision)
 
     def open_recognizer(self, model: Path) -> "Recognizer":
         from ...pipelines.inference.recognizer import Recognizer

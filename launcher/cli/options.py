@@ -75,13 +75,15 @@ Overrides = Annotated[
 MODEL_HELP = "A run folder, a .safetensors, .pt or .onnx file, or hf://OWNER/REPO/FILE."
 Model = Annotated[Path, typer.Argument(help=MODEL_HELP, callback=downloaded)]
 Nproc = Annotated[int, nproc_option()]
-Images = Annotated[Path | None, typer.Option(help="The folder that a list's paths start from.")]
+Images = Annotated[
+    Path | None, typer.Option("--images", help="The folder or set that a list's paths start from.")
+]
 PersonDepth = Annotated[
-    int,
+    int | None,
     typer.Option(
         min=1,
         max=MAX_PERSON_DEPTH,
-        help="How many folders of a path name the identity: 2 for family/person/1.jpg.",
+        help="How many folders of a path name the identity: 2 for family/person/1.jpg. By default 1.",
     ),
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what svface could not make again.")]

@@ -3,7 +3,7 @@
 import json
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,36 +16,46 @@ from ...pipelines.runtime.settings import expand_user
 from .. import entry_points
 from ..distributed.launch import launch
 from .model_options import DetectorFlags, Precision
-from .options import (
-    AsJson,
-    AsJsonLines,
-    Images,
-    Nproc,
-    PersonDepth,
-)
+from .options import AsJson, AsJsonLines, Images, Nproc, PersonDepth
 from .output import say, show, stdout_kept_clean
 
 log = logging.getLogger(__name__)
 
+PHOTOS_HELP = "A photo, a folder of them at any depth, a list, or a data set."
+
 
 def detect(
-    images: Annotated[Path, typer.Argument(help="A photo, a folder of them at any depth, or a data set.")],
+    images: Annotated[Path, typer.Argument(help=PHOTOS_HELP)],
     draw: Annotated[Path | None, typer.Option(help="A new folder for copies with the faces marked.")] = None,
+    root: Images = None,
     *,
     flags: DetectorFlags,
+    nproc: Nproc = 1,
     as_json: AsJsonLines = False,
     precision: Precision = "float32",
 ) -> None:
     """Find faces, each with a box, a score and five landmarks."""
-    from ...pipelines.inference.find import find_faces
+    work = partial(
+        entry_points.detect, partial(show_report, images, None if as_json else _count_of_faces), images,
+        choice=flags.choice(precision), draw=draw, root=root, show_progress=not sys.stdout.isatty(),
+    )  # fmt: skip
+    launch(work, nproc, needs_torch=False)
 
-    for photo in find_faces(images, flags.choice(precision), draw, show_progress=not sys.stdout.isatty()):
-        if "error" in photo:
-            log.warning("%s: %s", images / photo["path"], photo["error"])
-        if as_json:
-            say(json.dumps(photo))
-        elif "error" not in photo:
-            say(f"{photo['path']}: {len(photo['faces'])} face{'s' * (len(photo['faces']) != 1)}")
+
+def show_report(
+    photos: Path, in_words: Callable[[Mapping[str, Any]], str] | None, report: Mapping[str, Any]
+) -> None:
+    """Print a photo's line `in_words`, or else as JSON."""
+    if "error" in report:
+        log.warning("%s: %s", photos / report["path"], report["error"])
+    if not in_words:
+        say(json.dumps(report))
+    elif "error" not in report:
+        say(f"{report['path']}: {in_words(report)}")
+
+
+def _count_of_faces(report: Mapping[str, Any]) -> str:
+    return f"{len(report['faces'])} face{'s' * (len(report['faces']) != 1)}"
 
 
 def align(
@@ -65,7 +75,7 @@ def align(
     nproc: Nproc = 1,
     as_json: AsJson = False,
     precision: Precision = "float32",
-    person_depth: PersonDepth = 1,
+    person_depth: PersonDepth = None,
     outage_seconds: Annotated[
         float, typer.Option(min=0, help="How long to wait for storage that has gone away.")
     ] = OUTAGE_SECONDS,

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar, cast
 
 from ...pipelines.runtime.errors import InputError, SvfaceError
 from ...pipelines.runtime.libraries import require_torch
@@ -21,6 +21,8 @@ from .signals import INTERRUPTED, STACK_SIGNAL, follow_launcher, on_stop_signal
 from .timeouts import Timeouts
 
 if TYPE_CHECKING:
+    import torch
+
     from ...pipelines.runtime.job import Job
     from .shutdown import ExitReason
 
@@ -29,13 +31,15 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-def launch(work: Callable[[Job], T], nproc: int = 1) -> T:
+def launch(work: Callable[[Job], T], nproc: int = 1, *, needs_torch: bool = True) -> T:
     """Return rank 0's result, or raise the first failure. For `nproc` ranks `work` must be picklable.
 
     Under another launcher each rank gets its own result, and a failure is printed once and exits them all.
     """
     quieten_torch()
     rank_env = environment_for(nproc)
+    if not needs_torch and nproc == 1 and rank_env.world_size == 1 and rank_env.launcher == "none":
+        return _without_ranks(work)
     require_torch("This command")
     if nproc > 1:
         return on_local_ranks(work, nproc)
@@ -47,6 +51,16 @@ def launch(work: Callable[[Job], T], nproc: int = 1) -> T:
         from .rank import run_as_rank  # torch takes seconds to load, and a launcher of others never needs it
 
         return run_as_rank(work, rank_env, stop.is_set, report)
+
+
+def _without_ranks(work: Callable[[Job], T]) -> T:
+    """Run work in this process, which then imports torch only if the work does."""
+    from ...pipelines.runtime.hardware.device import choose_device
+    from ...pipelines.runtime.job import Job
+
+    stop = threading.Event()
+    with on_stop_signal(stop.set, _quit):
+        return work(Job(device=cast("torch.device", choose_device()), should_stop=stop.is_set))
 
 
 def environment_for(nproc: int) -> RankEnvironment:

@@ -1,5 +1,6 @@
 """One or more sets on disk, seen as one sequence of images with dense labels."""
 
+import bisect
 import hashlib
 import logging
 from collections.abc import Iterator, Sequence
@@ -10,10 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..runtime.errors import InputError
+from .classes import LEFT_OUT, first_namesakes
 from .exclusion import excluded_classes
 from .formats.index import offsets_of
-from .formats.interface import Reading, Source
+from .formats.interface import Source
 from .formats.sources import open_source
+from .photos.reading import Reading
 from .settings import exclusion_entry
 
 log = logging.getLogger(__name__)
@@ -40,23 +43,24 @@ class Record(NamedTuple):
 
 
 class _Member:
-    """One set without its excluded classes, its labels counted from `first_label`."""
+    """One set of a data set, without its excluded identities."""
 
-    def __init__(self, source: Source, excluded: list[int], first_label: int) -> None:
+    def __init__(self, source: Source, joins: np.ndarray, start: int, classes: np.ndarray) -> None:
+        """`joins` is its part of `first_namesakes`, from the identity `start` on. `classes` numbers them."""
         self.source = source
         # The extra last entry serves the label -1: corrupt records stay, so that they are counted and named.
-        is_kept = np.ones(len(source.index.identities) + 1, bool)
-        is_kept[excluded] = False
-        self.num_classes = int(is_kept.sum()) - 1
-        self.labels = np.cumsum(is_kept, dtype=np.int32) + (first_label - 1)
-        self.labels[-1] = -1
+        is_kept, self.labels = np.append(joins != LEFT_OUT, True), np.append(classes[joins], np.int32(-1))
         self.rows = None
-        if excluded:
+        if not is_kept.all():
             rows = np.flatnonzero(is_kept[source.index.rows["label"]])
             self.rows = rows.astype(np.min_scalar_type(len(source.index.rows)))
         self.size = len(source.index.rows if self.rows is None else self.rows)
-        lost = np.flatnonzero(~is_kept).astype("<i8")
-        self.digest = hashlib.sha256(source.index.digest.tobytes() + lost.tobytes()).digest()
+        changes = [np.flatnonzero(~is_kept)]
+        if (is_kept[:-1] & (joins != np.arange(start, start + len(joins)))).any():
+            changes.append(joins)
+        self.digest = hashlib.sha256(
+            source.index.digest.tobytes() + np.concatenate(changes, dtype="<i8").tobytes()
+        ).digest()
 
     def all_labels(self) -> np.ndarray:
         labels = self.labels[self.source.index.rows["label"]]
@@ -77,12 +81,11 @@ class Dataset:
         self.sources = [
             reading.patience.retry_on_outage(partial(open_source, path, reading)) for path in paths
         ]
-        self.num_classes = 0
-        self._members = []
-        exclusions = excluded_classes(self.sources, exclude, reading)
-        for source, excluded in zip(self.sources, exclusions, strict=True):
-            self._members.append(_Member(source, excluded, self.num_classes))
-            self.num_classes += self._members[-1].num_classes
+        joins = first_namesakes(self.sources, excluded_classes(self.sources, exclude, reading), reading)
+        starts = np.cumsum([0, *map(len, joins)]).tolist()
+        is_class = np.concatenate([np.empty(0, int), *joins]) == np.arange(starts[-1])
+        self.num_classes, classes = int(is_class.sum()), np.cumsum(is_class, dtype=np.int32) - 1
+        self._members = [_Member(*each, classes) for each in zip(self.sources, joins, starts, strict=False)]
         self._starts = np.cumsum([0] + [member.size for member in self._members])
         self.fingerprint = hashlib.sha256(b"".join(member.digest for member in self._members)).hexdigest()
 
@@ -92,6 +95,27 @@ class Dataset:
     def descriptors(self) -> list[int]:
         """A process that inherits these file descriptors reads the same files through a pickled data set."""
         return [file.descriptor for source in self.sources for file in source.open_files()]
+
+    def labels(self) -> np.ndarray:
+        """Return each image's class, or -1 for a record that is known to be corrupt."""
+        return np.concatenate([member.all_labels() for member in self._members])
+
+    def names(self) -> list[str]:
+        """Return each class's name, or else its label as it is stored. No identity may be excluded."""
+        names: dict[int, str] = {}
+        for member in self._members:
+            spellings = member.source.names() or map(str, member.source.index.identities.tolist())
+            for label, name in zip(member.labels.tolist(), spellings, strict=False):
+                names.setdefault(label, name)
+        return list(names.values())
+
+    def record(self, index: int) -> Record:
+        """Return one record, far quicker than `records` does."""
+        owner = bisect.bisect(self._starts, index) - 1
+        member, row = self._members[owner], index - int(self._starts[owner])
+        row = row if member.rows is None else int(member.rows[row])
+        low, high, size, label = member.source.index.rows[row].item()
+        return Record(member.source, row, high << 32 | low, size, int(member.labels[label]))
 
     def records(self, indices: np.ndarray) -> list[Record]:
         owners = np.searchsorted(self._starts, indices, side="right") - 1
@@ -108,7 +132,7 @@ class Dataset:
 
     def some_of_each(self, classes: range, most: int) -> np.ndarray:
         """The indices of the first `most` images of each of these classes, class by class."""
-        labels = np.concatenate([member.all_labels() for member in self._members])
+        labels = self.labels()
         indices = np.flatnonzero((labels >= classes.start) & (labels < classes.stop))
         indices = indices[labels[indices].argsort(kind="stable")]
         labels = labels[indices]
@@ -116,7 +140,7 @@ class Dataset:
 
 
 def open_dataset(
-    paths: Sequence[Path], exclude: Sequence[str | int | Path] = (), person_depth: int = 1
+    paths: Sequence[Path], exclude: Sequence[str | int | Path] = (), person_depth: int | None = None
 ) -> Dataset:
     """Open sets of any format as one data set. Each set's labels follow those of the set before it."""
     absolute = [Path(path).absolute() for path in paths]
@@ -138,11 +162,14 @@ def checked(dataset: Dataset) -> Dataset:
                 f"{source.path}: has no valid record with a label{hint}. "
                 "Run `svface inspect` on it for the causes."
             )
-        notes = source.notes()
-        if len(notes) > NOTES_LOGGED:
-            notes[NOTES_LOGGED:] = [f"and {len(notes) - NOTES_LOGGED:,} more: run `svface inspect`"]
-        for note in notes:
-            log.warning("%s: %s", source.path, note)
+        log_notes(source.path, source.notes())
     if not dataset.num_classes:
         raise InputError("data.exclude: leaves no identity to train on. Exclude fewer.")
     return dataset
+
+
+def log_notes(path: Path, notes: Sequence[str]) -> None:
+    """Warn of what is odd about a set, in a few lines at most."""
+    more = [f"and {len(notes) - NOTES_LOGGED:,} more: run `svface inspect`"] * (len(notes) > NOTES_LOGGED)
+    for note in *notes[:NOTES_LOGGED], *more:
+        log.warning("%s: %s", path, note)

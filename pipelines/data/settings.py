@@ -61,9 +61,13 @@ class AugmentSettings(Settings):
 
 class DataSettings(Settings):
     train: UserPaths
-    """One training set or a list: RecordIO, plain WebDataset tars, or one folder per identity."""
-    person_depth: int = Field(default=1, ge=1, le=MAX_PERSON_DEPTH)
-    """In a folder of images, how many folders of a path name the identity: 2 for family/person/1.jpg."""
+    """One training set or several: RecordIO, plain tars, one folder per identity, or a list of paths."""
+    images: UserPath | None = None
+    """The folder that the paths of a list in `train` start from. By default the list's own."""
+    person_depth: int | None = Field(default=None, ge=1, le=MAX_PERSON_DEPTH)
+    """How many folders of a path name the identity: 2 for family/person/1.jpg. By default 1, if that fits."""
+    same_names: Literal["join", "separate"] | None = None
+    """Whether one name in several sets is one person or several. It must be set where that occurs."""
     val: UserPaths = Field(default_factory=list)
     """Verification sets to score during the run: .bin files, or pair lists beside their images."""
     exclude: Annotated[list[Annotated[str, BeforeValidator(exclusion_entry)]], OneOrMany] = Field(

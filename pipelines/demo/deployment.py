@@ -9,11 +9,11 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ..data.formats.aligned import path_cell
-from ..data.labelled import open_labelled
+from ..data.open_images import open_images
 from ..data.photos.images import decode_image, encode_jpeg, read_image_file
+from ..data.photos.names import plain_name
 from ..prepare.align.options import AlignOptions
 from ..runtime.files import atomic
-from ..runtime.rows import plain_name
 from .synthetic_sets import MIDDLE_TONE, skin_tone
 
 SHOWN, PHOTO_SIDE = 4, 320
@@ -25,10 +25,10 @@ def deployment_commands(
     """Writes the lists and the photo that they need. The last of the held-out people is the stranger."""
     folder, crops = held_out.with_name("deployed"), alignment.out
     wanted, photos = set(map(plain_name, held_out.read_text("utf-8").splitlines())), defaultdict(list)
-    labelled = open_labelled(crops)
-    for name, person in zip(labelled.names, labelled.people, strict=True):
-        if person in wanted:
-            photos[person].append(name)
+    images = open_images(crops, people=True)
+    for at in range(len(images)):
+        if (person := images.person(at)) in wanted:
+            photos[person].append(images.name(at))
     *known, stranger = photos
     tested = _table(folder / "test.csv", ((path, who) for who, own in photos.items() for path in own))
     enrolled = _table(folder / "enroll.csv", ((path, who) for who in known for path in photos[who][1:]))

@@ -12,8 +12,8 @@ import torch
 from ..checkpoints import history
 from ..data.dataset import open_dataset
 from ..data.exclusion import can_be_listed
-from ..data.formats.aligned import MANIFEST
 from ..data.formats.bin_file import write_bin
+from ..data.photos.folders import MANIFEST
 from ..prepare.align.options import AlignOptions
 from ..recognize.config import FaceConfig
 from ..runtime.config import load_config

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..data.photos.image_lists import split_at_photo
 from ..data.photos.images import SUFFIXES
-from ..data.photos.photo_lists import numbers, split_at_photo
 from ..runtime.errors import InputError
-from ..runtime.rows import SEPARATORS, TITLE_ROWS, Row, bad_row, read_rows
+from ..runtime.rows import Row, Table, bad_row, numbers, trimmed
 
 NO_LANDMARKS = [math.nan] * 10
 WIDER_INVALID = 7  # the column
@@ -56,7 +56,7 @@ def require_photos(paths: Sequence[Path], option: str) -> None:
 
 def _split(line: str) -> list[str]:
     """A path that stands alone stays whole, whatever it holds."""
-    whole = line.strip().strip(SEPARATORS + " ")
+    whole = trimmed(line)
     return (
         [whole]
         if whole.lower().endswith(SUFFIXES) and "\t" not in whole and whole[:2] not in ("#,", "#;")
@@ -67,25 +67,22 @@ def _split(line: str) -> list[str]:
 def _blocks(file: Path) -> Iterator[tuple[Row, re.Match[str], list[Row]]]:
     """Each photo's heading, with the rows below it."""
     block: tuple[Row, re.Match[str], list[Row]] | None = None
-    for index, row in enumerate(read_rows(file, _split)):
+    table = Table.read(file, lambda row: not (_heading(row) or numbers(row.cells)), _split, comments=False)
+    for row in table.rows:
         if heading := _heading(row):
             if block:
                 yield block
             block = row, heading, []
         elif block:
             block[2].append(row)
-        elif index >= TITLE_ROWS or _numbers(row):
+        else:
             raise bad_row(file, row, "a photo's path above its faces")
     if block:
         yield block
 
 
 def _heading(row: Row) -> re.Match[str] | None:
-    return None if _numbers(row) else HEADING.fullmatch(" ".join(row.cells))
-
-
-def _numbers(row: Row) -> list[float]:
-    return numbers([word for cell in row.cells for word in cell.split()])
+    return None if numbers(row.cells) else HEADING.fullmatch(" ".join(row.cells))
 
 
 def _photo(file: Path, images: Path, top: Row, heading: re.Match[str], rows: list[Row]) -> LabelledPhoto:
@@ -102,13 +99,13 @@ def _photo(file: Path, images: Path, top: Row, heading: re.Match[str], rows: lis
 
 
 def _counted(file: Path, top: Row, rows: list[Row]) -> list[Row]:
-    count = _numbers(rows[0]) if rows else []
+    count = numbers(rows[0].cells) if rows else []
     if len(count) != 1:
         raise bad_row(
             file, rows[0] if rows else top, "a photo's path and, on the next line, its count of faces"
         )
     faces = rows[1:]
-    if count == [0] and len(faces) == 1 and _numbers(faces[0]) and not any(_numbers(faces[0])):
+    if count == [0] and len(faces) == 1 and numbers(faces[0].cells) and not any(numbers(faces[0].cells)):
         return []  # WIDER FACE puts a row of zeros under a count of 0
     if count != [len(faces)]:
         raise InputError(
@@ -119,21 +116,21 @@ def _counted(file: Path, top: Row, rows: list[Row]) -> list[Row]:
 
 
 def _wider(file: Path, row: Row) -> list[float]:
-    values = _numbers(row)
+    values = numbers(row.cells)
     if len(values) not in (4, 10):
         raise bad_row(file, row, "`x y w h`, alone or with WIDER FACE's six attributes")
     return [*_from_size(values), *NO_LANDMARKS, len(values) == 10 and values[WIDER_INVALID]]
 
 
 def _retinaface(file: Path, row: Row) -> list[float]:
-    values = _numbers(row)
+    values = numbers(row.cells)
     if len(values) not in (4, 19, 20):
         raise bad_row(file, row, "`x y w h`, alone or with five times `x y flag` and one more number")
     return [*_from_size(values), *_landmarks(file, row, values[4:19]), False]
 
 
 def _scrfd(file: Path, row: Row) -> list[float]:
-    values = _numbers(row)
+    values = numbers(row.cells)
     if len(values) not in (4, 5, 19):
         raise bad_row(file, row, "`x1 y1 x2 y2`, alone, with an ignore flag, or with five times `x y flag`")
     if len(values) == 5:

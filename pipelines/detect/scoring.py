@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ..data.photos.images import CorruptImage
-from ..data.photos.photo_lists import lists_landmarks, read_landmarks
+from ..data.photos.landmark_lists import lists_landmarks, read_landmarks
 from ..models.files.metadata import CURVES_TITLE
 from ..runtime.errors import InputError
 from ..runtime.files import atomic

@@ -12,9 +12,9 @@ from statistics import median
 import numpy as np
 import onnx
 
-from ..evaluate.protocols.pairs import PairSet, load_pairs, score_pairs
-from ..inference.embed import embed_crops, normalise
+from ..evaluate.protocols.pairs import PairSet, embed_pairs, load_pairs, score_pairs
 from ..inference.embedder import Embedder
+from ..inference.extraction import normalise
 from ..inference.onnx_embedder import OnnxNetwork, onnx_embedder
 from ..inference.space import spaces_of
 from ..models.files.digest import load_graph, read_metadata
@@ -37,6 +37,7 @@ from ..models.settings import ModelSettings
 from ..runtime.errors import InputError, SvfaceError, first_line
 from ..runtime.files import Check, atomic
 from ..runtime.hardware.device import choose_device
+from ..runtime.job import Job
 from ..runtime.threads import batched
 from .conversion import Feed, saturates_in_int8, to_float16, to_int8
 from .samples import real_crops, synthetic_crops
@@ -75,11 +76,10 @@ def export_reduced(
             crops = real_crops(data, SAMPLED, reference)
             checked = crops[::CHECKED_SHARE]
             del crops[::CHECKED_SHARE]
+        elif pairs:
+            crops, checked = [], list(map(pairs.images.pixels, range(len(pairs.images))[:CHECKED]))
         else:
-            crops, checked = (
-                [],
-                [crop.read() for crop in pairs.crops[:CHECKED]] if pairs else synthetic_crops(CHECKED),
-            )
+            crops, checked = [], synthetic_crops(CHECKED)
 
         try:
             if precision == "int8":
@@ -187,7 +187,7 @@ def _seconds(*embedders: Embedder) -> list[float]:
 
 def _validation(reduced: Embedder, reference: Embedder, pairs: PairSet) -> Validation:
     now, before = (
-        score_pairs(embed_crops(each, pairs.crops, flip=True, show=False), pairs, flip=True)
+        score_pairs(embed_pairs(each, pairs, Job.without_torch()), pairs, flip=True)
         for each in (reduced, reference)
     )
     return Validation(

@@ -1,13 +1,11 @@
 """The crops on which a smaller file is calibrated and checked."""
 
-from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from ..data.formats.bin_file import read_bin
-from ..data.named_images import named_images
+from ..data.open_images import open_images
 from ..data.synthetic_faces import Person
 from ..data.synthetic_photos import render_crop
 from ..detect.stream import read_photo
@@ -19,10 +17,10 @@ FEWEST_CROPS = 10
 
 
 def real_crops(data: Path, count: int, embedder: Embedder) -> list[np.ndarray]:
-    """Up to `count` readable ones, spread evenly over a folder, a data set or a .bin."""
-    size, readers = _readers(data)
-    wanted = set(np.linspace(0, size - 1, min(count, size)).astype(int).tolist())
-    decoded = (read_photo(read) for position, read in enumerate(readers) if position in wanted)
+    """Return up to `count` readable crops, spread evenly over a folder, a list, a data set or a .bin."""
+    images = open_images(data)
+    wanted = np.linspace(0, len(images) - 1, min(count, len(images))).astype(int).tolist()
+    decoded = (read_photo(partial(images.read, at)) for at in wanted)
     crops, unusual = [], 0
     for crop in (each for each in decoded if isinstance(each, np.ndarray)):
         unusual += crop.shape[:2] not in embedder.usual_sizes
@@ -44,11 +42,3 @@ def real_crops(data: Path, count: int, embedder: Embedder) -> list[np.ndarray]:
 def synthetic_crops(count: int) -> list[np.ndarray]:
     rng = np.random.default_rng(0)
     return [render_crop(Person.invent(rng), rng)[0] for _ in range(count)]
-
-
-def _readers(data: Path) -> tuple[int, Iterator[Callable[[], bytes]]]:
-    if data.suffix.lower() == ".bin" and data.is_file():
-        files = dict.fromkeys(read_bin(data)[0])
-        return len(files), (partial(bytes, file) for file in files)
-    images = named_images(data, crops=True)
-    return len(images), (image.read for image in images)

@@ -69,11 +69,3 @@ def crop_files(
 ) -> Iterator[Portrait | Skip]:
     for found in each_photo(lambda photos: crop_photos(detector, photos, side, min_face), files):
         yield Skip(UNREADABLE, str(found)) if isinstance(found, CorruptImage) else found
-
-
-def crop_main_faces(
-    detector: Detector, paths: Iterable[PhotoFile], side: int, min_face: float
-) -> Iterator[np.ndarray | Skip]:
-    """As `crop_files`, with the crops alone."""
-    for found in crop_files(detector, paths, side, min_face):
-        yield found if isinstance(found, Skip) else found.crop

@@ -9,25 +9,23 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ..data.formats.sources import holds_records
 from ..data.photos.images import encode_jpeg, is_photo_name, shrunk
 from ..detect.faces import Faces
-from ..runtime.files import atomic, require_unused
+from ..runtime.files import atomic
 
 MAX_JPEG_SIDE = 65_500
 GREEN, YELLOW = (0, 230, 0), (255, 230, 0)
 
 
 class Copies:
-    """A new folder of JPEGs, named as the photos of `source` are."""
+    """A folder of JPEGs, named as their photos are."""
 
-    def __init__(self, folder: Path, source: Path) -> None:
-        require_unused(folder)
-        self._folder, self._is_set = folder, holds_records(source)
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
 
     def save(self, picture: np.ndarray, name: str) -> None:
-        """Under a name that no other photo's copy has."""
-        path = self._folder / (_below_a_folder(name) if self._is_set else name)
+        """Save a picture under a name that no other photo's copy has."""
+        path = self._folder / _below_a_folder(name)
         if path.suffix.lower() not in (".jpg", ".jpeg") or is_photo_name(path.stem):
             path = path.with_name(f"{path.name}.jpg")
         with atomic(path) as draft:
@@ -74,5 +72,5 @@ def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 
 
 def _below_a_folder(name: str) -> Path:
-    """Make a name safe as a relative path: in a data set it may be absolute or contain `..`."""
+    """Make a name safe as a relative path: in a list or a data set it may be absolute or contain `..`."""
     return Path(*("_" + part if part in ("", "..") else part for part in name.replace("\0", "_").split("/")))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -47,6 +49,8 @@ class Embedder:
     """How the model was trained, as JSON, if its file says so."""
     stated: Preprocessing | None = None
     """The preprocessing that its file states, which the user may have overridden."""
+    file: Path | None = None
+    """The file that its weights were read from."""
     _parallel: ParallelCheck = field(default_factory=ParallelCheck, init=False, repr=False, compare=False)
 
     @property
@@ -87,7 +91,8 @@ class Embedder:
         for finish in ahead((self._start(pixels, flip) for pixels in batches), 1):
             yield finish()
 
-    def checked(self, embeddings: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    def checked(self, embeddings: np.ndarray, names: Iterable[str]) -> np.ndarray:
+        """Return raw embeddings, or refuse the model and name the first image whose embedding is none."""
         with np.errstate(all="ignore"):
             squares = np.einsum("ij,ij->i", embeddings, embeddings)
         if not (valid := np.isfinite(squares) & (squares > 0)).all():
@@ -96,7 +101,7 @@ class Embedder:
                 if self.precision == "float16"
                 else "Its training diverged or has hardly begun: lower train.lr, or train for longer"
             )
-            name = names[int(valid.argmin())]
+            name = next(itertools.islice(names, int(valid.argmin()), None))
             raise InputError(f"The model's embedding of {name} is zero or not finite. {cause}.")
         return embeddings
 

@@ -1,89 +1,235 @@
-"""Feature extraction: image files to embeddings, with the reason for each image that gives none."""
+"""Feature extraction: the one loop from image files to embeddings, or to the reason why there is none."""
 
+import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 
-from ..data.named_images import NamedImage
-from ..data.photos.images import CorruptImage
+from ..data.photos.image_set import ImageSet
+from ..data.photos.images import CorruptImage, resize
+from ..data.photos.template import similarity
 from ..detect.detector import Detector
-from ..detect.stream import in_batches, read_photo, working_threads
+from ..detect.stream import each_photo, in_batches, working_threads
+from ..runtime.blocks import Advance
+from ..runtime.errors import InputError
 from ..runtime.hardware.device import choose_device
+from ..runtime.job import Job
 from ..runtime.threads import batched
-from .cropping import UNREADABLE, Portrait, Skip, crop_files
+from .cropping import UNREADABLE, Portrait, Skip, crop_photos
 from .embedder import Embedder
+from .passes import run_pass
 
 log = logging.getLogger(__name__)
 
-READERS = 4
+READERS, ROWS_AT_ONCE = 4, 8192
+FACTS = [
+    ("reason", "S12"),  # why the image has no embedding, and in more words:
+    ("detail", "S116"),
+    ("bytes", "<u4"),  # the size of its file
+    ("turned", "?"),  # the photo lay on its side or upside down
+    ("doubtful", "?"),  # it was taken as it is, but may not be upright
+    ("crowded", "?"),  # it shows other faces beside the main one
+    ("unusual", "?"),  # it is a crop of a size that aligned ones do not have
+]
 
 
-@dataclass
-class Extracted:
-    embeddings: np.ndarray
-    """An L2-normalised row for each image that is not skipped, in their order."""
-    names: list[str] = field(default_factory=list)
-    """Of those rows."""
-    skipped: dict[int, tuple[str, Skip]] = field(default_factory=dict)
-    """The name and the cause, by the image's position."""
-    turned: int = 0
-    doubtful: list[str] = field(default_factory=list)
-    """Photos that were taken as they are, but may not be upright."""
-    crowded: list[str] = field(default_factory=list)
-    """Photos that show other faces beside the main one."""
-    unusual: int = 0
-    """Crops of a size that aligned ones do not have."""
+class Measure(NamedTuple):
+    """Something more to take of each image while its pixels are at hand. It becomes the fact `measured`."""
+
+    dtype: Any
+    of: Callable[[np.ndarray], Any]
+
+
+@dataclass(frozen=True)
+class Extractor:
+    """Embeds the main face of each photo or, without a detector, each aligned crop."""
+
+    embedder: Embedder
+    detector: Detector | None = None
+    flip: bool = True
+    measure: Measure | None = None
+
+    @property
+    def facts_type(self) -> np.dtype:
+        return np.dtype([*FACTS, *([("measured", self.measure.dtype)] if self.measure else [])])
+
+    @property
+    def row_type(self) -> np.dtype:
+        """An image's raw embedding, which is zero if it has none, and the facts about it."""
+        return np.dtype([("raw", "<f4", self.embedder.dim), ("facts", self.facts_type)])
+
+    def blocks(
+        self, images: ImageSet, blocks: Sequence[range], advance: Advance = lambda _: None
+    ) -> Generator[np.ndarray, None, None]:
+        """Yield the rows of each block. Reading and the network run on into the next one meanwhile."""
+        with closing(self._rows(images, itertools.chain.from_iterable(blocks), advance)) as rows:
+            yield from (np.fromiter(rows, self.row_type, len(block)) for block in blocks)
+
+    def _rows(
+        self, images: ImageSet, positions: Iterable[int], advance: Advance
+    ) -> Generator[np.void, None, None]:
+        embedder, waiting, described = self.embedder, deque[np.void](), deque[int]()
+        detector = None if images.are_crops else self.detector
+        threads = working_threads(choose_device()) if detector else READERS
+
+        def crops() -> Iterator[np.ndarray]:
+            for at, row, crop in in_batches(partial(self._crops, images, detector), positions, threads):
+                advance(1)
+                waiting.append(row)
+                if crop is not None:
+                    described.append(at)
+                    yield crop
+
+        # Batches are formed after the skips, so that a GPU sees one shape.
+        for raw in embedder.stream(map(np.stack, batched(crops(), embedder.batch)), flip=self.flip):
+            places = [described.popleft() for _ in raw]
+            for embedding in embedder.checked(raw, map(images.describe, places)):
+                while (row := waiting.popleft())["facts"]["reason"]:
+                    yield row
+                row["raw"] = embedding
+                yield row
+        yield from waiting
+
+    def _crops(
+        self, images: ImageSet, detector: Detector | None, positions: list[int]
+    ) -> Iterator[tuple[int, np.void, np.ndarray | None]]:
+        """Yield each image's position, its row with the facts, and its crop if it has one."""
+        rows, side = np.zeros(len(positions), self.row_type), self.embedder.side
+
+        def read(at: int, facts: np.void) -> bytes:
+            facts["bytes"] = len(file := images.read(at))
+            return file
+
+        def crop(photos: list[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray | Portrait | Skip]]:
+            return zip(photos, crop_photos(detector, photos, side) if detector else photos, strict=True)
+
+        files = [partial(read, *each) for each in zip(positions, rows["facts"], strict=True)]
+        for at, row, seen in zip(positions, rows, each_photo(crop, files), strict=True):
+            facts, found = (
+                row["facts"],
+                Skip(UNREADABLE, str(seen)) if isinstance(seen, CorruptImage) else seen[1],
+            )
+            if isinstance(found, Skip):
+                facts["reason"], facts["detail"] = (text.encode(errors="replace") for text in found)
+                yield at, row, None
+                continue
+            if self.measure and not isinstance(seen, CorruptImage):
+                facts["measured"] = self.measure.of(seen[0])
+            if isinstance(found, Portrait):
+                found, face = found
+                facts["turned"], facts["doubtful"], facts["crowded"] = (
+                    face.turn,
+                    face.doubtful,
+                    face.faces > 1,
+                )
+            elif images.landmarks is not None:
+                # Plainly bilinear, however large the face, because the published figures are.
+                found = cv2.warpAffine(
+                    found, similarity(images.landmarks[images.rows[at]], side), (side, side)
+                )
+            facts["unusual"] = found.shape[:2] not in self.embedder.usual_sizes
+            yield at, row, resize(found, side)
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """The raw embeddings of an `ImageSet`, and the `FACTS` about each image."""
+
+    images: ImageSet
+    raw: np.ndarray
+    facts: np.ndarray
 
     @property
     def found(self) -> np.ndarray:
-        """Whether each image has a row."""
-        found = np.ones(len(self.names) + len(self.skipped), bool)
-        found[list(self.skipped)] = False
-        return found
+        """The positions of the images that have an embedding."""
+        return np.flatnonzero(self.facts["reason"] == b"")
+
+    def skipped(self) -> dict[int, Skip]:
+        """Return why each of the others has none, by its position."""
+        skips = ((at, self.facts[at]) for at in np.flatnonzero(self.facts["reason"]).tolist())
+        return {at: Skip(row["reason"].decode(), row["detail"].decode(errors="ignore")) for at, row in skips}
+
+    def names_with(self, fact: str) -> list[str]:
+        return list(map(self.images.name, np.flatnonzero(self.facts[fact]).tolist()))
+
+    def unit(self) -> np.ndarray:
+        """Return the L2-normalised rows of `found`. They take the memory of `raw`, which may be gigabytes."""
+        return normalise(move_up(self.raw, self.found))
+
+    def require_all(self, but: Sequence[int] | np.ndarray = ()) -> None:
+        """Refuse a set in which an image has no embedding, `but` those at these positions."""
+        skipped = self.skipped()
+        needed = np.setdiff1d(list(skipped), but).astype(int).tolist()
+        problems = [f"{self.images.describe(at)}: {skipped[at].detail}" for at in needed]
+        self.images.refuse(problems, "cannot be read. Restore them.")
+
+    def require_some(self, remedy: str) -> None:
+        if not len(self.found):
+            first = f"{self.images.describe(0)}: {self.skipped()[0]}"
+            count = len(self.images)
+            raise InputError(
+                f"{self.images.path}: none of its {count:,} photos gave a face ({first}). {remedy}".strip()
+            )
+
+    def warn(self, embedder: Embedder) -> None:
+        """Warn of odd crops, of photos that may not be upright, and of embeddings that are all alike."""
+        warn_of_sizes(int(self.facts["unusual"].sum()), len(self.images))
+        if doubtful := self.names_with("doubtful"):
+            text = "%d photo(s) may not be upright, and were taken as they are: %s"
+            log.warning(text, len(doubtful), examples(doubtful))
+        embedder.unit(self.raw[self.found[:ROWS_AT_ONCE]])
 
 
-def extract(
-    embedder: Embedder,
-    images: Iterable[NamedImage],
-    count: int,
-    detector: Detector | None,
+def embed_images(
+    extractor: Extractor,
+    images: ImageSet,
+    job: Job,
+    cache: Path | None = None,
     *,
-    flip: bool,
-    advance: Callable[[int], None] = lambda _: None,
-) -> Extracted:
-    """Embed the main face of each of `count` photos or, without a detector, each aligned crop."""
-    result, done = Extracted(np.empty((count, embedder.dim), np.float32)), 0
+    show: bool = True,
+    main_only: bool = False,
+) -> Embeddings:
+    """Embed a set across the ranks. All get the facts, and unless it is for `main_only`, the embeddings."""
+    raw = np.zeros(
+        (len(images), extractor.embedder.dim), np.float32
+    )  # its pages take no memory until written
+    facts = np.empty(len(images), extractor.facts_type)
+    for block, rows in run_pass(
+        images, job, "Embedding", partial(extractor.blocks, images), cache, show=show
+    ):
+        facts[block.start : block.stop] = rows["facts"]
+        if job.is_main or not main_only:
+            raw[block.start : block.stop] = rows["raw"]
+    return Embeddings(images, raw, facts)
 
-    def read(batch: list[NamedImage]) -> Iterator[tuple[str, np.ndarray | Portrait | Skip]]:
-        files = [image.read for image in batch]
-        found = crop_files(detector, files, embedder.side) if detector else map(_decoded, files)
-        return zip((image.name for image in batch), found, strict=True)
 
-    def crops() -> Iterator[np.ndarray]:
-        threads = working_threads(choose_device()) if detector else READERS
-        for position, (name, found) in enumerate(in_batches(read, images, threads)):
-            advance(1)
-            if isinstance(found, Skip):
-                result.skipped[position] = name, found
-                continue
-            result.names.append(name)
-            if isinstance(found, Portrait):
-                result.turned += found.face.turn != 0
-                result.doubtful += [name] * found.face.doubtful
-                result.crowded += [name] * (found.face.faces > 1)
-                yield found.crop
-            else:
-                result.unusual += found.shape[:2] not in embedder.usual_sizes
-                yield found
+def unit_or_zero(embedder: Embedder, rows: np.ndarray) -> np.ndarray:
+    """Return a block's embeddings as they are kept on disk: unit rows of float16, and zeros for a skip."""
+    embeddings, found = np.zeros(rows["raw"].shape, np.float16), rows["facts"]["reason"] == b""
+    embeddings[found] = embedder.unit(rows["raw"][found])
+    return embeddings
 
-    # Batches are formed after the skips, so that a GPU sees one shape.
-    for raw in embedder.stream(map(embedder.stacked, batched(crops(), embedder.batch)), flip=flip):
-        rows, done = slice(done, done + len(raw)), done + len(raw)
-        result.embeddings[rows] = embedder.unit(embedder.checked(raw, result.names[rows]))
-    result.embeddings = result.embeddings[:done]
-    return result
+
+def normalise(raw: np.ndarray) -> np.ndarray:
+    """L2-normalise the rows in place, since there may be gigabytes of them."""
+    raw /= np.sqrt(np.einsum("ij,ij->i", raw, raw))[:, None]
+    return raw
+
+
+def move_up(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return table[rows] for ascending rows, in the table's own memory."""
+    for start in range(0, len(rows) if len(rows) < len(table) else 0, ROWS_AT_ONCE):
+        part = rows[start : start + ROWS_AT_ONCE]
+        table[start : start + len(part)] = table[part]
+    return table[: len(rows)]
 
 
 def warn_of_sizes(unusual: int, total: int) -> None:
@@ -92,16 +238,5 @@ def warn_of_sizes(unusual: int, total: int) -> None:
         log.warning(text, unusual, total)
 
 
-def warn_of_doubtful(names: list[str]) -> None:
-    if names:
-        text = "%d photo(s) may not be upright, and were taken as they are: %s"
-        log.warning(text, len(names), examples(names))
-
-
 def examples(names: list[str]) -> str:
     return ", ".join(names[:3]) + ", ..." * (len(names) > 3)
-
-
-def _decoded(read: Callable[[], bytes]) -> np.ndarray | Skip:
-    found = read_photo(read)
-    return Skip(UNREADABLE, str(found)) if isinstance(found, CorruptImage) else found

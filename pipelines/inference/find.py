@@ -1,6 +1,5 @@
-"""Detecting the faces in a photo, a folder or a data set."""
+"""`svface detect`: the faces in every photo."""
 
-import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -8,56 +7,47 @@ from typing import Any
 
 import numpy as np
 
-from ..data.formats.sources import holds_records
-from ..data.named_images import NamedImage, NamedImages, named_images
-from ..data.photos.images import CorruptImage, read_image_file
+from ..data.open_images import open_photos
+from ..data.photos.images import CorruptImage
 from ..detect.choice import DetectorChoice
 from ..detect.faces import Faces
 from ..detect.opening import open_detector
 from ..detect.stream import in_batches, look, working_threads
-from ..runtime.errors import InputError
-from ..runtime.hardware.device import choose_device
-from ..runtime.progress import progress
+from ..runtime.job import Job
 from .drawing import Copies, marked
+from .opening import detector_key
+from .photo_reports import Report, report_photos
 
 
 def find_faces(
-    images: Path,
+    path: Path,
     choice: DetectorChoice | None = None,
     draw: Path | None = None,
+    root: Path | None = None,
+    job: Job | None = None,
     *,
     show_progress: bool = True,
-) -> Iterator[dict[str, Any]]:
-    """Yield for each photo its `path` and `faces`, and the `error` if it cannot be read.
+) -> Iterator[Report]:
+    """Yield every photo's report. `draw` is a new folder for copies with the faces marked."""
+    job, choice = job or Job.without_torch(), choice or DetectorChoice()
+    images, detector = open_photos(path, job, root), open_detector(choice, job.device)
+    copies = Copies(draw) if draw else None
 
-    `draw` is a new folder for copies with the faces marked.
-    """
-    photos, alone = photos_at(images)
-    copies = Copies(draw, images) if draw else None
-    detector = open_detector(choice)
-
-    def work(batch: list[NamedImage]) -> Iterator[dict[str, Any]]:
-        for (name, _), seen in zip(batch, look(detector, [photo.read for photo in batch]), strict=True):
+    def detect(positions: list[int]) -> Iterator[Report]:
+        for at, seen in zip(
+            positions, look(detector, [partial(images.read, at) for at in positions]), strict=True
+        ):
             if isinstance(seen, CorruptImage):
-                if alone:
-                    raise InputError(f"{images}: {seen}. Give a photo, or a folder of photos.")
-                yield {"path": name, "faces": [], "error": str(seen)}
+                yield {"path": images.name(at), "faces": [], "error": str(seen)}
                 continue
             if copies:
-                copies.save(marked(*seen), name)
-            yield {"path": name, "faces": _plain(seen[1])}
+                copies.save(marked(*seen), images.name(at))
+            yield {"path": images.name(at), "faces": _plain(seen[1])}
 
-    with progress("Detecting", len(photos), show=show_progress) as advance:
-        for result in in_batches(work, photos, working_threads(choose_device())):
-            yield result
-            advance(1)
-
-
-def photos_at(path: Path) -> tuple[list[NamedImage] | NamedImages, bool]:
-    """The photos of a folder or a data set, or one photo; and whether it is the latter."""
-    if os.path.isfile(path) and not holds_records(path):  # noqa: PTH113 (Path's can raise)
-        return [NamedImage(path.name, partial(read_image_file, path))], True
-    return named_images(path), False
+    reports = partial(in_batches, detect, threads=working_threads(job.device))
+    return report_photos(
+        images, job, "Detecting", reports, partial(detector_key, choice), draw, show_progress
+    )
 
 
 def _plain(faces: Faces) -> list[dict[str, Any]]:

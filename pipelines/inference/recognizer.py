@@ -16,10 +16,12 @@ from ..models.files.thresholds import ALIGNED
 from ..models.preprocessing import Numbers
 from ..runtime.errors import InputError
 from ..runtime.hub import local_model
+from ..runtime.job import Job
 from .cropping import Skip
-from .embed import open_embedder
 from .face_pipeline import Face, FacePipeline
 from .main_face import MainFace
+from .opening import open_embedder, same_on_all_ranks
+from .options import ModelChoice
 
 if TYPE_CHECKING:
     import torch
@@ -133,3 +135,12 @@ class Recognizer:
 def pipeline_of(recognizer: Recognizer) -> FacePipeline:
     """For svface's own use. It is no attribute, so that it stays out of the public surface."""
     return recognizer._pipeline
+
+
+def open_pipeline(model: ModelChoice, job: Job) -> FacePipeline:
+    """Open a command's model and detector on every rank."""
+    recognizer = Recognizer(
+        same_on_all_ranks(model.path, job), aligned=not model.detector, flip=model.flip,
+        detector=model.detector, device=job.device, precision=model.precision, **vars(model.overrides),
+    )  # fmt: skip
+    return pipeline_of(recognizer)

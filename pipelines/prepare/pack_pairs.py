@@ -12,7 +12,7 @@ from ..evaluate.protocols.pairs import load_pairs
 from ..metrics.verification import FOLDS, balanced_folds, consecutive_folds
 from ..runtime.errors import InputError
 from ..runtime.progress import working
-from .pack import read_portable
+from .pack import as_jpeg_or_png
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +36,7 @@ def pack_pairs(file: Path, out: Path, images: Path | None = None) -> PackedPairs
         if listed.folds.max() + 1 != FOLDS:  # half of a fold can have one kind of pair
             order = order[balanced_folds(listed.same[order]).argsort(kind="stable")]
         log.warning("%s: its folds are not ten equal ones, so the .bin's accuracy can differ a little.", file)
-    sources = (crop.source for crop in listed.crops)
     with working("Packing"):
-        encoded = [each if isinstance(each, bytes) else read_portable(str(each))[0] for each in sources]
+        encoded = [as_jpeg_or_png(listed.images.read(at)) for at in range(len(listed.images))]
         write_bin(out, [encoded[at] for at in listed.pairs[order].ravel()], listed.same[order].tolist())
     return PackedPairs(len(encoded), len(order))

@@ -89,7 +89,8 @@ class FaceConfig(RunConfig):
         *RunConfig.HARMLESS, "head.workspace_mb", "head.kernels", "data.val", "data.loader", "data.threads",
         "head.state_dtype", "data.stage", "data.max_broken", "data.outage_seconds",
         "init.model", "init.centers", "init.checkpoints",
-        "data.train", "data.exclude", "data.person_depth",  # the fingerprint decides about these three
+        # The fingerprint decides about these.
+        "data.train", "data.images", "data.exclude", "data.person_depth", "data.same_names",
         "distill.teacher", "distill.cache", "distill.mean", "distill.std", "distill.bgr",  # and a digest here
     )  # fmt: skip
     BINDING = (*RunConfig.BINDING, "model", "head.sample_rate", "distill.alone")

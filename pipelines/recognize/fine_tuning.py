@@ -1,28 +1,26 @@
 """Fine-tuning: starting a run from a pretrained backbone, with a new head for new identities."""
 
 import logging
-from functools import partial
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
 from partial_fc import PartialFC
 
-from ..data.dataset import Dataset, Record
-from ..data.formats.interface import READ_THREADS
-from ..data.photos.images import CorruptImage, decode_image
+from ..data.dataset import Dataset
+from ..data.record_images import dataset_images
 from ..inference.embedder import Embedder
+from ..inference.extraction import Extractor
 from ..models.files.session import is_onnx
 from ..models.files.torch_files import EITHER_ORDER, fits
 from ..models.files.weights import Stored, read_model
 from ..models.preprocessing import as_text
 from ..models.settings import ModelSettings
+from ..runtime.blocks import ranges
 from ..runtime.config import dotted
 from ..runtime.errors import InputError
 from ..runtime.outages import Patience
 from ..runtime.progress import progress
-from ..runtime.threads import batched, in_order
 from .config import FaceConfig
 
 log = logging.getLogger(__name__)
@@ -101,23 +99,18 @@ def center_on_means(
     """Point each of this rank's class centres at the mean embedding of its images, keeping its L2 norm."""
     indices, rows = dataset.some_of_each(head.classes, IMAGES_PER_CENTER), head.weight.detach()
     norms, seen = rows.norm(dim=1), torch.zeros(len(rows), dtype=torch.bool, device=rows.device)
-    decoded = in_order(partial(_decode, patience or Patience()), dataset.each_record(indices), READ_THREADS)
+    images, labels = dataset_images(dataset, patience or Patience()).take(indices), dataset.labels()[indices]
+    blocks = ranges(len(indices), embedder.batch)
     with progress("Initialising the class centres", len(indices), show=show) as advance:
-        for batch in batched(filter(None, decoded), embedder.batch):
-            labels, images = zip(*batch, strict=True)
-            embeddings = torch.from_numpy(embedder(images, flip=False)).to(rows.device)
-            if not embeddings.isfinite().all():
-                raise InputError("init.model: gives embeddings that are zero or not finite. Give another.")
-            own, places = (torch.tensor(labels, device=rows.device) - head.classes.start).unique(False, True)
+        for block, found in zip(
+            blocks, Extractor(embedder, flip=False).blocks(images, blocks, advance), strict=True
+        ):
+            if not (is_sound := found["facts"]["reason"] == b"").any():  # training counts and names the rest
+                continue
+            embeddings = torch.from_numpy(embedder.unit(found["raw"][is_sound])).to(rows.device)
+            classes = torch.tensor(labels[block][is_sound], dtype=torch.int64, device=rows.device)
+            own, places = (classes - head.classes.start).unique(False, True)
             # A product and not index_add_, whose order of summing varies on a GPU.
             sums = F.one_hot(places).T.to(embeddings.dtype) @ embeddings
             rows[own], seen[own] = (rows[own] * seen[own, None] + sums).to(rows.dtype), True
-            advance(len(batch))
     rows.mul_((norms / rows.norm(dim=1).clamp_min(1e-12))[:, None])
-
-
-def _decode(patience: Patience, record: Record) -> tuple[int, np.ndarray] | None:
-    try:
-        return record.label, decode_image(patience.retry_on_outage(record.read))
-    except CorruptImage:  # training counts and names it
-        return None

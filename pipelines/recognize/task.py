@@ -3,7 +3,7 @@
 import logging
 import operator
 from collections.abc import Callable, Generator
-from functools import partial, reduce
+from functools import reduce
 
 import numpy as np
 import torch
@@ -45,7 +45,7 @@ class FaceTask:
         loss = build_loss(config.loss, config.train.total_steps(len(dataset)))
         self._patience = Patience(config.data.outage_seconds, job)
         self._validation = open_validation(config, self._patience)
-        self._validating = ValidationNetwork(config.model, config.train.precision, job, self._patience)
+        self._validating = ValidationNetwork(config.model, config.train.precision, job)
         self._finished = False
         self._validated: dict[str, np.ndarray] = {}
 
@@ -146,9 +146,7 @@ class FaceTask:
     def validation_results(self) -> list[Results]:
         """The last validation in full, for the report."""
         return [
-            self._patience.retry_on_outage(
-                partial(pair_results, embeddings, self._validation[name], flip=True)
-            )
+            pair_results(embeddings, self._validation[name], flip=True)
             for name, embeddings in self._validated.items()
         ]
 

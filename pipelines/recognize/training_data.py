@@ -2,18 +2,19 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ..checkpoints import history
 from ..checkpoints.checkpoint import Manifest
 from ..data.dataset import Dataset, checked
-from ..data.formats.folder import PeopleFolder
-from ..data.formats.interface import Absent, Reading
-from ..data.photos.images import BUILT_IN_SUFFIXES, FIRST_SUFFIXES, SUFFIXES
+from ..data.formats.interface import Absent
+from ..data.photos.images import BUILT_IN_SUFFIXES, FIRST_SUFFIXES
+from ..data.photos.reading import Reading
 from ..data.settings import DataSettings
 from ..evaluate.protocols.pairs import PairSet, load_pairs
-from ..runtime.errors import InputError
+from ..runtime.errors import InputError, Outage
 from ..runtime.job import Job
 from ..runtime.outages import Patience, StorageUnavailable
 from .config import FaceConfig
@@ -21,13 +22,16 @@ from .config import FaceConfig
 log = logging.getLogger(__name__)
 
 WITHOUT_LABELS = "To learn from crops without labels, set distill.teacher and distill.alone=true."
+KEEPS_TO_ITS_RULES = "This run keeps to the kinds of image and the people that it began with."
 
 
 def open_training_data(config: FaceConfig, job: Job | None = None) -> Dataset:
     """It calls no collective, so one rank may call it alone."""
     data = config.data
     patience = Patience(data.outage_seconds, job)
-    reading = Reading(data.person_depth, patience=patience, unlabelled=config.distill.alone)
+    reading = Reading(
+        data.person_depth, data.images, data.same_names, patience=patience, unlabelled=config.distill.alone
+    )
     if saved := history.newest_manifest(config.out):
         return checked(reading.patience.retry_on_outage(partial(_as_trained_on, saved, data, reading)))
     try:
@@ -39,32 +43,40 @@ def open_training_data(config: FaceConfig, job: Job | None = None) -> Dataset:
 
 
 def _as_trained_on(saved: Manifest, data: DataSettings, reading: Reading) -> Dataset:
-    """If the data has changed, the trainer refuses it. But what is merely missing may be in an outage."""
-    then = {"person_depth": 1, **saved.config.get("data", {})}
-    now = data.model_dump(mode="json", include={"train", "exclude", "person_depth"})
-    is_same_place = all(then.get(key) == value for key, value in now.items())
+    """Open the data as the run began with it, if it can. What is merely missing may be in an outage.
+
+    Data that has changed is returned all the same, and the trainer refuses it.
+    """
+    then, now = saved.config.get("data", {}), data.model_dump(mode="json")
+    is_same_place = all(then.get(key) == now[key] for key in ("train", "exclude", "images"))
+    is_same_place &= (then.get("person_depth") or 1) == (data.person_depth or 1)
+    dataset: Dataset | InputError
     try:
         dataset = Dataset(data.train, data.exclude, reading)
-    except Absent as error:
-        if is_same_place:
+    except InputError as error:
+        if isinstance(error, Absent) and is_same_place:
             paths = ", ".join(map(str, data.train))
             raise StorageUnavailable(
                 f"data.train: this run was trained on {paths}, where it now finds files missing"
             ) from error
-        raise
-    if dataset.fingerprint == saved.fingerprint or PeopleFolder not in map(type, dataset.sources):
+        dataset = error
+    if isinstance(dataset, Dataset) and dataset.fingerprint == saved.fingerprint:
         return dataset
 
-    for suffixes in BUILT_IN_SUFFIXES, FIRST_SUFFIXES:
+    first = reading.first_release()
+    for rules, suffixes in (
+        (first, None),
+        (reading, BUILT_IN_SUFFIXES),
+        (first, BUILT_IN_SUFFIXES),
+        (first, FIRST_SUFFIXES),
+    ):
         with suppress(InputError):
-            earlier = (
-                dataset
-                if suffixes == SUFFIXES
-                else Dataset(data.train, data.exclude, reading._replace(suffixes=suffixes))
-            )
+            earlier = Dataset(data.train, data.exclude, replace(rules, suffixes=suffixes))
             if earlier.fingerprint == saved.fingerprint:
-                log.warning("This run keeps to the kinds of image that it began with. A new run reads more.")
+                log.warning(KEEPS_TO_ITS_RULES)
                 return earlier
+    if isinstance(dataset, InputError):
+        raise dataset
 
     classes = max((part.rows[1] for part in saved.parts if part.rows), default=0)
     if is_same_place and dataset.num_classes < classes:
@@ -82,10 +94,8 @@ def open_validation(config: FaceConfig, patience: Patience) -> dict[str, PairSet
 
     def load(path: Path) -> PairSet:
         try:
-            return load_pairs(path, was_there=str(path) in known)
-        except StorageUnavailable as away:
-            raise StorageUnavailable(
-                f"{away} (if it is gone for good, take {path.name} out of data.val)"
-            ) from away
+            return load_pairs(path, None, patience, was_there=str(path) in known)
+        except Outage as away:
+            raise type(away)(f"{away} (if it is gone for good, take {path.name} out of data.val)") from away
 
     return {path.stem: patience.retry_on_outage(partial(load, path)) for path in config.data.val}

@@ -1,21 +1,24 @@
-"""Text files of rows, as editors and spreadsheets save them, read one line at a time."""
+"""The one reader of text tables, as editors and spreadsheets save them. It reads a line at a time."""
 
 import csv
+import itertools
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self, TypeVar
 
 from .errors import InputError
 
+T = TypeVar("T")
+
 SEPARATORS = "\t;,"
 WHOLE_NUMBER = re.compile(r"^(?![1-9]\d{0,2}\.000$)(\d+)\.0+$")  # but 1.000 may be a thousand
+THOUSANDS = re.compile(r"[1-9],\d{3}")
 COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])(\s|$|[^/.]*$)")  # but not #REF!, or a folder such as #1/
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the second stand for bytes that did not decode
-TITLE_ROWS = 5  # that a reader should allow above its list
-MAX_LINE = 1 << 16
+MAX_TITLE_ROWS, MAX_LINE, LARGEST_NUMBER = 5, 1 << 16, 1e9
+SAVE_AS_TEXT = "Save it as UTF-8, from a spreadsheet as CSV."
 NO_VALUE = re.compile(r"#N/A|#[A-Z/0]+[!?]|N/A|n/a|NA|<NA>|NaN|nan|NULL")
 # What a spreadsheet does to a cell, which a message would otherwise show as if nothing were wrong.
 CAUSES = {
@@ -24,14 +27,22 @@ CAUSES = {
     r"\u2212[\d.,]+|\([\d.,]+\)|[\d.,]+-|[\uff0e-\uff19]+": "is no plain number: write it as in -1.5",
 }
 
+Splitter = Callable[[str], list[str]]
+"""Cuts a line into its cells."""
+
 
 class Row(NamedTuple):
     line: int
     cells: list[str]
 
 
+def trimmed(line: str) -> str:
+    """Return a line without the spaces and empty cells at its ends."""
+    return line.strip().strip(SEPARATORS + " ")
+
+
 def split_columns(line: str, separator: str | None = None) -> list[str]:
-    """With the empty cells before the last full one, so that each stays below its title."""
+    """Split a line, and keep the empty cells before the last full one, so that each stays below its title."""
     line = line.rstrip().rstrip(SEPARATORS + " ")
     separator = separator or next((mark for mark in SEPARATORS if mark in line.lstrip()), " ")
     cells = [*map(str.strip, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))]
@@ -42,33 +53,43 @@ def split_columns(line: str, separator: str | None = None) -> list[str]:
 
 
 def split_cells(line: str, separator: str | None = None) -> list[str]:
-    """The full cells. By default, spaces separate only where nothing else does, so names can hold them."""
-    return [cell for cell in split_columns(line.strip().lstrip(SEPARATORS + " "), separator) if cell]
+    """Split a line into its full cells. Spaces separate only where nothing else does."""
+    return [cell for cell in split_columns(trimmed(line), separator) if cell]
 
 
-def split_around(suffixes: Iterable[str]) -> Callable[[str], list[str]]:
-    """For rows with one path, which can hold any separator. The true one is the one that follows it."""
-    path_end = rf"({'|'.join(map(re.escape, suffixes))})"
-    then_mark = re.compile(rf'{path_end}"? *([{SEPARATORS}])', re.IGNORECASE)
-    then_space = re.compile(rf"{path_end} ", re.IGNORECASE)
+class Table(NamedTuple):
+    """A list's rows, without the empty ones and the comments, and the title rows above them."""
 
-    def split(line: str) -> list[str]:
-        line = line.strip().strip(SEPARATORS + " ")
-        if found := then_mark.search(line):
-            return split_cells(line, found[2])
-        if found := then_space.search(line):
-            return [line[: found.end(1)], *split_cells(line[found.end(1) :])]
-        return split_cells(line)
+    titles: list[Row]
+    rows: Iterator[Row]
 
-    return split
+    @classmethod
+    def read(
+        cls,
+        file: Path,
+        is_title: Callable[[Row], bool] = lambda _: False,
+        split: Splitter = split_cells,
+        *,
+        comments: bool = True,
+        remedy: str = SAVE_AS_TEXT,
+        lines: Iterable[tuple[int, str]] | None = None,
+    ) -> Self:
+        """Open a table. Up to five rows at its top are titles, for as long as `is_title` says so.
+
+        Args:
+            comments: false for a format in which # is part of the data.
+            remedy: what to advise if the file is not text.
+            lines: the file's `read_lines`, if the caller has begun to read them.
+        """
+        every = (Row(number, split(line)) for number, line in lines or read_lines(file, remedy))
+        rows = (row for row in every if row.cells and not (comments and COMMENT.match(row.cells[0])))
+        top, rows_from_top = peek(rows, MAX_TITLE_ROWS)
+        titles = list(itertools.takewhile(is_title, top))
+        return cls(titles, itertools.islice(rows_from_top, len(titles), None))
 
 
-def read_rows(
-    file: Path,
-    split: Callable[[str], list[str]] = split_cells,
-    remedy: str = "Save it as UTF-8, from a spreadsheet as CSV.",
-) -> Iterator[Row]:
-    """The rows that are not empty. `remedy` is for a file that is not text."""
+def read_lines(file: Path, remedy: str = SAVE_AS_TEXT) -> Iterator[tuple[int, str]]:
+    """Yield each line of a UTF-8 file with its number."""
     try:
         with file.open(encoding="utf-8-sig", errors="surrogateescape") as text:
             for number, line in enumerate(iter(partial(text.readline, MAX_LINE), ""), start=1):
@@ -76,24 +97,26 @@ def read_rows(
                     raise InputError(f"{file}, line {number}: is over {MAX_LINE:,} characters long. {remedy}")
                 if NOT_TEXT.search(line):
                     raise InputError(f"{file}, line {number}: is not UTF-8 text. {remedy}")
-                row = Row(number, split(line))
-                if row.cells:
-                    yield row
+                yield number, line
     except OSError as error:
         raise InputError(f"{file}: cannot be read ({error.strerror}). Check the path.") from error
 
 
-def composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)  # macOS stores accents apart from their letters
+def peek(items: Iterator[T], count: int) -> tuple[list[T], Iterator[T]]:
+    """Return the first items, and an iterator that still has them all."""
+    first = list(itertools.islice(items, count))
+    return first, itertools.chain(first, items)
 
 
-def plain_name(name: str) -> str:
-    """A person's or a group's, so that two names that print alike are equal."""
-    return " ".join(composed(name).split())
+def column_names(title: Row, below: Row) -> list[str]:
+    """Return a title row's cells as bare lower-case words, each above its column of the row `below`."""
+    names = [re.sub(r"[\W_]", "", cell.casefold()) for cell in title.cells]
+    has_row_numbers = names[0] and len(names) + 1 == len(below.cells) and below.cells[0].isdecimal()
+    return ["", *names] if has_row_numbers else names  # pandas and R give those no title
 
 
 def whole_number(cell: str) -> int | None:
-    """A whole number from 0 up, also as NumPy or a spreadsheet writes it: 1.000 or 1.000000e+00."""
+    """Parse a whole number from 0 up, also as NumPy or a spreadsheet writes it: 1.000 or 1.000000e+00."""
     if cell.isdecimal() and len(cell) < 10:
         return int(cell)
     if re.fullmatch(r"\d{1,9}[.,]0+|\d([.,]\d+)?[eE]\+0?\d", cell):
@@ -102,7 +125,21 @@ def whole_number(cell: str) -> int | None:
     return None
 
 
+def numbers(cells: list[str]) -> list[float]:
+    """Parse every word of these cells as a number, also with a decimal comma. If one is none, return none."""
+    words = " ".join(cells).split()
+    commas = [word for word in words if "," in word]
+    if commas and (all(map(THOUSANDS.fullmatch, commas)) or any("." in word for word in words)):
+        return []  # one of the marks may separate thousands
+    try:
+        values = [float(word.replace(",", ".")) for word in words]
+    except ValueError:
+        return []
+    return values if all(abs(value) < LARGEST_NUMBER for value in values) else []
+
+
 def bad_row(file: Path, row: Row, expected: str) -> InputError:
+    """Return the error for a row that is not as `expected`, with what a spreadsheet may have done to it."""
     found = " ".join(row.cells)[:120]
     causes = [
         f" {cell[:40]!r} {CAUSES[form]}." for form in CAUSES for cell in row.cells if re.fullmatch(form, cell)

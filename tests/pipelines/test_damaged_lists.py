@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 from support.datasets import write_records
 from svface.pipelines.data.formats.rec_index import index_recordio
-from svface.pipelines.data.photos.image_lists import read_distractors, read_labelled, read_noise
-from svface.pipelines.data.photos.photo_lists import read_landmarks, read_people
+from svface.pipelines.data.photos.image_lists import read_image_list
+from svface.pipelines.data.photos.landmark_lists import read_landmarks
 from svface.pipelines.detect.labels import read_labels
 from svface.pipelines.evaluate.formats.ijb_lists import read_ijb
+from svface.pipelines.evaluate.formats.megaface_lists import read_distractors, read_labelled, read_noise
 from svface.pipelines.runtime.errors import InputError
 
 POINTS = "38 52 74 52 56 72 42 92 71 92"
@@ -25,8 +26,8 @@ def ijb(file):
 # A file's name: its text, its reader, and how many entries that finds.
 LISTS = {
     "train.idx": ("0\t0\n1\t36\n", lambda file: index_recordio(file.with_suffix(".rec")).rows, 2),
-    "people.csv": ('path,person\na/1.jpg,Ada\n"b, c/2.jpg",Zoë\n', read_people, 2),
-    "people.lst": ("0\t7.000000\ta/1.jpg\n1\t8.000000\tb/2.jpg\n", read_people, 2),
+    "people.csv": ('path,person\na/1.jpg,Ada\n"b, c/2.jpg",Zoë\n', read_image_list, 2),
+    "people.lst": ("0\t7.000000\ta/1.jpg\n1\t8.000000\tb/2.jpg\n", read_image_list, 2),
     "landmarks.txt": (f"a/1.jpg {POINTS}\nb/2.jpg {POINTS}\n", read_landmarks, 2),
     "wider.txt": ("a/1.jpg\n1\n4 5 60 70 0 0 0 0 0 0\nb/2.jpg\n0\n0 0 0 0 0 0 0 0 0 0\n", read_labels, 2),
     "retinaface.txt": (f"# a/1.jpg\n4 5 60 70 {FLAGGED} 0.9\n# b/2.jpg\n", read_labels, 2),

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from support.datasets import encode, picture
+from support.images import embed_crops
 from support.models import settled_model
 from svface.pipelines.data.dataset import open_dataset
-from svface.pipelines.inference.embed import embed_folder
 from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.prepare.align.options import AlignOptions
 from svface.pipelines.prepare.align.run import align
@@ -56,4 +56,4 @@ def test_align(people, tmp_path):
 
 def test_embed(people, tmp_path):
     save_model(*settled_model(), tmp_path / "model.safetensors")
-    assert np.load(embed_folder(tmp_path, people, tmp_path / "faces.npz").path)["paths"].tolist() == PHOTOS
+    assert np.load(embed_crops(tmp_path, people, tmp_path / "faces.npz").path)["paths"].tolist() == PHOTOS

@@ -18,7 +18,7 @@ READER = """
 import resource, sys
 from pathlib import Path
 from svface.pipelines.prepare.inspect import inspect_data
-from svface.pipelines.data.photos.photo_lists import read_people
+from svface.pipelines.data.photos.image_lists import read_image_list
 from svface.pipelines.data.formats.bin_file import read_bin
 from svface.pipelines.recognize.config import FaceConfig
 from svface.pipelines.runtime.config import load_config
@@ -73,7 +73,7 @@ def test_record_length(tmp_path):
     [
         ("read_bin(path)", "over the limit of 2 GiB"),
         ("load_config(FaceConfig, path)", "over 1 MiB"),
-        ("list(read_people(path))", "line 1: is over 65,536 characters"),
+        ("list(read_image_list(path))", "line 1: is over 65,536 characters"),
     ],
 )
 def test_file_sizes(tmp_path, call, cause):

@@ -4,10 +4,11 @@ import unicodedata
 
 import pytest
 
-from svface.pipelines.data.photos.image_lists import read_distractors, read_labelled, read_noise
-from svface.pipelines.data.photos.photo_lists import read_landmarks, read_people
+from svface.pipelines.data.photos.image_lists import read_image_list
+from svface.pipelines.data.photos.landmark_lists import read_landmarks
 from svface.pipelines.detect.labels import read_labels
 from svface.pipelines.evaluate.formats.ijb_lists import read_ijb
+from svface.pipelines.evaluate.formats.megaface_lists import read_distractors, read_labelled, read_noise
 from svface.pipelines.runtime.errors import InputError
 
 POINTS = "38 52 74 52 56 72 42 92 71 92"
@@ -45,7 +46,7 @@ def test_noise_matches_through_commas_and_accents(tmp_path):
 def test_missing_values_are_nobody_and_a_thousand_is_not_one(tmp_path):
     people = ["#DIV/0!", "#NAME?", "n/a", "<NA>", "Nan", "1", "1.000", "1.00"]
     file = written(tmp_path, "".join(f"{at}.jpg;{person}\n" for at, person in enumerate(people)))
-    assert [row.person for row in read_people(file)] == ["", "", "", "", "Nan", "1", "1.000", "1"]
+    assert [row.person for row in read_image_list(file)] == ["", "", "", "", "Nan", "1", "1.000", "1"]
 
 
 def test_a_remark_that_passes_for_the_person_is_named(tmp_path, caplog):
@@ -56,8 +57,12 @@ def test_a_remark_that_passes_for_the_person_is_named(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("read", "text", "cause"),
     [
-        (read_people, "a.jpg,1.23457E+11", "line 1: a spreadsheet has rounded"),
-        (read_people, "a,1.jpg\n#REF!,2.jpg\n#REF!,#REF!", "line 3: .*'#REF!' stands for a missing value"),
+        (read_image_list, "a.jpg,1.23457E+11", "line 1: a spreadsheet has rounded"),
+        (
+            read_image_list,
+            "a,1.jpg\n#REF!,2.jpg\n#REF!,#REF!",
+            "line 3: .*'#REF!' stands for a missing value",
+        ),
         (read_landmarks, f"a.jpg \u2212{POINTS}", "'\u221238' is no plain number"),
         (read_labels, "a.jpg\n1\n1,010\t20\t30\t40", "line 3: .*'1,010' may have a thousands separator"),
         (read_labels, "a.jpg\n1\n1.010;20,5;30;40", "line 3: found '1.010 20,5"),

@@ -13,7 +13,9 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from ...runtime.errors import InputError
-from .index import MISSING, cached_index, file_stamp, offsets_of
+from ..photos.folders import MANIFEST
+from ..photos.image_set import MISSING, file_stamp
+from .index import cached_index, offsets_of
 from .interface import Absent, file_size
 from .open_file import JoinedFiles
 from .rec_index import index_parts
@@ -21,7 +23,7 @@ from .record_file import RecordFile
 from .recordio import NAMES_FILE
 
 VERSION = 1
-MANIFEST, PARTS, UNFINISHED = "aligned.json", "parts", ".aligning"
+PARTS = "parts"
 SOURCES_FILE, SKIPPED_FILE, SHEET_FILE = "sources.csv", "skipped.csv", "contact-sheet.jpg"
 FORMULA_STARTS = tuple("=+-@\t\r")
 
@@ -56,10 +58,6 @@ def whole_parts(folder: Path, manifest: Manifest) -> list[Path]:
                 "Copy the set again, or align into a new folder."
             )
     return parts
-
-
-def is_aligned_set(folder: Path) -> bool:
-    return os.path.lexists(folder / MANIFEST) or os.path.lexists(folder / UNFINISHED)
 
 
 def read_manifest(folder: Path) -> Manifest:

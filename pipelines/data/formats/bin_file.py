@@ -15,6 +15,7 @@ import numpy as np
 
 from ...runtime.errors import InputError
 from ...runtime.files import atomic
+from ..photos.image_set import ImageSet, ImagesInMemory
 
 MAX_BYTES = 2 << 30
 # Each of these takes one byte in the file and some sixty in memory.
@@ -40,6 +41,19 @@ def read_bin(file: Path) -> tuple[list[bytes], np.ndarray]:
             f"{file}: has {len(images)} images for {len(same)} pairs, not two per pair. {REMEDY}"
         )
     return images, same
+
+
+def open_bin(file: Path) -> tuple[ImageSet, np.ndarray, np.ndarray]:
+    """Return its distinct images, the [P, 2] indices of each pair's, and whether they show one person."""
+    try:
+        files, same = read_bin(file)
+    except OSError as error:
+        raise InputError(f"{file}: cannot be read ({error.strerror}). Check the path.") from error
+    distinct: dict[bytes, int] = {}
+    mentions = np.array([distinct.setdefault(each, len(distinct)) for each in files], np.int64)
+    names = [f"image {at} (pair {at // 2})" for at in np.unique(mentions, return_index=True)[1].tolist()]
+    images = ImageSet(file, ImagesInMemory(names, list(distinct)), range(len(names)), are_crops=True)
+    return images, mentions.reshape(-1, 2), same
 
 
 def write_bin(file: Path, images: Sequence[bytes], same: Sequence[bool]) -> None:

@@ -1,4 +1,4 @@
-"""A training set of image files, with one folder per identity."""
+"""A training set of image files: one folder per identity, or the files that a list names."""
 
 import hashlib
 import logging
@@ -6,22 +6,25 @@ import os
 import struct
 import zlib
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from ...runtime.errors import InputError
 from ...runtime.outages import Patience, StorageUnavailable
 from ...runtime.progress import progress
+from ..photos.image_set import MISSING, ImageSet, file_stamp
 from ..photos.images import MAX_BYTES, CorruptImage, read_image_file
-from ..photos.people import People, loose_images
-from .index import MISSING, Index, cached_index, file_stamp, make_index, make_rows, offsets_of
-from .interface import READ_THREADS, Reading, Source, changed_while_indexing, file_size
+from ..photos.listing import list_files
+from ..photos.reading import Reading
+from ..photos.strings import Strings
+from .index import Index, cached_index, make_index, make_rows, offsets_of
+from .interface import READ_THREADS, Source
 from .open_file import OpenFile
 
 log = logging.getLogger(__name__)
@@ -29,50 +32,28 @@ log = logging.getLogger(__name__)
 EDGES = struct.Struct("=qq")
 
 
-class _Listing(NamedTuple):
-    stamp: bytes
-    size: int
-    missing: set[bytes]
-    """Images that cannot be opened even now, such as dead links. Any other that goes missing is away."""
-    notes: list[str]
-    nesting_warning: str | None
-    lost_volume: str | None
-    dead_links: str | None
+class FileSet(Source):
+    """Its index holds the files' paths, and a checksum of their contents."""
 
-
-class PeopleFolder(Source):
     def __init__(self, path: Path, reading: Reading) -> None:
-        self.path, self._depth, self._suffixes = path, reading.person_depth, reading.suffixes
-        if reading.unlabelled and loose_images(path, self._suffixes):
-            self._depth = 0
-        self._prefix = os.fsencode(path).rstrip(b"/") + b"/"
-        self._listing = self._list()
-        self.stamp, self.size = self._listing[:2]
-        self.nesting_warning = self._listing.nesting_warning
-        build = partial(self._build_index, reading)
-        self.index = (
-            build()
-            if self._listing.lost_volume and reading.allow_dead_links
-            else cached_index(path, self.stamp, build)
-        )
-        if self._listing.dead_links:
-            log.warning("%s: %s", path, self._listing.dead_links)
+        images = list_files(path, reading)
+        self.path, self._reading, self._notes = path, replace(reading, patience=Patience()), images.notes
+        self._root = os.fsencode(path if path.is_dir() else reading.images or path.parent)
+        self._missing = {os.fsencode(images.store.name(row)) for row in images.missing}
+        self.stamp, self.size = _survey(images)
+        self.index = cached_index(path, self.stamp, partial(self._index, images))
 
     def survey(self) -> tuple[bytes, int]:
         try:
-            return self._list()[:2]
+            return _survey(list_files(self.path, self._reading))
         except InputError:
             return MISSING, 0
 
     def notes(self) -> list[str]:
-        return [
-            *filter(None, [self.nesting_warning, self._listing.lost_volume]),
-            *self._listing.notes,
-            *super().notes(),
-        ]
+        return list(self._notes)
 
     def contents(self, patience: Patience) -> Iterator[bytes]:
-        """All images end to end, then where each starts: one file is quick to write and to remove."""
+        """Yield all images end to end, then where each starts: one file is quick to write and to remove."""
         edges = array("q", [0])
         for file in self._read_all(self.index.keys, self.index.rows, patience):
             edges.append(edges[-1] + len(file))
@@ -96,69 +77,27 @@ class PeopleFolder(Source):
 
     def describe(self, row: int) -> str:
         offset, size = offsets_of(self.index.rows[row]), self.index.rows[row]["size"]
-        return os.fsdecode(self._prefix + self.index.keys[offset : offset + size].tobytes())
+        return os.fsdecode(os.path.join(self._root, self.index.keys[offset : offset + size].tobytes()))  # noqa: PTH118
 
     def names(self) -> list[str]:
         return [os.fsdecode(name) for name in self.index.identities.tolist()]
 
     def _read_original(self, key: bytes) -> bytes:
-        return read_image_file(self._prefix + key, was_there=key not in self._listing.missing)
+        return read_image_file(os.path.join(self._root, key), was_there=key not in self._missing)  # noqa: PTH118
 
-    def _list(self, take: Callable[[str, list[bytes]], None] = lambda name, keys: None) -> _Listing:
-        """`take` is given each identity's name and relative paths."""
-        stamp = hashlib.sha256(repr(loose_images(self.path, self._suffixes)).encode())
-        stamp.update(b"" if self._depth == 1 else b"depth %d" % self._depth)
-        people, size, missing = People(self.path, self._depth, self._suffixes), 0, set()
-        # Every rank lists, and only the first one logs.
-        with progress(f"Listing {self.path}", None, show=log.isEnabledFor(logging.INFO)) as advance:
-            for name, files in people:
-                keys = [os.fsencode(file.path).removeprefix(self._prefix) for file in files]
-                for key, file in zip(keys, files, strict=True):
-                    stamp.update(key + b"\0" + (state := file_stamp(file)))
-                    size += file_size(file)
-                    if state == MISSING:
-                        missing.add(key)
-                take(name, keys)
-                advance(len(files))
-        return _Listing(
-            stamp.digest(),
-            size,
-            missing,
-            people.notes(),
-            people.nesting.warning(),
-            people.lost_volume(),
-            people.dead_links(),
-        )
-
-    def _build_index(self, reading: Reading) -> Index:
-        if self._listing.lost_volume and not reading.allow_dead_links:
-            raise StorageUnavailable(f"{self.path}: {self._listing.lost_volume}")
-        paths, sizes, labels, names = bytearray(), array("I"), array("i"), list[bytes]()
-
-        def take(name: str, keys: list[bytes]) -> None:
-            paths.extend(b"".join(keys))
-            sizes.extend(map(len, keys))
-            labels.extend([len(names)] * len(keys))
-            names.append(os.fsencode(name))
-
-        try:
-            loose, stamp = loose_images(self.path, self._suffixes), self._list(take).stamp
-        except InputError as error:
-            raise changed_while_indexing(self.path) from error
-        if stamp != self.stamp:
-            raise changed_while_indexing(self.path)
-        rows = make_rows(np.cumsum(sizes, dtype=np.int64) - sizes, np.asarray(sizes), np.asarray(labels))
-
-        keys, checksums = np.frombuffer(paths, np.uint8), array("I")
+    def _index(self, images: ImageSet) -> Index:
+        paths, checksums = Strings(map(images.name, range(len(images)))), array("I")
+        edges, keys = np.asarray(paths.edges), np.frombuffer(paths.data, np.uint8)
+        rows = make_rows(edges[:-1], np.diff(edges), images.labels)
         with progress(f"Indexing {self.path}", len(rows)) as advance:
-            for file in self._read_all(keys, rows, reading.patience):
+            for file in self._read_all(keys, rows, images.patience):
                 checksums.append(zlib.crc32(file))
                 advance(1)
-        notes = [f"{name} is in no identity's folder, and is not used" for name in loose if self._depth]
-        return make_index(rows, keys, np.array(names, bytes), np.asarray(checksums), notes)
+        people = np.array(list(map(os.fsencode, images.people)), bytes)
+        return make_index(rows, keys, people, np.asarray(checksums), [])
 
     def _read_all(self, keys: np.ndarray, rows: np.ndarray, patience: Patience) -> Iterator[bytes]:
-        """Each row's file in turn, or no bytes if it cannot be read. Threads hide the storage's latency."""
+        """Yield each row's file, or no bytes if it cannot be read. Threads hide the storage's latency."""
 
         def read(offset: int, size: int) -> bytes:
             try:
@@ -174,3 +113,16 @@ class PeopleFolder(Source):
                 yield from patience.retry_on_outage(
                     partial(read_chunk, rows[start : start + 8 * READ_THREADS])
                 )
+
+
+def _survey(images: ImageSet) -> tuple[bytes, int]:
+    stamp, size = hashlib.sha256(images.labels.tobytes() + repr(images.people).encode(errors="replace")), 0
+    with progress(
+        f"Checking the dates in {images.path}", len(images), show=log.isEnabledFor(logging.INFO)
+    ) as advance:
+        for at in range(len(images)):
+            state = file_stamp(images.describe(at))
+            stamp.update(os.fsencode(images.name(at)) + b"\0" + state)
+            size += 0 if state == MISSING else int(state.partition(b",")[0])
+            advance(1)
+    return stamp.digest(), size

@@ -16,13 +16,11 @@ from filelock import FileLock
 from ...runtime.errors import InputError
 from ...runtime.files import atomic, drafts_of
 from ...runtime.hardware.machine import cache_folder
-from ...runtime.outages import raise_if_outage
 
 log = logging.getLogger(__name__)
 
 KEPT_SECONDS = 30 * 86400
 VERSION = 2
-MISSING = b"missing"
 # An offset has 48 bits, for files of up to 256 TiB.
 ROW = np.dtype([("low", "<u4"), ("high", "<u2"), ("size", "<u4"), ("label", "<i4")])
 
@@ -63,16 +61,6 @@ def make_index(
     for part in rows["label"], checksums, identities:
         digest.update(np.ascontiguousarray(part, part.dtype.newbyteorder("<")).data)
     return Index(rows, keys, identities, np.frombuffer(digest.digest(), np.uint8), np.array(notes, str))
-
-
-def file_stamp(file: Path | os.DirEntry[str]) -> bytes:
-    """Changes whenever the file does. The change time catches copies that keep the modification time."""
-    try:
-        status = file.stat()
-    except OSError as error:
-        raise_if_outage(file, error)
-        return MISSING
-    return b"%d,%d,%d;" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def cached_index(source: Path, stamp: bytes, build: Callable[[], Index]) -> Index:

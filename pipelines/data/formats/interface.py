@@ -1,17 +1,15 @@
 """What every format of training set offers to the loader, and what the formats that pack records share."""
 
 import copy
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from ...runtime.errors import InputError
 from ...runtime.outages import Patience, StorageUnavailable, raise_if_outage
-from ..photos.images import SUFFIXES
 from .index import Index
 from .open_file import JoinedFiles, OpenFile
 
@@ -23,18 +21,6 @@ class Absent(InputError):
     """Nothing is there. That is a wrong path, unless the set is known to have been there before."""
 
 
-class Reading(NamedTuple):
-    """The options for opening a set."""
-
-    person_depth: int = 1
-    suffixes: tuple[str, ...] = SUFFIXES
-    patience: Patience = Patience()
-    allow_dead_links: bool = False
-    """Whether to open a folder even if many of its links lead nowhere, as they do in an outage."""
-    unlabelled: bool = False
-    """Whether a folder with images at its top is one identity, of all images at any depth."""
-
-
 class Source(ABC):
     """One training set, with random access and thread-safe reads. An outage is `StorageUnavailable`."""
 
@@ -42,6 +28,8 @@ class Source(ABC):
     index: Index
     stamp: bytes
     size: int
+    has_stored_labels = False
+    """Whether its labels stand for their names as svface stored them, however alike those print."""
     _copy: OpenFile | None = None
 
     @abstractmethod
@@ -128,14 +116,10 @@ class PackedSource(Source):
 
     def _require_unchanged(self) -> None:
         if self.survey()[0] != self.stamp:
-            raise changed_while_indexing(self.path)
+            raise StorageUnavailable(f"{self.path}: changed, or was away, while it was being indexed")
 
 
-def changed_while_indexing(path: Path) -> StorageUnavailable:
-    return StorageUnavailable(f"{path}: changed, or was away, while it was being indexed")
-
-
-def file_size(file: Path | os.DirEntry[str]) -> int:
+def file_size(file: Path) -> int:
     try:
         return file.stat().st_size
     except OSError:

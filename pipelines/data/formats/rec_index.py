@@ -11,14 +11,14 @@ import numpy as np
 from ...runtime.errors import InputError
 from ...runtime.outages import StorageUnavailable
 from ...runtime.progress import progress, working
-from ...runtime.rows import TITLE_ROWS, bad_row, read_rows
+from ...runtime.rows import Table, bad_row
 from ..photos.images import MAX_BYTES, CorruptImage
 from .index import Index, make_index, make_rows
 from .recordio import FIRST, HEADER, LENGTH_BITS, MAGIC, PART, parse_record
 
 WINDOW = 8 << 20
 USUAL_RECORD = 1 << 16  # bytes at most
-CORRUPT_ROW = re.compile(r"-?\d|\S+ \d+( |$)")  # which is not to be taken for a title
+RECORD_ROW = re.compile(r"-?\d|\S+ \d+( |$)")  # also a corrupt one, which is not to be taken for a title
 KEY_AND_OFFSET = re.compile(r"[0-9]{1,18}\s+[0-9]{1,18}")
 IDX_REMEDY = "Correct the file, or delete it: svface finds the records without it."
 # A size of 0 marks a record whose framing is corrupt.
@@ -99,11 +99,11 @@ def _read_idx(idx: Path) -> tuple[np.ndarray, np.ndarray]:
 def _read_idx_rows(idx: Path) -> np.ndarray:
     """The slow way, for an .idx that was edited, or saved from a spreadsheet."""
     values = array("q")
-    for index, row in enumerate(read_rows(idx, remedy=IDX_REMEDY)):
-        if KEY_AND_OFFSET.fullmatch(text := " ".join(row.cells)):
-            values.extend(map(int, text.split()))
-        elif values or index >= TITLE_ROWS or CORRUPT_ROW.match(text):
+    table = Table.read(idx, lambda row: not RECORD_ROW.match(" ".join(row.cells)), remedy=IDX_REMEDY)
+    for row in table.rows:
+        if not KEY_AND_OFFSET.fullmatch(text := " ".join(row.cells)):
             raise InputError(f"{bad_row(idx, row, 'a key and an offset')} {IDX_REMEDY}")
+        values.extend(map(int, text.split()))
     if not values:
         raise InputError(f"{idx}: it lists no record. {IDX_REMEDY}")
     return np.asarray(values).reshape(-1, 2)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from ...runtime.errors import InputError
 from ...runtime.outages import raise_if_outage
+from ..photos.image_set import file_stamp
 from ..photos.images import MAX_BYTES, CorruptImage
-from .index import cached_index, file_stamp, offsets_of
+from .index import cached_index, offsets_of
 from .interface import Absent, PackedSource, file_size
 from .open_file import OpenFile
 from .rec_index import index_recordio
@@ -14,6 +15,8 @@ from .recordio import LENGTH_MASK, NAMES_FILE, PART, parse_record, read_names
 
 
 class RecordFile(PackedSource):
+    has_stored_labels = True
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.stamp, self.size = self.survey()

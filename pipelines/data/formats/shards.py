@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from ...runtime.errors import InputError
 from ...runtime.outages import raise_if_outage
-from ..photos.images import is_folder, is_photo_name, visible_entries, walk_images
+from ..photos.folders import is_folder, visible_entries, walk
+from ..photos.images import is_photo_name
 from .interface import Absent
 
 ENDING = re.compile(r"\.(tar|tar\.gz|tgz|parquet)$", re.IGNORECASE)
@@ -77,7 +78,7 @@ def _folder_of_shards(path: Path) -> Path | None:
     """Hugging Face keeps them in data/. Beside images, an archive is only a stray file."""
     for folder in path, path / "data":
         if _shard_names(folder):
-            return None if any(walk_images(path, wanted=is_photo_name, ordered=False)) else folder
+            return None if any(is_photo_name(entry.name) for entry in walk(path)) else folder
     return None
 
 

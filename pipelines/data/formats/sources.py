@@ -5,10 +5,13 @@ import shlex
 from pathlib import Path
 
 from ...runtime.errors import InputError
-from .aligned import AlignedSet, is_aligned_set
-from .folder import PeopleFolder
-from .index import MISSING, file_stamp
-from .interface import Absent, Reading, Source
+from ..photos.folders import is_aligned_set
+from ..photos.image_set import MISSING, file_stamp
+from ..photos.images import is_photo_file
+from ..photos.reading import Reading
+from .aligned import AlignedSet
+from .folder import FileSet
+from .interface import Absent, Source
 from .record_file import RecordFile
 from .shards import Shards, find_shards, holds_shards
 from .stream import needs_streaming
@@ -19,7 +22,9 @@ CLEANING = ".cleaning"  # the workspace of `svface clean`
 
 def open_source(path: Path, reading: Reading) -> Source:
     path = path.absolute()
-    kinds = "Give RecordIO (train.rec), WebDataset tars, or a folder with one folder of images per identity."
+    kinds = (
+        "Give one folder of images per identity, a list of paths, RecordIO (train.rec) or WebDataset tars."
+    )
     source: Source
     if _has_train_rec(path):
         source = RecordFile(path / "train.rec")
@@ -30,13 +35,19 @@ def open_source(path: Path, reading: Reading) -> Source:
     elif shards := shards_at(path):
         source = _open_tars(shards, reading)
     elif os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises under a folder that may not be entered)
-        source = PeopleFolder(path, reading)
+        source = FileSet(path, reading)
     elif file_stamp(path) == MISSING:
         raise Absent(f"{path}: does not exist, or you may not read it. {kinds}")
     elif path.suffix.lower() == ".rec":
         source = RecordFile(path)
-    else:
+    elif not is_list(path):
         raise InputError(f"{path}: is not a data set. {kinds}")
+    elif reading.images and holds_records(reading.images):
+        raise InputError(
+            f"{path}: names records of {reading.images}. Run `svface pack` on it, and give that."
+        )
+    else:
+        source = FileSet(path, reading)
     if not len(source.index.rows):
         hint = f" ({notes[0]})" if (notes := source.notes()) else ""
         raise Absent(f"{source.path}: holds no image of any identity{hint}. {kinds}")
@@ -46,7 +57,14 @@ def open_source(path: Path, reading: Reading) -> Source:
 def holds_records(path: Path) -> bool:
     """Whether a path is a set of packed records, and not a folder of image files."""
     is_rec_file = path.suffix.lower() == ".rec" and not os.path.isdir(path)  # noqa: PTH112 (Path's can raise)
-    return is_rec_file or os.path.lexists(path / "train.rec") or is_aligned_set(path) or holds_shards(path)
+    is_marked = any(os.path.lexists(path / name) for name in ("train.rec", CLEANING))
+    return is_rec_file or is_marked or is_aligned_set(path) or holds_shards(path)
+
+
+def is_list(path: Path) -> bool:
+    """Whether a path can only be a list of images."""
+    is_file = os.path.isfile(path) and path.suffix.lower() != ".bin"  # noqa: PTH113 (Path's can raise)
+    return is_file and not holds_records(path) and not is_photo_file(path)
 
 
 def shards_at(path: Path) -> Shards | None:

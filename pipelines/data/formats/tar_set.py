@@ -9,7 +9,8 @@ from itertools import accumulate
 import numpy as np
 
 from ...runtime.outages import Patience, StorageUnavailable
-from .index import Index, cached_index, file_stamp, make_index, make_rows, offsets_of
+from ..photos.image_set import file_stamp
+from .index import Index, cached_index, make_index, make_rows, offsets_of
 from .interface import PackedSource, file_size
 from .open_file import JoinedFiles
 from .samples import Fault

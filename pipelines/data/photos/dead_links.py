@@ -18,18 +18,18 @@ class Tally:
 
 
 class DeadLinks:
-    """Its messages are to follow the folder's name and a colon."""
+    """Counts the paths that lead nowhere. Its messages are to follow the folder's name and a colon."""
 
-    def __init__(self, kind: str = "links", remedy: str = "delete the links") -> None:
-        self._kind, self._remedy = kind, remedy
+    def __init__(self, kind: str = "links") -> None:
+        self._kind = kind
         self._others, self._lost_folders, self._lost_images = Tally(), Tally(), Tally()
 
     def add_image(self, path: str) -> None:
-        """It stays in the set, to be named as unreadable."""
+        """Count a path with an image's name."""
         _add_if_lost(path, self._lost_images)
 
     def add_other(self, path: str, shown: str) -> None:
-        """It may have led to an identity's folder."""
+        """Count any other path, which may have led to an identity's folder."""
         _add_if_lost(path, self._lost_folders)
         self._others.add(shown)
 
@@ -43,7 +43,8 @@ class DeadLinks:
             if lost.count >= max(LOST_LINKS, LOST_SHARE * total):
                 return (
                     f"{lost.count:,} of its {self._kind} lead into folders that are missing or empty, "
-                    f"such as {lost.example} (if those are gone for good, {self._remedy})"
+                    f"such as {lost.example} (if those are gone for good, delete the {self._kind}, or "
+                    "give `align` --skip-missing)"
                 )
         return None
 

@@ -1,124 +1,203 @@
-"""Lists of probes, distractors and noise: MegaFace's JSON, or one row per image."""
+"""Lists of images: a path in each row, alone or with its person, or MegaFace's JSON."""
 
 import json
-import logging
-import posixpath
-from collections import Counter
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
-
-import numpy as np
+from typing import NamedTuple
 
 from ...runtime.errors import InputError
-from ...runtime.rows import SEPARATORS, composed, plain_name, read_rows
-from .images import is_photo_name
-from .photo_lists import lists_people, read_paths, read_people, split_keeping_spaces, warn_of_case
+from ...runtime.rows import (
+    COMMENT,
+    NO_VALUE,
+    SEPARATORS,
+    Row,
+    Splitter,
+    Table,
+    bad_row,
+    column_names,
+    numbers,
+    peek,
+    read_lines,
+    split_cells,
+    trimmed,
+)
+from .image_set import locate
+from .images import PHOTO_SUFFIXES, is_photo_name
+from .names import plain_name, plain_path
+from .nesting import person_of
 
-log = logging.getLogger(__name__)
-
-MAX_JSON_BYTES = 1 << 30
-
-
-def read_labelled(file: Path, folder: Path | None = None) -> tuple[list[str], np.ndarray]:
-    """Paths, and their identities as numbers, of a list that has a genuine pair."""
-    names, people = read_identities(file, folder)
-    if len(set(people)) == len(people):
-        raise InputError(
-            f"{file}: has no two images of one person, so there is no genuine pair. Its first row gave "
-            f"{names[0]} of the person {people[0]}. Add images, or correct its columns."
-        )
-    if len(set(people)) == 1:
-        log.warning("%s: all its images count as one person, %r. Check its columns.", file, people[0])
-    return names, np.unique(people, return_inverse=True)[1]
+MAX_JSON_BYTES, JUDGED_ROWS = 1 << 30, 200
+PERSON_TITLES = "person", "identity", "label", "class", "subject", "name", "id"
+ROUNDED = re.compile(r"\d[.,]?(\d*)E\+(\d{1,3})")
+PHOTO_ENDING = f"(?:{'|'.join(map(re.escape, PHOTO_SUFFIXES))})"
+THEN_SEPARATOR = re.compile(rf'{PHOTO_ENDING}"? *([{SEPARATORS}])', re.IGNORECASE)
+THEN_SPACE = re.compile(rf"{PHOTO_ENDING}(?= )", re.IGNORECASE)
 
 
-def read_identities(file: Path, folder: Path | None = None) -> tuple[list[str], list[str]]:
-    """Paths, and their identities. In a list of bare paths, the folder names the identity."""
-    if file.is_fifo():
-        raise InputError(f"{file}: is a pipe, and the list is read twice. Save it to a file.")
-    if _is_json(file):
-        names, people = _json_lists(file, "path", "id")
-    elif lists_people(file, folder):
-        rows = list(read_people(file))
-        names, people = [row.path for row in rows], [row.person for row in rows]
+class ListedImage(NamedTuple):
+    line: int
+    path: str
+    person: str = ""
+    """Empty for nobody."""
+
+
+class PhotoRow(NamedTuple):
+    """A row that names a photo."""
+
+    row: Row
+    path_at: int
+
+    @property
+    def path(self) -> str:
+        return self.row.cells[self.path_at].replace("\\", "/")
+
+
+def read_image_list(
+    file: Path, folder: Path | None = None, *, people: bool = True, depth: int | None = None
+) -> Iterator[ListedImage]:
+    """Yield a list's rows, whose paths start from `folder`, or else beside the list.
+
+    The person of a bare path is its folder, or its first `depth` folders. Without `people`, whatever stands
+    beside the paths is passed over.
+    """
+    folder = folder or file.parent
+    if ".json" in file.name.lower():  # MegaFace's lists end in .json_1000000_1
+        rows, is_bare = _json_rows(file, people), False
     else:
-        names = [plain_path(name) for name in read_paths(file, folder)]
-        people = [name.rpartition("/")[0] for name in names]
-    people = list(map(plain_name, people))
-    if "" in people:
-        raise InputError(f"{file}: {names[people.index('')]} has no person. Give one, or take the image out.")
-    spellings = {person.lower(): person for person in people}
-    if twin := next((person for person in people if spellings[person.lower()] != person), None):
-        warn_of_case(file, twin, spellings[twin.lower()])
-    return _each_once(file, names), people
+        first, lines = peek(read_lines(file), JUDGED_ROWS)
+        split = _choose_split([line for _, line in first], folder)
+        table = Table.read(file, is_no_photo_row, split, lines=lines)
+        (top,), photos = peek(photo_rows(file, table), 1)
+        is_bare = len(top.row.cells) == 1
+        if people and not is_bare:
+            rows = _with_people(file, photos, top, _person_column(file, top, table.titles))
+        else:
+            rows = (ListedImage(each.row.line, each.path) for each in photos)
+    if people and not is_bare and (depth or 1) > 1:
+        raise InputError(
+            f"--person-depth: is for folders and bare paths, and {file} names its people. Drop it."
+        )
+    prefix = os.path.join(os.path.abspath(folder), "")  # noqa: PTH100, PTH118 (a Path for each row is slow)
+    for line, listed, person in rows:
+        path = path_below(prefix, listed)
+        if people and is_bare:
+            person = person_of(path, depth) if depth else path.rpartition("/")[0]
+        yield ListedImage(line, path, plain_name(person))
 
 
-def read_distractors(file: Path, folder: Path | None = None) -> list[str]:
-    return _each_once(
-        file, _json_lists(file, "path")[0] if _is_json(file) else list(read_paths(file, folder))
+def path_below(prefix: str, path: str) -> str:
+    """Return a listed path in its plain form, and relative if it lies in the folder `prefix`."""
+    return plain_path(os.path.expanduser(path)).removeprefix(prefix)  # noqa: PTH111
+
+
+def split_at_photo(line: str) -> list[str]:
+    """Split a row with one path, which can hold any separator. The true one is the one that follows it."""
+    line = trimmed(line)
+    if found := THEN_SEPARATOR.search(line):
+        return split_cells(line, found[1])
+    if found := THEN_SPACE.search(line):
+        return [line[: found.end()], *split_cells(line[found.end() :])]
+    return split_cells(line)
+
+
+def split_keeping_spaces(line: str) -> list[str]:
+    """Split a row that may have nothing but a path, which can hold spaces."""
+    text = trimmed(line)
+    return [text] if is_photo_name(text) and set(text).isdisjoint(SEPARATORS) else split_at_photo(line)
+
+
+def is_no_photo_row(row: Row) -> bool:
+    """Whether a row can be a title. One that starts with a path is not, even if that lacks its ending."""
+    return not any(map(is_photo_name, row.cells)) and "/" not in row.cells[0]
+
+
+def photo_rows(file: Path, table: Table) -> Iterator[PhotoRow]:
+    """Yield a table's rows, of which there must be one at least, and each must name a photo."""
+    row = None
+    for row in table.rows:
+        if (at := next((at for at, cell in enumerate(row.cells) if is_photo_name(cell)), None)) is None:
+            raise bad_row(file, row, "a photo's path, with its ending such as .jpg")
+        yield PhotoRow(row, at)
+    if not row:
+        raise InputError(f"{file}: names no photo. Give a list with a path, such as a/1.jpg, in each row.")
+
+
+def _choose_split(lines: list[str], folder: Path) -> Splitter:
+    """Decide whether `King, Ada/1.jpg` or `7 a/1.jpg` is one path, or a person and a path.
+
+    The files decide. If none exists, a row that can only be a path makes them all paths.
+    """
+    texts = [text for text in map(trimmed, lines) if is_photo_name(text) and not COMMENT.match(text)]
+    if any(locate(folder, plain_path(text)) for text in texts):
+        return _split_bare
+    if any(locate(folder, plain_path(cells[-1])) for cells in map(split_at_photo, texts) if len(cells) > 1):
+        return split_at_photo
+    return _split_bare if any(set(text).isdisjoint(SEPARATORS) for text in texts) else split_keeping_spaces
+
+
+def _split_bare(line: str) -> list[str]:
+    text = trimmed(line)
+    return [text] if is_photo_name(text) and "\t" not in text else split_keeping_spaces(line)
+
+
+def _person_column(file: Path, first: PhotoRow, titles: list[Row]) -> int:
+    cells, names = first.row.cells, column_names(titles[-1], first.row) if titles else []
+    if len(names) == len(cells) > 2:
+        named = [names.index(title) for title in PERSON_TITLES if title in names]
+        if columns := [at for at in named if at != first.path_at]:
+            return columns[0]
+    match first.path_at, len(cells):
+        case 0 | 1 as path_at, 2:
+            return 1 - path_at
+        case 2, 3 if numbers(cells[:2]):  # im2rec's .lst
+            return 1
+        case 1, 3 | 7 | 17 if cells[0].isdecimal():  # insightface's
+            return 2
+    raise bad_row(
+        file,
+        first.row,
+        "a path and its person. Quote a name with spaces; among more columns, title one `person`",
     )
 
 
-def read_noise(file: Path, names: Sequence[str], depth: int) -> tuple[np.ndarray, int]:
-    """Which of `names` the list has, by their last `depth` parts; and how many entries it has in all."""
-    tails = [tail(name, depth) for name in names]
-    with_marks = {each for each in tails if "," in each or ";" in each}
-
-    def split(line: str) -> list[str]:
-        whole = line.strip().strip(SEPARATORS + " ")
-        return [whole] if tail(plain_path(whole), depth) in with_marks else split_keeping_spaces(line)
-
-    entries = set()
-    for row in read_rows(file, split):
-        if not row.cells[0].startswith("#"):
-            photos = [cell for cell in row.cells if is_photo_name(cell)]
-            entries.add(tail(plain_path((photos or row.cells[:2])[-1]), depth))
-    return np.array([each in entries for each in tails]), len(entries)
-
-
-def plain_path(name: str) -> str:
-    return posixpath.normpath(name.replace("\\", "/"))
+def _with_people(
+    file: Path, photos: Iterator[PhotoRow], first: PhotoRow, person_at: int
+) -> Iterator[ListedImage]:
+    """Yield the rows, which must all be like the first."""
+    size = len(first.row.cells)
+    # In insightface's .lst, only some rows have a box and landmarks.
+    sizes = (3, 7, 17) if (first.path_at, person_at) == (1, 2) and size in (3, 7, 17) else (size,)
+    for each in photos:
+        line, cells = each.row
+        if each.path_at != first.path_at or len(cells) not in sizes:
+            raise bad_row(file, each.row, f"the same cells as in line {first.row.line}, none of them empty")
+        if (number := ROUNDED.fullmatch(person := cells[person_at])) and len(number[1]) < int(number[2]):
+            raise InputError(
+                f"{file}, line {line}: a spreadsheet has rounded the person's number to {person}, "
+                "which can merge people. Save the list again from its source, with that column as text."
+            )
+        yield ListedImage(line, each.path, _unless_nobody(person))
 
 
-def tail(name: str, depth: int) -> str:
-    """The last parts of a plain path, without its ending: crops go round as both JPEG and PNG."""
-    return stem("/".join(name.split("/")[-depth:]))
+def _unless_nobody(person: str) -> str:
+    return "" if person == "-1" or NO_VALUE.fullmatch(person) else person
 
 
-def stem_below(folder: str, name: str) -> str:
-    return stem(posixpath.normpath(posixpath.join(folder, name)))
-
-
-def stem(name: str) -> str:
-    return composed(name.rpartition(".")[0] if is_photo_name(name) else name)
-
-
-def _is_json(file: Path) -> bool:
-    return ".json" in file.name.lower()  # MegaFace's lists end in .json_1000000_1
-
-
-def _json_lists(file: Path, *keys: str) -> list[list[str]]:
+def _json_rows(file: Path, people: bool) -> Iterator[ListedImage]:
+    keys = ["path", "id"] if people else ["path"]
     remedy = f"Give MegaFace's layout, with equally long lists under {' and '.join(keys)}."
     try:
         if file.stat().st_size > MAX_JSON_BYTES:
-            raise InputError(
-                f"{file}: is over the limit of {MAX_JSON_BYTES >> 30} GiB. List one path per row instead."
-            )
+            raise InputError(f"{file}: is over the limit of {MAX_JSON_BYTES >> 30} GiB. List a path per row.")
         stored = json.loads(file.read_bytes())
     except OSError as error:
         raise InputError(f"{file}: cannot be read ({error.strerror}). Check the path.") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file}: is not JSON ({error}). {remedy}") from error
-    lists = [stored.get(key) if isinstance(stored, dict) else None for key in keys]
-    if not all(isinstance(each, list) and each for each in lists) or len(set(map(len, lists))) > 1:  # type: ignore[arg-type]
+    lists = [stored.get(key, ()) if isinstance(stored, dict) else () for key in keys]
+    if not all(isinstance(each, list) and each for each in lists) or len(set(map(len, lists))) > 1:
         raise InputError(f"{file}: lacks a list, or its lists differ in length. {remedy}")
-    return [[str(entry) for entry in each or ()] for each in lists]
-
-
-def _each_once(file: Path, names: list[str]) -> list[str]:
-    """Names that differ in their ending alone may be two files, so they pass."""
-    names = [plain_path(name) for name in names]
-    if len(set(names)) < len(names):
-        name, count = Counter(names).most_common(1)[0]
-        raise InputError(f"{file}: names {name} {count} times, which would skew the scores. List it once.")
-    return names
+    for number, (path, *person) in enumerate(zip(*lists, strict=True), 1):
+        yield ListedImage(number, str(path), _unless_nobody("".join(map(str, person))))

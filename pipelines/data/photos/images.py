@@ -1,11 +1,10 @@
-"""Finding, decoding and resizing image files, one way for the whole project."""
+"""Reading, decoding and resizing image files, one way for the whole project."""
 
 import io
-import logging
 import math
 import os
 import struct
-from collections.abc import Callable, Iterator
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,9 +15,6 @@ from PIL import Image, ImageOps
 
 from ...runtime.errors import InputError
 from ...runtime.outages import raise_if_outage
-from .left_out import LeftOut
-
-log = logging.getLogger(__name__)
 
 MAX_PIXELS = 128_000_000
 MAX_BYTES = 256 << 20
@@ -202,36 +198,6 @@ def warped(image: np.ndarray, matrix: np.ndarray, side: int) -> np.ndarray:
     return cv2.resize(large, (side, side), interpolation=cv2.INTER_AREA)
 
 
-def find_images(folder: Path) -> list[Path]:
-    """Every image file under a folder, sorted. A warning counts and names the other visible files."""
-    return _find(folder, is_image_name)
-
-
-def find_photos(folder: Path) -> list[Path]:
-    """Also those in formats that svface cannot read, so that they are named and not passed over."""
-    if not (paths := _find(folder, is_photo_name) if os.path.isdir(folder) else []):  # noqa: PTH112
-        raise InputError(f"{folder}: is not a folder with photos. Check the path.")
-    return paths
-
-
-def list_images(folder: Path, wanted: Callable[[str], bool]) -> tuple[list[Path], LeftOut]:
-    """The `wanted` files, sorted, and the rest, without hidden files and what archivers leave behind."""
-    paths, left_out = [], LeftOut()
-    for entry in walk_images(folder, wanted=lambda _: True):
-        if wanted(entry.name):
-            paths.append(Path(entry.path))
-        else:
-            left_out.add(str(Path(entry.path).relative_to(folder)))
-    return paths, left_out
-
-
-def _find(folder: Path, wanted: Callable[[str], bool]) -> list[Path]:
-    paths, left_out = list_images(folder, wanted)
-    for note in left_out.notes():
-        log.warning("%s: %s", folder, note)
-    return paths
-
-
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
@@ -240,41 +206,9 @@ def is_photo_name(name: str) -> bool:
     return name.lower().endswith(PHOTO_SUFFIXES)
 
 
-def walk_images(
-    folder: Path | str,
-    above: tuple[str, ...] = (),
-    wanted: Callable[[str], bool] = is_image_name,
-    ordered: bool = True,
-) -> Iterator[os.DirEntry[str]]:
-    """Not `ordered`, it holds no folder's listing in memory."""
-    real = os.path.realpath(folder)
-    if real in above:  # a symbolic link back to a parent
-        return
-    for entry in (visible_entries if ordered else _scan)(folder, was_there=bool(above)):
-        if is_folder(entry):
-            yield from walk_images(entry.path, (*above, real), wanted, ordered)
-        elif wanted(entry.name):
-            yield entry
-
-
-def visible_entries(folder: Path | str, was_there: bool = False) -> list[os.DirEntry[str]]:
-    return sorted(_scan(folder, was_there), key=lambda entry: entry.name)
-
-
-def is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError as error:  # a link that leads in a circle, or where the user may not go
-        raise_if_outage(entry.path, error)
-        return False
-
-
-def _scan(folder: Path | str, was_there: bool) -> Iterator[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            yield from (entry for entry in entries if entry.name[0] != "." and entry.name != "__MACOSX")
-    except OSError as error:
-        raise_if_outage(folder, error, was_there=was_there and not isinstance(error, PermissionError))
-        raise InputError(
-            f"{folder}: cannot be listed ({error.strerror}). Give a folder that you may read."
-        ) from error
+def is_photo_file(file: Path) -> bool:
+    """Whether a file is a photo, by its name or else by its first bytes."""
+    with suppress(OSError), file.open("rb") as opened:
+        if opened.read(4).startswith((*JPEG_OR_PNG, b"RIFF")):
+            return True
+    return is_photo_name(file.name)

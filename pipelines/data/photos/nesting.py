@@ -14,7 +14,7 @@ def person_of(path: str, depth: int) -> str:
 
 
 class Nesting:
-    """It is given each image of a walk, folder by folder, and uses constant memory."""
+    """Notices people whose folders lie deeper. It is given each image of a walk, in constant memory."""
 
     def __init__(self, root: Path, depth: int) -> None:
         self._root, self._depth = root, depth
@@ -37,8 +37,8 @@ class Nesting:
         if self._subfolders > self._most_divided[0]:
             self._most_divided = self._subfolders, folder
 
-    def warning(self) -> str | None:
-        """The text is to follow the root's name and a colon."""
+    def doubt(self) -> str | None:
+        """Return why the level looks wrong, if it does. The text is to follow the root's name and a colon."""
         deeper = self._images_by_depth.copy()
         del deeper[self._depth]
         subfolders, example = self._most_divided

@@ -1,6 +1,5 @@
 """Detection beside YuNet in OpenCV, and the whole of alignment, on the same photos and threads."""
 
-import itertools
 import os
 import queue
 import tempfile
@@ -14,9 +13,9 @@ from statistics import median
 import cv2
 import numpy as np
 
-from ...data.formats.sources import holds_records
-from ...data.named_images import named_images
-from ...data.photos.images import CorruptImage, find_photos, shrunk
+from ...data.open_images import open_images
+from ...data.photos.image_set import ImageFiles
+from ...data.photos.images import CorruptImage, shrunk
 from ...detect.choice import DetectorChoice
 from ...detect.opening import open_detector
 from ...detect.stream import faces_in, in_batches, read_photo, working_threads
@@ -43,15 +42,15 @@ def bench_detect(
     images: Path, choice: DetectorChoice, yunet: Path | None = None, limit: int = 500
 ) -> DetectBench:
     """On at most `limit` photos, spread over the set. Only `align` is timed with its start-up."""
-    listed = named_images(images)
-    chosen = itertools.islice(listed, 0, None, max(1, -(-len(listed) // limit)))
-    if not holds_records(images):
-        return _bench([images / image.name for image in chosen], choice, yunet)
+    listed = open_images(images)
+    chosen = range(0, len(listed), -(-len(listed) // limit))
+    if isinstance(listed.store, ImageFiles):
+        return _bench([Path(listed.describe(at)) for at in chosen], choice, yunet)
     with tempfile.TemporaryDirectory() as folder:  # all contenders start from a file
-        for number, image in enumerate(chosen):
+        for at in chosen:
             with suppress(CorruptImage):
-                Path(folder, f"{number}.jpg").write_bytes(image.read())
-        return _bench(find_photos(Path(folder)), choice, yunet)
+                Path(folder, f"{at}.jpg").write_bytes(listed.read(at))
+        return _bench(sorted(Path(folder).iterdir()), choice, yunet)
 
 
 def _bench(paths: list[Path], choice: DetectorChoice, yunet: Path | None) -> DetectBench:

@@ -24,23 +24,16 @@ from .saved_embeddings import SavedEmbeddings
 
 log = logging.getLogger(__name__)
 
-Source = ModelEmbeddings | SavedEmbeddings
+EmbeddingSource = ModelEmbeddings | SavedEmbeddings
 
 
-def open_source(evaluation: Evaluation, job: Job) -> Source:
+def open_source(evaluation: Evaluation, job: Job) -> EmbeddingSource:
     if save := evaluation.save:
         job.on_main(lambda: _require_writable(save))
     if evaluation.gallery_model:
         evaluation = replace(evaluation, overrides=Overrides())
     if evaluation.model.suffix.lower() not in (".npz", ".npy"):
-        return ModelEmbeddings(
-            evaluation.model,
-            job,
-            flip=evaluation.flip,
-            cache=evaluation.cache,
-            overrides=evaluation.overrides,
-            precision=evaluation.precision,
-        )
+        return ModelEmbeddings(evaluation, job)
     given = {f"--{name}": value is not None for name, value in vars(evaluation.overrides).items()}
     given |= {"--no-flip": not evaluation.flip, "--precision": evaluation.precision != "float32"}
     if flag := next(filter(given.get, given), None):
@@ -48,7 +41,7 @@ def open_source(evaluation: Evaluation, job: Job) -> Source:
     return SavedEmbeddings(evaluation.model)
 
 
-def open_gallery_source(evaluation: Evaluation, queries: Source, job: Job) -> Source | None:
+def open_gallery_source(evaluation: Evaluation, queries: EmbeddingSource, job: Job) -> EmbeddingSource | None:
     """The model of --gallery-model. --mean, --std and --bgr are for this one, the older of the two."""
     if not evaluation.gallery_model:
         return None
@@ -82,7 +75,11 @@ def _require_writable(save: Path) -> None:
 
 
 def finish(
-    results: Results, source: Source, evaluation: Evaluation, job: Job, gallery: Source | None = None
+    results: Results,
+    source: EmbeddingSource,
+    evaluation: Evaluation,
+    job: Job,
+    gallery: EmbeddingSource | None = None,
 ) -> Results:
     results.name += "" if evaluation.flip else "-no-flip"
     if evaluation.gallery_model:

@@ -32,7 +32,7 @@ class Verifying:
     people: Path
     detector: DetectorChoice | None = field(default_factory=DetectorChoice)
     """None if the images are aligned crops."""
-    person_depth: int = 1
+    person_depth: int | None = None
     store_thresholds: bool = False
     overwrite: bool = False
     """Store the thresholds also over ones that rest on more people."""

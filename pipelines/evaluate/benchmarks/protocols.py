@@ -2,21 +2,26 @@
 
 import logging
 import os
+import posixpath
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from ...data.crops import ImageList
-from ...data.photos import image_lists
-from ...inference.embed import normalise
+from ...data.open_images import images_named
+from ...data.photos.image_set import ImageSet
+from ...data.photos.names import plain_path, stem
+from ...data.photos.reading import Reading
+from ...inference.extraction import normalise
 from ...metrics.roc import Rule
 from ...report.results import Results, digest
 from ...runtime.errors import InputError
 from ...runtime.job import Job
+from ...runtime.outages import Patience
 from ..formats.group_lists import read_groups
 from ..formats.ijb_lists import read_ijb
+from ..formats.megaface_lists import read_distractors, read_labelled, read_noise
 from ..protocols.blufr import read_blufr, score_blufr
 from ..protocols.ijb import score_ijb
 from ..protocols.megaface import replace_noise, score_megaface
@@ -31,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def pairs(evaluation: Evaluation, job: Job, file: Path) -> Results:
-    source, listed = open_source(evaluation, job), read_pairs(file, evaluation.images)
+    source, listed = open_source(evaluation, job), read_pairs(file, evaluation.images, Patience(job=job))
     if evaluation.groups:
         if not listed.names:
             raise InputError(f"--groups: {file} gives its images no names. Give a pair list.")
@@ -39,21 +44,21 @@ def pairs(evaluation: Evaluation, job: Job, file: Path) -> Results:
             listed, groups=read_groups(evaluation.groups, listed.names, folders_of(listed.names))
         )
     other = open_gallery_source(evaluation, source, job)
-    images = ImageList(file, listed.names, listed.crops.__getitem__, len(listed.crops), listed.pairs.ravel())
+    mentions = () if listed.names else listed.pairs.ravel()
     results = pair_results(
-        normalise(source.raw(images)),
+        normalise(source.raw(listed.images, mentions)),
         listed,
         flip=evaluation.flip,
         pictures=isinstance(source, ModelEmbeddings),
         far=evaluation.far,
-        gallery=normalise(other.raw(images)) if other else None,
+        gallery=normalise(other.raw(listed.images, mentions)) if other else None,
     )
     return finish(results, source, evaluation, job, other)
 
 
 def blufr(evaluation: Evaluation, job: Job, file: Path) -> Results:
     source, lists = open_source(evaluation, job), read_blufr(file)
-    embeddings = normalise(source.raw(ImageList.below(evaluation.images, file, lists.names)))
+    embeddings = normalise(source.raw(_images(file, lists.names, evaluation.images, job)))
     results = score_blufr(embeddings, lists, job)
     results.inputs = digest(lists.names, lists.people, *(part for trial in lists.trials for part in trial))
     return finish(results, source, evaluation, job)
@@ -69,27 +74,28 @@ def megaface(
     distractor_noise: Path | None = None,
 ) -> Results:
     source, notes = open_source(evaluation, job), []
-    known, people, unknown = _read_lists(probes, distractors, evaluation.images, distractor_images)
+    folders = evaluation.images, distractor_images or evaluation.images
+    known, people, unknown = _read_lists(probes, distractors, *folders)
 
     def noise(file: Path | None, listed: Sequence[str], depth: int, kind: str) -> np.ndarray:
         if not file:
             return np.zeros(len(listed), bool)
-        found, entries = image_lists.read_noise(file, listed, depth)
+        found, entries = read_noise(file, listed, depth)
         notes.append(f"Cleaned: {found.sum():,} {kind} match the {entries:,} entries of {file.name}")
         return found
 
-    noisy = noise(probe_noise, known.names, 1, "probes")
-    removed = noise(distractor_noise, unknown.names, 3, "distractors")
+    noisy = noise(probe_noise, known, 1, "probes")
+    removed = noise(distractor_noise, unknown, 3, "distractors")
     if (lost := ~np.isin(people, people[~noisy])).any():
-        name = known.names[int(lost.argmax())]
+        name = known[int(lost.argmax())]
         raise InputError(f"{probe_noise}: leaves the person of {name} no clean image. Keep one.")
     if removed.all():
         raise InputError(f"{distractor_noise}: leaves no distractor of {distractors}. Check both lists.")
-    embedded = replace_noise(normalise(source.raw(known)), people, noisy)
-    gallery = normalise(source.distractors(unknown, ~removed))
+    embedded = replace_noise(normalise(source.raw(_images(probes, known, folders[0], job))), people, noisy)
+    gallery = normalise(source.distractors(_images(distractors, unknown, folders[1], job), ~removed))
     results = score_megaface(embedded, people, gallery, job, int(removed.sum()))
     results.name += f"-{len(unknown)}{'-cleaned' if notes else ''}"
-    results.inputs = digest(known.names, people, unknown.names, noisy, removed)
+    results.inputs = digest(known, people, unknown, noisy, removed)
     results.figures |= {"noisy_probes": int(noisy.sum()), "noisy_distractors": int(removed.sum())}
     results.notes += notes or ["Raw: no noise list"]
     return finish(results, source, evaluation, job)
@@ -99,12 +105,15 @@ def trillion(
     evaluation: Evaluation, job: Job, labelled: Path, distractors: Path, distractor_images: Path | None = None
 ) -> Results:
     source = open_source(evaluation, job)
-    known, people, unknown = _read_lists(labelled, distractors, evaluation.images, distractor_images)
-    embedded = normalise(source.raw(known))
-    others = normalise(source.distractors(unknown, np.ones(len(unknown), bool)))
+    folders = evaluation.images, distractor_images or evaluation.images
+    known, people, unknown = _read_lists(labelled, distractors, *folders)
+    embedded = normalise(source.raw(_images(labelled, known, folders[0], job)))
+    others = normalise(
+        source.distractors(_images(distractors, unknown, folders[1], job), np.ones(len(unknown), bool))
+    )
     results = score_trillion(embedded, people, others, job)
     results.name += f"-{labelled.stem}"
-    results.inputs = digest(known.names, people, unknown.names)
+    results.inputs = digest(known, people, unknown)
     return finish(results, source, evaluation, job)
 
 
@@ -118,7 +127,7 @@ def ijb(
 ) -> Results:
     source, lists = open_source(evaluation, job), read_ijb(folder)
     crops = evaluation.images or lists.file.absolute().parent.parent / "loose_crop"
-    raw = source.raw(ImageList.below(crops, lists.file, lists.names, lists.landmarks))
+    raw = source.raw(replace(_images(lists.file, lists.names, crops, job), landmarks=lists.landmarks))
     if lengths and np.allclose(np.einsum("ij,ij->i", raw, raw), 1, atol=1e-3):
         log.warning(
             "All embeddings have an L2 norm of 1, so they are not weighted by it as in published figures."
@@ -132,19 +141,22 @@ def ijb(
 
 def _read_lists(
     labelled: Path, distractors: Path, images: Path | None, distractor_images: Path | None
-) -> tuple[ImageList, np.ndarray, ImageList]:
-    folders = images or labelled.parent, distractor_images or images or distractors.parent
-    names, people = image_lists.read_labelled(labelled, folders[0])
-    others = image_lists.read_distractors(distractors, folders[1])
+) -> tuple[list[str], np.ndarray, list[str]]:
+    """Return the probes, their people and the distractors."""
+    folders = images or labelled.parent, distractor_images or distractors.parent
+    names, people = read_labelled(labelled, folders[0])
+    others = read_distractors(distractors, folders[1])
     first, second = (os.path.realpath(folder) for folder in folders)
-    taken = {image_lists.stem_below(first, name) for name in names}
-    if both := next((name for name in others if image_lists.stem_below(second, name) in taken), None):
+    taken = {stem(plain_path(posixpath.join(first, name))) for name in names}
+    if both := next(
+        (name for name in others if stem(plain_path(posixpath.join(second, name))) in taken), None
+    ):
         raise InputError(
             f"{distractors}: {both} is in {labelled.name} too, and would be paired with itself. "
             "Distractors must show other people: take it out, or give --distractor-images."
         )
-    return (
-        ImageList.below(folders[0], labelled, names),
-        people,
-        ImageList.below(folders[1], distractors, others),
-    )
+    return names, people, others
+
+
+def _images(file: Path, names: Sequence[str], folder: Path | None, job: Job) -> ImageSet:
+    return images_named(file, names, Reading(images=folder, patience=Patience(job=job)))

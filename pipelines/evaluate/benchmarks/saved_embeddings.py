@@ -2,17 +2,16 @@
 
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from ...data.crops import ImageList, fail_on
-from ...data.photos.image_lists import plain_path, tail
+from ...data.photos.image_set import ImageSet
+from ...data.photos.names import plain_path, tail
+from ...inference.extraction import move_up
 from ...runtime.errors import InputError
-
-ROWS_AT_ONCE = 8192
 
 
 class SavedEmbeddings:
@@ -36,40 +35,47 @@ class SavedEmbeddings:
             raise InputError(f"{file}: its embeddings have the shape {self._rows.shape}. {remedy}")
         self.dim = self._rows.shape[1]
 
-    def raw(self, images: ImageList) -> np.ndarray:
+    def raw(self, images: ImageSet, mentions: Sequence[int] | np.ndarray = ()) -> np.ndarray:
+        """Return each image's row. For a .bin, `mentions` has the image at each place in it."""
+        if len(mentions) and self._paths is None:
+            return self._rows[
+                self._valid(images, np.arange(len(images)), self._by_position(images, mentions))
+            ]
         return self._rows[self._find(images, np.arange(len(images)))]
 
-    def at_hand(self, images: ImageList) -> tuple[np.ndarray, np.ndarray]:
+    def at_hand(self, images: ImageSet) -> tuple[np.ndarray, np.ndarray]:
         """The rows of those images that are there under their own names, and which they are."""
         paths = set(self._paths or ())
-        found = np.array([plain_path(name) in paths for name in images.names])
+        found = np.array([plain_path(images.name(at)) in paths for at in range(len(images))])
         found |= not found.any()  # under other names, all must be there
         return self._rows[self._find(images, np.flatnonzero(found))], found
 
-    def distractors(self, images: ImageList, wanted: np.ndarray) -> np.ndarray:
+    def distractors(self, images: ImageSet, wanted: np.ndarray) -> np.ndarray:
         """The rows come in any order and overwrite the file's rows in memory, so ask for them last."""
         return move_up(self._rows, np.sort(self._find(images, np.flatnonzero(wanted))))
 
-    def _find(self, images: ImageList, places: np.ndarray) -> np.ndarray:
-        rows = self._by_name(images, places) if images.names else self._by_position(images)
+    def _find(self, images: ImageSet, places: np.ndarray) -> np.ndarray:
+        return self._valid(images, places, self._by_name(images, places))
+
+    def _valid(self, images: ImageSet, places: np.ndarray, rows: np.ndarray) -> np.ndarray:
         squares = np.einsum("ij,ij->i", self._rows, self._rows)[rows]
         if not (valid := np.isfinite(squares) & (squares > 0)).all():
-            name = images.crop(int(places[valid.argmin()])).name
+            name = images.describe(int(places[valid.argmin()]))
             raise InputError(f"{self._file}: the embedding of {name} is zero or not finite. Embed it again.")
         return rows
 
-    def _by_position(self, images: ImageList) -> np.ndarray:
-        if self._paths is not None or len(self._rows) != len(images.mentions):
+    def _by_position(self, images: ImageSet, mentions: Sequence[int] | np.ndarray) -> np.ndarray:
+        if len(self._rows) != len(mentions):
             raise InputError(
-                f"{images.file}: gives its images no names. Give a model, or an .npz file with no `paths` "
-                f"and {len(images.mentions):,} `embeddings` in its order."
+                f"{images.path}: gives its images no names. Give a model, or an .npz file with no `paths` "
+                f"and {len(mentions):,} `embeddings` in its order."
             )
-        return np.unique(images.mentions, return_index=True)[1]
+        return np.unique(mentions, return_index=True)[1]
 
-    def _by_name(self, images: ImageList, places: np.ndarray) -> np.ndarray:
+    def _by_name(self, images: ImageSet, places: np.ndarray) -> np.ndarray:
         if (paths := self._paths) is None:
             raise InputError(
-                f"{self._file}: has no `paths` to find the images of {images.file} by. Add them."
+                f"{self._file}: has no `paths` to find the images of {images.path} by. Add them."
             )
 
         @cache
@@ -86,25 +92,17 @@ class SavedEmbeddings:
             yield from (by_tail(depth).get(tail(name, fewer)) for fewer in range(depth - 1, 0, -1))
 
         rows, problems = [], []
-        for name in (plain_path(images.names[at]) for at in places):
+        for name in (plain_path(images.name(at)) for at in places):
             found = next(filter(None, candidates(name)), [])
             found = [row for row in found if paths[row] == name] or found
             rows += found[:1]
             if len(found) != 1:
                 twice = " and ".join(paths[row] for row in found[:2])
                 problems.append(f"{name}: fits both {twice}" if found else f"{name}: is missing")
-        fail_on(problems, len(places), images.file, f"have no one embedding in {self._file}. Embed them too.")
+        images.refuse(problems, f"have no one embedding in {self._file}. Embed them too.")
         if len(np.unique(rows)) < len(rows):
             raise InputError(
-                f"{self._file}: its paths are too short to tell the images of {images.file} apart. "
+                f"{self._file}: its paths are too short to tell the images of {images.path} apart. "
                 "Embed a folder further up."
             )
         return np.array(rows)
-
-
-def move_up(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """table[rows] for ascending rows, in the table's own memory."""
-    for start in range(0, len(rows), ROWS_AT_ONCE):
-        part = rows[start : start + ROWS_AT_ONCE]
-        table[start : start + len(part)] = table[part]
-    return table[: len(rows)]

@@ -1,66 +1,68 @@
 """`svface eval verify`: from labelled photos or crops to thresholds and error rates by group."""
 
 import logging
+from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ...data.crops import Crop, ImageList
-from ...data.labelled import Labelled, open_labelled
-from ...detect.detector import Detector
+from ...data.open_images import open_photos
+from ...data.photos.image_set import ImageSet
+from ...data.record_images import unaligned_photos
+from ...detect.choice import DetectorChoice
 from ...detect.opening import open_detector
 from ...inference.cropping import NO_FACE, UNREADABLE, Skip
-from ...inference.embed import normalise
-from ...inference.extraction import Extracted, examples, extract, warn_of_doubtful, warn_of_sizes
+from ...inference.extraction import Extractor, embed_images, examples, move_up, normalise
+from ...inference.opening import embedding_key
+from ...inference.passes import cache_until_done
 from ...models.files import thresholds as stored
 from ...report.results import Results, digest
 from ...runtime.errors import InputError
 from ...runtime.job import Job
-from ...runtime.progress import progress
-from ...runtime.threads import batched
-from ...runtime.workspace import ranges
 from ..formats.group_lists import read_groups
 from ..protocols.verify import Members, score_all_pairs
-from .common import Source, finish, open_gallery_source, open_source
+from .common import EmbeddingSource, finish, open_gallery_source, open_source
 from .model_embeddings import ModelEmbeddings
 from .options import Evaluation, Verifying
 from .saved_embeddings import SavedEmbeddings
 
 log = logging.getLogger(__name__)
 
-LARGEST_BLOCK = 4096  # images that a rank embeds before the ranks exchange their rows
-
 
 class _Found(NamedTuple):
     embeddings: np.ndarray
-    """A row for each image. That of a skipped one is not set."""
+    """A raw row for each image. That of a skipped one is not set."""
     skipped: dict[int, Skip]
 
 
 def verify(evaluation: Evaluation, job: Job, asked: Verifying) -> Results:
+    """Score all pairs of a labelled set. The embeddings stay on disk until that has succeeded."""
+    with ExitStack() as caches:
+        return _verify(evaluation, job, asked, caches)
+
+
+def _verify(evaluation: Evaluation, job: Job, asked: Verifying, caches: ExitStack) -> Results:
     source = open_source(evaluation, job)
     other = open_gallery_source(evaluation, source, job)
     if asked.store_thresholds:
         job.on_main(partial(_require_storable, evaluation))
-    labelled = open_labelled(asked.people, evaluation.images, asked.person_depth)
-    _require_pairs(labelled, labelled.people, "")
+    images = open_photos(asked.people, job, evaluation.images, asked.person_depth, people=True)
+    names, people = (list(map(get, range(len(images)))) for get in (images.name, images.person))
+    _require_pairs(images, people, "")
     # Photos that `align` skipped come last. They count only as photos without a face.
-    names = [*labelled.names, *(path for path, _, _ in labelled.unaligned)]
-    people = [*labelled.people, *(person for _, person, _ in labelled.unaligned)]
+    unaligned = unaligned_photos(images)
+    names, people = names + [each.path for each in unaligned], people + [each.person for each in unaligned]
     groups = np.array(read_groups(evaluation.groups, names, people) if evaluation.groups else [])
 
-    choice = None if labelled.are_crops or isinstance(source, SavedEmbeddings) else asked.detector
-    detector = open_detector(choice, job.device, landmarks=True) if choice else None
-    queries = _embed(source, labelled, detector, evaluation.flip, job)
-    gallery = _embed(other, labelled, detector, evaluation.flip, job) if other else queries
+    choice = None if images.are_crops or isinstance(source, SavedEmbeddings) else asked.detector
+    queries = _embed(source, images, choice, evaluation.flip, job, caches)
+    gallery = _embed(other, images, choice, evaluation.flip, job, caches) if other else queries
     skipped = gallery.skipped | queries.skipped
-    skipped |= {len(labelled.images) + at: Skip(why, "") for at, (_, _, why) in enumerate(labelled.unaligned)}
+    skipped |= {len(images) + at: Skip(photo.reason, "") for at, photo in enumerate(unaligned)}
     kept = np.setdiff1d(np.arange(len(names)), list(skipped))
-    remedy = " If the images are aligned crops, add --aligned." if detector else ""
-    _require_pairs(
-        labelled, [people[at] for at in kept], f" once {len(skipped):,} images are skipped", remedy
-    )
+    remedy = " If the images are aligned crops, add --aligned." if choice else ""
+    _require_pairs(images, [people[at] for at in kept], f" once {len(skipped):,} images are skipped", remedy)
 
     no_face = [at for at, skip in skipped.items() if skip.reason != UNREADABLE]
     members = {
@@ -68,9 +70,14 @@ def verify(evaluation: Evaluation, job: Job, asked: Verifying) -> Results:
         for title in sorted(set(groups.tolist()) - {""})
     }
     numbers = np.unique([people[at] for at in kept], return_inverse=True)[1]
-    rows = queries.embeddings[kept] if skipped else queries.embeddings
+    rows = normalise(move_up(queries.embeddings, kept))
     results = score_all_pairs(
-        rows, gallery.embeddings[kept] if other else rows, numbers, job, evaluation.far, members
+        rows,
+        normalise(move_up(gallery.embeddings, kept)) if other else rows,
+        numbers,
+        job,
+        evaluation.far,
+        members,
     )
     results.name += f"-{asked.people.resolve().stem}"
     results.inputs = digest(names, people)
@@ -95,35 +102,26 @@ def verify(evaluation: Evaluation, job: Job, asked: Verifying) -> Results:
     return finish(results, source, evaluation, job, other)
 
 
-def _embed(source: Source, labelled: Labelled, detector: Detector | None, flip: bool, job: Job) -> _Found:
-    images, names = labelled.images, labelled.names
-    rows, skipped = np.empty((len(images), source.dim), np.float32), dict[int, Skip]()
+def _embed(
+    source: EmbeddingSource,
+    images: ImageSet,
+    choice: DetectorChoice | None,
+    flip: bool,
+    job: Job,
+    caches: ExitStack,
+) -> _Found:
     if isinstance(source, SavedEmbeddings):
-        raw, found = source.at_hand(
-            ImageList(labelled.path, names, lambda at: Crop(names[at], b""), len(names))
-        )
-        rows[found] = normalise(raw)
-        return _Found(
-            rows, dict.fromkeys(np.flatnonzero(~found).tolist(), Skip(NO_FACE, "it has no embedding"))
-        )
-
-    unusual, doubtful = 0, list[str]()
-    with progress("Embedding", len(images), show=job.is_main) as advance:
-
-        def embed(turn: list[range]) -> Extracted:
-            own = [images[at] for block in turn[job.rank : job.rank + 1] for at in block]
-            step = lambda done: advance(done * sum(map(len, turn)) / len(own))  # noqa: E731
-            return extract(source.embedder, own, len(own), detector, flip=flip, advance=step)
-
-        size = min(LARGEST_BLOCK, -(-len(images) // job.world_size))
-        for turn in batched(ranges(len(images), size), job.world_size):
-            for block, part in zip(turn, job.on_all(partial(embed, turn)), strict=False):
-                rows[block.start : block.stop][part.found] = part.embeddings
-                skipped |= {block[at]: skip for at, (_, skip) in part.skipped.items()}
-                unusual, doubtful = unusual + part.unusual, doubtful + part.doubtful
-    warn_of_sizes(unusual, len(images))
-    warn_of_doubtful(doubtful)
-    return _Found(rows, skipped)
+        rows, (raw, is_saved) = np.empty((len(images), source.dim), np.float32), source.at_hand(images)
+        rows[is_saved] = raw
+        unsaved = np.flatnonzero(~is_saved).tolist()
+        return _Found(rows, dict.fromkeys(unsaved, Skip(NO_FACE, "it has no embedding")))
+    detector = open_detector(choice, job.device, landmarks=True) if choice else None
+    cache = caches.enter_context(
+        cache_until_done(images, partial(embedding_key, source.embedder, flip, choice))
+    )
+    found = embed_images(Extractor(source.embedder, detector, flip), images, job, cache)
+    found.warn(source.embedder)
+    return _Found(found.raw, found.skipped())
 
 
 def _left_out(names: list[str], skipped: dict[int, Skip]) -> list[str]:
@@ -137,10 +135,10 @@ def _left_out(names: list[str], skipped: dict[int, Skip]) -> list[str]:
     ]
 
 
-def _require_pairs(labelled: Labelled, people: list[str], when: str, remedy: str = "") -> None:
+def _require_pairs(images: ImageSet, people: list[str], when: str, remedy: str = "") -> None:
     if not 1 < len(set(people)) < len(people):
         raise InputError(
-            f"{labelled.path}: has {len(people):,} images of {len(set(people)):,} people{when}. Verification "
+            f"{images.path}: has {len(people):,} images of {len(set(people)):,} people{when}. Verification "
             f"needs at least two people, and two images of one of them.{remedy}"
         )
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...data.photos.photo_lists import read_people
+from ...data.photos.image_lists import is_no_photo_row, photo_rows, split_at_photo
 from ...metrics.verification import FOLDS
 from ...runtime.errors import InputError
-from ...runtime.rows import bad_row, read_rows, whole_number
+from ...runtime.rows import Table, bad_row, whole_number
 from .pair_tables import Mention, Pair
 
 IMAGES = "../Data/Images/"  # from the protocol folder, as its lists start their paths
@@ -26,18 +26,11 @@ def find_split(folder: Path) -> Path:
 
 def cfp_pairs(split: Path) -> Iterator[Pair]:
     lists = [split.parent.parent / f"Pair_list_{pose}.txt" for pose in split.name]
-    first, second = (
-        {
-            whole_number(row.person): Mention(row.path.removeprefix(IMAGES), row.line)
-            for row in read_people(file)
-        }
-        for file in lists
-    )
+    first, second = map(_numbered_images, lists)
     for fold in range(1, FOLDS + 1):
         for name, same in (("same.txt", True), ("diff.txt", False)):
             file = split / f"{fold:02}" / name
-            # A first row with no number is a title.
-            rows = [row for at, row in enumerate(read_rows(file)) if at or any(map(whole_number, row.cells))]
+            rows = list(Table.read(file, lambda row: not any(map(whole_number, row.cells))).rows)
             if not rows:
                 raise InputError(f"{file}: lists no pair. Copy it again.")
             for row in rows:
@@ -46,3 +39,11 @@ def cfp_pairs(split: Path) -> Iterator[Pair]:
                         yield Pair(first[i], second[j], same, str(fold))
                     case _:
                         raise bad_row(file, row, f"`i,j`, with i in {lists[0].name} and j in {lists[1].name}")
+
+
+def _numbered_images(file: Path) -> dict[int | None, Mention]:
+    photos = photo_rows(file, Table.read(file, is_no_photo_row, split_at_photo))
+    return {
+        whole_number(each.row.cells[0]): Mention(each.path.removeprefix(IMAGES), each.row.line)
+        for each in photos
+    }

@@ -5,22 +5,19 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...data.photos.image_lists import plain_path, stem
 from ...data.photos.images import is_photo_name
+from ...data.photos.names import composed, plain_name, plain_path, stem
 from ...runtime.errors import InputError
 from ...runtime.rows import (
-    COMMENT,
-    NO_VALUE,
+    MAX_TITLE_ROWS,
     SEPARATORS,
-    TITLE_ROWS,
     Row,
+    Table,
     bad_row,
-    composed,
-    plain_name,
-    read_rows,
+    column_names,
     split_columns,
 )
-from .pair_tables import PATH_END
+from .pair_tables import PATH_END, group_name
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +29,16 @@ Key = tuple[bool, str]
 
 
 class _Known:
-    """Finds what a cell stands for, also in another letter case, without its zeros, or from further up."""
+    """Finds what a cell stands for, also in another case, without zeros, or by a longer or bare path."""
 
     def __init__(self, names: Sequence[str], people: Sequence[str]) -> None:
         self._exact = {(True, composed(name)): (True, name) for name in names}
         self._exact |= {(False, person): (False, person) for person in people if person}
-        self._loose = defaultdict[Key, set[Key]](set)
+        self._loose, self._by_file_name = defaultdict[Key, set[Key]](set), defaultdict[str, set[Key]](set)
         for (is_image, name), key in self._exact.items():
             self._loose[is_image, _loosely(name)].add(key)
+            if is_image:
+                self._by_file_name[_loosely(name.rpartition("/")[2])].add(key)
 
     def find(self, cell: str) -> Key | None:
         if key := self._exact.get((False, plain_name(cell))):
@@ -51,15 +50,14 @@ class _Known:
                     return key
                 if len(keys := self._loose.get((is_image, _loosely(name)), ())) == 1:
                     return next(iter(keys))
-        return None
+        keys = self._by_file_name.get(_loosely(cell), ()) if is_photo_name(cell) else ()
+        return next(iter(keys)) if len(keys) == 1 else None
 
 
 def read_groups(file: Path, names: Sequence[str], people: Sequence[str]) -> list[str]:
     """Each image's group, or "" if it has none. An image's own row wins over its person's."""
     known = _Known(names, people)
-    rows = [
-        row for row in read_rows(file, lambda line: _split(line, known)) if not COMMENT.match(row.cells[0])
-    ]
+    rows = list(Table.read(file, split=lambda line: _split(line, known)).rows)
     key_at = _key_column(rows, known)
     keys = [known.find(row.cells[key_at]) if key_at < len(row.cells) else None for row in rows]
     if not any(keys):
@@ -74,8 +72,8 @@ def read_groups(file: Path, names: Sequence[str], people: Sequence[str]) -> list
 
     stated, spellings = dict[Key, tuple[str, int]](), dict[str, str]()
     for row, key in zip(rows, keys, strict=True):
-        group = plain_name("".join(row.cells[group_at : group_at + 1]))
-        if key and group and not NO_VALUE.fullmatch(group):
+        group = group_name("".join(row.cells[group_at : group_at + 1]))
+        if key and group:
             group = spellings.setdefault(group.casefold(), group)
             if (earlier := stated.setdefault(key, (group, row.line)))[0] != group:
                 raise InputError(
@@ -86,7 +84,7 @@ def read_groups(file: Path, names: Sequence[str], people: Sequence[str]) -> list
         raise InputError(
             f"{file}: has {len(spellings):,} groups, and svface takes 1 to {MAX_GROUPS:,}. Check its columns."
         )
-    first = start if start <= TITLE_ROWS else 0
+    first = start if start <= MAX_TITLE_ROWS else 0
     if unknown := [row for row, key in zip(rows[first:], keys[first:], strict=True) if not key]:
         text = "%s: %d row(s) name no person or image of the set, such as line %d: %r"
         log.warning(text, file, len(unknown), unknown[0].line, " ".join(unknown[0].cells)[:80])
@@ -127,17 +125,18 @@ def _key_column(rows: list[Row], known: _Known) -> int:
 
 
 def _group_column(file: Path, above: list[Row], rows: list[Row], key_at: int) -> int:
-    width = max(len(row.cells) for row in rows)
+    widest = max(rows, key=lambda row: len(row.cells))
+    width = len(widest.cells)
     others = [
         at for at in range(width) if at != key_at and any(row.cells[at : at + 1] > [""] for row in rows)
     ]
-    titles = [cell.casefold() for cell in above[-1].cells] if above else []
-    if len(others) > 1 and len(titles) in (width, width - 1):
-        titles = [""] * (width - len(titles)) + titles  # R gives its row numbers no title
+    titles = column_names(above[-1], widest) if above else []
+    if len(others) > 1 and len(titles) == width:
         others = [at for at in others if titles[at] == "group"] or [at for at in others if titles[at]]
     if len(others) != 1:
-        row = next(row for row in rows if len(row.cells) == width)
-        raise bad_row(file, row, "a person or a path, and its group. Among more columns, title one `group`")
+        raise bad_row(
+            file, widest, "a person or a path, and its group. Among more columns, title one `group`"
+        )
     return others[0]
 
 

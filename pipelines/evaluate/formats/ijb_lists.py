@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ...data.photos.image_lists import split_at_photo
 from ...data.photos.images import is_photo_name
-from ...data.photos.photo_lists import numbers, split_at_photo
 from ...data.photos.template import fit
 from ...runtime.errors import InputError
-from ...runtime.rows import SEPARATORS, TITLE_ROWS, Row, bad_row, read_rows
+from ...runtime.rows import SEPARATORS, Row, Table, bad_row, numbers
 
 TO_SPACES = bytes.maketrans(f'{SEPARATORS}"\r'.encode(), b"    \n")
 PAIR = "`template1 template2 same`, with 1 or 0 for the last"
@@ -78,19 +78,19 @@ def read_ijb(folder: Path) -> Ijb:
 
 
 def _photo_rows(file: Path, count: int, expected: str) -> Iterator[tuple[Row, list[float]]]:
-    started = False
-    for index, row in enumerate(read_rows(file, split_at_photo)):
-        values = numbers([word for cell in row.cells[1:] for word in cell.split()])
-        if started := started or index >= TITLE_ROWS or bool(values) or is_photo_name(row.cells[0]):
-            if len(values) != count:
-                raise bad_row(file, row, expected)
-            yield row, values
+    table = Table.read(
+        file, lambda row: not (numbers(row.cells[1:]) or is_photo_name(row.cells[0])), split_at_photo
+    )
+    for row in table.rows:
+        if len(values := numbers(row.cells[1:])) != count:
+            raise bad_row(file, row, expected)
+        yield row, values
 
 
 def _pairs(file: Path, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """IJB-C has 15 million pairs, so NumPy parses them. Rows are read one by one only to name an error."""
     try:
-        first = next(_pair_rows(file))
+        first = next(Table.read(file, _is_title).rows)
         text = file.read_bytes().replace(b"\r\n", b"\n").translate(TO_SPACES)
         comments = "# " if b"#" in text else None  # NumPy's own # would drop a row that starts with #N/A
         table = np.loadtxt(
@@ -106,8 +106,8 @@ def _pairs(file: Path, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         valid = False
     if not valid:
         templates = set(known.tolist())
-        for row in _pair_rows(file):
-            if len(values := _values(row)) != 3 or values[2] not in (0, 1):
+        for row in Table.read(file, _is_title).rows:
+            if len(values := numbers(row.cells)) != 3 or values[2] not in (0, 1):
                 raise bad_row(file, row, PAIR)
             if not templates.issuperset(values[:2]):
                 raise bad_row(file, row, "two templates that the list of images has")
@@ -120,16 +120,7 @@ def _pairs(file: Path, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return pairs, same
 
 
-def _pair_rows(file: Path) -> Iterator[Row]:
-    rows = itertools.dropwhile(lambda at: at[0] < TITLE_ROWS and _is_title(at[1]), enumerate(read_rows(file)))
-    return (row for _, row in rows)
-
-
 def _is_title(row: Row) -> bool:
     """A first pair with one corrupt cell is not a title."""
     words = " ".join(row.cells).split()
-    return not _values(row) and sum(word[0].isdecimal() for word in words) < 2
-
-
-def _values(row: Row) -> list[float]:
-    return numbers([word for cell in row.cells for word in cell.split()])
+    return not numbers(row.cells) and sum(word[0].isdecimal() for word in words) < 2

@@ -9,16 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-from ...data.photos.images import PHOTO_SUFFIXES, is_photo_name
+from ...data.photos.image_lists import PHOTO_ENDING
+from ...data.photos.images import is_photo_name
 from ...metrics.verification import FOLDS, balanced_folds, consecutive_folds, one_sided_folds
 from ...runtime.errors import InputError
-from ...runtime.rows import COMMENT, TITLE_ROWS, Row, bad_row, read_rows, whole_number
+from ...runtime.rows import MAX_TITLE_ROWS, Row, Table, bad_row, peek, whole_number
 from . import cfp
 from .pair_tables import Mention, Pair, filled, split_pair_row, table_pairs
 
 log = logging.getLogger(__name__)
 
-IMAGE_NAME = re.compile(rf"({'|'.join(map(re.escape, PHOTO_SUFFIXES))})\b", re.IGNORECASE)
+IMAGE_NAME = re.compile(rf"{PHOTO_ENDING}\b", re.IGNORECASE)
 NOT_TEXT = "Save a pair list as UTF-8, from a spreadsheet or pandas as CSV. End a pickled set's name in .bin."
 
 
@@ -43,29 +44,38 @@ def read_pair_list(file: Path) -> PairList:
         split = cfp.find_split(file)
         log.info("%s: the pairs are those of CFP-%s.", file, split.name)
         return _gather(file, cfp.cfp_pairs(split), (split.parent.parent / cfp.IMAGES).resolve())
-    rows = (row for row in read_rows(file, split_pair_row, NOT_TEXT) if not COMMENT.match(row.cells[0]))
-    head = list(itertools.islice(rows, TITLE_ROWS + 1))
-
-    for start, row in enumerate(head):
-        if IMAGE_NAME.search(" ".join(row.cells)):
-            body = itertools.chain(head[start:], rows)
-            if sum(map(is_photo_name, row.cells)) < 2:
-                return _gather(
-                    file, _two_lines_per_pair(file, list(map(filled, body))), file.parent, stratify=True
-                )
-            _name_doubtful_titles(file, head[:start])
-            return _gather(file, table_pairs(file, head[:start], body), file.parent)
-    for start, row in enumerate(map(filled, head)):
-        if len(row.cells) <= 2 and None not in map(whole_number, row.cells):
-            return _counted_lfw(file, row, itertools.chain(head[start + 1 :], rows))
-    for start, row in enumerate(head):
-        if _lfw_pair(row):
-            _name_doubtful_titles(file, head[:start])
-            return _gather(file, _lfw_pairs(file, itertools.chain(head[start:], rows)), _lfw_folder(file))
+    # A title can look like a row of another layout, so the layouts are tried in the order of their certainty.
+    head, rows = peek(Table.read(file, split=split_pair_row, remedy=NOT_TEXT).rows, MAX_TITLE_ROWS + 1)
+    for starts, read in (_names_an_image, _by_paths), (_is_count, _counted_lfw), (_lfw_pair, _plain_lfw):
+        if (start := next((at for at, row in enumerate(head) if starts(row)), None)) is not None:
+            return read(file, Table(head[:start], itertools.islice(rows, start, None)))
     raise InputError(
         f"{file}, line {head[0].line if head else 1}: this is not the start of a pair list. Give rows "
         "`a.jpg b.jpg label`, LFW's `name i j` and `name1 i name2 j`, or two rows `image.jpg label` per pair."
     )
+
+
+def _names_an_image(row: Row) -> bool:
+    return bool(IMAGE_NAME.search(" ".join(row.cells)))
+
+
+def _is_count(row: Row) -> bool:
+    """Whether a row can be the first of LFW's, with the numbers of folds and pairs."""
+    cells = filled(row).cells
+    return len(cells) <= 2 and None not in map(whole_number, cells)
+
+
+def _by_paths(file: Path, table: Table) -> PairList:
+    (first,), rows = peek(table.rows, 1)
+    if sum(map(is_photo_name, first.cells)) < 2:
+        return _gather(file, _two_lines_per_pair(file, list(map(filled, rows))), file.parent, stratify=True)
+    _name_doubtful_titles(file, table.titles)
+    return _gather(file, table_pairs(file, table.titles, rows), file.parent)
+
+
+def _plain_lfw(file: Path, table: Table) -> PairList:
+    _name_doubtful_titles(file, table.titles)
+    return _gather(file, _lfw_pairs(file, table.rows), _lfw_folder(file))
 
 
 def _gather(
@@ -113,8 +123,9 @@ def _name_doubtful_titles(file: Path, titles: list[Row]) -> None:
             )
 
 
-def _counted_lfw(file: Path, header: Row, rows: Iterable[Row]) -> PairList:
-    pairs = list(_lfw_pairs(file, rows))
+def _counted_lfw(file: Path, table: Table) -> PairList:
+    header = filled(next(table.rows))
+    pairs = list(_lfw_pairs(file, table.rows))
     genuine = sum(pair.same for pair in pairs)
     # LFW's development lists state no folds: they have all genuine pairs, then all impostors.
     folds, size = [1, *(whole_number(cell) or 0 for cell in header.cells)][-2:]

@@ -6,13 +6,23 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ...data.photos.images import PHOTO_SUFFIXES, is_photo_name
+from ...data.photos.image_lists import PHOTO_ENDING
+from ...data.photos.images import is_photo_name
+from ...data.photos.names import plain_name
 from ...runtime.errors import InputError
-from ...runtime.rows import NO_VALUE, SEPARATORS, Row, bad_row, split_columns, whole_number
-
-PATH_END = re.compile(
-    rf'(?:{"|".join(map(re.escape, PHOTO_SUFFIXES))})"?(?: *([{SEPARATORS}])| )', re.IGNORECASE
+from ...runtime.rows import (
+    NO_VALUE,
+    SEPARATORS,
+    Row,
+    bad_row,
+    column_names,
+    peek,
+    split_columns,
+    trimmed,
+    whole_number,
 )
+
+PATH_END = re.compile(rf'{PHOTO_ENDING}"?(?: *([{SEPARATORS}])| )', re.IGNORECASE)
 LABEL_TITLES = "same", "issame", "sameperson", "genuine", "isgenuine", "match", "ismatch", "label"
 LABELS = {
     **dict.fromkeys(("1", "true", "yes", "same", "genuine", "match"), True),
@@ -51,8 +61,8 @@ def split_pair_row(line: str) -> list[str]:
 
 def table_pairs(file: Path, titles: Sequence[Row], rows: Iterator[Row]) -> Iterator[Pair]:
     """The rows are streamed, since BFW has nearly a million."""
-    first = list(itertools.islice(rows, SAMPLED_ROWS))
-    rows, columns = itertools.chain(first, rows), _titled_columns(titles, first[0])
+    first, rows = peek(rows, SAMPLED_ROWS)
+    columns = _titled_columns(titles, first[0])
     if not columns:  # with no titles to keep to, several tabs are one gap
         first, rows = list(map(filled, first)), map(filled, rows)
     left, right, *more = (at for at, cell in enumerate(first[0].cells) if is_photo_name(cell))
@@ -79,10 +89,15 @@ def table_pairs(file: Path, titles: Sequence[Row], rows: Iterator[Row]) -> Itera
                 raise bad_row(file, row, "0 or -1 for two people, not both. Take out unlabelled pairs")
         groups = ["".join(cells[at : at + 1]) for at in group_at] or ["", ""]
         one, other = (
-            Mention(cells[at].replace("\\", "/"), row.line, "" if NO_VALUE.fullmatch(group) else group)
+            Mention(cells[at].replace("\\", "/"), row.line, group_name(group))
             for at, group in zip((left, right), groups, strict=True)
         )
         yield Pair(one, other, LABELS[word], "" if fold is None else cells[fold])
+
+
+def group_name(cell: str) -> str:
+    """Return the group that a cell names, or "" for a missing value. NA is a group: North America."""
+    return "" if cell != "NA" and NO_VALUE.fullmatch(cell) else plain_name(cell)
 
 
 def filled(row: Row) -> Row:
@@ -92,7 +107,7 @@ def filled(row: Row) -> Row:
 def _split_at_spaces(line: str) -> list[str]:
     """A path runs from the last number or path before it to its ending, so it can hold spaces."""
     cells, words = list[str](), list[str]()
-    for word in re.split("[ \t]", line.strip().strip(SEPARATORS + " ")):
+    for word in re.split("[ \t]", trimmed(line)):
         if is_photo_name(word):
             cells.append(" ".join([*words, word]))
             words = []
@@ -106,9 +121,7 @@ def _split_at_spaces(line: str) -> list[str]:
 def _titled_columns(titles: Sequence[Row], first: Row) -> dict[str, int]:
     """The columns of the label, the fold and the groups, in a table that has more than paths and labels."""
     for row in reversed(titles):
-        names = [re.sub(r"[\W_]", "", cell.lower()) for cell in row.cells]
-        if names[0] and len(names) + 1 == len(first.cells) and first.cells[0].isdecimal():
-            names.insert(0, "")  # R gives its row numbers no title
+        names = column_names(row, first)
         wanted = "fold", *LABEL_TITLES, *itertools.chain(*GROUP_TITLES)
         columns = {name: names.index(name) for name in wanted if name in names}
         needed = [at for name, at in columns.items() if name in ("fold", *LABEL_TITLES)]

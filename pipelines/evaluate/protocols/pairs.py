@@ -9,9 +9,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from ...data.crops import Crop, check_crops, finder
-from ...data.formats.bin_file import read_bin
+from ...data.formats.bin_file import open_bin
+from ...data.open_images import images_named
+from ...data.photos.image_set import ImageSet
 from ...data.photos.images import encode_jpeg, resize
+from ...data.photos.reading import Reading
+from ...inference.embedder import Embedder
+from ...inference.extraction import Extractor, embed_images
+from ...inference.passes import LONG_WORK, require_readable
 from ...metrics.roc import Impostors, tar_at_far
 from ...metrics.verification import (
     FARS,
@@ -23,7 +28,8 @@ from ...metrics.verification import (
 )
 from ...report.results import Curves, Results, WorstPair, digest
 from ...runtime.errors import InputError
-from ...runtime.outages import require_still_there
+from ...runtime.job import Job
+from ...runtime.outages import Patience, require_still_there
 from ...runtime.progress import working
 from ..formats.pair_lists import read_pair_list
 from .pair_groups import rate_groups
@@ -40,20 +46,22 @@ INVERTED_AUC = 0.25
 @dataclass(frozen=True)
 class PairSet:
     file: Path
-    crops: list[Crop]
+    images: ImageSet
     """Each distinct image once."""
     pairs: np.ndarray
-    """[P, 2] indices into `crops`."""
+    """[P, 2] indices into `images`."""
     same: np.ndarray
     folds: np.ndarray
     names: Sequence[str] = ()
-    """Each crop's path in a list."""
+    """Each image's path in a list."""
     folds_assumed: bool = False
     groups: Sequence[str] = ()
-    """Each crop's group, or "". It is empty if the list has no groups."""
+    """Each image's group, or "". It is empty if the list has no groups."""
 
 
-def load_pairs(file: Path, images: Path | None = None, *, was_there: bool = False) -> PairSet:
+def load_pairs(
+    file: Path, images: Path | None = None, patience: Patience | None = None, *, was_there: bool = False
+) -> PairSet:
     """Read a set and decode each of its images once, so that a set which loads can be scored.
 
     A list's images are below `images`, or else where its layout keeps them: mostly beside it.
@@ -61,23 +69,33 @@ def load_pairs(file: Path, images: Path | None = None, *, was_there: bool = Fals
     """
     if was_there:
         require_still_there([file])
-    pairs = read_pairs(file, images)
-    known = replace(pairs, crops=[replace(crop, was_there=True) for crop in pairs.crops])
+    pairs = read_pairs(file, images, patience)
     restore = (
         "Restore them, put the list beside them, or in `eval` and `pack` name their folder with --images."
     )
     remedy = restore if pairs.names else "Copy or make the file again."
-    check_crops((known if was_there else pairs).crops, file, remedy)
-    return known
+    require_readable(pairs.images if was_there else pairs.images.unchecked(), Job.without_torch(), remedy)
+    return pairs
 
 
-def read_pairs(file: Path, images: Path | None = None) -> PairSet:
+def read_pairs(file: Path, images: Path | None = None, patience: Patience | None = None) -> PairSet:
+    """Read a set without its images."""
+    reading = Reading(images=images, patience=patience or Patience())
     try:
-        return _from_bin(file) if file.suffix.lower() == ".bin" else _from_list(file, images)
+        return _from_bin(file) if file.suffix.lower() == ".bin" else _from_list(file, reading)
     except OSError as error:
         raise InputError(
             f"{file}: cannot be read ({error.strerror}). Give a .bin or a pairs list."
         ) from error
+
+
+def embed_pairs(embedder: Embedder, pairs: PairSet, job: Job, *, flip: bool = True) -> np.ndarray:
+    """Return the unit embeddings of a loaded set's images, in silence. All ranks share the work."""
+    if len(pairs.images) < LONG_WORK:  # a run that is told to stop at its last step may as well finish
+        job = replace(job, should_stop=lambda: False)
+    found = embed_images(Extractor(embedder, flip=flip), pairs.images, job, show=False)
+    found.require_all()
+    return found.unit()
 
 
 def score_pairs(embeddings: np.ndarray, pairs: PairSet, *, flip: bool) -> Verification:
@@ -111,7 +129,9 @@ def pair_results(
     worst = [*order[pairs.same[order]][:WORST], *order[~pairs.same[order]][::-1][:WORST]]
     return Results(
         name=pairs.file.stem,
-        inputs=digest(pairs.names or [bytes(crop.source) for crop in pairs.crops], pairs.pairs, pairs.same),
+        inputs=digest(
+            pairs.names or list(map(pairs.images.read, range(len(pairs.images)))), pairs.pairs, pairs.same
+        ),
         figures={**asdict(found), "folds": folds, "folds_assumed": pairs.folds_assumed}
         | (groups.figures if groups else {}),
         headlines={"Accuracy": found.accuracy},
@@ -136,13 +156,13 @@ def _cosines(embeddings: np.ndarray, pairs: PairSet, gallery: np.ndarray | None 
 def _shown(pairs: PairSet, at: int, score: float, pictures: bool) -> WorstPair:
     both = pairs.pairs[at]
     first, second = (pairs.names[i] if pairs.names else f"image {2 * at + n}" for n, i in enumerate(both))
-    small = [encode_jpeg(resize(pairs.crops[i].read(), PICTURE_SIDE)) for i in both if pictures]
+    small = [encode_jpeg(resize(pairs.images.pixels(i), PICTURE_SIDE)) for i in both if pictures]
     jpegs = [base64.b64encode(jpeg).decode() for jpeg in small]
     return WorstPair(same=bool(pairs.same[at]), score=score, names=(first, second), jpegs=jpegs)
 
 
 def _from_bin(file: Path) -> PairSet:
-    images, same = read_bin(file)
+    images, pairs, same = open_bin(file)
     folds = consecutive_folds(len(same))
     _require_enough(file, same, folds, FOLDS)
     if (one_sided := one_sided_folds(same, folds)) > FOLDS // 2:
@@ -152,26 +172,24 @@ def _from_bin(file: Path) -> PairSet:
             file,
             one_sided,
         )
-    crops = (Crop(f"image {i} (pair {i // 2})", image) for i, image in enumerate(images))
-    distinct, positions = _distinct(crops, lambda crop: crop.source)
-    return PairSet(file, distinct, positions.reshape(-1, 2), same, folds)
+    return PairSet(file, images, pairs, same, folds)
 
 
-def _from_list(file: Path, images: Path | None) -> PairSet:
+def _from_list(file: Path, reading: Reading) -> PairSet:
     with working("Reading the pairs"):
         listed = read_pair_list(file)
     same = np.array(listed.same, dtype=bool)
     _require_enough(file, same, listed.fold_of, listed.folds)
     mentions, positions = _distinct(listed.images, lambda mention: mention.path)
-    find = finder(images or listed.folder, [each.path for each in mentions], or_records=images is not None)
+    paths = [mention.path for mention in mentions]
+    named = images_named(file, paths, reading, listed.folder)
     # Each name is looked up once, and two can lead to one image.
-    found, places = _distinct(((each, find(each.path)) for each in mentions), lambda both: both[1].source)
-    crops = [Crop(f"line {mention.line}, {crop.name}", crop.source) for mention, crop in found]
-    names = [mention.path for mention, _ in found]
+    firsts, places = reading.patience.retry_on_outage(lambda: _distinct(range(len(named)), named.describe))
+    images = replace(named, lines=[mention.line for mention in mentions]).take(np.array(firsts))
+    names, groups = [paths[at] for at in firsts], [mentions[at].group for at in firsts]
     pairs = places[positions].reshape(-1, 2)
-    groups = [mention.group for mention, _ in found]
     return PairSet(
-        file, crops, pairs, same, listed.fold_of, names, listed.folds_assumed, groups * any(groups)
+        file, images, pairs, same, listed.fold_of, names, listed.folds_assumed, groups * any(groups)
     )
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...data.photos.names import plain_name
 from ...runtime.errors import InputError
-from ...runtime.rows import plain_name
 from ..extraction import examples
 from .store import DIGEST_BYTES, Contents, changing, read_gallery, write_gallery
 from .threshold import impostor_scores, most_for_strangers

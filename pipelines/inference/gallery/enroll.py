@@ -6,16 +6,23 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from ...data.labelled import Labelled
-from ...data.named_images import NamedImage
-from ...data.photos.images import decode_image
-from ...runtime.errors import InputError
-from ...runtime.progress import progress, working
-from ..extraction import examples, extract, warn_of_doubtful, warn_of_sizes
+from ...data.open_images import open_photos
+from ...data.photos.names import plain_name
+from ...data.record_images import unaligned_photos
+from ...runtime.job import Job
+from ...runtime.progress import working
+from ..extraction import Embeddings, Extractor, Measure, embed_images, examples
+from ..opening import embedding_key
+from ..options import ModelChoice
+from ..passes import cache_until_done
+from ..recognizer import open_pipeline
 from .changes import Entry, photo_digest, remove_people
 from .open_gallery import OpenGallery
+from .store import DIGEST_BYTES
 
 log = logging.getLogger(__name__)
+
+DIGEST = Measure(f"V{DIGEST_BYTES}", photo_digest)
 
 
 @dataclass(frozen=True)
@@ -34,38 +41,46 @@ class Enrolled:
     """People none of whose photos gave one. The gallery has of them what it had before."""
 
 
-def enroll(gallery: OpenGallery, labelled: Labelled, *, replace: bool) -> Enrolled:
-    pipeline, count, digests = gallery.pipeline, len(labelled.images), dict[int, bytes]()
-    detector = None if labelled.are_crops else pipeline.detector
+def enroll(
+    model: ModelChoice,
+    path: Path,
+    folder: Path,
+    job: Job,
+    *,
+    root: Path | None = None,
+    person_depth: int | None = None,
+    replace: bool = False,
+) -> Enrolled:
+    """Embed people's photos across the ranks, and add them to the gallery in `folder`."""
+    gallery = OpenGallery(folder, pipeline := open_pipeline(model, job))
+    images = open_photos(path, job, root, person_depth, people=True)
+    extractor = Extractor(pipeline.embedder, pipeline.detector, model.flip, DIGEST)
+    with cache_until_done(
+        images, lambda: ("enroll", embedding_key(pipeline.embedder, model.flip, model.detector))
+    ) as cache:
+        found = embed_images(extractor, images, job, cache, main_only=True)
+        return job.on_main(partial(_add, gallery, found, replace))
 
-    def read(position: int) -> bytes:
-        digests[position] = photo_digest(decode_image(file := labelled.images[position].read()))
-        return file
 
-    images = (NamedImage(image.name, partial(read, at)) for at, image in enumerate(labelled.images))
-    with progress("Embedding", count) as advance:
-        found = extract(pipeline.embedder, images, count, detector, flip=pipeline.flip, advance=advance)
-    skipped = [f"{name}: {skip}" for name, skip in found.skipped.values()]
-    skipped += [f"{path}: {reason}" for path, _, reason in labelled.unaligned]
-    if not found.names:
-        remedy = " If they are aligned crops, add --aligned." if detector else ""
-        raise InputError(f"{labelled.path}: none of its {count:,} photos gave a face ({skipped[0]}).{remedy}")
-    positions = (position for position in range(count) if position not in found.skipped)
-    entries = [
-        Entry(labelled.people[at], digests[at], row)
-        for at, row in zip(positions, found.embeddings, strict=True)
-    ]
-    warn_of_sizes(found.unusual, count)
-    warn_of_doubtful(found.doubtful)
-    if found.crowded:
+def _add(gallery: OpenGallery, found: Embeddings, replace: bool) -> Enrolled:
+    images, unaligned = found.images, unaligned_photos(found.images)
+    are_photos = gallery.pipeline.detector and not images.are_crops
+    found.require_some("If they are aligned crops, add --aligned." if are_photos else "")
+    found.warn(gallery.pipeline.embedder)
+    if crowded := found.names_with("crowded"):
         text = "%d photo(s) show several faces. Check that the largest and most central is the right one: %s"
-        log.warning(text, len(found.crowded), examples(found.crowded))
-
+        log.warning(text, len(crowded), examples(crowded))
+    skipped = [f"{images.name(at)}: {skip}" for at, skip in found.skipped().items()]
+    skipped += [f"{photo.path}: {photo.reason}" for photo in unaligned]
+    entries = [
+        Entry(images.person(at), found.facts["measured"][at].tobytes(), row)
+        for at, row in zip(found.found, found.unit(), strict=True)
+    ]
     with working("Writing the gallery"):
         before, after = gallery.add(entries, replace=replace)
     given, known = {entry.person for entry in entries}, set(before.names)
     _warn_of_similar_names(given - known, known)
-    listed = {*labelled.people, *(person for _, person, _ in labelled.unaligned if person)}
+    listed = {*map(plain_name, images.people), *(photo.person for photo in unaligned)} - {""}
     return Enrolled(
         gallery.folder,
         len(after.names),

@@ -6,8 +6,8 @@ from os import PathLike
 import numpy as np
 
 from ...data.photos.given import Photo, named_pixels
+from ...data.photos.names import plain_name
 from ...runtime.errors import InputError
-from ...runtime.rows import plain_name
 from ...runtime.settings import expand_user
 from ..recognizer import Recognizer, pipeline_of
 from .changes import Entry, photo_digest, remove_people

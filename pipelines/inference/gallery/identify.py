@@ -1,70 +1,94 @@
-"""`svface identify`: the name of every face in a photo, a folder or a data set."""
+"""`svface identify`: the name of every face in every photo."""
 
 import itertools
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...data.named_images import NamedImage, NamedImages
+from ...data.open_images import open_photos
 from ...data.photos.images import CorruptImage
 from ...detect.stream import PHOTOS_PER_BATCH, in_batches, read_photo, working_threads
-from ...runtime.errors import InputError
-from ...runtime.hardware.device import choose_device
-from ...runtime.progress import progress
+from ...runtime.job import Job
 from ...runtime.threads import batched
 from ..cropping import UNREADABLE, Skip
 from ..drawing import Copies, labelled_boxes
-from ..face_pipeline import Found
-from ..find import photos_at
+from ..face_pipeline import Found, NoThreshold
+from ..opening import embedding_key
+from ..options import ModelChoice
+from ..photo_reports import Report, report_photos
+from ..recognizer import open_pipeline
 from .open_gallery import Match, OpenGallery
+from .store import stamp_of
 from .threshold import SearchThreshold
 
 log = logging.getLogger(__name__)
 
 
 def identify(
-    gallery: OpenGallery,
-    photos: Path,
-    threshold: SearchThreshold | None,
-    draw: Path | None = None,
+    model: ModelChoice,
+    folder: Path,
+    path: Path,
+    job: Job,
     *,
+    root: Path | None = None,
+    far: float | None = None,
+    cosine: float | None = None,
+    draw: Path | None = None,
     show_progress: bool = True,
-) -> Iterator[dict[str, Any]]:
-    """Yield for each photo its `path` and `faces`, and why it has none. `draw` is a new folder for copies."""
-    (images, alone), pipeline = photos_at(photos), gallery.pipeline
-    if isinstance(images, NamedImages) and images.are_crops and pipeline.detector:
-        log.info("%s holds aligned crops, so no detector runs.", photos)
+) -> Iterator[Report]:
+    """Yield every photo's report, with the threshold that was used. `draw` is a new folder for copies."""
+    gallery = OpenGallery(folder, pipeline := open_pipeline(model, job))
+    threshold, images = _threshold(gallery, far, cosine), open_photos(path, job, root)
+    used = {"threshold": threshold and threshold.cosine, "far": threshold and threshold.far}
+    if images.are_crops and pipeline.detector:
+        log.info("%s holds aligned crops, so no detector runs.", path)
         pipeline = replace(pipeline, detector=None)
-    copies = Copies(draw, photos) if draw else None
+    copies = Copies(draw) if draw else None
 
-    def find(batch: list[NamedImage]) -> Iterator[tuple[NamedImage, Found]]:
-        for image in batch:
-            if isinstance(pixels := read_photo(image.read), CorruptImage):
-                if alone:
-                    raise InputError(f"{photos}: {pixels}. Give a photo, or a folder of photos.")
-                yield image, (image.name, Skip(UNREADABLE, str(pixels)))
+    def find(positions: list[int]) -> Iterator[tuple[int, Found]]:
+        for at in positions:
+            name, pixels = images.name(at), read_photo(partial(images.read, at))
+            if isinstance(pixels, CorruptImage):
+                yield at, (name, Skip(UNREADABLE, str(pixels)))
             else:
-                yield image, (image.name, pipeline.portraits(pixels, image.name))
+                yield at, (name, pipeline.portraits(pixels, name))
 
-    with progress("Identifying", len(images), show=show_progress) as advance:
+    def reports(positions: Iterator[int]) -> Iterator[Report]:
         # One pass over a large gallery serves the faces of many photos.
-        for batch in batched(
-            in_batches(find, images, working_threads(choose_device())), 4 * PHOTOS_PER_BATCH
-        ):
+        for batch in batched(in_batches(find, positions, working_threads(job.device)), 4 * PHOTOS_PER_BATCH):
             faces = pipeline.faces([found for _, found in batch])
             matches = iter(gallery.match(list(itertools.chain(*faces)), threshold))
-            for (image, (name, found)), own in zip(batch, faces, strict=True):
+            for (at, (name, found)), own in zip(batch, faces, strict=True):
                 named = list(itertools.islice(matches, len(own)))
-                if copies and not isinstance(pixels := read_photo(image.read), CorruptImage):
-                    boxes = [(each.face.box, _caption(each, threshold), bool(each.person)) for each in named]
-                    copies.save(labelled_boxes(pixels, boxes), name)
-                result = {"path": name, "faces": list(map(_plain, named))}
+                report = {"path": name, "faces": list(map(_plain, named))}
                 if isinstance(found, Skip):
-                    result |= {"error" if found.reason == UNREADABLE else "no_face": found.detail}
-                yield result
-                advance(1)
+                    report["error" if found.reason == UNREADABLE else "no_face"] = found.detail
+                if copies and "error" not in report:
+                    boxes = [(each.face.box, _caption(each, threshold), bool(each.person)) for each in named]
+                    copies.save(labelled_boxes(images.pixels(at), boxes), name)
+                yield report | used
+
+    def key() -> object:
+        return embedding_key(pipeline.embedder, model.flip, model.detector), stamp_of(folder), used
+
+    return report_photos(images, job, "Identifying", reports, key, draw, show_progress)
+
+
+def _threshold(gallery: OpenGallery, far: float | None, cosine: float | None) -> SearchThreshold | None:
+    gallery.populated()
+    try:
+        chosen = gallery.threshold(far, cosine)
+    except NoThreshold as error:
+        if far:
+            raise
+        log.warning("%s Until then nobody is named.", error)
+        return None
+    rate = f", for a false-accept rate of {chosen.far:g} per search" if chosen.far else ""
+    log.info("The threshold is %.4f%s, %s.", chosen.cosine, rate, chosen.origin)
+    return chosen
 
 
 def _caption(match: Match, threshold: SearchThreshold | None) -> str:

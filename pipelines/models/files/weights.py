@@ -48,6 +48,15 @@ class Stored(NamedTuple):
     unused: Sequence[str] = ()
     """The file's other tensors, such as a classifier's."""
 
+    @property
+    def file(self) -> Path:
+        """The file that holds its weights, also in a checkpoint."""
+        if not self.path.is_dir():
+            return self.path
+        from ...checkpoints.checkpoint import NETWORK
+
+        return self.path / f"{NETWORK}.safetensors"
+
     def settled(self, overrides: Overrides) -> "Stored":
         """Apply the user's preprocessing overrides, and log what was assumed."""
         if self.foreign == torch_files.EITHER_ORDER and overrides.bgr is None:

@@ -24,7 +24,7 @@ class AlignOptions:
     side: int = SIDES[0]
     min_face: int = MIN_FACE
     """Skip a face whose crop would span fewer of the photo's pixels."""
-    person_depth: int = 1
+    person_depth: int | None = None
     """How many folder levels of a photo's path name its identity."""
     outage_seconds: float = OUTAGE_SECONDS
     """How long to wait for storage that has gone away."""

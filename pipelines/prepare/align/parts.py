@@ -9,19 +9,20 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from ...data.formats.aligned import UNFINISHED, part_file
+from ...data.formats.aligned import part_file
 from ...data.formats.recordio import HEADER, frame
+from ...data.photos.folders import UNFINISHED
 from ...data.photos.images import CorruptImage, encode_jpeg
 from ...detect.detector import Detector
 from ...detect.stream import PhotoFile, read_photo
 from ...inference.cropping import NO_FACE, UNREADABLE, Portrait, Skip, crop_at, crop_files
+from ...runtime.blocks import even_blocks
 from ...runtime.files import atomic
 from ...runtime.outages import Patience
 from .plan import POINTS, Photo, Plan
-from .storage import Storage, is_back
+from .storage import PhotoStorage
 
-MIN_PHOTOS, MAX_PHOTOS, USUAL_PARTS = 32, 8192, 256
-SHEET_CROPS = 96
+MIN_PHOTOS, SHEET_CROPS = 32, 96
 NO_PERSON = Skip("no person", "it is in no identity's folder")
 
 
@@ -50,15 +51,14 @@ class Receipt(BaseModel):
 
 def part_ranges(photos: int) -> list[range]:
     """The parts depend on the number of photos alone, so a job can resume with any world size."""
-    size = min(max(photos // USUAL_PARTS, MIN_PHOTOS), MAX_PHOTOS)
-    return [range(start, min(start + size, photos)) for start in range(0, photos, size)]
+    return even_blocks(photos, MIN_PHOTOS)
 
 
 def receipt_file(out: Path, part: int) -> Path:
     return out / UNFINISHED / f"{part:06}.json"
 
 
-def is_done(out: Path, part: int, plan: Plan, storage: Storage) -> bool:
+def is_done(out: Path, part: int, plan: Plan, storage: PhotoStorage) -> bool:
     try:
         receipt = Receipt.model_validate_json(receipt_file(out, part).read_bytes())
         if part_file(out, part).stat().st_size != receipt.size:
@@ -66,12 +66,12 @@ def is_done(out: Path, part: int, plan: Plan, storage: Storage) -> bool:
     except (OSError, ValueError):
         return False
     unread = (number for number, reason, _ in receipt.skipped if reason == UNREADABLE)
-    return not any(is_back(storage, plan.path(number)) for number in unread)
+    return not any(storage.is_back(plan.path(number)) for number in unread)
 
 
 @dataclass(frozen=True)
 class Cropper:
-    storage: Storage
+    storage: PhotoStorage
     patience: Patience
     detector: Detector | None
     side: int

@@ -9,41 +9,39 @@ import shutil
 import stat
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
 from ...data.formats.aligned import (
-    MANIFEST,
     PARTS,
     SHEET_FILE,
     SKIPPED_FILE,
     SOURCES_FILE,
-    UNFINISHED,
-    is_aligned_set,
     read_manifest,
     skipped_photos,
     whole_parts,
 )
+from ...data.photos.folders import MANIFEST, UNFINISHED, is_aligned_set
 from ...detect.choice import DEFAULT
 from ...detect.detector import Detector
 from ...detect.files import SHIPPED, locate
 from ...detect.opening import open_detector
 from ...detect.stream import in_batches, working_threads
 from ...inference.cropping import UNREADABLE
-from ...runtime.errors import InputError, Stopped
+from ...runtime.blocks import Advance, run_blocks
+from ...runtime.errors import InputError
 from ...runtime.files import atomic, remove_drafts, writing
 from ...runtime.job import Job
 from ...runtime.lock import is_unused, locked
 from ...runtime.outages import Patience, StorageUnavailable
-from ...runtime.progress import progress
 from ...runtime.run_files import LOCK, MODEL_FILE
 from .options import AlignOptions
 from .parts import Cropper, Outcome, is_done, part_ranges, write_part
 from .plan import Plan, upgrade_plan, write_plan
-from .storage import Records, Storage, is_back, open_storage
+from .storage import PhotoStorage
 from .summary import NoFaces, summarise
 
 log = logging.getLogger(__name__)
@@ -75,7 +73,7 @@ class Aligned:
 def align(options: AlignOptions, job: Job | None = None) -> Aligned:
     job, out = job or Job(), options.out
     patience = Patience(options.outage_seconds, job)
-    storage, detector = cache(partial(_reach, options)), cache(partial(_detector, options, job))
+    storage, detector = cache(partial(_reach, options, patience)), cache(partial(_detector, options, job))
 
     def set_up() -> dict[str, str]:
         patience.retry_on_outage(storage)
@@ -104,31 +102,31 @@ def align(options: AlignOptions, job: Job | None = None) -> Aligned:
 
 def check_alignment(options: AlignOptions) -> None:
     """Raise the errors that can be found quickly, such as before the job is queued."""
-    storage = open_storage(options)
+    storage = PhotoStorage(options, Patience())
     _detector(options, Job())
     _recipe(options, storage)
     _refuse_foreign(options.out)
 
 
-def _reach(options: AlignOptions) -> Storage:
+def _reach(options: AlignOptions, patience: Patience) -> PhotoStorage:
     """Once an alignment has begun, its paths are known to be right."""
     for path in filter(None, [options.photos, options.images, options.landmarks]):
         if os.path.exists(options.out / PLAN) and not os.path.exists(path):  # noqa: PTH110
             raise StorageUnavailable(
                 f"{path}: is not there now, although {options.out} holds an unfinished alignment"
             )
-    return open_storage(options)
+    return PhotoStorage(options, patience)
 
 
 def _detector(options: AlignOptions, job: Job) -> Detector | None:
     return None if options.landmarks else open_detector(options.detector, job.device, landmarks=True)
 
 
-def _recipe(options: AlignOptions, storage: Storage) -> dict[str, str]:
+def _recipe(options: AlignOptions, storage: PhotoStorage) -> dict[str, str]:
     """Everything that determines the crops, keyed by its command-line name."""
     choice, images = options.detector, None
-    if isinstance(storage, Records):
-        photos = f"records with the fingerprint {storage.fingerprint[:16]}"
+    if storage.records:
+        photos = f"records with the fingerprint {storage.records.dataset.fingerprint[:16]}"
     elif options.photos.is_dir():
         photos = str(options.photos.resolve())
     else:
@@ -143,7 +141,7 @@ def _recipe(options: AlignOptions, storage: Storage) -> dict[str, str]:
         "--min-score": choice.min_score,
         "--side": options.side,
         "--min-face": options.min_face,
-        "--person-depth": options.person_depth,
+        "--person-depth": options.person_depth or 1,
     }
     return {key: ascii(str(value))[1:-1] for key, value in recipe.items()}
 
@@ -180,7 +178,7 @@ def _removed_if_unused(out: Path, job: Job) -> Iterator[None]:
         raise
 
 
-def _prepare(options: AlignOptions, storage: Storage, recipe: dict[str, str]) -> bool:
+def _prepare(options: AlignOptions, storage: PhotoStorage, recipe: dict[str, str]) -> bool:
     """Make the plan, unless an earlier attempt has. Return whether that attempt also finished."""
     out = options.out
     with writing(out):
@@ -198,7 +196,7 @@ def _prepare(options: AlignOptions, storage: Storage, recipe: dict[str, str]) ->
             with atomic(out / RECIPE) as draft:
                 draft.write_text(json.dumps(recipe))
             with atomic(out / PLAN) as draft:
-                write_plan(options, storage, draft)
+                write_plan(options, storage.list(), storage.root, draft)
         except InputError:
             shutil.rmtree(out / UNFINISHED, ignore_errors=True)
             raise
@@ -214,68 +212,67 @@ def _require_same(out: Path, earlier: dict[str, str], recipe: dict[str, str]) ->
         raise InputError(f"{out}: holds another alignment: {'; '.join(changes)}. Choose a new folder.")
 
 
-def _require_same_as_finished(options: AlignOptions, storage: Storage, recipe: dict[str, str]) -> None:
+def _require_same_as_finished(options: AlignOptions, storage: PhotoStorage, recipe: dict[str, str]) -> None:
     finished = read_manifest(options.out)
     _require_same(options.out, finished.recipe, recipe)
     whole_parts(options.out, finished)
     for path, reason in skipped_photos(options.out):
-        if reason == UNREADABLE and is_back(storage, os.fsencode(path)):
+        if reason == UNREADABLE and storage.is_back(os.fsencode(path)):
             raise InputError(
                 f"{options.out}: was finished without photos that could not be read then and can now, "
                 f"such as {path}. To include them, choose a new folder."
             )
-    with tempfile.TemporaryDirectory() as folder:
-        write_plan(options, storage, Path(folder) / "plan")
-        with closing(Plan(Path(folder) / "plan")) as plan:
-            if plan.digest() != finished.plan:
-                raise InputError(
-                    f"{options.out}: was aligned before photos were added to {options.photos} or removed. "
-                    "Choose a new folder."
-                )
+    # The recipe has settled a list or a set. A folder may have been listed by the first release's rules.
+    is_folder = options.photos.is_dir() and not storage.records
+    if is_folder and finished.plan not in _plan_digests(options, storage):
+        raise InputError(
+            f"{options.out}: was aligned before photos were added to {options.photos} or removed. "
+            "Choose a new folder."
+        )
     log.info("%s is finished already.", options.out)
 
 
+def _plan_digests(options: AlignOptions, storage: PhotoStorage) -> Iterator[str]:
+    for as_first_release in False, True:
+        with tempfile.TemporaryDirectory() as folder, suppress(InputError):
+            file = Path(folder, "plan")
+            write_plan(options, storage.list(as_first_release=as_first_release), storage.root, file)
+            with closing(Plan(file)) as plan:
+                yield plan.digest()
+
+
 def _write_parts(
-    options: AlignOptions, plan: Plan, storage: Storage, detector: Detector | None, job: Job
+    options: AlignOptions, plan: Plan, storage: PhotoStorage, detector: Detector | None, job: Job
 ) -> None:
-    """Works in rounds of one part per rank. After each, all ranks learn of any rank's failure or stop."""
     out, parts, ended = options.out, part_ranges(plan.size), threading.Event()
     patience = Patience(
         options.outage_seconds, replace(job, should_stop=lambda: ended.is_set() or job.should_stop())
     )
     cropper = Cropper(storage, patience, detector, options.side, options.min_face)
-    left = job.on_main(lambda: [part for part in range(len(parts)) if not is_done(out, part, plan, storage)])
-    done = plan.size - sum(len(parts[part]) for part in left)
+    done = job.on_main(lambda: {part for part in range(len(parts)) if is_done(out, part, plan, storage)})
     if done:
+        count = sum(len(parts[part]) for part in done)
         log.info(
-            "Resuming after %s of the %s photos that were listed at first.", f"{done:,}", f"{plan.size:,}"
+            "Resuming after %s of the %s photos that were listed at first.", f"{count:,}", f"{plan.size:,}"
         )
-    own = (photo for part in left[job.rank :: job.world_size] for photo in plan.photos(parts[part]))
 
-    def write(parts_in_round: list[int], advance: Callable[[float], None]) -> None:
-        if job.rank >= len(parts_in_round):
-            return
-        size = len(parts[parts_in_round[job.rank]])
-        pace = sum(len(parts[part]) for part in parts_in_round) / size  # as if all ranks keep up
-
-        def watched() -> Iterator[Outcome]:
-            for outcome in itertools.islice(outcomes, size):
-                if job.should_stop():
-                    raise Stopped("Stopped, and kept the finished parts. The same command resumes.")
-                advance(pace)
+    def write(own: Sequence[range], advance: Advance) -> Generator[None, None, None]:
+        def counted(numbers: range) -> Iterator[Outcome]:
+            for outcome in itertools.islice(outcomes, len(numbers)):
+                advance(1)
                 yield outcome
 
-        write_part(out, parts_in_round[job.rank], watched(), plan.size)
+        photos = itertools.chain.from_iterable(map(plan.photos, own))
+        with closing(in_batches(cropper, photos, working_threads(job.device))) as outcomes:
+            try:
+                for numbers in own:
+                    write_part(out, numbers.start // len(parts[0]), counted(numbers), plan.size)
+                    yield
+            finally:
+                ended.set()  # threads that read ahead may still wait for the storage
 
-    with (
-        closing(in_batches(cropper, own, working_threads(job.device))) as outcomes,
-        progress("Aligning", plan.size, done=done, show=job.is_main) as advance,
-    ):
-        try:
-            for start in range(0, len(left), job.world_size):
-                job.on_all(partial(write, left[start : start + job.world_size], advance))
-        finally:
-            ended.set()  # threads that read ahead may still wait for the storage
+    for _ in run_blocks(job, "Aligning", parts, write, done):
+        pass
 
 
 def _finish(options: AlignOptions, recipe: dict[str, str]) -> None:

@@ -11,15 +11,15 @@ import numpy as np
 from ...data.formats.aligned import SOURCES_FILE, path_cell
 from ...data.formats.interface import READ_THREADS
 from ...data.formats.recordio import write_recordio
+from ...data.photos.image_set import ImageSet
 from ...data.photos.images import CorruptImage
+from ...runtime.blocks import ranges
 from ...runtime.errors import InputError
 from ...runtime.files import sync, writing
 from ...runtime.progress import progress
 from ...runtime.threads import in_order
-from ...runtime.workspace import ranges
 from ..pack import as_jpeg_or_png
 from .decisions_file import DROP, Labelling
-from .images import ImageSet
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +37,9 @@ def write_cleaned(
 
     def read(block: range) -> list[bytes | None]:
         files: list[bytes | None] = []
-        for reader in images.readers(kept[block.start : block.stop]):
+        for at in kept[block.start : block.stop]:
             try:
-                files.append(as_jpeg_or_png(reader()))
+                files.append(as_jpeg_or_png(images.read(at)))
             except CorruptImage:
                 files.append(None)
         return files

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...runtime.workspace import Table
+from ...runtime.blocks import BlockTable
 from .centres import Clusters
 from .thresholds import (
     FEWEST_PAIRS,
@@ -76,7 +76,11 @@ class CentreCalibration:
 
 
 def calibrate_images(
-    table: Table, labels: np.ndarray, readable: np.ndarray, copies: np.ndarray, given: Mapping[str, float]
+    table: BlockTable,
+    labels: np.ndarray,
+    readable: np.ndarray,
+    copies: np.ndarray,
+    given: Mapping[str, float],
 ) -> ImageCalibration:
     """`copies` are the cosines of images with re-encoded copies of themselves."""
     chosen = sample(readable)
@@ -99,7 +103,7 @@ def calibrate_images(
 
 
 def calibrate_centres(
-    table: Table,
+    table: BlockTable,
     labels: np.ndarray,
     clusters: Clusters,
     images: ImageCalibration,

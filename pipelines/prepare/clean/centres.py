@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...runtime.workspace import Table, Workspace
+from ...runtime.blocks import BlockFolder, BlockTable
 
 BLOCK = 1 << 15  # images, rounded to whole identities
 MOST_SEEDS, REFINEMENTS = 512, 2
@@ -24,8 +24,8 @@ class Clusters(NamedTuple):
 
 
 def find_clusters(
-    workspace: Workspace,
-    table: Table,
+    workspace: BlockFolder,
+    table: BlockTable,
     labels: np.ndarray,
     votes: np.ndarray,
     threshold: float,

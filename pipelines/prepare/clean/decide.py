@@ -7,12 +7,12 @@ import numpy as np
 
 from ...metrics.arrays import TorchArrays
 from ...metrics.nearest import NEIGHBOUR, nearest
-from ...runtime.workspace import Table, Workspace, ranges
+from ...runtime.blocks import BlockFolder, BlockTable, ranges
 from .calibration import CentreCalibration, calibrate_centres, calibrate_images
 from .centres import Clusters, find_clusters
 from .decisions import DECISION, DROPPED, Decisions, Kind
 from .duplicates import BLOCK, find_originals, sketch_all
-from .embeddings import Embedded, cosines
+from .embeddings import EmbeddedSets, cosines
 from .merging import merge
 from .thresholds import histogram
 
@@ -23,7 +23,7 @@ STRAYS = "With outliers kept, an image of a benchmark's person under another lab
 MOVED = Kind.RELABELLED, Kind.MERGED
 
 
-def decide(workspace: Workspace, embedded: Embedded, given: Mapping[str, float]) -> Decisions | None:
+def decide(workspace: BlockFolder, embedded: EmbeddedSets, given: Mapping[str, float]) -> Decisions | None:
     """Call it on all ranks. Rank 0 gets the result."""
     job, table, labels = workspace.job, embedded.table, embedded.labels
     sketches = sketch_all(workspace, table)
@@ -99,20 +99,20 @@ def _with_copies(originals: np.ndarray) -> np.ndarray:
 class _NeighbourSearch:
     """Each method gives a table of nearest neighbours, which is empty of matches for a floor above 1."""
 
-    workspace: Workspace
-    table: Table
+    workspace: BlockFolder
+    table: BlockTable
     centres: np.ndarray
 
-    def centres_among_themselves(self, calibration: CentreCalibration) -> Table:
+    def centres_among_themselves(self, calibration: CentreCalibration) -> BlockTable:
         floor = np.inf if calibration.merge.is_off else calibration.merge_floor
         return self._run("neighbours", "Comparing identities", None, self.centres, floor, upper=True)
 
-    def centres_in(self, gallery: np.ndarray, floor: float) -> Table:
+    def centres_in(self, gallery: np.ndarray, floor: float) -> BlockTable:
         return self._run("overlaps", "Finding overlap", None, gallery, floor)
 
     def images(
         self, name: str, title: str, positions: np.ndarray, gallery: np.ndarray, floor: float
-    ) -> Table:
+    ) -> BlockTable:
         return self._run(name, title, positions, gallery, floor)
 
     def _run(
@@ -123,7 +123,7 @@ class _NeighbourSearch:
         vectors: np.ndarray,
         floor: float,
         upper: bool = False,
-    ) -> Table:
+    ) -> BlockTable:
         arrays = TorchArrays(self.workspace.job.device)
         gallery, floor = arrays.put(vectors), max(floor, LOWEST_FLOOR)
 
@@ -187,7 +187,7 @@ class _Verdicts:
         )
         return best["score"][is_match.any(1)]
 
-    def drop_duplicates(self, table: Table, originals: np.ndarray, votes: np.ndarray) -> None:
+    def drop_duplicates(self, table: BlockTable, originals: np.ndarray, votes: np.ndarray) -> None:
         """The copy that stays is the one that best fits its own label."""
         copies = _with_copies(originals)
         kinds, is_member = self.rows["kind"][copies], self._clusters.is_member[copies]

@@ -1,6 +1,7 @@
 """What can be decided about an image."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -56,7 +57,7 @@ class Decisions:
     """The model's estimated true-accept rate on this data, at a false-accept rate of 0.01."""
     warnings: list[str]
 
-    def new_identity(self, position: int, identity: str, identities: list[str]) -> str:
+    def new_identity(self, position: int, identity: str, identities: Sequence[str]) -> str:
         kind, target, _, _ = self.rows[position].item()
         if kind == Kind.SEPARATED:
             return f"{identity}~{target}"

@@ -3,7 +3,7 @@
 import csv
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,19 +11,20 @@ from typing import NamedTuple
 import numpy as np
 
 from ...data.formats.aligned import FORMULA_STARTS, path_cell
+from ...data.photos.image_set import ImageSet
+from ...data.photos.names import composed, plain_name
+from ...data.photos.strings import StringIndex
 from ...runtime.errors import InputError
 from ...runtime.progress import progress
-from ...runtime.rows import SEPARATORS, TITLE_ROWS, composed, plain_name, read_rows, split_columns
-from ...runtime.threads import batched
+from ...runtime.rows import SEPARATORS, Row, Table, split_columns
 from .decisions import ACTIONS_AND_REASONS, MATCH_IS_IN_BENCHMARK, SEPARATED_NAME, Decisions
-from .images import Benchmarks, ImageSet
+from .images import Benchmarks
 
 log = logging.getLogger(__name__)
 
 COLUMNS = "image", "identity", "action", "new_identity", "reason", "score", "match"
 NEEDED = COLUMNS[:4]
 DROP = -1
-ROWS_AT_ONCE = 1 << 16
 SPREADSHEET_ROWS = 1 << 20
 
 
@@ -43,7 +44,11 @@ class _Decision(NamedTuple):
 
     @property
     def is_kept_under_a_wrong_label(self) -> bool:
-        return self.action == "keep" and bool(self.new_identity) and self.reason in ("duplicate", "overlap")
+        return (
+            self.action == "keep"
+            and bool(self.new_identity.strip())
+            and self.reason in ("duplicate", "overlap")
+        )
 
 
 def write_decisions(file: Path, decisions: Decisions, images: ImageSet, benchmarks: Benchmarks) -> int:
@@ -57,11 +62,11 @@ def write_decisions(file: Path, decisions: Decisions, images: ImageSet, benchmar
         table.writerow(COLUMNS)
         for position in map(int, positions):
             kind, _, match, score = decisions.rows[position].item()
-            identity, (action, reason) = images.identity(position), ACTIONS_AND_REASONS[kind]
+            identity, (action, reason) = images.people[images.labels[position]], ACTIONS_AND_REASONS[kind]
             evidence = benchmarks if kind in MATCH_IS_IN_BENCHMARK else images
             table.writerow([
                 _image_cell(images.name(position)), _name_cell(identity), action,
-                _name_cell(decisions.new_identity(position, identity, images.identities)), reason,
+                _name_cell(decisions.new_identity(position, identity, images.people)), reason,
                 "" if np.isnan(score) else f"{score:.4f}",
                 _image_cell(evidence.name(match)) if match >= 0 else "",
             ])  # fmt: skip
@@ -71,21 +76,20 @@ def write_decisions(file: Path, decisions: Decisions, images: ImageSet, benchmar
 
 def read_decisions(file: Path, images: ImageSet, rows_written: int) -> Labelling:
     """An image with no row keeps its label."""
-    identities, finder = _Identities(images.identities), _Finder(images)
+    identities, finder = _Identities(images.people), _Finder(images)
     labels, lines, count = images.labels.astype(np.int32), np.zeros(len(images), np.uint32), 0
     unmoved: list[int] = []
-    for batch in batched(_decisions(file), ROWS_AT_ONCE):
-        count += len(batch)
-        unmoved += (each.line for each in batch if each.is_kept_under_a_wrong_label)
-        for decision, candidates in zip(batch, finder.candidates(batch), strict=True):
-            try:
-                position = finder.position(decision, candidates, identities, lines)
-                label = _label(decision, int(images.labels[position]), identities)
-                if lines[position] and labels[position] != label:
-                    raise ValueError(f"line {lines[position]} decides otherwise about this image. Keep one")
-            except ValueError as error:
-                raise InputError(f"{file}, line {decision.line}: {error}.") from None
-            labels[position], lines[position] = label, decision.line
+    for decision in _decisions(file):
+        count += 1
+        unmoved += [decision.line] * decision.is_kept_under_a_wrong_label
+        try:
+            position = finder.position(decision, identities, lines)
+            label = _label(decision, int(images.labels[position]), identities)
+            if lines[position] and labels[position] != label:
+                raise ValueError(f"line {lines[position]} decides otherwise about this image. Keep one")
+        except ValueError as error:
+            raise InputError(f"{file}, line {decision.line}: {error}.") from None
+        labels[position], lines[position] = label, decision.line
     if count + 1 == SPREADSHEET_ROWS <= rows_written:
         raise InputError(
             f"{file}: has {SPREADSHEET_ROWS:,} rows, all that a spreadsheet holds, and was written with "
@@ -96,9 +100,7 @@ def read_decisions(file: Path, images: ImageSet, rows_written: int) -> Labelling
             "%s: %d rows, such as line %d, keep an image under a label that was found to be wrong. "
             "Write relabel to keep it under its new_identity.", file, len(unmoved), unmoved[0],
         )  # fmt: skip
-    if new := [
-        name for name in identities.names[len(images.identities) :] if not SEPARATED_NAME.search(name)
-    ]:
+    if new := [name for name in identities.names[len(images.people) :] if not SEPARATED_NAME.search(name)]:
         log.warning(
             "%s: makes %d new identities, such as %r. Check that none is mistyped.", file, len(new), new[0]
         )
@@ -107,7 +109,7 @@ def read_decisions(file: Path, images: ImageSet, rows_written: int) -> Labelling
 
 def _label(decision: _Decision, own: int, identities: "_Identities") -> int:
     if decision.action == "relabel":
-        if not decision.new_identity:
+        if not decision.new_identity.strip():
             raise ValueError("relabel needs a name in new_identity")
         return identities.label(decision.new_identity)
     if decision.action not in ("keep", "drop"):
@@ -116,28 +118,31 @@ def _label(decision: _Decision, own: int, identities: "_Identities") -> int:
 
 
 def _decisions(file: Path) -> Iterator[_Decision]:
+    """Yield the rows below the title row, in which the separator is the one that parts the titles."""
     for separator in SEPARATORS:
-        rows = read_rows(file, partial(_cells, separator), "Save it as CSV in UTF-8.")
-        for _, title in zip(range(TITLE_ROWS), rows, strict=False):
-            names = [cell.lower().replace(" ", "_") for cell in title.cells]
-            if set(NEEDED) <= set(names):
-                columns = [names.index(name) if name in names else -1 for name in COLUMNS[:5]]
-                for line, cells in rows:
-                    image, identity, action, new, reason = (
-                        cells[at] if 0 <= at < len(cells) else "" for at in columns
-                    )
-                    yield _Decision(line, _image_key(image), identity, action.lower(), new, reason.lower())
-                return
+        split, remedy = partial(_cells, separator), "Save it as CSV in UTF-8."
+        rows = Table.read(file, lambda row: not _columns(row), split, comments=False, remedy=remedy).rows
+        if (title := next(rows, None)) and (columns := _columns(title)):
+            for line, cells in rows:
+                image, identity, action, new, reason = (
+                    cells[at] if 0 <= at < len(cells) else "" for at in columns
+                )
+                yield _Decision(
+                    line, _image_key(image), identity, action.strip().lower(), new, reason.strip().lower()
+                )
+            return
     raise InputError(f"{file}: has no title row with the columns {', '.join(NEEDED)}. Put it back.")
 
 
+def _columns(title: Row) -> list[int]:
+    """Return where a title row has each column, or nothing if it lacks a needed one."""
+    names = [cell.strip().lower().replace(" ", "_") for cell in title.cells]
+    return [names.index(name) if name in names else -1 for name in COLUMNS[:5]] * (set(NEEDED) <= set(names))
+
+
 def _cells(separator: str, line: str) -> list[str]:
-    """Unlike `split_columns`, it leaves a name such as 1.0 as it is."""
-    return (
-        [cell.strip() for cell in next(csv.reader([line], delimiter=separator))]
-        if split_columns(line)
-        else []
-    )
+    """Split a line. Unlike `split_columns`, it leaves a name such as 1.0 as it is."""
+    return next(csv.reader([line], delimiter=separator)) if split_columns(line) else []
 
 
 def _printable(name: str) -> str:
@@ -159,25 +164,14 @@ def _name_cell(name: str) -> str:
 
 
 class _Finder:
-    """From an image's name to its position, by a sorted array of hashes: a dict would take gigabytes."""
+    """Finds an image's position by its name."""
 
     def __init__(self, images: ImageSet) -> None:
         self._images = images
-        hashes = np.fromiter((hash(self._key(at)) for at in range(len(images))), np.int64, len(images))
-        self._order = hashes.argsort(kind="stable")
-        self._hashes = hashes[self._order]
+        self._index = StringIndex(len(images), self._key)
 
-    def candidates(self, decisions: list[_Decision]) -> Iterator[list[int]]:
-        hashes = [hash(decision.image) for decision in decisions]
-        for start, stop in zip(
-            *(self._hashes.searchsorted(hashes, side) for side in ("left", "right")), strict=True
-        ):
-            yield self._order[start:stop].tolist()
-
-    def position(
-        self, decision: _Decision, candidates: list[int], identities: "_Identities", lines: np.ndarray
-    ) -> int:
-        found = [at for at in candidates if self._key(at) == decision.image]
+    def position(self, decision: _Decision, identities: "_Identities", lines: np.ndarray) -> int:
+        found = self._index.find(decision.image)
         if len(found) > 1:  # a list gave `align` one photo twice
             own = identities.known(decision.identity)
             found = [at for at in found if self._images.labels[at] == own]
@@ -194,14 +188,15 @@ class _Finder:
 class _Identities:
     """From a name, as a person types it or a spreadsheet changes it, to its label."""
 
-    def __init__(self, names: list[str]) -> None:
+    def __init__(self, names: Sequence[str]) -> None:
         self.names = list(names)
-        self._exact = {_name_cell(name).strip(): label for label, name in enumerate(names)}
+        self._exact = {_name_cell(name): label for label, name in enumerate(names)}
         self._loose: dict[str, list[int]] = {}
 
     def known(self, cell: str) -> int | None:
-        if cell in self._exact:
-            return self._exact[cell]
+        for spelling in cell, cell.strip():  # the first release's sets can have both `anna` and `anna `
+            if spelling in self._exact:
+                return self._exact[spelling]
         if not self._loose:
             for label, name in enumerate(self.names):
                 self._loose.setdefault(_loosely(name), []).append(label)
@@ -213,6 +208,7 @@ class _Identities:
         return labels[0] if labels else None
 
     def label(self, cell: str) -> int:
+        cell = cell if cell in self._exact else cell.rstrip()
         number = SEPARATED_NAME.search(cell)
         if number and cell not in self._exact and (owner := self.known(cell[: number.start()])) is not None:
             # Loosely, Ann~2 and ann~2 would be one identity.
@@ -222,7 +218,8 @@ class _Identities:
             label = self.known(cell)
         if label is None:
             label = self._exact[cell] = len(self.names)
-            self.names.append(cell[1:] if cell[0] == "'" and cell[1:].startswith(FORMULA_STARTS) else cell)
+            name = cell.strip()
+            self.names.append(name[1:] if name[0] == "'" and name[1:].startswith(FORMULA_STARTS) else name)
             self._loose.setdefault(_loosely(cell), []).append(label)
         return label
 

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from ...runtime.workspace import Table, Workspace, ranges
+from ...runtime.blocks import BlockFolder, BlockTable, ranges
 from .embeddings import cosines
 
 BITS, ORDERS, WINDOW = 256, 32, 4
@@ -22,7 +22,7 @@ BLOCK = 1 << 16
 ROUNDS = 4
 
 
-def sketch_all(workspace: Workspace, table: Table) -> np.ndarray:
+def sketch_all(workspace: BlockFolder, table: BlockTable) -> np.ndarray:
     def sketch(block: range) -> np.ndarray:
         embeddings = table.take(block, "embedding").astype(np.float32)
         planes = np.random.default_rng(0).standard_normal((embeddings.shape[1], BITS), np.float32)
@@ -36,7 +36,7 @@ def sketch_all(workspace: Workspace, table: Table) -> np.ndarray:
 
 
 def find_originals(
-    workspace: Workspace, table: Table, sketches: np.ndarray, threshold: float, correlation: float
+    workspace: BlockFolder, table: BlockTable, sketches: np.ndarray, threshold: float, correlation: float
 ) -> np.ndarray:
     """For each image, the position of the largest file among its copies, or else its own."""
     if threshold > 1:
@@ -91,7 +91,7 @@ def _propose(sketches: np.ndarray, order: int, most_bits: float) -> np.ndarray:
     return np.concatenate(pairs)
 
 
-def _distinct(proposed: Table) -> np.ndarray:
+def _distinct(proposed: BlockTable) -> np.ndarray:
     pairs = np.empty(0, np.uint64)
     for block in proposed.blocks():
         pairs = np.sort(np.concatenate([pairs, block]))

@@ -1,25 +1,24 @@
 """The one pass over the images. It keeps a float16 embedding and a grey thumbnail of each."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import cv2
 import numpy as np
 
-from ...data.photos.images import CorruptImage, decode_image
+from ...data.photos.image_set import ImageSet, ImagesInMemory
+from ...data.photos.images import CorruptImage
 from ...inference.embedder import Embedder
-from ...inference.extraction import READERS
+from ...inference.extraction import Extractor, Measure, unit_or_zero
+from ...runtime.blocks import Advance, BlockFolder, BlockTable, even_blocks
 from ...runtime.errors import InputError
-from ...runtime.threads import in_order
-from ...runtime.workspace import Table, Workspace, ranges
-from .images import Benchmarks, ImageSet, Reader
+from .images import Benchmarks
 
 log = logging.getLogger(__name__)
 
-SMALLEST_BLOCK, LARGEST_BLOCK, USUAL_BLOCKS = 64, 8192, 256
-THUMBNAIL = 16
+SMALLEST_BLOCK, THUMBNAIL = 64, 16
 PROBES, PROBE_SCALE, PROBE_QUALITY = 128, 0.75, 50
 
 
@@ -30,10 +29,10 @@ def row_type(dim: int) -> np.dtype:
 
 
 @dataclass(frozen=True)
-class Embedded:
+class EmbeddedSets:
     """All that the decisions rest on."""
 
-    table: Table
+    table: BlockTable
     labels: np.ndarray
     """Of each row of the table, in ascending order."""
     copy_cosines: np.ndarray
@@ -42,24 +41,30 @@ class Embedded:
 
 
 def embed_sets(
-    workspace: Workspace, embedder: Embedder, images: ImageSet, benchmarks: Benchmarks, flip: bool
-) -> Embedded:
+    workspace: BlockFolder, embedder: Embedder, images: ImageSet, benchmarks: Benchmarks, flip: bool
+) -> EmbeddedSets:
     """The benchmarks come first, so that a wrong one shows early."""
-    job, against = workspace.job, [np.empty((0, embedder.dim), np.float16)]
-    for each in benchmarks.each:
-        table = _embed_all(
-            workspace, f"against-{each.fingerprint[:16]}", embedder, each.readers, each.size, flip
+    extractor = Extractor(embedder, flip=flip, measure=Measure(("u1", (THUMBNAIL, THUMBNAIL)), thumbnail))
+
+    def embed_all(name: str, each: ImageSet, is_benchmark: bool) -> BlockTable:
+        blocks = even_blocks(len(each), SMALLEST_BLOCK)
+        table = workspace.streamed(name, "Embedding", blocks, partial(embed, extractor, each))
+        workspace.job.on_main(
+            partial(_check_crops, table, f"{'--against ' * is_benchmark}{each.path}", is_benchmark)
         )
-        job.on_main(partial(_check_crops, table, f"--against {each.path}", is_benchmark=True))
-        against.append(table.take(range(each.size), "embedding"))
-    table = _embed_all(workspace, "images", embedder, images.readers, len(images), flip)
-    job.on_main(partial(_check_crops, table, str(images.path), is_benchmark=False))
-    probes = images.readers(np.linspace(0, len(images) - 1, min(PROBES, len(images))).astype(np.int64))
-    copies = workspace.array("copies", "Embedding test copies", lambda: _copy_cosines(embedder, probes, flip))
-    return Embedded(table, images.labels, copies, np.concatenate(against))
+        return table
+
+    against = [np.empty((0, embedder.dim), np.float16)]
+    for each, fingerprint in zip(benchmarks.each, benchmarks.fingerprints, strict=True):
+        against.append(
+            embed_all(f"against-{fingerprint[:16]}", each, True).take(range(len(each)), "embedding")
+        )
+    table = embed_all("images", images, False)
+    copies = workspace.array("copies", "Embedding test copies", partial(_copy_cosines, extractor, images))
+    return EmbeddedSets(table, images.labels, copies, np.concatenate(against))
 
 
-def _check_crops(table: Table, subject: str, is_benchmark: bool) -> None:
+def _check_crops(table: BlockTable, subject: str, is_benchmark: bool) -> None:
     unusual = sum(int(block["unusual"].sum()) for block in table.blocks())
     unreadable = sum(int((block["bytes"] == 0).sum()) for block in table.blocks())
     if unreadable == len(table):
@@ -74,68 +79,39 @@ def _check_crops(table: Table, subject: str, is_benchmark: bool) -> None:
         )  # fmt: skip
 
 
-def _embed_all(
-    workspace: Workspace,
-    name: str,
-    embedder: Embedder,
-    readers: Callable[[range], list[Reader]],
-    count: int,
-    flip: bool,
-) -> Table:
-    blocks = ranges(count, min(max(count // USUAL_BLOCKS, SMALLEST_BLOCK), LARGEST_BLOCK))
-    return workspace.table(
-        name,
-        "Embedding (blocks)",
-        blocks,
-        lambda block: embed(embedder, readers(block), flip, workspace.stop_if_asked),
-    )
-
-
 def embed(
-    embedder: Embedder, readers: Sequence[Reader], flip: bool, between: Callable[[], None] = lambda: None
-) -> np.ndarray:
-    """A row for each image. Threads decode ahead of the network."""
-    rows, usual = np.zeros(len(readers), row_type(embedder.dim)), embedder.usual_sizes
-    blank = np.zeros((embedder.side, embedder.side, 3), np.uint8)  # so that a GPU sees one batch size
-
-    def decode(index: int) -> np.ndarray:
-        try:
-            image = decode_image(encoded := readers[index]())
-        except CorruptImage:
-            return blank
-        rows[index] = 0, thumbnail(image), len(encoded), image.shape[:2] not in usual
-        return image
-
-    def batches() -> Iterator[np.ndarray]:
-        indices = ranges(len(rows), embedder.batch)
-        for batch in in_order(lambda some: embedder.stacked(list(map(decode, some))), indices, READERS):
-            between()
-            yield batch
-
-    raw = np.concatenate(list(embedder.stream(batches(), flip=flip)))
-    if (readable := rows["bytes"] > 0).any():
-        names = ["an image"] * int(readable.sum())
-        rows["embedding"][readable] = embedder.unit(embedder.checked(raw[readable], names))
-    return rows
+    extractor: Extractor, images: ImageSet, blocks: Sequence[range], advance: Advance = lambda _: None
+) -> Generator[np.ndarray, None, None]:
+    """Yield each block's rows."""
+    for found in extractor.blocks(images, blocks, advance):
+        rows, facts = np.zeros(len(found), row_type(extractor.embedder.dim)), found["facts"]
+        rows["embedding"], rows["thumbnail"] = unit_or_zero(extractor.embedder, found), facts["measured"]
+        rows["bytes"], rows["unusual"] = facts["bytes"] * (facts["reason"] == b""), facts["unusual"]
+        yield rows
 
 
 def thumbnail(image: np.ndarray) -> np.ndarray:
     return cv2.resize(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), (THUMBNAIL,) * 2, interpolation=cv2.INTER_AREA)
 
 
-def _copy_cosines(embedder: Embedder, readers: Sequence[Reader], flip: bool) -> np.ndarray:
-    """How alike the model finds each image and a smaller, re-encoded copy of it."""
+def _copy_cosines(extractor: Extractor, images: ImageSet) -> np.ndarray:
+    """Return how alike the model finds some images and smaller, re-encoded copies of them."""
 
-    def shrunk(read: Reader) -> Reader:
-        def read_copy() -> bytes:
-            image = decode_image(read())[..., ::-1]
-            size = [max(1, round(side * PROBE_SCALE)) for side in image.shape[1::-1]]
-            small = cv2.resize(image, size, interpolation=cv2.INTER_AREA)
-            return cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, PROBE_QUALITY])[1].tobytes()
+    def copy(at: int) -> bytes:
+        try:
+            image = images.pixels(at)[..., ::-1]
+        except CorruptImage:
+            return b""
+        size = [max(1, round(side * PROBE_SCALE)) for side in image.shape[1::-1]]
+        small = cv2.resize(image, size, interpolation=cv2.INTER_AREA)
+        return cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, PROBE_QUALITY])[1].tobytes()
 
-        return read_copy
-
-    originals, copies = np.split(embed(embedder, [*readers, *map(shrunk, readers)], flip), 2)
+    probes = np.linspace(0, len(images) - 1, min(PROBES, len(images))).astype(np.int64)
+    every = range(len(probes))
+    shrunk = ImageSet(
+        images.path, ImagesInMemory(["a test copy"] * len(probes), list(map(copy, probes))), every
+    )
+    (originals,), (copies,) = (embed(extractor, each, [every]) for each in (images.take(probes), shrunk))
     return cosines(originals["embedding"], copies["embedding"])[originals["bytes"] > 0]
 
 

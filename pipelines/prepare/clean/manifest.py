@@ -21,6 +21,8 @@ class Embedding(BaseModel):
     model: list[float]
     """The model's embedding of a fixed pattern."""
     flip: bool
+    names: str | None = None
+    """A digest of the images' names, which decisions go by. Release 0.1 stored none."""
 
 
 class DecisionInputs(BaseModel):

@@ -19,7 +19,9 @@ class CleanOptions:
     """Benchmarks whose people must not be in the cleaned set."""
     thresholds: dict[str, float] = field(default_factory=dict)
     """By step. The others are calibrated on the data."""
-    person_depth: int = 1
+    person_depth: int | None = None
+    images: Path | None = None
+    """The folder or set that the paths of a list in `data` start from."""
     flip: bool = True
     overrides: Overrides = field(default_factory=Overrides)
     precision: str = "float32"

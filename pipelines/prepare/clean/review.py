@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...data.photos.image_set import ImageSet
 from ...data.photos.images import CorruptImage, decode_image, encode_jpeg, resize
 from ...report.rendering import write_page
 from .decisions import MATCH_IS_IN_BENCHMARK, OF_WHOLE_LABELS, Decisions, Kind
-from .images import Benchmarks, ImageSet
+from .images import Benchmarks
 
 DOUBTFUL, OTHERS, SIDE = 20, 10, 96
 TEMPLATE = Path(__file__).with_suffix(".html")
@@ -103,7 +104,7 @@ def _section(kind: Kind, decisions: Decisions, images: ImageSet, benchmarks: Ben
 
 def _example(position: int, decisions: Decisions, images: ImageSet, benchmarks: Benchmarks) -> _Example:
     def name(at: int) -> str:
-        image, identity = images.name(at), images.identity(at)
+        image, identity = images.name(at), images.people[images.labels[at]]
         return image if image.startswith(f"{identity}/") else f"{image} of {identity}"
 
     kind, _, match, score = decisions.rows[position].item()

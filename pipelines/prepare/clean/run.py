@@ -3,7 +3,7 @@
 import logging
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -11,20 +11,23 @@ import numpy as np
 
 from ...data.formats.index import short_hash
 from ...data.formats.sources import CLEANING
-from ...inference.embed import open_embedder
+from ...data.photos.image_set import ImageSet
+from ...data.photos.reading import Reading
 from ...inference.embedder import Embedder
+from ...inference.opening import open_embedder, same_on_all_ranks
 from ...inference.space import model_signature
+from ...runtime.blocks import BlockFolder, stop_if_asked
 from ...runtime.errors import InputError
 from ...runtime.files import atomic, writing
 from ...runtime.job import Job
 from ...runtime.lock import is_unused, locked
-from ...runtime.workspace import Workspace
+from ...runtime.outages import Patience
 from .apply import RECORDS, write_cleaned
 from .decide import decide
 from .decisions import Decisions, Kind
 from .decisions_file import read_decisions, write_decisions
 from .embeddings import embed_sets
-from .images import Benchmarks, ImageSet
+from .images import Benchmarks, names_digest, open_to_clean
 from .manifest import (
     DECISIONS_FILE,
     MANIFEST,
@@ -67,35 +70,37 @@ class Cleaned:
 @dataclass(frozen=True)
 class _Inputs:
     images: ImageSet
+    fingerprint: str
     benchmarks: Benchmarks
     embedder: Embedder
 
 
 def clean(options: CleanOptions, job: Job | None = None) -> Cleaned:
     job, out = job or Job(), options.out
+    options = replace(options, model=same_on_all_ranks(options.model, job))
     inputs = cache(partial(_open, options, job))
     settings, *others = job.on_all(lambda: _settings(options, inputs()))
     if any(other != settings for other in others):
         raise InputError(f"{out}: the ranks were given different options or files. Give all nodes the same.")
     images, benchmarks = inputs().images, inputs().benchmarks
-    with locked(out, job, "cleaning", [options.data, *options.against]):
+    with locked(out, job, "cleaning", [options.data, options.images, *options.against]):
         manifest = job.on_main(lambda: _prepare(options, inputs(), settings))
         if not manifest.decided:
             embedded = embed_sets(
-                Workspace(out / EMBEDDINGS, job), inputs().embedder, images, benchmarks, options.flip
+                BlockFolder(out / EMBEDDINGS, job), inputs().embedder, images, benchmarks, options.flip
             )
-            workspace = Workspace(out / DECIDING / short_hash(settings.model_dump_json().encode()), job)
+            workspace = BlockFolder(out / DECIDING / short_hash(settings.model_dump_json().encode()), job)
             decisions = decide(workspace, embedded, options.thresholds)
             job.on_main(
                 lambda: _write_down(out, manifest, settings, decisions, inputs()) if decisions else None
             )
-        manifest = job.on_main(lambda: _apply(out, manifest, images, Workspace(out, job)))
+        manifest = job.on_main(lambda: _apply(out, manifest, images, job))
     assert manifest.decided and manifest.applied
     decided, applied = manifest.decided, manifest.applied
     for warning in decided.warnings if job.is_main else ():
         log.warning(warning)
     return Cleaned(
-        applied.images, applied.identities, len(images), images.num_classes, decided.counts,
+        applied.images, applied.identities, len(images), sum(map(bool, images.people)), decided.counts,
         applied.digest != decided.digest, decided.model_dump()["thresholds"], decided.tar, decided.warnings,
         out / DECISIONS_FILE, out / REVIEW_FILE,
     )  # fmt: skip
@@ -116,23 +121,30 @@ def _open(options: CleanOptions, job: Job) -> _Inputs:
     embedder = open_embedder(
         options.model, job.device, **vars(options.overrides), precision=options.precision
     )
-    return _Inputs(ImageSet(options.data, options.person_depth), Benchmarks(options.against), embedder)
+    reading = Reading(options.person_depth, options.images, patience=Patience(job=job))
+    if (begun := read_manifest(out)) and not begun.embedding.names:
+        reading = reading.first_release()
+    return _Inputs(*open_to_clean(options.data, reading), Benchmarks(options.against, reading), embedder)
 
 
 def _settings(options: CleanOptions, inputs: _Inputs) -> DecisionInputs:
-    return DecisionInputs(
-        against=[each.fingerprint for each in inputs.benchmarks.each], thresholds=options.thresholds
-    )
+    return DecisionInputs(against=inputs.benchmarks.fingerprints, thresholds=options.thresholds)
 
 
 def _prepare(options: CleanOptions, inputs: _Inputs, settings: DecisionInputs) -> CleanedManifest:
     """The manifest, which has `decided` if decisions.csv belongs to these settings."""
     out, signature = options.out, model_signature(inputs.embedder)
-    now = Embedding(data=inputs.images.fingerprint, model=signature.tolist(), flip=options.flip)
+    now = Embedding(
+        data=inputs.fingerprint,
+        model=signature.tolist(),
+        flip=options.flip,
+        names=names_digest(inputs.images),
+    )
     manifest = read_manifest(out) or CleanedManifest(embedding=now)
     then = manifest.embedding
     differences = {
         "other images or labels": then.data != now.data,
+        "images under other names": then.data == now.data and then.names not in (None, now.names),
         "another model or preprocessing": len(then.model) != len(now.model)
         or signature @ then.model < SAME_MODEL,
         "another --no-flip": then.flip != now.flip,
@@ -181,7 +193,7 @@ def _write_down(
         manifest.save(out)
 
 
-def _apply(out: Path, manifest: CleanedManifest, images: ImageSet, workspace: Workspace) -> CleanedManifest:
+def _apply(out: Path, manifest: CleanedManifest, images: ImageSet, job: Job) -> CleanedManifest:
     assert manifest.decided
     shutil.rmtree(out / DECIDING, ignore_errors=True)
     digest = str(digest_of(out / DECISIONS_FILE))
@@ -191,7 +203,7 @@ def _apply(out: Path, manifest: CleanedManifest, images: ImageSet, workspace: Wo
     labelling = read_decisions(out / DECISIONS_FILE, images, manifest.decided.rows)
     manifest.applied = None
     manifest.save(out)
-    count, identities = write_cleaned(images, labelling, out, out / STAGING, workspace.stop_if_asked)
+    count, identities = write_cleaned(images, labelling, out, out / STAGING, partial(stop_if_asked, job))
     manifest.applied = Applied(digest=digest, images=count, identities=identities)
     manifest.save(out)
     return manifest

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from ...runtime.workspace import Table
+from ...runtime.blocks import BlockTable
 from .embeddings import cosines
 
 SAMPLE, GENUINE_PAIRS, FEWEST_PAIRS = 3000, 20_000, 40
@@ -99,7 +99,7 @@ def sample(usable: np.ndarray, size: int = SAMPLE) -> np.ndarray:
     return np.sort(np.random.default_rng(0).choice(indices, min(size, len(indices)), replace=False))
 
 
-def same_label_scores(table: Table, labels: np.ndarray, readable: np.ndarray) -> np.ndarray:
+def same_label_scores(table: BlockTable, labels: np.ndarray, readable: np.ndarray) -> np.ndarray:
     """Cosines of random images with another of their label."""
     counts = np.bincount(labels)
     first = sample(readable & (counts > 1)[labels], GENUINE_PAIRS)

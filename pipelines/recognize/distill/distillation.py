@@ -9,12 +9,14 @@ from torch import Tensor
 
 from ...data.dataset import Dataset
 from ...data.loading.loader import Batch
+from ...data.record_images import dataset_images
+from ...inference.extraction import Extractor, embed_images
 from ...models.files.metadata import TEACHER_SPACES
 from ...runtime.errors import InputError
 from ...runtime.job import Job
 from ...runtime.outages import Patience
 from ..config import FaceConfig
-from .cache import TeacherCache, embed_records
+from .cache import TeacherCache
 from .teacher import DIGEST, Teacher
 
 log = logging.getLogger(__name__)
@@ -77,5 +79,6 @@ class Distillation:
         """As columns, the strongest first. They are not centred, since cosines are taken about the origin."""
         count = min(CROPS_PER_DIMENSION * self.teacher.embedder.dim, len(self._dataset))
         indices = np.linspace(0, len(self._dataset) - 1, count).astype(np.int64)
-        rows = embed_records(self.teacher, self._dataset, indices, self._patience).embeddings
+        images = dataset_images(self._dataset, self._patience).take(indices)
+        rows = embed_images(Extractor(self.teacher.embedder), images, Job(device=self._job.device)).unit()
         return np.linalg.eigh(rows.T @ rows).eigenvectors[:, ::-1].copy()

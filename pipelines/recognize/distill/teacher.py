@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...checkpoints.checkpoint import NETWORK
-from ...inference.embed import open_embedder
+from ...inference.opening import open_embedder
 from ...inference.space import spaces_of
 from ...inference.torch_network import TorchNetwork
 from ...models.files.digest import weights_digest
@@ -40,7 +39,8 @@ class Teacher:
                 path, device, mean=settings.mean, std=settings.std, bgr=settings.bgr,
                 precision=str(dtype).removeprefix("torch."),
             )  # fmt: skip
-            weights = weights_digest(path / f"{NETWORK}.safetensors" if path.is_dir() else path)
+            assert self.embedder.file
+            weights = weights_digest(self.embedder.file)
             self.spaces = spaces_of(self.embedder)
         except InputError as error:
             raise InputError(f"distill.teacher: {error}") from error

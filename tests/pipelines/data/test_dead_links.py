@@ -1,9 +1,9 @@
 import pytest
 
 from support.datasets import people_folder
-from svface.pipelines.data import named_images
 from svface.pipelines.data.dataset import Dataset
-from svface.pipelines.data.formats.interface import Reading
+from svface.pipelines.data.open_images import open_images
+from svface.pipelines.data.photos.reading import Reading
 from svface.pipelines.runtime.errors import Outage
 from svface.pipelines.runtime.outages import Patience
 
@@ -31,11 +31,10 @@ def test_nobody_on_a_lost_volume_escapes_exclusion(linked, tmp_path, caplog):
         Dataset(train, [str(linked)], reading)
 
 
-def test_a_folder_to_embed_names_its_dead_links_and_waits_for_a_lost_volume(linked, tmp_path, monkeypatch):
-    monkeypatch.setattr(named_images, "Patience", lambda: Patience(0))
+def test_a_folder_to_embed_names_its_dead_links_and_waits_for_a_lost_volume(linked, tmp_path, caplog):
     (linked / "left over").symlink_to("nowhere")
-    listed = named_images.named_images(linked)
-    assert (len(listed), listed.left_out) == (18, ["left out 1 link(s) that lead nowhere, such as left over"])
+    assert len(open_images(linked)) == 18
+    assert "left out 1 link(s) that lead nowhere, such as left over" in caplog.text
     (tmp_path / "volume").rename(tmp_path / "away")
     with pytest.raises(Outage, match="4 of its links lead into folders"):
-        named_images.named_images(linked)
+        open_images(linked, Reading(patience=Patience(0)))

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from support.datasets import encode, picture
-from svface.pipelines.data.photos.images import CorruptImage, check_header, decode_image, find_images, resize
+from support.images import names_in
+from svface.pipelines.data.photos.images import CorruptImage, check_header, decode_image, resize
 from svface.pipelines.runtime.errors import InputError
 
 pytestmark = pytest.mark.quick
@@ -87,6 +88,6 @@ def test_folders_as_they_are(tmp_path):
         (tmp_path / name).touch()
     (tmp_path / "a/loop").symlink_to(tmp_path)
     (tmp_path / "link").symlink_to(tmp_path / "a/deep")
-    assert find_images(tmp_path) == [tmp_path / name for name in (*wanted, "link/2.PNG")]
+    assert names_in(tmp_path) == [*wanted, "link/2.PNG"]
     with pytest.raises(InputError, match="absent"):
-        find_images(tmp_path / "absent")
+        names_in(tmp_path / "absent")

@@ -15,10 +15,11 @@ from PIL import Image, ImageEnhance
 from scipy.ndimage import gaussian_filter
 
 from support.datasets import encode, face_records, picture, recordio_set, write_records
+from support.images import names_in
 from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.data.loading import augment
 from svface.pipelines.data.loading.loader import Batch, batches, check_decoder
-from svface.pipelines.data.photos.images import decode_image, find_images
+from svface.pipelines.data.photos.images import decode_image
 from svface.pipelines.data.settings import AugmentSettings, DataSettings, has_dali
 from svface.pipelines.runtime.errors import InputError, SvfaceError
 from svface.pipelines.runtime.job import Job
@@ -182,7 +183,8 @@ def test_a_set_with_nothing_valid_is_an_error(tmp_path, loader):
 
 
 def test_every_kind_of_image_file_comes_out_upright(real_data, tmp_path, loader):
-    files = [path.read_bytes() for path in find_images(real_data / "formats/images/readable")]
+    readable = real_data / "formats/images/readable"
+    files = [(readable / name).read_bytes() for name in names_in(readable)]
     found = load(write_records(tmp_path, list(enumerate(files))), loader, 1, 14, side=250, flip=0)
     assert sorted(found.labels.tolist()) == list(range(14))
     np.testing.assert_allclose(pixels(found), [decode_image(files[label]) for label in found.labels], atol=1)

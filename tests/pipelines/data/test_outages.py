@@ -14,9 +14,9 @@ import torch
 from support.datasets import face_records, people_folder, recordio_set
 from svface.pipelines.data.dataset import Dataset, open_dataset
 from svface.pipelines.data.formats import folder, rec_index, record_file
-from svface.pipelines.data.formats.interface import Reading
 from svface.pipelines.data.loading.loader import batches
 from svface.pipelines.data.photos import images
+from svface.pipelines.data.photos.reading import Reading
 from svface.pipelines.data.settings import DataSettings, has_dali
 from svface.pipelines.data.stage import stage
 from svface.pipelines.prepare.inspect import inspect_data
@@ -153,7 +153,7 @@ def test_an_index_never_stores_what_left_after_the_listing(tmp_path, monkeypatch
             (tmp_path / "away").rename(data / part)
 
     monkeypatch.setattr(module, "cached_index", during_an_outage)
-    with pytest.raises(Outage, match="while it was being indexed"):
+    with pytest.raises(Outage, match=r"while it was being indexed|person_001.*cannot be read now"):
         Dataset([data], (), IMPATIENT)
     assert contents(open_dataset([data])) == face_records()
 

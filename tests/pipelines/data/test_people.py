@@ -7,9 +7,12 @@ import pytest
 from PIL import Image
 
 from support.datasets import encode, people_folder, picture
+from support.images import names_in
 from support.processes import run
+from svface import InputError
 from svface.pipelines.data.dataset import open_dataset
-from svface.pipelines.data.photos.images import decode_image, find_images
+from svface.pipelines.data.photos.images import decode_image
+from svface.pipelines.data.photos.reading import Reading
 from svface.pipelines.prepare.inspect import inspect_data
 from svface.pipelines.prepare.pack import pack
 
@@ -23,20 +26,23 @@ def splits(tmp_path):
     return tmp_path / "splits"
 
 
-def test_a_folder_one_level_too_high_is_warned_of_everywhere(splits, tmp_path, caplog):
-    (problem,) = inspect_data(splits).problems
-    assert f"give {splits}/train instead" in problem and "--person-depth 2" in problem
-    assert open_dataset([splits]).num_classes == pack(splits, tmp_path / "out").identities == 2
-    assert caplog.messages == [problem] * 2
+def test_a_folder_one_level_too_high_is_refused_unless_the_depth_is_stated(splits):
+    with pytest.raises(InputError, match=f"give {splits}/train instead.*--person-depth 2.*--person-depth 1"):
+        open_dataset([splits])
+    found = inspect_data(splits, Reading(person_depth=1))
+    assert found.identities == 2 and "--person-depth 2" in found.problems[0]
 
 
 def test_at_its_depth_names_that_repeat_are_different_people(splits, tmp_path):
     (splits / "val/stray.jpg").touch()
     found = json.loads(run(["svface", "pack", splits, "out", "--person-depth", 2, "--json"], tmp_path).stdout)
     assert (found["images"], found["identities"]) == (18, 6)
-    assert "1 image(s) that lie above" in found["skipped"][0] and "val/stray.jpg" in found["skipped"][0]
-    assert inspect_data(splits, 2).problems == found["skipped"]
-    assert open_dataset([splits]).num_classes == 2  # each depth has its own cached index
+    assert (
+        "1 image(s) that are in no person's folder" in found["skipped"][0]
+        and "val/stray.jpg" in found["skipped"][0]
+    )
+    assert inspect_data(splits, Reading(2)).problems == found["skipped"]
+    assert open_dataset([splits], person_depth=1).num_classes == 2  # each depth has its own cached index
     names = open_dataset([splits], person_depth=2).sources[0].names()
     assert names == open_dataset([tmp_path / "out"]).sources[0].names() and names[4] == "val/person_000"
 
@@ -58,7 +64,7 @@ def test_every_file_is_read_or_counted(tmp_path, caplog):
         found.images
         == packed.images
         == len(open_dataset([person.parent]))
-        == len(find_images(person.parent))
+        == len(names_in(person.parent))
         == 4
     )
     texts, raw = found.problems

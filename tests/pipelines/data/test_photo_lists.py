@@ -5,11 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from svface.pipelines.data.photos.image_lists import read_labelled
-from svface.pipelines.data.photos.photo_lists import read_landmarks, read_people
-from svface.pipelines.prepare.align.options import AlignOptions
-from svface.pipelines.prepare.align.plan import write_plan
-from svface.pipelines.prepare.align.storage import open_storage
+from svface.pipelines.data.photos.image_lists import read_image_list
+from svface.pipelines.data.photos.landmark_lists import read_landmarks
+from svface.pipelines.evaluate.formats.megaface_lists import read_labelled
 from svface.pipelines.runtime.errors import InputError
 
 pytestmark = pytest.mark.quick
@@ -41,7 +39,7 @@ def written(folder, text):
     ],
 )
 def test_a_list_of_people_however_it_was_saved(tmp_path, text):
-    assert [row[1:] for row in read_people(written(tmp_path, text))] == [("a, b/1.JPG", "7")]
+    assert [row[1:] for row in read_image_list(written(tmp_path, text))] == [("a, b/1.JPG", "7")]
 
 
 names = st.from_regex(r"[a-zé李][a-zé李 ,;'_-]{0,6}[a-z]", fullmatch=True).filter(lambda name: name != "nan")
@@ -51,7 +49,9 @@ names = st.from_regex(r"[a-zé李][a-zé李 ,;'_-]{0,6}[a-z]", fullmatch=True).f
 def test_what_a_spreadsheet_saves_comes_back(tmp_path_factory, rows, separator):
     rows, text = [(f"{folder}/1.jpg", person) for folder, person in rows], io.StringIO()
     csv.writer(text, delimiter=separator).writerows([("path", "person"), *rows])
-    assert [row[1:] for row in read_people(written(tmp_path_factory.mktemp("list"), text.getvalue()))] == rows
+    assert [
+        row[1:] for row in read_image_list(written(tmp_path_factory.mktemp("list"), text.getvalue()))
+    ] == rows
 
 
 def test_one_name_in_two_spellings(tmp_path, caplog):
@@ -59,24 +59,19 @@ def test_one_name_in_two_spellings(tmp_path, caplog):
     assert read_labelled(file)[1].tolist() == [0, 0, 2, 1]
     (folders := tmp_path / "bare.txt").write_text("Zo\u00eb/1.jpg\nZoe\u0308/2.jpg\nAl/1.jpg", "utf-8")
     assert read_labelled(folders)[1].tolist() == [1, 1, 0]
-    for number in range(1, 5):
-        (tmp_path / f"{number}.jpg").touch()
-    options = AlignOptions(file, tmp_path / "out")
-    write_plan(options, open_storage(options), tmp_path / "plan")
-    assert [("'ИВАН'" in line, "count as two people" in line) for line in caplog.messages] == [
-        (True, True)
-    ] * 2
+    (line,) = caplog.messages
+    assert "'ИВАН'" in line and "count as two people" in line
 
 
 def test_odd_names_and_labels_that_mean_nobody(tmp_path):
     text = '#1/x.jpg copy.jpg\tal\n"y.jpg","King; Ada"\nz.jpg,-1\nw.jpg,#N/A'
     expected = [("#1/x.jpg copy.jpg", "al"), ("y.jpg", "King; Ada"), ("z.jpg", ""), ("w.jpg", "")]
-    assert [row[1:] for row in read_people(written(tmp_path, text))] == expected
+    assert [row[1:] for row in read_image_list(written(tmp_path, text))] == expected
 
 
 @pytest.mark.parametrize("text", ["x.png,Ada King", "x.png\tAda King", 'x.png "Ada King"', "Ada King;x.png"])
 def test_a_name_may_hold_spaces(tmp_path, text):
-    assert [row[1:] for row in read_people(written(tmp_path, text))] == [("x.png", "Ada King")]
+    assert [row[1:] for row in read_image_list(written(tmp_path, text))] == [("x.png", "Ada King")]
 
 
 @pytest.mark.parametrize(
@@ -103,17 +98,15 @@ def test_a_list_of_landmarks_however_it_was_saved(tmp_path, text):
 @pytest.mark.parametrize(
     ("read", "text", "message"),
     [
-        (read_people, "path,person\n", "names no photo"),
-        (read_people, "a/1.jpg", "line 1: .* and its person"),
-        (read_people, "a/1.jpg Ada King", "line 1: .* Quote a name"),
-        (read_people, "a/1.jpg 1\na/2 1", "line 2: .* ending"),
-        (read_people, "a/1 1\na/2.jpg 1", "line 1: .* ending"),
-        (read_people, "a.jpg 1\né.jpg 1".encode("cp1252"), "line 2: is not UTF-8"),
+        (read_image_list, "path,person\n", "names no photo"),
+        (read_image_list, "a/1.jpg Ada King", "line 1: .* Quote a name"),
+        (read_image_list, "a/1.jpg 1\na/2 1", "line 2: .* ending"),
+        (read_image_list, "a/1 1\na/2.jpg 1", "line 1: .* ending"),
+        (read_image_list, "a.jpg 1\né.jpg 1".encode("cp1252"), "line 2: is not UTF-8"),
         (read_landmarks, "a.jpg 1 2 3 4", "line 1: .* five landmarks"),
         (read_landmarks, f"a.jpg {INTERLEAVED.replace('146', 'nan')}", "line 1"),
         (read_landmarks, "a.jpg 146 116 108 110 118 135 138 160 108 154", "do not form faces"),
-        (read_people, "John Smith a/1.jpg", "line 1: .* Quote a name"),
-        (read_people, ",path,person\n0,a.jpg,7\n1,b.jpg,", "line 3: .* the same cells as in line 2"),
+        (read_image_list, ",path,person\n0,a.jpg,7\n1,b.jpg,", "line 3: .* the same cells as in line 2"),
     ],
 )
 def test_a_wrong_list_is_explained(tmp_path, read, text, message):

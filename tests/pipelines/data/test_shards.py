@@ -17,12 +17,12 @@ import pyarrow.parquet
 import pytest
 
 from support.datasets import face_records, people_folder, write_records
+from support.images import names_in
 from support.processes import run
 from support.shards import members_of, write_parquet, write_shards, write_tar
 from support.training import Run, assert_identical, configured, losses, run_all
 from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.data.formats.tar_members import members
-from svface.pipelines.data.named_images import named_images
 from svface.pipelines.prepare.inspect import inspect_data
 from svface.pipelines.prepare.pack import pack
 from svface.pipelines.runtime.errors import InputError, Stopped
@@ -78,7 +78,7 @@ def test_training_on_a_stream_names_a_command_that_works(tmp_path, ending):
 def test_a_pattern_or_a_folder_is_one_set(tmp_path, name):
     write_shards(write_shards(tmp_path, RECORDS), RECORDS, ".tar.gz")  # as after gunzip --keep
     assert contents(tmp_path / name) == RECORDS and figures(tmp_path / name) == (12, 4, [])
-    assert [image.name for image in named_images(tmp_path / name)] == [f"{n // 3}/{n}" for n in range(12)]
+    assert names_in(tmp_path / name) == [f"{n // 3}/{n}" for n in range(12)]
 
 
 def test_a_part_of_a_set_or_a_mix_of_sets_is_not_taken_in_silence(tmp_path):
@@ -95,7 +95,7 @@ def test_a_part_of_a_set_or_a_mix_of_sets_is_not_taken_in_silence(tmp_path):
 def test_an_archive_beside_folders_of_people_is_a_stray_file(tmp_path):
     write_shards(people_folder(tmp_path, people=2), RECORDS)
     assert figures(tmp_path)[:2] == (6, 2)
-    assert len(named_images(write_shards(tmp_path / "person_000", RECORDS))) == 3
+    assert len(names_in(write_shards(tmp_path / "person_000", RECORDS))) == 3
 
 
 @every_kind

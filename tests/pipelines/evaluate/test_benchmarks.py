@@ -14,16 +14,18 @@ from skimage.transform import SimilarityTransform, warp
 
 from support import brute_force
 from support.datasets import encode, people_folder
+from support.images import embed_crops
 from support.models import pairs_bin, settled_model
 from support.photos import TEMPLATE, scene
 from support.training import run_all
 from svface.pipelines.data.formats.bin_file import read_bin
-from svface.pipelines.data.photos.image_lists import read_distractors, read_labelled, read_noise
-from svface.pipelines.evaluate.benchmarks import model_embeddings as sources
 from svface.pipelines.evaluate.benchmarks import protocols as benchmarks
 from svface.pipelines.evaluate.benchmarks.options import Evaluation
 from svface.pipelines.evaluate.formats.ijb_lists import read_ijb
-from svface.pipelines.inference.embed import embed_folder, open_embedder
+from svface.pipelines.evaluate.formats.megaface_lists import read_distractors, read_labelled, read_noise
+from svface.pipelines.inference import passes
+from svface.pipelines.inference.embedder import Embedder
+from svface.pipelines.inference.opening import open_embedder
 from svface.pipelines.models.files.onnx import export_model
 from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.models.preprocessing import Overrides
@@ -31,6 +33,7 @@ from svface.pipelines.prepare.pack_pairs import pack_pairs
 from svface.pipelines.report.page import write_report
 from svface.pipelines.report.results import Results
 from svface.pipelines.runtime.errors import InputError
+from svface.pipelines.runtime.hardware.machine import cache_folder
 from svface.pipelines.runtime.job import Job
 
 CPU = Job(device=torch.device("cpu"))
@@ -45,7 +48,7 @@ def model(tmp_path_factory):
 @pytest.fixture
 def lists(tmp_path, monkeypatch):
     """Ten people as probes and twenty more as distractors, in several parts of the cache."""
-    monkeypatch.setattr(sources, "PART", 7)
+    monkeypatch.setattr(passes, "USUAL_BATCH", 7)
     names = sorted(str(path.relative_to(tmp_path)) for path in people_folder(tmp_path, 30).glob("*/*.jpg"))
     (tmp_path / "probes.json").write_text(
         json.dumps({"path": names[:30], "id": [n[:10] for n in names[:30]]})
@@ -55,7 +58,7 @@ def lists(tmp_path, monkeypatch):
 
 
 def test_every_kind_of_model_and_any_number_of_ranks_give_the_same(model, lists, tmp_path):
-    embed_folder(model, tmp_path, saved := tmp_path / "all.npz")
+    embed_crops(model, tmp_path, saved := tmp_path / "all.npz")
     rows = np.load(saved)["embeddings"]
     ranks = brute_force.megaface_ranks(rows[:30], np.arange(30) // 3, rows[30:])
     expected = [np.mean(ranks <= rank) for rank in range(1, 101)]
@@ -67,9 +70,9 @@ def test_every_kind_of_model_and_any_number_of_ranks_give_the_same(model, lists,
 
 
 def test_only_what_changed_is_embedded_again(model, lists, tmp_path, monkeypatch):
-    counts, embed = [], sources.raw_embeddings
+    counts, checked = [], Embedder.checked
     monkeypatch.setattr(
-        sources, "raw_embeddings", lambda e, c, flip: counts.append(len(c)) or embed(e, c, flip=flip)
+        Embedder, "checked", lambda self, raw, names: counts.append(len(raw)) or checked(self, raw, names)
     )
 
     def embedded(*evaluation, **options):
@@ -83,7 +86,7 @@ def test_only_what_changed_is_embedded_again(model, lists, tmp_path, monkeypatch
     assert sum(counts) == 90  # none since
     (tmp_path / "person_000/0.jpg").write_bytes((tmp_path / "person_020/0.jpg").read_bytes())
     assert embedded(model) == 7
-    for file in sources.cache_folder().glob("embeddings-*/*/*.npz"):
+    for file in cache_folder().glob("embeddings-*/*/*.npy"):
         os.truncate(file, 200)
     save_model(*settled_model(dim=8), other := tmp_path / "other.safetensors")
     assert [embedded(model), embedded(other), embedded(model, cache=False)] == [90] * 3
@@ -92,7 +95,7 @@ def test_only_what_changed_is_embedded_again(model, lists, tmp_path, monkeypatch
 def test_a_missing_or_corrupt_image_is_named(model, lists, tmp_path):
     (tmp_path / "person_003/1.jpg").rename(tmp_path / "person_003/1.png")  # found all the same
     (tmp_path / "person_015/2.jpg").unlink()
-    embed_folder(model, tmp_path, saved := tmp_path / "all.npz")
+    embed_crops(model, tmp_path, saved := tmp_path / "all.npz")
     for each in model, saved:
         with pytest.raises(InputError, match=r"(?s)1 of 60 images.*person_015/2\.jpg"):
             benchmarks.megaface(Evaluation(each), CPU, **lists)
@@ -135,9 +138,9 @@ def test_labelled_lists_as_people_save_them(tmp_path, text):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("list.txt", "a/1.jpg\na/1.jpg\n", "a/1.jpg 2 times"),
+        ("list.txt", "a/1.jpg a\na/1.jpg b\n", "a/1.jpg is listed more than once"),
         ("list.txt", "a/1.jpg\nb/1.jpg\n", "no genuine pair"),
-        ("list.txt", "1.jpg\n2.jpg\n", "1.jpg has no person"),
+        ("list.txt", "1.jpg\n2.jpg\n", "has no person"),
         ("list.json", '{"path": ["a.jpg"], "id": []}', "lacks a list"),
         ("list.json", '{"path": ["a.jpg"', "not JSON"),
     ],
@@ -258,7 +261,7 @@ def test_a_list_with_all_genuine_pairs_first_keeps_its_folds_in_a_bin(model, lis
     (file := tmp_path / "pairs.txt").write_text(text)
     pack_pairs(file, out := tmp_path / "pairs.bin")
     assert read_bin(out)[1].tolist() == [True, True, False, False] * 10
-    embed_folder(model, tmp_path, saved := tmp_path / "all.npz")
+    embed_crops(model, tmp_path, saved := tmp_path / "all.npz")
     found = [benchmarks.pairs(Evaluation(m), CPU, f) for m, f in [(model, file), (model, out), (saved, file)]]
     assert len({each.figures["accuracy"] for each in found}) == 1
 
@@ -333,11 +336,10 @@ def test_embeddings_are_not_reused_across_precisions_or_preprocessings(model, tm
         benchmarks.pairs(Evaluation(tmp_path / "rows.npz", overrides=Overrides(bgr=True)), CPU, file)
 
 
-def test_several_parts_at_a_time_give_the_same_with_some_of_them_cached(model, lists, monkeypatch):
+def test_a_cache_with_gaps_gives_the_same(model, lists):
     expected = benchmarks.megaface(Evaluation(model), CPU, **lists)
-    for file in sorted(sources.cache_folder().glob("embeddings-*/*/*.npz"))[::2]:
+    for file in sorted(cache_folder().glob("embeddings-*/*/*.npy"))[::2]:
         file.unlink()
-    monkeypatch.setitem(sources.PARTS_PER_TURN, "cpu", 4)
     assert [benchmarks.megaface(Evaluation(model), CPU, **lists).cmc for _ in range(2)] == [expected.cmc] * 2
 
 

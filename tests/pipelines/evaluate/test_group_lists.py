@@ -26,6 +26,7 @@ FORMS = {
     "other spellings": 'anna lee,East Asia\n"KING, ADA",Europe\nJose\u0301,europe\n7,east asia\n',
     "paths": table(zip(NAMES, EXPECTED, strict=True), ","),
     "paths with spaces": "".join(f"{name} {group}\n" for name, group in zip(NAMES, EXPECTED, strict=True)),
+    "bare file names": table([(f"{at}.jpg", group) for at, group in enumerate(EXPECTED)], ","),
     "whole paths": table(
         [("C:\\t\\" + n.replace("/", "\\"), g) for n, g in zip(NAMES, EXPECTED, strict=True)], ";"
     ),
@@ -41,9 +42,16 @@ def test_a_list_gives_the_same_however_it_is_saved(tmp_path, caplog, form):
 
 
 def test_what_is_left_out_is_named_and_a_photos_row_wins(tmp_path, caplog):
-    (file := tmp_path / "g.csv").write_text("Anna Lee,bare\nAnna Lee/1.jpg,masked\nBen,bare\nJosé,NA\n007,\n")
+    (file := tmp_path / "g.csv").write_text(
+        "Anna Lee,bare\nAnna Lee/1.jpg,masked\nBen,bare\nJosé,N/A\n007,\n"
+    )
     assert read_groups(file, NAMES, PEOPLE) == ["bare", "masked", "", "", ""]
     assert "line 3: 'Ben bare'" in caplog.text and "no group to 3 of 5" in caplog.text
+
+
+def test_north_america_is_a_group(tmp_path):
+    (file := tmp_path / "g.csv").write_text("Anna Lee,NA\nJosé,EU\n")
+    assert read_groups(file, NAMES, PEOPLE) == ["NA", "NA", "", "EU", ""]
 
 
 @pytest.mark.parametrize(

@@ -232,7 +232,7 @@ def test_accents_find_their_file_however_they_are_stored(tmp_path, listed, store
     write_images(tmp_path, [unicodedata.normalize(stored, "Zoë.jpg"), "Bo.jpg"])
     text = unicodedata.normalize(listed, "Zoë.jpg Zoë.jpg 1\nZoë.jpg Bo.jpg 0\n" * 10)
     (tmp_path / "pairs.txt").write_text(text, encoding="utf-8")
-    assert len(load_pairs(tmp_path / "pairs.txt").crops) == 2
+    assert len(load_pairs(tmp_path / "pairs.txt").images) == 2
 
 
 def test_lfws_list_in_other_layouts_keeps_its_pairs_and_folds(real_data, file):

@@ -1,5 +1,6 @@
 import contextlib
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -87,8 +88,8 @@ def test_a_list_finds_each_image_once_and_names_a_missing_one(tmp_path):
     write_images(tmp_path / "faces", LFW_PATHS)
     (tmp_path / "faces/Bo/Bo_0003.jpg").rename(tmp_path / "faces/Bo/Bo_0003.png")
     pairs = load_pairs(tmp_path / "pairs.txt", tmp_path / "faces")
-    assert len(pairs.crops) == 4
-    assert [pairs.crops[i].source.stem for i in pairs.pairs.flat] == LFW_IMAGES
+    assert len(pairs.images) == 4
+    assert [Path(pairs.images.describe(i)).stem for i in pairs.pairs.flat] == LFW_IMAGES
     assert pairs.folds.tolist() == [0, 0, 1, 1]
 
     (tmp_path / "faces/Bo/Bo_0012.jpg").unlink()
@@ -106,8 +107,8 @@ def test_genuine_pairs_listed_first_are_dealt_over_the_folds(tmp_path):
 def test_a_bin_keeps_its_order_and_shares_repeated_images(tmp_path):
     pixels, same = pairs_bin(tmp_path / "set.bin", pairs=22)
     pairs = load_pairs(tmp_path / "set.bin")
-    assert len(pairs.crops) == 23
-    np.testing.assert_array_equal([pairs.crops[i].read() for i in pairs.pairs.flat], pixels)
+    assert len(pairs.images) == 23
+    np.testing.assert_array_equal([pairs.images.pixels(i) for i in pairs.pairs.flat], pixels)
     assert pairs.same.tolist() == same
     assert np.bincount(pairs.folds).tolist() == [3, 3, *[2] * 8]
 
@@ -143,8 +144,8 @@ def test_the_published_lists(real_data, name, images):
 def test_a_real_list_and_its_bin_agree(real_data):
     packed = load_pairs(real_data / "lfw/dev.bin")
     listed = load_pairs(real_data / "lfw/pairs.txt", real_data / "lfw/test")
-    assert len(listed.crops) == 1549
-    assert [crop.source.read_bytes() for crop in listed.crops] == [crop.source for crop in packed.crops]
+    assert len(listed.images) == 1549
+    assert list(map(listed.images.read, range(1549))) == list(map(packed.images.read, range(1549)))
     for field in ("pairs", "same", "folds"):
         np.testing.assert_array_equal(getattr(listed, field), getattr(packed, field))
 

@@ -18,7 +18,7 @@ from svface.pipelines.detect.opening import open_detector
 from svface.pipelines.inference.cropping import (
     Skip,
     crop_at,
-    crop_main_faces,
+    crop_files,
     crop_photos,
 )
 from svface.pipelines.inference.main_face import main_face_index, main_face_landmarks
@@ -97,10 +97,8 @@ def test_given_landmarks_give_the_published_crops(real_data):
 
 def test_every_way_to_store_a_photo_gives_the_same_face(real_data):
     paths = sorted((real_data / "formats" / "images" / "readable").iterdir())
-    crops = dict(
-        zip((path.name for path in paths), crop_main_faces(open_detector(), paths, 112, 20), strict=True)
-    )
-    grey = {name: cv2.blur(crop @ (0.299, 0.587, 0.114), (5, 5)) for name, crop in crops.items()}
+    crops = dict(zip((path.name for path in paths), crop_files(open_detector(), paths, 112, 20), strict=True))
+    grey = {name: cv2.blur(crop @ (0.299, 0.587, 0.114), (5, 5)) for name, (crop, _) in crops.items()}
     assert len(grey) == 14
     for name, crop in grey.items():
         assert np.corrcoef(crop.ravel(), grey["plain.jpg"].ravel())[0, 1] > 0.93, name

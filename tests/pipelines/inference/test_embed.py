@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from support.datasets import encode, picture
+from support.images import embed_crops, embed_photos
 from support.models import settled_model
 from support.photos import portraits
-from svface.pipelines.inference.embed import embed_folder, embed_photos
 from svface.pipelines.models.files.onnx import export_onnx
 from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.prepare.align.options import AlignOptions
@@ -39,7 +39,7 @@ def model(tmp_path):
 def test_a_folder_is_embedded_with_the_models_own_scaling(tmp_path, folder, name, write, flip):
     backbone, settings = settled_model(mean=90, std=60)
     write(backbone, settings, tmp_path / name)
-    embed_folder(tmp_path / name, folder, tmp_path / "out.npz", flip=flip)
+    embed_crops(tmp_path / name, folder, tmp_path / "out.npz", flip=flip)
 
     images = (torch.from_numpy(PIXELS).permute(0, 3, 1, 2) - 90.0) / 60
     raw = backbone.eval()(images) + (backbone(images.flip(3)) if flip else 0)
@@ -53,7 +53,7 @@ def test_a_folder_is_embedded_with_the_models_own_scaling(tmp_path, folder, name
 
 def test_another_size_is_resized_with_a_notice(tmp_path, model, folder, caplog):
     (folder / "photo.jpg").write_bytes(encode(picture(0, side=250)))
-    assert embed_folder(model, folder, tmp_path / "out.npz").images == 36
+    assert embed_crops(model, folder, tmp_path / "out.npz").images == 36
     assert "1 of 36 images" in caplog.text
 
 
@@ -61,7 +61,7 @@ def test_every_broken_image_is_named_and_nothing_is_written(tmp_path, model, fol
     (folder / "cut.jpg").write_bytes(encode(picture(0))[:400])
     (folder / "empty.jpg").touch()
     with pytest.raises(InputError, match=r"(?s)2 of 37 images.*cut\.jpg.*empty\.jpg"):
-        embed_folder(model, folder, tmp_path / "out.npz")
+        embed_crops(model, folder, tmp_path / "out.npz")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["faces", "m.safetensors"]
 
 
@@ -76,7 +76,7 @@ def test_an_aligned_set_gives_its_crops_under_the_names_of_their_photos(tmp_path
     (tmp_path / "photos/a/00.jpg").write_bytes(b"no photo")
     align(AlignOptions(tmp_path / "photos", tmp_path / "crops"))
     names, expected = saved(embed_photos(model, tmp_path / "photos", tmp_path / "photos.npz"))
-    for embed in embed_photos, embed_folder:
+    for embed in embed_photos, embed_crops:
         paths, rows = saved(embed(model, tmp_path / "crops", tmp_path / "crops.npz"))
         assert paths == names == ["a/0.jpg", "a/1.jpg", "b/0.jpg", "b/1.jpg"]
         assert (rows @ expected.T).argmax(1).tolist() == [0, 1, 2, 3]
@@ -95,13 +95,13 @@ def test_an_aligned_set_gives_its_crops_under_the_names_of_their_photos(tmp_path
 
 def test_recordio_gives_what_its_folder_does_and_a_corrupt_record_is_named(tmp_path, model, folder):
     pack(folder, tmp_path / "set")
-    _, expected = saved(embed_folder(model, folder, tmp_path / "folder.npz"))
+    _, expected = saved(embed_crops(model, folder, tmp_path / "folder.npz"))
     records = bytearray((tmp_path / "set/train.rec").read_bytes())
     at = records.index(b"IDAT") + 4
     records[at : at + 16] = bytes(16)
     (tmp_path / "set/train.rec").write_bytes(records)
     for path in tmp_path / "set", tmp_path / "set/train.rec":
-        embedded = embed_folder(model, path, tmp_path / "set.npz")
+        embedded = embed_crops(model, path, tmp_path / "set.npz")
         paths, rows = saved(embedded)
         assert paths == [f"José 王/{key}" for key in range(1, 35)]
         np.testing.assert_allclose(rows, expected[1:], atol=1e-5)
@@ -119,7 +119,7 @@ def test_recordio_of_whole_photos_goes_through_the_detector(tmp_path, model):
 
 def test_files_that_are_no_images_are_counted(tmp_path, model, folder, caplog):
     (folder / "clip.mov").touch()
-    (note,) = embed_folder(model, folder, tmp_path / "out.npz").left_out
+    (note,) = embed_crops(model, folder, tmp_path / "out.npz").left_out
     assert "1 file(s) ending in .mov" in note and note in caplog.text
 
 

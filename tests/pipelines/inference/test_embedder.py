@@ -7,8 +7,8 @@ import torch
 
 from support.datasets import picture
 from support.models import settled_model
-from svface.pipelines.inference.embed import open_embedder
 from svface.pipelines.inference.embedder import Embedder, torch_embedder
+from svface.pipelines.inference.opening import open_embedder
 from svface.pipelines.models.files import session
 from svface.pipelines.models.files.onnx import export_onnx
 from svface.pipelines.models.files.weights import save_model

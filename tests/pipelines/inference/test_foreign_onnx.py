@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.helper import make_node as node
 
 from support.datasets import picture
-from svface.pipelines.inference.embed import open_embedder
+from svface.pipelines.inference.opening import open_embedder
 from svface.pipelines.runtime.errors import InputError
 
 CROPS = np.stack([picture(person, side=112) for person in range(5)])

@@ -9,6 +9,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from support.datasets import encode, picture
+from support.images import embed_photos
 from support.models import settled_model
 from support.photos import portraits, scene
 from svface import open_detector
@@ -16,7 +17,6 @@ from svface.launcher import cli
 from svface.pipelines.data.photos.images import decode_image
 from svface.pipelines.detect.files import locate
 from svface.pipelines.inference import cropping
-from svface.pipelines.inference.embed import embed_photos
 from svface.pipelines.inference.recognizer import NoFace, Recognizer
 from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.runtime.errors import InputError

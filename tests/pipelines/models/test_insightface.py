@@ -13,7 +13,7 @@ from support.models import load_model, settled_model
 from support.photos import scene
 from svface.pipelines.data.photos.images import warped
 from svface.pipelines.data.photos.template import similarity
-from svface.pipelines.inference.embed import open_embedder
+from svface.pipelines.inference.opening import open_embedder
 from svface.pipelines.models.files import onnx as onnx_export
 from svface.pipelines.models.files.onnx import export_model, export_onnx
 from svface.pipelines.models.files.weights import save_model

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from support.models import THRESHOLDS
-from svface.pipelines.inference.embed import open_embedder
+from svface.pipelines.inference.opening import open_embedder
 from svface.pipelines.models.files.digest import read_metadata, weights_digest
 from svface.pipelines.models.files.thresholds import (
     THRESHOLDS_KEY,

@@ -8,7 +8,7 @@ import torch
 
 from support.models import load_model, settled_model
 from svface.pipelines.detect.weights import locate
-from svface.pipelines.inference.embed import open_embedder
+from svface.pipelines.inference.opening import open_embedder
 from svface.pipelines.models.files.metadata import describe
 from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.runtime.errors import InputError

@@ -11,12 +11,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from partial_fc.torch_kernels import TorchKernels
 from support.datasets import encode, picture, recordio_set, write_records
+from support.images import verify_model
 from support.models import load_model, pairs_bin
 from support.training import Run, checkpoints, configured, folder_at, metrics, run_all, tensors
 from svface.pipelines.data.formats.interface import Absent
 from svface.pipelines.recognize.config import FaceConfig
 from svface.pipelines.recognize.run import open_task, train_faces
-from svface.pipelines.recognize.verify import verify_model
 from svface.pipelines.runtime.config import load_config
 from svface.pipelines.runtime.errors import InputError, SvfaceError
 

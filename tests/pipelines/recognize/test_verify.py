@@ -7,12 +7,14 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from support.datasets import recordio_set
+from support.images import verify_model
 from support.models import pairs_bin, settled_model
 from support.training import configured
 from svface.pipelines.evaluate.protocols.pairs import load_pairs, score_pairs
+from svface.pipelines.inference import passes
 from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.recognize import run, verify
-from svface.pipelines.recognize.verify import ValidationNetwork, verify_model
+from svface.pipelines.recognize.verify import ValidationNetwork
 from svface.pipelines.runtime.errors import InputError, Stopped
 from svface.pipelines.runtime.job import Job
 
@@ -30,7 +32,7 @@ def test_a_model_file_is_scored_on_the_right_pairs(tmp_path, flip):
     backbone, settings = settled_model()
     save_model(backbone, settings, tmp_path / "model.safetensors")
     pixels, same = pairs_bin(tmp_path / "set.bin")
-    result = verify_model(tmp_path, tmp_path / "set.bin", None, flip=flip)
+    result = verify_model(tmp_path, tmp_path / "set.bin", flip=flip)
 
     images = torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2) / 127.5 - 1
     raw = (backbone.eval()(images) + (backbone(images.flip(3)) if flip else 0)).detach()
@@ -97,13 +99,15 @@ def test_a_stop_does_not_wait_for_the_end_of_validation(tmp_path, monkeypatch):
     pairs_bin(tmp_path / "set.bin", 40)
     model, pairs = settled_model(), load_pairs(tmp_path / "set.bin")
     whole = verify_backbone(*model, pairs, Job(device=CPU))
-    monkeypatch.setattr(verify, "BATCHES_BETWEEN_STOPS", 1)
+    monkeypatch.setattr(passes, "USUAL_BATCH", 8)
+    monkeypatch.setattr("svface.pipelines.evaluate.protocols.pairs.LONG_WORK", 8)
     assert verify_backbone(*model, pairs, Job(device=CPU)) == whole
     with pytest.raises(Stopped):
         verify_backbone(*model, pairs, Job(device=CPU, should_stop=lambda: True))
 
 
 def test_ranks_agree_with_one_process_and_fail_together(tmp_path, monkeypatch):
+    monkeypatch.setattr(passes, "USUAL_BATCH", 8)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     pairs_bin(tmp_path / "set.bin")
     torch.multiprocessing.start_processes(_compare_on_a_rank, (tmp_path,), nprocs=2, start_method="fork")

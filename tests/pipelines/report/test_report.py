@@ -66,7 +66,7 @@ def two_runs(tmp_path):
     runs = [tmp_path / "a" / HOSTILE, tmp_path / "b" / HOSTILE]
     pixels, _ = pairs_bin(tmp_path / "dev.bin")
     pairs = load_pairs(tmp_path / "dev.bin")
-    pairs = replace(pairs, file=tmp_path / f"{HOSTILE}.bin", names=[HOSTILE] * len(pairs.crops))
+    pairs = replace(pairs, file=tmp_path / f"{HOSTILE}.bin", names=[HOSTILE] * len(pairs.images))
     for seed, run in enumerate(runs):
         run.mkdir(parents=True)
         row = {"step": 5, "loss": 2.0 + seed, "seconds": {"data": 1, "backbone": 3}}

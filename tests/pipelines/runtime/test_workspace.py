@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from svface.pipelines.runtime.blocks import BlockFolder
 from svface.pipelines.runtime.job import Job
-from svface.pipelines.runtime.workspace import Workspace
 
 pytestmark = pytest.mark.quick
 
@@ -10,6 +10,6 @@ pytestmark = pytest.mark.quick
 def test_only_a_new_block_counts_as_progress_for_requeueing(tmp_path, monkeypatch):
     monkeypatch.setenv("SVFACE_JOB_NOTES", str(tmp_path))
     for is_new in True, False:
-        Workspace(tmp_path / "work", Job()).table("rows", "Rows", [3, 4], np.arange)
+        BlockFolder(tmp_path / "work", Job()).table("rows", "Rows", [3, 4], np.arange)
         assert (tmp_path / "progress").exists() == is_new
         (tmp_path / "progress").unlink(missing_ok=True)

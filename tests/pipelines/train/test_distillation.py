@@ -17,7 +17,7 @@ from svface import Gallery, NoThreshold, Recognizer
 from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.data.loading.loader import batches
 from svface.pipelines.data.photos.images import decode_image
-from svface.pipelines.inference.embed import open_embedder
+from svface.pipelines.inference.opening import open_embedder
 from svface.pipelines.inference.space import share_space, spaces_of
 from svface.pipelines.models.files.card import card_rows
 from svface.pipelines.models.files.onnx import export_onnx

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 from support.datasets import encode, picture
+from support.images import names_in
 from support.photos import portraits, scene
 from support.training import CPU, run_all
 from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.data.formats.aligned import source_paths
-from svface.pipelines.data.named_images import named_images
 from svface.pipelines.data.photos.images import decode_image, encode_jpeg
 from svface.pipelines.data.stage import stage
 from svface.pipelines.detect.choice import DetectorChoice
@@ -213,7 +213,7 @@ def test_pack_keeps_each_crops_photo_and_refuses_records(undisturbed, tmp_path):
     title, *rows = (undisturbed / "sources.csv").read_text(encoding="utf-8-sig").splitlines()
     assert (packed / "sources.csv").read_text(encoding="utf-8-sig").splitlines() == [title, *rows]
     for records in packed, packed / "train.rec":
-        assert [image.name for image in named_images(records)] == list(source_paths(undisturbed))
+        assert names_in(records) == list(source_paths(undisturbed))
         with pytest.raises(InputError, match="is a RecordIO set already"):
             pack(records, tmp_path / "again")
 
@@ -282,7 +282,9 @@ def test_each_crop_leads_back_to_its_photo(undisturbed, tmp_path):
 def test_families_are_noticed_and_split_by_the_person_depth(tmp_path, caplog):
     portraits(folder := tmp_path / "photos", ["F0/MID0", "F0/MID1", "F1/MID0"])
     options = AlignOptions(folder, tmp_path / "out", landmarks=tmp_path / "landmarks.txt")
-    assert align(options).identities == 2 and "--person-depth 2" in caplog.text
+    with pytest.raises(InputError, match="--person-depth 2"):
+        align(options)
+    assert not options.out.exists() and align(replace(options, person_depth=1)).identities == 2
     with pytest.raises(InputError, match="--person-depth was 1 and is now 2"):
         align(replace(options, person_depth=2))
     caplog.clear()

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from support.cleaning import decided, face, people, pooling_model, write_files
+from support.images import names_in
 from svface.pipelines.data.dataset import open_dataset
-from svface.pipelines.data.named_images import named_images
 from svface.pipelines.models.preprocessing import Overrides
 from svface.pipelines.prepare.clean import decisions_file, embeddings
 from svface.pipelines.prepare.clean.options import CleanOptions
@@ -39,9 +39,9 @@ def identities_in(out):
     """Each image's identity, after checking that it is its source's file."""
     dataset, found = open_dataset([out]), {}
     names = dataset.sources[0].names()
-    for image, record in zip(named_images(out), dataset.each_record(range(len(dataset))), strict=True):
-        assert record.read() == FILES[image.name]
-        found[image.name] = names[record.label]
+    for name, record in zip(names_in(out), dataset.each_record(range(len(dataset))), strict=True):
+        assert record.read() == FILES[name]
+        found[name] = names[record.label]
     return found
 
 
@@ -138,7 +138,7 @@ def test_other_inputs_and_foreign_folders_are_refused(options, tmp_path):
         ({"overrides": Overrides(bgr=True)}, "another model or preprocessing"),
         ({"out": options.data / "out"}, "must stay as it is"),
         ({"out": tmp_path}, "is not a cleaned set"),
-        ({"against": (tmp_path / "absent",)}, "is no benchmark"),
+        ({"against": (tmp_path / "absent",)}, "--against .*absent: does not exist"),
     ]:
         with pytest.raises(InputError, match=said):
             clean(replace(options, **change))
@@ -150,9 +150,12 @@ def test_other_inputs_and_foreign_folders_are_refused(options, tmp_path):
 def test_a_stop_at_any_point_resumes_to_the_same_files(options, tmp_path):
     whole = clean(replace(options, out=tmp_path / "whole"))
     for stops in itertools.count():
-        calls = itertools.count()
+        calls, budget = (
+            itertools.count(),
+            4 if (options.out / ".cleaning/embeddings/images/000001.npy").exists() else 1 + 25 * stops,
+        )
         try:
-            clean(options, Job(should_stop=lambda: next(calls) >= 4))  # noqa: B023
+            clean(options, Job(should_stop=lambda: next(calls) >= budget))  # noqa: B023
             break
         except Stopped:
             assert stops < 50
@@ -168,9 +171,9 @@ def test_a_cleaning_of_format_1_trains_and_takes_edits(tmp_path, monkeypatch):
     """Never write format_1.zip again: users have such folders."""
     shutil.unpack_archive(Path(__file__).with_name("format_1.zip"), tmp_path)
     out, names = tmp_path / "out", [f"p0{person}/{shot}.jpg" for person in range(2) for shot in range(2)]
-    assert [image.name for image in named_images(out)] == names
+    assert names_in(out) == names
     no_embedding(monkeypatch)
     with (out / "decisions.csv").open("a") as table:
         table.write("p01/0.jpg,p01,drop\n")
     result = clean(CleanOptions(pooling_model(tmp_path / "model.onnx"), tmp_path / "data", out, flip=False))
-    assert result.is_edited and [image.name for image in named_images(out)] == [*names[:2], names[3]]
+    assert result.is_edited and names_in(out) == [*names[:2], names[3]]
