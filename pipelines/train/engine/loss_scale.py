@@ -17,6 +17,9 @@ class LossScale:
     It is applied where the gradient enters the network, so a head and its optimiser never see it.
     """
 
+    value: Tensor
+    _good_steps: Tensor
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.load({})
