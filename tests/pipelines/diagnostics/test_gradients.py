@@ -13,6 +13,7 @@ from svface.pipelines.diagnostics.tune.gradients import KEPT_BITS, departure
 from svface.pipelines.diagnostics.tune.search import tune
 from svface.pipelines.diagnostics.tune.trial import Trial
 from svface.pipelines.runtime.job import Job
+from svface.pipelines.train import trainer
 from svface.pipelines.train.engine import loss_scale
 
 SETTINGS = "model.name=small", "model.side=32", "model.dim=32", "model.dropout=0.4", "train.batch=32"
@@ -55,6 +56,7 @@ def right_paths_pass(config):
     plain = run(Trial(PLAIN, timed=False)).gradients
     rounded = {name: run(Trial(PLAIN, 0, False, bits)).gradients for name, bits in KEPT_BITS.items()}
     loss_scale.INITIAL_SCALE = 2.0**24  # so that float16 overflows, with and without timed steps before
+    trainer.reads_late = lambda settings, _: not settings.zero  # as on a GPU
     cases = [
         ({"train.zero": 2, "train.reduce_dtype": "bfloat16", "head.workspace_mb": 0}, None),
         ({"train.precision": "float16"}, "float16"),
