@@ -119,11 +119,16 @@ def pairs(
     far: Far = None,
     groups: Groups = None,
     gallery_model: GalleryModel = None,
+    pictures: Annotated[
+        bool, typer.Option("--pictures", help="Keep pictures of the worst pairs in the file of --save.")
+    ] = False,
     *,
     flags: BenchmarkFlags,
 ) -> None:
     """Pair accuracy over folds, as on LFW, CFP, AgeDB, CALFW, CPLFW, RFW and BFW."""
-    asked = flags.evaluation(model, images, gallery_model=gallery_model, groups=groups, far=far)
+    asked = flags.evaluation(
+        model, images, gallery_model=gallery_model, groups=groups, far=far, pictures=pictures
+    )
     _evaluate("pairs", asked, flags, file)
 
 

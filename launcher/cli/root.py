@@ -8,6 +8,7 @@ import typer
 
 from ...pipelines import __version__
 from ...pipelines.runtime.errors import SvfaceError
+from ...pipelines.runtime.expiry import expire_embeddings
 from ...pipelines.runtime.libraries import needing_full_install
 from ..distributed.launch import exit_with, leave_rank_0_time
 from ..distributed.logs import start_logging
@@ -68,6 +69,8 @@ def _common(
     ] = False,
 ) -> None:
     start_logging(own_rank())
+    if own_rank() == 0:
+        expire_embeddings()
 
 
 def main() -> None:

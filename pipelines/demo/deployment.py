@@ -13,7 +13,7 @@ from ..data.open_images import open_images
 from ..data.photos.images import decode_image, encode_jpeg, read_image_file
 from ..data.photos.names import plain_name
 from ..prepare.align.options import AlignOptions
-from ..runtime.files import atomic
+from ..runtime.files import atomic, make_folder
 from .synthetic_sets import MIDDLE_TONE, skin_tone
 
 SHOWN, PHOTO_SIDE = 4, 320
@@ -30,6 +30,7 @@ def deployment_commands(
         if (person := images.person(at)) in wanted:
             photos[person].append(images.name(at))
     *known, stranger = photos
+    make_folder(folder, [crops])
     tested = _table(folder / "test.csv", ((path, who) for who, own in photos.items() for path in own))
     enrolled = _table(folder / "enroll.csv", ((path, who) for who in known for path in photos[who][1:]))
     shown = [alignment.photos / photos[who][0] for who in (*known[: SHOWN - 1], stranger)]
@@ -65,6 +66,6 @@ def _table(file: Path, rows: Iterable[tuple[str, str]]) -> Path:
 def _side_by_side(photos: Sequence[Path], file: Path) -> Path:
     opened = (Image.fromarray(decode_image(read_image_file(path))) for path in photos)
     squares = [np.asarray(ImageOps.pad(each, (PHOTO_SIDE, PHOTO_SIDE))) for each in opened]
-    with atomic(file) as draft:
+    with atomic(file, photos) as draft:
         draft.write_bytes(encode_jpeg(np.hstack(squares)))
     return file

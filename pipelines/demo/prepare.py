@@ -106,9 +106,9 @@ def _write_pairs(alignment: AlignOptions, names_file: Path, pairs_file: Path) ->
     listed = "".join(f"{names[label]}\n" for label in people).encode()
     if names_file.exists() and names_file.read_bytes() != listed:  # an interrupted demo left the same list
         raise _not_a_demo(names_file.parent, names_file.name)
-    with atomic(names_file) as draft:
+    with atomic(names_file, [alignment.out]) as draft:
         draft.write_bytes(listed)
-    write_bin(pairs_file, images, same)
+    write_bin(pairs_file, images, same, [alignment.out])
 
 
 def _not_a_demo(out: Path, name: str) -> InputError:

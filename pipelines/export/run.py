@@ -46,18 +46,19 @@ def export(
     with needing_full_install("Exporting"):
         from ..models.files import replacing
         from ..models.files.onnx import export_model
-        from ..models.files.thresholds import HOW_TO_MEASURE, holds_thresholds, read_thresholds
+        from ..models.files.thresholds import HOW_TO_MEASURE, holds_thresholds, with_measured_preprocessing
         from .reduced import export_reduced
         from .sizes import require_reducible
 
     if precision != "float32":
         require_reducible(source)
+    overrides, stored = with_measured_preprocessing(source, overrides)
     if not overwrite:
         replacing.require_free(target, replacing.MODELS, source)
     check = None if overwrite else partial(replacing.require_same_model, target)
-    had_thresholds = False
-    with suppress(InputError):  # unreadable thresholds are no reason to refuse, and the export says the rest
-        had_thresholds = any(map(read_thresholds, (source, target)))
+    had_thresholds = bool(stored)
+    with suppress(InputError):  # a file that cannot be read may be overwritten
+        had_thresholds |= holds_thresholds(target)
     with working("Exporting"):
         if precision == "float32":
             exported = export_model(source, target, overrides, check)

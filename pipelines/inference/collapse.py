@@ -22,6 +22,7 @@ class ParallelCheck:
 
     def __init__(self) -> None:
         self._sum, self._count, self._done = np.zeros(1), 0, False
+        self._synthetic: float | None = None
 
     def see(
         self, rows: np.ndarray, embed: Callable[[Sequence[np.ndarray]], np.ndarray], given: Preprocessing
@@ -32,18 +33,37 @@ class ParallelCheck:
         self._sum, self._count = self._sum + rows.sum(0, np.float64), self._count + len(rows)
         if self._count < 2 or not (cosine := _mean_cosine(self._sum, self._count)) > PARALLEL:
             return
-        self._done, rng = True, np.random.default_rng(0)
-        raw = embed([render_crop(Person.invent(rng), rng)[0] for _ in range(SYNTHETIC_FACES)])
-        with np.errstate(all="ignore"):
-            total = (raw / np.linalg.norm(raw, axis=1, keepdims=True)).sum(0)
-        if _mean_cosine(total, len(raw)) > PARALLEL:
+        self._done = True
+        if self.confirms(cosine, embed):
             _warn(cosine, given)
+
+    def confirms(self, cosine: float, embed: Callable[[Sequence[np.ndarray]], np.ndarray]) -> bool:
+        """Whether the model has collapsed, given a `cosine` that is typical of real faces."""
+        if cosine > PARALLEL and self._synthetic is None:
+            rng = np.random.default_rng(0)
+            raw = embed([render_crop(Person.invent(rng), rng)[0] for _ in range(SYNTHETIC_FACES)])
+            with np.errstate(all="ignore"):
+                total = (raw / np.linalg.norm(raw, axis=1, keepdims=True)).sum(0)
+            self._synthetic = _mean_cosine(total, len(raw))
+        return cosine > PARALLEL and (self._synthetic or 0) > PARALLEL
+
+
+def collapse_message(given: Preprocessing) -> str:
+    return (
+        f"gives different faces nearly the same embedding. Its preprocessing, {given}, is wrong, or it is "
+        "hardly trained. Check --mean, --std and --bgr."
+    )
+
+
+def mean_score(histogram: Sequence[float]) -> float:
+    """Return the mean of scores from their fractions in equal bins from -1 to 1."""
+    edges = np.linspace(-1, 1, len(histogram) + 1)
+    return float(np.dot(histogram, (edges[:-1] + edges[1:]) / 2))
 
 
 def warn_if_strangers_alike(histogram: Sequence[float], given: Preprocessing | None) -> None:
     """`histogram` has the fraction of impostor scores per bin, -1 to 1. Saved embeddings have no `given`."""
-    edges = np.linspace(-1, 1, len(histogram) + 1)
-    if (cosine := float(np.dot(histogram, (edges[:-1] + edges[1:]) / 2))) > ALIKE_STRANGERS:
+    if (cosine := mean_score(histogram)) > ALIKE_STRANGERS:
         _warn(cosine, given)
 
 

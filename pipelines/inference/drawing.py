@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import cv2
@@ -11,25 +11,28 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ..data.photos.images import encode_jpeg, is_photo_name, shrunk
 from ..detect.faces import Faces
-from ..runtime.files import atomic
+from ..runtime.files import atomic, make_folder
+from ..runtime.permissions import Sources, restrict
 
 MAX_JPEG_SIDE = 65_500
 GREEN, YELLOW = (0, 230, 0), (255, 230, 0)
 
 
 class Copies:
-    """A folder of JPEGs, named as their photos are."""
+    """A folder of JPEGs, named as their photos are and as private as `sources`."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, sources: Sources) -> None:
+        self._folder, self._denied = folder, cache(partial(make_folder, folder, sources))
 
     def save(self, picture: np.ndarray, name: str) -> None:
         """Save a picture under a name that no other photo's copy has."""
         path = self._folder / _below_a_folder(name)
         if path.suffix.lower() not in (".jpg", ".jpeg") or is_photo_name(path.stem):
             path = path.with_name(f"{path.name}.jpg")
+        denied = self._denied()
         with atomic(path) as draft:
             draft.write_bytes(encode_jpeg(shrunk(picture, MAX_JPEG_SIDE / max(picture.shape))))
+            restrict(draft, denied)
 
 
 def marked(photo: np.ndarray, faces: Faces) -> np.ndarray:

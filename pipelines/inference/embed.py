@@ -53,7 +53,7 @@ def embed(
     key = partial(embedding_key, embedder, model.flip, model.detector)
     with cache_until_done(images, key) as cache, job.failing_together(), ExitStack() as written:
         # The file is opened first: a bad `out` must fail early.
-        draft = written.enter_context(atomic(out, [path, root])) if job.is_main else None
+        draft = written.enter_context(atomic(out, [root, *images.sources()])) if job.is_main else None
         if not has_detector and os.path.isdir(path) and not holds_records(path):  # noqa: PTH112
             require_readable(images, job, "Remove or replace them.")  # which a user cannot do to a record
         found = embed_images(

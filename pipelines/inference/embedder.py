@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
 
+    from ..models.files.thresholds import Thresholds
     from .torch_network import TorchNetwork
 
 CPU_BATCH, GPU_BATCH = 32, 128
@@ -51,6 +52,8 @@ class Embedder:
     """The preprocessing that its file states, which the user may have overridden."""
     file: Path | None = None
     """The file that its weights were read from."""
+    thresholds: Thresholds | InputError | None = None
+    """Those that its file had when it was opened, or why they could not be read."""
     _parallel: ParallelCheck = field(default_factory=ParallelCheck, init=False, repr=False, compare=False)
 
     @property
@@ -78,6 +81,10 @@ class Embedder:
             rows = (raw / np.linalg.norm(raw.astype(np.float64), axis=1, keepdims=True)).astype(np.float32)
         self._parallel.see(rows, self.raw, self.preprocessing)
         return rows
+
+    def has_collapsed(self, cosine: float) -> bool:
+        """Whether all faces get nearly the same embedding, given a `cosine` that is typical of strangers."""
+        return self._parallel.confirms(cosine, self.raw)
 
     def stacked(self, images: Sequence[np.ndarray]) -> np.ndarray:
         """Resize and stack crops into a batch for `stream`."""

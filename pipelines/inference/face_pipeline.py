@@ -10,8 +10,9 @@ import numpy as np
 
 from ..data.photos.template import TEMPLATE, TEMPLATE_SIDE
 from ..detect.detector import Detector
-from ..models.files.thresholds import HOW_TO_MEASURE, Threshold, Thresholds, read_thresholds
+from ..models.files.thresholds import HOW_TO_MEASURE, Threshold, Thresholds
 from ..runtime.errors import InputError
+from .collapse import collapse_message
 from .cropping import Portrait, Skip, crop_all, crop_photos
 from .embedder import Embedder
 from .main_face import MainFace
@@ -80,26 +81,50 @@ class FacePipeline:
     def operating_point(self, far: float | None) -> Threshold:
         """The stored one with the highest rate up to `far`, or else up to the rate it was stored for."""
         require_rate(far)
+        if self._mismatch:
+            raise NoThreshold(f"{self.model}: {self._mismatch}")
         if not (stored := self.thresholds):
             raise NoThreshold(
                 f"{self.model}: has no stored threshold. Measure some on labelled photos like yours with "
                 f"{HOW_TO_MEASURE}."
             )
+        self.require_no_collapse(min(point.cosine for point in stored.points))
         if not (point := stored.at(far := far or stored.far)):
             raise NoThreshold(
-                f"{self.model}: has thresholds down to FAR {min(each.far for each in stored.points):g}, and "
+                f"{self.model}: has thresholds down to FAR {stored.lowest_far:g}, and "
                 f"none for {far:.3g}. That takes {1 / far:,.0f} impostor pairs or more in {HOW_TO_MEASURE}."
             )
         return point
 
+    def require_no_collapse(self, cosine: float) -> None:
+        """Refuse all verdicts of a collapsed model. `cosine` is typical of strangers, or 1 if unknown."""
+        if self.embedder.has_collapsed(cosine):
+            raise NoThreshold(f"{self.model}: {collapse_message(self.embedder.preprocessing)}")
+
     @cached_property
     def thresholds(self) -> Thresholds | None:
-        stored, given = read_thresholds(self.model), str(self.embedder.preprocessing)
-        use = {"preprocessing": given, "detector": self.detector_name, "precision": self.embedder.precision}
-        if stored and (differences := stored.differences(flip=self.flip, **use)):
-            text = "%s: its thresholds were %s, so their false-accept rates may not hold."
-            log.warning(text, self.model, ", and ".join(differences))
+        """The model's stored thresholds, if they were measured as this pipeline embeds."""
+        if isinstance(stored := self.embedder.thresholds, InputError):
+            raise stored
+        if self._mismatch:
+            log.warning("%s: %s", self.model, self._mismatch)
+            return None
+        if stored and (then := stored.measured_on.precision) != self.embedder.precision:
+            text = "%s: its thresholds were measured in %s, and it now computes in %s."
+            log.warning(text, self.model, then, self.embedder.precision)
         return stored
+
+    @property
+    def _mismatch(self) -> str:
+        stored, given = self.embedder.thresholds, str(self.embedder.preprocessing)
+        if not isinstance(stored, Thresholds):
+            return ""
+        found = ", and ".join(
+            stored.differences(preprocessing=given, flip=self.flip, detector=self.detector_name)
+        )
+        return (
+            found and f"its thresholds were {found}, so they do not apply. Use it so, or measure them again."
+        )
 
 
 def require_rate(far: float | None) -> None:

@@ -31,7 +31,7 @@ def find_faces(
     """Yield every photo's report. `draw` is a new folder for copies with the faces marked."""
     job, choice = job or Job.without_torch(), choice or DetectorChoice()
     images, detector = open_photos(path, job, root), open_detector(choice, job.device)
-    copies = Copies(draw) if draw else None
+    copies = Copies(draw, [root, *images.sources()]) if draw else None
 
     def detect(positions: list[int]) -> Iterator[Report]:
         for at, seen in zip(

@@ -11,12 +11,14 @@ from ..data.photos.image_set import file_stamp
 from ..detect.choice import DetectorChoice
 from ..detect.files import locate, weights_in
 from ..models.files.session import is_onnx
+from ..models.files.thresholds import with_measured_preprocessing
 from ..models.preprocessing import Numbers, Overrides
 from ..runtime.errors import InputError
 from ..runtime.hardware.device import Device, choose_device
 from ..runtime.hub import local_model
 from ..runtime.job import Job
 from ..runtime.libraries import is_installed, require_torch
+from ..runtime.run_files import MODEL_FILE
 from .embedder import Embedder, require_precision, torch_embedder
 from .onnx_embedder import onnx_embedder
 
@@ -39,12 +41,25 @@ def open_embedder(
         model: a run folder, a .safetensors, .onnx or torch file, or hf://OWNER/REPO/FILE.
         device: by default a GPU, if there is one.
         mean, std: the model takes (x - mean) / std for x from 0 to 255; one number, or three for R, G, B.
-        bgr: the model takes BGR. By default, these three come from its metadata or its graph.
+        bgr: the model takes BGR. By default, these three come from its thresholds, metadata or graph.
         precision: float32, float16 or bfloat16.
     """
     path, overrides = local_model(model), Overrides.parse(mean, std, bgr)
     device = choose_device(device)
     require_precision(precision)
+    while True:  # until the thresholds and the weights are of one state of the file
+        before = _state_of(path)
+        completed, thresholds = with_measured_preprocessing(path, overrides)
+        embedder = _open(path, device, completed, precision)
+        if _state_of(path) == before:
+            return replace(embedder, thresholds=thresholds)
+
+
+def _state_of(model: Path) -> bytes:
+    return file_stamp(model / MODEL_FILE if os.path.isdir(model) else model)  # noqa: PTH112 (Path's can raise)
+
+
+def _open(path: Path, device: Device, overrides: Overrides, precision: str) -> Embedder:
     if is_onnx(path):
         return replace(onnx_embedder(path, device, overrides, precision), file=path)
     if not is_installed("torch") and not os.path.exists(path):  # noqa: PTH110 (Path's can raise)

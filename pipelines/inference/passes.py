@@ -1,19 +1,19 @@
 """A pass over an `ImageSet`: in blocks across ranks, with progress, and resumed from svface's cache."""
 
-import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
 from .. import __version__
-from ..data.formats.index import remove_unused, short_hash
+from ..data.formats.index import short_hash
 from ..data.photos.image_set import MISSING, ImageSet
 from ..data.photos.images import CorruptImage
 from ..runtime.blocks import Work, cached, even_blocks, one_by_one, run_blocks
+from ..runtime.expiry import expire_embeddings, remove_old
 from ..runtime.hardware.machine import cache_folder
 from ..runtime.job import Job
 
@@ -44,11 +44,10 @@ def run_pass(
 
 
 def lasting_cache(key: object) -> Path:
-    """Return the cache's folder for the results that `key` determines, and remove those long unused."""
+    """Return the cache's folder for the results that `key` determines, and remove expired ones."""
     folder = cache_folder() / CACHE / short_hash(ascii((key, __version__)).encode())
-    with suppress(OSError):
-        os.utime(folder)
-    remove_unused(folder.parent)
+    expire_embeddings()
+    remove_old(folder.glob("*"))
     return folder
 
 

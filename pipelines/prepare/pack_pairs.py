@@ -38,5 +38,6 @@ def pack_pairs(file: Path, out: Path, images: Path | None = None) -> PackedPairs
         log.warning("%s: its folds are not ten equal ones, so the .bin's accuracy can differ a little.", file)
     with working("Packing"):
         encoded = [as_jpeg_or_png(listed.images.read(at)) for at in range(len(listed.images))]
-        write_bin(out, [encoded[at] for at in listed.pairs[order].ravel()], listed.same[order].tolist())
+        pictures = [encoded[at] for at in listed.pairs[order].ravel()]
+        write_bin(out, pictures, listed.same[order].tolist(), [images, *listed.images.sources()])
     return PackedPairs(len(encoded), len(order))

@@ -34,12 +34,15 @@ class Scan:
             reading.images or (reading.person_depth or 1) > 1
         )  # which `open_images` refuses for shards
         shards = None if has_options else reading.patience.retry_on_outage(partial(shards_at, path))
-        self.sources = shards.files if shards else [path, reading.images]
         self._title = f"{title} {path}"
         self._source = (
             Stream(shards, self._title, reading.patience, as_names)
             if shards
             else open_images(path, reading, people=True, quiet=True)
+        )
+        source = self._source
+        self.sources = (
+            source.shards.files if isinstance(source, Stream) else [reading.images, *source.sources()]
         )
 
     def results(self, work: Callable[[bytes], R]) -> Iterator[tuple[Person, R] | str]:

@@ -14,7 +14,7 @@ from ..checkpoints.history import folder_of
 from ..runtime.config import dotted
 from ..runtime.errors import InputError
 from ..runtime.files import atomic, writing
-from ..runtime.run_files import REPORT
+from ..runtime.run_files import REPORT, SCORES
 from . import charts, wording
 from .rendering import PAGE_START, write_page
 from .results import Curves, Results
@@ -53,9 +53,14 @@ def write_report(run: Path, *others: Path, out: Path | None = None, replace: boo
     with writing(out):
         if not replace and out.exists() and not out.read_bytes().startswith(PAGE_START):
             raise InputError(f"{out}: already exists, and is no report of svface's. Choose another --out.")
-    with atomic(out) as draft:
+    with atomic(out, [file for path in paths for file in _results_in(path)]) as draft:
         write_page(draft, TEMPLATE, names=_short_names(paths), **_contents(runs))
     return out
+
+
+def _results_in(path: Path) -> list[Path]:
+    """Return the files whose names and faces the page shows."""
+    return list(path.glob(SCORES)) if path.is_dir() else [path]
 
 
 def _short_names(paths: Sequence[Path]) -> list[str]:

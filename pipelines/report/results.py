@@ -14,6 +14,7 @@ from ..metrics.groups import Groups
 from ..metrics.roc import Impostors, OperatingPoint, histogram
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
+from ..runtime.permissions import Sources
 
 FORMAT = 1
 FOLDER, SUFFIX = "scores", ".scores.json"  # in a run folder
@@ -79,12 +80,17 @@ class Results(BaseModel):
     def key(self) -> str:
         return f"{self.name}.{self.inputs}" if self.inputs else self.name
 
-    def write(self, path: Path) -> None:
-        with atomic(path) as draft:
+    def without_pictures(self) -> Self:
+        return self.model_copy(
+            update={"worst": [pair.model_copy(update={"jpegs": []}) for pair in self.worst]}
+        )
+
+    def write(self, path: Path, sources: Sources = ()) -> None:
+        with atomic(path, sources) as draft:
             draft.write_text(json.dumps(self.model_dump()), encoding="utf-8")
 
-    def keep_in(self, run: Path) -> None:
-        self.write(run / FOLDER / f"{self.key}{SUFFIX}")
+    def keep_in(self, run: Path, sources: Sources = ()) -> None:
+        self.write(run / FOLDER / f"{self.key}{SUFFIX}", sources)
 
     @classmethod
     def read(cls, path: Path) -> Self:

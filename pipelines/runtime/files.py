@@ -59,6 +59,14 @@ def atomic(target: Path, sources: Sources = (), check: Check | None = None) -> I
             _remove(folder)
 
 
+def make_folder(folder: Path, sources: Sources) -> int:
+    """Make a folder of svface's, or close it, to be as private as `sources`. Return the denied mode bits."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        restrict(folder.resolve(), denied := denied_bits(sources, folder))
+    return denied
+
+
 def require_unused(folder: Path) -> None:
     with writing(folder):
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

@@ -12,10 +12,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from .errors import InputError
-from .files import DRAFT, writing
+from .files import DRAFT, make_folder, writing
 from .job import Job
 from .outages import OUTAGE_SECONDS, Patience
-from .permissions import Sources, denied_bits, restrict
+from .permissions import Sources, restrict
 from .requeueing import remember_folder, wait_for_folder
 from .run_files import LOCK
 
@@ -59,9 +59,7 @@ def locked(
 @contextmanager
 def _private(run: Path, sources: Sources) -> Iterator[None]:
     """The folder's own mode guards what is written meanwhile, and the files get theirs at the end."""
-    denied = denied_bits(sources, run)
-    with writing(run):
-        restrict(run.resolve(), denied)
+    denied = make_folder(run, sources)
     try:
         yield
     finally:

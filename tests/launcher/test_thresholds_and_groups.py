@@ -6,10 +6,14 @@ import numpy as np
 import pytest
 
 from support.datasets import encode, picture, write_records
-from support.models import pooling_model
+from support.models import pooling_model, settled_model
 from support.photos import portraits
 from support.processes import run
 from svface import InputError, NoThreshold, Recognizer
+from svface.pipelines.data.dataset import open_dataset
+from svface.pipelines.evaluate.benchmarks import verify
+from svface.pipelines.models.files.thresholds import read_thresholds
+from svface.pipelines.models.files.weights import save_model
 
 PEOPLE, SHOTS, PLAIN = 24, 4, ("--aligned", "--no-flip")
 
@@ -117,7 +121,8 @@ def test_compare_answers_only_by_a_stored_threshold(svface, crops, tmp_path):
     assert recognizer.same_person(first, second) and not recognizer.same_person(first, stranger, 1e-3)
     with pytest.raises(NoThreshold, match=r"down to FAR 0\.0005"):
         recognizer.threshold(1e-6)
-    assert "measured without flip fusion" in svface(*compare[:-1]).err
+    assert "measured without flip fusion" in svface(*compare[:-1]).out
+    assert svface(*compare[:-1], "--json").json["same_person"] is None
 
 
 def test_a_gallery_model_embeds_the_second_image(svface, crops, tmp_path):
@@ -180,3 +185,54 @@ def test_a_few_people_neither_replace_good_thresholds_nor_raise_the_default_rate
     svface(*few, "--store-thresholds", "--far", 0.1)
     expected = crops.threshold(0.1, (crops.people[crops.pairs] < 3).all(1))
     assert Recognizer("m.onnx", aligned=True, flip=False).threshold() == pytest.approx(expected, abs=1e-5)
+
+
+def test_thresholds_bring_their_preprocessing_and_apply_with_no_other(svface, crops):
+    store = "eval", "verify", "m.onnx", "people", *PLAIN, "--store-thresholds"
+    svface(*store, "--mean", "123.675,116.28,103.53", "--std", 58.395, "--bgr")
+    plain = {"aligned": True, "flip": False}
+    told = Recognizer("m.onnx", mean=(123.675, 116.28, 103.53), std=58.395, bgr=True, **plain)
+    untold = Recognizer("m.onnx", **plain)
+    assert np.array_equal(untold.embed(crops.pixels), told.embed(crops.pixels))
+    assert untold.threshold() == told.threshold()
+    with pytest.raises(NoThreshold, match="measured with the preprocessing BGR"):
+        Recognizer("m.onnx", bgr=False, **plain).same_person(*crops.pixels[:2])
+    with pytest.raises(InputError, match=r"gets no thresholds.*nearly the same"):
+        svface(*store, "--mean", 1e4)
+
+
+def test_thresholds_stay_with_their_weights_when_the_file_is_replaced(svface, crops, tmp_path, monkeypatch):
+    store = "eval", "verify", "m.onnx", "people", *PLAIN, "--store-thresholds"
+    svface(*store)
+    opened, score = Recognizer("m.onnx", aligned=True, flip=False), verify.score_all_pairs
+
+    def replacing(*arguments):
+        pooling_model(tmp_path / "m.onnx", seed=1)
+        return score(*arguments)
+
+    monkeypatch.setattr(verify, "score_all_pairs", replacing)
+    with pytest.raises(InputError, match="was replaced while"):
+        svface(*store)
+    assert read_thresholds(tmp_path / "m.onnx") is None
+    assert opened.threshold() == pytest.approx(crops.threshold(1e-3), abs=1e-5)
+
+
+def test_thresholds_are_not_stored_from_the_people_that_a_run_trained_on(svface, crops, tmp_path):
+    def store(model, people):
+        return svface("eval", "verify", model, people, *PLAIN, "--store-thresholds")
+
+    (run := tmp_path / "run").mkdir()
+    provenance = {"data_fingerprint": open_dataset([tmp_path / "people"]).fingerprint, "identities": PEOPLE}
+    for file in run / "model.safetensors", tmp_path / "sent.safetensors":
+        save_model(*settled_model(), file, json.dumps(provenance))
+    for person in "p00", "p01", "p02":
+        shutil.copytree(tmp_path / "people" / person, tmp_path / "few" / person)
+    config = {"data": {"train": [str(tmp_path / "people")], "exclude": ["p00"]}}
+    (run / "config.yaml").write_text(json.dumps(config))
+    for model, people, count in ("run", "few", "2 of its 3"), ("sent.safetensors", "people", "24 of its 24"):
+        with pytest.raises(InputError, match=f"{count} people are in the training set"):
+            store(model, people)
+    config["data"]["exclude"] += ["p01", "p02"]
+    (run / "config.yaml").write_text(json.dumps(config))
+    store("run", "few")
+    assert read_thresholds(run).measured_on.people == 3

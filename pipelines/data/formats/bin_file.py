@@ -15,6 +15,7 @@ import numpy as np
 
 from ...runtime.errors import InputError
 from ...runtime.files import atomic
+from ...runtime.permissions import Sources
 from ..photos.image_set import ImageSet, ImagesInMemory
 
 MAX_BYTES = 2 << 30
@@ -56,8 +57,8 @@ def open_bin(file: Path) -> tuple[ImageSet, np.ndarray, np.ndarray]:
     return images, mentions.reshape(-1, 2), same
 
 
-def write_bin(file: Path, images: Sequence[bytes], same: Sequence[bool]) -> None:
-    with atomic(file) as draft:
+def write_bin(file: Path, images: Sequence[bytes], same: Sequence[bool], sources: Sources = ()) -> None:
+    with atomic(file, sources) as draft:
         draft.write_bytes(pickle.dumps((list(images), [bool(label) for label in same]), protocol=4))
 
 

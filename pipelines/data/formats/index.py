@@ -4,7 +4,6 @@ import hashlib
 import logging
 import os
 import shutil
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -14,12 +13,12 @@ import numpy as np
 from filelock import FileLock
 
 from ...runtime.errors import InputError
+from ...runtime.expiry import remove_old
 from ...runtime.files import atomic, drafts_of
 from ...runtime.hardware.machine import cache_folder
 
 log = logging.getLogger(__name__)
 
-KEPT_SECONDS = 30 * 86400
 VERSION = 2
 # An offset has 48 bits, for files of up to 256 TiB.
 ROW = np.dtype([("low", "<u4"), ("high", "<u2"), ("size", "<u4"), ("label", "<i4")])
@@ -96,16 +95,7 @@ def _clear(folder: Path) -> None:
     """Other states of the set stay a while: a running job, or a node with its own copy, may map one."""
     for path in folder, *drafts_of(folder):
         shutil.rmtree(path, ignore_errors=True)
-    remove_unused(folder.parent)
-
-
-def remove_unused(parent: Path) -> None:
-    """Remove the folders of a cache that were not touched for `KEPT_SECONDS`."""
-    with suppress(OSError):
-        for folder in list(parent.glob("*/")):
-            with suppress(OSError):
-                if time.time() - folder.stat().st_mtime > KEPT_SECONDS:
-                    shutil.rmtree(folder, ignore_errors=True)
+    remove_old(folder.parent.glob("*/"))
 
 
 def _load(folder: Path) -> Index | None:

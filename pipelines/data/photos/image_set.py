@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from ...runtime.outages import Patience, raise_if_outage
 from .images import decode_image, is_photo_name, read_image_file
 from .names import plain_name
 
+SAMPLED_FILES = 32
 MISSING = b"missing"
 NAMED_PROBLEMS = 5
 
@@ -101,6 +102,11 @@ class ImageSet:
             b"" if self.landmarks is None else self.landmarks[self.rows[block.start : block.stop]].tobytes()
         )
         return hashlib.sha256(b"\0".join(map(self.stamp, block)) + points).hexdigest()
+
+    def sources(self) -> list[Path]:
+        """Return its path and a sample of its files, by whose modes an output is kept private."""
+        rows = self.rows[:: max(1, len(self) // SAMPLED_FILES)] if isinstance(self.store, ImageFiles) else ()
+        return [self.path, *(Path(cast(ImageFiles, self.store).file(int(row))) for row in rows)]
 
     def unchecked(self) -> Self:
         """Return the set for a first look, in which a file that is missing is no outage."""

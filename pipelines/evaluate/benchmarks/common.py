@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from ...data.photos.image_set import ImageSet
 from ...inference.collapse import warn_if_strangers_alike
 from ...inference.embedder import Embedder
 from ...inference.space import share_space, spaces_of
@@ -80,7 +81,9 @@ def finish(
     evaluation: Evaluation,
     job: Job,
     gallery: EmbeddingSource | None = None,
+    shown: ImageSet | None = None,
 ) -> Results:
+    """Describe and keep the results. `shown` are the images that they name or picture."""
     results.name += "" if evaluation.flip else "-no-flip"
     if evaluation.gallery_model:
         results.name += f"-against-{evaluation.gallery_model.stem}"
@@ -101,14 +104,15 @@ def finish(
     warn_if_strangers_alike(results.curves.impostor, given)
 
     def keep() -> None:
+        sources = [evaluation.images, *shown.sources()] if shown else []
         # With other preprocessing they are not the run's scores.
         if is_finished_run(evaluation.model) and (gallery or not evaluation.overrides):
             try:
-                results.keep_in(evaluation.model)
+                results.keep_in(evaluation.model, sources)
             except InputError as error:
                 log.warning("The run's report will lack these scores. %s", error)
         if evaluation.save:
-            results.write(evaluation.save)
+            (results if evaluation.pictures else results.without_pictures()).write(evaluation.save, sources)
 
     job.on_main(keep)
     return results

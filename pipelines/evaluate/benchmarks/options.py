@@ -23,6 +23,8 @@ class Evaluation:
     """Embeds the second image of each pair."""
     groups: Path | None = None
     far: float | None = None
+    pictures: bool = False
+    """Keep the pictures of the worst pairs in `save`."""
 
 
 @dataclass(frozen=True)

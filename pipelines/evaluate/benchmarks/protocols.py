@@ -53,7 +53,7 @@ def pairs(evaluation: Evaluation, job: Job, file: Path) -> Results:
         far=evaluation.far,
         gallery=normalise(other.raw(listed.images, mentions)) if other else None,
     )
-    return finish(results, source, evaluation, job, other)
+    return finish(results, source, evaluation, job, other, listed.images)
 
 
 def blufr(evaluation: Evaluation, job: Job, file: Path) -> Results:

@@ -3,6 +3,7 @@
 import logging
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from ...data.photos.image_set import ImageSet
 from ...data.record_images import unaligned_photos
 from ...detect.choice import DetectorChoice
 from ...detect.opening import open_detector
+from ...inference.collapse import collapse_message, mean_score
 from ...inference.cropping import NO_FACE, UNREADABLE, Skip
 from ...inference.extraction import Extractor, embed_images, examples, move_up, normalise
 from ...inference.opening import embedding_key
@@ -26,6 +28,7 @@ from .common import EmbeddingSource, finish, open_gallery_source, open_source
 from .model_embeddings import ModelEmbeddings
 from .options import Evaluation, Verifying
 from .saved_embeddings import SavedEmbeddings
+from .training_people import require_unseen
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +46,17 @@ def verify(evaluation: Evaluation, job: Job, asked: Verifying) -> Results:
 
 
 def _verify(evaluation: Evaluation, job: Job, asked: Verifying, caches: ExitStack) -> Results:
+    digests = job.on_main(partial(_require_storable, evaluation)) if asked.store_thresholds else {}
     source = open_source(evaluation, job)
     other = open_gallery_source(evaluation, source, job)
-    if asked.store_thresholds:
-        job.on_main(partial(_require_storable, evaluation))
     images = open_photos(asked.people, job, evaluation.images, asked.person_depth, people=True)
     names, people = (list(map(get, range(len(images)))) for get in (images.name, images.person))
     _require_pairs(images, people, "")
+    if asked.store_thresholds:
+        assert isinstance(source, ModelEmbeddings)
+        job.on_main(
+            partial(require_unseen, evaluation.model, source.embedder.provenance, asked.people, people)
+        )
     # Photos that `align` skipped come last. They count only as photos without a face.
     unaligned = unaligned_photos(images)
     names, people = names + [each.path for each in unaligned], people + [each.person for each in unaligned]
@@ -98,8 +105,12 @@ def _verify(evaluation: Evaluation, job: Job, asked: Verifying, caches: ExitStac
             detector=choice.name if choice else stored.ALIGNED,
             precision=source.precision,
         )
-        results.figures["stored_in"] = job.on_main(partial(_store, evaluation, asked, results, measured_on))
-    return finish(results, source, evaluation, job, other)
+        if source.embedder.has_collapsed(mean_score(results.curves.impostor)):
+            cause = collapse_message(source.preprocessing)
+            raise InputError(f"{evaluation.model}: gets no thresholds, because it {cause}")
+        store = partial(_store, evaluation, asked, results, measured_on, digests)
+        results.figures["stored_in"] = job.on_main(store)
+    return finish(results, source, evaluation, job, other, images)
 
 
 def _embed(
@@ -143,17 +154,22 @@ def _require_pairs(images: ImageSet, people: list[str], when: str, remedy: str =
         )
 
 
-def _require_storable(evaluation: Evaluation) -> None:
+def _require_storable(evaluation: Evaluation) -> dict[Path, str]:
+    """Return the digests of the files that will get the thresholds."""
     if evaluation.gallery_model:
         raise InputError(
             "--store-thresholds: a model file holds the thresholds of that model against itself. "
             "Drop --gallery-model, or give the threshold that it prints to `identify` as --threshold."
         )
-    stored.files_for_thresholds(evaluation.model)
+    return stored.digests_for_thresholds(evaluation.model)
 
 
 def _store(
-    evaluation: Evaluation, asked: Verifying, results: Results, measured_on: stored.MeasuredOn
+    evaluation: Evaluation,
+    asked: Verifying,
+    results: Results,
+    measured_on: stored.MeasuredOn,
+    digests: dict[Path, str],
 ) -> list[str]:
     if results.figures["threshold"] is None:
         raise InputError(
@@ -169,4 +185,4 @@ def _store(
     thresholds = stored.succeeding(
         evaluation.model, thresholds, far_given=evaluation.far is not None, overwrite=asked.overwrite
     )
-    return list(map(str, stored.store_thresholds(evaluation.model, thresholds)))
+    return list(map(str, stored.store_thresholds(evaluation.model, thresholds, digests)))

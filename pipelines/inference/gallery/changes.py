@@ -13,7 +13,8 @@ import numpy as np
 from ...data.photos.names import plain_name
 from ...runtime.errors import InputError
 from ..extraction import examples
-from .store import DIGEST_BYTES, Contents, changing, read_gallery, write_gallery
+from ..space import share_space
+from .store import DIGEST_BYTES, Contents, Writer, changing, read_gallery, write_gallery
 from .threshold import impostor_scores, most_for_strangers
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ def photo_digest(pixels: np.ndarray) -> bytes:
     return hashlib.sha256(pixels.tobytes()).digest()[:DIGEST_BYTES]
 
 
-def with_faces(gallery: Contents, entries: Sequence[Entry]) -> Contents:
+def with_faces(gallery: Contents, entries: Sequence[Entry], writer: Writer) -> Contents:
     """A photo that its person has already is not added again."""
     numbers = {name: number for number, name in enumerate(gallery.names)}
     people = [numbers.setdefault(entry.person, len(numbers)) for entry in entries]
@@ -40,8 +41,12 @@ def with_faces(gallery: Contents, entries: Sequence[Entry]) -> Contents:
     if not new:
         return gallery
     digests = np.frombuffer(b"".join(digest for _, digest in new), np.uint8).reshape(-1, DIGEST_BYTES)
+    alike = (at for at, other in enumerate(gallery.writers) if _is_same(writer, other))
+    number = next(alike, len(gallery.writers))
     return replace(
         gallery,
+        writers=gallery.writers + [writer] * (number == len(gallery.writers)),
+        written_by=np.concatenate([gallery.written_by, [number] * len(new)], dtype=np.int32),
         names=list(numbers),
         embeddings=np.concatenate([gallery.embeddings, np.stack(list(new.values()))], dtype=np.float32),
         people=np.concatenate([gallery.people, [person for person, _ in new]], dtype=np.int32),
@@ -49,13 +54,20 @@ def with_faces(gallery: Contents, entries: Sequence[Entry]) -> Contents:
     )
 
 
+def _is_same(first: Writer, second: Writer) -> bool:
+    return first[1:] == second[1:] and share_space(first.spaces[:1], second.spaces[:1])
+
+
 def without(gallery: Contents, people: Collection[str]) -> Contents:
     stays = np.array([name not in people for name in gallery.names], bool)
     if stays.all():
         return gallery
     rows, numbers = stays[gallery.people], stays.cumsum(dtype=np.int32) - 1
+    writers, written_by = np.unique(gallery.written_by[rows], return_inverse=True)
     return replace(
         gallery,
+        writers=[gallery.writers[number] for number in writers],
+        written_by=written_by.astype(np.int32),
         names=[name for name in gallery.names if name not in people],
         embeddings=gallery.embeddings[rows],
         people=numbers[gallery.people[rows]],

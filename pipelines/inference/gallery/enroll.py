@@ -10,6 +10,7 @@ from ...data.open_images import open_photos
 from ...data.photos.names import plain_name
 from ...data.record_images import unaligned_photos
 from ...runtime.job import Job
+from ...runtime.permissions import Sources
 from ...runtime.progress import working
 from ..extraction import Embeddings, Extractor, Measure, embed_images, examples
 from ..opening import embedding_key
@@ -59,10 +60,10 @@ def enroll(
         images, lambda: ("enroll", embedding_key(pipeline.embedder, model.flip, model.detector))
     ) as cache:
         found = embed_images(extractor, images, job, cache, main_only=True)
-        return job.on_main(partial(_add, gallery, found, replace))
+        return job.on_main(partial(_add, gallery, found, replace, [root, *images.sources()]))
 
 
-def _add(gallery: OpenGallery, found: Embeddings, replace: bool) -> Enrolled:
+def _add(gallery: OpenGallery, found: Embeddings, replace: bool, sources: Sources) -> Enrolled:
     images, unaligned = found.images, unaligned_photos(found.images)
     are_photos = gallery.pipeline.detector and not images.are_crops
     found.require_some("If they are aligned crops, add --aligned." if are_photos else "")
@@ -77,7 +78,7 @@ def _add(gallery: OpenGallery, found: Embeddings, replace: bool) -> Enrolled:
         for at, row in zip(found.found, found.unit(), strict=True)
     ]
     with working("Writing the gallery"):
-        before, after = gallery.add(entries, replace=replace)
+        before, after = gallery.add(entries, replace=replace, sources=sources, are_crops=not are_photos)
     given, known = {entry.person for entry in entries}, set(before.names)
     _warn_of_similar_names(given - known, known)
     listed = {*map(plain_name, images.people), *(photo.person for photo in unaligned)} - {""}

@@ -1,5 +1,6 @@
 """`svface.Gallery`."""
 
+import os
 from collections.abc import Sequence
 from os import PathLike
 
@@ -45,12 +46,13 @@ class Gallery:
         """
         if not (isinstance(person, str) and person.strip()):
             raise InputError(f"person: {person!r} is no name. Give text.")
-        if not (pixels := [each for _, each in named_pixels(photos)]):
+        named = list(named_pixels(photos))
+        if not (pixels := [each for _, each in named]):
             raise InputError(f"photos: there is none of {person!r}. Give at least one.")
         digests, rows = map(photo_digest, pixels), self._recognizer.embed(pixels)
-        self._open.add(
-            [Entry(plain_name(person), *each) for each in zip(digests, rows, strict=True)], replace=replace
-        )
+        entries = [Entry(plain_name(person), *each) for each in zip(digests, rows, strict=True)]
+        files = filter(os.path.exists, (expand_user(name) for name, _ in named))
+        self._open.add(entries, replace=replace, sources=files)
 
     def remove(self, *people: str) -> None:
         """Take their names and faces out of the gallery's file."""

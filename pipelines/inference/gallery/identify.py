@@ -46,7 +46,7 @@ def identify(
     if images.are_crops and pipeline.detector:
         log.info("%s holds aligned crops, so no detector runs.", path)
         pipeline = replace(pipeline, detector=None)
-    copies = Copies(draw) if draw else None
+    copies = Copies(draw, [root, *images.sources()]) if draw else None
 
     def find(positions: list[int]) -> Iterator[tuple[int, Found]]:
         for at in positions:

@@ -8,14 +8,18 @@ from pathlib import Path
 import numpy as np
 
 from ...metrics.nearest import nearest
+from ...models.files.thresholds import ALIGNED, detectors_differ
 from ...runtime.errors import InputError
+from ...runtime.permissions import Sources
 from ..face_pipeline import Face, FacePipeline, NoThreshold, require_rate
 from ..space import share_space, spaces_of
 from .changes import Entry, existing, save, with_faces, without
-from .store import Contents, changing, read_gallery, stamp_of
+from .store import Contents, Writer, changing, read_gallery, stamp_of
 from .threshold import USUAL_RATES, SearchThreshold, search_threshold
 
 log = logging.getLogger(__name__)
+
+REENROLL = "Or enroll everybody again in one way, with --replace."
 
 
 @dataclass(frozen=True)
@@ -49,19 +53,33 @@ class OpenGallery:
             raise InputError(f"{self.folder}: has nobody in it. Add people with `svface enroll`.")
         return gallery
 
-    def add(self, entries: Sequence[Entry], *, replace: bool) -> tuple[Contents, Contents]:
-        """The contents before and after. With `replace`, the people of `entries` lose their earlier faces."""
-        with changing(self.folder):
-            before = self.contents() or Contents.empty(self._spaces)
+    def add(
+        self, entries: Sequence[Entry], *, replace: bool, sources: Sources = (), are_crops: bool = False
+    ) -> tuple[Contents, Contents]:
+        """Return the contents before and after. With `replace`, the entries' people lose their other faces.
+
+        `sources` are the photos' files or folders. `are_crops` says that no detector ran on them.
+        """
+        writer = Writer(
+            self._spaces, self.pipeline.flip, ALIGNED if are_crops else self.pipeline.detector_name
+        )
+        with changing(self.folder, sources):
+            before = self.contents()
+            before = before if before and before.names else Contents.empty(self.pipeline.embedder.dim)
             kept = without(before, {entry.person for entry in entries}) if replace else before
-            if (after := with_faces(kept, entries)) is not before:
+            if (after := with_faces(kept, entries, writer)) is not before:
                 after = save(self.folder, after)
                 self._read = stamp_of(self.folder), after
+        if difference := self._difference(after):
+            text = "%s: also has faces that were embedded %s, so `identify` will need --threshold. %s"
+            log.warning(text, self.folder, difference, REENROLL)
         return before, after
 
     def threshold(self, far: float | None, cosine: float | None) -> SearchThreshold:
+        scores = (gallery := self.populated()).impostor_scores
+        self.pipeline.require_no_collapse(float(np.median(scores)) if len(scores) else 1.0)
         if cosine is None:
-            self._require_own_model(gallery := self.populated(), far)
+            self._require_own_model(gallery, far)
             return search_threshold(self.pipeline, gallery, far)
         if far is not None:
             raise InputError("--far and --threshold both set the threshold. Give one of them.")
@@ -81,23 +99,43 @@ class OpenGallery:
         ]
 
     def _require_own_model(self, gallery: Contents, far: float | None) -> None:
-        """Both the stored thresholds and the gallery's own are from scores within one model."""
+        """Refuse a measured threshold, which is from scores within one way of embedding."""
         require_rate(far)
-        if not share_space(self._spaces[:1], gallery.spaces[:1]):
+        if self._has_other_model(gallery):
             raise NoThreshold(
                 f"No threshold is known for the faces of {self.pipeline.model} against another model's. "
                 f"Measure one with `svface eval verify {self.pipeline.model} PEOPLE --gallery-model OLD "
-                f"--far {(far or USUAL_RATES[0]) / len(gallery.people):.2g}`, and give it as --threshold."
+                f"--far {(far or USUAL_RATES[0]) / len(gallery.people):.2g}`, and give it as --threshold. "
+                + REENROLL
+            )
+        if difference := self._difference(gallery):
+            raise NoThreshold(
+                f"{self.folder}: has faces that were embedded {difference}, and no threshold is known across "
+                f"that difference. Search in the same way, or give --threshold. {REENROLL}"
             )
 
+    def _has_other_model(self, gallery: Contents) -> bool:
+        return not all(share_space(self._spaces[:1], writer.spaces[:1]) for writer in gallery.writers)
+
+    def _difference(self, gallery: Contents) -> str:
+        """Return how some of the faces were embedded otherwise than this pipeline does it, or ""."""
+        if self._has_other_model(gallery):
+            return "by another model"
+        for writer in gallery.writers:
+            if writer.flip not in (None, self.pipeline.flip):
+                return "without --no-flip" if writer.flip else "with --no-flip"
+            if detectors_differ(writer.detector, self.pipeline.detector_name):
+                return f"with the detector {writer.detector}"
+        return ""
+
     def _require_same_space(self, gallery: Contents, warn: bool) -> None:
-        if not share_space(self._spaces, gallery.spaces):
+        if not all(share_space(self._spaces, writer.spaces) for writer in gallery.writers):
             raise InputError(
                 f"{self.folder}: was enrolled with another model than {self.pipeline.model}, or with other "
                 "preprocessing, so their embeddings cannot be compared. Use that model, or enroll the photos "
                 "into a new gallery."
             )
-        if warn and not share_space(self._spaces[:1], gallery.spaces[:1]):
+        if warn and self._has_other_model(gallery):
             log.warning(
                 "%s was enrolled with another model of the same embedding space, such as a teacher or the "
                 "float32 file. `svface eval verify --gallery-model` measures their joint error rates.",

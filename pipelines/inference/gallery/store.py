@@ -8,9 +8,9 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -18,12 +18,24 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from ...models.files.metadata import refuse_newer
+from ...models.files.thresholds import ALIGNED
 from ...runtime.errors import InputError
-from ...runtime.files import DRAFT, atomic, drafts_of, remove_drafts, writing
+from ...runtime.files import DRAFT, atomic, drafts_of, make_folder, remove_drafts, writing
+from ...runtime.permissions import Sources
 
-VERSION_KEY, VERSION = "svface_gallery_format", 1
+VERSION_KEY, VERSION = "svface_gallery_format", 2
 FILE, LOCK = "gallery.safetensors", ".lock"
 DIGEST_BYTES, LOCK_SECONDS = 16, 600
+
+
+class Writer(NamedTuple):
+    """How some of a gallery's faces were embedded."""
+
+    spaces: np.ndarray
+    """The model's signature, then those of the models that it comes from."""
+    flip: bool | None = None
+    """None for the faces of a gallery of format 1, which did not record it."""
+    detector: str = ALIGNED
 
 
 @dataclass(frozen=True)
@@ -37,17 +49,20 @@ class Contents:
     """Of each face's photo, so that enrolling it again adds nothing."""
     impostor_scores: np.ndarray
     """For a sample of the faces, the best score with anybody else, in descending order."""
-    spaces: np.ndarray
-    """The signatures of the model that began the gallery."""
+    writers: list[Writer]
+    written_by: np.ndarray
+    """Each face's index into `writers`."""
 
     @classmethod
-    def empty(cls, spaces: np.ndarray) -> Self:
-        faces, digests = np.empty((0, spaces.shape[1]), np.float32), np.empty((0, DIGEST_BYTES), np.uint8)
-        return cls([], faces, np.empty(0, np.int32), digests, np.empty(0, np.float32), spaces)
+    def empty(cls, dim: int) -> Self:
+        faces, digests = np.empty((0, dim), np.float32), np.empty((0, DIGEST_BYTES), np.uint8)
+        return cls(
+            [], faces, np.empty(0, np.int32), digests, np.empty(0, np.float32), [], np.empty(0, np.int32)
+        )
 
 
 def read_gallery(folder: Path) -> Contents | None:
-    """None if nobody has been enrolled there yet."""
+    """Return a gallery of any format, or None if nobody has been enrolled there yet."""
     if not os.path.lexists(file := folder / FILE):
         _require_unused(folder)
         return None
@@ -55,10 +70,18 @@ def read_gallery(folder: Path) -> Contents | None:
         with safe_open(file, "numpy") as opened:
             metadata = opened.metadata()
             refuse_newer(folder, "gallery", metadata[VERSION_KEY], VERSION)
-            arrays = {each.name: opened.get_tensor(each.name) for each in fields(Contents)}
+            arrays = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118 (no dict)
         if metadata["crc32"] != _checksum(arrays):
             raise ValueError("it does not match its checksum")
-        return Contents(json.loads(arrays.pop("names").tobytes()), **arrays)
+        if metadata[VERSION_KEY] == "1":  # it knows only the model that began it
+            writers, written_by = [Writer(arrays["spaces"])], np.zeros(len(arrays["people"]), np.int32)
+        else:
+            stated, written_by = json.loads(arrays["writers"].tobytes()), arrays["written_by"]
+            writers = [Writer(np.array(w["spaces"], np.float32), w["flip"], w["detector"]) for w in stated]
+        faces = {name: arrays[name] for name in ("embeddings", "people", "digests", "impostor_scores")}
+        return Contents(
+            json.loads(arrays["names"].tobytes()), writers=writers, written_by=written_by, **faces
+        )
     except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{file}: cannot be read as a gallery ({error}). Restore it, or enroll into a new folder."
@@ -66,9 +89,10 @@ def read_gallery(folder: Path) -> Contents | None:
 
 
 def write_gallery(folder: Path, contents: Contents) -> None:
-    """The caller holds `changing`."""
-    names = np.frombuffer(json.dumps(contents.names).encode(), np.uint8)
-    arrays = {key: np.ascontiguousarray(value) for key, value in (vars(contents) | {"names": names}).items()}
+    """Replace the gallery's file. The caller holds `changing`."""
+    writers = [writer._asdict() | {"spaces": writer.spaces.tolist()} for writer in contents.writers]
+    encoded = {"names": _as_bytes(contents.names), "writers": _as_bytes(writers)}
+    arrays = {key: np.ascontiguousarray(value) for key, value in (vars(contents) | encoded).items()}
     with atomic(folder / FILE) as draft:
         try:
             save_file(arrays, draft, {VERSION_KEY: str(VERSION), "crc32": _checksum(arrays)})
@@ -78,8 +102,11 @@ def write_gallery(folder: Path, contents: Contents) -> None:
 
 
 @contextmanager
-def changing(folder: Path) -> Iterator[None]:
-    """One change at a time. Readers need no lock, since the file is never written in place."""
+def changing(folder: Path, sources: Sources = ()) -> Iterator[None]:
+    """Hold the gallery for one change, and close it to users who cannot read the photos in `sources`.
+
+    Readers need no lock, since the file is never written in place.
+    """
     lock = FileLock(folder / LOCK)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -90,13 +117,14 @@ def changing(folder: Path) -> Iterator[None]:
     try:
         with writing(folder):  # what a killed change left may hold people who are removed later
             remove_drafts(drafts_of(folder / FILE))
+        make_folder(folder, sources)
         yield
     finally:
         lock.release()
 
 
 def stamp_of(folder: Path) -> tuple[int, ...]:
-    """Changes whenever the gallery does."""
+    """Return a value that changes whenever the gallery does."""
     with suppress(OSError):
         state = (folder / FILE).stat()
         return state.st_ino, state.st_ctime_ns, state.st_size
@@ -111,6 +139,10 @@ def _require_unused(folder: Path) -> None:
 
 def _is_own(path: Path) -> bool:
     return path.name in (LOCK, FILE) or bool(DRAFT.fullmatch(path.name))
+
+
+def _as_bytes(value: Any) -> np.ndarray:
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
 
 
 def _checksum(arrays: dict[str, np.ndarray]) -> str:

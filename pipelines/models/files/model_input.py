@@ -24,7 +24,9 @@ def resolve_preprocessing(
     used = overrides.applied_to(found)
     if not guess:
         if used != found:
-            log.warning("%s says that it takes %s, and is given %s as you asked.", model, found, used)
+            log.warning(
+                "%s says that it takes %s, and is given %s, as you or its thresholds ask.", model, found, used
+            )
     elif not overrides.settles_scaling:
         asked = f" With what you asked for, it is given {used}." if overrides else ""
         flags = f"--mean {as_text(used.mean)} --std {as_text(used.std)}"

@@ -5,8 +5,10 @@ They are one more metadata key, which earlier releases and other tools ignore.
 
 import json
 import logging
+import mmap
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel, Field
@@ -14,9 +16,10 @@ from pydantic import BaseModel, Field
 from ...runtime.errors import InputError
 from ...runtime.files import atomic
 from ...runtime.run_files import MODEL_FILE, MODELS
+from ..preprocessing import Overrides, Preprocessing
 from .digest import load_graph, read_header, read_metadata, weights_digest
-from .metadata import PROVENANCE_KEY, read_settings
-from .session import is_onnx
+from .metadata import PROVENANCE_KEY, VERSION_KEY, read_settings
+from .session import MAX_ONNX_BYTES, is_onnx
 
 log = logging.getLogger(__name__)
 
@@ -66,26 +69,53 @@ class Thresholds(BaseModel):
     def lowest_far(self) -> float:
         return min(point.far for point in self.points)
 
-    def differences(
-        self, *, preprocessing: str, flip: bool, detector: str = ALIGNED, precision: str = "float32"
-    ) -> list[str]:
-        """How a use of the model differs from the measurement. Who aligned a crop cannot be known."""
+    def differences(self, *, preprocessing: str, flip: bool, detector: str = ALIGNED) -> list[str]:
+        """Return the ways in which a use of the model differs from the measurement."""
         then, found = self.measured_on, []
         if preprocessing != then.preprocessing:
             found.append(f"measured with the preprocessing {then.preprocessing}, not {preprocessing}")
         if flip != then.flip:
-            found.append(f"measured {'with' if then.flip else 'without'} flip fusion")
-        if detector != then.detector and ALIGNED not in (detector, then.detector):
+            found.append(f"measured {'with' if then.flip else 'without'} flip fusion (--no-flip)")
+        if detectors_differ(detector, then.detector):
             found.append(f"measured with the detector {then.detector}, not {detector}")
-        if precision != then.precision:
-            found.append(f"measured in {then.precision}, not {precision}")
         return found
+
+
+def detectors_differ(first: str, second: str) -> bool:
+    """Whether two detectors' names are known to differ. Who aligned a crop cannot be known."""
+    return first != second and ALIGNED not in (first, second)
+
+
+def with_measured_preprocessing(
+    model: Path, given: Overrides
+) -> tuple[Overrides, Thresholds | InputError | None]:
+    """Return `given`, completed by the preprocessing of the model's thresholds, and those thresholds.
+
+    Unreadable thresholds come as their error, which matters only once a verdict is asked for.
+    """
+    try:
+        thresholds = read_thresholds(model)
+    except InputError as error:
+        return given, error
+    measured = thresholds and Preprocessing.from_text(thresholds.measured_on.preprocessing)
+    if not measured or str(measured) == str(_stated_preprocessing(model)):
+        return given, thresholds
+    return given.over(Overrides(**vars(measured))), thresholds
+
+
+def _stated_preprocessing(model: Path) -> Preprocessing | None:
+    metadata = read_metadata(file := _file_in(model))
+    return read_settings(metadata, file).preprocessing if VERSION_KEY in metadata else None
 
 
 def read_thresholds(model: Path) -> Thresholds | None:
     """Return the thresholds of a model file or a finished run, or None if none belong to its weights."""
-    file = model / MODEL_FILE if model.is_dir() else model
-    if not _has_metadata(file) or not (text := read_metadata(file).get(THRESHOLDS_KEY)):
+    file = _file_in(model)
+    if (
+        not _has_metadata(file)
+        or _surely_has_none(file)
+        or not (text := read_metadata(file).get(THRESHOLDS_KEY))
+    ):
         return None
     try:
         fields = json.loads(text)
@@ -105,9 +135,24 @@ def read_thresholds(model: Path) -> Thresholds | None:
     return thresholds
 
 
-def store_thresholds(model: Path, thresholds: Thresholds) -> list[Path]:
-    """Replace the thresholds of a model file, or of both files of a finished run. Returns the files."""
-    first, *others = files_for_thresholds(model)
+def digests_for_thresholds(model: Path) -> dict[Path, str]:
+    """Return the digest of each file that can take thresholds. Call it before the model is opened."""
+    return {file: weights_digest(file) for file in files_for_thresholds(model)}
+
+
+def store_thresholds(
+    model: Path, thresholds: Thresholds, measured: dict[Path, str] | None = None
+) -> list[Path]:
+    """Replace the thresholds of a model file, or of both files of a finished run, and return the files.
+
+    `measured` is what `digests_for_thresholds` gave before the measurement.
+    """
+    digests = digests_for_thresholds(model)
+    if measured not in (None, digests):
+        raise InputError(
+            f"{model}: was replaced while its thresholds were measured, so nothing was stored. Measure again."
+        )
+    first, *others = digests
     files = [first]
     for file in others:
         if read_metadata(file).get(PROVENANCE_KEY) == read_metadata(first).get(PROVENANCE_KEY):
@@ -115,7 +160,7 @@ def store_thresholds(model: Path, thresholds: Thresholds) -> list[Path]:
         else:
             log.warning("%s: is another model than %s, so it gets no thresholds.", file, first.name)
     for file in files:
-        text = json.dumps({"format": FORMAT, "weights": weights_digest(file), **thresholds.model_dump()})
+        text = json.dumps({"format": FORMAT, "weights": digests[file], **thresholds.model_dump()})
         _write_text(file, text)
     return files
 
@@ -211,5 +256,18 @@ def _copy_safetensors(file: Path, draft: Path, text: str) -> None:
         shutil.copyfileobj(source, target)
 
 
+def _surely_has_none(file: Path) -> bool:
+    """Whether an ONNX file lacks the key's bytes. That is much quicker than importing its parser."""
+    with suppress(OSError, ValueError), file.open("rb") as opened:
+        if is_onnx(file) and 0 < file.stat().st_size < MAX_ONNX_BYTES:
+            with mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+                return contents.rfind(THRESHOLDS_KEY.encode()) < 0
+    return False
+
+
+def _file_in(model: Path) -> Path:
+    return model / MODEL_FILE if os.path.isdir(model) else model  # noqa: PTH112 (Path's can raise)
+
+
 def _has_metadata(file: Path) -> bool:
-    return file.suffix.lower() in (".onnx", ".safetensors") and file.is_file()
+    return file.suffix.lower() in (".onnx", ".safetensors") and os.path.isfile(file)  # noqa: PTH113

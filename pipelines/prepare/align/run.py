@@ -84,7 +84,7 @@ def align(options: AlignOptions, job: Job | None = None) -> Aligned:
     if any(other != recipe for other in others):
         raise InputError(f"{out}: the ranks were given different options or files. Give all nodes the same.")
     job.on_main(lambda: _refuse_foreign(out))
-    sources = options.photos, options.images
+    sources = options.photos, storage().root
     with _removed_if_unused(out, job), locked(out, job, "aligning", sources, options.outage_seconds):
         if not job.on_main(lambda: patience.retry_on_outage(partial(_prepare, options, storage(), recipe))):
             if detector() and str(options.detector.detector) == DEFAULT:

@@ -83,7 +83,7 @@ def clean(options: CleanOptions, job: Job | None = None) -> Cleaned:
     if any(other != settings for other in others):
         raise InputError(f"{out}: the ranks were given different options or files. Give all nodes the same.")
     images, benchmarks = inputs().images, inputs().benchmarks
-    with locked(out, job, "cleaning", [options.data, options.images, *options.against]):
+    with locked(out, job, "cleaning", [options.images, *images.sources(), *options.against]):
         manifest = job.on_main(lambda: _prepare(options, inputs(), settings))
         if not manifest.decided:
             embedded = embed_sets(

@@ -174,6 +174,12 @@ def test_the_cache_gives_each_sample_its_own_embedding_also_where_one_is_replace
     assert len(batch.broken) == 2
     np.testing.assert_allclose(cache[batch.indices], open_embedder(teachers / "same.onnx")(crops), atol=1e-3)
 
+    expected, first = cache[batch.indices], min(tmp_path.glob("cache/*/*.npy"))
+    np.save(draft := tmp_path / "zeroed.npy", np.zeros_like(np.load(first)))
+    draft.replace(first)
+    damaged = TeacherCache(tmp_path / "cache", Teacher(config, CPU), dataset, job, Patience())
+    np.testing.assert_allclose(damaged[batch.indices], expected, atol=1e-3)
+
 
 @pytest.mark.parametrize(
     ("keys", "said"),

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import cv2
 import numpy as np
+import onnx
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -16,11 +17,14 @@ from support.light_install import light_svface
 from support.models import pooling_model
 from support.photos import scene
 from support.processes import run
-from svface import Gallery, InputError, NoFace, NoThreshold, Recognizer
+from svface import Gallery, InputError, NoFace, NoThreshold, Recognizer, open_embedder
 from svface.pipelines.inference.gallery.changes import Entry, save, with_faces
-from svface.pipelines.inference.gallery.store import Contents
+from svface.pipelines.inference.gallery.store import Contents, Writer
 from svface.pipelines.inference.gallery.threshold import search_threshold
+from svface.pipelines.inference.space import spaces_of
+from svface.pipelines.models.files.metadata import describe
 from svface.pipelines.models.files.thresholds import MeasuredOn, Threshold, Thresholds, store_thresholds
+from svface.pipelines.models.settings import ModelSettings
 
 WALL = np.full((160, 160, 3), 128, np.uint8)
 PLAIN = "--aligned", "--no-flip"
@@ -86,7 +90,7 @@ def strangers(count, seed):
 
 def saved(folder, rows, digests=range(1000)):
     entries = [Entry(f"p{at}", digests[at].to_bytes(16, "little"), row) for at, row in enumerate(rows)]
-    return save(folder, with_faces(Contents.empty(rows[:1]), entries))
+    return save(folder, with_faces(Contents.empty(rows.shape[1]), entries, Writer(rows[:1])))
 
 
 @pytest.mark.parametrize("people", [20, 30, 40])
@@ -161,6 +165,40 @@ def test_another_model_or_preprocessing_is_refused(svface, gallery, tmp_path):
     assert gallery.people == ["anna"]
 
 
+def test_thresholds_are_for_whoever_embedded_the_faces_that_are_there_now(svface, embed, tmp_path):
+    def threshold(model, flip=False):
+        return Gallery("g", Recognizer(model, aligned=True, flip=flip)).threshold(0.1)
+
+    pooling_model(tmp_path / "student.onnx", seed=1)
+    student, spaces = onnx.load("student.onnx"), spaces_of(open_embedder("m.onnx")).tolist()
+    onnx.helper.set_model_props(student, {"provenance": json.dumps({"spaces": spaces})})
+    settings = describe(ModelSettings.stored({"name": "student", "dim": 32, "side": 32}))
+    student.metadata_props.extend(onnx.StringStringEntryProto(key=k, value=v) for k, v in settings.items())
+    onnx.save(student, "student.onnx")
+    people_folder(tmp_path / "all", people=12, shots=2)
+    people_folder(tmp_path / "some", people=3, shots=2)
+
+    svface("enroll", "m.onnx", "all", "g", *PLAIN)
+    assert threshold("m.onnx")
+    with pytest.raises(NoThreshold, match="embedded with --no-flip"):
+        threshold("m.onnx", flip=True)
+    assert "will need --threshold" in svface("enroll", "student.onnx", "some", "g", "--replace", *PLAIN).err
+    for model in "m.onnx", "student.onnx":
+        with pytest.raises(NoThreshold, match="another model's"):
+            threshold(model)
+    svface("enroll", "student.onnx", "all", "g", "--replace", *PLAIN)
+    assert threshold("student.onnx")
+    with pytest.raises(NoThreshold, match="another model's"):
+        threshold("m.onnx")
+
+
+def test_a_collapsed_model_names_nobody_whatever_the_threshold(svface, embed, tmp_path):
+    wrong = "--mean", 5000, "--std", 127.5, *PLAIN
+    svface("enroll", "m.onnx", people_folder(tmp_path / "people"), "g", *wrong)
+    said = svface("identify", "m.onnx", "g", "people", "--threshold", 0.5, "--json", *wrong)
+    assert {line["faces"][0]["person"] for line in said.lines} == {None} and "nearly the same" in said.err
+
+
 def test_changes_at_once_are_all_kept_and_an_open_gallery_follows_them(gallery, tmp_path):
     recognizer = Recognizer(tmp_path / "m.onnx", aligned=True, flip=False)
     with ThreadPoolExecutor(4) as pool:
@@ -201,19 +239,25 @@ def test_a_damaged_or_newer_gallery_is_explained(gallery, tmp_path):
         with pytest.raises(InputError, match="cannot be read as a gallery"):
             gallery.enroll("ben", picture(1))
         assert file.read_bytes() == damaged
-    save_file(arrays, file, {"svface_gallery_format": "2"})
+    save_file(arrays, file, {"svface_gallery_format": "3"})
     with pytest.raises(InputError, match="Upgrade svface"):
         gallery.threshold()
 
 
 @pytest.mark.quick
-def test_format_1_opens(embed, tmp_path):
+@pytest.mark.parametrize("stored", ["format_1", "format_2"])
+def test_a_stored_gallery_opens_and_grows(embed, tmp_path, stored):
     """Never write it again: users have such files. It holds two of `picture`'s patterns."""
-    shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "old")
+    shutil.copytree(Path(__file__).with_name(stored), tmp_path / "old")
     gallery = Gallery(tmp_path / "old", Recognizer(tmp_path / "m.onnx", aligned=True, flip=False))
     rows, names = gallery.embeddings()
     assert names == ["anna", "José 王"]
     np.testing.assert_allclose(rows, embed([picture(0), picture(1)]), atol=1e-5)
+    gallery.enroll("ben", picture(2))
+    assert [gallery.identify(picture(who), threshold=0.9)[0].person for who in range(3)] == [*names, "ben"]
+    pooling_model(tmp_path / "other.onnx", seed=1)
+    with pytest.raises(InputError, match="another model"):
+        Gallery(tmp_path / "old", Recognizer(tmp_path / "other.onnx", aligned=True))
 
 
 def test_every_face_is_found_and_named_and_drawn_without_torch(tmp_path):

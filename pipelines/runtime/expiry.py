@@ -1,0 +1,25 @@
+"""Removing what has lain in svface's cache for too long."""
+
+import shutil
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from .hardware.machine import cache_folder
+
+KEPT_SECONDS = 30 * 86400
+
+
+def remove_old(paths: Iterable[Path]) -> None:
+    """Remove the files and folders among `paths` that have not changed for `KEPT_SECONDS`."""
+    with suppress(OSError):
+        for path in list(paths):
+            with suppress(OSError):
+                if time.time() - path.stat().st_mtime > KEPT_SECONDS:
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def expire_embeddings() -> None:
+    """Remove old cached embeddings, used or not: they identify people whose photos may be gone."""
+    remove_old(cache_folder().glob("embeddings-*/*"))

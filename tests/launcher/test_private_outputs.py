@@ -1,0 +1,84 @@
+"""What comes of private photos is private, and nothing keeps faces unasked."""
+
+import json
+import os
+
+import pytest
+
+from support.datasets import people_folder
+from support.models import pairs_bin, pooling_model
+from support.photos import portraits
+from support.training import configured
+from svface import Gallery, Recognizer, train
+
+
+@pytest.fixture(autouse=True)
+def usual_umask():
+    before = os.umask(0o022)
+    yield
+    os.umask(before)
+
+
+def open_to_others(path):
+    """The files at or below `path` that others may read by their own mode, and `path` if it is open."""
+    files = [path, *(file for file in path.rglob("*") if file.is_file())]
+    return [file for file in files if file.stat().st_mode & 0o077]
+
+
+def test_no_command_opens_up_private_photos(svface, tmp_path):
+    pooling_model(tmp_path / "m.onnx", side=112)
+    portraits(tmp_path / "photos", "ab", shots=2)
+    people_folder(tmp_path / "crops", side=112)
+    (tmp_path / "people.csv").write_text("photos/a/0.jpg,a\nphotos/b/0.jpg,b\n")
+    (tmp_path / "crops.csv").write_text(
+        "".join(f"{path.relative_to(tmp_path)}\n" for path in tmp_path.glob("crops/*/*"))
+    )
+    pair = "crops/person_000/0.jpg crops/person_00{}/1.jpg {}\n"
+    (tmp_path / "pairs.txt").write_text((pair.format(0, 1) + pair.format(1, 0)) * 10)
+    svface("embed", "m.onnx", "photos", "public.npz")
+    assert open_to_others(tmp_path / "public.npz")
+
+    for name in "photos", "crops":
+        (tmp_path / name).chmod(0o700)
+    for line in [
+        "align photos aligned",
+        "align people.csv aligned-list",
+        "pack crops packed",
+        "pack crops.csv packed-list",
+        "pack pairs.txt pairs.bin",
+        "clean m.onnx crops cleaned",
+        "clean m.onnx crops.csv cleaned-list",
+        "embed m.onnx people.csv faces.npz",
+        "enroll m.onnx people.csv gallery",
+        "identify m.onnx gallery photos --draw named",
+        "detect photos --draw drawn",
+        "eval pairs m.onnx pairs.txt --save scores.json",
+        "report scores.json --out page.html",
+    ]:
+        svface(*line.split())
+        assert not open_to_others(tmp_path / line.split()[-1]), line
+    Gallery("from-python", Recognizer("m.onnx")).enroll("a", "photos/a/0.jpg")
+    train(configured(tmp_path / "crops", tmp_path / "run", "train.steps=2"))
+    assert not open_to_others(tmp_path / "from-python") and not open_to_others(tmp_path / "run")
+
+
+def test_saved_results_hold_pictures_only_on_request(svface, tmp_path):
+    pooling_model(tmp_path / "m.onnx")
+    pairs_bin(tmp_path / "dev.bin")
+    for flags in [], ["--pictures"]:
+        svface("eval", "pairs", "m.onnx", "dev.bin", "--save", "scores.json", *flags)
+        worst = json.loads((tmp_path / "scores.json").read_text())["worst"]
+        assert {bool(pair["jpegs"]) for pair in worst} == {bool(flags)}
+
+
+def test_the_cache_is_private_and_any_command_expires_its_embeddings(svface, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (cache := tmp_path / "svface").mkdir()
+    pooling_model(tmp_path / "m.onnx")
+    pairs_bin(tmp_path / "dev.bin")
+    svface("eval", "pairs", "m.onnx", "dev.bin")
+    (folder,) = cache.glob("embeddings-*/*")
+    assert cache.stat().st_mode & 0o777 == 0o700 and list(folder.iterdir())
+    os.utime(folder, (0, 0))
+    svface("inspect", people_folder(tmp_path / "people"))
+    assert not folder.exists()
