@@ -1,7 +1,7 @@
 """Building a backbone that is not svface's own, with the checks that such a network needs."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -50,6 +50,16 @@ def build_checked(name: str, factory: Callable[..., nn.Module], arguments: dict[
         except (InputError, RuntimeError):
             keep_channels_first(network)
     return network.to(memory_format=torch.contiguous_format).train()
+
+
+def check_smaller_sides(name: str, network: nn.Module, sides: Sequence[int]) -> None:
+    """Refuse a network that cannot train on crops of these sides."""
+    remedy = "Pool or resize its last feature map to a fixed size, or set 'resize.sides=[]'."
+    device = next(network.parameters()).device
+    for side in sides:
+        failure = f"resize.sides: {name} fails on crops of {side} pixels"
+        with explained(failure, remedy), _state_kept(network), torch.no_grad():
+            network(torch.zeros(2, 3, side, side, device=device))
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .block import Block
+from .output_map import flatten
 
 MakeBlock = Callable[[int, int], nn.Module]
 
@@ -123,16 +124,16 @@ def _network(
 
     Each stage is its attention modules, then a block that halves the side and doubles the width.
     """
-    layers = OrderedDict(stem=stem)
+    layers, last_side = OrderedDict(stem=stem), math.ceil(side / 16)
     for stage, count in enumerate(modules, start=1):
         attending = (AttentionModule(block, width, depth=4 - stage) for _ in range(count))
         layers[f"stage{stage}"] = nn.Sequential(*attending, block(width, 2 * width, stride=2))
         width *= 2
     layers.update(
         tail=nn.Sequential(block(width, width), block(width, width), norm),
-        flatten=nn.Flatten(),
+        flatten=flatten(last_side),
         dropout=nn.Dropout(dropout),
-        fc=nn.Linear(width * math.ceil(side / 16) ** 2, dim, bias=False),
+        fc=nn.Linear(width * last_side**2, dim, bias=False),
         features=nn.BatchNorm1d(dim),
     )
     return nn.Sequential(layers)

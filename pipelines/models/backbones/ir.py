@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .block import Block
 from .iresnet import WIDTHS
+from .output_map import flatten
 
 
 class IRBlock(Block):
@@ -29,16 +30,20 @@ class IRBlock(Block):
 
 
 def ir(dim: int, side: int, dropout: float, depths: tuple[int, ...]) -> nn.Module:
-    inputs, body = WIDTHS[0], nn.Sequential()
+    inputs, body, last_side = WIDTHS[0], nn.Sequential(), math.ceil(side / 16)
     stem = nn.Sequential(_conv(3, inputs, 3), nn.BatchNorm2d(inputs), nn.PReLU(inputs))
     for width, depth in zip(WIDTHS, depths, strict=True):
         body.extend([IRBlock(inputs, width, 2), *(IRBlock(width, width, 1) for _ in range(depth - 1))])
         inputs = width
-    linear = nn.Linear(inputs * math.ceil(side / 16) ** 2, dim)
+    linear = nn.Linear(inputs * last_side**2, dim)
     nn.init.kaiming_normal_(linear.weight, mode="fan_out")
     nn.init.zeros_(linear.bias)
     output = nn.Sequential(
-        nn.BatchNorm2d(inputs), nn.Dropout(dropout), nn.Flatten(), linear, nn.BatchNorm1d(dim, affine=False)
+        nn.BatchNorm2d(inputs),
+        nn.Dropout(dropout),
+        flatten(last_side),
+        linear,
+        nn.BatchNorm1d(dim, affine=False),
     )
     return nn.Sequential(OrderedDict(input_layer=stem, body=body, output_layer=output))
 

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 from .block import Block
+from .output_map import flatten
 
 WIDTHS = (64, 128, 256, 512)
 
@@ -33,7 +34,7 @@ def iresnet(dim: int, side: int, dropout: float, depths: tuple[int, ...]) -> nn.
 
     Four stages of `depths` blocks, each halving the side, then a linear layer over the whole map.
     """
-    inputs = WIDTHS[0]
+    inputs, last_side = WIDTHS[0], math.ceil(side / 16)
     layers: OrderedDict[str, nn.Module] = OrderedDict(
         conv1=_conv(3, inputs, 3), bn1=nn.BatchNorm2d(inputs), prelu=nn.PReLU(inputs)
     )
@@ -43,9 +44,9 @@ def iresnet(dim: int, side: int, dropout: float, depths: tuple[int, ...]) -> nn.
         inputs = width
     layers.update(
         bn2=nn.BatchNorm2d(inputs),
-        flatten=nn.Flatten(),
+        flatten=flatten(last_side),
         dropout=nn.Dropout(dropout),
-        fc=nn.Linear(inputs * math.ceil(side / 16) ** 2, dim),
+        fc=nn.Linear(inputs * last_side**2, dim),
         features=nn.BatchNorm1d(dim),
     )
     network = nn.Sequential(layers)

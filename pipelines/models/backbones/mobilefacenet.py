@@ -6,6 +6,7 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 from .block import Block
+from .output_map import ResizeMap
 
 
 class Chain(nn.Module):
@@ -38,7 +39,7 @@ def mobilefacenet(dim: int, side: int, dropout: float, width: int, depths: tuple
 
     `depths` counts each stage's bottlenecks. With 0, the first stage is one grouped convolution.
     """
-    wide = 2 * width
+    wide, last_side = 2 * width, math.ceil(side / 16)
     body = nn.Sequential(
         _unit(3, width, 3, stride=2, padding=1),
         _stage(width, 128, depths[0]) if depths[0] else _unit(width, width, 3, padding=1, groups=64),
@@ -50,12 +51,14 @@ def mobilefacenet(dim: int, side: int, dropout: float, width: int, depths: tuple
         _stage(wide, 256, depths[3]),
     )
     features = Chain(
-        _unit(512, 512, math.ceil(side / 16), groups=512, linear=True),
+        _unit(512, 512, last_side, groups=512, linear=True),
         nn.Sequential(nn.Flatten(), nn.Dropout(dropout)),  # one slot, so that the next keys keep their number
         nn.Linear(512, dim, bias=False),
         nn.BatchNorm1d(dim),
     )
-    network = nn.Sequential(OrderedDict(layers=body, conv_sep=_unit(wide, 512, 1), features=features))
+    network = nn.Sequential(
+        OrderedDict(layers=body, conv_sep=_unit(wide, 512, 1), resize=ResizeMap(last_side), features=features)
+    )
     for layer in network.modules():
         if isinstance(layer, nn.Conv2d | nn.Linear):
             nn.init.kaiming_normal_(layer.weight, mode="fan_out")

@@ -2,9 +2,12 @@
 
 from torch import nn
 
+from .output_map import flatten
+
 
 def small(dim: int, side: int, dropout: float) -> nn.Module:
     """Build a network of six convolutions, which is enough to learn real faces in minutes."""
+    last_side = (side // 4 + 3) // 4
     return nn.Sequential(
         nn.Conv2d(3, 16, 6, stride=4, padding=1, bias=False),
         nn.BatchNorm2d(16),
@@ -18,9 +21,9 @@ def small(dim: int, side: int, dropout: float) -> nn.Module:
         *_convolution(64, 64),
         nn.ReLU(inplace=True),
         *_convolution(64, 64),
-        nn.Flatten(),
+        flatten(last_side),
         nn.Dropout(dropout),
-        nn.Linear(64 * ((side // 4 + 3) // 4) ** 2, dim, bias=False),
+        nn.Linear(64 * last_side**2, dim, bias=False),
         nn.BatchNorm1d(dim),
     )
 
@@ -30,15 +33,16 @@ def tiny(dim: int, side: int, dropout: float) -> nn.Module:
 
     It has no BatchNorm, so results do not depend on the world size.
     """
+    last_side = (side // 8 + 1) // 2
     return nn.Sequential(
         nn.Conv2d(3, 16, 8, stride=8, bias=False),
         nn.GroupNorm(4, 16),
         nn.ReLU(),
         nn.Conv2d(16, 16, 3, stride=2, padding=1, bias=False),
         nn.GroupNorm(4, 16),
-        nn.Flatten(),
+        flatten(last_side),
         nn.Dropout(dropout),
-        nn.Linear(16 * ((side // 8 + 1) // 2) ** 2, dim),
+        nn.Linear(16 * last_side**2, dim),
     )
 
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .block import Block
+from .output_map import resized
 
 PATCH, HEADS = 9, 8
 
@@ -54,10 +55,12 @@ class VisionTransformer(nn.Module):
         self, dim: int, side: int, dropout: float, width: int, depth: int, drop_path: float, masked: float
     ) -> None:
         super().__init__()
-        patches = (side // PATCH) ** 2
-        self.kept = max(1, int(patches * (1 - masked)))
+        self.grid, self.masked = side // PATCH, masked
+        patches = self.grid**2
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, patches, width))
-        self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, width), requires_grad=self.kept < patches)
+        self.mask_token = nn.Parameter(
+            0.02 * torch.randn(1, 1, width), requires_grad=self._kept(patches) < patches
+        )
         self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, width, PATCH, stride=PATCH)))
         self.blocks = nn.Sequential(*(Encoder(width, drop_path * at / (depth - 1)) for at in range(depth)))
         self.norm = nn.LayerNorm(width)
@@ -68,15 +71,27 @@ class VisionTransformer(nn.Module):
         )  # fmt: skip
 
     def forward(self, images: Tensor) -> Tensor:
-        tokens = self.patch_embed(images).flatten(2).transpose(1, 2) + self.pos_embed
-        if self.training and self.kept < tokens.shape[1]:
+        patches = self.patch_embed(images)
+        tokens = patches.flatten(2).transpose(1, 2) + _on_grid(self.pos_embed, patches.shape[-1])
+        if self.training and (kept := self._kept(tokens.shape[1])) < tokens.shape[1]:
             order = torch.rand(tokens.shape[:2], device=tokens.device).argsort(dim=1)
-            places = order[:, : self.kept, None].expand(-1, -1, tokens.shape[2])
+            places = order[:, :kept, None].expand(-1, -1, tokens.shape[2])
             encoded = self.norm(self.blocks(tokens.gather(1, places)))
             tokens = self.mask_token.expand_as(tokens).scatter(1, places, encoded)
         else:
             tokens = self.norm(self.blocks(tokens))
-        return self.feature(self.dropout(tokens.flatten(1)))
+        return self.feature(self.dropout(_on_grid(tokens, self.grid).flatten(1)))
+
+    def _kept(self, patches: int) -> int:
+        return max(1, int(patches * (1 - self.masked)))
+
+
+def _on_grid(tokens: Tensor, side: int) -> Tensor:
+    """Return the tokens of a square grid of patches, resized to a grid of `side`."""
+    if tokens.shape[1] == side**2:
+        return tokens
+    given = round(tokens.shape[1] ** 0.5)
+    return resized(tokens.transpose(1, 2).unflatten(2, (given, given)), side).flatten(2).transpose(1, 2)
 
 
 def _linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
