@@ -4,7 +4,7 @@ out: runs/paper-irse
 data:
   augment: {flip: 0.5}
 model: {name: attention_irse, dim: 512, side: 120, mean: 127.5, std: 128}
-loss: {margin: am, scale: 30, t: 1.2}
+loss: {margin: am, scale: 30, t: 1.2, fixed: false}
 head: {sample_rate: 1}
 train:
   batch: 128

@@ -3,11 +3,12 @@
 # docs/paper.md lists the overrides for each loss of its tables.
 #
 # The paper names no precision and no clipping, so this has float32 and none. train.precision=auto is faster.
+# It adds one thing: svface's usual warm-up of 100 steps, against a collapse at the start. train.warmup=0 drops it.
 out: runs/paper
 data:
   augment: {flip: 0.5}
 model: {name: attention56, dim: 512, side: 120, mean: 127.5, std: 128}
-loss: {margin: am, scale: 30, t: 1.2}
+loss: {margin: am, scale: 30, t: 1.2, fixed: false}
 head: {sample_rate: 1}
 train:
   batch: 128

@@ -51,6 +51,8 @@ class Progress(BaseModel):
     samples: int = 0
     skipped: int = 0
     broken: int = 0
+    collapsed: int = 0
+    """The steps in a row, up to this one, whose embeddings had collapsed."""
     loss: float | None = None
     val: dict[str, float] = {}
     best: Best | None = None

@@ -44,7 +44,8 @@ class Classifier:
         self.optimizer = _head_optimizer(self.head, config.train)
 
     def adopt(self, config: FaceConfig) -> None:
-        """Apply `loss.straight_through` as it was settled against the run's checkpoint."""
+        """Apply `loss.fixed` and `loss.straight_through` as settled against the run's checkpoint."""
+        self.head.loss = replace(self.head.loss, fixed=bool(config.loss.fixed))
         margin, chosen = self.head.loss.margin, bool(config.loss.straight_through)
         if isinstance(margin, partial_fc.AdaFace) and config.loss.margin == "adaface":
             margin.straight_through = chosen

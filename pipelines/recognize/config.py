@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from ..data.settings import DataSettings
 from ..models.settings import Mean, ModelSettings, Std
 from ..runtime.hub import ModelPath
-from ..runtime.settings import AnyCase, Settings, UserPath
+from ..runtime.settings import AnyCase, OneOrMany, Settings, UserPath
 from ..train.settings import RunConfig, Span
 from .head_settings import HeadSettings, LossSettings
 
@@ -61,6 +61,16 @@ class InitSettings(Settings):
         return self
 
 
+class ResizeSettings(Settings):
+    sides: Annotated[list[Annotated[int, Field(ge=16)]], OneOrMany, Field(max_length=4)] = Field(
+        default_factory=list
+    )
+    """[Progressive resizing](training.md#training-faster): train on crops of these smaller sides first, each
+    for an equal time, and then at `model.side`."""
+    until: Annotated[Span, Field(gt=0)] = 0.75
+    """The full side takes over after this many steps or, below 1, after this share of the run."""
+
+
 class DistillSettings(Settings):
     teacher: ModelPath | None = None
     """[Distil](distillation.md) this model into the backbone: any model that `svface embed` takes."""
@@ -100,6 +110,7 @@ class FaceConfig(RunConfig):
     model: ModelSettings = ModelSettings()
     loss: LossSettings = LossSettings()
     head: HeadSettings = HeadSettings()
+    resize: ResizeSettings = ResizeSettings()
     init: InitSettings = InitSettings()
     distill: DistillSettings = DistillSettings()
 
@@ -113,6 +124,12 @@ class FaceConfig(RunConfig):
         return self
 
     @model_validator(mode="after")
+    def _early_sides_are_smaller(self) -> Self:
+        if max(self.resize.sides, default=0) >= self.model.side:
+            raise ValueError(f"resize.sides: give only sides below model.side, which is {self.model.side}")
+        return self
+
+    @model_validator(mode="after")
     def _start_suits_the_teacher(self) -> Self:
         if self.distill.teacher and self.init.checkpoints:
             raise ValueError("init.checkpoints resumes a run that had no teacher. To distil, set init.model")
@@ -123,9 +140,9 @@ class FaceConfig(RunConfig):
         return self
 
     def settled(self, saved: Mapping[str, Any] | None) -> Self:
-        """Resolve `loss.straight_through`, given the config in the run's checkpoint if it has one.
+        """Resolve `loss.fixed` and `loss.straight_through`, given the config in the run's checkpoint.
 
-        A run from before that key keeps None, so that its preset's `true` never changes it unasked.
+        A run from before the second key keeps None, so that its preset's `true` never changes it unasked.
         """
         chosen = self.loss.straight_through
         if saved is not None:
@@ -135,7 +152,10 @@ class FaceConfig(RunConfig):
                 chosen = before
         elif chosen is None and self.loss.margin in ("arc", "adaface"):
             chosen = bool(self.init.checkpoints)
-        loss = self.loss.model_copy(update={"straight_through": chosen})
+        fixed = (
+            (saved or {}).get("loss", {}).get("fixed", True) if self.loss.fixed is None else self.loss.fixed
+        )
+        loss = self.loss.model_copy(update={"straight_through": chosen, "fixed": fixed})
         return super().settled(saved).model_copy(update={"loss": loss})
 
     def inherits_weights(self) -> bool:
@@ -145,4 +165,4 @@ class FaceConfig(RunConfig):
         return self.init.freeze
 
     def spans(self) -> list[float]:
-        return [*super().spans(), self.loss.t_ramp]
+        return [*super().spans(), self.loss.t_ramp, self.resize.until if self.resize.sides else 0]

@@ -63,8 +63,10 @@ class LossSettings(Settings):
     """How much support vectors are boosted. 1 turns them off."""
     t_ramp: Span = 0
     """t rises from 1 over this many steps or, below 1, over this fraction of the run."""
-    fixed: bool = False
-    """Boost a support vector's cosine c to c + t - 1, not to t c + t - 1."""
+    fixed: bool | None = None
+    """Boost a support vector's cosine c to c + t - 1, not to the paper's t c + t - 1, which
+    [can collapse](paper.md#support-vectors-from-scratch). It is on in a new run, and a resumed run keeps what
+    it had."""
     filter: float | None = Field(default=None, ge=0, lt=1)
     """Interclass filtering, for noisy labels: another class's cosine above this counts as 0. arcface_torch
     uses 0.4. Null or 0 is off."""

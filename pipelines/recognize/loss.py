@@ -27,7 +27,8 @@ def build_loss(settings: LossSettings, total_steps: int) -> partial_fc.Loss:
     }
     ramp = in_steps(settings.t_ramp, total_steps)
     mining, threshold = minings.get(settings.mining), settings.filter or None
-    return partial_fc.Loss(margin, settings.t, settings.scale, mining, ramp, settings.fixed, threshold)
+    fixed = settings.fixed is not False
+    return partial_fc.Loss(margin, settings.t, settings.scale, mining, ramp, fixed, threshold)
 
 
 def _built_in_margin(settings: LossSettings) -> Margin | None:

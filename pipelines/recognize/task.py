@@ -7,6 +7,7 @@ from functools import reduce
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import partial_fc
@@ -17,6 +18,7 @@ from ..data.dataset import Dataset
 from ..data.loading.loader import Batch, batches, check_decoder
 from ..evaluate.protocols.pairs import pair_results, score_pairs
 from ..inference.embedder import torch_embedder
+from ..models.factories import check_smaller_sides
 from ..models.files.onnx import warn_unless_traceable
 from ..models.registry import NETWORKS, build_backbone, load_pretrained
 from ..report.results import Results
@@ -24,6 +26,7 @@ from ..runtime.job import Job
 from ..runtime.outages import Patience
 from ..runtime.signals import children_shielded
 from ..train.settings import RunConfig
+from ..train.task import STRANGER_COSINE
 from .arcface_run import ArcfaceRun
 from .classifier import Classifier
 from .config import FaceConfig
@@ -31,6 +34,7 @@ from .distill.distillation import Distillation
 from .distill.teacher import require_same_teacher
 from .fine_tuning import center_on_means, read_backbone
 from .loss import build_loss
+from .resizing import shrink, side_at
 from .training_data import open_validation
 from .verify import ValidationNetwork
 
@@ -51,6 +55,9 @@ class FaceTask:
 
         torch.manual_seed(config.seed)
         self.network = build_backbone(config.model).to(job.device)
+        if config.model.name not in NETWORKS:
+            check_smaller_sides(config.model.name, self.network, config.resize.sides)
+        self._side = config.model.side
         self.classifier = None if config.distill.alone else Classifier(config, dataset, loss, job)
         self.optimizers = [self.classifier.optimizer] if self.classifier else []
         self._distillation = Distillation(config, dataset, job) if config.distill.teacher else None
@@ -65,9 +72,10 @@ class FaceTask:
         if self.classifier:
             self.classifier.adopt(config)
 
-    def follow_schedule(self, length: int, lead: float) -> None:
+    def follow_schedule(self, length: int, position: float, step: int) -> None:
+        self._side = side_at(self._config, position, length)
         if self.classifier:
-            self.classifier.follow_schedule(length, lead)
+            self.classifier.follow_schedule(length, position - step)
 
     def begin(self) -> Saved | None:
         """On all ranks, for a run with no checkpoint of its own: do what `init` asks."""
@@ -126,11 +134,12 @@ class FaceTask:
         )
 
     def loss(self, network: Callable[[Tensor], Tensor], batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        embeddings = network(batch.images)
+        embeddings = network(shrink(batch.images, self._side))
         losses = [self.classifier.loss(embeddings, batch.labels)] if self.classifier else []
         losses += [self._distillation.loss(embeddings, batch)] if self._distillation else []
         terms, measures = zip(*losses, strict=True)
-        return reduce(operator.add, terms), reduce(operator.or_, measures)
+        spread = {STRANGER_COSINE: stranger_cosine(embeddings, batch.labels)}
+        return reduce(operator.add, terms), reduce(operator.or_, measures) | spread
 
     def finish(self) -> None:
         self._finished = True
@@ -162,3 +171,10 @@ class FaceTask:
             self.classifier.restore(shared, resharded)
         if self._distillation:
             self._distillation.restore(shared)
+
+
+@torch.no_grad()
+def stranger_cosine(embeddings: Tensor, labels: Tensor) -> Tensor:
+    """Return the mean cosine between the embeddings of different identities, or 0 if there is only one."""
+    unit, strangers = F.normalize(embeddings.float()), labels[:, None] != labels
+    return (unit @ unit.T * strangers).sum() / strangers.sum().clamp_min(1)

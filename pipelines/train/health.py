@@ -1,13 +1,15 @@
-"""Counts corrupt samples and non-finite steps, and stops a run that has too many. All ranks decide alike."""
+"""Stops a run with too many corrupt samples, or non-finite or collapsed steps. All ranks decide alike."""
 
 import logging
-from pathlib import Path
 
 from ..checkpoints.checkpoint import Progress
 from ..runtime.errors import InputError, SvfaceError
 from ..runtime.files import writing
 from ..runtime.job import Job
 from ..runtime.run_files import CORRUPT_LIST
+from .schedule import Schedule
+from .settings import RunConfig
+from .task import STRANGER_COSINE
 from .trainer import Step
 
 log = logging.getLogger(__name__)
@@ -15,26 +17,30 @@ log = logging.getLogger(__name__)
 # The corrupt share is taken of at least this many samples, or bad luck in the first steps would stop a run.
 MIN_SAMPLES = 10_000
 NAMED_IN_THE_LOG = 20
+COLLAPSED_COSINE = 0.95  # between strangers, for whom a network that learns gives about 0
 
 
 class Health:
-    def __init__(self, run: Path, max_broken: float, max_skipped: int, job: Job, start: Progress) -> None:
-        self._max_broken, self._max_skipped, self._job = max_broken, max_skipped, job
-        self._list = run / CORRUPT_LIST
-        self._streak, self._start = 0, start.model_copy()
+    def __init__(
+        self, config: RunConfig, max_broken: float, schedule: Schedule, job: Job, start: Progress
+    ) -> None:
+        self._max_broken, self._settings, self._job = max_broken, config.train, job
+        self._list, self._schedule = config.out / CORRUPT_LIST, schedule
+        self._streak, self._has_collapsed, self._start = 0, False, start.model_copy()
         self._named: set[str] = set()
         if job.is_main and self._list.exists():
             self._named.update(self._list.read_text("utf-8", "surrogateescape").splitlines())
 
     @property
     def may_have_diverged(self) -> bool:
-        """The last step was non-finite, so these weights must not replace a good checkpoint."""
-        return self._streak > 0
+        """The last step was non-finite or ended a collapse, so these weights must not replace a checkpoint."""
+        return self._streak > 0 or self._has_collapsed
 
     def count(self, step: Step, progress: Progress) -> SvfaceError | None:
         """Call on all ranks after every step. It returns the reason to stop, if there is one."""
         too_many_skipped = self._count_skipped(step, progress)
-        return self._count_corrupt(step, progress) or too_many_skipped
+        collapse = self._count_collapsed(step, progress)
+        return self._count_corrupt(step, progress) or too_many_skipped or collapse
 
     def _count_corrupt(self, step: Step, progress: Progress) -> SvfaceError | None:
         if not step.any_corrupt:
@@ -71,10 +77,27 @@ class Health:
         self._streak = 0 if step.applied else self._streak + 1
         if self._streak:
             log.warning("Skipped step %d: its loss or gradient is not finite.", progress.step)
-        if self._streak < self._max_skipped:
+        if self._streak < self._settings.max_skipped:
             return None
         return SvfaceError(
             f"The loss or its gradient was not finite in {self._streak} steps in a row, up to step "
             f"{progress.step}. Those steps changed nothing, and the checkpoints are as they were. "
             "Lower train.lr, lengthen train.warmup, or set train.precision=float32."
+        )
+
+    def _count_collapsed(self, step: Step, progress: Progress) -> SvfaceError | None:
+        """An untrained network may start out so, which is why the warm-up does not count."""
+        settings, schedule, cosine = self._settings, self._schedule, step.measures.get(STRANGER_COSINE, 0)
+        if not step.applied or schedule.position(progress) <= settings.warmup_steps(schedule.length):
+            return None
+        progress.collapsed = progress.collapsed + 1 if cosine > COLLAPSED_COSINE else 0
+        if progress.collapsed < settings.max_collapsed:
+            return None
+        self._has_collapsed = True
+        return SvfaceError(
+            f"The embeddings have collapsed: for {progress.collapsed} steps, up to step {progress.step}, all "
+            f"faces got nearly the same one (strangers have a mean cosine of {cosine:.3f}, and about 0 is "
+            "usual). No model was exported. The usual causes are large first steps, and a boost on support "
+            "vectors that is not fixed. Start again in another out, with train.warmup=0.1 loss.fixed=true or "
+            "a lower train.lr."
         )

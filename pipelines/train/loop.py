@@ -93,9 +93,9 @@ def _has_work_left(trainer: Trainer) -> bool:
 
 class _Loop:
     def __init__(self, trainer: Trainer, events: Events) -> None:
-        task, config, job, progress = trainer.task, trainer.config, trainer.job, trainer.progress
+        config, job, progress = trainer.config, trainer.job, trainer.progress
         self._trainer, self._config, self._job, self._progress = trainer, config, job, progress
-        self._health = Health(config.out, task.max_broken, config.train.max_skipped, job, progress)
+        self._health = Health(config, trainer.task.max_broken, trainer.schedule, job, progress)
         self._throughput = Throughput(config.train.batch, config.IF_DATA_IS_SLOW)
         logged = progress.step - (progress.unlogged is not None)
         patience = Patience(config.outage_seconds(), job)

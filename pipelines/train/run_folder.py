@@ -122,6 +122,7 @@ def check_resumable(config: RunConfig, fingerprint: str, samples_per_epoch: int,
     binding = [key for key in changed if _among(key, config.BINDING)]
     if refused := [key for key in changed if key in binding or not _among(key, config.checkpoint.allow)]:
         changes = "; ".join(f"{key} was {before.get(key)} and is now {now.get(key)}" for key in refused)
+        remedy += f" To resume it as it was, give {config.out / CONFIG} as the config."
         if not binding:
             remedy += f" To resume with the change, add 'checkpoint.allow=[{','.join(changed)}]'."
         raise InputError(f"{config.out}: holds a run with another config: {changes}. {remedy}")

@@ -12,6 +12,7 @@ from .engine_settings import EngineSettings
 
 # Far beyond any use: a count of steps that a float holds exactly, and a factor that float32 holds.
 LONGEST, LARGEST = 10**15, 1e30
+USUAL_WARMUP = 100  # with none, the first steps can collapse the embeddings for good
 
 
 def _check_span(span: float) -> float:
@@ -46,8 +47,9 @@ class TrainSettings(EngineSettings):
     """SGD's momentum, or the first beta of AdamW and Muon."""
     weight_decay: float = Field(default=5e-4, ge=0, le=LARGEST)
     """The weight decay, which applies to every parameter."""
-    warmup: Span = 0
-    """The learning rate rises linearly over this many steps or, below 1, over this share of the run."""
+    warmup: Span | None = None
+    """The learning rate rises linearly over this many steps or, below 1, over this share of the run. By
+    default over 100 steps, or a tenth of a run shorter than 1,000."""
     schedule: Annotated[Literal["poly", "cosine", "step", "constant"], AnyCase] = "poly"
     """The learning rate schedule after the warm-up. `poly` and `cosine` reach 0 at the end."""
     power: float = Field(default=1.0, gt=0)
@@ -60,6 +62,8 @@ class TrainSettings(EngineSettings):
     """Gradient clipping: the largest L2 norm of the backbone's gradient. 0 turns it off."""
     max_skipped: int = Field(default=10, ge=1)
     """Stop after this many non-finite steps in a row."""
+    max_collapsed: int = Field(default=200, ge=1)
+    """Stop after this many steps in a row, past the warm-up, in which all faces get nearly one embedding."""
     freeze_batch_norm: bool | None = None
     """A BatchNorm whose parameters are all frozen also keeps its running statistics, and normalises with
     them. It is on by default, except in a run that 0.1.0 began."""
@@ -85,9 +89,12 @@ class TrainSettings(EngineSettings):
     def total_steps(self, samples_per_epoch: int) -> int:
         return self.steps or max(1, math.ceil(self.epochs * samples_per_epoch / self.batch))
 
+    def warmup_steps(self, total: int) -> int:
+        return min(USUAL_WARMUP, total // 10) if self.warmup is None else in_steps(self.warmup, total)
+
     def learning_rate(self, step: float, total: int) -> float:
         """The schedule's value after `step` of `total` steps."""
-        warmup = in_steps(self.warmup, total)
+        warmup = self.warmup_steps(total)
         if step < warmup:
             return self.lr * min(step + 1, warmup) / warmup
         done = (step - warmup) / (total - warmup)
@@ -128,7 +135,8 @@ class LogSettings(Settings):
 class RunConfig(Settings):
     # Keys and sections that a resumed run may change freely, and those that its checkpoint cannot follow.
     HARMLESS: ClassVar[tuple[str, ...]] = (
-        "out", "checkpoint", "log", "train.accumulate", "train.max_skipped", "train.freeze_batch_norm",
+        "out", "checkpoint", "log", "train.accumulate", "train.max_skipped", "train.max_collapsed",
+        "train.freeze_batch_norm",
         *(f"train.{key}" for key in EngineSettings.model_fields),
     )  # fmt: skip
     BINDING: ClassVar[tuple[str, ...]] = ("seed", "train.optimizer")
@@ -147,14 +155,17 @@ class RunConfig(Settings):
 
     def settled(self, saved: Mapping[str, Any] | None) -> Self:
         """Resolve the keys that depend on how the run began. `saved` is its checkpoint's config."""
-        if saved is None or self.train.freeze_batch_norm is not None:
+        if saved is None:
             return self
-        before = saved.get("train", {}).get("freeze_batch_norm", False)
-        return self.model_copy(update={"train": self.train.model_copy(update={"freeze_batch_norm": before})})
+        before = {"freeze_batch_norm": False, "warmup": 0} | saved.get("train", {})
+        kept = {
+            key: before[key] for key in ("freeze_batch_norm", "warmup") if getattr(self.train, key) is None
+        }
+        return self.model_copy(update={"train": self.train.model_copy(update=kept)})
 
     def spans(self) -> list[float]:
         """Every setting that can be a share of the run."""
-        return [self.train.warmup, *self.train.milestones, self.frozen_span()]
+        return [self.train.warmup or 0, *self.train.milestones, self.frozen_span()]
 
     def outage_seconds(self) -> float:
         """How long to wait for the run folder's storage."""

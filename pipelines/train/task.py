@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from ..checkpoints.task_state import TaskState
 from .settings import RunConfig
 
+STRANGER_COSINE = "stranger_cosine"
+"""The measure by which the loop sees that embeddings collapse, where a task gives it."""
+
 
 class SkippingOptimizer(Protocol):
     """An optimiser whose step changes nothing where a flag on the device says so."""
@@ -42,10 +45,10 @@ class Task(Protocol):
     def adopt(self, config: RunConfig) -> None:
         """Before the first step, follow `RunConfig.settled`."""
 
-    def follow_schedule(self, length: int, lead: float) -> None:
-        """Before each step. The schedule has `length` steps, and is `lead` ahead of those taken.
+    def follow_schedule(self, length: int, position: float, step: int) -> None:
+        """Learn, before each step, that it is at `position` of the schedule's `length` steps.
 
-        It leads or lags once the batch has changed.
+        That equals `step`, the count of those taken, until the batch size changes.
         """
 
     def batches(self, size: int, start: int) -> Generator[Any, None, None]:

@@ -134,7 +134,7 @@ class Trainer:
         counts = {"step": start.step + ahead, "samples": start.samples + ahead * self.config.train.batch}
         step, position = counts["step"], self.schedule.position(start.model_copy(update=counts))
         self.engine.freeze(position < self._frozen_until)
-        self.task.follow_schedule(self.schedule.length, position - step)
+        self.task.follow_schedule(self.schedule.length, position, step)
         waited = 0.0
         if not self._fetched:
             waited += self._fetch(batches, max(1, self.total_steps - step))

@@ -42,7 +42,7 @@ def test_a_seeded_run_has_the_same_loss_curve(tmp_path):
     """It holds the weights' start, the order, augmentation, dropout, class sampling and the schedule."""
     keys = (
         "seed=3 train.batch=12 train.steps=12 train.lr=0.005 train.precision=float32 log.every=1 "
-        "model.dropout=0.2 head.sample_rate=0.9 data.augment.erase=0.3"
+        "model.dropout=0.2 head.sample_rate=0.9 data.augment.erase=0.3 loss.fixed=false"
     )
     done = run(["svface", "train", "smoke", f"data.train={DATA}", "out=run", *keys.split()], tmp_path)
     assert done.returncode == 0, done.stderr

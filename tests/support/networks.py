@@ -48,3 +48,7 @@ class Quirky(nn.Module):
         maps = self.pool(self.stem(images))
         embeddings = self.linear(maps.view(maps.size(0), -1))
         return (embeddings, maps) if self.gives_pair and self.training else embeddings
+
+
+def linear(dim, side, dropout):
+    return nn.Sequential(nn.Flatten(), nn.Linear(3 * side**2, dim))

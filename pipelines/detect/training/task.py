@@ -49,7 +49,7 @@ class DetectorTask:
     def adopt(self, config: RunConfig) -> None:
         """A detector has no setting that depends on how its run began."""
 
-    def follow_schedule(self, length: int, lead: float) -> None:
+    def follow_schedule(self, length: int, position: float, step: int) -> None:
         """A detector's loss has no schedule."""
 
     def batches(self, size: int, start: int) -> Generator[DetectorBatch, None, None]:

@@ -74,6 +74,7 @@ def _with_frozen_weights(config: FaceConfig) -> FaceConfig:
         "train.steps": 1 << 30,
         "model.dropout": 0.0,  # on a GPU its mask depends on the type
         "data.val": [],
+        "resize.sides": [],  # memory and time peak at the full side
     }
     return changed(config, changes).model_copy(update={"init": InitSettings()})
 

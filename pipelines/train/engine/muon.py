@@ -8,6 +8,8 @@ import math
 import torch
 from torch import Tensor
 
+from ...runtime.hardware.precision import has_bfloat16
+
 NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 ROUNDS = 5
 MIN_SIDE = 16  # thinner matrices are mostly output layers, whose rows differ in scale
@@ -42,11 +44,13 @@ class Muon(torch.optim.AdamW):
 
 
 def orthogonal(matrix: Tensor) -> Tensor:
-    """The matrix with its singular values brought near 1."""
+    """Return the matrix with its singular values brought near 1. A GPU computes it in bfloat16 if it can."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonal(matrix.T).T
     first, third, fifth = NEWTON_SCHULZ
     matrix = matrix / (matrix.norm() + 1e-12)
+    if matrix.is_cuda and has_bfloat16(matrix.device):
+        matrix = matrix.bfloat16()
     for _ in range(ROUNDS):
         gram = matrix @ matrix.T
         matrix = torch.addmm(

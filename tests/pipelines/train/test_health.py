@@ -24,6 +24,7 @@ from svface.pipelines.runtime.errors import InputError, Stopped, SvfaceError
 from svface.pipelines.runtime.job import Job
 from svface.pipelines.train import throughput
 from svface.pipelines.train.health import Health
+from svface.pipelines.train.schedule import Schedule
 from svface.pipelines.train.trainer import Step
 
 
@@ -125,11 +126,11 @@ def test_corrupt_records_are_counted_and_named_and_too_many_stop_all_ranks(tmp_p
     assert raised.value.broken == 10 and "Resuming" in raised.log
 
 
-def test_a_stored_count_of_corrupt_records_stops_no_resume_by_itself(tmp_path):
+def test_a_stored_count_of_corrupt_records_stops_no_resume_by_itself(faces, tmp_path):
     """The first release stored an outage in that way."""
     one_corrupt = Step({}, True, False, False, True, ["a.jpg: is empty"], seconds=1, seconds_waiting=0)
     progress = Progress(step=100, samples=10_000, broken=5_000)
-    health = Health(tmp_path, 0.01, 10, Job(), progress)
+    health = Health(configured(faces, tmp_path), 0.01, Schedule(100, 1000, 100_000), Job(), progress)
     failures = [health.count(one_corrupt, progress) for _ in range(101)]
     assert failures[:100] == [None] * 100 and "data.max_broken" in str(failures[100])
 

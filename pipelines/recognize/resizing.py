@@ -1,0 +1,23 @@
+"""Progressive resizing: the backbone trains on smaller crops first, which take far less arithmetic."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..train.settings import in_steps
+from .config import FaceConfig
+
+
+def side_at(config: FaceConfig, position: float, length: int) -> int:
+    """Return the side of the crops at `position` of a schedule of `length` steps.
+
+    The very first step has the full side, so that a batch too large for the device fails at once.
+    """
+    sides, until = config.resize.sides, min(in_steps(config.resize.until, length), length - 1)
+    return sides[int(position * len(sides) / until)] if sides and 0 < position < until else config.model.side
+
+
+def shrink(images: Tensor, side: int) -> Tensor:
+    """Return a batch of square images at `side`, without aliasing."""
+    return (
+        images if images.shape[-1] == side else F.interpolate(images, side, mode="bilinear", antialias=True)
+    )
