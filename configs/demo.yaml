@@ -1,7 +1,7 @@
 # What `svface demo` trains, on the synthetic faces that it renders.
 out: runs/demo
 model: {name: small, dim: 128}
-loss: {margin: am, t: 1.2, t_ramp: 0.3, scale: 16}
+loss: {margin: am, t: 1.2, t_ramp: 0.3, fixed: false, scale: 16}
 train:
   batch: 128
   steps: 600

@@ -5,7 +5,7 @@ out: runs/lfw-cpu
 data:
   augment: {crop: 0.93, brightness: 0.4, contrast: 0.4, saturation: 0.9, erase: 0.3}
 model: {name: small, dim: 256, dropout: 0.1}
-loss: {margin: am, m: 0.45, t: 1.2, t_ramp: 0.3, scale: 12}
+loss: {margin: am, m: 0.45, t: 1.2, t_ramp: 0.3, fixed: false, scale: 12}
 train:
   batch: 128
   epochs: 40

@@ -5,7 +5,7 @@ out: runs/lfw-fiw-cpu
 data:
   augment: {brightness: 0.4, contrast: 0.4, saturation: 0.9}
 model: {name: small, dim: 128}
-loss: {margin: am, m: 0.3, t: 1.2, t_ramp: 0.3, scale: 16}
+loss: {margin: am, m: 0.3, t: 1.2, t_ramp: 0.3, fixed: false, scale: 16}
 train:
   batch: 128
   steps: 4500

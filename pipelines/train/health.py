@@ -33,7 +33,7 @@ class Health:
 
     @property
     def may_have_diverged(self) -> bool:
-        """The last step was non-finite or ended a collapse, so these weights must not replace a checkpoint."""
+        """The last step was non-finite or ended a collapse, so these weights must not be saved."""
         return self._streak > 0 or self._has_collapsed
 
     def count(self, step: Step, progress: Progress) -> SvfaceError | None:
