@@ -88,7 +88,7 @@ def _train(config: FaceConfig, nproc: int | Literal["auto"], callback: Callback 
 
 def _as_rank(config: FaceConfig, callback: Callback | None, job: "Job") -> "Trained":
     from ..pipelines.recognize.run import train_faces
-    from ..pipelines.runtime.hardware.gpus import require_gpus
+    from ..pipelines.runtime.gpus import require_gpus
 
     return train_faces(config, require_gpus(job), callback=callback)
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from ..pipelines.runtime.hardware.device import Device
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
@@ -27,7 +30,9 @@ def plain(result: Any) -> dict[str, Any]:
 
 
 def _on_gpus(job: Job, trains: bool = True) -> Job:
-    from ..pipelines.runtime.hardware.gpus import require_gpus
+    if isinstance(job.device, Device):  # the job runs without torch
+        return job
+    from ..pipelines.runtime.gpus import require_gpus
 
     return require_gpus(job, trains=trains)
 
@@ -91,12 +96,9 @@ def _show_each(show: Callable[[Report], None], reports: Iterable[Report], job: J
 def evaluate(
     protocol: str, evaluation: Evaluation, arguments: tuple[object, ...], job: Job
 ) -> dict[str, Any]:
-    from ..pipelines.evaluate.benchmarks import protocols, verify
-
-    _on_gpus(job, trains=False)
-    return getattr(verify if protocol == "verify" else protocols, protocol)(
-        evaluation, job, *arguments
-    ).model_dump()
+    name = "verify" if protocol == "verify" else "protocols"
+    run = getattr(import_module(f"..pipelines.evaluate.benchmarks.{name}", __package__), protocol)
+    return run(evaluation, _on_gpus(job, trains=False), *arguments).model_dump()
 
 
 def bench_train(config: FaceConfig, steps: int, job: Job, **options: Any) -> dict[str, Any]:

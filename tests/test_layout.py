@@ -105,3 +105,12 @@ def test_a_wheel_holds_every_file_under_its_installed_name(tmp_path):
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
+
+
+def test_no_two_classes_share_a_name():
+    files = defaultdict(list)
+    for _, path in modules():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ClassDef):
+                files[node.name].append(str(path.relative_to(ROOT)))
+    assert "PartialFC" in files and not {name: found for name, found in files.items() if len(found) > 1}

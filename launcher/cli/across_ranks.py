@@ -1,15 +1,14 @@
 """The commands that run across ranks, each with what `svface submit` checks before it queues one."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...pipelines.runtime.config import dotted
-from ...pipelines.runtime.errors import InputError
 from ...pipelines.runtime.settings import Settings, expand_user
 from .clean import clean_options
+from .early_errors import require_existing
 from .options import detector_config, face_config
 from .photos import align_options
 from .tune import tuned_config
@@ -123,10 +122,7 @@ def _check_cleaning(arguments: Arguments, ranks: int) -> None:
 
 
 def _check_paths(arguments: Arguments, ranks: int) -> None:
-    for key in (key for key in INPUT_ARGUMENTS if key not in ("detector", "landmark_cnn")):
-        path = arguments.get(key)
-        if path and not os.path.exists(path) and set(str(path)).isdisjoint("*{"):  # noqa: PTH110 (a pattern of shards)
-            raise InputError(f"{path}: no such file or folder. Check the path.")
+    require_existing(arguments.get(key) for key in INPUT_ARGUMENTS if key not in ("detector", "landmark_cnn"))
 
 
 PROTOCOLS = "verify", "pairs", "blufr", "megaface", "trillion", "ijb"

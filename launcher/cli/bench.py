@@ -19,7 +19,7 @@ from .options import AsJson, Config, Nproc, Overrides, face_config, new_app
 from .output import show, stdout_kept_clean, table
 
 if TYPE_CHECKING:
-    from ...pipelines.diagnostics.bench.head import HeadBench, Row
+    from ...pipelines.diagnostics.bench.head import HeadBench, HeadTiming
 
 app = new_app("Measure speed and memory beside a baseline.")
 
@@ -150,7 +150,7 @@ def _head_lines(result: HeadBench) -> Iterable[str]:
     yield "Peak memory is beyond weights and momentum. The floor adds one pass over those to the products."
 
 
-def _head_cells(row: Row) -> Sequence[str]:
+def _head_cells(row: HeadTiming) -> Sequence[str]:
     if row.seconds is None:
         return row.head, row.dtype, "out of memory"
     ratios = [

@@ -11,6 +11,7 @@ from ...pipelines.prepare.clean.options import STEPS, CleanOptions
 from ...pipelines.runtime.settings import expand_user
 from .. import entry_points
 from ..distributed.launch import launch
+from .early_errors import refuse_missing
 from .model_options import EmbeddingFlags
 from .options import AsJson, Images, Model, Nproc, PersonDepth
 from .output import show, stdout_kept_clean, table
@@ -66,8 +67,11 @@ def clean(
     as_json: AsJson = False,
 ) -> None:
     """Mend wrong labels, drop copies, merge split people and remove benchmark overlap, into a new set."""
+    options = clean_options(context.params)
+    inputs = options.model, options.data, *options.against
+    refuse_missing(inputs, options.out)
     with stdout_kept_clean():
-        result = launch(partial(entry_points.clean, clean_options(context.params)), nproc)
+        result = launch(partial(entry_points.clean, options), nproc)
     show(result, as_json, *cleaning_lines(result), kept=True)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import typer
 
@@ -12,6 +12,7 @@ from ...pipelines.evaluate.benchmarks.options import Evaluation, Verifying
 from ...pipelines.report import wording
 from .. import entry_points
 from ..distributed.launch import launch
+from .early_errors import refuse_missing
 from .model_options import (
     EmbeddingFlags,
     RecognizerFlags,
@@ -19,6 +20,8 @@ from .model_options import (
 )
 from .options import AsJson, Images, Nproc, Overwrite, PersonDepth, downloaded, new_app
 from .output import show, stdout_kept_clean, table
+
+FEW_EMBEDDINGS_BYTES = 16 << 20
 
 app = new_app("Evaluate a model on a benchmark, or on your own labelled faces.")
 
@@ -198,14 +201,29 @@ def ijb(
 
 
 def _evaluate(protocol: str, evaluation: Evaluation, flags: EvaluationFlags, *arguments: object) -> None:
+    models = [model for model in (evaluation.model, evaluation.gallery_model) if model]
+    inputs = [
+        *models,
+        arguments[0].people if isinstance(arguments[0], Verifying) else cast(Path, arguments[0]),
+    ]
+    refuse_missing(inputs)
+    work = partial(entry_points.evaluate, protocol, evaluation, arguments)
     with stdout_kept_clean():
-        found = launch(partial(entry_points.evaluate, protocol, evaluation, arguments), flags.nproc)
+        found = launch(work, flags.nproc, needs_torch=not all(map(_is_few_embeddings, models)))
     counts = {key: found["curves"][key] for key in ("genuine_pairs", "impostor_pairs")}
     show(
         {**counts, "tar_at_far": found["curves"]["points"], **found["figures"]},
         flags.as_json,
         *result_lines(found),
     )
+
+
+def _is_few_embeddings(model: Path) -> bool:
+    """Return whether it is a file of saved embeddings that takes seconds at most to score."""
+    try:
+        return model.suffix.lower() == ".npz" and model.stat().st_size <= FEW_EMBEDDINGS_BYTES
+    except OSError:
+        return False
 
 
 def result_lines(found: dict[str, Any]) -> Iterator[str]:

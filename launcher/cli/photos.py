@@ -15,6 +15,7 @@ from ...pipelines.runtime.outages import OUTAGE_SECONDS
 from ...pipelines.runtime.settings import expand_user
 from .. import entry_points
 from ..distributed.launch import launch
+from .early_errors import refuse_missing
 from .model_options import DetectorFlags, Precision
 from .options import AsJson, AsJsonLines, Images, Nproc, PersonDepth
 from .output import say, show, stdout_kept_clean
@@ -84,8 +85,11 @@ def align(
     ] = False,
 ) -> None:
     """Turn photos into a data set of aligned crops, which `train` and `pack` read."""
+    options = align_options(context.params)
+    inputs = options.photos, options.images, options.landmarks
+    refuse_missing(inputs, options.out)
     with stdout_kept_clean():
-        result = launch(partial(entry_points.align, align_options(context.params)), nproc)
+        result = launch(partial(entry_points.align, options), nproc)
     show(result, as_json, *alignment_lines(result), kept=True)
 
 

@@ -5,16 +5,20 @@ import os
 import shlex
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ...pipelines.runtime.errors import Stopped, SvfaceError
 from .. import entry_points
 from ..distributed.launch import launch
+from .early_errors import refuse_missing
 from .options import AsJson, Config, Nproc, Overrides, face_config
 from .output import show, stdout_kept_clean
 from .photos import alignment_lines
+
+if TYPE_CHECKING:
+    from ...pipelines.recognize.config import FaceConfig
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +37,7 @@ def demo(
     """From photos to named faces: align, train, clean, verify by group, export in int8, enroll, identify."""
     with stdout_kept_clean():
         from ...pipelines.demo.prepare import prepare_demo
-        from ...pipelines.runtime.hardware.gpus import hide_unusable_gpus
+        from ...pipelines.runtime.gpus import hide_unusable_gpus
 
         hide_unusable_gpus()
         steps = prepare_demo(
@@ -65,8 +69,10 @@ def _show_and_run(context: typer.Context, words: list[str]) -> None:
 
 def train(config: Config, overrides: Overrides = None, nproc: Nproc = 1, as_json: AsJson = False) -> None:
     """Train a model, or resume the run in the config's `out`."""
+    settings = face_config(config, overrides)
+    refuse_missing(settings.data.train, settings.out, partial(_open_training_data, settings))
     with stdout_kept_clean():
-        result = launch(partial(entry_points.train, face_config(config, overrides)), nproc)
+        result = launch(partial(entry_points.train, settings), nproc)
     scores = [f"Accuracy on {name}: {score:.4f}" for name, score in result["val"].items()]
     show(
         result,
@@ -76,6 +82,12 @@ def train(config: Config, overrides: Overrides = None, nproc: Nproc = 1, as_json
         f"ONNX model: {result['onnx']}",
         kept=True,
     )
+
+
+def _open_training_data(config: "FaceConfig") -> None:
+    from ...pipelines.recognize.training_data import open_training_data
+
+    open_training_data(config)
 
 
 def report(

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ...pipelines.runtime.errors import Outage, Stopped, SvfaceError, first_line
-from ...pipelines.runtime.hardware.gpus import gpu_fault, open_device
+from ...pipelines.runtime.gpus import gpu_fault, open_device
 from ...pipelines.runtime.hardware.machine import prepare_process
 from ...pipelines.runtime.hardware.out_of_memory import OutOfMemory, failed_allocation
 from ...pipelines.runtime.job import Job

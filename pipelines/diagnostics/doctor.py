@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 
 from ..runtime.errors import first_line
-from ..runtime.hardware.gpus import fault_of
+from ..runtime.gpus import fault_of
 from ..runtime.hardware.precision import compute_dtype, has_bfloat16
 from ..runtime.job import Job
 from . import meters
@@ -30,7 +30,7 @@ class CheckResult:
     remedy: str = ""
 
 
-class Absent(Exception):
+class NotInstalled(Exception):
     """An optional part is not installed."""
 
 
@@ -40,7 +40,7 @@ def examine(job: Job) -> list[CheckResult]:
     for name, (check, remedy) in CHECKS.items():
         try:
             own = CheckResult(name, "ok", check(job))
-        except Absent as cause:
+        except NotInstalled as cause:
             own = CheckResult(name, "absent", str(cause), remedy)
         except Exception as error:
             cause_line = first_line(error)
@@ -67,7 +67,7 @@ def _device(job: Job) -> str:
 
 def _collective(job: Job) -> str:
     if job.world_size == 1:
-        raise Absent("one rank has no other to talk to")
+        raise NotInstalled("one rank has no other to talk to")
     values = torch.full((SUMMED_BYTES // 4,), job.rank + 1.0, device=job.device)
     if (job.sum(values) != job.world_size * (job.world_size + 1) / 2).any():
         raise ArithmeticError("a sum over the ranks is wrong")
@@ -93,7 +93,7 @@ def _dali(job: Job) -> str:
     from ..demo.synthetic_sets import write_synthetic
 
     if not has_dali():
-        raise Absent("not installed, so OpenCV decodes on the CPU")
+        raise NotInstalled("not installed, so OpenCV decodes on the CPU")
     with tempfile.TemporaryDirectory() as folder:
         faces, _ = write_synthetic(Path(folder), people=4, images_each=2, pairs=20)
         check_decoder(open_dataset([faces]), DataSettings(train=[faces], loader="dali"), job, side=SIDE)
@@ -110,7 +110,7 @@ def _deepspeed(job: Job) -> str:
         job.gather(False)
         raise
     if not all(job.gather(True)):  # the engine would wait for that rank
-        raise Absent("another rank cannot load it")
+        raise NotInstalled("another rank cannot load it")
     network = torch.nn.Linear(1, 1, bias=False, device=job.device)
     torch.nn.init.zeros_(network.weight)
     engine = Engine(network, TrainSettings(batch=job.world_size, precision="float32", clip=0), job)
@@ -136,7 +136,7 @@ def _mpi(_: Job) -> str:
         import_module("mpi4py").rc.initialize = False
         library = import_module("mpi4py.MPI").Get_library_version()
     except (ImportError, RuntimeError):  # the latter where mpi4py finds no MPI library
-        raise Absent("no mpi4py with an MPI library; only mpirun needs it") from None
+        raise NotInstalled("no mpi4py with an MPI library; only mpirun needs it") from None
     return " ".join(library.splitlines()[0].split()).rstrip("\0")
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from ..models.files.exported import Exported
+from ..models.files.paths import require_model
 from ..models.preprocessing import Numbers, Overrides
 from ..runtime.errors import InputError
 from ..runtime.hub import local_model
@@ -43,6 +44,7 @@ def export(
     """
     overrides, source, target = Overrides.parse(mean, std, bgr), local_model(model), expand_user(out)
     _require_consistent(target, precision, calibrate, val)
+    require_model(source)
     with needing_full_install("Exporting"):
         from ..models.files import replacing
         from ..models.files.onnx import export_model

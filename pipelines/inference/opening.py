@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 from ..data.photos.image_set import file_stamp
 from ..detect.choice import DetectorChoice
 from ..detect.files import locate, weights_in
+from ..models.files.paths import require_model
 from ..models.files.session import is_onnx
 from ..models.files.thresholds import with_measured_preprocessing
 from ..models.preprocessing import Numbers, Overrides
-from ..runtime.errors import InputError
 from ..runtime.hardware.device import Device, choose_device
 from ..runtime.hub import local_model
 from ..runtime.job import Job
-from ..runtime.libraries import is_installed, require_torch
+from ..runtime.libraries import require_torch
 from ..runtime.run_files import MODEL_FILE
 from .embedder import Embedder, require_precision, torch_embedder
 from .onnx_embedder import onnx_embedder
@@ -62,8 +62,7 @@ def _state_of(model: Path) -> bytes:
 def _open(path: Path, device: Device, overrides: Overrides, precision: str) -> Embedder:
     if is_onnx(path):
         return replace(onnx_embedder(path, device, overrides, precision), file=path)
-    if not is_installed("torch") and not os.path.exists(path):  # noqa: PTH110 (Path's can raise)
-        raise InputError(f"{path}: no such file. Give an .onnx model.")
+    require_model(path)
     require_torch(str(path), "Or give an .onnx file, which every finished run has.")
     import torch
 

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from ..data.formats.samples import Sample
+from ..data.formats.samples import ShardSample
 from ..data.formats.sources import shards_at
 from ..data.formats.stream import Stream
 from ..data.open_images import open_images
@@ -61,7 +61,7 @@ class Scan:
 
 
 def _of_stream(stream: Stream, work: Callable[[bytes], R]) -> Iterator[tuple[Person, R] | str]:
-    def attempt(sample: Sample, number: int) -> tuple[Person, R] | str:
+    def attempt(sample: ShardSample, number: int) -> tuple[Person, R] | str:
         try:
             sample.fault.raise_if_any()
             return plain_name(sample.label or "") if stream.labels.are_names else number, work(sample.image)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ..runtime.errors import InputError
-from ..runtime.hardware.gpus import require_gpus
+from ..runtime.gpus import require_gpus
 from ..runtime.job import Job
 from ..runtime.signals import signals_postponed
 from ..runtime.triton_signals import keep_signals_from_triton

@@ -5,7 +5,7 @@ import pytest
 
 from support.datasets import recordio_set
 from support.processes import run
-from svface.pipelines.diagnostics.bench.head import Case, Row, measure_alone
+from svface.pipelines.diagnostics.bench.head import Case, HeadTiming, measure_alone
 from svface.pipelines.diagnostics.bench.train import WARM_UP_STEPS
 
 
@@ -64,7 +64,9 @@ def test_a_peer_is_timed_with_the_allocator_threads_and_warm_up_of_svface(tmp_pa
     (tmp_path / "backbones.py").write_text(NETWORK)
 
     monkeypatch.setenv("PROBES", str(tmp_path / "head"))
-    measure_alone(Case(100, batch=4, dim=4, threads=3, steps=2), Row("arcface_torch", "float32"), tmp_path)
+    measure_alone(
+        Case(100, batch=4, dim=4, threads=3, steps=2), HeadTiming("arcface_torch", "float32"), tmp_path
+    )
     assert (tmp_path / "head").read_text().splitlines()[-4:] == ["True 3"] * 4
 
     data = f"data.train={recordio_set(tmp_path / 'faces', people=4, shots=2, side=16)}"

@@ -22,8 +22,8 @@ from svface.pipelines.diagnostics.plan import GIB, Cluster, plan
 from svface.pipelines.recognize import resources
 from svface.pipelines.recognize.run import train_faces
 from svface.pipelines.recognize.task import FaceTask
+from svface.pipelines.runtime import gpus
 from svface.pipelines.runtime.errors import InputError, SvfaceError
-from svface.pipelines.runtime.hardware import gpus
 from svface.pipelines.runtime.hardware.out_of_memory import failed_allocation
 from svface.pipelines.runtime.job import Job
 

@@ -2,11 +2,14 @@
 
 import shutil
 import sys
+from ctypes.util import find_library
 from itertools import product
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from support.datasets import people_folder
 from support.processes import run
 from svface.pipelines.recognize.head_settings import MARGINS, LossSettings
 from svface.pipelines.recognize.loss import build_loss
@@ -26,6 +29,12 @@ def folder(tmp_path_factory):
     folder = shutil.copytree(STORED / "train/format_1", tmp_path_factory.mktemp("start") / "work")
     (folder / "run/config.yaml").write_text("seed: 0\n")
     shutil.copy(STORED / "models/model_v1.safetensors", folder / "run/model.safetensors")
+    photos = sorted(people_folder(folder / "people").rglob("*.jpg"))
+    paths = [str(photo.relative_to(folder / "people")) for photo in photos]
+    np.savez(
+        folder / "saved.npz", paths=paths, embeddings=np.random.default_rng(0).normal(size=(len(paths), 8))
+    )
+    shutil.copy(STORED / "models/model_v1.onnx", folder / "model.onnx")
     return folder
 
 
@@ -33,10 +42,19 @@ def folder(tmp_path_factory):
     ("line", "code", "said"),
     [
         ("train smoke data.train=data train.lr=fast", 2, "train.lr"),
+        ("train smoke data.train=typo out=new", 2, "typo: does not exist"),
+        ("align typo new", 2, "typo: no such"),
+        ("clean model.onnx typo new", 2, "typo: no such"),
+        ("eval pairs run typo.bin", 2, "typo.bin: no such"),
+        ("embed typo people new.npz", 2, "typo: no such"),
+        ("export typo new.onnx", 2, "typo: no such"),
+        ("eval verify saved.npz people", 0, "12 genuine and 54 impostor pairs"),
+        ("compare model.onnx people/person_000/0.jpg people/person_000/1.jpg --aligned", 0, "Cosine"),
         ("report run", 0, "report.html"),
         ("submit smoke data.train=data out=queued --dry-run", 0, "#SBATCH"),
     ],
 )
+@pytest.mark.skipif(bool(find_library("cuda")), reason="with a GPU driver, torch is asked for the device")
 def test_torch_is_not_imported(folder, line, code, said):
     done = run([sys.executable, "-c", COMMAND, *line.split()], folder)
     assert done.returncode == code and said in done.stdout + done.stderr, done.stderr

@@ -28,7 +28,7 @@ SOURCES_FILE, SKIPPED_FILE, SHEET_FILE = "sources.csv", "skipped.csv", "contact-
 FORMULA_STARTS = tuple("=+-@\t\r")
 
 
-class Manifest(BaseModel):
+class AlignedManifest(BaseModel):
     version: int = VERSION
     images: int
     identities: int
@@ -49,7 +49,7 @@ def part_file(folder: Path, part: int) -> Path:
     return folder / PARTS / f"{part:06}.rec"
 
 
-def whole_parts(folder: Path, manifest: Manifest) -> list[Path]:
+def whole_parts(folder: Path, manifest: AlignedManifest) -> list[Path]:
     parts = [part_file(folder, part) for part in range(len(manifest.part_sizes))]
     for part, size in zip(parts, manifest.part_sizes, strict=True):
         if not os.access(part, os.R_OK) or part.stat().st_size != size:
@@ -60,14 +60,14 @@ def whole_parts(folder: Path, manifest: Manifest) -> list[Path]:
     return parts
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> AlignedManifest:
     if not os.path.lexists(folder / MANIFEST):
         raise InputError(f"{folder}: its alignment has not finished. Run the same `svface align` again.")
     try:
         stored = json.loads((folder / MANIFEST).read_bytes())
         if stored["version"] > VERSION:
             raise InputError(f"{folder}: was aligned by a newer svface. Upgrade svface.")
-        return Manifest.model_validate(stored)
+        return AlignedManifest.model_validate(stored)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{folder / MANIFEST}: is corrupt or cannot be read. Restore it, or align again."

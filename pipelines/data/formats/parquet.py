@@ -9,7 +9,7 @@ from typing import Any
 from ...runtime.errors import InputError, first_line
 from ...runtime.libraries import is_installed
 from ..photos.images import MAX_BYTES
-from .samples import MAX_LABEL_BYTES, Fault, Sample
+from .samples import MAX_LABEL_BYTES, Fault, ShardSample
 
 IMAGE_COLUMNS = "image", "img", "jpg", "jpeg", "png", "webp"
 LABEL_COLUMNS = "identity", "label", "labels", "cls"
@@ -18,7 +18,7 @@ REPEATING = {"PLAIN_DICTIONARY", "RLE_DICTIONARY", "DELTA_BYTE_ARRAY"}  # encodi
 MOST_EXPANSION = 20  # of a large column by decompression. Image files hardly shrink, and bitmaps a few times
 
 
-def parquet_samples(file: Path, shard: int, note: Callable[[str], None]) -> Iterator[Sample]:
+def parquet_samples(file: Path, shard: int, note: Callable[[str], None]) -> Iterator[ShardSample]:
     if not is_installed("pyarrow"):
         raise InputError(f"{file}: Parquet needs pyarrow. Run `pip install pyarrow`.")
     import pyarrow.parquet
@@ -63,7 +63,7 @@ def _rows_at_once(file: Path, metadata: Any, columns: list[str]) -> int:
     return max(1, min(ROWS_AT_ONCE, MAX_BYTES // 4 // largest))
 
 
-def _sample(shard: int, row: int, image: Any, label: Any, names: list[str]) -> Sample:
+def _sample(shard: int, row: int, image: Any, label: Any, names: list[str]) -> ShardSample:
     encoded = image["bytes"] if isinstance(image, dict) else image
     if isinstance(label, int) and 0 <= label < len(names):
         label = names[label]
@@ -71,7 +71,7 @@ def _sample(shard: int, row: int, image: Any, label: Any, names: list[str]) -> S
     if isinstance(label, bytes):
         label = label.decode(errors="surrogateescape")
     text = None if label is None else str(label).strip()[: MAX_LABEL_BYTES + 1]
-    return Sample(shard, f"row {row}", 0, encoded or b"", text, fault, is_named=bool(names))
+    return ShardSample(shard, f"row {row}", 0, encoded or b"", text, fault, is_named=bool(names))
 
 
 def _columns(file: Path, schema: Any, note: Callable[[str], None]) -> list[str]:

@@ -44,7 +44,7 @@ CAUSES = {
 }
 
 
-class Sample(NamedTuple):
+class ShardSample(NamedTuple):
     shard: int
     name: str
     """Of its member in a tar, or its row in a table."""
@@ -64,7 +64,7 @@ class Labels:
         self.names: dict[str, int] = {}
         self.are_names = are_names
 
-    def of(self, samples: Iterable[Sample]) -> Iterator[tuple[Sample, int]]:
+    def of(self, samples: Iterable[ShardSample]) -> Iterator[tuple[ShardSample, int]]:
         """Each sample with its number, or with a fault and -1."""
         remaining, first, size = iter(samples), [], 0
         for sample in itertools.islice(remaining, DECIDING_SAMPLES):

@@ -13,7 +13,7 @@ from ...runtime.progress import progress
 from ...runtime.threads import in_order_within
 from ..photos.images import DECODERS, CorruptImage, check_header
 from .parquet import parquet_samples
-from .samples import Labels, Sample
+from .samples import Labels, ShardSample
 from .shards import Shards, is_gzipped, unreadable
 from .webdataset import tar_samples
 
@@ -29,15 +29,15 @@ class Stream:
         self.shards, self._title, self._patience = shards, title, patience
         self.labels, self._notes, self._other_endings = Labels(as_names), dict[str, None](), Counter[str]()
 
-    def __iter__(self) -> Iterator[tuple[Sample, int]]:
+    def __iter__(self) -> Iterator[tuple[ShardSample, int]]:
         return self.labels.of(self._samples())
 
-    def decoded(self, work: Callable[[Sample, int], T]) -> Iterator[T]:
+    def decoded(self, work: Callable[[ShardSample, int], T]) -> Iterator[T]:
         """Apply `work` to each sample and its label in threads, but to few at once if they are large."""
         sized = ((labelled, _bytes_to_decode(labelled[0].image)) for labelled in self)
         return in_order_within(BYTES_AT_ONCE, lambda labelled: work(*labelled), sized, DECODERS)
 
-    def describe(self, sample: Sample) -> str:
+    def describe(self, sample: ShardSample) -> str:
         return f"{self.shards.files[sample.shard]}, {sample.name}"
 
     def notes(self) -> list[str]:
@@ -50,13 +50,13 @@ class Stream:
             *[f"members that are neither images nor labels are not used: {others}"] * bool(others),
         ]
 
-    def _samples(self) -> Iterator[Sample]:
+    def _samples(self) -> Iterator[ShardSample]:
         with progress(f"{self._title} (shards)", len(self.shards.files)) as advance:
             for number, file in enumerate(self.shards.files):
                 yield from _through_outages(file, partial(self._of_shard, number, file), self._patience)
                 advance(1)
 
-    def _of_shard(self, number: int, file: Path) -> Iterator[Sample]:
+    def _of_shard(self, number: int, file: Path) -> Iterator[ShardSample]:
         def note(text: str) -> None:
             self._notes[text if file == self.shards.path else f"{file.name}: {text}"] = None
 
@@ -80,12 +80,12 @@ def _bytes_to_decode(encoded: bytes) -> int:
 
 
 def _through_outages(
-    file: Path, begin: Callable[[], Iterator[Sample]], patience: Patience
-) -> Iterator[Sample]:
+    file: Path, begin: Callable[[], Iterator[ShardSample]], patience: Patience
+) -> Iterator[ShardSample]:
     """After an outage the shard is read again, up to where it broke off."""
     done, samples = 0, begin()
 
-    def take() -> Sample | None:
+    def take() -> ShardSample | None:
         nonlocal samples
         try:
             if not done:

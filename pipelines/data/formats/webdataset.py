@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...runtime.errors import InputError
 from ..photos.images import MAX_BYTES, is_image_name
-from .samples import MAX_LABEL_BYTES, Fault, Sample
+from .samples import MAX_LABEL_BYTES, Fault, ShardSample
 from .shards import is_gzipped
 from .tar_members import Member, members
 
@@ -21,7 +21,7 @@ UNLABELLED = (
 
 def tar_samples(
     file: Path, shard: int, note: Callable[[str], None], other_endings: Counter[str]
-) -> Iterator[Sample]:
+) -> Iterator[ShardSample]:
     """In the order in which they become complete. An image and its label need not be neighbours."""
     images, labels, waiting_bytes = dict[str, Member](), dict[str, Member](), 0
     has_labels = False
@@ -50,10 +50,12 @@ def tar_samples(
     if images and not has_labels:
         note(f"has no .cls member. {UNLABELLED.rstrip('.')}")
     yield from (_sample(shard, image, None) for image in images.values())
-    yield from (Sample(shard, each.name, each.offset, b"", None, Fault.NO_IMAGE) for each in labels.values())
+    yield from (
+        ShardSample(shard, each.name, each.offset, b"", None, Fault.NO_IMAGE) for each in labels.values()
+    )
 
 
-def _sample(shard: int, image: Member, label: Member | None) -> Sample:
+def _sample(shard: int, image: Member, label: Member | None) -> ShardSample:
     fault, text = Fault.NONE, label and label.data.decode("utf-8-sig", "surrogateescape").strip()
     if image.is_link or (label and label.is_link):
         fault = Fault.LINK
@@ -63,7 +65,7 @@ def _sample(shard: int, image: Member, label: Member | None) -> Sample:
         fault = Fault.BAD_LABEL
     elif any(each and len(each.data) < each.size for each in (image, label)):
         fault = Fault.CUT
-    return Sample(shard, image.name, image.offset, image.data, text, fault)
+    return ShardSample(shard, image.name, image.offset, image.data, text, fault)
 
 
 def _members(file: Path, note: Callable[[str], None]) -> Iterator[Member]:

@@ -67,7 +67,7 @@ def _bench(paths: list[Path], choice: DetectorChoice, yunet: Path | None) -> Det
         "svface align": partial(_align, paths, choice, job),
     }
     if yunet:
-        peer = _YuNet(yunet, choice, threads)
+        peer = _OpenCvYuNet(yunet, choice, threads)
         contenders["YuNet, one photo per thread"] = partial(_yunet_side_by_side, peer, paths, threads)
         contenders["YuNet, OpenCV's threads"] = partial(_yunet_in_turn, peer, paths, threads)
     with working("Timing"):
@@ -84,7 +84,7 @@ def _align(paths: list[Path], choice: DetectorChoice, job: Job) -> None:
         align(AlignOptions(person.parent, Path(name) / "crops", detector=choice), job)
 
 
-class _YuNet:
+class _OpenCvYuNet:
     """YuNet with svface's decoding and shrinking. Like svface's detector, it is loaded before any timing."""
 
     def __init__(self, model: Path, choice: DetectorChoice, threads: int) -> None:
@@ -114,10 +114,10 @@ class _YuNet:
         return paths
 
 
-def _yunet_side_by_side(yunet: _YuNet, paths: list[Path], threads: int) -> None:
+def _yunet_side_by_side(yunet: _OpenCvYuNet, paths: list[Path], threads: int) -> None:
     list(in_batches(yunet, paths, threads))
 
 
-def _yunet_in_turn(yunet: _YuNet, paths: list[Path], threads: int) -> None:
+def _yunet_in_turn(yunet: _OpenCvYuNet, paths: list[Path], threads: int) -> None:
     cv2.setNumThreads(threads)
     yunet(paths)

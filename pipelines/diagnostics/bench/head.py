@@ -44,7 +44,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Row:
+class HeadTiming:
     """Figures are rank 0's. They are None where they do not apply, or where the head ran out of memory."""
 
     head: str
@@ -64,7 +64,7 @@ class Row:
 class HeadBench:
     case: Case
     device: str
-    rows: list[Row]
+    rows: list[HeadTiming]
 
 
 def bench_head(
@@ -84,7 +84,7 @@ def bench_head(
     if baseline and case.ranks == 1:
         wanted[:0] = [("baseline", dtype) for dtype in (dtypes if device.type == "cuda" else dtypes[:1])]
 
-    rows = [measure_alone(case, Row(*names), peer) for names in wanted]
+    rows = [measure_alone(case, HeadTiming(*names), peer) for names in wanted]
     plain = {row.dtype: row.seconds for row in rows if row.head == "baseline"}
     for index, row in enumerate(rows):
         if row.seconds and (seconds := plain.get(row.dtype, plain.get("float32"))):
@@ -106,7 +106,7 @@ def _check(case: Case, device: torch.device) -> None:
         raise InputError("--nproc: each rank needs a GPU of its own. Start fewer.")
 
 
-def measure_alone(case: Case, row: Row, peer: Path | None = None) -> Row:
+def measure_alone(case: Case, row: HeadTiming, peer: Path | None = None) -> HeadTiming:
     """Fill in the row of one head and type, in fresh processes."""
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(case.ranks, spawn) as pool:
@@ -122,7 +122,7 @@ def measure_alone(case: Case, row: Row, peer: Path | None = None) -> Row:
             return row
 
 
-def _measure(case: Case, row: Row, peer: Path | None, rank: int, store: str) -> Row:
+def _measure(case: Case, row: HeadTiming, peer: Path | None, rank: int, store: str) -> HeadTiming:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     warnings.simplefilter("ignore", FutureWarning)  # arcface_torch uses old names
     device, dtype = default_device(rank), getattr(torch, row.dtype)
@@ -165,7 +165,7 @@ def _measure(case: Case, row: Row, peer: Path | None, rank: int, store: str) -> 
 class _Stepper:
     """A head with SGD, and random batches for it."""
 
-    def __init__(self, case: Case, row: Row, peer: Path | None, device: torch.device) -> None:
+    def __init__(self, case: Case, row: HeadTiming, peer: Path | None, device: torch.device) -> None:
         self._case, self._device = case, device
         dtype, options = getattr(torch, row.dtype), {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}
         self._head: torch.nn.Module

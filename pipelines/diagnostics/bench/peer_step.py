@@ -78,7 +78,7 @@ def peer_steps(
         yield lambda steps: process.submit(_seconds, steps).result()
 
 
-class _Loop:
+class _PeerLoop:
     """Its images are on the device already, so it is spared all decoding."""
 
     def __init__(self, case: _Case) -> None:
@@ -140,7 +140,7 @@ class _Loop:
         return build_backbone(config.model), head
 
 
-_loops: list[_Loop] = []  # the one of the peer's process
+_loops: list[_PeerLoop] = []  # the one of the peer's process
 
 
 def _start(case: _Case) -> None:
@@ -153,7 +153,7 @@ def _start(case: _Case) -> None:
         torch.backends.cudnn.benchmark = True
     backend = "nccl" if case.device.type == "cuda" else "gloo"
     dist.init_process_group(backend, case.store, world_size=case.world_size, rank=case.rank)
-    _loops.append(_Loop(case))
+    _loops.append(_PeerLoop(case))
     if case.device.type == "cpu":  # as the engine does for svface
         keep_freed_memory(True)
 

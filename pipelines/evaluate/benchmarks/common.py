@@ -12,8 +12,8 @@ from ...inference.collapse import warn_if_strangers_alike
 from ...inference.embedder import Embedder
 from ...inference.space import share_space, spaces_of
 from ...models.files.card import card_rows
+from ...models.files.paths import is_finished_run
 from ...models.files.thresholds import read_thresholds
-from ...models.files.weights import is_finished_run
 from ...models.preprocessing import Overrides
 from ...report.results import Results
 from ...runtime.errors import InputError

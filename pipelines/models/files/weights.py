@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ...runtime.errors import InputError
 from ...runtime.files import Check, atomic
-from ...runtime.run_files import CHECKPOINTS, METRICS, MODEL_FILE, ONNX_FILE
+from ...runtime.run_files import CHECKPOINTS, MODEL_FILE, ONNX_FILE
 from ...runtime.settings import is_import_path
 from ..preprocessing import Overrides
 from ..registry import NETWORKS, build_backbone, is_known
@@ -32,6 +32,7 @@ from .metadata import (
     trained_in,
 )
 from .model_input import resolve_preprocessing
+from .paths import require_model
 
 log = logging.getLogger(__name__)
 
@@ -108,10 +109,6 @@ class Stored(NamedTuple):
         )
 
 
-def is_finished_run(folder: Path) -> bool:
-    return all((folder / name).exists() for name in (MODEL_FILE, METRICS))
-
-
 def save_model(
     backbone: nn.Module, settings: ModelSettings, path: Path, provenance: str = "", check: Check | None = None
 ) -> None:
@@ -165,8 +162,7 @@ def inference_copy(state: Mapping[str, Tensor], settings: ModelSettings) -> nn.M
 
 
 def _read_file(path: Path) -> Stored:
-    if not path.exists():
-        raise InputError(f"{path}: no such file or folder. Give a run folder or an exported model.")
+    require_model(path)
     if path.suffix.lower() == ".onnx":
         raise InputError(
             f"{path}: is ONNX already. Give its run folder or its {MODEL_FILE}, or add --precision."

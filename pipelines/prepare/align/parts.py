@@ -19,7 +19,7 @@ from ...inference.cropping import NO_FACE, UNREADABLE, Portrait, Skip, crop_at, 
 from ...runtime.blocks import even_blocks
 from ...runtime.files import atomic
 from ...runtime.outages import Patience
-from .plan import POINTS, Photo, Plan
+from .plan import POINTS, AlignmentPlan, Photo
 from .storage import PhotoStorage
 
 MIN_PHOTOS, SHEET_CROPS = 32, 96
@@ -58,7 +58,7 @@ def receipt_file(out: Path, part: int) -> Path:
     return out / UNFINISHED / f"{part:06}.json"
 
 
-def is_done(out: Path, part: int, plan: Plan, storage: PhotoStorage) -> bool:
+def is_done(out: Path, part: int, plan: AlignmentPlan, storage: PhotoStorage) -> bool:
     try:
         receipt = Receipt.model_validate_json(receipt_file(out, part).read_bytes())
         if part_file(out, part).stat().st_size != receipt.size:

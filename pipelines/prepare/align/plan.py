@@ -53,7 +53,7 @@ class Photo(NamedTuple):
     """Whether it existed when the photos were listed. If so, its absence later is an outage."""
 
 
-class Plan:
+class AlignmentPlan:
     """A finished plan, which many ranks may read at once."""
 
     def __init__(self, file: Path) -> None:

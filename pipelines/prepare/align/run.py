@@ -40,7 +40,7 @@ from ...runtime.outages import Patience, StorageUnavailable
 from ...runtime.run_files import LOCK, MODEL_FILE
 from .options import AlignOptions
 from .parts import Cropper, Outcome, is_done, part_ranges, write_part
-from .plan import Plan, upgrade_plan, write_plan
+from .plan import AlignmentPlan, upgrade_plan, write_plan
 from .storage import PhotoStorage
 from .summary import NoFaces, summarise
 
@@ -89,7 +89,7 @@ def align(options: AlignOptions, job: Job | None = None) -> Aligned:
         if not job.on_main(lambda: patience.retry_on_outage(partial(_prepare, options, storage(), recipe))):
             if detector() and str(options.detector.detector) == DEFAULT:
                 log.info(TERMS)
-            with closing(Plan(out / PLAN)) as plan:
+            with closing(AlignmentPlan(out / PLAN)) as plan:
                 _write_parts(options, plan, storage(), detector(), job)
             job.on_main(lambda: _finish(options, recipe))
         done = job.on_main(lambda: read_manifest(out))
@@ -237,12 +237,12 @@ def _plan_digests(options: AlignOptions, storage: PhotoStorage) -> Iterator[str]
         with tempfile.TemporaryDirectory() as folder, suppress(InputError):
             file = Path(folder, "plan")
             write_plan(options, storage.list(as_first_release=as_first_release), storage.root, file)
-            with closing(Plan(file)) as plan:
+            with closing(AlignmentPlan(file)) as plan:
                 yield plan.digest()
 
 
 def _write_parts(
-    options: AlignOptions, plan: Plan, storage: PhotoStorage, detector: Detector | None, job: Job
+    options: AlignOptions, plan: AlignmentPlan, storage: PhotoStorage, detector: Detector | None, job: Job
 ) -> None:
     out, parts, ended = options.out, part_ranges(plan.size), threading.Event()
     patience = Patience(
@@ -278,7 +278,7 @@ def _write_parts(
 def _finish(options: AlignOptions, recipe: dict[str, str]) -> None:
     out = options.out
     try:
-        with closing(Plan(out / PLAN)) as plan:
+        with closing(AlignmentPlan(out / PLAN)) as plan:
             manifest = summarise(out, plan, recipe, options.side)
     except NoFaces:
         for receipt in (out / UNFINISHED).glob("[0-9]*.json"):  # first, in case this is cut off

@@ -10,13 +10,20 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from ...data.formats.aligned import SHEET_FILE, SKIPPED_FILE, SOURCES_FILE, Manifest, part_file, path_cell
+from ...data.formats.aligned import (
+    SHEET_FILE,
+    SKIPPED_FILE,
+    SOURCES_FILE,
+    AlignedManifest,
+    part_file,
+    path_cell,
+)
 from ...data.formats.recordio import NAMES_FILE, parse_record, write_names
 from ...data.photos.images import decode_image, encode_jpeg
 from ...runtime.errors import InputError
 from ...runtime.files import atomic
 from .parts import Receipt, part_ranges, receipt_file
-from .plan import Plan
+from .plan import AlignmentPlan
 
 SHEET_COLUMNS, CAPTION_HEIGHT = 12, 16
 
@@ -25,7 +32,7 @@ class NoFaces(InputError):
     """No photo gave a crop, so there is nothing to keep."""
 
 
-def summarise(out: Path, plan: Plan, recipe: dict[str, str], side: int) -> Manifest:
+def summarise(out: Path, plan: AlignmentPlan, recipe: dict[str, str], side: int) -> AlignedManifest:
     sizes, reasons, samples = [], Counter[str](), dict[int, bytes]()
     images = identities = turned = doubtful = 0
     last_label, first_skip = -1, ""
@@ -63,7 +70,7 @@ def summarise(out: Path, plan: Plan, recipe: dict[str, str], side: int) -> Manif
         write_names(draft, plan.names())
     with atomic(out / SHEET_FILE) as draft:
         draft.write_bytes(encode_jpeg(_sheet([samples[place] for place in sorted(samples)], plan, side)))
-    return Manifest(
+    return AlignedManifest(
         images=images, identities=identities, skipped=reasons, turned=turned, doubtful=doubtful,
         part_sizes=sizes, recipe=recipe, plan=plan.digest(),
     )  # fmt: skip
@@ -86,7 +93,7 @@ def _records(file: Path, samples: list[tuple[int, int, int]]) -> Iterator[tuple[
             yield place, os.pread(records.fileno(), end - start, start)
 
 
-def _sheet(records: list[bytes], plan: Plan, side: int) -> np.ndarray:
+def _sheet(records: list[bytes], plan: AlignmentPlan, side: int) -> np.ndarray:
     height, columns = side + CAPTION_HEIGHT, min(len(records), SHEET_COLUMNS)
     sheet = np.full((-(-len(records) // columns) * height, columns * side, 3), 255, np.uint8)
     for index, record in enumerate(records):

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..errors import InputError
-from ..job import Job
+from .errors import InputError
+from .job import Job
 
 log = logging.getLogger(__name__)
 
