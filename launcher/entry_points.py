@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def plain(result: Any) -> dict[str, Any]:
-    """A dataclass as JSON's types, which another process can read without importing its module."""
+    """Convert a dataclass to JSON's types, which another process can read without importing its module."""
     return json.loads(json.dumps(dataclasses.asdict(result), default=str))
 
 

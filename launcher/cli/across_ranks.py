@@ -90,7 +90,7 @@ def _tuning_folder(arguments: Arguments) -> Path:
 
 
 def _check_tuning(arguments: Arguments, ranks: int) -> None:
-    """A run that is in `out` already, or the lack of an `out`, does not matter to tuning."""
+    """Check the batch and the data of a run to tune. What is in `out` does not matter to tuning."""
     from ...pipelines.recognize.preflight import check_batch, check_identities
     from ...pipelines.recognize.training_data import open_training_data
 
@@ -156,5 +156,5 @@ ACROSS_RANKS: dict[tuple[str, ...], RankCommand] = {
 
 
 def rank_command(words: Sequence[str]) -> tuple[str, ...]:
-    """The name of the one that a command line starts with, if any."""
+    """Return the name of the multi-rank command that `words` start with, or () if there is none."""
     return next((name for name in ACROSS_RANKS if tuple(words[: len(name)]) == name), ())

@@ -101,7 +101,7 @@ def submit(
 
 
 def _parse(context: typer.Context, words: list[str]) -> dict[str, Any]:
-    """With the command's own parser, so that a wrong flag does not wait in the queue."""
+    """Parse the queued command with its own parser, so that a wrong flag does not wait in the queue."""
     name = rank_command(words)
     command: Any = context.find_root().command
     for word in name:

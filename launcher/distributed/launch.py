@@ -64,7 +64,7 @@ def _without_ranks(work: Callable[[Job], T]) -> T:
 
 
 def environment_for(nproc: int) -> RankEnvironment:
-    """This process's rank environment, checked to allow it to start `nproc` ranks."""
+    """Return this process's rank environment, after checking that it may start `nproc` ranks."""
     Timeouts.from_environment()  # a mistake in them shows before anything starts
     rank_env = _own_environment()
     if rank_env.world_size == 1:
@@ -78,7 +78,7 @@ def environment_for(nproc: int) -> RankEnvironment:
 
 
 def one_rank_per_gpu() -> int:
-    """What `--nproc auto` stands for. It is 1 on a CPU, and where another launcher has started the ranks."""
+    """Return the count for `--nproc auto`: 1 on a CPU, or if another launcher has started the ranks."""
     if _own_environment().world_size > 1:
         return 1
     quieten_torch()
@@ -88,7 +88,10 @@ def one_rank_per_gpu() -> int:
 
 
 def exit_with(error: SvfaceError) -> NoReturn:
-    """For an error from `launch` or before it. Most likely every rank has it, and only one prints it."""
+    """Print an error from `launch` or before it, and exit.
+
+    Most likely every rank has it, and one prints it.
+    """
     with suppress(InputError):
         if (rank_env := _own_environment()).world_size > 1:
             quieten_torch()
@@ -102,7 +105,10 @@ def exit_with(error: SvfaceError) -> NoReturn:
 
 
 def leave_rank_0_time() -> None:
-    """Rank 0 needs time to print the error, because a launcher kills all ranks once one has failed."""
+    """Wait on the other ranks while rank 0 prints an error.
+
+    A launcher kills all ranks once one has failed.
+    """
     if own_rank():
         time.sleep(2)
 
@@ -123,7 +129,10 @@ def _warn_of_idle_nodes(rank_env: RankEnvironment, nproc: int) -> None:
 
 
 def quieten_torch() -> None:
-    """Call it before torch loads, or every rank logs C++ stacks about a lost store above the cause."""
+    """Lower torch's C++ log level.
+
+    Call it before torch loads, or every rank logs stacks about a lost store.
+    """
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
 

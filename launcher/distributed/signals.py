@@ -19,7 +19,7 @@ LAUNCHER_PROGRAMS = {"deepspeed", "ds", "deepspeed.launcher.launch", "torchrun",
 
 
 def hold_stop_signals() -> None:
-    """Keep them pending until `on_stop_signal`. A process started meanwhile inherits that."""
+    """Keep stop signals pending until `on_stop_signal`. A process started meanwhile inherits that."""
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
 
@@ -68,7 +68,10 @@ def on_stop_signal(
 
 
 def follow_launcher(ask_to_stop: Callable[[], None]) -> None:
-    """Some signals kill torchrun or the deepspeed command without being passed on, so stop if they exit."""
+    """Call `ask_to_stop` if torchrun or the deepspeed command exits.
+
+    Some signals kill them without being passed on.
+    """
     launchers = []
     for process in psutil.Process().parents():
         with suppress(psutil.Error):

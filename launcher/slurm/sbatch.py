@@ -170,7 +170,10 @@ def _extra(option: str) -> str:
 
 
 def _quoted(flag: str, value: str) -> str:
-    """sbatch reads these lines itself: it knows quotes and backslashes, and expands nothing."""
+    """Quote a value for an #SBATCH line.
+
+    sbatch reads these lines itself: it knows quotes and backslashes, and expands nothing.
+    """
     if re.search(r"[\n\r]", value):
         raise InputError(f"{flag}: {value!r} has a line break, which an #SBATCH line cannot hold. Remove it.")
     if re.fullmatch(r"[\w@%+=:,./-]+", value, re.ASCII):
@@ -191,7 +194,7 @@ def _signal_seconds(request: Request) -> int:
 
 
 def _limit_seconds(time: str) -> int:
-    """0 is no limit. SLURM rounds up to whole minutes."""
+    """Parse a SLURM time limit into seconds, or 0 for none. SLURM rounds up to whole minutes."""
     if time.lower() in ("unlimited", "infinite"):
         return 0
     if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)):

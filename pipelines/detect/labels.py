@@ -36,7 +36,10 @@ class LabelledPhoto(NamedTuple):
 
 
 def read_labels(file: Path, images: Path | None = None) -> list[LabelledPhoto]:
-    """Paths start from `images`, by default the folder of that name beside the file."""
+    """Read a label file of WIDER FACE, RetinaFace or SCRFD.
+
+    Paths start from `images`, by default the folder of that name beside the file.
+    """
     images = images or file.parent / "images"
     photos = [_photo(file, images, *block) for block in _blocks(file)]
     if not photos:
@@ -55,7 +58,7 @@ def require_photos(paths: Sequence[Path], option: str) -> None:
 
 
 def _split(line: str) -> list[str]:
-    """A path that stands alone stays whole, whatever it holds."""
+    """Split a line into cells. A path that stands alone stays whole, whatever it holds."""
     whole = trimmed(line)
     return (
         [whole]
@@ -65,7 +68,7 @@ def _split(line: str) -> list[str]:
 
 
 def _blocks(file: Path) -> Iterator[tuple[Row, re.Match[str], list[Row]]]:
-    """Each photo's heading, with the rows below it."""
+    """Yield each photo's heading, with the rows below it."""
     block: tuple[Row, re.Match[str], list[Row]] | None = None
     table = Table.read(file, lambda row: not (_heading(row) or numbers(row.cells)), _split, comments=False)
     for row in table.rows:

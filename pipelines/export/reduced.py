@@ -146,7 +146,10 @@ def _feeds(embedder: Embedder, crops: list[np.ndarray]) -> Iterator[Feed]:
 
 
 def _metadata(source: Path, reference: Embedder, precision: str, overrides: Overrides) -> dict[str, str]:
-    """A foreign model gets svface's too: its preprocessing could not be inferred from the converted graph."""
+    """Return a reduced file's metadata.
+
+    A foreign model gets svface's too: its preprocessing could not be inferred from the converted graph.
+    """
     stated, own = read_metadata(source), {"dim": reference.dim, "side": reference.side}
     is_ours = VERSION_KEY in stated
     settings = read_settings(stated, source) if is_ours else ModelSettings.stored({"name": "imported", **own})
@@ -173,7 +176,10 @@ def _checked_cosines(found: np.ndarray, expected: np.ndarray, out: Path, precisi
 
 
 def _seconds(*embedders: Embedder) -> list[float]:
-    """For one crop on one core. The models take turns, so that a busy spell of the machine slows both."""
+    """Time each model for one crop on one core.
+
+    They take turns, so that a busy spell of the machine slows both.
+    """
     networks, times = list(map(_network, embedders)), [list[float]() for _ in embedders]
     sessions = [open_session(network.path, "cpu", threads=1) for network in networks]
     noise = np.random.default_rng(0).uniform(size=(networks[0].batch or 1, *networks[0].trial_shape[1:]))

@@ -68,7 +68,10 @@ def _require_stated(stored: Stored, settings: ModelSettings) -> None:
 
 
 def require_same_network(stored: Stored, settings: ModelSettings, key: str) -> None:
-    """Names may differ where the layers do not, as among the transformers' training variants."""
+    """Refuse stored weights of another network than the config's.
+
+    Names may differ where the layers do not, as among the transformers' training variants.
+    """
     theirs, ours = stored.settings.model_dump(), settings.model_dump()
     differing = [name for name in ("name", "dim", "side", *PREPROCESSING) if theirs[name] != ours[name]]
     keys = [f"model.{name}={as_text(theirs[name])}" for name in differing]

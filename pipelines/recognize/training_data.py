@@ -26,7 +26,7 @@ KEEPS_TO_ITS_RULES = "This run keeps to the kinds of image and the people that i
 
 
 def open_training_data(config: FaceConfig, job: Job | None = None) -> Dataset:
-    """It calls no collective, so one rank may call it alone."""
+    """Open a run's training sets. It calls no collective, so one rank may call it alone."""
     data = config.data
     patience = Patience(data.outage_seconds, job)
     reading = Reading(
@@ -43,7 +43,9 @@ def open_training_data(config: FaceConfig, job: Job | None = None) -> Dataset:
 
 
 def _as_trained_on(saved: Manifest, data: DataSettings, reading: Reading) -> Dataset:
-    """Open the data as the run began with it, if it can. What is merely missing may be in an outage.
+    """Open the data of a resumed run.
+
+    Open the data as the run began with it, if it can. What is merely missing may be in an outage.
 
     Data that has changed is returned all the same, and the trainer refuses it.
     """
@@ -88,7 +90,10 @@ def _as_trained_on(saved: Manifest, data: DataSettings, reading: Reading) -> Dat
 
 
 def open_validation(config: FaceConfig, patience: Patience) -> dict[str, PairSet]:
-    """A set that this run has had before is not mistyped, so its absence is an outage."""
+    """Open a run's validation sets.
+
+    A set that this run has had before is not mistyped, so its absence is an outage.
+    """
     saved = history.newest_manifest(config.out)
     known = saved.config.get("data", {}).get("val", []) if saved else []
 

@@ -25,9 +25,9 @@ def archive_results(run: Path) -> None:
     candidates = numbered_names(run / EARLIER / f"step-{_last_step(run / METRICS):09}")
     archive = next(each for each in candidates if not any(os.path.lexists(each / name) for name in names))
     archive.mkdir(parents=True, exist_ok=True)
-    for name in CONFIG, METRICS:
+    for record in CONFIG, METRICS:
         with suppress(FileNotFoundError):
-            shutil.copy(run / name, archive / name)
+            shutil.copy(run / record, archive / record)
     for name in names:
         (archive / name).parent.mkdir(exist_ok=True)
         (run / name).rename(archive / name)

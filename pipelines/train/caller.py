@@ -56,7 +56,10 @@ def _device() -> torch.device:
 
 
 def _in_group(job: Job) -> Job:
-    """The head and the engine follow torch's default process group, so the job must too."""
+    """Return the job with the rank and the world size of the caller's process group.
+
+    The head and the engine follow torch's default process group, so the job must too.
+    """
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     if (job.rank, job.world_size) not in ((0, 1), (rank, world_size)):
         found = f"rank {rank} of {world_size} in" if dist.is_initialized() else "not in"

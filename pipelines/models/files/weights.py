@@ -91,7 +91,10 @@ class Stored(NamedTuple):
             ) from error
 
     def _require_allowed(self) -> None:
-        """Importing a module runs it, so a file alone must not be able to choose one."""
+        """Refuse a network that the file names and this process does not know.
+
+        Importing a module runs it, so a file alone must not be able to choose one.
+        """
         name, allowed = self.settings.name, os.environ.get(ALLOW_IMPORT, "").replace(",", " ").split()
         if is_known(name) or (is_import_path(name) and name in allowed):
             return
@@ -127,7 +130,7 @@ def read_model(path: Path) -> Stored:
 
 
 def locate_weights(path: Path) -> Path:
-    """The file or the checkpoint that holds a model's newest weights."""
+    """Return the file or the checkpoint that holds a model's newest weights."""
     with _reading(path):
         if (path / MODEL_FILE).exists():
             return path / MODEL_FILE
@@ -151,7 +154,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def inference_copy(state: Mapping[str, Tensor], settings: ModelSettings) -> nn.Module:
-    """A float32 network on the CPU, in evaluation mode, that shares nothing with the one in training.
+    """Return a float32 network on the CPU, in evaluation mode, that shares nothing with the one in training.
 
     Building it anew leaves the engine's hooks and precision behind. It draws no random number from the run.
     """

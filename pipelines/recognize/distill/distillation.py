@@ -45,7 +45,10 @@ class Distillation:
             )  # fmt: skip
 
     def fit_projection(self) -> None:
-        """A narrower student learns the teacher's principal components. For a wider one, zeros pad it."""
+        """Fit the map between the teacher's dimension and the student's.
+
+        A narrower student learns the teacher's principal components. For a wider one, zeros pad it.
+        """
         if self._projection is not None and (kept := self._projection.shape[1]) < len(self._projection):
             self._projection.copy_(torch.from_numpy(self._job.on_main(self._principal_axes)[:, :kept]))
 
@@ -76,7 +79,10 @@ class Distillation:
         return (rows.pin_memory() if device.type == "cuda" else rows).to(device, non_blocking=True).float()
 
     def _principal_axes(self) -> np.ndarray:
-        """As columns, the strongest first. They are not centred, since cosines are taken about the origin."""
+        """Return the teacher's principal axes as columns, the strongest first.
+
+        They are not centred, since cosines are taken about the origin.
+        """
         count = min(CROPS_PER_DIMENSION * self.teacher.embedder.dim, len(self._dataset))
         indices = np.linspace(0, len(self._dataset) - 1, count).astype(np.int64)
         images = dataset_images(self._dataset, self._patience).take(indices)

@@ -51,7 +51,7 @@ class Teacher:
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
-        """The raw embeddings of a batch that is normalised for the student."""
+        """Return the raw embeddings of a batch that is normalised for the student."""
         pixels, side, network = self._student.undo(images), self.embedder.side, self.embedder.network
         if pixels.shape[-1] != side:
             pixels = F.interpolate(pixels, side, mode="bilinear", antialias=True)
@@ -75,7 +75,7 @@ class _Scaling:
 
 
 def require_same_teacher(config: FaceConfig, teacher: Teacher | None, shared: Mapping[str, Tensor]) -> None:
-    """`shared` is of the checkpoint that the run resumes from."""
+    """Refuse to resume with another teacher. `shared` is from the checkpoint that the run resumes from."""
     before = np.asarray(shared[DIGEST]).tobytes() if DIGEST in shared else None
     if before == (teacher.digest if teacher else None):
         return
