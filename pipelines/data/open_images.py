@@ -11,7 +11,7 @@ from ..runtime.job import Job
 from ..runtime.outages import Patience
 from .dataset import log_notes
 from .formats.bin_file import open_bin
-from .formats.sources import holds_records, is_list
+from .formats.sources import holds_records, is_list, why_missing
 from .photos.image_lists import read_image_list
 from .photos.image_set import MISSING, ImageFiles, ImageSet, ListedFiles
 from .photos.images import PHOTO_SUFFIXES
@@ -86,7 +86,7 @@ def _open(path: Path, reading: Reading, people: bool) -> ImageSet:
     if holds_records(path):
         if (reading.person_depth or 1) > 1:
             raise InputError(f"--person-depth: is for folders and bare paths, and {path} is a set. Drop it.")
-        return open_records(path, reading)
+        return open_records(path, reading if people else replace(reading, unlabelled=True))
     if reading.images and holds_records(reading.images):
         return _open_listed_records(path, reading, people)
     if os.path.isdir(path) or is_list(path):  # noqa: PTH112
@@ -96,8 +96,7 @@ def _open(path: Path, reading: Reading, people: bool) -> ImageSet:
         labels, names = join_spellings(images.people)
         return replace(images, labels=labels[images.labels], people=names)
     if not os.path.isfile(path):  # noqa: PTH113
-        cause = "is not a regular file" if os.path.exists(path) else "does not exist, or you may not read it"  # noqa: PTH110
-        raise InputError(f"{path}: {cause}. Give a folder of photos, a data set or a list.")
+        raise InputError(f"{path}: {why_missing(path)}. Give a folder of photos, a data set or a list.")
     if people:
         raise InputError(f"{path}: does not say whom it shows. {KINDS}")
     if path.suffix.lower() == ".bin":

@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,8 +14,9 @@ import cv2
 import numpy as np
 
 from ..data.photos.image_set import ImageSet
-from ..data.photos.images import CorruptImage, resize
+from ..data.photos.images import CorruptImage, check_header, resize
 from ..data.photos.template import similarity
+from ..data.record_images import CROP_SIZES
 from ..detect.detector import Detector
 from ..detect.stream import each_photo, in_batches, working_threads
 from ..runtime.blocks import Advance
@@ -29,7 +30,7 @@ from .passes import run_pass
 
 log = logging.getLogger(__name__)
 
-READERS, ROWS_AT_ONCE = 4, 8192
+READERS, ROWS_AT_ONCE, SAMPLED = 4, 8192, 32
 FACTS = [
     ("reason", "S12"),  # why the image has no embedding, and in more words:
     ("detail", "S116"),
@@ -209,6 +210,15 @@ def embed_images(
         if job.is_main or not main_only:
             raw[block.start : block.stop] = rows["raw"]
     return Embeddings(images, raw, facts)
+
+
+def seem_photos(images: ImageSet, side: int) -> bool:
+    """Whether most of a sample of the images have neither the size of svface's crops nor a model's `side`."""
+    are_photos = []
+    for at in range(0, len(images), len(images) // SAMPLED + 1):
+        with suppress(CorruptImage):
+            are_photos.append(check_header(images.read(at)) not in (*CROP_SIZES, (side, side)))
+    return sum(are_photos) > len(are_photos) / 2
 
 
 def unit_or_zero(embedder: Embedder, rows: np.ndarray) -> np.ndarray:

@@ -8,14 +8,14 @@ from contextlib import suppress
 from ..checkpoints import history
 from ..checkpoints.checkpoint import Checkpoint, Damaged
 from ..data.dataset import Dataset
-from ..evaluate.protocols.pairs import load_pairs
 from ..runtime.errors import InputError
+from ..runtime.outages import Patience
 from ..train import run_folder
 from ..train.batch_size import check_batch_against, micro_batch
 from .batch_advice import has_batch_norm
 from .config import FaceConfig
 from .head_settings import LossSettings
-from .training_data import WITHOUT_LABELS, open_training_data
+from .training_data import WITHOUT_LABELS, open_training_data, open_validation
 
 
 def check_run(config: FaceConfig, ranks: int) -> int:
@@ -28,8 +28,7 @@ def check_run(config: FaceConfig, ranks: int) -> int:
         from .loss import build_loss
 
         build_loss(config.loss, config.train.total_steps(len(dataset)))
-    for path in config.data.val:
-        load_pairs(path)
+    open_validation(config, Patience(0))
     run_folder.check_usable(config, dataset.fingerprint, len(dataset))
     if config.distill.teacher or config.init.model or config.init.checkpoints or history.saved(config.out):
         _check_weights(config, dataset)

@@ -14,6 +14,7 @@ from ..data.photos.images import BUILT_IN_SUFFIXES, FIRST_SUFFIXES
 from ..data.photos.reading import Reading
 from ..data.settings import DataSettings
 from ..evaluate.protocols.pairs import PairSet, load_pairs
+from ..inference.extraction import seem_photos
 from ..runtime.errors import InputError, Outage
 from ..runtime.job import Job
 from ..runtime.outages import Patience, StorageUnavailable
@@ -89,6 +90,15 @@ def _as_trained_on(saved: Manifest, data: DataSettings, reading: Reading) -> Dat
     return dataset
 
 
+def require_crops(pairs: PairSet, side: int) -> None:
+    """Refuse a validation set of whole photos, whose scores would choose the best checkpoint by chance."""
+    if not pairs.images.are_crops and seem_photos(pairs.images, side):
+        raise InputError(
+            f"data.val: the images of {pairs.file} are not 112 or {side} pixels square, so they seem to be "
+            "photos. Run `svface align` on them, and `svface pack LIST val.bin --images ALIGNED`."
+        )
+
+
 def open_validation(config: FaceConfig, patience: Patience) -> dict[str, PairSet]:
     """Open a run's validation sets.
 
@@ -99,8 +109,11 @@ def open_validation(config: FaceConfig, patience: Patience) -> dict[str, PairSet
 
     def load(path: Path) -> PairSet:
         try:
-            return load_pairs(path, None, patience, was_there=str(path) in known)
+            pairs = load_pairs(path, None, patience, was_there=str(path) in known)
         except Outage as away:
             raise type(away)(f"{away} (if it is gone for good, take {path.name} out of data.val)") from away
+        if str(path) not in known:
+            require_crops(pairs, config.model.side)
+        return pairs
 
     return {path.stem: patience.retry_on_outage(partial(load, path)) for path in config.data.val}

@@ -18,7 +18,10 @@ REPEATING = {"PLAIN_DICTIONARY", "RLE_DICTIONARY", "DELTA_BYTE_ARRAY"}  # encodi
 MOST_EXPANSION = 20  # of a large column by decompression. Image files hardly shrink, and bitmaps a few times
 
 
-def parquet_samples(file: Path, shard: int, note: Callable[[str], None]) -> Iterator[ShardSample]:
+def parquet_samples(
+    file: Path, shard: int, note: Callable[[str], None], labellings: dict[str, Path]
+) -> Iterator[ShardSample]:
+    """Yield a shard's rows. `labellings` collects how the shards label theirs, which must be one way."""
     if not is_installed("pyarrow"):
         raise InputError(f"{file}: Parquet needs pyarrow. Run `pip install pyarrow`.")
     import pyarrow.parquet
@@ -30,9 +33,19 @@ def parquet_samples(file: Path, shard: int, note: Callable[[str], None]) -> Iter
             table = pyarrow.parquet.ParquetFile(opened, buffer_size=BUFFER, pre_buffer=False)
             columns = _columns(file, table.schema_arrow, note if shard == 0 else lambda _: None)
             names = _class_names(table.schema_arrow, columns[1])
+            is_text = str(table.schema_arrow.field(columns[1]).type).endswith(("string", "binary"))
+            labellings.setdefault(
+                f"{'text' if names or is_text else 'numbers'} in `{columns[1].lower()}`", file
+            )
+            if len(labellings) > 1:
+                ways = ", and ".join(f"{each.name} by {way}" for way, each in labellings.items())
+                raise InputError(
+                    f"{file.parent}: its shards label their rows in different ways ({ways}), so one person "
+                    "could have two labels. Pack them as separate sets, or give them the same column."
+                )
             rows = _rows_at_once(file, table.metadata, columns)
             for batch in table.iter_batches(rows, columns=columns, use_threads=False):
-                for image, label in zip(*(batch[name].to_pylist() for name in columns), strict=True):
+                for image, label in zip(*(_values(batch[name]) for name in columns), strict=True):
                     yield _sample(shard, row, image, label, names)
                     row += 1
         except (pyarrow.ArrowException, OSError) as error:
@@ -63,11 +76,18 @@ def _rows_at_once(file: Path, metadata: Any, columns: list[str]) -> int:
     return max(1, min(ROWS_AT_ONCE, MAX_BYTES // 4 // largest))
 
 
+def _values(column: Any) -> list[Any]:
+    """Return a column's values, with text as its bytes, since that need not be the UTF-8 it should be."""
+    return (column.cast("large_binary") if str(column.type).endswith("string") else column).to_pylist()
+
+
 def _sample(shard: int, row: int, image: Any, label: Any, names: list[str]) -> ShardSample:
     encoded = image["bytes"] if isinstance(image, dict) else image
     if isinstance(label, int) and 0 <= label < len(names):
         label = names[label]
     fault = Fault.NO_IMAGE if not encoded else Fault.TOO_LARGE if len(encoded) > MAX_BYTES else Fault.NONE
+    if not encoded and isinstance(image, dict) and image.get("path"):
+        fault = Fault.PATH_ONLY
     if isinstance(label, bytes):
         label = label.decode(errors="surrogateescape")
     text = None if label is None else str(label).strip()[: MAX_LABEL_BYTES + 1]
@@ -75,7 +95,7 @@ def _sample(shard: int, row: int, image: Any, label: Any, names: list[str]) -> S
 
 
 def _columns(file: Path, schema: Any, note: Callable[[str], None]) -> list[str]:
-    """Those of the image and of the label."""
+    """Return the names of the columns with the image and with the label."""
     import pyarrow
 
     def holds_bytes(kind: Any) -> bool:
@@ -98,7 +118,7 @@ def _columns(file: Path, schema: Any, note: Callable[[str], None]) -> list[str]:
 
 
 def _class_names(schema: Any, column: str) -> list[str]:
-    """Those of a ClassLabel, if they tell its classes apart."""
+    """Return the names of a ClassLabel, if they tell its classes apart."""
     with suppress(KeyError, TypeError, ValueError):
         names = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]["names"]
         return list(map(str, names)) if len(set(names)) == len(names) else []

@@ -14,6 +14,7 @@ MAX_LABEL_BYTES = 255
 WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,18})(\.0*)?")
 NO_NAME = re.compile(r"-[0-9.]+|nan|NaN|")
 NO_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # control characters, and bytes that are no UTF-8
+NOT_UTF8 = re.compile(r"[\ud800-\udfff]")
 
 
 class Fault(IntEnum):
@@ -27,6 +28,8 @@ class Fault(IntEnum):
     TOO_LARGE = 5
     LINK = 6
     BAD_NAME = 7
+    PATH_ONLY = 8
+    NOT_UTF8 = 9
 
     def raise_if_any(self) -> None:
         if self:
@@ -40,7 +43,9 @@ CAUSES = {
     Fault.CUT: "the shard ends before the sample does",
     Fault.TOO_LARGE: f"the image is over the limit of {MAX_BYTES >> 20} MiB",
     Fault.LINK: "it is a link, and not a file",
-    Fault.BAD_NAME: f"its label is negative, NaN, or no name of up to {MAX_LABEL_BYTES} bytes in UTF-8",
+    Fault.BAD_NAME: f"its label is negative, NaN, or no name of up to {MAX_LABEL_BYTES} bytes",
+    Fault.PATH_ONLY: "it holds the image's path and not its bytes. Export the set with its images embedded",
+    Fault.NOT_UTF8: "its label is not UTF-8 text",
 }
 
 
@@ -78,7 +83,8 @@ class Labels:
             if sample.fault or not sample.label:
                 yield sample._replace(fault=sample.fault or Fault.NO_LABEL), -1
             elif (number := self._numbered(sample.label)) < 0:
-                yield sample._replace(fault=Fault.BAD_NAME if self.are_names else Fault.BAD_LABEL), -1
+                fault = Fault.BAD_NAME if self.are_names else Fault.BAD_LABEL
+                yield sample._replace(fault=Fault.NOT_UTF8 if NOT_UTF8.search(sample.label) else fault), -1
             else:
                 yield sample, number
 

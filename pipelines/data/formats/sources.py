@@ -13,6 +13,7 @@ from .aligned import AlignedSet
 from .folder import FileSet
 from .interface import Absent, Source
 from .record_file import RecordFile
+from .recordio import MAX_LABEL
 from .shards import Shards, find_shards, holds_shards
 from .stream import needs_streaming
 from .tar_set import TarSet
@@ -37,7 +38,7 @@ def open_source(path: Path, reading: Reading) -> Source:
     elif os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises under a folder that may not be entered)
         source = FileSet(path, reading)
     elif file_stamp(path) == MISSING:
-        raise Absent(f"{path}: does not exist, or you may not read it. {kinds}")
+        raise Absent(f"{path}: {why_missing(path)}. {kinds}")
     elif path.suffix.lower() == ".rec":
         source = RecordFile(path)
     elif not is_list(path):
@@ -48,10 +49,23 @@ def open_source(path: Path, reading: Reading) -> Source:
         )
     else:
         source = FileSet(path, reading)
+    if source.has_stored_labels and not (reading.unlabelled or reading.as_first_release):
+        _refuse_rounded_labels(source)
     if not len(source.index.rows):
         hint = f" ({notes[0]})" if (notes := source.notes()) else ""
         raise Absent(f"{source.path}: holds no image of any identity{hint}. {kinds}")
     return source
+
+
+def why_missing(path: Path) -> str:
+    """Return why a path leads to no file or folder, to follow the path and a colon."""
+    try:
+        path.stat()
+    except FileNotFoundError:
+        return "is a link that leads nowhere" if path.is_symlink() else "does not exist"
+    except OSError as error:
+        return f"cannot be reached ({error.strerror})"
+    return "is not a regular file"
 
 
 def holds_records(path: Path) -> bool:
@@ -70,6 +84,16 @@ def is_list(path: Path) -> bool:
 def shards_at(path: Path) -> Shards | None:
     is_other = _has_train_rec(path) or is_aligned_set(path)
     return find_shards(path) if not is_other and holds_shards(path) else None
+
+
+def _refuse_rounded_labels(source: Source) -> None:
+    """Refuse RecordIO labels that a float32 cannot tell apart. One alone is a corrupt record."""
+    first = int(source.index.identities.searchsorted(MAX_LABEL, "right"))
+    if first < len(source.index.identities) and (count := (source.index.rows["label"] >= first).sum()) > 1:
+        raise InputError(
+            f"{source.path}: {count:,} of its labels are past {MAX_LABEL:,} (2^24), where RecordIO's float32 "
+            "has rounded them, so that several people share one. Pack the images again, numbered from 0."
+        )
 
 
 def _has_train_rec(path: Path) -> bool:

@@ -23,10 +23,11 @@ BYTES_AT_ONCE = 128 << 20
 
 
 class Stream:
-    """`labels` and `notes` are complete when the samples have been read."""
+    """The samples of all shards in turn. `labels` and `notes` are complete once they have been read."""
 
     def __init__(self, shards: Shards, title: str, patience: Patience, as_names: bool = False) -> None:
         self.shards, self._title, self._patience = shards, title, patience
+        self._labellings: dict[str, Path] = {}
         self.labels, self._notes, self._other_endings = Labels(as_names), dict[str, None](), Counter[str]()
 
     def __iter__(self) -> Iterator[tuple[ShardSample, int]]:
@@ -61,7 +62,7 @@ class Stream:
             self._notes[text if file == self.shards.path else f"{file.name}: {text}"] = None
 
         if self.shards.are_parquet:
-            yield from parquet_samples(file, number, note)
+            yield from parquet_samples(file, number, note, self._labellings)
         else:
             yield from tar_samples(file, number, note, others := Counter[str]())
             self._other_endings += others

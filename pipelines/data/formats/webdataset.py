@@ -1,6 +1,7 @@
 """The samples of a WebDataset shard: members such as KEY.jpg, each with its label in KEY.cls."""
 
 import gzip
+import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from .tar_members import Member, members
 
 BUFFER = 1 << 20
 MAX_WAITING_BYTES = 1 << 30
+FIELD = re.compile(r"(?<=[^/])\.[A-Za-z_]+$")  # as in 0.image.jpg and 0.label.cls
 UNLABELLED = (
     "A WebDataset sample is KEY.jpg with its label in KEY.cls. Unpack an archive of one folder per identity."
 )
@@ -22,9 +24,9 @@ UNLABELLED = (
 def tar_samples(
     file: Path, shard: int, note: Callable[[str], None], other_endings: Counter[str]
 ) -> Iterator[ShardSample]:
-    """In the order in which they become complete. An image and its label need not be neighbours."""
+    """Yield a shard's samples as they become complete. An image and its label need not be neighbours."""
     images, labels, waiting_bytes = dict[str, Member](), dict[str, Member](), 0
-    has_labels = False
+    has_labels, neighbour = False, ""
     for member in _members(file, note):
         key, _, ending = member.name.rpartition(".")
         if member.name.rpartition("/")[2].startswith("."):
@@ -39,9 +41,18 @@ def tar_samples(
             waiting_bytes += len(member.data)
         else:
             other_endings[ending.lower() if key and "/" not in ending else ""] += 1
-        if key in images and key in labels:
-            waiting_bytes -= len(images[key].data)
-            yield _sample(shard, images.pop(key), labels.pop(key))
+            continue
+        # Members that differ in a field's name are one sample only as neighbours, since keys can hold dots.
+        pairs = (
+            [(key, key), (key, neighbour), (neighbour, key)]
+            if FIELD.sub("", key) == FIELD.sub("", neighbour)
+            else [(key, key)]
+        )
+        for image, label in pairs:
+            if image in images and label in labels:
+                waiting_bytes -= len(images[image].data)
+                yield _sample(shard, images.pop(image), labels.pop(label))
+        neighbour = key
         if waiting_bytes > MAX_WAITING_BYTES:
             remedy = "Write it with `tar --sort=name`." if has_labels else UNLABELLED
             raise InputError(

@@ -23,7 +23,7 @@ class Reading:
     allow_dead_links: bool = False
     """Open a folder or a list even if many of its paths lead nowhere, as they do in an outage."""
     unlabelled: bool = False
-    """People do not matter to training, so a folder with images at its top is one identity."""
+    """People do not matter, so doubtful labels pass, and a folder with images at its top is one identity."""
     as_first_release: bool = False
     """Read as release 0.1 did, for the work that it began: every spelling of a name is a person of its own,
     and no folder is left out or refused."""

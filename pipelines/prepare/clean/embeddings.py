@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import cv2
@@ -10,8 +10,9 @@ import numpy as np
 
 from ...data.photos.image_set import ImageSet, ImagesInMemory
 from ...data.photos.images import CorruptImage
+from ...detect.opening import open_detector
 from ...inference.embedder import Embedder
-from ...inference.extraction import Extractor, Measure, unit_or_zero
+from ...inference.extraction import Extractor, Measure, seem_photos, unit_or_zero
 from ...runtime.blocks import Advance, BlockFolder, BlockTable, even_blocks
 from ...runtime.errors import InputError
 from .images import Benchmarks
@@ -43,12 +44,17 @@ class EmbeddedSets:
 def embed_sets(
     workspace: BlockFolder, embedder: Embedder, images: ImageSet, benchmarks: Benchmarks, flip: bool
 ) -> EmbeddedSets:
-    """The benchmarks come first, so that a wrong one shows early."""
+    """Embed the set and the benchmarks. Those come first, so that a wrong one shows early."""
     extractor = Extractor(embedder, flip=flip, measure=Measure(("u1", (THUMBNAIL, THUMBNAIL)), thumbnail))
 
     def embed_all(name: str, each: ImageSet, is_benchmark: bool) -> BlockTable:
-        blocks = even_blocks(len(each), SMALLEST_BLOCK)
-        table = workspace.streamed(name, "Embedding", blocks, partial(embed, extractor, each))
+        used = extractor
+        if is_benchmark and not each.are_crops and seem_photos(each, embedder.side):
+            log.info("--against %s: holds photos, so their faces are found first.", each.path)
+            name, used = f"{name}-photos", replace(used, detector=open_detector(None, workspace.job.device))
+        table = workspace.streamed(
+            name, "Embedding", even_blocks(len(each), SMALLEST_BLOCK), partial(embed, used, each)
+        )
         workspace.job.on_main(
             partial(_check_crops, table, f"{'--against ' * is_benchmark}{each.path}", is_benchmark)
         )
@@ -68,9 +74,16 @@ def _check_crops(table: BlockTable, subject: str, is_benchmark: bool) -> None:
     unusual = sum(int(block["unusual"].sum()) for block in table.blocks())
     unreadable = sum(int((block["bytes"] == 0).sum()) for block in table.blocks())
     if unreadable == len(table):
-        raise InputError(f"{subject}: has no image that can be read. Run `svface inspect` on it.")
+        raise InputError(
+            f"{subject}: has no image that can be read and shows a face. Run `svface inspect` on it."
+        )
     if unreadable:
-        log.warning("%s: %d of %d images cannot be read, and take no part.", subject, unreadable, len(table))
+        log.warning(
+            "%s: %d of %d images cannot be read or show no face, and take no part.",
+            subject,
+            unreadable,
+            len(table),
+        )
     if unusual:
         log.warning(
             "%s: %d of %d images have an unusual size and were resized. If they are photos and not aligned "

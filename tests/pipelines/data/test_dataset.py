@@ -14,6 +14,7 @@ from support.datasets import MAGIC, face_records, people_folder, recordio_set, w
 from svface.pipelines.data.dataset import Dataset, open_dataset
 from svface.pipelines.data.formats import rec_index, record_file
 from svface.pipelines.data.photos.images import CorruptImage
+from svface.pipelines.data.photos.reading import Reading
 from svface.pipelines.prepare.pack import pack
 from svface.pipelines.runtime.errors import InputError
 
@@ -180,9 +181,11 @@ def test_an_idx_that_misses_records_is_not_passed_over(tmp_path, caplog):
 
 def test_what_is_no_data_set(tmp_path):
     (tmp_path / "photo.jpg").touch()
+    (tmp_path / "loop").symlink_to("loop")
     (tmp_path / "junk.rec").write_bytes(b"<html>404</html>" * 9)
     causes = {
         "absent": "does not exist",
+        "loop": "levels of symbolic links",
         "photo.jpg": "is not a data set",
         "junk.rec": "no image",
         "": "no image",
@@ -190,6 +193,26 @@ def test_what_is_no_data_set(tmp_path):
     for name, cause in causes.items():
         with pytest.raises(InputError, match=cause):
             open_dataset([tmp_path / name])
+
+
+def test_labels_that_a_float32_has_rounded_are_refused(tmp_path):
+    records = [(30_000_003 + label, file) for label, file in face_records()]
+    with pytest.raises(InputError, match=r"12 of its labels are past 16,777,216.*rounded"):
+        open_dataset([write_records(tmp_path, records)])
+
+
+def test_one_name_in_two_sets_is_one_person_or_two_as_the_user_says(tmp_path):
+    first, second = people_folder(tmp_path / "a", 3, 1), people_folder(tmp_path / "b", 4, 1)
+    for folder in first, second:
+        (folder / "person_000").rename(folder / "7")  # numbers are not names
+    pack(second, second := tmp_path / "packed")
+    with pytest.raises(InputError, match=r"'person_001' is in both .*a and .*data\.same_names=join"):
+        open_dataset([first, second])
+    joined, apart = (Dataset([first, second], (), Reading(same_names=way)) for way in ("join", "separate"))
+    assert (joined.labels().tolist(), joined.num_classes) == ([0, 1, 2, 3, 1, 2, 4], 5)
+    assert apart.labels().tolist() == list(range(7)) and apart.fingerprint != joined.fingerprint
+    without = Dataset([first, second], ["person_001"], Reading(same_names="join"))
+    assert [label for label, _ in contents(without)] == [0, 1, 2, 1, 3]
 
 
 def test_the_labels_of_several_sets_follow_each_other(tmp_path):
@@ -342,6 +365,16 @@ class TestExclusion:
         (listed := tmp_path / "list.csv").write_text(text)
         with pytest.raises(InputError, match=r"line 2: .*one identity a row"):
             open_dataset([recordio_set(tmp_path)], [listed])
+
+    def test_every_spelling_of_a_name_is_left_out_and_a_near_miss_is_refused(self, tmp_path):
+        people = people_folder(tmp_path / "people")
+        (people / "person_001").rename(people / "person_001 Lee")
+        (people / "person_002").rename(people / "person_001  Lee")
+        assert tuple(contents(open_dataset([people], ["person_001\xa0Lee"]))) == self.without_1_and_2
+        (listed := tmp_path / "list.txt").write_text("person_000\nPerson 003\n")
+        for entries in [listed], ["person_000", "persn_003"]:
+            with pytest.raises(InputError, match="but 'person_003' is, and would be trained on"):
+                open_dataset([people], entries)
 
     def test_a_name_may_start_with_a_quote(self, tmp_path):
         people = people_folder(tmp_path / "people")

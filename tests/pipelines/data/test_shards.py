@@ -266,3 +266,45 @@ def test_an_outage_in_a_shard_loses_and_repeats_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "open", flaky_open)
     assert not pack(folder, tmp_path / "packed").skipped and not failures
     assert contents(tmp_path / "packed") == records
+
+
+@pytest.mark.parametrize("fields", [(".image", ".label"), (".img", ""), ("", ".target")])
+def test_members_may_have_the_names_of_fields(tmp_path, fields):
+    named = [
+        member
+        for key, (label, image) in enumerate(RECORDS)
+        for member in [
+            (f"a.b/{key}{fields[0]}.jpg", image),
+            (f"a.b/{key}.json", b"{}"),
+            (f"a.b/{key}{fields[1]}.cls", b"%d" % label),
+        ][:: 1 if key % 2 else -1]
+    ]
+    assert contents(write_tar(tmp_path / "faces.tar", named)) == RECORDS
+
+
+def test_keys_with_dots_keep_their_own_labels(tmp_path):
+    images = [(f"J.K._{key}.jpg", image) for key, image in enumerate(IMAGES)]
+    labels = [(f"J.K._{key}.cls", b"%d" % label) for key, (label, _) in enumerate(RECORDS)]
+    assert contents(write_tar(tmp_path / "faces.tar", images + labels)) == RECORDS
+
+
+@pytest.mark.parametrize(("column", "labels"), [("identity", range(6)), ("label", "abcdef")])
+def test_shards_that_label_their_rows_differently_are_refused(tmp_path, column, labels):
+    write_parquet(tmp_path / "faces-0.parquet", RECORDS[:6])
+    write_parquet(tmp_path / "faces-1.parquet", list(zip(labels, IMAGES, strict=False)), column)
+    with pytest.raises(
+        InputError, match=rf"faces-0.parquet by numbers in `label`, and faces-1.parquet by .*{column}"
+    ):
+        inspect_data(tmp_path)
+
+
+def test_a_row_without_bytes_or_with_a_label_that_is_no_text_says_so(tmp_path):
+    labels = pyarrow.array([b"Ann", b"Ann", "Zoë".encode("cp1252")]).view(pyarrow.string())
+    images = [{"bytes": image, "path": "a.jpg"} for image in (IMAGES[0], None, IMAGES[1])]
+    pyarrow.parquet.write_table(pyarrow.table({"image": images, "label": labels}), tmp_path / "a.parquet")
+    usable, _, (path, label) = figures(tmp_path)
+    assert (
+        usable == 1
+        and "row 1: it holds the image's path" in path
+        and "row 2: its label is not UTF-8" in label
+    )

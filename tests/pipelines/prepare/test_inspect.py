@@ -1,6 +1,7 @@
 import pytest
 
 from support.datasets import face_records, people_folder, write_records
+from svface import InputError
 from svface.pipelines.prepare import inspect
 from svface.pipelines.prepare.inspect import inspect_data
 
@@ -40,3 +41,9 @@ def test_a_flood_of_problems_is_counted(tmp_path, monkeypatch):
     monkeypatch.setattr(inspect, "MAX_PROBLEMS", 2)
     found = inspect_data(write_records(tmp_path, [(-1, file) for _, file in face_records()]))
     assert (found.images, found.identities, found.broken, found.problems[2:]) == (0, 0, 12, ["and 10 more"])
+
+
+def test_the_command_fails_after_its_result_if_no_image_is_usable(svface, tmp_path, capfd):
+    with pytest.raises(InputError, match="has no usable image"):
+        svface("inspect", write_records(tmp_path, [(0, b"no image")]))
+    assert "0 usable images" in capfd.readouterr().out

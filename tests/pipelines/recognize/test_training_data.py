@@ -1,11 +1,15 @@
 import shutil
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from support.datasets import encode, people_folder, picture
 from support.training import Run, configured, run_all
-from svface.pipelines.recognize.training_data import open_training_data
+from svface.pipelines.checkpoints import history
+from svface.pipelines.recognize.training_data import open_training_data, open_validation
 from svface.pipelines.runtime.errors import InputError, Outage
+from svface.pipelines.runtime.outages import Patience
 
 
 @pytest.fixture(scope="module")
@@ -48,3 +52,34 @@ def test_data_that_is_missing_at_a_resume_is_an_outage(trained, data, gone, caus
 def test_another_path_that_is_missing_is_a_mistake(trained, tmp_path):
     with pytest.raises(InputError, match="does not exist"):
         open_training_data(configured(tmp_path / "typo", trained.out))
+
+
+def test_a_run_keeps_the_people_that_the_first_release_gave_it(tmp_path):
+    """The fingerprint is what release 0.1.0 gives these files, of which it makes five identities."""
+    for name in (
+        "Ann Lee/a/1.jpg",
+        "Ann Lee/b/1.jpg",
+        "Ann  Lee/1.jpg",
+        " /1.jpg",
+        "#recycle/1.jpg",
+        "Bo Li/1.jpg",
+        "Cy/1.jpg",
+    ):
+        (tmp_path / "set" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "set" / name).write_bytes(name.encode())
+    config = configured(tmp_path / "set", tmp_path / "run", "data.exclude=[Cy,Bo\xa0Li]")
+    saved = SimpleNamespace(
+        fingerprint="6ae73fcec539abda9f0eb9002b31f1cf63baae68fe29a2fc2b524dfabf7596ee", config={}, parts=[]
+    )
+    with mock.patch.object(history, "newest_manifest", return_value=saved):
+        assert open_training_data(config).num_classes == 5
+    with pytest.raises(InputError, match="--person-depth"):
+        open_training_data(config)
+
+
+def test_photos_are_no_validation_set(tmp_path):
+    people_folder(tmp_path, people=2, side=250)
+    pairs = "person_000/0.jpg person_000/1.jpg 1\nperson_000/0.jpg person_001/1.jpg 0\n"
+    (tmp_path / "pairs.txt").write_text(pairs * 10)
+    with pytest.raises(InputError, match=r"seem to be photos.*svface align"):
+        open_validation(configured(tmp_path, tmp_path / "run", f"data.val={tmp_path}/pairs.txt"), Patience())

@@ -11,8 +11,11 @@ import pytest
 
 from support.cleaning import decided, face, people, pooling_model, write_files
 from support.images import names_in
+from support.photos import portraits
 from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.models.preprocessing import Overrides
+from svface.pipelines.prepare.align.options import AlignOptions
+from svface.pipelines.prepare.align.run import align
 from svface.pipelines.prepare.clean import decisions_file, embeddings
 from svface.pipelines.prepare.clean.options import CleanOptions
 from svface.pipelines.prepare.clean.run import clean
@@ -142,6 +145,9 @@ def test_other_inputs_and_foreign_folders_are_refused(options, tmp_path):
     ]:
         with pytest.raises(InputError, match=said):
             clean(replace(options, **change))
+    (options.data / "p09/3.jpg").rename(options.data / "p09/4.jpg")
+    with pytest.raises(InputError, match="images under other names"):
+        clean(options)
     (options.data / "p09/0.jpg").unlink()
     with pytest.raises(InputError, match="other images or labels"):
         clean(options)
@@ -150,12 +156,9 @@ def test_other_inputs_and_foreign_folders_are_refused(options, tmp_path):
 def test_a_stop_at_any_point_resumes_to_the_same_files(options, tmp_path):
     whole = clean(replace(options, out=tmp_path / "whole"))
     for stops in itertools.count():
-        calls, budget = (
-            itertools.count(),
-            4 if (options.out / ".cleaning/embeddings/images/000001.npy").exists() else 1 + 25 * stops,
-        )
-        try:
-            clean(options, Job(should_stop=lambda: next(calls) >= budget))  # noqa: B023
+        calls, embedded = itertools.count(), options.out / ".cleaning/embeddings/images/000001.npy"
+        try:  # while it embeds, it asks at every image
+            clean(options, Job(should_stop=lambda: next(calls) >= (4 if embedded.exists() else 25 * stops)))  # noqa: B023
             break
         except Stopped:
             assert stops < 50
@@ -177,3 +180,14 @@ def test_a_cleaning_of_format_1_trains_and_takes_edits(tmp_path, monkeypatch):
         table.write("p01/0.jpg,p01,drop\n")
     result = clean(CleanOptions(pooling_model(tmp_path / "model.onnx"), tmp_path / "data", out, flip=False))
     assert result.is_edited and names_in(out) == [*names[:2], names[3]]
+
+
+def test_the_faces_in_a_benchmarks_photos_are_found(tmp_path):
+    portraits(tmp_path / "photos", "abc", shots=3)
+    align(AlignOptions(tmp_path / "photos", tmp_path / "crops"))
+    shutil.rmtree(tmp_path / "photos/b")
+    shutil.rmtree(tmp_path / "photos/c")
+    off = {"outlier": -1, "merge": 2, "duplicate": 2, "overlap": 0.99}
+    model, against = pooling_model(tmp_path / "model.onnx"), (tmp_path / "photos",)
+    clean(CleanOptions(model, tmp_path / "crops", tmp_path / "out", against, off))
+    assert {name[0] for name in names_in(tmp_path / "out")} == {"b", "c"}
