@@ -74,7 +74,7 @@ def check_rounding(
     Return the largest share of a table's values that differ, and raise above MISROUNDED. `check_kernels`
     vouches for the float32 head. With a process group, call it on all ranks.
     """
-    shares = []
+    shares: list[float] = []
     for make_head, (fused, _, _, options) in _cases(device, compute_dtype, kernels):
         narrow, wide = make_head(torch.bfloat16), make_head(torch.float32)
         shares += _misrounded_shares(narrow, fused(narrow, **options), wide, fused(wide, **options))
