@@ -29,7 +29,7 @@ MIN_SECONDS_TO_LINGER = 3
 RECEIPT = TypeAdapter(list[Part])
 
 
-class Writer:
+class CheckpointWriter:
     """Writes checkpoints in the background, one at a time.
 
     All ranks call `start`, and `wait` before the next.

@@ -10,7 +10,7 @@ from time import monotonic
 from ..checkpoints import checkpoint, history
 from ..checkpoints.checkpoint import Manifest, PartContents, Progress
 from ..checkpoints.snapshot import Snapshots
-from ..checkpoints.writer import Writer
+from ..checkpoints.writer import CheckpointWriter
 from ..runtime.errors import SvfaceError
 from ..runtime.job import Job
 from ..runtime.outages import Patience
@@ -25,7 +25,7 @@ class Saver:
     def __init__(self, config: RunConfig, progress: Progress, job: Job) -> None:
         self._config, self._progress, self._job = config, progress, job
         patiently = partial(Patience(config.outage_seconds(), job).retry_write_on_outage, config.out)
-        self._writer, self._snapshots = Writer(job, patiently), Snapshots(job)
+        self._writer, self._snapshots = CheckpointWriter(job, patiently), Snapshots(job)
         self._step, self._time = progress.step, monotonic()
         self._lost = self._told_of_memory = False
         self.on_saved: Callable[[int, Path], None] = lambda step, folder: None

@@ -26,7 +26,7 @@ from support.training import (
 from svface.pipelines.checkpoints import checkpoint, history
 from svface.pipelines.checkpoints.checkpoint import Checkpoint, Damaged, Manifest, Progress
 from svface.pipelines.checkpoints.task_state import TaskState
-from svface.pipelines.checkpoints.writer import Writer
+from svface.pipelines.checkpoints.writer import CheckpointWriter
 from svface.pipelines.diagnostics.meters import memory
 from svface.pipelines.report.page import write_report
 from svface.pipelines.runtime.errors import InputError, SvfaceError
@@ -264,7 +264,7 @@ class BigHead:
         before, _ = memory(job.device)
         if self.saving:
             manifest = Manifest(progress=Progress(), config={}, fingerprint="", world_size=job.world_size)
-            writer = Writer(job)
+            writer = CheckpointWriter(job)
             writer.start(self.folder, manifest, checkpoint.own_files({}, state, job))
             writer.wait()
         else:
