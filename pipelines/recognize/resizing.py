@@ -12,8 +12,13 @@ def side_at(config: FaceConfig, position: float, length: int) -> int:
 
     The very first step has the full side, so that a batch too large for the device fails at once.
     """
+    return sides_from(config, position, length)[0] if position > 0 else config.model.side
+
+
+def sides_from(config: FaceConfig, position: float, length: int) -> list[int]:
+    """Return the sides that a run has from `position` on, in their order."""
     sides, until = config.resize.sides, min(in_steps(config.resize.until, length), length - 1)
-    return sides[int(position * len(sides) / until)] if sides and 0 < position < until else config.model.side
+    return [*(sides[int(position * len(sides) / until) :] if position < until else ()), config.model.side]
 
 
 def shrink(images: Tensor, side: int) -> Tensor:

@@ -34,7 +34,7 @@ from .distill.distillation import Distillation
 from .distill.teacher import require_same_teacher
 from .fine_tuning import center_on_means, read_backbone
 from .loss import build_loss
-from .resizing import shrink, side_at
+from .resizing import shrink, side_at, sides_from
 from .training_data import open_validation
 from .verify import ValidationNetwork
 
@@ -71,6 +71,9 @@ class FaceTask:
         assert isinstance(config, FaceConfig)
         if self.classifier:
             self.classifier.adopt(config)
+
+    def sides_from(self, length: int, position: float) -> list[int]:
+        return sides_from(self._config, position, length)
 
     def follow_schedule(self, length: int, position: float, step: int) -> None:
         self._side = side_at(self._config, position, length)

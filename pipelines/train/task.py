@@ -45,6 +45,9 @@ class Task(Protocol):
     def adopt(self, config: RunConfig) -> None:
         """Before the first step, follow `RunConfig.settled`."""
 
+    def sides_from(self, length: int, position: float) -> list[int]:
+        """Return the sides that the network's images will have from this position on, if they may change."""
+
     def follow_schedule(self, length: int, position: float, step: int) -> None:
         """Learn, before each step, that it is at `position` of the schedule's `length` steps.
 

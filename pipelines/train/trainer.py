@@ -79,6 +79,7 @@ class Trainer:
             resumed.fill(task.state())
             task.restore(resumed.read(SHARED), resumed.world_size != job.world_size)
         self.engine = Engine(task.network.train(), config.train, job)
+        self.engine.expect_sides(task.sides_from(self.schedule.length, self.schedule.position(self.progress)))
         if resumed:
             self.engine.load_optimizer_state(resumed.read(OPTIMIZER))
         self.saver = Saver(config, self.progress, job)

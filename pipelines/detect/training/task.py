@@ -49,6 +49,9 @@ class DetectorTask:
     def adopt(self, config: RunConfig) -> None:
         """A detector has no setting that depends on how its run began."""
 
+    def sides_from(self, length: int, position: float) -> list[int]:
+        return []
+
     def follow_schedule(self, length: int, position: float, step: int) -> None:
         """A detector's loss has no schedule."""
 

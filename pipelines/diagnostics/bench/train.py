@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...data.loading.loader import Batch
-from ...recognize.config import FaceConfig, InitSettings
+from ...recognize.config import FaceConfig, InitSettings, ResizeSettings
 from ...recognize.task import FaceTask
 from ...recognize.training_data import open_training_data
 from ...runtime.errors import InputError
@@ -75,7 +75,8 @@ def bench_train(
     total = 1 + warm_up + 2 * steps
     # A run's last steps launch and fetch nothing ahead, so none of the timed ones may be those.
     longer = config.train.model_copy(update={"steps": total + 3})
-    config = config.model_copy(update={"train": longer, "init": InitSettings()})
+    full_side = ResizeSettings()  # as the peer has
+    config = config.model_copy(update={"train": longer, "init": InitSettings(), "resize": full_side})
 
     with ExitStack() as held:
         theirs = (

@@ -79,6 +79,10 @@ class Engine:
             outputs = self._engine(*inputs)
         return self._scale.attach(outputs) if self._scale else outputs
 
+    def expect_sides(self, sides: list[int]) -> None:
+        """Have the first call compile for images of these sides too."""
+        self._forward.sides_to_come = list(sides)
+
     def freeze(self, frozen: bool) -> None:
         """Between steps. A frozen network is in evaluation mode, and steps change nothing of it."""
         if frozen != self._frozen:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Literal, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -63,6 +64,7 @@ class ForwardPass(nn.Module):
             )
         self.mode: Mode = "eager"
         """How the latest inputs ran."""
+        self.sides_to_come: list[int] = []
         self._hopeful = modes(settings, job)[:-1]  # a mode that has failed is not tried for a later shape
         self._dtype = compute_dtype(settings.precision, job.device)
         self._by_shape: dict[tuple[torch.Size, ...], tuple[Callable[..., Any], Mode]] = {}
@@ -78,8 +80,11 @@ class ForwardPass(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Any:
         inputs = tuple(x.contiguous(memory_format=self.layout) if x.ndim == 4 else x for x in inputs)
-        # Also if frozen: later, minutes of compiling would hold up a stop and its save.
+        # At once, also if frozen: later, minutes of compiling would hold up a stop and its save.
         run, self.mode = self._compiled_for(inputs)
+        while self.sides_to_come and self._hopeful:
+            images = F.interpolate(inputs[0], self.sides_to_come.pop(0))
+            self._compiled_for((images.contiguous(memory_format=self.layout), *inputs[1:]))
         if not torch.is_grad_enabled():  # a frozen network, which is not worth a second compilation
             return self._call(self.network, "eager", inputs)
         return self._call(run, self.mode, inputs)

@@ -1,6 +1,8 @@
 """Progressive resizing: smaller crops first."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -67,3 +69,28 @@ def test_sides_that_cannot_work_are_refused_before_training(faces, tmp_path):
     )
     assert "resize.sides: support.networks:linear fails on crops of 16 pixels" in outcome.error(InputError)
     assert not (tmp_path / "run").exists()
+
+
+class CompiledSides(Run):
+    """Returns, for each compilation, the steps that had been taken and the side of its images."""
+
+    def __call__(self, job):
+        compiled = []
+
+        def compile_fx(graph, inputs, **_):
+            images = next(x for x in inputs if x.ndim == 4 and not x.requires_grad)
+            compiled.append((self.task.head.steps, images.shape[-1]))
+            return graph
+
+        with mock.patch("torch._inductor.compile_fx.compile_fx", compile_fx), suppress(Stopped):
+            super().__call__(job)
+        return compiled
+
+    def meddle(self, task):
+        self.task = task
+
+
+def test_every_side_that_is_to_come_is_compiled_before_the_first_step(faces, tmp_path):
+    config = configured(faces, tmp_path, *RESIZED, "train.compile=true")
+    first, resumed = run_all(1, CompiledSides(config, stop_at=4), CompiledSides(config))
+    assert first.value == [(0, 48), (0, 16), (0, 32)] and resumed.value == [(4, 32), (4, 48)]
