@@ -45,7 +45,7 @@ class TeacherCache:
                 text = "%s: has damaged rows, which are embedded again when needed. To mend it, delete it."
                 log.warning(text, self._folder)
             self._has_warned = True
-            again = [range(indices[at], indices[at] + 1) for at in damaged]
+            again = [range(indices[at], indices[at] + 1) for at in damaged.tolist()]
             rows[damaged] = np.concatenate(list(self._embed(again, lambda _: None)))
         return rows
 
