@@ -64,19 +64,19 @@ def clean(options: CleanOptions, job: Job) -> dict[str, Any]:
 def embed(model: ModelChoice, path: Path, out: Path, root: Path | None, job: Job) -> dict[str, Any]:
     from ..pipelines.inference.embed import embed
 
-    return plain(embed(model, path, out, root, job))
+    return plain(embed(model, path, out, root, _on_gpus(job, trains=False)))
 
 
 def enroll(model: ModelChoice, path: Path, gallery: Path, job: Job, **options: Any) -> dict[str, Any]:
     from ..pipelines.inference.gallery.enroll import enroll
 
-    return plain(enroll(model, path, gallery, job, **options))
+    return plain(enroll(model, path, gallery, _on_gpus(job, trains=False), **options))
 
 
 def detect(show: Callable[[Report], None], path: Path, job: Job, **options: Any) -> None:
     from ..pipelines.inference.find import find_faces
 
-    _show_each(show, find_faces(path, job=job, **options), job)
+    _show_each(show, find_faces(path, job=_on_gpus(job, trains=False), **options), job)
 
 
 def identify(
@@ -84,7 +84,7 @@ def identify(
 ) -> None:
     from ..pipelines.inference.gallery.identify import identify
 
-    _show_each(show, identify(model, gallery, path, job, **options), job)
+    _show_each(show, identify(model, gallery, path, _on_gpus(job, trains=False), **options), job)
 
 
 def _show_each(show: Callable[[Report], None], reports: Iterable[Report], job: Job) -> None:

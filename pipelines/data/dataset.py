@@ -35,7 +35,7 @@ class Record(NamedTuple):
     label: int
 
     def read(self) -> bytes:
-        """The image file's bytes, or `CorruptImage`. In an outage, `StorageUnavailable`."""
+        """Return the image's file, or raise `CorruptImage`. An outage is `StorageUnavailable`."""
         return self.source.read(self.row, self.offset, self.size, self.label)
 
     def explain(self, cause: Exception) -> str:
@@ -74,7 +74,7 @@ class _Member:
 
 
 class Dataset:
-    """Made by `open_dataset`. Its length includes corrupt records, which the loader replaces."""
+    """Several training sets as one sequence of images. Its length includes corrupt records."""
 
     def __init__(self, paths: Sequence[Path], exclude: Sequence[str], reading: Reading | None = None) -> None:
         self.paths, reading = list(paths), reading or Reading()
@@ -93,7 +93,7 @@ class Dataset:
         return int(self._starts[-1])
 
     def descriptors(self) -> list[int]:
-        """A process that inherits these file descriptors reads the same files through a pickled data set."""
+        """Return the open files, which a process must inherit to read a pickled data set."""
         return [file.descriptor for source in self.sources for file in source.open_files()]
 
     def labels(self) -> np.ndarray:
@@ -126,12 +126,12 @@ class Dataset:
         return [next(found[owner]) for owner in owners.tolist()]
 
     def each_record(self, indices: np.ndarray | range) -> Iterator[Record]:
-        """As `records`, for any number of them in bounded memory."""
+        """Yield any number of records, in bounded memory."""
         for start in range(0, len(indices), RECORDS_AT_ONCE):
             yield from self.records(np.asarray(indices[start : start + RECORDS_AT_ONCE]))
 
     def some_of_each(self, classes: range, most: int) -> np.ndarray:
-        """The indices of the first `most` images of each of these classes, class by class."""
+        """Return the indices of the first `most` images of each of these classes, class by class."""
         labels = self.labels()
         indices = np.flatnonzero((labels >= classes.start) & (labels < classes.stop))
         indices = indices[labels[indices].argsort(kind="stable")]

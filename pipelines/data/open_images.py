@@ -59,10 +59,7 @@ def open_photos(
     """
     reading = Reading(depth, root, suffixes=None if crops else PHOTO_SUFFIXES, patience=Patience(job=job))
     opened = cache(partial(open_images, path, reading, people=people))
-    if len(set(job.on_all(lambda: len(opened())))) > 1:
-        raise job.shared(
-            InputError(f"{path}: differs between the ranks. Start again once nothing writes to it.")
-        )
+    job.agreed(lambda: len(opened()), path)
     return opened()
 
 

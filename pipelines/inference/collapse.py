@@ -18,7 +18,7 @@ SYNTHETIC_FACES = 6
 
 
 class ParallelCheck:
-    """Unlabelled photos may all show one person, so synthetic faces of different people decide."""
+    """Watches for embeddings that are all alike. Photos may show one person, so synthetic faces decide."""
 
     def __init__(self) -> None:
         self._sum, self._count, self._done = np.zeros(1), 0, False
@@ -62,7 +62,7 @@ def mean_score(histogram: Sequence[float]) -> float:
 
 
 def warn_if_strangers_alike(histogram: Sequence[float], given: Preprocessing | None) -> None:
-    """`histogram` has the fraction of impostor scores per bin, -1 to 1. Saved embeddings have no `given`."""
+    """Warn if impostors score highly. `histogram` has their share in each bin from -1 to 1."""
     if (cosine := mean_score(histogram)) > ALIKE_STRANGERS:
         _warn(cosine, given)
 

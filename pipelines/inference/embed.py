@@ -47,7 +47,8 @@ def embed(
         raise InputError(f"{out}: embeddings are written as a NumPy archive. End the name in .npz.")
     job = job or Job.without_torch()
     pipeline, images = open_pipeline(model, job), open_photos(path, job, root, crops=not model.detector)
-    embedder, has_detector = pipeline.embedder, model.detector and not images.are_crops
+    embedder, has_detector = pipeline.embedder, bool(model.detector) and not images.are_crops
+    extractor = Extractor(embedder, pipeline.detector, model.flip)
     if images.are_crops and model.detector:
         log.info("%s holds aligned crops, so no detector runs.", path)
     key = partial(embedding_key, embedder, model.flip, model.detector)
@@ -56,12 +57,8 @@ def embed(
         draft = written.enter_context(atomic(out, [root, *images.sources()])) if job.is_main else None
         if not has_detector and os.path.isdir(path) and not holds_records(path):  # noqa: PTH112
             require_readable(images, job, "Remove or replace them.")  # which a user cannot do to a record
-        found = embed_images(
-            Extractor(embedder, pipeline.detector, model.flip), images, job, cache, main_only=True
-        )
-        found.require_some(
-            "If they are aligned crops, add --aligned." if has_detector else "Run `svface inspect` on it."
-        )
+        found = embed_images(extractor, images, job, cache, main_only=True)
+        found.require_some(detected=has_detector)
         if draft:
             found.warn(embedder)
             with draft.open("wb") as file:

@@ -62,7 +62,7 @@ class Embedder:
 
     @property
     def usual_sizes(self) -> set[tuple[int, int]]:
-        """An image of any other size is unlikely to be an aligned crop."""
+        """The sizes of aligned crops. An image of any other size is unlikely to be one."""
         return {(side, side) for side in (USUAL_SIDE, self.side)}
 
     def __call__(self, images: Sequence[np.ndarray | Image.Image], *, flip: bool = True) -> np.ndarray:
@@ -130,7 +130,7 @@ class _TorchEmbedder(Embedder):
 def torch_embedder(
     backbone: nn.Module, settings: ModelSettings, device: torch.device, precision: str = "float32"
 ) -> Embedder:
-    """Takes ownership of a float32 backbone in evaluation mode, and moves it to `device`."""
+    """Return an `Embedder` that takes over a float32 backbone in evaluation mode, moved to `device`."""
     from .torch_network import TorchNetwork
 
     network = TorchNetwork(backbone, device, precision)

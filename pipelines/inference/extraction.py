@@ -114,28 +114,22 @@ class Extractor:
 
         files = [partial(read, *each) for each in zip(positions, rows["facts"], strict=True)]
         for at, row, seen in zip(positions, rows, each_photo(crop, files), strict=True):
-            facts, found = (
-                row["facts"],
-                Skip(UNREADABLE, str(seen)) if isinstance(seen, CorruptImage) else seen[1],
-            )
-            if isinstance(found, Skip):
-                facts["reason"], facts["detail"] = (text.encode(errors="replace") for text in found)
+            facts = row["facts"]
+            photo, found = (None, Skip(UNREADABLE, str(seen))) if isinstance(seen, CorruptImage) else seen
+            if photo is None or isinstance(found, Skip):
+                facts["reason"], facts["detail"] = (str(text).encode(errors="replace") for text in found)
                 yield at, row, None
                 continue
-            if self.measure and not isinstance(seen, CorruptImage):
-                facts["measured"] = self.measure.of(seen[0])
+            if self.measure:
+                facts["measured"] = self.measure.of(photo)
             if isinstance(found, Portrait):
                 found, face = found
-                facts["turned"], facts["doubtful"], facts["crowded"] = (
-                    face.turn,
-                    face.doubtful,
-                    face.faces > 1,
-                )
+                facts["turned"], facts["doubtful"] = face.turn != 0, face.doubtful
+                facts["crowded"] = face.faces > 1
             elif images.landmarks is not None:
                 # Plainly bilinear, however large the face, because the published figures are.
-                found = cv2.warpAffine(
-                    found, similarity(images.landmarks[images.rows[at]], side), (side, side)
-                )
+                matrix = similarity(images.landmarks[images.rows[at]], side)
+                found = cv2.warpAffine(photo, matrix, (side, side))
             facts["unusual"] = found.shape[:2] not in self.embedder.usual_sizes
             yield at, row, resize(found, side)
 
@@ -172,12 +166,15 @@ class Embeddings:
         problems = [f"{self.images.describe(at)}: {skipped[at].detail}" for at in needed]
         self.images.refuse(problems, "cannot be read. Restore them.")
 
-    def require_some(self, remedy: str) -> None:
+    def require_some(self, *, detected: bool) -> None:
+        """Refuse a set in which no image has an embedding. `detected` says that it was taken for photos."""
         if not len(self.found):
             first = f"{self.images.describe(0)}: {self.skipped()[0]}"
-            count = len(self.images)
+            remedy = (
+                "If they are aligned crops, add --aligned." if detected else "Run `svface inspect` on it."
+            )
             raise InputError(
-                f"{self.images.path}: none of its {count:,} photos gave a face ({first}). {remedy}".strip()
+                f"{self.images.path}: none of its {len(self.raw):,} photos gave a face ({first}). {remedy}"
             )
 
     def warn(self, embedder: Embedder) -> None:
@@ -186,7 +183,7 @@ class Embeddings:
         if doubtful := self.names_with("doubtful"):
             text = "%d photo(s) may not be upright, and were taken as they are: %s"
             log.warning(text, len(doubtful), examples(doubtful))
-        embedder.unit(self.raw[self.found[:ROWS_AT_ONCE]])
+        embedder.unit(self.raw[self.found[:ROWS_AT_ONCE]])  # for its warning
 
 
 def embed_images(
@@ -199,13 +196,10 @@ def embed_images(
     main_only: bool = False,
 ) -> Embeddings:
     """Embed a set across the ranks. All get the facts, and unless it is for `main_only`, the embeddings."""
-    raw = np.zeros(
-        (len(images), extractor.embedder.dim), np.float32
-    )  # its pages take no memory until written
-    facts = np.empty(len(images), extractor.facts_type)
-    for block, rows in run_pass(
-        images, job, "Embedding", partial(extractor.blocks, images), cache, show=show
-    ):
+    # Its pages take no memory until they are written.
+    raw = np.zeros((len(images), extractor.embedder.dim), np.float32)
+    facts, work = np.empty(len(images), extractor.facts_type), partial(extractor.blocks, images)
+    for block, rows in run_pass(images, job, "Embedding", work, cache, show=show):
         facts[block.start : block.stop] = rows["facts"]
         if job.is_main or not main_only:
             raw[block.start : block.stop] = rows["raw"]
@@ -236,7 +230,9 @@ def normalise(raw: np.ndarray) -> np.ndarray:
 
 def move_up(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return table[rows] for ascending rows, in the table's own memory."""
-    for start in range(0, len(rows) if len(rows) < len(table) else 0, ROWS_AT_ONCE):
+    if len(rows) == len(table):
+        return table
+    for start in range(0, len(rows), ROWS_AT_ONCE):
         part = rows[start : start + ROWS_AT_ONCE]
         table[start : start + len(part)] = table[part]
     return table[: len(rows)]
@@ -249,4 +245,5 @@ def warn_of_sizes(unusual: int, total: int) -> None:
 
 
 def examples(names: list[str]) -> str:
+    """Return the first few names, for a message."""
     return ", ".join(names[:3]) + ", ..." * (len(names) > 3)

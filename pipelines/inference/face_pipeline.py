@@ -79,7 +79,7 @@ class FacePipeline:
         return self.embedder.unit(self.embedder.checked(self.embedder.raw(crops, flip=self.flip), names))
 
     def operating_point(self, far: float | None) -> Threshold:
-        """The stored one with the highest rate up to `far`, or else up to the rate it was stored for."""
+        """Return the stored threshold with the highest rate up to `far`, or else up to its default rate."""
         require_rate(far)
         if self._mismatch:
             raise NoThreshold(f"{self.model}: {self._mismatch}")

@@ -106,13 +106,13 @@ def _detect_upright(detector: Detector, photos: Sequence[np.ndarray]) -> list[_D
 
 
 def main_face_index(faces: Faces, height: int, width: int) -> int:
-    """The main face is large, central and confidently detected."""
+    """Return which face is the main one: large, central and confidently detected."""
     offsets = (faces.boxes[:, :2] + faces.boxes[:, 2:]) / 2 / (width, height) - 0.5
     return int((faces.sides * faces.scores * np.exp(-OFF_CENTRE * (offsets**2).sum(1))).argmax())
 
 
 def main_face_landmarks(detector: Detector, photo: np.ndarray, faces: Faces) -> np.ndarray:
-    """For a photo that is known to be upright."""
+    """Return the main face's landmarks, in a photo that is known to be upright."""
     return _landmarks(detector, [_main_first(photo, faces)])[0]
 
 
@@ -160,7 +160,7 @@ def _is_suspect(detector: Detector, detected: _Detected) -> bool:
 
 
 def _evidence(scores: np.ndarray) -> np.ndarray:
-    """On this scale, detectors whose scores crowd near 1 compare with the others."""
+    """Map scores to a scale on which detectors whose scores crowd near 1 compare with the others."""
     return -np.log1p(-scores.astype(float).clip(max=1 - 1e-6))
 
 
@@ -194,13 +194,13 @@ def _upright(detector: Detector, search_side: int, detected: list[_Detected]) ->
 
 
 def _detected_at_full_size(detector: Detector, detected: list[_Detected]) -> Iterator[_Detected]:
-    """So that a rotated photo gives what it would have given upright."""
+    """Detect again at the full size, so that a rotated photo gives what it would have given upright."""
     for coarse, full in zip(detected, _detect(detector, [each.photo for each in detected]), strict=True):
         yield full._replace(turn=coarse.turn) if full.has_face else coarse
 
 
 def _uprightness(detector: Detector, detected: list[_Detected]) -> list[float]:
-    """An upright face scores more highly, and its landmarks stay put when it is mirrored or tilted."""
+    """Rate how upright each face is: such a one scores highly, and its landmarks stay put in other views."""
 
     def weigh(each: _Detected, views: Faces) -> float:
         shown = views.landmarks[views.scores > 0]
@@ -226,7 +226,7 @@ def _landmarks(detector: Detector, detected: list[_Detected]) -> list[np.ndarray
 
 
 def _needs_refinement(detector: Detector, detected: _Detected) -> bool:
-    """A weak or tight face, or a small one in a large photo, which lost its detail in the detector's view."""
+    """Whether a face is weak or tight, or so small in a large photo that the detector lost its detail."""
     side, scale = detected.faces.sides[0], detector.scale(detected.photo)
     is_blurred = side * scale < BLURRED_FACE and scale < 1 / 1.5
     return (

@@ -84,9 +84,10 @@ def require_readable(images: ImageSet, job: Job, remedy: str) -> None:
 
 
 def _collect(images: ImageSet, job: Job, title: str, find: Callable[[int], list[T]]) -> list[T]:
+    """Return what `find` gives for all positions together, on every rank."""
+
     def search(block: range) -> list[T]:
         return [each for at in block for each in find(at)]
 
-    return [
-        each for _, some in run_blocks(job, title, blocks_of(images), one_by_one(search)) for each in some
-    ]
+    blocks = run_blocks(job, title, blocks_of(images), one_by_one(search))
+    return [each for _, some in blocks for each in some]

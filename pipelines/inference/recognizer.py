@@ -32,7 +32,9 @@ class NoFace(InputError):
 
 
 class Recognizer:
-    """A photo is a path, an image file's bytes or file object, a PIL image, or an RGB uint8 array.
+    """Finds, embeds and compares the faces in photos.
+
+    A photo is a path, an image file's bytes or file object, a PIL image, or an RGB uint8 array.
 
     Args:
         model: a run folder, or a .safetensors, .onnx or torch file.
@@ -133,7 +135,7 @@ class Recognizer:
 
 
 def pipeline_of(recognizer: Recognizer) -> FacePipeline:
-    """For svface's own use. It is no attribute, so that it stays out of the public surface."""
+    """Return a recogniser's parts. They are no attribute, so that they stay out of the public surface."""
     return recognizer._pipeline
 
 

@@ -25,7 +25,7 @@ class PackedPairs:
 
 
 def pack_pairs(file: Path, out: Path, images: Path | None = None) -> PackedPairs:
-    """A .bin's folds are its consecutive tenths, so the pairs are written fold by fold."""
+    """Write a pair list and its crops as a .bin, fold by fold, since its folds are its consecutive tenths."""
     if file.suffix.lower() == ".bin":
         raise InputError(f"{file}: is a .bin already. Give a pairs list.")
     if os.path.lexists(out):

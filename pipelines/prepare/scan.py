@@ -27,7 +27,7 @@ Person = str | int
 
 
 class Scan:
-    """Shards are streamed, and anything else is opened by `open_images`."""
+    """A pass over a set. Shards are streamed, and anything else is opened by `open_images`."""
 
     def __init__(self, path: Path, reading: Reading, title: str, *, as_names: bool = False) -> None:
         has_options = (

@@ -125,7 +125,7 @@ class BlockTable:
         return rows
 
     def take(self, indices: np.ndarray | range, field: str) -> np.ndarray:
-        """One field of the given rows, which may be in any order."""
+        """Return one field of the given rows, which may be in any order."""
         indices = np.arange(indices.start, indices.stop) if isinstance(indices, range) else indices
         first = _load(self._files[0])[field]
         values = np.empty((len(indices), *first.shape[1:]), first.dtype)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
-from .errors import FailedElsewhere, SvfaceError
+from .errors import FailedElsewhere, InputError, SvfaceError
 from .hardware.device import Device
 from .heartbeat import Heartbeat
 
@@ -84,6 +84,14 @@ class Job:
     def on_main(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone, and give all ranks its result or its explained error."""
         return self.on_all(lambda: [work()] if self.is_main else [])[0][0]
+
+    def agreed(self, work: Callable[[], T], subject: object) -> T:
+        """Return what `work` gives on every rank, and refuse results that differ between them."""
+        first, *others = self.on_all(work)
+        if any(other != first for other in others):
+            text = f"{subject}: the ranks were given different options or files. Give all nodes the same."
+            raise self.shared(InputError(text))
+        return first
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:

@@ -6,13 +6,15 @@ docs/alignment.md describes its layout. Every later release must open what this 
 import csv
 import json
 import os
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from ...runtime.errors import InputError
+from ...runtime.files import atomic
 from ..photos.folders import MANIFEST
 from ..photos.image_set import MISSING, file_stamp
 from .index import cached_index, offsets_of
@@ -75,7 +77,7 @@ def read_manifest(folder: Path) -> AlignedManifest:
 
 
 def path_cell(path: str) -> str:
-    """A spreadsheet would run some names as formulas. This way the cell is still the same path."""
+    """Return a path as a cell that is still that path, and that no spreadsheet runs as a formula."""
     return f"./{path}" if path.startswith(FORMULA_STARTS) else path
 
 
@@ -99,15 +101,24 @@ def source_paths(folder: Path, crops: int | None = None) -> Iterator[str] | None
 
 def copy_sources(folder: Path, to: Path, without: Container[int]) -> None:
     """Copy the table, once `source_paths` has checked it, for a copy of the set that lacks some records."""
+    with (folder / SOURCES_FILE).open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+        rows = csv.reader(file)
+        kept = (row for record, row in enumerate(filter(None, rows)) if record not in without)
+        with new_table(to / SOURCES_FILE, *(titles := next(rows))) as add:
+            for record, row in enumerate(kept):
+                add(record if title == "record" else cell for title, cell in zip(titles, row, strict=False))
+
+
+@contextmanager
+def new_table(file: Path, *titles: str) -> Iterator[Callable[[Iterable[object]], object]]:
+    """Yield a function that adds a row to a CSV file, which appears once it is complete."""
     with (
-        (folder / SOURCES_FILE).open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file,
-        (to / SOURCES_FILE).open("w", encoding="utf-8", errors="surrogateescape", newline="") as copy,
+        atomic(file) as draft,
+        draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as text,
     ):
-        rows = csv.DictReader(file)
-        table = csv.DictWriter(copy, rows.fieldnames or (), extrasaction="ignore")
-        table.writeheader()
-        kept = (row for record, row in enumerate(rows) if record not in without)
-        table.writerows(row | {"record": str(record)} for record, row in enumerate(kept))
+        table = csv.writer(text)
+        table.writerow(titles)
+        yield table.writerow
 
 
 def skipped_photos(folder: Path) -> Iterator[tuple[str, str]]:
@@ -133,7 +144,7 @@ def _changed(table: Path, cause: str) -> InputError:
 
 
 class AlignedSet(RecordFile):
-    """Its parts are read as one RecordIO file."""
+    """A set that `svface align` wrote. Its parts are read as one RecordIO file."""
 
     _file: JoinedFiles
 

@@ -63,7 +63,7 @@ def write_bin(file: Path, images: Sequence[bytes], same: Sequence[bool], sources
 
 
 def _check_opcodes(data: bytes) -> None:
-    """Runs first, because the unpickler allocates whatever length or memo slot a corrupt file states."""
+    """Refuse a corrupt pickle first, since the unpickler allocates whatever length or slot it states."""
     containers = 0
     for count, (opcode, argument, position) in enumerate(pickletools.genops(data)):
         containers += opcode.name in CONTAINERS
@@ -109,7 +109,7 @@ class _DataUnpickler(pickle.Unpickler):
         self._bytes_left = 2 * len(data)  # protocol 2 makes a bytearray in two steps
 
     def _copy(self, data: str | bytes = b"", *_: object) -> bytes:
-        """Protocol 2 spells bytes as Latin-1 text."""
+        """Make bytes for the pickle, which in protocol 2 spells them as Latin-1 text."""
         copy = data.encode("latin-1") if isinstance(data, str) else _as_bytes(data)
         self._bytes_left = _charge(self._bytes_left, copy)
         return copy
@@ -140,7 +140,7 @@ def _unwrap(value: Any) -> Any:
 
 
 def _each_as_bytes(values: Iterable[Any], bytes_left: int) -> Iterator[bytes]:
-    """A file may refer to one image any number of times. The image is copied only once."""
+    """Yield each image as bytes. One that the file refers to many times is copied only once."""
     copies: dict[int, bytes] = {}
     for value in values:
         if id(value) not in copies:

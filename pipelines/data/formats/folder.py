@@ -33,7 +33,7 @@ EDGES = struct.Struct("=qq")
 
 
 class FileSet(Source):
-    """Its index holds the files' paths, and a checksum of their contents."""
+    """A training set of image files. Its index holds their paths, and a checksum of their contents."""
 
     def __init__(self, path: Path, reading: Reading) -> None:
         images = list_files(path, reading)
@@ -116,10 +116,10 @@ class FileSet(Source):
 
 
 def _survey(images: ImageSet) -> tuple[bytes, int]:
+    """Return a stamp of the files' names, people and dates, and their size together."""
     stamp, size = hashlib.sha256(images.labels.tobytes() + repr(images.people).encode(errors="replace")), 0
-    with progress(
-        f"Checking the dates in {images.path}", len(images), show=log.isEnabledFor(logging.INFO)
-    ) as advance:
+    is_first_rank = log.isEnabledFor(logging.INFO)
+    with progress(f"Checking the dates in {images.path}", len(images), show=is_first_rank) as advance:
         for at in range(len(images)):
             state = file_stamp(images.describe(at))
             stamp.update(os.fsencode(images.name(at)) + b"\0" + state)

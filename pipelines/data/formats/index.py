@@ -37,7 +37,7 @@ class Index(NamedTuple):
     """Problems that belong to no single record, as text."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process maps a cached index itself."""
+        """Pickle a cached index as its path, so that another process maps it itself."""
         file = getattr(self.rows.base, "filename", None)
         return (_map, (Path(file).parent,)) if file and os.access(file, os.R_OK) else (Index, tuple(self))
 
@@ -92,7 +92,7 @@ def cached_index(source: Path, stamp: bytes, build: Callable[[], Index]) -> Inde
 
 
 def _clear(folder: Path) -> None:
-    """Other states of the set stay a while: a running job, or a node with its own copy, may map one."""
+    """Remove a damaged index and old ones. Recent ones stay, since a running job may map one."""
     for path in folder, *drafts_of(folder):
         shutil.rmtree(path, ignore_errors=True)
     remove_old(folder.parent.glob("*/"))

@@ -18,7 +18,7 @@ COPY_BLOCK = 16 << 20
 
 
 class Absent(InputError):
-    """Nothing is there. That is a wrong path, unless the set is known to have been there before."""
+    """No set is at a path. That is a mistake, unless the set is known to have been there before."""
 
 
 class Source(ABC):

@@ -15,7 +15,7 @@ from ...runtime.outages import StorageUnavailable
 
 
 class OpenFile:
-    """Threads may share it. So may a process that is given `descriptor` and a pickle."""
+    """A file that is read at offsets. Threads may share it, as may a process that has its `descriptor`."""
 
     def __init__(self, path: Path, size: int | None = None) -> None:
         """`size` is what the file is known to have. By default it is what it has now."""
@@ -93,7 +93,7 @@ def raise_open_file_limit() -> None:
 
 
 def read_exactly(descriptor: int, size: int, offset: int, file_size: int) -> bytes:
-    """Fewer bytes only where a file of `file_size` ends."""
+    """Read `size` bytes at an offset, and fewer only where a file of `file_size` ends."""
     data = os.pread(descriptor, size, offset)
     while len(data) < min(size, file_size - offset):
         if not (more := os.pread(descriptor, size - len(data), offset + len(data))):

@@ -97,7 +97,7 @@ def _read_idx(idx: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _read_idx_rows(idx: Path) -> np.ndarray:
-    """The slow way, for an .idx that was edited, or saved from a spreadsheet."""
+    """Read an .idx that was edited or saved from a spreadsheet, which NumPy cannot parse."""
     values = array("q")
     table = Table.read(idx, lambda row: not RECORD_ROW.match(" ".join(row.cells)), remedy=IDX_REMEDY)
     for row in table.rows:
@@ -110,7 +110,7 @@ def _read_idx_rows(idx: Path) -> np.ndarray:
 
 
 def _find_records(rec: Path, file_size: int, advance: Callable[[int], None]) -> np.ndarray:
-    """The format keeps the magic out of payloads, so this also finds the records after a corrupt one."""
+    """Return every record's offset, also after a corrupt one: the format keeps the magic out of payloads."""
     found = [np.empty(0, np.int64)]
     for start in range(0, file_size, WINDOW):
         words = _words(_read(rec, start, min(start + WINDOW + 4, file_size)))
@@ -171,7 +171,7 @@ def _examine_window(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 
 
 def _read(rec: Path, start: int, stop: int) -> np.ndarray:
-    """Not mapped, since an outage would then end the process with SIGBUS."""
+    """Read a range of a file. It is not mapped, since an outage would then end the process with SIGBUS."""
     data = np.empty(stop - start, np.uint8)
     with rec.open("rb") as file:
         file.seek(start)

@@ -106,7 +106,7 @@ def write_recordio(
 
 
 def write_names(path: Path, names: Iterable[str]) -> None:
-    """A name at a time, since there can be millions."""
+    """Store each label's name, one at a time, since there can be millions."""
     with path.open("w") as file:
         file.write(f'{{"version": {NAMES_VERSION}, "names": [')
         file.writelines(", " * (label > 0) + json.dumps(name) for label, name in enumerate(names))

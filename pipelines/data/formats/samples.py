@@ -18,7 +18,7 @@ NOT_UTF8 = re.compile(r"[\ud800-\udfff]")
 
 
 class Fault(IntEnum):
-    """Cached indexes store these numbers."""
+    """What is wrong with a sample. Cached indexes store these numbers."""
 
     NONE = 0
     NO_LABEL = 1
@@ -63,7 +63,7 @@ class ShardSample(NamedTuple):
 
 
 class Labels:
-    """Labels are numbers, unless most of the first ones are not. Then all are names, numbered in turn."""
+    """Numbers the samples' labels. If most of the first ones are no numbers, all are taken for names."""
 
     def __init__(self, are_names: bool = False) -> None:
         self.names: dict[str, int] = {}

@@ -37,7 +37,7 @@ def holds_shards(path: Path) -> bool:
 
 
 def find_shards(path: Path) -> Shards:
-    """`path` is a shard, a pattern with `*` or `{0..9}` in its last part, or a folder of shards."""
+    """Return the files of one shard, of a folder, or of a pattern with `*` or `{0..9}` in its last part."""
     if folder := _folder_of_shards(path):
         names = _without_twins(_shard_names(folder))
         families = {_family(name): name for name in reversed(names)}
@@ -60,7 +60,7 @@ def find_shards(path: Path) -> Shards:
 
 
 def is_gzipped(file: Path) -> bool:
-    """By its content, since browsers unpack a download and keep its name."""
+    """Whether a file is gzipped, by its content, since browsers unpack a download and keep its name."""
     try:
         with file.open("rb") as opened:
             return opened.read(len(GZIP_START)) == GZIP_START
@@ -75,7 +75,7 @@ def unreadable(file: Path, error: OSError) -> InputError:
 
 
 def _folder_of_shards(path: Path) -> Path | None:
-    """Hugging Face keeps them in data/. Beside images, an archive is only a stray file."""
+    """Return the folder with the shards: this one or its data/. Beside images, an archive is a stray file."""
     for folder in path, path / "data":
         if _shard_names(folder):
             return None if any(is_photo_name(entry.name) for entry in walk(path)) else folder
@@ -83,7 +83,7 @@ def _folder_of_shards(path: Path) -> Path | None:
 
 
 def _shard_names(folder: Path) -> list[str]:
-    """In the order of their numbers."""
+    """Return the names of a folder's shards, in the order of their numbers."""
     names = []
     with suppress(InputError):
         names = [e.name for e in visible_entries(folder) if ENDING.search(e.name) and not is_folder(e)]
@@ -91,7 +91,7 @@ def _shard_names(folder: Path) -> list[str]:
 
 
 def _without_twins(names: list[str]) -> list[str]:
-    """`gunzip --keep` leaves each shard twice."""
+    """Drop each gzipped shard that is there unpacked too, as after `gunzip --keep`."""
     plain = {_stem(name) for name in names if name.lower().endswith(".tar")}
     return [name for name in names if not (name.lower().endswith("gz") and _stem(name) in plain)]
 
@@ -104,7 +104,7 @@ def _expanded(path: Path, braces: re.Match[str]) -> list[str]:
 
 
 def _siblings(file: Path) -> list[str]:
-    """A shell turns `data.train=set-{0..9}.tar` into ten overrides, of which only the last counts."""
+    """Return a note if a shard is one of several: a shell expands `set-{0..9}.tar`, and the last one wins."""
     others = [
         name for name in _without_twins(_shard_names(file.parent)) if _family(name) == _family(file.name)
     ]

@@ -83,7 +83,7 @@ def _bytes_to_decode(encoded: bytes) -> int:
 def _through_outages(
     file: Path, begin: Callable[[], Iterator[ShardSample]], patience: Patience
 ) -> Iterator[ShardSample]:
-    """After an outage the shard is read again, up to where it broke off."""
+    """Yield a shard's samples. After an outage it is read again, up to where it broke off."""
     done, samples = 0, begin()
 
     def take() -> ShardSample | None:

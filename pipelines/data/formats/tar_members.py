@@ -32,7 +32,7 @@ class Member(NamedTuple):
 
 
 def members(read: Callable[[int], bytes], limit: int, note: Callable[[str], None]) -> Iterator[Member]:
-    """`note` is told of damage that belongs to no member."""
+    """Yield an archive's files and links. `note` is told of damage that belongs to no member."""
     offset, corrupt, zeros, most_zeros, long_name = 0, 0, 0, 0, b""
     while len(header := read(BLOCK)) == BLOCK:
         offset += BLOCK
@@ -73,7 +73,7 @@ def name_in(header: bytes) -> str:
 
 
 def _size(header: bytes) -> int:
-    """Negative if the block is no valid header."""
+    """Return the size that a header states, or -1 if the block is no valid header."""
     try:
         size, checksum = int(header[SIZE].strip(b"\0 ") or b"0", 8), int(header[CHECKSUM].strip(b"\0 "), 8)
     except ValueError:

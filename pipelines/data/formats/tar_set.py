@@ -20,7 +20,7 @@ from .tar_members import BLOCK, name_in
 
 
 class TarSet(PackedSource):
-    """A sample's key is its row. In place of keys, the index holds each row's `Fault`."""
+    """Plain tars as a training set. A sample's key is its row, so the index's keys hold each `Fault`."""
 
     _file: JoinedFiles
 

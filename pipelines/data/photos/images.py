@@ -59,7 +59,7 @@ def decode_image(encoded: bytes) -> np.ndarray:
 
 
 def needs_pillow(encoded: bytes) -> bool:
-    """GIF, JPEG 2000, AVIF or HEIC, which OpenCV and DALI read in some builds at most."""
+    """Whether a file is GIF, JPEG 2000, AVIF or HEIC, which OpenCV and DALI read in some builds at most."""
     return encoded.startswith((b"GIF8", b"\xff\x4f\xff\x51")) or encoded[4:8] in (b"jP  ", b"ftyp")
 
 
@@ -94,7 +94,7 @@ def as_rgb(image: np.ndarray | Image.Image) -> np.ndarray:
 
 
 def encode_jpeg(image: np.ndarray) -> bytes:
-    """RGB, at the quality of insightface's sets."""
+    """Encode an RGB image as a JPEG of the quality of insightface's sets."""
     return cv2.imencode(".jpg", cv2.cvtColor(image, cv2.COLOR_RGB2BGR), [cv2.IMWRITE_JPEG_QUALITY, 95])[
         1
     ].tobytes()

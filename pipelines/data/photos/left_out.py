@@ -9,7 +9,7 @@ REMEDIES = dict.fromkeys((".heic", ".heif"), " without `pip install pillow-heif`
 
 
 class LeftOut:
-    """It keeps only a few names, since there can be a file beside each of millions of images."""
+    """Counts files by kind. It keeps few names, since there can be one beside each of millions of images."""
 
     def __init__(self) -> None:
         self._counts = Counter[str]()

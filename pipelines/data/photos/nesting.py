@@ -24,7 +24,7 @@ class Nesting:
         self._most_divided = 0, ""
 
     def add(self, path: str) -> None:
-        """`path` is relative to the root."""
+        """Count an image by its path below the root."""
         if (depth := path.count("/")) < self._depth:
             return
         self._images_by_depth[depth] += 1

@@ -14,17 +14,16 @@ from .options import Evaluation
 
 
 class ModelEmbeddings:
-    """Every rank makes the same calls, and receives all embeddings."""
+    """A model as the source of embeddings. Every rank makes the same calls, and receives all rows."""
 
     def __init__(self, evaluation: Evaluation, job: Job) -> None:
         model, flip = same_on_all_ranks(evaluation.model, job), evaluation.flip
-        self.embedder = open_embedder(
-            model, job.device, precision=evaluation.precision, **vars(evaluation.overrides)
-        )
+        options = vars(evaluation.overrides)
+        self.embedder = embedder = open_embedder(model, job.device, precision=evaluation.precision, **options)
         self.dim, self.preprocessing, self.precision = (
-            self.embedder.dim,
-            self.embedder.preprocessing,
-            self.embedder.precision,
+            embedder.dim,
+            embedder.preprocessing,
+            embedder.precision,
         )
         self.note = f"{'With' if flip else 'Without'} flip fusion"
         self._job, self._extractor = job, Extractor(self.embedder, flip=flip)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import posixpath
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 
 from ...data.open_images import images_named
 from ...data.photos.image_set import ImageSet
-from ...data.photos.names import plain_path, stem
+from ...data.photos.names import stem
 from ...data.photos.reading import Reading
 from ...inference.extraction import normalise
 from ...metrics.roc import Rule
@@ -147,9 +146,10 @@ def _read_lists(
     names, people = read_labelled(labelled, folders[0])
     others = read_distractors(distractors, folders[1])
     first, second = (os.path.realpath(folder) for folder in folders)
-    taken = {stem(plain_path(posixpath.join(first, name))) for name in names}
+    taken = {stem(os.path.normpath(os.path.join(first, name))) for name in names}  # noqa: PTH118
+    distractor_files = (stem(os.path.normpath(os.path.join(second, name))) for name in others)  # noqa: PTH118
     if both := next(
-        (name for name in others if stem(plain_path(posixpath.join(second, name))) in taken), None
+        (name for name, file in zip(others, distractor_files, strict=True) if file in taken), None
     ):
         raise InputError(
             f"{distractors}: {both} is in {labelled.name} too, and would be paired with itself. "

@@ -51,7 +51,10 @@ class SavedEmbeddings:
         return self._rows[self._find(images, np.flatnonzero(found))], found
 
     def distractors(self, images: ImageSet, wanted: np.ndarray) -> np.ndarray:
-        """The rows come in any order and overwrite the file's rows in memory, so ask for them last."""
+        """Return the wanted rows in any order.
+
+        They overwrite the file's rows in memory, so ask for them last.
+        """
         return move_up(self._rows, np.sort(self._find(images, np.flatnonzero(wanted))))
 
     def _find(self, images: ImageSet, places: np.ndarray) -> np.ndarray:
@@ -86,7 +89,7 @@ class SavedEmbeddings:
             return rows
 
         def candidates(name: str) -> Iterator[list[int] | None]:
-            """A saved path may start further up than a listed one, or further down."""
+            """Yield the rows whose paths end as `name` does. They may start further up, or further down."""
             depth = name.count("/") + 1
             yield by_tail(depth).get(tail(name, depth))
             yield from (by_tail(depth).get(tail(name, fewer)) for fewer in range(depth - 1, 0, -1))

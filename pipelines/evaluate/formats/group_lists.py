@@ -99,7 +99,7 @@ def read_groups(file: Path, names: Sequence[str], people: Sequence[str]) -> list
 
 
 def _split(line: str, known: _Known) -> list[str]:
-    """A path or a name can hold any separator, so the one that leaves a known cell is taken."""
+    """Split a line at the separator that leaves a known cell, since a path or a name can hold any."""
     after_path = PATH_END.search(line)
     marks = [*filter(None, [after_path and after_path[1]]), *(mark for mark in SEPARATORS if mark in line)]
     choices = [split_columns(line, mark) for mark in marks]
@@ -114,7 +114,7 @@ def _split(line: str, known: _Known) -> list[str]:
 
 
 def _key_column(rows: list[Row], known: _Known) -> int:
-    """Paths are preferred to people. Row numbers can pass for people, but have no title."""
+    """Return the column of paths, or else of people. Row numbers can pass for people, but have no title."""
     sample = rows[:: len(rows) // SAMPLED_ROWS + 1]
     found = {(at, key) for row in sample for at, cell in enumerate(row.cells) if (key := known.find(cell))}
     counts, paths = Counter(at for at, _ in found), {at for at, (is_image, _) in found if is_image}

@@ -34,7 +34,7 @@ class Ijb:
 
 
 def read_ijb(folder: Path) -> Ijb:
-    """`folder` is meta/ or its parent."""
+    """Read the three lists in a folder that is meta/ or its parent."""
     ending = "face_tid_mid.txt"
     found = [
         path for path in (*folder.glob(f"meta/*{ending}"), *folder.glob(f"*{ending}")) if path.name[0] != "."
@@ -88,7 +88,7 @@ def _photo_rows(file: Path, count: int, expected: str) -> Iterator[tuple[Row, li
 
 
 def _pairs(file: Path, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """IJB-C has 15 million pairs, so NumPy parses them. Rows are read one by one only to name an error."""
+    """Return the pairs and their labels. NumPy parses IJB-C's 15 million; rows are read only for an error."""
     try:
         first = next(Table.read(file, _is_title).rows)
         text = file.read_bytes().replace(b"\r\n", b"\n").translate(TO_SPACES)
@@ -121,6 +121,6 @@ def _pairs(file: Path, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _is_title(row: Row) -> bool:
-    """A first pair with one corrupt cell is not a title."""
+    """Whether a row is a title. A first pair with one corrupt cell is not."""
     words = " ".join(row.cells).split()
     return not numbers(row.cells) and sum(word[0].isdecimal() for word in words) < 2

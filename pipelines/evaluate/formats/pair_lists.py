@@ -37,7 +37,7 @@ class PairList:
 
 
 def read_pair_list(file: Path) -> PairList:
-    """The layout is detected from the first rows."""
+    """Read a pair list, whose layout is detected from its first rows, or CFP's or RFW's folder."""
     if lists := sorted([*file.glob("txts/*/*_pairs.txt"), *file.glob("test/txts/*/*_pairs.txt")]):
         return _rfw(lists)
     if file.is_dir():
@@ -81,7 +81,7 @@ def _plain_lfw(file: Path, table: Table) -> PairList:
 def _gather(
     file: Path, pairs: Iterable[Pair], folder: Path, *, stratify: bool = False, folds: int | None = None
 ) -> PairList:
-    """`stratify` is for the layouts whose fold k is the k-th part of each kind of pair."""
+    """Collect pairs and give them folds. With `stratify`, fold k is the k-th part of each kind of pair."""
     images, same, stated, known = list[Mention](), [], [], dict[str, Mention]()
     for pair in pairs:
         images += (known.setdefault(image.path, image) for image in pair[:2])
@@ -115,7 +115,7 @@ def _rfw(files: list[Path]) -> PairList:
 
 
 def _name_doubtful_titles(file: Path, titles: list[Row]) -> None:
-    """Such a list states no pair count, so a corrupt first pair would otherwise go unnoticed."""
+    """Warn of a title that may be a corrupt first pair, which would otherwise go unnoticed."""
     for row in map(filled, titles):
         if len(row.cells) > 2 and any(whole_number(cell) is not None for cell in row.cells):
             log.warning(
@@ -138,7 +138,7 @@ def _counted_lfw(file: Path, table: Table) -> PairList:
 
 
 def _lfw_folder(file: Path) -> Path:
-    """RFW keeps a group's list in txts/GROUP, and its images in data/GROUP."""
+    """Return a list's folder of images: its own, or for RFW's txts/GROUP that of data/GROUP."""
     group = file.absolute().parent
     images = group.parent.parent / "data" / group.name
     return images if group.parent.name == "txts" and images.is_dir() else file.parent

@@ -52,7 +52,7 @@ class Pair(NamedTuple):
 
 
 def split_pair_row(line: str) -> list[str]:
-    """A path can hold any separator, so the true one is the one that follows the first path."""
+    """Split a row of pairs. A path can hold any separator, so the true one follows the first path."""
     found = PATH_END.search(line.strip())
     if not found or found[1]:
         return split_columns(line, found[1] if found else None)
@@ -60,7 +60,7 @@ def split_pair_row(line: str) -> list[str]:
 
 
 def table_pairs(file: Path, titles: Sequence[Row], rows: Iterator[Row]) -> Iterator[Pair]:
-    """The rows are streamed, since BFW has nearly a million."""
+    """Yield a table's pairs one at a time, since BFW has nearly a million."""
     first, rows = peek(rows, SAMPLED_ROWS)
     columns = _titled_columns(titles, first[0])
     if not columns:  # with no titles to keep to, several tabs are one gap
@@ -105,7 +105,7 @@ def filled(row: Row) -> Row:
 
 
 def _split_at_spaces(line: str) -> list[str]:
-    """A path runs from the last number or path before it to its ending, so it can hold spaces."""
+    """Split a row at spaces. A path runs from the number or path before it to its ending, spaces and all."""
     cells, words = list[str](), list[str]()
     for word in re.split("[ \t]", trimmed(line)):
         if is_photo_name(word):

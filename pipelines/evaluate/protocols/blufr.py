@@ -22,7 +22,7 @@ RANKS = 100
 
 
 class BlufrTrial(NamedTuple):
-    """Zero-based indices into the list of images."""
+    """One trial's images, as zero-based indices into the list of all."""
 
     test: np.ndarray
     gallery: np.ndarray

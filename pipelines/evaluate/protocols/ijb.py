@@ -23,7 +23,7 @@ def score_ijb(
     detector: bool = True,
     rule: Rule = "nearest",
 ) -> Results:
-    """An image is weighted by its embedding's L2 norm if `lengths`, and by its face score if `detector`."""
+    """Score template pairs. An image weighs by its L2 norm if `lengths`, and its face score if `detector`."""
     weights = ijb.scores if detector else np.ones(len(raw))
     templates = _templates(raw, weights if lengths else weights / np.linalg.norm(raw, axis=1), ijb)
     (left, first), (right, second) = (_used(side, len(templates)) for side in ijb.pairs.T)

@@ -13,7 +13,7 @@ FAR, RANKS, SHOWN_RANKS = 1e-6, 100, (1, 5, 10, 100)
 
 
 def replace_noise(probes: np.ndarray, people: np.ndarray, noisy: np.ndarray) -> np.ndarray:
-    """A probe that shows someone else becomes the mean direction of its person's clean ones."""
+    """Replace each probe that shows someone else by the mean direction of its person's clean ones."""
     probes = probes.copy()
     for person in np.unique(people[noisy]):
         total = probes[(people == person) & ~noisy].sum(axis=0, dtype=np.float64)
@@ -24,7 +24,7 @@ def replace_noise(probes: np.ndarray, people: np.ndarray, noisy: np.ndarray) -> 
 def score_megaface(
     probes: np.ndarray, people: np.ndarray, distractors: np.ndarray, job: Job, removed: int = 0
 ) -> Results:
-    """`removed` further distractors are noise: they lose against every probe, and still count."""
+    """Rank each probe's mates among the distractors. `removed` more are noise: they lose, and still count."""
     count, scorer = len(probes) * (len(distractors) + removed), Scorer(len(probes), len(distractors), job)
     fars = powers_of_ten(count, FAR)[:2]  # a higher rate would cost more time than the products
     best, largest = TopPerRow(len(probes), RANKS, job), TopImpostors(needed_for(fars[-1], count), count, job)

@@ -20,7 +20,7 @@ def rate_groups(
     groups: Sequence[str],
     far: float | None,
 ) -> Groups | None:
-    """`names` and `groups` have an entry for each image. A pair is in a group if both its images are."""
+    """Return each group's error rates at one threshold. A pair is in a group if both its images are."""
     far = far or usual_far(int((~same).sum()))
     if (threshold := tar_at_far(scores[same], scores[~same], far).threshold) is None:
         log.warning("FAR %g needs %d impostor pairs, so there are no rates by group.", far, 1 / far)
@@ -47,7 +47,7 @@ def folders_of(names: Sequence[str]) -> list[str]:
 
 
 def _people(pairs: np.ndarray, same: np.ndarray, names: Sequence[str]) -> np.ndarray:
-    """Genuine pairs join images into people. So do folders, if most impostor pairs are of two folders."""
+    """Number each image's person. Genuine pairs join images, as do folders if impostors are of two."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 

@@ -111,7 +111,7 @@ def pair_results(
     far: float | None = None,
     gallery: np.ndarray | None = None,
 ) -> Results:
-    """`far` is where the groups are compared. `gallery` has other embeddings for each pair's second image."""
+    """Score a set in full. Groups are compared at `far`, and `gallery` embeds each pair's second image."""
     scores = _cosines(embeddings, pairs, gallery)
     found, folds = verify_cosines(scores, pairs.same, pairs.folds, flip=flip), len(np.unique(pairs.folds))
     if found.auc < INVERTED_AUC:
@@ -146,7 +146,7 @@ def pair_results(
 
 
 def _cosines(embeddings: np.ndarray, pairs: PairSet, gallery: np.ndarray | None = None) -> np.ndarray:
-    """Computed in chunks, because the embeddings of BFW's pairs would take 4 GB."""
+    """Return each pair's cosine. It works in chunks, since the embeddings of BFW's pairs would take 4 GB."""
     parts = np.split(pairs.pairs, range(PAIRS_AT_ONCE, len(pairs.pairs), PAIRS_AT_ONCE))
     gallery = embeddings if gallery is None else gallery
     sides = ((embeddings[part[:, 0]], gallery[part[:, 1]]) for part in parts)

@@ -15,7 +15,7 @@ from ...runtime.job import Job
 
 
 class Members(NamedTuple):
-    """Of a group."""
+    """A group's images, and how many more of its photos gave no face."""
 
     rows: np.ndarray
     """Its images' indices."""
@@ -30,7 +30,7 @@ def score_all_pairs(
     far: float | None = None,
     groups: Mapping[str, Members] | None = None,
 ) -> Results:
-    """Every rank gives the same unit embeddings. With one model, `gallery` is `queries`."""
+    """Score all pairs of unit embeddings, alike on every rank. With one model, `gallery` is `queries`."""
     scorer = Scorer(len(people), len(people), job)
 
     def pairs_among(rows: np.ndarray) -> AllPairs:

@@ -31,7 +31,7 @@ def photo_digest(pixels: np.ndarray) -> bytes:
 
 
 def with_faces(gallery: Contents, entries: Sequence[Entry], writer: Writer) -> Contents:
-    """A photo that its person has already is not added again."""
+    """Return the contents with these faces added, but for photos that their people have already."""
     numbers = {name: number for number, name in enumerate(gallery.names)}
     people = [numbers.setdefault(entry.person, len(numbers)) for entry in entries]
     theirs = np.flatnonzero(np.isin(gallery.people, people))
@@ -83,7 +83,7 @@ def save(folder: Path, gallery: Contents) -> Contents:
 
 
 def _warn_of_doubles(gallery: Contents, alike: np.ndarray) -> None:
-    """`alike` has pairs of people. Those who share a photo are added, since a search samples the faces."""
+    """Warn of the pairs of people in `alike`, and of those who share a photo, which a sample can miss."""
     keys = np.ascontiguousarray(gallery.digests).view(np.uint64)[:, 0]
     order = keys.argsort()
     neighbours = np.column_stack([order[:-1], order[1:]])
@@ -97,7 +97,7 @@ def _warn_of_doubles(gallery: Contents, alike: np.ndarray) -> None:
 
 
 def remove_people(folder: Path, people: Iterable[str]) -> Contents:
-    """It needs no model. Nobody is removed unless all the names are enrolled."""
+    """Remove people from a gallery, without a model. Nobody is removed unless all of them are enrolled."""
     names = set(map(plain_name, people))
     existing(folder, read_gallery(folder))  # before the lock makes a folder
     with changing(folder):

@@ -65,8 +65,8 @@ def enroll(
 
 def _add(gallery: OpenGallery, found: Embeddings, replace: bool, sources: Sources) -> Enrolled:
     images, unaligned = found.images, unaligned_photos(found.images)
-    are_photos = gallery.pipeline.detector and not images.are_crops
-    found.require_some("If they are aligned crops, add --aligned." if are_photos else "")
+    are_photos = bool(gallery.pipeline.detector) and not images.are_crops
+    found.require_some(detected=are_photos)
     found.warn(gallery.pipeline.embedder)
     if crowded := found.names_with("crowded"):
         text = "%d photo(s) show several faces. Check that the largest and most central is the right one: %s"

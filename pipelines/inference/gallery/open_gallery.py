@@ -88,7 +88,7 @@ class OpenGallery:
         return SearchThreshold(cosine, None, "as given")
 
     def match(self, faces: Sequence[Face], threshold: SearchThreshold | None) -> list[Match]:
-        """Without a threshold nobody is named."""
+        """Return each face's nearest enrolled person. Without a threshold nobody is named."""
         gallery = self.populated()
         found = nearest(np.array([face.embedding for face in faces]), gallery.embeddings)[:, 0]
         scores, rows = found["score"], found["index"]

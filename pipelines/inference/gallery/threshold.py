@@ -34,7 +34,7 @@ def impostor_scores(embeddings: np.ndarray, people: np.ndarray) -> tuple[np.ndar
 
 
 def most_for_strangers(gallery: Contents) -> float:
-    """An impostor score above this is probably of one person under two names.
+    """Return the impostor score above which a pair is probably one person under two names.
 
     The scores are maxima, so a Gumbel distribution is fitted. Such pairs hardly move its quartiles.
     """

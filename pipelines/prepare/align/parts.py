@@ -50,7 +50,7 @@ class Receipt(BaseModel):
 
 
 def part_ranges(photos: int) -> list[range]:
-    """The parts depend on the number of photos alone, so a job can resume with any world size."""
+    """Cut the photos into parts by their number alone, so that a job can resume with any world size."""
     return even_blocks(photos, MIN_PHOTOS)
 
 

@@ -135,7 +135,7 @@ def _writable(file: Path, out: Path) -> Iterator[sqlite3.Connection]:
 
 
 def _digits(name: bytes) -> int:
-    """Names that are numbers come first, by value, so that a list's labels 0, 1, 2 ... stay as they are."""
+    """Return a sort key by which numbers come first and by value, so labels 0, 1, 2 ... stay as they are."""
     return len(name) if name.isdigit() else 1 << 30
 
 

@@ -80,9 +80,7 @@ def align(options: AlignOptions, job: Job | None = None) -> Aligned:
         detector()
         return _recipe(options, storage())
 
-    recipe, *others = job.on_all(set_up)
-    if any(other != recipe for other in others):
-        raise InputError(f"{out}: the ranks were given different options or files. Give all nodes the same.")
+    recipe = job.agreed(set_up, out)
     job.on_main(lambda: _refuse_foreign(out))
     sources = options.photos, storage().root
     with _removed_if_unused(out, job), locked(out, job, "aligning", sources, options.outage_seconds):
@@ -109,7 +107,7 @@ def check_alignment(options: AlignOptions) -> None:
 
 
 def _reach(options: AlignOptions, patience: Patience) -> PhotoStorage:
-    """Once an alignment has begun, its paths are known to be right."""
+    """Open the photos' storage. Once an alignment has begun, a path that is missing is an outage."""
     for path in filter(None, [options.photos, options.images, options.landmarks]):
         if os.path.exists(options.out / PLAN) and not os.path.exists(path):  # noqa: PTH110
             raise StorageUnavailable(
@@ -125,8 +123,8 @@ def _detector(options: AlignOptions, job: Job) -> Detector | None:
 def _recipe(options: AlignOptions, storage: PhotoStorage) -> dict[str, str]:
     """Everything that determines the crops, keyed by its command-line name."""
     choice, images = options.detector, None
-    if storage.records:
-        photos = f"records with the fingerprint {storage.records.dataset.fingerprint[:16]}"
+    if storage.dataset:
+        photos = f"records with the fingerprint {storage.dataset.fingerprint[:16]}"
     elif options.photos.is_dir():
         photos = str(options.photos.resolve())
     else:
@@ -165,7 +163,7 @@ def _refuse_foreign(out: Path) -> None:
 
 @contextmanager
 def _removed_if_unused(out: Path, job: Job) -> Iterator[None]:
-    """Bad input leaves no folder behind."""
+    """Remove a new and still empty output folder if the input turns out to be bad."""
     existed = os.path.lexists(out)
     try:
         yield
@@ -223,7 +221,7 @@ def _require_same_as_finished(options: AlignOptions, storage: PhotoStorage, reci
                 f"such as {path}. To include them, choose a new folder."
             )
     # The recipe has settled a list or a set. A folder may have been listed by the first release's rules.
-    is_folder = options.photos.is_dir() and not storage.records
+    is_folder = options.photos.is_dir() and not storage.dataset
     if is_folder and finished.plan not in _plan_digests(options, storage):
         raise InputError(
             f"{options.out}: was aligned before photos were added to {options.photos} or removed. "

@@ -37,24 +37,21 @@ class PhotoStorage:
             raise InputError(f"{photos}: is aligned already, and `train` reads it as it is. Give the photos.")
         if options.images and holds_records(options.images):
             raise InputError(f"--images: {options.images} is a set. Give it as PHOTOS, without a list.")
-        self.root = options.images or photos.parent if is_list(photos) else photos
-        self.records, self._whole = None, None
-        if not (is_list(photos) or (os.path.isdir(photos) and not options.images)) or holds_records(photos):  # noqa: PTH112
-            self._whole = open_images(photos, self._reading, people=True)  # it refuses what is no set
-            assert isinstance(self._whole.store, Records)
-            self.records = KeyedRecords(self._whole.store.dataset)
+        self.root = (options.images or photos.parent) if is_list(photos) else photos
+        self._set, self.dataset = None, None
+        if not is_list(photos) and (options.images or holds_records(photos) or not os.path.isdir(photos)):  # noqa: PTH112
+            images = open_images(photos, self._reading, people=True)  # it explains anything that is no set
+            assert isinstance(images.store, Records)
+            self.dataset = images.store.dataset
+            self._set = replace(images, store=KeyedRecords(self.dataset))
 
     def list(self, *, as_first_release: bool = False) -> ImageSet:
-        if self._whole and self.records:
-            return replace(self._whole, store=self.records)
         reading = self._reading.first_release() if as_first_release else self._reading
-        return open_images(self._options.photos, reading, people=True, quiet=as_first_release)
+        return self._set or open_images(self._options.photos, reading, people=True, quiet=as_first_release)
 
     def read(self, path: bytes, was_there: bool) -> bytes:
-        if self.records:
-            return self.records.read(
-                self.records.dataset.sources[0].row_of(int(path.rpartition(b"/")[2])), was_there
-            )
+        if self.dataset:
+            return self.dataset.record(self.dataset.sources[0].row_of(int(path.rpartition(b"/")[2]))).read()
         file = Path(self.root, os.fsdecode(path))
         try:
             return read_image_file(file, was_there=was_there and not self._options.skip_missing)

@@ -1,10 +1,8 @@
 """What rank 0 writes once all parts are done: the tables of photos, the names and the contact sheet."""
 
-import csv
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from pathlib import Path
 
 import cv2
@@ -15,6 +13,7 @@ from ...data.formats.aligned import (
     SKIPPED_FILE,
     SOURCES_FILE,
     AlignedManifest,
+    new_table,
     part_file,
     path_cell,
 )
@@ -37,8 +36,8 @@ def summarise(out: Path, plan: AlignmentPlan, recipe: dict[str, str], side: int)
     images = identities = turned = doubtful = 0
     last_label, first_skip = -1, ""
     with (
-        _table(out / SKIPPED_FILE, "path", "reason", "detail") as add_skipped,
-        _table(out / SOURCES_FILE, "record", "path", "turn", "doubtful") as add_source,
+        new_table(out / SKIPPED_FILE, "path", "reason", "detail") as add_skipped,
+        new_table(out / SOURCES_FILE, "record", "path", "turn", "doubtful") as add_source,
     ):
         for part, numbers in enumerate(part_ranges(plan.size)):
             receipt = Receipt.model_validate_json(receipt_file(out, part).read_bytes())
@@ -74,17 +73,6 @@ def summarise(out: Path, plan: AlignmentPlan, recipe: dict[str, str], side: int)
         images=images, identities=identities, skipped=reasons, turned=turned, doubtful=doubtful,
         part_sizes=sizes, recipe=recipe, plan=plan.digest(),
     )  # fmt: skip
-
-
-@contextmanager
-def _table(path: Path, *titles: str) -> Iterator[Callable[[Iterable[object]], object]]:
-    with (
-        atomic(path) as draft,
-        draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
-    ):
-        table = csv.writer(file)
-        table.writerow(titles)
-        yield table.writerow
 
 
 def _records(file: Path, samples: list[tuple[int, int, int]]) -> Iterator[tuple[int, bytes]]:

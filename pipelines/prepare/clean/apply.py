@@ -1,6 +1,5 @@
 """Writing the cleaned set: the kept images byte for byte, under their new labels, as RecordIO."""
 
-import csv
 import logging
 import shutil
 from collections.abc import Callable, Iterator
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...data.formats.aligned import SOURCES_FILE, path_cell
+from ...data.formats.aligned import SOURCES_FILE, new_table, path_cell
 from ...data.formats.interface import READ_THREADS
 from ...data.formats.recordio import write_recordio
 from ...data.photos.image_set import ImageSet
@@ -63,12 +62,9 @@ def write_cleaned(
             )
 
     def add_sources(folder: Path) -> None:
-        with (folder / SOURCES_FILE).open(
-            "w", encoding="utf-8", errors="surrogateescape", newline=""
-        ) as file:
-            table = csv.writer(file)
-            table.writerow(["record", "path"])
-            table.writerows(enumerate(path_cell(images.name(at)) for at in kept[is_written]))
+        with new_table(folder / SOURCES_FILE, "record", "path") as add:
+            for record, at in enumerate(kept[is_written]):
+                add([record, path_cell(images.name(at))])
 
     shutil.rmtree(staging, ignore_errors=True)
     count = write_recordio(staging, records(), names, add_sources)

@@ -46,7 +46,7 @@ class ImageCalibration:
 
     @property
     def correlation(self) -> float:
-        """Of the thumbnails of duplicates. Where the embeddings prove little, the pixels must."""
+        """The correlation that duplicates' thumbnails need. Where embeddings prove little, pixels must."""
         return WEAK_CORRELATION if self.is_weak else CORRELATION
 
     def link(self, images: int) -> float:
@@ -82,7 +82,7 @@ def calibrate_images(
     copies: np.ndarray,
     given: Mapping[str, float],
 ) -> ImageCalibration:
-    """`copies` are the cosines of images with re-encoded copies of themselves."""
+    """Choose the thresholds for pairs of images. `copies` are the cosines of re-encoded copies."""
     chosen = sample(readable)
     embeddings = table.take(chosen, "embedding")
     impostors = impostors_of(embeddings, labels[chosen], embeddings, labels[chosen])

@@ -31,14 +31,14 @@ def find_clusters(
     threshold: float,
     link: Callable[[int], float],
 ) -> Clusters:
-    """Only images with `votes` can be members. In a label of n, those above `link(n)` form the centre."""
+    """Find each label's dominant cluster among its images with `votes`. Of n, `link(n)` ties two."""
     counts = np.bincount(labels)
     starts = np.concatenate([[0], np.cumsum(counts)])
     edges = np.unique(np.concatenate([[0], labels[::BLOCK], [len(counts)]]))
     blocks = list(itertools.starmap(slice, itertools.pairwise(edges.tolist())))
 
     def by_size(block: slice, work: Callable[[np.ndarray, np.ndarray, np.ndarray], None]) -> None:
-        """Labels with equally many images are one batch: their numbers, positions and embeddings."""
+        """Call `work` with the numbers, positions and embeddings of all labels of each size."""
         first = starts[block.start]
         embeddings = table.take(range(first, starts[block.stop]), "embedding")
         for count in np.unique(counts[block][counts[block] > 0]):

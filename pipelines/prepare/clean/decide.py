@@ -24,7 +24,7 @@ MOVED = Kind.RELABELLED, Kind.MERGED
 
 
 def decide(workspace: BlockFolder, embedded: EmbeddedSets, given: Mapping[str, float]) -> Decisions | None:
-    """Call it on all ranks. Rank 0 gets the result."""
+    """Decide about every image. All ranks call it, and rank 0 gets the result."""
     job, table, labels = workspace.job, embedded.table, embedded.labels
     sketches = sketch_all(workspace, table)
     readable = sketches["bytes"] > 0
@@ -83,7 +83,7 @@ def decide(workspace: BlockFolder, embedded: EmbeddedSets, given: Mapping[str, f
 
 
 def _votes(originals: np.ndarray, labels: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Of the copies within a label only the largest counts, or a stranger's copies would be a cluster."""
+    """Return which images count for their label. Of its copies only the largest, lest they form a cluster."""
     votes, copies = sizes > 0, _with_copies(originals)
     order = copies[np.lexsort((-sizes[copies].astype(np.int64), labels[copies], originals[copies]))]
     repeats = (originals[order[1:]] == originals[order[:-1]]) & (labels[order[1:]] == labels[order[:-1]])
@@ -97,7 +97,7 @@ def _with_copies(originals: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _NeighbourSearch:
-    """Each method gives a table of nearest neighbours, which is empty of matches for a floor above 1."""
+    """Searches for nearest neighbours across ranks. With a floor above 1 nothing matches."""
 
     workspace: BlockFolder
     table: BlockTable
@@ -188,7 +188,7 @@ class _Verdicts:
         return best["score"][is_match.any(1)]
 
     def drop_duplicates(self, table: BlockTable, originals: np.ndarray, votes: np.ndarray) -> None:
-        """The copy that stays is the one that best fits its own label."""
+        """Drop all copies of an image but the one that best fits its own label."""
         copies = _with_copies(originals)
         kinds, is_member = self.rows["kind"][copies], self._clusters.is_member[copies]
         fit = np.nan_to_num(self._clusters.scores[copies], nan=-1)
@@ -205,7 +205,7 @@ class _Verdicts:
             self._set(pair[0], Kind.DUPLICATE, scores, self._moved_to(pair[0]), pair[1])
 
     def separate(self, loose: np.ndarray) -> None:
-        """In a label whose few images all disagree, any may be the right one, so each becomes an identity."""
+        """Make each image an identity where a label's few images all disagree, since any may be right."""
         left = loose[self.rows["kind"][loose] == Kind.OUTLIER]
         labels = self._labels[left]
         start = np.searchsorted(labels, labels)
@@ -219,7 +219,7 @@ class _Verdicts:
     def drop_overlap(
         self, best: np.ndarray, loose: np.ndarray, loose_best: np.ndarray, threshold: float
     ) -> None:
-        """`best` is each centre's match in the benchmarks. A group goes if any of its labels matches."""
+        """Drop each group of which a label matches a benchmark. `best` has each centre's match."""
         of_group = np.full(len(best), np.array((-1, 0), NEIGHBOUR))
         matched = np.flatnonzero(best["index"] >= 0)
         matched = matched[np.argsort(-best["score"][matched], kind="stable")]
@@ -241,7 +241,10 @@ class _Verdicts:
             self._set(at, kind, found["score"][at], self._moved_to(at), found["index"][at])
 
     def _moved_to(self, positions: np.ndarray) -> np.ndarray:
-        """A dropped image keeps its new label, for a user who overrules the drop."""
+        """Return the new labels of moved images.
+
+        A dropped one keeps its, for a user who overrules the drop.
+        """
         rows = self.rows[positions]
         return np.where(np.isin(rows["kind"], MOVED), rows["target"], -1)
 

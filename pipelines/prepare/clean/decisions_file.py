@@ -75,7 +75,7 @@ def write_decisions(file: Path, decisions: Decisions, images: ImageSet, benchmar
 
 
 def read_decisions(file: Path, images: ImageSet, rows_written: int) -> Labelling:
-    """An image with no row keeps its label."""
+    """Return each image's label under the decisions. An image with no row keeps its own."""
     identities, finder = _Identities(images.people), _Finder(images)
     labels, lines, count = images.labels.astype(np.int32), np.zeros(len(images), np.uint32), 0
     unmoved: list[int] = []
@@ -146,7 +146,7 @@ def _cells(separator: str, line: str) -> list[str]:
 
 
 def _printable(name: str) -> str:
-    """A row stays one line of UTF-8."""
+    """Escape a name so that its row stays one line of UTF-8."""
     return name if name.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
 
 
@@ -159,7 +159,7 @@ def _image_key(cell: str) -> str:
 
 
 def _name_cell(name: str) -> str:
-    """A spreadsheet would run some names as formulas."""
+    """Return a name as a cell that no spreadsheet runs as a formula."""
     return "'" * name.lstrip().startswith(FORMULA_STARTS) + _printable(name)
 
 
@@ -225,6 +225,6 @@ class _Identities:
 
 
 def _loosely(name: str) -> str:
-    """Spreadsheets turn 007 into 7, and pandas into 7.0."""
+    """Return what is left of a name in any spelling: spreadsheets turn 007 into 7, and pandas into 7.0."""
     text = _printable(plain_name(name)).lstrip("'").casefold()
     return number[1] if (number := re.fullmatch(r"0*([0-9]+)(?:[.,]0+)?", text)) else text

@@ -100,7 +100,7 @@ def _distinct(proposed: BlockTable) -> np.ndarray:
 
 
 def _correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Pearson's, of thumbnails, so brightness and contrast do not count. Nor does mirroring."""
+    """Return Pearson's correlation of thumbnails, whatever their brightness, contrast and mirroring."""
 
     def standardised(thumbnails: np.ndarray) -> np.ndarray:
         pixels = thumbnails - thumbnails.mean((1, 2), np.float32, keepdims=True)
@@ -114,7 +114,7 @@ def _correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 def _group(
     pairs: np.ndarray, sizes: np.ndarray, are_copies: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
-    """Every copy must match its original itself, so that a chain of video frames does not become one."""
+    """Return each image's original. A copy must match that itself, so video frames do not chain into one."""
     originals = np.arange(len(sizes), dtype=np.uint32)
     for _ in range(ROUNDS):
         if not len(pairs):

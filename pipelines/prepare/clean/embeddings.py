@@ -24,7 +24,7 @@ PROBES, PROBE_SCALE, PROBE_QUALITY = 128, 0.75, 50
 
 
 def row_type(dim: int) -> np.dtype:
-    """An unreadable image has a row of zeros. `unusual` marks a size that aligned crops do not have."""
+    """Return the type of a stored row. An unreadable image has zeros; `unusual` is a size no crop has."""
     shapes = ("embedding", "<f2", dim), ("thumbnail", "u1", (THUMBNAIL, THUMBNAIL))
     return np.dtype([*shapes, ("bytes", "<u4"), ("unusual", "?")], align=True)
 
@@ -129,5 +129,5 @@ def _copy_cosines(extractor: Extractor, images: ImageSet) -> np.ndarray:
 
 
 def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Row by row, of unit vectors."""
+    """Return the cosines of unit vectors, row by row."""
     return np.einsum("ij,ij->i", first.astype(np.float32), second.astype(np.float32))

@@ -79,9 +79,7 @@ def clean(options: CleanOptions, job: Job | None = None) -> Cleaned:
     job, out = job or Job(), options.out
     options = replace(options, model=same_on_all_ranks(options.model, job))
     inputs = cache(partial(_open, options, job))
-    settings, *others = job.on_all(lambda: _settings(options, inputs()))
-    if any(other != settings for other in others):
-        raise InputError(f"{out}: the ranks were given different options or files. Give all nodes the same.")
+    settings = job.agreed(lambda: _settings(options, inputs()), out)
     images, benchmarks = inputs().images, inputs().benchmarks
     with locked(out, job, "cleaning", [options.images, *images.sources(), *options.against]):
         manifest = job.on_main(lambda: _prepare(options, inputs(), settings))
@@ -170,7 +168,7 @@ def _prepare(options: CleanOptions, inputs: _Inputs, settings: DecisionInputs) -
 def _write_down(
     out: Path, manifest: CleanedManifest, settings: DecisionInputs, decisions: Decisions, inputs: _Inputs
 ) -> None:
-    """decisions.csv appears last, and marks this stage as done."""
+    """Write the review page and decisions.csv, which appears last and marks this stage as done."""
     with atomic(out / REVIEW_FILE) as draft:
         write_review(draft, decisions, inputs.images, inputs.benchmarks)
     counts = np.bincount(decisions.rows["kind"], minlength=len(Kind))

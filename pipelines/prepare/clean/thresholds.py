@@ -85,7 +85,7 @@ class ModelQuality:
 def impostors_of(
     first: np.ndarray, first_labels: np.ndarray, second: np.ndarray, second_labels: np.ndarray
 ) -> ImpostorModel | None:
-    """From all pairs of two samples whose labels differ; None if those are too few."""
+    """Fit the impostor scores to all pairs of two samples whose labels differ, unless those are too few."""
     scores = first.astype(np.float32) @ second.astype(np.float32).T
     differ = (
         first_labels[:, None] < second_labels if first is second else first_labels[:, None] != second_labels
@@ -110,7 +110,7 @@ def same_label_scores(table: BlockTable, labels: np.ndarray, readable: np.ndarra
 
 
 def verification(same_label: np.ndarray, impostors: ImpostorModel, far: float) -> ModelQuality:
-    """Pairs within a label are a mixture of genuine and impostor pairs.
+    """Estimate the model's quality from pairs within a label, which mix genuine and impostor pairs.
 
     Hardly any genuine pair scores below the impostors' median, and half of the impostors do. That gives the
     mixture's shares, and so tells a weak model from a good one on noisy labels.
