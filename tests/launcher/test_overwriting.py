@@ -113,9 +113,10 @@ def test_a_detector_does_not_replace_a_face_model(svface, tmp_path):
         svface("detector export default model.safetensors")
 
 
-@pytest.mark.parametrize("line", ["export none model.pt", "demo --out ."])
+@pytest.mark.parametrize("line", ["export run model.pt", "demo --out ."])
 def test_arcface_torchs_model_and_a_users_list_stay(svface, tmp_path, line):
     torch.save(torch.nn.Linear(1, 1).state_dict(), tmp_path / "model.pt")
+    (tmp_path / "run").mkdir()
     (tmp_path / "held-out.txt").write_text("mine")
     with pytest.raises(InputError, match=r"model\.pt: already exists|held-out\.txt would be lost"):
         svface(line)
