@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .pipelines.inference.gallery.gallery import Gallery
     from .pipelines.inference.gallery.open_gallery import Match
     from .pipelines.inference.opening import open_embedder
-    from .pipelines.inference.recognizer import NoFace, Recognizer
+    from .pipelines.inference.recognizer import NoFace, PoorFace, Recognizer
     from .pipelines.models.registry import register_backbone
     from .pipelines.recognize.config import FaceConfig
     from .pipelines.runtime.config import load_config
@@ -30,6 +30,7 @@ _MODULES = {
     "Match": ".pipelines.inference.gallery.open_gallery",
     "NoFace": ".pipelines.inference.recognizer",
     "NoThreshold": ".pipelines.inference.face_pipeline",
+    "PoorFace": ".pipelines.inference.recognizer",
     "Recognizer": ".pipelines.inference.recognizer",
     "export": ".pipelines.export.run",
     "load_config": ".pipelines.runtime.config",
@@ -50,6 +51,7 @@ __all__ = [
     "NoFace",
     "NoThreshold",
     "Outage",
+    "PoorFace",
     "Recognizer",
     "Stopped",
     "SvfaceError",

@@ -13,6 +13,8 @@ from email import message_from_bytes, policy
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import numpy as np
+
 import svface
 
 MAX_BYTES = 32 << 20
@@ -27,13 +29,21 @@ recognizer = svface.Recognizer(arguments.model)
 threshold = recognizer.threshold(arguments.far) if arguments.threshold is None else arguments.threshold
 
 
+def embedding_of(photo: bytes) -> np.ndarray:
+    if not (faces := recognizer.faces(photo)):
+        raise svface.NoFace("A photo shows no face.")
+    if faces[0].poor:  # such faces match each other, whoever they are
+        raise svface.PoorFace(f"Undecided: {faces[0].poor}.")
+    return faces[0].embedding
+
+
 class Handler(BaseHTTPRequestHandler):
     timeout = 30
 
     def do_POST(self) -> None:
         try:
-            cosine = recognizer.compare(*self.photos())
-        except svface.InputError as error:  # which includes NoFace
+            cosine = float(np.dot(*map(embedding_of, self.photos())))
+        except svface.InputError as error:  # which includes NoFace and PoorFace
             self.answer(HTTPStatus.UNPROCESSABLE_ENTITY, {"error": str(error)})
         else:
             self.answer(HTTPStatus.OK, {"cosine": cosine, "same": cosine > threshold})

@@ -23,6 +23,7 @@ DECISIONS = {
     "duplicate": "dropped as copies",
     "merged": "in labels that were merged",
     "overlap": "dropped as in a benchmark",
+    "poor": "kept unjudged: too poor to recognise",
     "unreadable": "dropped as unreadable",
 }
 
@@ -99,7 +100,7 @@ def cleaning_lines(result: Mapping[str, Any]) -> list[str]:
         return [step + " (given)" * given, f"{cosine:.3f}", "unknown" if far is None else f"{far:.1e}"]
 
     rows = [row(step, **threshold) for step, threshold in result["thresholds"].items()]
-    decided = [f"  {n:,} {text}" for kind, text in DECISIONS.items() if (n := result["decided"][kind])]
+    decided = [f"  {n:,} {text}" for kind, text in DECISIONS.items() if (n := result["decided"].get(kind))]
     return [
         table(["threshold", "cosine", "false-accept rate (estimated)"], rows),
         f"Of {result['source_images']:,} images of {result['source_identities']:,} identities:",

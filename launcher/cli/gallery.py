@@ -72,7 +72,7 @@ def enrolment_lines(done: Mapping[str, Any]) -> Iterator[str]:
     )
     faces = f"{done['faces']:,} face{'s' * (done['faces'] != 1)}"
     yield f"{done['gallery']} has {faces} of {_people(done['people'])}"
-    for key, title in ("skipped", "Skipped"), ("without_a_face", "People for whom no photo gave a face"):
+    for key, title in ("skipped", "Skipped"), ("without_a_face", "People of whom no photo could be enrolled"):
         yield from listed(title, done[key]) if done[key] else ()
 
 
@@ -109,8 +109,11 @@ def _names_of_faces(report: Mapping[str, Any]) -> str:
 
 
 def _described(face: Mapping[str, Any], has_threshold: bool) -> str:
+    place = f"at ({face['box'][0]:.0f}, {face['box'][1]:.0f})"
+    if face["undecided"]:
+        return f"undecided {place}: {face['undecided']}"
     name = face["person"] or ("unknown" if has_threshold else f"undecided, nearest to {face['nearest']}")
-    return f"{name} ({face['score']:.3f}) at ({face['box'][0]:.0f}, {face['box'][1]:.0f})"
+    return f"{name} ({face['score']:.3f}) {place}"
 
 
 def _people(count: int) -> str:

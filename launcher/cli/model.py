@@ -35,7 +35,9 @@ def embed(
         )
     lines = [f"Wrote {done['images']:,} embeddings of dimension {done['dim']} to {out}"]
     lines += [f"Turned upright: {done['turned']:,}"] if done["turned"] else []
-    show(done, as_json, *lines, *(listed("Skipped", done["skipped"]) if done["skipped"] else []))
+    for key, title in ("skipped", "Skipped"), ("poor", "Embedded, but too poor for a verdict"):
+        lines += listed(title, done[key]) if done[key] else []
+    show(done, as_json, *lines)
 
 
 def compare(
@@ -51,18 +53,19 @@ def compare(
 ) -> None:
     """The cosine of two photos' main faces and, by the model's stored threshold, if they are one person."""
     with stdout_kept_clean():
+        from ...pipelines.data.photos.given import named_pixels
         from ...pipelines.inference.face_pipeline import NoThreshold
-        from ...pipelines.inference.recognizer import pipeline_of
+        from ...pipelines.inference.recognizer import pipeline_of, poor_among, subjects
 
-        recognizer, point = flags.open_recognizer(model), None
+        pipeline, point, causes = pipeline_of(flags.open_recognizer(model)), None, []
         try:
-            point = pipeline_of(recognizer).operating_point(far)
+            point = pipeline.operating_point(far)
         except NoThreshold as error:
             if far:
                 raise
-            verdict = f"Undecided. {error}"
-        rows, faces = recognizer.embed_with_faces([first, second])
-    cosine = float(rows[0] @ rows[1])
+            causes.append(str(error))
+        pair = subjects(pipeline, named_pixels([first, second]))
+    cosine = float(pair[0].face.embedding @ pair[1].face.embedding)
     photos = [
         {
             "path": str(path),
@@ -71,19 +74,24 @@ def compare(
             "score": face.score,
             "turn": face.turn,
         }
-        for path, face in zip((first, second), faces, strict=False)
+        for path, (_, _, face) in zip((first, second), pair, strict=True)
+        if pipeline.detector
     ]
-    result = {"cosine": cosine, "same_person": None, "threshold": None, "far": None}
-    if point:
-        same = cosine > point.cosine
-        result |= {"same_person": same, "threshold": point.cosine, "far": point.far}
+    undecided = " ".join([f"{cause}." for cause in poor_among(pair)] + causes) or None
+    result: dict[str, Any] = {"cosine": cosine, "same_person": None, "undecided": undecided}
+    result |= {"threshold": point and point.cosine, "far": point and point.far}
+    verdict = f"Undecided. {undecided}"
+    if point and not undecided:
+        result["same_person"] = same = cosine > point.cosine
         answer = "The same person" if same else "Not shown to be the same person"
         verdict = (
             f"{answer}: the threshold for FAR {point.far:g} is {point.cosine:.4f}, and it rejected "
             f"{1 - point.tar:.1%} of genuine pairs."
         )
-    details = {"photos": photos, "preprocessing": recognizer.preprocessing}
-    show({**result, **details}, as_json, f"Cosine: {cosine:.4f}", *map(_taken, photos), verdict)
+    quality = [each.face.quality for each in pair]
+    result |= {"quality": quality, "photos": photos, "preprocessing": str(pipeline.embedder.preprocessing)}
+    scores = f"Cosine: {cosine:.4f}", f"Quality: {quality[0]:.2f} and {quality[1]:.2f}"
+    show(result, as_json, *scores, *map(_taken, photos), verdict)
 
 
 def _taken(photo: dict[str, Any]) -> str:

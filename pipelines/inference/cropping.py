@@ -10,8 +10,10 @@ from ..data.photos.template import fit, similarity
 from ..detect.detector import Detector
 from ..detect.stream import PhotoFile, each_photo
 from .main_face import MainFace, all_faces, main_faces
+from .quality import NOT_UPRIGHT, UNSURE
 
 MIN_FIT = 0.35
+SURE_ENOUGH = 0.75  # of the score that a detector gives clear faces. Most false detections stay below it
 UNREADABLE, NO_FACE, TOO_SMALL = "unreadable", "no face", "too small"
 
 
@@ -26,6 +28,13 @@ class Skip(NamedTuple):
 class Portrait(NamedTuple):
     crop: np.ndarray
     face: MainFace
+
+
+def doubt_about(face: MainFace, detector: Detector | None) -> int:
+    """Return why a detection cannot carry a verdict, as an index into the `CAUSES` of poor quality, or 0."""
+    if detector and face.score < SURE_ENOUGH * detector.proposer.sure_score:
+        return UNSURE
+    return NOT_UPRIGHT if face.doubtful else 0
 
 
 def crop_at(photo: np.ndarray, landmarks: np.ndarray, side: int, min_face: float) -> np.ndarray | Skip:

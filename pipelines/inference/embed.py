@@ -37,18 +37,20 @@ class Embedded:
     doubtful: list[str] = field(default_factory=list)
     """Photos that were embedded as they are, but may not be upright."""
     preprocessing: str = ""
+    poor: list[str] = field(default_factory=list)
+    """Each photo that was embedded although its face is too poor for a verdict, with the cause."""
 
 
 def embed(
     model: ModelChoice, path: Path, out: Path, root: Path | None = None, job: Job | None = None
 ) -> Embedded:
-    """Write the arrays `paths` and unit `embeddings`. `root` is where a list's paths start."""
+    """Write the arrays `paths`, unit `embeddings` and `quality`. `root` is where a list's paths start."""
     if out.suffix.lower() != ".npz":
         raise InputError(f"{out}: embeddings are written as a NumPy archive. End the name in .npz.")
     job = job or Job.without_torch()
     pipeline, images = open_pipeline(model, job), open_photos(path, job, root, crops=not model.detector)
     embedder, has_detector = pipeline.embedder, bool(model.detector) and not images.are_crops
-    extractor = Extractor(embedder, pipeline.detector, model.flip)
+    extractor = Extractor(embedder, pipeline.detector, model.flip, rates=True)
     if images.are_crops and model.detector:
         log.info("%s holds aligned crops, so no detector runs.", path)
     key = partial(embedding_key, embedder, model.flip, model.detector)
@@ -61,10 +63,12 @@ def embed(
         found.require_some(detected=has_detector)
         if draft:
             found.warn(embedder)
+            paths, ratings = np.array(list(map(images.name, found.found))), found.facts["rating"][found.found]
             with draft.open("wb") as file:
-                np.savez(file, paths=np.array(list(map(images.name, found.found))), embeddings=found.unit())
+                np.savez(file, paths=paths, embeddings=found.unit(), quality=ratings["quality"])
     skipped = [f"{path / images.name(at)}: {skip}" for at, skip in found.skipped().items()]
     return Embedded(
         out, len(found.found), embedder.dim, skipped, list(images.notes), int(found.facts["turned"].sum()),
         found.names_with("doubtful"), str(embedder.preprocessing),
+        [f"{images.name(at)}: {skip.detail}" for at, skip in found.poor().items()],
     )  # fmt: skip

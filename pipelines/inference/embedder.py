@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from ..models.settings import ModelSettings
 from ..runtime.errors import InputError
 from ..runtime.threads import ahead, batched
 from .collapse import ParallelCheck
+from .quality import QualityModel
 
 if TYPE_CHECKING:
     import torch
@@ -64,6 +66,10 @@ class Embedder:
     def usual_sizes(self) -> set[tuple[int, int]]:
         """The sizes of aligned crops. An image of any other size is unlikely to be one."""
         return {(side, side) for side in (USUAL_SIDE, self.side)}
+
+    @cached_property
+    def quality(self) -> QualityModel:
+        return QualityModel.probe(partial(self.raw, flip=False), self.side)
 
     def __call__(self, images: Sequence[np.ndarray | Image.Image], *, flip: bool = True) -> np.ndarray:
         """L2-normalised embeddings. A row whose raw embedding is zero or not finite holds NaN."""

@@ -24,9 +24,10 @@ from ..runtime.errors import InputError
 from ..runtime.hardware.device import choose_device
 from ..runtime.job import Job
 from ..runtime.threads import batched
-from .cropping import UNREADABLE, Portrait, Skip, crop_photos
+from .cropping import UNREADABLE, Portrait, Skip, crop_photos, doubt_about
 from .embedder import Embedder
 from .passes import run_pass
+from .quality import CAUSES, POOR, RATING, pixel_statistics
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,11 @@ FACTS = [
     ("turned", "?"),  # the photo lay on its side or upside down
     ("doubtful", "?"),  # it was taken as it is, but may not be upright
     ("crowded", "?"),  # it shows other faces beside the main one
+    ("contested", "?"),  # one of them is nearly as prominent
     ("unusual", "?"),  # it is a crop of a size that aligned ones do not have
+    ("rating", RATING),  # its face's quality, if that was asked for, and what that rests on:
+    ("statistics", "<f4", 3),
+    ("doubt", "u1"),
 ]
 
 
@@ -57,6 +62,8 @@ class Extractor:
     detector: Detector | None = None
     flip: bool = True
     measure: Measure | None = None
+    rates: bool = False
+    """Whether to rate each face's quality."""
 
     @property
     def facts_type(self) -> np.dtype:
@@ -72,7 +79,14 @@ class Extractor:
     ) -> Generator[np.ndarray, None, None]:
         """Yield the rows of each block. Reading and the network run on into the next one meanwhile."""
         with closing(self._rows(images, itertools.chain.from_iterable(blocks), advance)) as rows:
-            yield from (np.fromiter(rows, self.row_type, len(block)) for block in blocks)
+            yield from (self._rated(np.fromiter(rows, self.row_type, len(block))) for block in blocks)
+
+    def _rated(self, rows: np.ndarray) -> np.ndarray:
+        if self.rates:
+            facts, found = rows["facts"], rows["facts"]["reason"] == b""
+            evidence = rows["raw"][found], facts["statistics"][found], facts["doubt"][found]
+            facts["rating"][found] = self.embedder.quality.rate(*evidence)
+        return rows
 
     def _rows(
         self, images: ImageSet, positions: Iterable[int], advance: Advance
@@ -125,13 +139,17 @@ class Extractor:
             if isinstance(found, Portrait):
                 found, face = found
                 facts["turned"], facts["doubtful"] = face.turn != 0, face.doubtful
-                facts["crowded"] = face.faces > 1
+                facts["crowded"], facts["contested"] = face.faces > 1, face.contested
+                facts["doubt"] = doubt_about(face, detector)
             elif images.landmarks is not None:
                 # Plainly bilinear, however large the face, because the published figures are.
                 matrix = similarity(images.landmarks[images.rows[at]], side)
                 found = cv2.warpAffine(photo, matrix, (side, side))
             facts["unusual"] = found.shape[:2] not in self.embedder.usual_sizes
-            yield at, row, resize(found, side)
+            found = resize(found, side)
+            if self.rates:
+                facts["statistics"] = pixel_statistics(found)
+            yield at, row, found
 
 
 @dataclass(frozen=True)
@@ -151,6 +169,11 @@ class Embeddings:
         """Return why each of the others has none, by its position."""
         skips = ((at, self.facts[at]) for at in np.flatnonzero(self.facts["reason"]).tolist())
         return {at: Skip(row["reason"].decode(), row["detail"].decode(errors="ignore")) for at, row in skips}
+
+    def poor(self) -> dict[int, Skip]:
+        """Return why each rated face that is too poor for a verdict is so, by its position."""
+        causes = self.facts["rating"]["cause"]
+        return {at: Skip(POOR, CAUSES[causes[at]]) for at in np.flatnonzero(causes).tolist()}
 
     def names_with(self, fact: str) -> list[str]:
         return list(map(self.images.name, np.flatnonzero(self.facts[fact]).tolist()))
@@ -216,8 +239,12 @@ def seem_photos(images: ImageSet, side: int) -> bool:
 
 
 def unit_or_zero(embedder: Embedder, rows: np.ndarray) -> np.ndarray:
-    """Return a block's embeddings as they are kept on disk: unit rows of float16, and zeros for a skip."""
-    embeddings, found = np.zeros(rows["raw"].shape, np.float16), rows["facts"]["reason"] == b""
+    """Return a block's embeddings as they are kept on disk: unit rows of float16, or else zeros.
+
+    Those stand for a skip, and for a face that was rated too poor.
+    """
+    embeddings = np.zeros(rows["raw"].shape, np.float16)
+    found = (rows["facts"]["reason"] == b"") & (rows["facts"]["rating"]["cause"] == 0)
     embeddings[found] = embedder.unit(rows["raw"][found])
     return embeddings
 

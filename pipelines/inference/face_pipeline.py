@@ -1,5 +1,6 @@
 """A detector, a model and its stored thresholds together. `Recognizer` and galleries are built on it."""
 
+import itertools
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,14 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
+from ..data.photos.images import resize
 from ..data.photos.template import TEMPLATE, TEMPLATE_SIDE
 from ..detect.detector import Detector
 from ..models.files.thresholds import HOW_TO_MEASURE, Threshold, Thresholds
 from ..runtime.errors import InputError
 from .collapse import collapse_message
-from .cropping import Portrait, Skip, crop_all, crop_photos
+from .cropping import Portrait, Skip, crop_all, crop_photos, doubt_about
 from .embedder import Embedder
 from .main_face import MainFace
+from .quality import CAUSES, pixel_statistics
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +42,10 @@ class Face:
     """Aligned and upright, as RGB uint8."""
     embedding: np.ndarray
     """L2-normalised."""
+    quality: float
+    """From 0 to 1, for this model. Below 0.5 the face is too poor for a verdict."""
+    poor: str | None
+    """Why it is too poor, or None."""
 
 
 @dataclass(frozen=True)
@@ -69,11 +76,17 @@ class FacePipeline:
     def faces(self, photos: Sequence[Found]) -> list[list[Face]]:
         found = [[] if isinstance(portraits, Skip) else portraits for _, portraits in photos]
         names = [name for (name, _), portraits in zip(photos, found, strict=True) for _ in portraits]
-        rows = iter(self.embed((crop for portraits in found for crop, _ in portraits), names))
-        return [
-            [Face(face.box, face.landmarks, face.score, crop, next(rows)) for crop, face in portraits]
-            for portraits in found
-        ]
+        every = [portrait for portraits in found for portrait in portraits]
+        crops = [resize(crop, self.embedder.side) for crop, _ in every]
+        rows, doubts = self.embed(crops, names), [doubt_about(face, self.detector) for _, face in every]
+        ratings = self.embedder.quality.rate(
+            rows, np.array(list(map(pixel_statistics, crops))), np.array(doubts)
+        )
+        faces = (
+            Face(face.box, face.landmarks, face.score, crop, row, quality, CAUSES[cause] or None)
+            for (crop, face), row, (quality, cause) in zip(every, rows, ratings.tolist(), strict=True)
+        )
+        return [list(itertools.islice(faces, len(portraits))) for portraits in found]
 
     def embed(self, crops: Iterable[np.ndarray], names: Sequence[str]) -> np.ndarray:
         return self.embedder.unit(self.embedder.checked(self.embedder.raw(crops, flip=self.flip), names))

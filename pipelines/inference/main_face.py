@@ -19,6 +19,7 @@ from ..detect.faces import Faces
 T = TypeVar("T")
 
 OFF_CENTRE = 6.0  # halfway to an edge, a face must be 1.5 times as large to win
+RIVAL = 0.6  # of the main face's prominence. With such a second face, either may be the one that is meant
 BLURRED_FACE = 48  # in the detector's input, a smaller face gives imprecise landmarks
 TIGHT_FACE = 0.7  # of the photo's shorter side. Such a face scores highly any way up, and its landmarks stray
 CHECK_IS_CHEAP = 400 * 400  # from this many input pixels, the orientation check adds little time
@@ -51,6 +52,8 @@ class MainFace(NamedTuple):
     """The clockwise rotation in degrees that makes the photo upright: 0, 90, 180 or 270."""
     doubtful: bool = False
     """The photo was taken as it is, although another rotation scored slightly higher."""
+    contested: bool = False
+    """Another face is nearly as large and central."""
 
 
 class _Detected(NamedTuple):
@@ -107,8 +110,12 @@ def _detect_upright(detector: Detector, photos: Sequence[np.ndarray]) -> list[_D
 
 def main_face_index(faces: Faces, height: int, width: int) -> int:
     """Return which face is the main one: large, central and confidently detected."""
+    return int(_prominence(faces, height, width).argmax())
+
+
+def _prominence(faces: Faces, height: int, width: int) -> np.ndarray:
     offsets = (faces.boxes[:, :2] + faces.boxes[:, 2:]) / 2 / (width, height) - 0.5
-    return int((faces.sides * faces.scores * np.exp(-OFF_CENTRE * (offsets**2).sum(1))).argmax())
+    return faces.sides * faces.scores * np.exp(-OFF_CENTRE * (offsets**2).sum(1))
 
 
 def main_face_landmarks(detector: Detector, photo: np.ndarray, faces: Faces) -> np.ndarray:
@@ -246,6 +253,7 @@ def _in_given_photo(detected: _Detected, landmarks: np.ndarray) -> MainFace:
         np.vstack([detected.faces.boxes[0].reshape(2, 2), landmarks]),
         detected.photo.shape[:2],
     )
+    prominence = _prominence(detected.faces, height, width)
     for _ in range(detected.turn // 90):
         points, height, width = np.column_stack([points[:, 1], width - 1 - points[:, 0]]), width, height
     box = np.concatenate([points[:2].min(0), points[:2].max(0)])
@@ -256,4 +264,5 @@ def _in_given_photo(detected: _Detected, landmarks: np.ndarray) -> MainFace:
         len(detected.faces.scores),
         detected.turn,
         detected.doubtful,
+        bool((prominence[1:] > RIVAL * prominence[0]).any()),
     )

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from ..models.preprocessing import Numbers
 from ..runtime.errors import InputError
 from ..runtime.hub import local_model
 from ..runtime.job import Job
-from .cropping import Skip
+from .cropping import Portrait, Skip
 from .face_pipeline import Face, FacePipeline
 from .main_face import MainFace
 from .opening import open_embedder, same_on_all_ranks
@@ -29,6 +29,18 @@ if TYPE_CHECKING:
 
 class NoFace(InputError):
     """A photo shows no face that can be aligned."""
+
+
+class PoorFace(NoFace):
+    """A photo's face is too blurred, small, dark, compressed or doubtful for a verdict."""
+
+
+class Subject(NamedTuple):
+    """A photo's main face, rated."""
+
+    name: str
+    face: Face
+    detected: MainFace
 
 
 class Recognizer:
@@ -105,8 +117,11 @@ class Recognizer:
         return float(np.dot(*self.embed([first, second])))
 
     def same_person(self, first: Photo, second: Photo, far: float | None = None) -> bool:
-        """Whether their cosine is above `threshold(far)`."""
-        return self.threshold(far) < self.compare(first, second)
+        """Whether their cosine is above `threshold(far)`. A face too poor to tell raises `PoorFace`."""
+        threshold, pair = self.threshold(far), subjects(self._pipeline, named_pixels([first, second]))
+        if causes := poor_among(pair):
+            raise PoorFace(f"{'; '.join(causes)}. Give a better photo.")
+        return threshold < float(pair[0].face.embedding @ pair[1].face.embedding)
 
     def threshold(self, far: float | None = None) -> float:
         """The stored cosine for a false-accept rate of at most `far`. Without one it raises `NoThreshold`."""
@@ -132,6 +147,22 @@ class Recognizer:
         rows = np.full((len(found), pipeline.embedder.dim), np.nan, np.float32)
         rows[np.array(found, bool)] = embeddings
         return rows, faces
+
+
+def subjects(pipeline: FacePipeline, photos: Iterable[tuple[str, np.ndarray]]) -> list[Subject]:
+    """Return the main face of each named photo, or raise `NoFace`."""
+    found = list[tuple[str, list[Portrait]]]()
+    for name, pixels in photos:
+        if isinstance(main := pipeline.portraits(pixels, name, only_main=True), Skip):
+            raise NoFace(f"{name}: {main}.")
+        found.append((name, main))
+    rated = zip(found, pipeline.faces(found), strict=True)
+    return [Subject(name, face, portrait.face) for (name, (portrait,)), (face,) in rated]
+
+
+def poor_among(found: Iterable[Subject]) -> list[str]:
+    """Name each face that is too poor for a verdict, with the cause."""
+    return [f"{name}: {face.poor}" for name, face, _ in found if face.poor]
 
 
 def pipeline_of(recognizer: Recognizer) -> FacePipeline:

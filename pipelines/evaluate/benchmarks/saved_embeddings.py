@@ -11,6 +11,7 @@ import numpy as np
 from ...data.photos.image_set import ImageSet
 from ...data.photos.names import plain_path, tail
 from ...inference.extraction import move_up
+from ...inference.quality import MIN_QUALITY
 from ...runtime.errors import InputError
 
 
@@ -28,6 +29,8 @@ class SavedEmbeddings:
             with np.load(file) as stored:
                 self._rows = np.ascontiguousarray(stored["embeddings"], np.float32)
                 paths = stored["paths"].astype(str).ravel() if "paths" in stored else None
+                quality = stored["quality"] if "quality" in stored else np.ones(len(self._rows))
+                self._is_poor = quality.reshape(len(self._rows)) < MIN_QUALITY
         except (OSError, ValueError, KeyError, TypeError, EOFError, MemoryError, zipfile.BadZipFile) as error:
             raise InputError(f"{file}: cannot be read ({error}). {remedy}") from error
         self._paths = None if paths is None else [plain_path(str(path)) for path in paths]
@@ -43,12 +46,13 @@ class SavedEmbeddings:
             ]
         return self._rows[self._find(images, np.arange(len(images)))]
 
-    def at_hand(self, images: ImageSet) -> tuple[np.ndarray, np.ndarray]:
-        """The rows of those images that are there under their own names, and which they are."""
+    def at_hand(self, images: ImageSet) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows of the images that it has under their own names, which are poor, and which it has."""
         paths = set(self._paths or ())
         found = np.array([plain_path(images.name(at)) in paths for at in range(len(images))])
         found |= not found.any()  # under other names, all must be there
-        return self._rows[self._find(images, np.flatnonzero(found))], found
+        rows = self._find(images, np.flatnonzero(found))
+        return self._rows[rows], self._is_poor[rows], found
 
     def distractors(self, images: ImageSet, wanted: np.ndarray) -> np.ndarray:
         """Return the wanted rows in any order.

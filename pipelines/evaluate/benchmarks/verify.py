@@ -1,6 +1,7 @@
 """`svface eval verify`: from labelled photos or crops to thresholds and error rates by group."""
 
 import logging
+from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from ...inference.cropping import NO_FACE, UNREADABLE, Skip
 from ...inference.extraction import Extractor, embed_images, examples, move_up, normalise
 from ...inference.opening import embedding_key
 from ...inference.passes import cache_until_done
+from ...inference.quality import POOR
 from ...models.files import thresholds as stored
 from ...report.results import Results, digest
 from ...runtime.errors import InputError
@@ -89,6 +91,7 @@ def _verify(evaluation: Evaluation, job: Job, asked: Verifying, caches: ExitStac
     results.name += f"-{asked.people.resolve().stem}"
     results.inputs = digest(names, people)
     counts = {"images": len(kept), "people": int(numbers.max()) + 1, "no_face": len(no_face)}
+    counts["poor"] = sum(skip.reason == POOR for skip in skipped.values())
     results.figures |= counts | {"skipped": [f"{names[at]}: {skipped[at]}" for at in sorted(skipped)]}
     results.notes[:0] = [f"{len(kept):,} images of {counts['people']:,} people", *_left_out(names, skipped)]
 
@@ -122,28 +125,27 @@ def _embed(
     caches: ExitStack,
 ) -> _Found:
     if isinstance(source, SavedEmbeddings):
-        rows, (raw, is_saved) = np.empty((len(images), source.dim), np.float32), source.at_hand(images)
+        rows = np.empty((len(images), source.dim), np.float32)
+        raw, is_poor, is_saved = source.at_hand(images)
         rows[is_saved] = raw
         unsaved = np.flatnonzero(~is_saved).tolist()
-        return _Found(rows, dict.fromkeys(unsaved, Skip(NO_FACE, "it has no embedding")))
+        skipped = dict.fromkeys(unsaved, Skip(NO_FACE, "it has no embedding"))
+        poor = np.flatnonzero(is_saved)[is_poor].tolist()
+        return _Found(rows, skipped | dict.fromkeys(poor, Skip(POOR, "its saved quality is low")))
     detector = open_detector(choice, job.device, landmarks=True) if choice else None
     cache = caches.enter_context(
         cache_until_done(images, partial(embedding_key, source.embedder, flip, choice))
     )
-    found = embed_images(Extractor(source.embedder, detector, flip), images, job, cache)
+    found = embed_images(Extractor(source.embedder, detector, flip, rates=True), images, job, cache)
     found.warn(source.embedder)
-    return _Found(found.raw, found.skipped())
+    return _Found(found.raw, found.skipped() | found.poor())
 
 
 def _left_out(names: list[str], skipped: dict[int, Skip]) -> list[str]:
-    kinds = {False: "without a usable face", True: "that cannot be read"}
-    found = {
-        kind: [names[at] for at, skip in skipped.items() if (skip.reason == UNREADABLE) == kind]
-        for kind in kinds
-    }
-    return [
-        f"In no pair: {len(some):,} {kinds[kind]} ({examples(some)})" for kind, some in found.items() if some
-    ]
+    kinds, found = {UNREADABLE: "that cannot be read", POOR: "too poor for a verdict"}, defaultdict(list)
+    for at, skip in skipped.items():
+        found[kinds.get(skip.reason, "without a usable face")].append(names[at])
+    return [f"In no pair: {len(some):,} {kind} ({examples(some)})" for kind, some in found.items()]
 
 
 def _require_pairs(images: ImageSet, people: list[str], when: str, remedy: str = "") -> None:

@@ -1,7 +1,9 @@
 """Adding faces to a gallery's contents, and taking people out of them."""
 
 import hashlib
+import itertools
 import logging
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
@@ -14,6 +16,7 @@ from ...data.photos.names import plain_name
 from ...runtime.errors import InputError
 from ..extraction import examples
 from ..space import share_space
+from .misfiled import misfiled
 from .store import DIGEST_BYTES, Contents, Writer, changing, read_gallery, write_gallery
 from .threshold import impostor_scores, most_for_strangers
 
@@ -24,10 +27,35 @@ class Entry(NamedTuple):
     person: str
     digest: bytes
     embedding: np.ndarray
+    photo: str = ""
+    contested: bool = False
+    """The photo has another face that is nearly as prominent."""
 
 
 def photo_digest(pixels: np.ndarray) -> bytes:
     return hashlib.sha256(pixels.tobytes()).digest()[:DIGEST_BYTES]
+
+
+def fitting(gallery: Contents, entries: Sequence[Entry]) -> tuple[list[Entry], list[str]]:
+    """Return the entries that fit their person's other faces, also those in `gallery`, and name the rest."""
+    given, enrolled, refused = defaultdict(list), defaultdict(list), set[int]()
+    for at, entry in enumerate(entries):
+        given[entry.person].append(at)
+    wanted = [number for number, name in enumerate(gallery.names) if name in given]
+    for row in np.flatnonzero(np.isin(gallery.people, wanted)):
+        enrolled[gallery.names[gallery.people[row]]].append(gallery.embeddings[row])
+    for person, places in given.items():
+        rows = np.stack([entries[at].embedding for at in places] + enrolled[person])
+        contested = np.array([entries[at].contested for at in places] + [False] * len(enrolled[person]))
+        refused.update(itertools.compress(places, misfiled(rows, contested)))
+
+    def cause(entry: Entry) -> str:
+        if entry.contested:
+            return f"it shows several faces, and no other photo confirms the main one as {entry.person!r}"
+        return f"it does not match the other faces of {entry.person!r}"
+
+    kept = [entry for at, entry in enumerate(entries) if at not in refused]
+    return kept, [f"{entries[at].photo}: {cause(entries[at])}" for at in sorted(refused)]
 
 
 def with_faces(gallery: Contents, entries: Sequence[Entry], writer: Writer) -> Contents:

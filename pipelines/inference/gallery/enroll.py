@@ -9,6 +9,7 @@ from pathlib import Path
 from ...data.open_images import open_photos
 from ...data.photos.names import plain_name
 from ...data.record_images import unaligned_photos
+from ...runtime.errors import InputError
 from ...runtime.job import Job
 from ...runtime.permissions import Sources
 from ...runtime.progress import working
@@ -37,9 +38,9 @@ class Enrolled:
     replaced: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
-    """Each photo that gave no face, with the cause."""
+    """Each photo that gave no face, a poor one or one that does not fit its person, with the cause."""
     without_a_face: list[str] = field(default_factory=list)
-    """People none of whose photos gave one. The gallery has of them what it had before."""
+    """People none of whose photos was enrolled. The gallery has of them what it had before."""
 
 
 def enroll(
@@ -55,7 +56,7 @@ def enroll(
     """Embed people's photos across the ranks, and add them to the gallery in `folder`."""
     gallery = OpenGallery(folder, pipeline := open_pipeline(model, job))
     images = open_photos(path, job, root, person_depth, people=True)
-    extractor = Extractor(pipeline.embedder, pipeline.detector, model.flip, DIGEST)
+    extractor = Extractor(pipeline.embedder, pipeline.detector, model.flip, DIGEST, rates=True)
     with cache_until_done(
         images, lambda: ("enroll", embedding_key(pipeline.embedder, model.flip, model.detector))
     ) as cache:
@@ -71,15 +72,26 @@ def _add(gallery: OpenGallery, found: Embeddings, replace: bool, sources: Source
     if crowded := found.names_with("crowded"):
         text = "%d photo(s) show several faces. Check that the largest and most central is the right one: %s"
         log.warning(text, len(crowded), examples(crowded))
-    skipped = [f"{images.name(at)}: {skip}" for at, skip in found.skipped().items()]
+    poor, facts = found.poor(), found.facts
+    skipped = [f"{images.name(at)}: {skip}" for at, skip in (found.skipped() | poor).items()]
     skipped += [f"{photo.path}: {photo.reason}" for photo in unaligned]
     entries = [
-        Entry(images.person(at), found.facts["measured"][at].tobytes(), row)
+        Entry(
+            images.person(at), facts["measured"][at].tobytes(), row, images.name(at), facts["contested"][at]
+        )
         for at, row in zip(found.found, found.unit(), strict=True)
+        if at not in poor
     ]
     with working("Writing the gallery"):
-        before, after = gallery.add(entries, replace=replace, sources=sources, are_crops=not are_photos)
-    given, known = {entry.person for entry in entries}, set(before.names)
+        before, after, given, misfiled = gallery.add(
+            entries, replace=replace, sources=sources, are_crops=not are_photos
+        )
+    skipped, known = skipped + misfiled, set(before.names)
+    if not given:
+        raise InputError(
+            f"{images.path}: none of its photos can be enrolled ({examples(skipped)}). Give clear photos "
+            "of each person alone. If the gallery has the wrong faces for somebody, add --replace."
+        )
     _warn_of_similar_names(given - known, known)
     listed = {*map(plain_name, images.people), *(photo.person for photo in unaligned)} - {""}
     return Enrolled(

@@ -1,5 +1,6 @@
 """`svface.Gallery`."""
 
+import logging
 import os
 from collections.abc import Sequence
 from os import PathLike
@@ -10,9 +11,11 @@ from ...data.photos.given import Photo, named_pixels
 from ...data.photos.names import plain_name
 from ...runtime.errors import InputError
 from ...runtime.settings import expand_user
-from ..recognizer import Recognizer, pipeline_of
+from ..recognizer import PoorFace, Recognizer, pipeline_of, poor_among, subjects
 from .changes import Entry, photo_digest, remove_people
 from .open_gallery import Match, OpenGallery
+
+log = logging.getLogger(__name__)
 
 
 class Gallery:
@@ -39,20 +42,33 @@ class Gallery:
         rows.flags.writeable = False
         return rows, [gallery.names[person] for person in gallery.people.tolist()]
 
-    def enroll(self, person: str, photos: Photo | Sequence[Photo], *, replace: bool = False) -> None:
+    def enroll(self, person: str, photos: Photo | Sequence[Photo], *, replace: bool = False) -> list[str]:
         """Add the main face of each photo. With `replace`, the person's earlier faces are removed.
 
-        If a photo has no face, it raises `NoFace` and changes nothing.
+        A face that is too poor, or does not fit the person's others, is left out. It returns those photos,
+        each with the cause. If that leaves none, it raises `PoorFace`, and if a photo has no face, `NoFace`.
+        Both change nothing.
         """
         if not (isinstance(person, str) and person.strip()):
             raise InputError(f"person: {person!r} is no name. Give text.")
-        named = list(named_pixels(photos))
-        if not (pixels := [each for _, each in named]):
+        if not (named := list(named_pixels(photos))):
             raise InputError(f"photos: there is none of {person!r}. Give at least one.")
-        digests, rows = map(photo_digest, pixels), self._recognizer.embed(pixels)
-        entries = [Entry(plain_name(person), *each) for each in zip(digests, rows, strict=True)]
+        found = subjects(self._open.pipeline, named)
+        entries = [
+            Entry(plain_name(person), photo_digest(pixels), face.embedding, name, detected.contested)
+            for (_, pixels), (name, face, detected) in zip(named, found, strict=True)
+            if not face.poor
+        ]
         files = filter(os.path.exists, (expand_user(name) for name, _ in named))
-        self._open.add(entries, replace=replace, sources=files)
+        change = self._open.add(entries, replace=replace, sources=files) if entries else None
+        left_out = poor_among(found) + (change.misfiled if change else [])
+        if not (change and change.people):
+            raise PoorFace(
+                f"{'; '.join(left_out)}. Nothing was enrolled. Give a clear photo of {person!r} alone."
+            )
+        for each in left_out:
+            log.warning("%s, so it was left out.", each)
+        return left_out
 
     def remove(self, *people: str) -> None:
         """Take their names and faces out of the gallery's file."""

@@ -92,7 +92,8 @@ def _threshold(gallery: OpenGallery, far: float | None, cosine: float | None) ->
 
 
 def _caption(match: Match, threshold: SearchThreshold | None) -> str:
-    return f"{match.person or ('unknown' if threshold else 'no threshold')} {match.score:.2f}"
+    unnamed = "undecided" if match.face.poor else "unknown" if threshold else "no threshold"
+    return f"{match.person or unnamed} {match.score:.2f}"
 
 
 def _plain(match: Match) -> dict[str, Any]:
@@ -102,4 +103,6 @@ def _plain(match: Match) -> dict[str, Any]:
         "score": match.score,
         "nearest": match.nearest,
         "detector_score": match.face.score,
+        "quality": match.face.quality,
+        "undecided": match.face.poor,
     }

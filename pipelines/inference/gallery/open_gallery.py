@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from ...runtime.errors import InputError
 from ...runtime.permissions import Sources
 from ..face_pipeline import Face, FacePipeline, NoThreshold, require_rate
 from ..space import share_space, spaces_of
-from .changes import Entry, existing, save, with_faces, without
+from .changes import Entry, existing, fitting, save, with_faces, without
 from .store import Contents, Writer, changing, read_gallery, stamp_of
 from .threshold import USUAL_RATES, SearchThreshold, search_threshold
 
@@ -26,11 +27,20 @@ REENROLL = "Or enroll everybody again in one way, with --replace."
 class Match:
     face: Face
     person: str | None
-    """None for a stranger."""
+    """None for a stranger, and for a face that is too poor to tell: see `face.poor`."""
     score: float
     """The cosine with the most similar enrolled face."""
     nearest: str
     """Whose that face is, also if the score is too low to name them."""
+
+
+class Change(NamedTuple):
+    before: Contents
+    after: Contents
+    people: set[str]
+    """Those of whom a face was accepted."""
+    misfiled: list[str]
+    """Each photo whose face does not fit its person, with the cause."""
 
 
 class OpenGallery:
@@ -55,8 +65,8 @@ class OpenGallery:
 
     def add(
         self, entries: Sequence[Entry], *, replace: bool, sources: Sources = (), are_crops: bool = False
-    ) -> tuple[Contents, Contents]:
-        """Return the contents before and after. With `replace`, the entries' people lose their other faces.
+    ) -> Change:
+        """Add the entries that fit their people. With `replace`, those people lose their other faces.
 
         `sources` are the photos' files or folders. `are_crops` says that no detector ran on them.
         """
@@ -65,15 +75,18 @@ class OpenGallery:
         )
         with changing(self.folder, sources):
             before = self.contents()
-            before = before if before and before.names else Contents.empty(self.pipeline.embedder.dim)
-            kept = without(before, {entry.person for entry in entries}) if replace else before
+            empty = Contents.empty(self.pipeline.embedder.dim)
+            before = before if before and before.names else empty
+            entries, misfiled = fitting(empty if replace else before, entries)
+            people = {entry.person for entry in entries}
+            kept = without(before, people) if replace else before
             if (after := with_faces(kept, entries, writer)) is not before:
                 after = save(self.folder, after)
                 self._read = stamp_of(self.folder), after
         if difference := self._difference(after):
             text = "%s: also has faces that were embedded %s, so `identify` will need --threshold. %s"
             log.warning(text, self.folder, difference, REENROLL)
-        return before, after
+        return Change(before, after, people, misfiled)
 
     def threshold(self, far: float | None, cosine: float | None) -> SearchThreshold:
         scores = (gallery := self.populated()).impostor_scores
@@ -88,13 +101,15 @@ class OpenGallery:
         return SearchThreshold(cosine, None, "as given")
 
     def match(self, faces: Sequence[Face], threshold: SearchThreshold | None) -> list[Match]:
-        """Return each face's nearest enrolled person. Without a threshold nobody is named."""
+        """Return each face's nearest enrolled person. A name needs a threshold and a good face."""
         gallery = self.populated()
         found = nearest(np.array([face.embedding for face in faces]), gallery.embeddings)[:, 0]
         scores, rows = found["score"], found["index"]
         names = [gallery.names[person] for person in gallery.people[rows]]
         return [
-            Match(face, name if threshold and score > threshold.cosine else None, score, name)
+            Match(
+                face, name if threshold and not face.poor and score > threshold.cosine else None, score, name
+            )
             for face, score, name in zip(faces, scores.tolist(), names, strict=True)
         ]
 

@@ -78,15 +78,15 @@ class CentreCalibration:
 def calibrate_images(
     table: BlockTable,
     labels: np.ndarray,
-    readable: np.ndarray,
+    usable: np.ndarray,
     copies: np.ndarray,
     given: Mapping[str, float],
 ) -> ImageCalibration:
     """Choose the thresholds for pairs of images. `copies` are the cosines of re-encoded copies."""
-    chosen = sample(readable)
+    chosen = sample(usable)
     embeddings = table.take(chosen, "embedding")
     impostors = impostors_of(embeddings, labels[chosen], embeddings, labels[chosen])
-    same_label = same_label_scores(table, labels, readable)
+    same_label = same_label_scores(table, labels, usable)
     can_verify = impostors and len(same_label) >= FEWEST_PAIRS // 4
     verified = verification(same_label, impostors, OUTLIER_FAR) if impostors and can_verify else None
     is_weak = not impostors or bool(verified and verified.tar < WEAK_TAR)
@@ -97,7 +97,7 @@ def calibrate_images(
     duplicate = StepThreshold.choose(impostors, given.get("duplicate"), float(copy))
     duplicate.histograms["same label (sample)"] = histogram(same_label)
     duplicate.histograms["re-encoded test copies"] = histogram(copies)
-    identities = np.count_nonzero(np.bincount(labels[readable]))
+    identities = np.count_nonzero(np.bincount(labels[usable]))
     warnings = _warnings(impostors is not None, verified, int(identities))
     return ImageCalibration(impostors, verified, outlier, duplicate, is_weak, warnings)
 

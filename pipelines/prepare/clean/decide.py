@@ -28,11 +28,12 @@ def decide(workspace: BlockFolder, embedded: EmbeddedSets, given: Mapping[str, f
     job, table, labels = workspace.job, embedded.table, embedded.labels
     sketches = sketch_all(workspace, table)
     readable = sketches["bytes"] > 0
-    images = job.on_main(lambda: calibrate_images(table, labels, readable, embedded.copy_cosines, given))
+    usable = sketches["bits"].any(1)  # a poor face has no embedding either
+    images = job.on_main(lambda: calibrate_images(table, labels, usable, embedded.copy_cosines, given))
 
     originals = find_originals(workspace, table, sketches, images.duplicate.value, images.correlation)
     votes = workspace.array(
-        "votes", "Grouping duplicates", lambda: _votes(originals, labels, sketches["bytes"])
+        "votes", "Grouping duplicates", lambda: _votes(originals, labels, sketches["bytes"] * usable)
     )
     clusters = find_clusters(workspace, table, labels, votes, images.outlier.value, images.link)
     centres = job.on_main(
@@ -54,7 +55,7 @@ def decide(workspace: BlockFolder, embedded: EmbeddedSets, given: Mapping[str, f
     if not job.is_main:
         return None
 
-    verdicts, best = _Verdicts(labels, readable, clusters, merges), overlaps.whole()[:, 0]
+    verdicts, best = _Verdicts(labels, readable, usable, clusters, merges), overlaps.whole()[:, 0]
     verdicts.merge_labels()
     home_scores = verdicts.drop_or_relabel_outliers(suspects, homes.whole())
     verdicts.drop_duplicates(table, originals, votes)
@@ -149,12 +150,18 @@ class _Verdicts:
     """A decision for each image. A later step overrules an earlier one."""
 
     def __init__(
-        self, labels: np.ndarray, readable: np.ndarray, clusters: Clusters, merges: np.ndarray
+        self,
+        labels: np.ndarray,
+        readable: np.ndarray,
+        usable: np.ndarray,
+        clusters: Clusters,
+        merges: np.ndarray,
     ) -> None:
         self._labels, self._clusters, self._merges = labels, clusters, merges
         self._group = merges["group"]
         self.rows = np.full(len(labels), np.array((Kind.NONE, -1, -1, np.nan), DECISION))
         self._set(np.flatnonzero(~readable), Kind.UNREADABLE, np.nan)
+        self._set(np.flatnonzero(readable & ~usable), Kind.POOR, np.nan)
 
         fit = np.where(clusters.is_member, np.nan_to_num(clusters.scores, nan=1), -np.inf)
         best = np.full(len(merges), -2, np.float32)
@@ -163,7 +170,8 @@ class _Verdicts:
         self.typical[labels[fit == best[labels]]] = np.flatnonzero(fit == best[labels])
 
     def merge_labels(self) -> None:
-        positions = np.flatnonzero(self._clusters.is_member & (self._merges["other"] >= 0)[self._labels])
+        follows = self._clusters.is_member | (self.rows["kind"] == Kind.POOR)
+        positions = np.flatnonzero(follows & (self._merges["other"] >= 0)[self._labels])
         labels = self._labels[positions]
         group, other, score = (self._merges[name][labels] for name in ("group", "other", "score"))
         kinds = np.where(group != labels, Kind.MERGED, Kind.NOT_MERGED)

@@ -28,6 +28,7 @@ class Kind(IntEnum):
     OVERLAP = 7
     NEAR_OVERLAP = 8
     UNREADABLE = 9
+    POOR = 10
 
 
 ACTIONS_AND_REASONS = {
@@ -40,6 +41,7 @@ ACTIONS_AND_REASONS = {
     Kind.OVERLAP: ("drop", "overlap"),
     Kind.NEAR_OVERLAP: ("keep", "overlap"),
     Kind.UNREADABLE: ("drop", "unreadable"),
+    Kind.POOR: ("keep", "poor"),
 }
 DROPPED = [kind for kind, (action, _) in ACTIONS_AND_REASONS.items() if action == "drop"]
 OF_WHOLE_LABELS = Kind.MERGED, Kind.NOT_MERGED, Kind.OVERLAP, Kind.NEAR_OVERLAP

@@ -24,7 +24,10 @@ PROBES, PROBE_SCALE, PROBE_QUALITY = 128, 0.75, 50
 
 
 def row_type(dim: int) -> np.dtype:
-    """Return the type of a stored row. An unreadable image has zeros; `unusual` is a size no crop has."""
+    """Return the type of a stored row. `unusual` is a size that no crop has.
+
+    An unreadable image has zeros. A face that is too poor to recognise has them as its embedding.
+    """
     shapes = ("embedding", "<f2", dim), ("thumbnail", "u1", (THUMBNAIL, THUMBNAIL))
     return np.dtype([*shapes, ("bytes", "<u4"), ("unusual", "?")], align=True)
 
@@ -45,7 +48,8 @@ def embed_sets(
     workspace: BlockFolder, embedder: Embedder, images: ImageSet, benchmarks: Benchmarks, flip: bool
 ) -> EmbeddedSets:
     """Embed the set and the benchmarks. Those come first, so that a wrong one shows early."""
-    extractor = Extractor(embedder, flip=flip, measure=Measure(("u1", (THUMBNAIL, THUMBNAIL)), thumbnail))
+    measure = Measure(("u1", (THUMBNAIL, THUMBNAIL)), thumbnail)
+    extractor = Extractor(embedder, flip=flip, measure=measure, rates=True)
 
     def embed_all(name: str, each: ImageSet, is_benchmark: bool) -> BlockTable:
         used = extractor
@@ -124,8 +128,9 @@ def _copy_cosines(extractor: Extractor, images: ImageSet) -> np.ndarray:
     shrunk = ImageSet(
         images.path, ImagesInMemory(["a test copy"] * len(probes), list(map(copy, probes))), every
     )
-    (originals,), (copies,) = (embed(extractor, each, [every]) for each in (images.take(probes), shrunk))
-    return cosines(originals["embedding"], copies["embedding"])[originals["bytes"] > 0]
+    (originals,) = embed(extractor, images.take(probes), [every])
+    (copies,) = embed(replace(extractor, rates=False), shrunk, [every])
+    return cosines(originals["embedding"], copies["embedding"])[originals["embedding"].any(1)]
 
 
 def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -41,6 +41,7 @@ WORDINGS = {
     Kind.SEPARATED: Wording("Made an identity of its own", "outlier", "the image that keeps the label"),
     Kind.DUPLICATE: Wording("Dropped: a copy", "duplicate", "the copy that was preferred"),
     Kind.UNREADABLE: Wording("Dropped: unreadable", "", ""),
+    Kind.POOR: Wording("Too poor to judge, and kept", "", ""),
 }
 
 

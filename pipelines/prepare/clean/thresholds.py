@@ -99,13 +99,13 @@ def sample(usable: np.ndarray, size: int = SAMPLE) -> np.ndarray:
     return np.sort(np.random.default_rng(0).choice(indices, min(size, len(indices)), replace=False))
 
 
-def same_label_scores(table: BlockTable, labels: np.ndarray, readable: np.ndarray) -> np.ndarray:
+def same_label_scores(table: BlockTable, labels: np.ndarray, usable: np.ndarray) -> np.ndarray:
     """Cosines of random images with another of their label."""
     counts = np.bincount(labels)
-    first = sample(readable & (counts > 1)[labels], GENUINE_PAIRS)
+    first = sample(usable & (counts > 1)[labels], GENUINE_PAIRS)
     start, count = (np.cumsum(counts) - counts)[labels[first]], counts[labels[first]]
     second = start + (first - start + np.random.default_rng(0).integers(1, count)) % count
-    first, second = first[readable[second]], second[readable[second]]
+    first, second = first[usable[second]], second[usable[second]]
     return cosines(table.take(first, "embedding"), table.take(second, "embedding"))
 
 

@@ -52,7 +52,8 @@ def test_people_are_added_replaced_and_removed_for_good(svface, embed, tmp_path)
     (tmp_path / "new/person_001/0.png").write_bytes(encode(picture(9), "PNG"))
     (tmp_path / "new/person_002").mkdir()
     (tmp_path / "new/person_002/0.png").write_text("<html>")
-    assert enrolled("m.onnx", "new", "g", *PLAIN) == (3, 7)
+    with pytest.raises(InputError, match=r"does not match the other faces of 'person_001'.*--replace"):
+        enrolled("m.onnx", "new", "g", *PLAIN)
     assert enrolled("m.onnx", "new", "g", "--replace", *PLAIN) == (3, 5)  # person_002 keeps what was there
     stored = load_file(tmp_path / "g/gallery.safetensors")
     np.testing.assert_allclose(stored["embeddings"][-1], embed([picture(9)])[0], atol=1e-5)
