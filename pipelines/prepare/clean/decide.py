@@ -28,7 +28,7 @@ def decide(workspace: BlockFolder, embedded: EmbeddedSets, given: Mapping[str, f
     job, table, labels = workspace.job, embedded.table, embedded.labels
     sketches = sketch_all(workspace, table)
     readable = sketches["bytes"] > 0
-    usable = sketches["bits"].any(1)  # a poor face has no embedding either
+    usable = np.any(sketches["bits"], axis=1)  # a poor face has no embedding either
     images = job.on_main(lambda: calibrate_images(table, labels, usable, embedded.copy_cosines, given))
 
     originals = find_originals(workspace, table, sketches, images.duplicate.value, images.correlation)
