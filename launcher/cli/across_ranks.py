@@ -79,9 +79,10 @@ def rank_memory(arguments: Arguments, identities: int, ranks: int, on_gpus: bool
 
 
 def _batch_advice(arguments: Arguments, gpus: int) -> Iterable[str]:
-    from ...pipelines.recognize.batch_advice import small_batch_advice
+    from ...pipelines.recognize.batch_advice import kept_rate_advice, small_batch_advice
 
-    return small_batch_advice(face_config(arguments["config"], arguments["overrides"]), gpus)
+    source, overrides = arguments["config"], arguments["overrides"] or []
+    return [*kept_rate_advice(source, overrides), *small_batch_advice(face_config(source, overrides), gpus)]
 
 
 def _tuning_folder(arguments: Arguments) -> Path:

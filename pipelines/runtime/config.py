@@ -64,7 +64,7 @@ def _validated(
     `entries` has each key's value, and its place for messages.
     """
     known = dict(fields(schema))
-    entries = entries | {key: (value, "") for key, value in _overridden(overrides)}
+    entries = entries | {key: (value, "") for key, value in overridden(overrides)}
     nested: dict[str, Any] = {}
     open_keys = tuple(f"{key}." for key, field in known.items() if get_origin(field.annotation) is dict)
     for key, (value, place) in entries.items():
@@ -109,7 +109,8 @@ def dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _overridden(overrides: Sequence[str] | Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def overridden(overrides: Sequence[str] | Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the dotted key and the value of each override."""
     if isinstance(overrides, Mapping):
         yield from dotted(overrides).items()
         return

@@ -91,7 +91,8 @@ class Health:
         if not step.applied or schedule.position(progress) <= settings.warmup_steps(schedule.length):
             return None
         progress.collapsed = progress.collapsed + 1 if cosine > COLLAPSED_COSINE else 0
-        if progress.collapsed < settings.max_collapsed:
+        is_last = schedule.steps_left(progress, settings.batch) <= 0  # no time is left to recover
+        if progress.collapsed < settings.max_collapsed / (4 if is_last else 1):
             return None
         self._has_collapsed = True
         return SvfaceError(

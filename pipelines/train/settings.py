@@ -63,7 +63,8 @@ class TrainSettings(EngineSettings):
     max_skipped: int = Field(default=10, ge=1)
     """Stop after this many non-finite steps in a row."""
     max_collapsed: int = Field(default=200, ge=1)
-    """Stop after this many steps in a row, past the warm-up, in which all faces get nearly one embedding."""
+    """Stop after this many steps in a row, past the warm-up, in which all faces get nearly one embedding.
+    At the end of a run, a quarter as many are enough."""
     freeze_batch_norm: bool | None = None
     """A BatchNorm whose parameters are all frozen also keeps its running statistics, and normalises with
     them. It is on by default, except in a run that 0.1.0 began."""

@@ -65,3 +65,11 @@ def test_a_released_run_resumes_without_either(tmp_path):
     default, stated = stored("default", *DEFAULTS), stored("stated")
     assert run_all(1, Run(default, stop_at=2), Run(default), Run(stated))[1].value.step == 10
     assert_identical(default.out, stated.out)
+
+
+def test_a_run_that_ends_collapsed_fails_after_fewer_steps(faces, tmp_path):
+    late, brief = (
+        configured(faces, tmp_path / str(most), f"train.max_collapsed={most}") for most in (40, 41)
+    )
+    failed, passed = run_all(1, Collapsed(late), Collapsed(brief))
+    assert "collapsed: for 10 steps" in failed.error(SvfaceError) and passed.value.step == 10
