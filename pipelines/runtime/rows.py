@@ -71,6 +71,7 @@ class Table(NamedTuple):
         split: Splitter = split_cells,
         *,
         comments: bool = True,
+        is_photo: Callable[[str], bool] = lambda _: False,
         remedy: str = SAVE_AS_TEXT,
         lines: Iterable[tuple[int, str]] | None = None,
     ) -> Self:
@@ -78,14 +79,21 @@ class Table(NamedTuple):
 
         Args:
             comments: false for a format in which # is part of the data.
+            is_photo: tells a cell that names a photo, for a format in which a name like #12 may precede one.
             remedy: what to advise if the file is not text.
             lines: the file's `read_lines`, if the caller has begun to read them.
         """
         every = (Row(number, split(line)) for number, line in lines or read_lines(file, remedy))
-        rows = (row for row in every if row.cells and not (comments and COMMENT.match(row.cells[0])))
+        rows = (row for row in every if row.cells and not (comments and _is_comment(row, is_photo)))
         top, rows_from_top = peek(rows, MAX_TITLE_ROWS)
         titles = list(itertools.takewhile(is_title, top))
         return cls(titles, itertools.islice(rows_from_top, len(titles), None))
+
+
+def _is_comment(row: Row, is_photo: Callable[[str], bool]) -> bool:
+    if not COMMENT.match(first := row.cells[0]):
+        return False
+    return not (first[1:2].strip() and any(map(is_photo, row.cells[1:])))
 
 
 def read_lines(file: Path, remedy: str = SAVE_AS_TEXT) -> Iterator[tuple[int, str]]:

@@ -68,13 +68,15 @@ def read_image_list(
     else:
         first, lines = peek(read_lines(file), JUDGED_ROWS)
         split = _choose_split([line for _, line in first], folder)
-        table = Table.read(file, is_no_photo_row, split, lines=lines)
-        (top,), photos = peek(photo_rows(file, table), 1)
-        is_bare = len(top.row.cells) == 1
-        if people and not is_bare:
+        table = Table.read(file, is_no_photo_row, split, is_photo=is_photo_name, lines=lines)
+        table = table._replace(rows=(row for row in table.rows if not _is_commented_out(row, folder)))
+        judged, photos = peek(photo_rows(file, table), JUDGED_ROWS)
+        top = next((each for each in judged if len(each.row.cells) > 1), None)
+        is_bare = top is None
+        if people and top:
             rows = _with_people(file, photos, top, _person_column(file, top, table.titles))
         else:
-            rows = (ListedImage(each.row.line, each.path) for each in photos)
+            rows = _only_paths(file, photos, people)
     if people and not is_bare and (depth or 1) > 1:
         raise InputError(
             f"--person-depth: is for folders and bare paths, and {file} names its people. Drop it."
@@ -129,17 +131,39 @@ def _choose_split(lines: list[str], folder: Path) -> Splitter:
 
     The files decide. If none exists, a row that can only be a path makes them all paths.
     """
-    texts = [text for text in map(trimmed, lines) if is_photo_name(text) and not COMMENT.match(text)]
+    # A row whose person is blank tells nothing. Tabs may also indent all the rows.
+    blank = (",", ";") if all(line.startswith("\t") for line in lines if line.strip()) else tuple(SEPARATORS)
+    full = (line for line in lines if not line.startswith(blank))
+    texts = [text for text in map(trimmed, full) if is_photo_name(text) and not COMMENT.match(text)]
+    lacks_separators = any(set(text).isdisjoint(SEPARATORS) for text in texts)
     if any(locate(folder, plain_path(text)) for text in texts):
         return _split_bare
     if any(locate(folder, plain_path(cells[-1])) for cells in map(split_at_photo, texts) if len(cells) > 1):
-        return split_at_photo
-    return _split_bare if any(set(text).isdisjoint(SEPARATORS) for text in texts) else split_keeping_spaces
+        return split_at_photo if lacks_separators else split_keeping_spaces
+    return _split_bare if lacks_separators else split_keeping_spaces
 
 
 def _split_bare(line: str) -> list[str]:
     text = trimmed(line)
     return [text] if is_photo_name(text) and "\t" not in text else split_keeping_spaces(line)
+
+
+def _is_commented_out(row: Row, folder: Path) -> bool:
+    """Whether a row starts with # and a photo's path. A folder can be called #1, so the files decide."""
+    if not row.cells[0].startswith("#"):
+        return False
+    path = row.cells[0].replace("\\", "/")
+    return bool(
+        is_photo_name(path) and not locate(folder, plain_path(path)) and locate(folder, plain_path(path[1:]))
+    )
+
+
+def _only_paths(file: Path, photos: Iterator[PhotoRow], people: bool) -> Iterator[ListedImage]:
+    for each in photos:
+        if people and len(each.row.cells) > 1:
+            expected = f"a path alone, as in the first {JUDGED_ROWS} rows. Put a row with a person first"
+            raise bad_row(file, each.row, expected)
+        yield ListedImage(each.row.line, each.path)
 
 
 def _person_column(file: Path, first: PhotoRow, titles: list[Row]) -> int:
@@ -165,12 +189,15 @@ def _person_column(file: Path, first: PhotoRow, titles: list[Row]) -> int:
 def _with_people(
     file: Path, photos: Iterator[PhotoRow], first: PhotoRow, person_at: int
 ) -> Iterator[ListedImage]:
-    """Yield the rows, which must all be like the first."""
+    """Yield the rows, which must all be like `first`, or have only a path, which is nobody's photo."""
     size = len(first.row.cells)
     # In insightface's .lst, only some rows have a box and landmarks.
     sizes = (3, 7, 17) if (first.path_at, person_at) == (1, 2) and size in (3, 7, 17) else (size,)
     for each in photos:
         line, cells = each.row
+        if len(cells) == 1:
+            yield ListedImage(line, each.path)
+            continue
         if each.path_at != first.path_at or len(cells) not in sizes:
             raise bad_row(file, each.row, f"the same cells as in line {first.row.line}, none of them empty")
         if (number := ROUNDED.fullmatch(person := cells[person_at])) and len(number[1]) < int(number[2]):

@@ -63,6 +63,29 @@ def test_one_name_in_two_spellings(tmp_path, caplog):
     assert "'ИВАН'" in line and "count as two people" in line
 
 
+@pytest.mark.parametrize(
+    ("text", "people"),
+    [
+        ("a b/1.jpg,\nb/1.jpg,Ann", ["", "Ann"]),
+        (",a b/1.jpg\nAnn,b/1.jpg", ["", "Ann"]),
+        ("Ann\ta b/1.jpg\n\tb/1.jpg", ["Ann", ""]),
+        ("person,path\n#note\nAnn,a b/1.jpg\n# Al,b/1.jpg\n#12,b/1.jpg", ["Ann", "#12"]),
+        ("#b/1.jpg,Al\na b/1.jpg,Ann\nb/1.jpg,Bo", ["Ann", "Bo"]),
+    ],
+)
+def test_blank_names_and_hashes_cost_no_label(tmp_path, text, people):
+    for path in (paths := ["a b/1.jpg", "b/1.jpg"]):
+        (tmp_path / path).parent.mkdir()
+        (tmp_path / path).touch()
+    rows = [row[1:] for row in read_image_list(written(tmp_path, text))]
+    assert rows == list(zip(paths, people, strict=True))
+
+
+def test_a_name_after_many_bare_paths_is_not_passed_over(tmp_path):
+    with pytest.raises(InputError, match="line 201"):
+        list(read_image_list(written(tmp_path, "a/1.jpg,\n" * 200 + "b/1.jpg,Ann")))
+
+
 def test_odd_names_and_labels_that_mean_nobody(tmp_path):
     text = '#1/x.jpg copy.jpg\tal\n"y.jpg","King; Ada"\nz.jpg,-1\nw.jpg,#N/A'
     expected = [("#1/x.jpg copy.jpg", "al"), ("y.jpg", "King; Ada"), ("z.jpg", ""), ("w.jpg", "")]
