@@ -5,6 +5,7 @@ import os
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -104,16 +105,21 @@ def _list_folder(folder: Path, reading: Reading, with_people: bool) -> ImageSet:
     names, labels, people, missing = Strings(), array("i"), list[str](), set[int]()
     left_out, dead_links, nesting = LeftOut(), DeadLinks(), Nesting(folder, depth)
 
+    @lru_cache
+    def leaves_out_set(path: str) -> bool:
+        if is_set := is_aligned_set(path):  # its only image is a contact sheet
+            notes.append(f"left out the aligned set {path.removeprefix(prefix)}: give it by itself")
+        return is_set
+
     def skips(entry: os.DirEntry[str]) -> bool:
-        if reading.as_first_release:
-            return False
-        if is_set := is_aligned_set(entry.path):  # its only image is a contact sheet
-            notes.append(f"left out the aligned set {entry.path.removeprefix(prefix)}: give it by itself")
-        return is_set or is_housekeeping(entry)
+        return not reading.as_first_release and (leaves_out_set(entry.path) or is_housekeeping(entry))
 
     for entry in _counted(folder, walk(folder, skips)):
         name, is_dead = entry.path.removeprefix(prefix), is_dead_link(entry)
         if name.lower().endswith(suffixes):
+            # Release 0.1 left out a set's own images, but not those in folders below it.
+            if reading.as_first_release and not with_people and leaves_out_set(entry.path.rpartition("/")[0]):
+                continue
             if is_dead:  # it stays, to be named as unreadable
                 missing.add(len(names))
                 dead_links.add_image(entry.path)

@@ -26,7 +26,7 @@ class Reading:
     """People do not matter, so doubtful labels pass, and a folder with images at its top is one identity."""
     as_first_release: bool = False
     """Read as release 0.1 did, for the work that it began: every spelling of a name is a person of its own,
-    and no folder is left out or refused."""
+    and no person's folder is left out or refused."""
 
     def first_release(self) -> Self:
         return replace(self, as_first_release=True, same_names="separate")

@@ -11,6 +11,7 @@ from support.images import names_in
 from support.processes import run
 from svface import InputError
 from svface.pipelines.data.dataset import open_dataset
+from svface.pipelines.data.open_images import open_images
 from svface.pipelines.data.photos.images import decode_image
 from svface.pipelines.data.photos.reading import Reading
 from svface.pipelines.prepare.inspect import inspect_data
@@ -45,6 +46,14 @@ def test_at_its_depth_names_that_repeat_are_different_people(splits, tmp_path):
     assert open_dataset([splits], person_depth=1).num_classes == 2  # each depth has its own cached index
     names = open_dataset([splits], person_depth=2).sources[0].names()
     assert names == open_dataset([tmp_path / "out"]).sources[0].names() and names[4] == "val/person_000"
+
+
+def test_the_first_releases_benchmarks_lack_the_sheet_of_an_aligned_set(tmp_path):
+    for name in "a/1.jpg", "set/aligned.json", "set/sheet.jpg", "set/below/2.jpg":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    images = open_images(tmp_path, Reading().first_release())
+    assert list(map(images.name, range(len(images)))) == ["a/1.jpg", "set/below/2.jpg"]
 
 
 def test_one_subfolder_for_each_identity_is_no_nesting(tmp_path):
