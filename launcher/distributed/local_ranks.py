@@ -8,7 +8,6 @@ import queue
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ...pipelines.runtime.errors import InputError, Stopped, SvfaceError
+from ...pipelines.runtime.temporary import temporary_folder
 from .addresses import listen
 from .rank_environment import RankEnvironment
 from .signals import hold_stop_signals, on_stop_signal, release_stop_signals
@@ -41,7 +41,7 @@ def on_local_ranks(work: Callable[[Job], T], nproc: int) -> T:
         for process in ranks:
             process.terminate()
 
-    with tempfile.TemporaryDirectory(prefix="svface-") as name:
+    with temporary_folder() as name:
         folder, first = Path(name), listen(RankEnvironment("svface", world_size=nproc, ports=(0,)))
         others = [replace(first, rank=rank, local_rank=rank, listener=None) for rank in range(1, nproc)]
         write_work(folder, [first, *others], work)

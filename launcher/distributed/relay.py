@@ -1,6 +1,5 @@
 """Lets a local rank call a function in the process that launched it, where the function's variables live."""
 
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...pipelines.runtime.errors import Stopped, SvfaceError
+from ...pipelines.runtime.temporary import temporary_folder
 
 Function = Callable[[Any], object]
 
@@ -34,7 +34,7 @@ def relayed(function: Function | None) -> Iterator[Function | None]:
                 connection.send(bool(raised))
 
     # The socket is in a folder that only this user can enter.
-    with tempfile.TemporaryDirectory(prefix="svface-") as folder, Listener(str(Path(folder, "relay"))) as own:
+    with temporary_folder() as folder, Listener(str(Path(folder, "relay"))) as own:
         thread = threading.Thread(target=serve, args=(own,), name="svface-callback", daemon=True)
         thread.start()
         try:

@@ -11,7 +11,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -29,6 +28,7 @@ from ...pipelines.diagnostics.tune.trial import Failure, Measurement, Runner, Tr
 from ...pipelines.runtime.errors import Stopped, SvfaceError
 from ...pipelines.runtime.hardware.out_of_memory import failed_allocation
 from ...pipelines.runtime.job import Job
+from ...pipelines.runtime.temporary import temporary_folder
 from .addresses import listen
 from .launch import environment_for, report
 from .local_ranks import FAILURE, RESULT, failure_of, start_rank, write_work
@@ -170,7 +170,7 @@ class _TrialProcesses:
         Only the first trial's output is shown: the others would repeat its warnings.
         """
         output = subprocess.DEVNULL if trial.number else None
-        with tempfile.TemporaryDirectory(prefix="svface-") as name:
+        with temporary_folder() as name:
             ranks = cls(Path(name))
             by_rank = rank_envs if len(rank_envs) > 1 else [rank_envs[0]] * rank_envs[0].world_size
             write_work(ranks.folder, by_rank, partial(_attempt, work, trial))

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -38,6 +37,7 @@ from ..runtime.errors import InputError, SvfaceError, first_line
 from ..runtime.files import Check, atomic
 from ..runtime.hardware.device import choose_device
 from ..runtime.job import Job
+from ..runtime.temporary import temporary_folder
 from ..runtime.threads import batched
 from .conversion import Feed, saturates_in_int8, to_float16, to_int8
 from .samples import real_crops, synthetic_crops
@@ -65,7 +65,7 @@ def export_reduced(
     check: Check | None = None,
 ) -> Reduced:
     pairs, cpu = load_pairs(val) if val else None, choose_device("cpu")
-    with atomic(out, check=check) as draft, tempfile.TemporaryDirectory() as name:
+    with atomic(out, check=check) as draft, temporary_folder() as name:
         folder, source = Path(name), model
         if not is_onnx(model):
             export_model(model, source := folder / "float32.onnx", overrides)
