@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from contextlib import closing
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ..pipelines.runtime.hardware.device import Device
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Callable, Generator
     from pathlib import Path
 
     from ..pipelines.detect.training.config import DetectorConfig
@@ -87,10 +88,11 @@ def identify(
     _show_each(show, identify(model, gallery, path, _on_gpus(job, trains=False), **options), job)
 
 
-def _show_each(show: Callable[[Report], None], reports: Iterable[Report], job: Job) -> None:
-    for report in reports:
-        if job.is_main:
-            show(report)
+def _show_each(show: Callable[[Report], None], reports: Generator[Report, None, None], job: Job) -> None:
+    with closing(reports):
+        for report in reports:
+            if job.is_main:
+                show(report)
 
 
 def evaluate(

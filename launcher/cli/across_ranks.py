@@ -1,11 +1,13 @@
 """The commands that run across ranks, each with what `svface submit` checks before it queues one."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...pipelines.runtime.config import dotted
+from ...pipelines.runtime.permissions import GROUP, OTHERS, denied_bits
 from ...pipelines.runtime.settings import Settings, expand_user
 from .clean import clean_options
 from .early_errors import require_existing
@@ -27,6 +29,13 @@ INPUT_KEYS = "data.train", "data.val", "data.images", "data.exclude", "distill.t
 def _paths(values: Mapping[str, Any], keys: Iterable[str] = INPUT_ARGUMENTS) -> list[Path]:
     listed = (value if isinstance(value, list | tuple) else [value] for value in map(values.get, keys))
     return [expand_user(each).absolute() for some in listed for each in some if isinstance(each, str | Path)]
+
+
+def denied_to_log(arguments: Arguments, inputs: Sequence[Path], log: Path) -> int:
+    """Return the mode bits that a job's log must lack, to be as private as what the job reads."""
+    if not all(map(os.path.isdir, _paths(arguments, ["photos", "people"]))):
+        return GROUP | OTHERS  # only the job learns where a list's photos are
+    return denied_bits([*inputs, *_paths(arguments, ["gallery"])], log)
 
 
 def _training_inputs(load: Callable[..., Settings], arguments: Arguments) -> list[Path]:

@@ -12,7 +12,7 @@ import typer
 from ...pipelines.runtime.errors import InputError
 from ..distributed.timeouts import Timeouts
 from ..slurm import memory, sbatch
-from .across_ranks import ACROSS_RANKS, rank_command, rank_memory
+from .across_ranks import ACROSS_RANKS, denied_to_log, rank_command, rank_memory
 from .options import AsJson, presets_and_keys
 from .output import show, stdout_kept_clean
 
@@ -76,6 +76,7 @@ def submit(
         folder if command.resumes else None, command.inputs(arguments),
     )  # fmt: skip
     sbatch.script(request)  # a bad flag is refused before the data is read
+    request = replace(request, denied=denied_to_log(arguments, request.inputs, request.log(0)))
     ranks = nodes * request.tasks_per_node
     on_gpus = bool(gpus_per_node) or any("gpu" in option for option in request.sbatch)
     if check_data:

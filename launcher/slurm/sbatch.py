@@ -13,6 +13,7 @@ from pathlib import Path
 from ...pipelines.runtime.errors import InputError
 from ...pipelines.runtime.files import writing
 from ...pipelines.runtime.outages import is_missing_or_empty
+from ...pipelines.runtime.permissions import GROUP, OTHERS
 from . import requeueing
 
 SIGNAL_SECONDS = 300
@@ -44,6 +45,8 @@ class Request:
     """What it reads. If one has gone at a requeued start, that is an outage and no mistake."""
     memory: str | None = None
     """For each node, as `--mem` takes it."""
+    denied: int = 0
+    """The mode bits that its log must lack."""
 
     @property
     def tasks_per_node(self) -> int:
@@ -72,6 +75,7 @@ def script(request: Request) -> str:
         "#!/bin/bash",
         *(f"#SBATCH {option}" for option in _options(request)),
         "",
+        *_closing_log(request.denied),
         *requeueing.preamble(request.run, [path for path in inputs if _has_contents(path)]),
         f"cd {shlex.quote(str(Path.cwd()))} || finish 1",
         *(f"{line}\n(( $? == 0 )) || finish 1" for line in request.setup),
@@ -109,6 +113,13 @@ def submit(request: Request) -> int:
     with suppress(OSError):  # the job is queued, and its id must be told
         request.log(job_id).with_suffix(".sbatch").write_bytes(text)
     return job_id
+
+
+def _closing_log(denied: int) -> list[str]:
+    """Return the lines that restrict the log, wherever SLURM has opened it, before anything is in it."""
+    users = "g" * bool(denied & GROUP) + "o" * bool(denied & OTHERS)
+    line = f'for log in /proc/$$/fd/{{1,2}}; do [[ -f $log ]] && chmod {users}= "$log"; done'
+    return ["# The log names photos and people, so it is as private as they are.", line, ""] if users else []
 
 
 def _has_contents(path: Path) -> bool:

@@ -47,6 +47,8 @@ class Detector:
     side: int = SIDE
     """A larger photo is shrunk to this longer side."""
     min_score: float = MIN_SCORE
+    stamp: bytes = b""
+    """The `detector_stamp` of its files when it was opened."""
 
     def detect(self, photos: Photo | Sequence[Photo]) -> list[Faces]:
         """Find the faces in each photo, given in any form that `Recognizer` takes.

@@ -8,11 +8,13 @@ from pathlib import Path
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
+from ..data.photos.image_set import file_stamp
 from ..models.files.metadata import DETECTOR_VERSION_KEY, refuse_newer
+from ..runtime.checksum import checksum
 from ..runtime.errors import InputError
 from ..runtime.hub import local_model
 from ..runtime.run_files import MODEL_FILE
-from .choice import DEFAULT
+from .choice import DEFAULT, DetectorChoice
 from .networks.architecture import Architecture
 
 SHIPPED = Path(__file__).with_name("default.safetensors")
@@ -26,6 +28,20 @@ def locate(name: str | os.PathLike[str]) -> Path:
 def weights_in(path: Path) -> Path:
     """Return a finished run's model file, and any other path as it is."""
     return path / MODEL_FILE if os.path.isfile(path / MODEL_FILE) else path  # noqa: PTH113 (Path's can raise)
+
+
+def detector_checksums(choice: DetectorChoice, *, detects: bool = True) -> dict[str, object]:
+    """Return the checksums of a choice's files by their flags. Unless it `detects`, the first is unused."""
+    return {
+        "--detector": checksum(locate(choice.detector)) if detects else None,
+        "--landmark-cnn": choice.landmark_cnn and checksum(locate(choice.landmark_cnn)),
+    }
+
+
+def detector_stamp(choice: DetectorChoice) -> bytes:
+    """Return what changes when one of a choice's files is replaced."""
+    names = filter(None, [choice.detector, choice.landmark_cnn])
+    return b"".join(file_stamp(weights_in(locate(name))) for name in names)
 
 
 def require_known_version(metadata: Mapping[str, str], name: str | Path) -> None:

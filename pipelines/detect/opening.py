@@ -13,7 +13,7 @@ from ..runtime.libraries import is_installed, require_torch
 from . import compact_graph
 from .choice import DetectorChoice
 from .detector import Detector, Landmarker, Proposer
-from .files import locate, read_architecture, weights_in
+from .files import detector_stamp, locate, read_architecture, weights_in
 from .onnx_backend import open_onnx
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def open_detector(
     """
     if not isinstance(choice, DetectorChoice):
         choice = DetectorChoice() if choice is None else DetectorChoice(choice)
-    device = choose_device(device)
+    device, stamp = choose_device(device), detector_stamp(choice)
     proposer = _proposer(os.fspath(choice.detector), device, choice.precision)
     landmarker = _landmarker(os.fspath(choice.landmark_cnn), device) if choice.landmark_cnn else None
     if landmarks and not (landmarker or proposer.has_landmarks):
@@ -42,7 +42,7 @@ def open_detector(
             f"{choice.detector}: finds no landmarks, and alignment needs them. "
             "Add --landmark-cnn with a run of `svface detector train landmarks`."
         )
-    return Detector(proposer, landmarker, max(proposer.fixed_size or [choice.side]), choice.min_score)
+    return Detector(proposer, landmarker, max(proposer.fixed_size or [choice.side]), choice.min_score, stamp)
 
 
 def _proposer(name: str, device: Device, precision: str) -> Proposer:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -42,7 +42,7 @@ def in_batches(work: Callable[[list[T]], Iterable[R]], items: Iterable[T], threa
     cv2.setNumThreads(1)
     try:
         batches = in_order(lambda batch: list(work(batch)), batched(items, PHOTOS_PER_BATCH), threads)
-        with varying_shapes():
+        with varying_shapes(), closing(batches):
             yield from itertools.chain.from_iterable(batches)
     finally:
         cv2.setNumThreads(before)

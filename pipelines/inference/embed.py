@@ -53,8 +53,8 @@ def embed(
     extractor = Extractor(embedder, pipeline.detector, model.flip, rates=True)
     if images.are_crops and model.detector:
         log.info("%s holds aligned crops, so no detector runs.", path)
-    key = partial(embedding_key, embedder, model.flip, model.detector)
-    with cache_until_done(images, key) as cache, job.failing_together(), ExitStack() as written:
+    key = partial(embedding_key, embedder, model.flip, model.detector, pipeline.detector)
+    with cache_until_done(images, "embed", key) as cache, job.failing_together(), ExitStack() as written:
         # The file is opened first: a bad `out` must fail early.
         draft = written.enter_context(atomic(out, [root, *images.sources()])) if job.is_main else None
         if not has_detector and os.path.isdir(path) and not holds_records(path):  # noqa: PTH112

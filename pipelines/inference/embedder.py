@@ -54,6 +54,8 @@ class Embedder:
     """The preprocessing that its file states, which the user may have overridden."""
     file: Path | None = None
     """The file that its weights were read from."""
+    stamp: bytes = b""
+    """That file's `file_stamp` when it was read."""
     thresholds: Thresholds | InputError | None = None
     """Those that its file had when it was opened, or why they could not be read."""
     _parallel: ParallelCheck = field(default_factory=ParallelCheck, init=False, repr=False, compare=False)

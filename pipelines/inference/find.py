@@ -1,6 +1,6 @@
 """`svface detect`: the faces in every photo."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ def find_faces(
     job: Job | None = None,
     *,
     show_progress: bool = True,
-) -> Iterator[Report]:
+) -> Generator[Report, None, None]:
     """Yield every photo's report. `draw` is a new folder for copies with the faces marked."""
     job, choice = job or Job.without_torch(), choice or DetectorChoice()
     images, detector = open_photos(path, job, root), open_detector(choice, job.device)
@@ -46,7 +46,7 @@ def find_faces(
 
     reports = partial(in_batches, detect, threads=working_threads(job.device))
     return report_photos(
-        images, job, "Detecting", reports, partial(detector_key, choice), draw, show_progress
+        images, job, "Detecting", reports, partial(detector_key, choice, detector), draw, show_progress
     )
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..data.photos.image_set import file_stamp
 from ..detect.choice import DetectorChoice
-from ..detect.files import locate, weights_in
+from ..detect.files import detector_checksums, detector_stamp
 from ..models.files.paths import require_model
 from ..models.files.session import is_onnx
 from ..models.files.thresholds import with_measured_preprocessing
@@ -23,6 +23,8 @@ from .embedder import Embedder, require_precision, torch_embedder
 
 if TYPE_CHECKING:
     import torch
+
+    from ..detect.detector import Detector
 
 
 def open_embedder(
@@ -50,8 +52,9 @@ def open_embedder(
         before = _state_of(path)
         completed, thresholds = with_measured_preprocessing(path, overrides)
         embedder = _open(path, device, completed, precision)
+        stamp = file_stamp(embedder.file or path)
         if _state_of(path) == before:
-            return replace(embedder, thresholds=thresholds)
+            return replace(embedder, thresholds=thresholds, stamp=stamp)
 
 
 def _state_of(model: Path) -> bytes:
@@ -85,14 +88,24 @@ def same_on_all_ranks(model: Path, job: Job) -> Path:
     return weights if weights.is_dir() else model
 
 
-def embedding_key(embedder: Embedder, flip: bool, detector: DetectorChoice | None = None) -> object:
-    """Return all that embeddings depend on beside their images, to cache them under."""
+def embedding_key(
+    embedder: Embedder, flip: bool, choice: DetectorChoice | None = None, detector: Detector | None = None
+) -> object:
+    """Return all that embeddings depend on beside their images, to cache them under.
+
+    It is None if a model's file has changed since it was opened: its digest may then be another model's.
+    """
     from ..models.files.digest import weights_digest
 
     assert embedder.file
     weights = weights_digest(embedder.file)
-    return weights, embedder.preprocessing, embedder.precision, flip, detector and detector_key(detector)
+    of_detector = detector_key(choice, detector) if choice and detector else "crops"
+    if of_detector is None or file_stamp(embedder.file) != embedder.stamp:
+        return None
+    return weights, embedder.preprocessing, embedder.precision, flip, of_detector
 
 
-def detector_key(choice: DetectorChoice) -> object:
-    return choice, file_stamp(weights_in(locate(os.fspath(choice.detector))))
+def detector_key(choice: DetectorChoice, opened: Detector) -> object:
+    """As `embedding_key`, for the faces that a detector finds."""
+    checksums = detector_checksums(choice)
+    return (choice, checksums) if detector_stamp(choice) == opened.stamp else None

@@ -1,7 +1,7 @@
 """A pass over an `ImageSet`: in blocks across ranks, with progress, and resumed from svface's cache."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -13,7 +13,7 @@ from ..data.formats.index import short_hash
 from ..data.photos.image_set import MISSING, ImageSet
 from ..data.photos.images import CorruptImage
 from ..runtime.blocks import Work, cached, even_blocks, one_by_one, run_blocks
-from ..runtime.expiry import expire_embeddings, remove_old
+from ..runtime.expiry import expire_embeddings
 from ..runtime.hardware.machine import cache_folder
 from ..runtime.job import Job
 
@@ -36,27 +36,45 @@ def run_pass(
     cache: Path | None = None,
     *,
     show: bool = True,
-) -> Iterator[tuple[range, np.ndarray]]:
+) -> Generator[tuple[range, np.ndarray], None, None]:
     """Yield each block with its result on every rank. One in `cache` is reused if no image has changed."""
     if cache:
         work = cached(work, lambda block: cache / f"{images.fingerprint(block)[:24]}.npy")
     return run_blocks(job, title, blocks_of(images), work, show=show)
 
 
-def lasting_cache(key: object) -> Path:
-    """Return the cache's folder for the results that `key` determines, and remove expired ones."""
-    folder = cache_folder() / CACHE / short_hash(ascii((key, __version__)).encode())
+def lasting_cache(key: object, parent: str = "") -> Path | None:
+    """Return the cache's folder for the results that `key` determines, if any, and remove expired ones."""
     expire_embeddings()
-    remove_old(folder.glob("*"))
-    return folder
+    return None if key is None else cache_folder() / CACHE / parent / _name((key, __version__))
 
 
 @contextmanager
-def cache_until_done(images: ImageSet, key: Callable[[], object]) -> Iterator[Path | None]:
-    """Yield a folder from which long work resumes. It is removed once that work has succeeded."""
-    folder = lasting_cache((images.path.absolute(), key())) if len(images) >= LONG_WORK else None
-    yield folder
-    discard(folder)
+def cache_until_done(
+    images: ImageSet,
+    command: str,
+    key: Callable[[], object],
+    *,
+    gallery: Path | None = None,
+    however_short: bool = False,
+) -> Iterator[Path | None]:
+    """Yield a folder from which long work resumes, unless `key` gives None.
+
+    Success removes all that this command has cached for these images and this gallery, under any key.
+    """
+    parent = f"{_name(gallery and gallery.resolve())}-{_name((command, images.path.absolute()))}"
+    yield lasting_cache(key(), parent) if however_short or len(images) >= LONG_WORK else None
+    discard(cache_folder() / CACHE / parent)
+
+
+def discard_work_on(gallery: Path) -> None:
+    """Remove the names and embeddings that unfinished commands have cached for a gallery."""
+    for folder in list((cache_folder() / CACHE).glob(f"{_name(gallery.resolve())}-*")):
+        discard(folder)
+
+
+def _name(key: object) -> str:
+    return short_hash(ascii(key).encode())
 
 
 def discard(cache: Path | None) -> None:

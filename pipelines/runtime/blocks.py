@@ -40,7 +40,7 @@ def run_blocks(
     done: Container[int] = (),
     *,
     show: bool = True,
-) -> Iterator[tuple[T, R]]:
+) -> Generator[tuple[T, R], None, None]:
     """Yield each block with its result, on every rank, but for the blocks whose numbers are `done`.
 
     The ranks work in rounds of a block each, after which all learn of any rank's failure or stop. Progress
@@ -87,8 +87,13 @@ def cached(work: Work[T, np.ndarray], file_of: Callable[[T], Path]) -> Work[T, n
             files.append(file_of(block))
         is_new = [not _is_complete(file) for file in files]
         with closing(work(list(itertools.compress(blocks, is_new)), advance)) as fresh:
-            for file, new in zip(files, is_new, strict=True):
-                rows = next(fresh) if new else _load(file)
+            for block, file, new in zip(blocks, files, is_new, strict=True):
+                if new:
+                    rows = next(fresh)
+                elif _is_complete(file):
+                    rows = _load(file)
+                else:  # another command has removed it meanwhile
+                    (rows,) = work([block], advance)
                 try:
                     if new and can_write:
                         _save(file, rows)

@@ -1,5 +1,6 @@
 """Removing what has lain in svface's cache for too long."""
 
+import os
 import shutil
 import time
 from collections.abc import Iterable
@@ -22,4 +23,7 @@ def remove_old(paths: Iterable[Path]) -> None:
 
 def expire_embeddings() -> None:
     """Remove old cached embeddings, used or not: they identify people whose photos may be gone."""
-    remove_old(cache_folder().glob("embeddings-*/*"))
+    for top in cache_folder().glob("embeddings-*"):
+        for folder, folders, files in os.walk(top):
+            # Each block goes by its own age. A folder's says nothing of the blocks in it.
+            remove_old([Path(folder, name) for name in files] if folders or files else [Path(folder)])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 
 import pytest
 
@@ -79,6 +80,22 @@ def test_the_cache_is_private_and_any_command_expires_its_embeddings(svface, tmp
     svface("eval", "pairs", "m.onnx", "dev.bin")
     (folder,) = cache.glob("embeddings-*/*")
     assert cache.stat().st_mode & 0o777 == 0o700 and list(folder.iterdir())
-    os.utime(folder, (0, 0))
+    block, new = next(folder.iterdir()), folder / "new.npy"
+    os.utime(block, (0, 0))
+    new.touch()
     svface("inspect", people_folder(tmp_path / "people"))
-    assert not folder.exists()
+    assert new.exists() and not block.exists()
+
+
+@pytest.mark.parametrize(
+    ("photos", "closed", "mode"),
+    [("photos", "", 0o644), ("photos", "photos", 0o600), ("photos", "gallery", 0o600), ("a.csv", "", 0o600)],
+)
+def test_a_jobs_log_is_as_private_as_its_photos(svface, tmp_path, photos, closed, mode):
+    for name in "photos", "gallery":
+        (tmp_path / name).mkdir(0o700 if name == closed else 0o755)
+    words = f"submit --dry-run --json --no-check-data -- identify m.onnx gallery {photos}"
+    script = json.loads(svface(*words.split()).out)["script"]
+    with (tmp_path / "job.log").open("a") as log:
+        subprocess.run(["bash", "-c", script.partition("svface_folder=")[0]], stdout=log, check=True)
+    assert (tmp_path / "job.log").stat().st_mode & 0o777 == mode

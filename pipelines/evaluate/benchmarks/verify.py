@@ -134,7 +134,7 @@ def _embed(
         return _Found(rows, skipped | dict.fromkeys(poor, Skip(POOR, "its saved quality is low")))
     detector = open_detector(choice, job.device, landmarks=True) if choice else None
     cache = caches.enter_context(
-        cache_until_done(images, partial(embedding_key, source.embedder, flip, choice))
+        cache_until_done(images, "verify", partial(embedding_key, source.embedder, flip, choice, detector))
     )
     found = embed_images(Extractor(source.embedder, detector, flip, rates=True), images, job, cache)
     found.warn(source.embedder)

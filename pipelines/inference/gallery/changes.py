@@ -15,6 +15,7 @@ import numpy as np
 from ...data.photos.names import plain_name
 from ...runtime.errors import InputError
 from ..extraction import examples
+from ..passes import discard_work_on
 from ..space import share_space
 from .misfiled import misfiled
 from .store import DIGEST_BYTES, Contents, Writer, changing, read_gallery, write_gallery
@@ -135,7 +136,9 @@ def remove_people(folder: Path, people: Iterable[str]) -> Contents:
                 f" Did you mean {name!r}?" for name in get_close_matches(unknown[0], gallery.names, 1)
             )
             raise InputError(f"{folder}: has nobody named {unknown[0]!r}, so nobody was removed.{close}")
-        return save(folder, without(gallery, names))
+        gallery = save(folder, without(gallery, names))
+    discard_work_on(folder)
+    return gallery
 
 
 def existing(folder: Path, gallery: Contents | None) -> Contents:

@@ -57,9 +57,8 @@ def enroll(
     gallery = OpenGallery(folder, pipeline := open_pipeline(model, job))
     images = open_photos(path, job, root, person_depth, people=True)
     extractor = Extractor(pipeline.embedder, pipeline.detector, model.flip, DIGEST, rates=True)
-    with cache_until_done(
-        images, lambda: ("enroll", embedding_key(pipeline.embedder, model.flip, model.detector))
-    ) as cache:
+    key = partial(embedding_key, pipeline.embedder, model.flip, model.detector, pipeline.detector)
+    with cache_until_done(images, "enroll", key, gallery=folder) as cache:
         found = embed_images(extractor, images, job, cache, main_only=True)
         return job.on_main(partial(_add, gallery, found, replace, [root, *images.sources()]))
 

@@ -2,7 +2,8 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -38,7 +39,7 @@ def identify(
     cosine: float | None = None,
     draw: Path | None = None,
     show_progress: bool = True,
-) -> Iterator[Report]:
+) -> Generator[Report, None, None]:
     """Yield every photo's report, with the threshold that was used. `draw` is a new folder for copies."""
     gallery = OpenGallery(folder, pipeline := open_pipeline(model, job))
     threshold, images = _threshold(gallery, far, cosine), open_photos(path, job, root)
@@ -56,25 +57,29 @@ def identify(
             else:
                 yield at, (name, pipeline.portraits(pixels, name))
 
-    def reports(positions: Iterator[int]) -> Iterator[Report]:
-        # One pass over a large gallery serves the faces of many photos.
-        for batch in batched(in_batches(find, positions, working_threads(job.device)), 4 * PHOTOS_PER_BATCH):
-            faces = pipeline.faces([found for _, found in batch])
-            matches = iter(gallery.match(list(itertools.chain(*faces)), threshold))
-            for (at, (name, found)), own in zip(batch, faces, strict=True):
-                named = list(itertools.islice(matches, len(own)))
-                report = {"path": name, "faces": list(map(_plain, named))}
-                if isinstance(found, Skip):
-                    report["error" if found.reason == UNREADABLE else "no_face"] = found.detail
-                if copies and "error" not in report:
-                    boxes = [(each.face.box, _caption(each, threshold), bool(each.person)) for each in named]
-                    copies.save(labelled_boxes(images.pixels(at), boxes), name)
-                yield report | used
+    def reports(positions: Iterator[int]) -> Generator[Report, None, None]:
+        with closing(in_batches(find, positions, working_threads(job.device))) as seen:
+            # One pass over a large gallery serves the faces of many photos.
+            for batch in batched(seen, 4 * PHOTOS_PER_BATCH):
+                faces = pipeline.faces([found for _, found in batch])
+                matches = iter(gallery.match(list(itertools.chain(*faces)), threshold))
+                for (at, (name, found)), own in zip(batch, faces, strict=True):
+                    named = list(itertools.islice(matches, len(own)))
+                    report = {"path": name, "faces": list(map(_plain, named))}
+                    if isinstance(found, Skip):
+                        report["error" if found.reason == UNREADABLE else "no_face"] = found.detail
+                    if copies and "error" not in report:
+                        boxes = [
+                            (each.face.box, _caption(each, threshold), bool(each.person)) for each in named
+                        ]
+                        copies.save(labelled_boxes(images.pixels(at), boxes), name)
+                    yield report | used
 
     def key() -> object:
-        return embedding_key(pipeline.embedder, model.flip, model.detector), stamp_of(folder), used
+        of_model = embedding_key(pipeline.embedder, model.flip, model.detector, pipeline.detector)
+        return of_model and (of_model, stamp_of(folder), used)
 
-    return report_photos(images, job, "Identifying", reports, key, draw, show_progress)
+    return report_photos(images, job, "Identifying", reports, key, draw, show_progress, folder)
 
 
 def _threshold(gallery: OpenGallery, far: float | None, cosine: float | None) -> SearchThreshold | None:

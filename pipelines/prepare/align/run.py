@@ -1,12 +1,10 @@
 """A whole alignment, on all ranks. If it is stopped or killed, it resumes from its finished parts."""
 
-import hashlib
 import itertools
 import json
 import logging
 import os
 import shutil
-import stat
 import tempfile
 import threading
 from collections.abc import Generator, Iterator, Sequence
@@ -27,17 +25,18 @@ from ...data.formats.aligned import (
 from ...data.photos.folders import MANIFEST, UNFINISHED, is_aligned_set
 from ...detect.choice import DEFAULT
 from ...detect.detector import Detector
-from ...detect.files import SHIPPED, locate
+from ...detect.files import SHIPPED, detector_checksums
 from ...detect.opening import open_detector
 from ...detect.stream import in_batches, working_threads
 from ...inference.cropping import UNREADABLE
 from ...runtime.blocks import Advance, run_blocks
+from ...runtime.checksum import checksum
 from ...runtime.errors import InputError
 from ...runtime.files import atomic, remove_drafts, writing
 from ...runtime.job import Job
 from ...runtime.lock import is_unused, locked
 from ...runtime.outages import Patience, StorageUnavailable
-from ...runtime.run_files import LOCK, MODEL_FILE
+from ...runtime.run_files import LOCK
 from .options import AlignOptions
 from .parts import Cropper, Outcome, is_done, part_ranges, write_part
 from .plan import AlignmentPlan, upgrade_plan, write_plan
@@ -128,13 +127,12 @@ def _recipe(options: AlignOptions, storage: PhotoStorage) -> dict[str, str]:
     elif options.photos.is_dir():
         photos = str(options.photos.resolve())
     else:
-        photos, images = _checksum(options.photos), storage.root.resolve()
+        photos, images = checksum(options.photos), storage.root.resolve()
     recipe = {
         "PHOTOS": photos,
         "--images": images,
-        "--landmarks": options.landmarks and _checksum(options.landmarks),
-        "--detector": None if options.landmarks else _checksum(locate(choice.detector)),
-        "--landmark-cnn": choice.landmark_cnn and _checksum(locate(choice.landmark_cnn)),
+        "--landmarks": options.landmarks and checksum(options.landmarks),
+        **detector_checksums(choice, detects=not options.landmarks),
         "--detect-side": choice.side,
         "--min-score": choice.min_score,
         "--side": options.side,
@@ -142,18 +140,6 @@ def _recipe(options: AlignOptions, storage: PhotoStorage) -> dict[str, str]:
         "--person-depth": options.person_depth or 1,
     }
     return {key: ascii(str(value))[1:-1] for key, value in recipe.items()}
-
-
-def _checksum(path: Path) -> str:
-    if os.path.isdir(path):  # noqa: PTH112 (a run, which may not have finished)
-        path = next(itertools.chain(path.glob(MODEL_FILE), sorted(path.glob("**/manifest.json"))[::-1]), path)
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):  # it is read twice
-            raise InputError(f"{path}: is not a regular file. Save the list in one.")
-        with path.open("rb") as file:
-            return f"a file with SHA-256 {hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
 
 
 def _refuse_foreign(out: Path) -> None:
@@ -203,7 +189,7 @@ def _prepare(options: AlignOptions, storage: PhotoStorage, recipe: dict[str, str
 
 def _require_same(out: Path, earlier: dict[str, str], recipe: dict[str, str]) -> None:
     changed = {key: was for key, was in (IMPLIED | earlier).items() if recipe.get(key) != was}
-    if changed.get("--detector") in EARLIER_DEFAULTS and recipe["--detector"] == _checksum(SHIPPED):
+    if changed.get("--detector") in EARLIER_DEFAULTS and recipe["--detector"] == checksum(SHIPPED):
         del changed["--detector"]
         log.info("%s keeps the crops that an earlier release's shipped detector made.", out)
     if changes := [f"{key} was {was} and is now {recipe.get(key)}" for key, was in changed.items()]:
