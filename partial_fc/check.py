@@ -120,11 +120,28 @@ def _misrounded_shares(
         embeddings, labels = _draw_batch(narrow.weight.detach().cpu().float(), generator)
         for head, optimizer in (narrow, narrow_optimizer), (wide, wide_optimizer):
             head(embeddings.to(device), labels.to(device)).backward()
-            optimizer.step()
+            optimizer.step(skip=_flag(False, device))
         keys = narrow.rounding_keys(narrow.steps)
         for stored, exact, key in zip(narrow_optimizer.tables(), wide_optimizer.tables(), keys, strict=False):
             expected = round_stochastically(exact.to("cpu", copy=True), rows, key, scratch)
             yield float((stored.cpu() != expected).float().mean())
+    _check_skipping(narrow, narrow_optimizer, generator)
+
+
+def _flag(skip: bool, device: torch.device) -> Tensor:
+    """Return `skip` as a trainer passes it. On a GPU, the kernels then decide whether to write."""
+    return torch.tensor(skip, device=device)
+
+
+def _check_skipping(head: PartialFC, optimizer: FusedOptimizer, generator: torch.Generator) -> None:
+    """Raise unless a step that is flagged to be skipped leaves the weights and the state as they are."""
+    device, tensors = head.weight.device, [head.weight.detach(), *optimizer.state[head.weight].values()]
+    before = [tensor.clone() for tensor in tensors]
+    embeddings, labels = _draw_batch(head.weight.detach().cpu().float(), generator)
+    head(embeddings.to(device), labels.to(device)).backward()
+    optimizer.step(skip=_flag(True, device))
+    if not all(map(torch.equal, tensors, before)):
+        raise ArithmeticError(f"the head's kernels on {device} change it in a step that is to be skipped")
 
 
 def _draw_batch(centers: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -137,7 +154,7 @@ def _draw_batch(centers: Tensor, generator: torch.Generator) -> tuple[Tensor, Te
 
 
 def _errors_from_reference(
-    head: PartialFC, fused: torch.optim.Optimizer, centers: Tensor, plain: torch.optim.Optimizer
+    head: PartialFC, fused: FusedOptimizer, centers: Tensor, plain: torch.optim.Optimizer
 ) -> list[Tensor]:
     """Train the head beside the reference, and return the errors of its losses, gradients and centres."""
     generator, device, start = torch.Generator().manual_seed(0), head.weight.device, centers.detach().clone()
@@ -149,11 +166,14 @@ def _errors_from_reference(
 
         loss = head(embeddings, labels.to(device))
         expected = reference.loss(exact, centers, labels, head.loss, sampled=head.sampled.cpu())
-        for value, optimizer in (loss, fused), (expected, plain):
-            value.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+        loss.backward()
+        fused.step(skip=_flag(False, device))
+        fused.zero_grad()
+        expected.backward()
+        plain.step()
+        plain.zero_grad()
         errors += [_relative_error(loss, expected), _relative_error(embeddings.grad, exact.grad)]
+    _check_skipping(head, fused, generator)
     return [*errors, _relative_error(head.centers().cpu() - start, centers - start)]
 
 

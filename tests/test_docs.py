@@ -121,7 +121,13 @@ def test_from_photos_to_named_faces_as_the_readme_says(svface, photos, tmp_path)
 
 def test_the_tutorial_from_start_to_finish(svface, photos, tmp_path):
     printed = follow(svface, tmp_path, *blocks("docs/tutorial.md", "sh")[:-1])
-    for part in "too small to judge", "the threshold for FAR 0.1", "times smaller", "8 faces of 2 people":
+    for part in (
+        "too small to judge",
+        "the threshold for FAR 0.1",
+        "It accepts about 1 in 10 pairs",
+        "times smaller",
+        "8 faces of 2 people",
+    ):
         assert part in printed
     assert "Stored thresholds" in (tmp_path / "runs/ours/report.html").read_text()
 

@@ -56,6 +56,7 @@ def compare(
         from ...pipelines.data.photos.given import named_pixels
         from ...pipelines.inference.face_pipeline import NoThreshold
         from ...pipelines.inference.recognizer import pipeline_of, poor_among, subjects
+        from ...pipelines.models.files.thresholds import rate_in_words
 
         pipeline, point, causes = pipeline_of(flags.open_recognizer(model)), None, []
         try:
@@ -86,7 +87,7 @@ def compare(
         answer = "The same person" if same else "Not shown to be the same person"
         verdict = (
             f"{answer}: the threshold for FAR {point.far:g} is {point.cosine:.4f}, and it rejected "
-            f"{1 - point.tar:.1%} of genuine pairs."
+            f"{1 - point.tar:.1%} of genuine pairs. It accepts {rate_in_words(point.far)}."
         )
     quality = [each.face.quality for each in pair]
     result |= {"quality": quality, "photos": photos, "preprocessing": str(pipeline.embedder.preprocessing)}

@@ -61,7 +61,7 @@ class Progress(BaseModel):
     inherited: bool = False
     """It started from pretrained weights. The config cannot tell: a resumed run may drop those keys."""
     parent: str | None = None
-    """The digest of those weights."""
+    """The digest of those weights. It is empty if the config named none, and None where it is unknown."""
     schedule_batch: int | None = None
     """The batch that the run began with, in whose steps its schedule is given."""
     schedule_offset: int = 0

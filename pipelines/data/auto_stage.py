@@ -1,13 +1,43 @@
-"""`data.stage=auto`: decides from the file systems whether a node should copy a set, and where to."""
+"""`data.stage=auto`: decides whether a node should copy a set, where to, and for how long."""
 
+import errno
 import os
 import tempfile
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 
 # Not tmpfs, whose files count against a job's memory.
 LOCAL_DISKS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "overlay", "apfs"}
+SHARE_OF_JOB = 0.1
+SECONDS_WITHOUT_LIMIT = 300
+SECONDS_BEFORE_PROJECTING = 5  # the first reads are the slowest
+
+
+class CopyBudget:
+    """The time that a job's automatic copies may take together."""
+
+    def __init__(self, should_stop: Callable[[], bool]) -> None:
+        end = os.environ.get("SLURM_JOB_END_TIME", "")
+        left = int(end) - time.time() if end.isdecimal() else 0
+        self._seconds = SHARE_OF_JOB * left if left > 0 else SECONDS_WITHOUT_LIMIT
+        self._deadline, self._should_stop = time.monotonic() + self._seconds, should_stop
+
+    def limit(self, pieces: Iterator[bytes], size: int) -> Iterator[bytes]:
+        """Yield the pieces of `size` bytes. Raise `OSError` on a stop, or if they will take too long."""
+        started, done = time.monotonic(), 0
+        for piece in pieces:
+            done += len(piece)
+            end = time.monotonic()
+            if done and end - started >= SECONDS_BEFORE_PROJECTING:
+                end = max(end, started + (end - started) * size / done)
+            if self._should_stop():
+                raise OSError(errno.ECANCELED, "the job is stopping")
+            if end > self._deadline:
+                raise OSError(errno.ETIMEDOUT, f"a copy would take more than {self._seconds:,.0f} s")
+            yield piece
 
 
 def scratch_for(data: Path) -> Path | None:

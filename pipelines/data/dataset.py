@@ -96,6 +96,10 @@ class Dataset:
         """Return the open files, which a process must inherit to read a pickled data set."""
         return [file.descriptor for source in self.sources for file in source.open_files()]
 
+    def sampled_files(self) -> list[Path]:
+        """Return the sets' paths and a sample of their files, by whose modes an output is kept private."""
+        return [*self.paths, *(file for source in self.sources for file in source.sampled_files())]
+
     def labels(self) -> np.ndarray:
         """Return each image's class, or -1 for a record that is known to be corrupt."""
         return np.concatenate([member.all_labels() for member in self._members])

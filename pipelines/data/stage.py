@@ -15,7 +15,7 @@ from ..runtime.files import publish
 from ..runtime.job import Job
 from ..runtime.outages import OUTAGE_SECONDS, Patience, StorageUnavailable
 from ..runtime.progress import progress
-from .auto_stage import scratch_for
+from .auto_stage import CopyBudget, scratch_for
 from .dataset import Dataset
 from .formats.index import short_hash
 from .formats.interface import Source
@@ -40,11 +40,13 @@ def stage(dataset: Dataset, folder: Path, job: Job, outage_seconds: float = OUTA
 def stage_automatically(dataset: Dataset, job: Job, outage_seconds: float = OUTAGE_SECONDS) -> None:
     """On all ranks, copy each set on network storage to the node's temporary disk, where that has room.
 
-    The copy is deleted as soon as all ranks have it open, so it goes with the job, however that ends.
+    The copy is deleted as soon as all ranks have it open, so it goes with the job, however that ends. One
+    that is too slow for the job, or meets a stop, is abandoned.
     """
+    budget = CopyBudget(job.should_stop)
     for source in dataset.sources:
         folder, patience = scratch_for(source.path), Patience(outage_seconds, job)
-        attempt = partial(_try_staging, source, folder, job, patience, True) if folder else lambda: None
+        attempt = partial(_try_staging, source, folder, job, patience, budget) if folder else lambda: None
         try:
             if cause := next(filter(None, job.on_all(attempt)), None):
                 log.info("data.stage: some nodes read %s where it is (%s).", source.path, cause)
@@ -59,10 +61,13 @@ def _folder_of_copies(source: Source, folder: Path, temporary: bool) -> Path:
 
 
 def _try_staging(
-    source: Source, folder: Path, job: Job, patience: Patience, temporary: bool = False
+    source: Source, folder: Path, job: Job, patience: Patience, budget: CopyBudget | None = None
 ) -> str | None:
-    """Make the source read from its copy under `folder`. Return the cause of a failure, if any."""
-    parent = _folder_of_copies(source, folder, temporary)
+    """Make the source read from its copy under `folder`. Return the cause of a failure, if any.
+
+    An automatic copy has a `budget`.
+    """
+    parent = _folder_of_copies(source, folder, temporary=budget is not None)
     private = parent.parent
     copy = parent / short_hash(source.stamp)
     try:
@@ -77,7 +82,7 @@ def _try_staging(
                 log.warning("data.stage: the copy %s is truncated or unreadable, and is made again.", copy)
             # Also an older state of the set, or a killed copy. A job that still reads it holds it open.
             shutil.rmtree(parent, ignore_errors=True)
-            _copy(source, copy, job, patience, AUTO_SHARE if temporary else 1)
+            _copy(source, copy, job, patience, budget)
             with suppress(StorageUnavailable):
                 if source.read_from(copy):
                     return None
@@ -86,15 +91,16 @@ def _try_staging(
     return "the new copy cannot be read back in full"
 
 
-def _copy(source: Source, copy: Path, job: Job, patience: Patience, share_of_room: float) -> None:
+def _copy(source: Source, copy: Path, job: Job, patience: Patience, budget: CopyBudget | None) -> None:
     copy.parent.mkdir()
-    if (free := shutil.disk_usage(copy.parent).free) * share_of_room < source.size:
+    if (free := shutil.disk_usage(copy.parent).free) * (AUTO_SHARE if budget else 1) < source.size:
         raise OSError(errno.ENOSPC, f"it needs {source.size:,} bytes, and {free:,} are free")
     log.info("Copying %s to %s.", source.path, copy.parent)
     draft = copy.with_suffix(".partial")
     try:
         with draft.open("wb") as file, progress("Copying (bytes)", source.size, show=job.is_main) as advance:
-            for piece in source.contents(patience):
+            pieces = source.contents(patience)
+            for piece in budget.limit(pieces, source.size) if budget else pieces:
                 advance(file.write(piece))
         patience.retry_on_outage(partial(_require_unchanged, source))
         publish(draft, copy)

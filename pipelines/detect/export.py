@@ -13,7 +13,7 @@ from ..models.files.exported import Exported
 from ..models.files.onnx import OPSET, Axes, kind_to_write, require_finite, traced
 from ..runtime.errors import InputError, SvfaceError
 from ..runtime.files import Check, atomic
-from .files import VERSION, VERSION_KEY
+from .files import SHIPPED, VERSION, VERSION_KEY, locate, weights_in
 from .networks.architecture import MEAN, STD, STRIDES
 from .networks.compact import Compact
 from .onnx_backend import open_onnx
@@ -98,8 +98,9 @@ def export_detector(
     kind = kind_to_write(out)
     network, architecture = load_network(model)
     require_finite(network, out)
+    sources = {weights_in(locate(model))} - {SHIPPED}  # which is public, wherever it is installed
     if kind == ".safetensors":
-        save_network(network, architecture, out, half, check)
+        save_network(network, architecture, out, half, check, sources)
         return Exported(out, _weight_gap(network, out))
     if half:
         raise InputError(f"--half: is for a .safetensors file, not for {out}. Drop it.")
@@ -114,7 +115,7 @@ def export_detector(
             f"{out}: not written, because onnxruntime's faces differ from torch's by {error:.2g} "
             f"(the limit is {TOLERANCE}). Try the versions in svface's constraints.txt."
         )
-    with atomic(out, check=check) as draft:
+    with atomic(out, sources, check) as draft:
         draft.write_bytes(content)
     return Exported(out, error)
 

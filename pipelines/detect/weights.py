@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.files import Check, atomic
+from ..runtime.permissions import Sources
 from .files import VERSION, VERSION_KEY, locate, read_architecture, reading_weights, weights_in
 from .networks.architecture import Architecture, architecture_for
 from .networks.compact import Compact
@@ -36,7 +37,12 @@ def inference_copy(state: Mapping[str, Tensor], architecture: Architecture) -> N
 
 
 def save_network(
-    network: Network, architecture: Architecture, path: Path, half: bool = False, check: Check | None = None
+    network: Network,
+    architecture: Architecture,
+    path: Path,
+    half: bool = False,
+    check: Check | None = None,
+    sources: Sources = (),
 ) -> None:
     """Save a detector as safetensors.
 
@@ -47,7 +53,7 @@ def save_network(
         for key, value in network.state_dict().items()
     }
     metadata = {VERSION_KEY: str(VERSION), "architecture": architecture.model_dump_json()}
-    with atomic(path, check=check) as draft:
+    with atomic(path, sources, check) as draft:
         draft.write_bytes(safetensors.torch.save(state, metadata))
 
 

@@ -31,6 +31,7 @@ from ..models.files.metadata import (
 from ..models.files.model_input import scaled
 from ..models.files.onnx import export_model
 from ..models.files.session import is_onnx, open_session
+from ..models.files.weights import locate_weights
 from ..models.preprocessing import Overrides
 from ..models.settings import ModelSettings
 from ..runtime.errors import InputError, SvfaceError, first_line
@@ -65,7 +66,7 @@ def export_reduced(
     check: Check | None = None,
 ) -> Reduced:
     pairs, cpu = load_pairs(val) if val else None, choose_device("cpu")
-    with atomic(out, check=check) as draft, temporary_folder() as name:
+    with atomic(out, [locate_weights(model)], check) as draft, temporary_folder() as name:
         folder, source = Path(name), model
         if not is_onnx(model):
             export_model(model, source := folder / "float32.onnx", overrides)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from os import PathLike
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -12,7 +14,7 @@ import numpy as np
 from ..data.photos.given import Photo, is_one_photo, named_pixels
 from ..detect.choice import DEFAULT, DetectorChoice
 from ..detect.opening import open_detector
-from ..models.files.thresholds import ALIGNED
+from ..models.files.thresholds import ALIGNED, USUAL_FAR, rate_in_words
 from ..models.preprocessing import Numbers
 from ..runtime.errors import InputError
 from ..runtime.hub import local_model
@@ -25,6 +27,8 @@ from .options import ModelChoice
 
 if TYPE_CHECKING:
     import torch
+
+log = logging.getLogger(__name__)
 
 
 class NoFace(InputError):
@@ -125,7 +129,10 @@ class Recognizer:
 
     def threshold(self, far: float | None = None) -> float:
         """The stored cosine for a false-accept rate of at most `far`. Without one it raises `NoThreshold`."""
-        return self._pipeline.operating_point(far).cosine
+        point = self._pipeline.operating_point(far)
+        if far is None and point.far > USUAL_FAR:
+            _warn_of_loose_default(str(self._pipeline.model), point.far)
+        return point.cosine
 
     def _main_rows(
         self, photos: Photo | Sequence[Photo], allow_none: bool
@@ -177,3 +184,9 @@ def open_pipeline(model: ModelChoice, job: Job) -> FacePipeline:
         detector=model.detector, device=job.device, precision=model.precision, **vars(model.overrides),
     )  # fmt: skip
     return pipeline_of(recognizer)
+
+
+@cache
+def _warn_of_loose_default(model: str, far: float) -> None:
+    """Say once what a plain True or False cannot."""
+    log.warning("%s: decides at FAR %g by default, so it accepts %s.", model, far, rate_in_words(far))

@@ -84,10 +84,12 @@ class RunFootprint:
         copies = [3 + moments, 3 + (1 + moments) * shard, 2 + (2 + moments) * shard][config.train.zero]
         copies += bool(config.data.val)  # the network that validates
         image = 3 * config.model.side**2 * FLOAT
+        steps_ahead = 1 if self.cluster.on_cpu or config.train.zero else 2  # as the trainer fetches them
+        micro_batches = BATCHES_IN_THE_LOADER + steps_ahead * config.train.accumulate
         memory = {
             "backbone_state": int(copies * network.parameters * FLOAT),
             "backbone_activations": network.fixed + self.own_batch * network.per_sample,
-            "images": self.own_batch * image * BATCHES_IN_THE_LOADER,
+            "images": self.own_batch * image * micro_batches,
             "runtime": 0 if self.cluster.on_cpu else RUNTIME,
             "head_state": 0,
             "head_scratch": 0,

@@ -28,6 +28,7 @@ from ..train.batch_size import check_batch_against
 from ..train.caller import borrowed_process
 from ..train.events import Callback
 from ..train.loop import train
+from ..train.schedule import Schedule
 from .config import FaceConfig
 from .preflight import check_batch, check_identities
 from .resources import check_resources, explaining_memory
@@ -65,9 +66,14 @@ def train_faces(config: FaceConfig, job: Job | None = None, *, callback: Callbac
     with borrowed_process(job) as job:
         run_folder.require_free(config, job)
         task = open_task(config, job)
+        sources = task.dataset.sampled_files()
+        if config.data.stage == "auto" and _samples_left(task, config, job) > len(task.dataset):
+            stage_automatically(task.dataset, job, config.data.outage_seconds)  # or a copy would read more
         with run_folder.claim(config.out, job), explaining_memory(config, task.dataset.num_classes, job):
-            progress = train(task, config, job, task.begin, callback)
-            run_folder.write_results(config, job, lambda: _write_results(task, config, progress.step))
+            progress = train(task, config, job, task.begin, callback, sources)
+            run_folder.write_results(
+                config, job, lambda: _write_results(task, config, progress.step), sources
+            )
     best = history.best_folder(config.out, progress)
     if best and not best.exists():  # a damaged checkpoint took the run back past it
         best = None
@@ -93,8 +99,6 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
             task.check_device()
     if isinstance(config.data.stage, Path):
         stage(dataset, config.data.stage, job, config.data.outage_seconds)
-    elif config.data.stage and config.train.total_steps(len(dataset)) * config.train.batch > len(dataset):
-        stage_automatically(dataset, job, config.data.outage_seconds)  # a shorter run reads less than a copy
     labels = "" if config.distill.alone else f" of {dataset.num_classes:,} identities"
     teacher = f" with the teacher {config.distill.teacher.name}" if config.distill.teacher else ""
     log.info(
@@ -103,6 +107,13 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
     )  # fmt: skip
     _notice_resizing(dataset, config.model.side)
     return task
+
+
+def _samples_left(task: FaceTask, config: FaceConfig, job: Job) -> int:
+    """Return how many samples the run has yet to read, or refuse it as its start would."""
+    start = job.on_main(lambda: run_folder.check_usable(config, task.fingerprint, task.samples_per_epoch))
+    schedule, batch = Schedule.of(config.train, task.samples_per_epoch, start), config.train.batch
+    return schedule.steps_left(start, batch) * batch
 
 
 @working("Exporting")

@@ -10,6 +10,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import psutil
@@ -27,6 +28,10 @@ _drafts_in_large_folders: dict[Path, list[re.Match[str]]] = {}
 Check = Callable[[Path], None]
 """Is given a complete draft, and raises an error if that must not take its target's place."""
 
+Guard = Callable[[Path, Path], None]
+"""Is given a target and its complete draft, and closes the draft to further users."""
+_guard: ContextVar[Guard | None] = ContextVar("guard", default=None)
+
 
 @contextmanager
 def atomic(target: Path, sources: Sources = (), check: Check | None = None) -> Iterator[Path]:
@@ -36,13 +41,14 @@ def atomic(target: Path, sources: Sources = (), check: Check | None = None) -> I
     failure or signal nothing is left behind and an older `target` is untouched. What a kill leaves is removed
     when the same target is written again.
     """
-    name, target = target.name, target.resolve()
+    given, target = target, target.resolve()
     mark = f"{_host()}-{os.getpid()}-{secrets.token_hex(4)}"
     folder = target.with_name(f".{target.stem[:DRAFT_STEM]}.{mark}.partial{target.suffix}")
     # Writers and readers go by the suffix, which the file behind a link may lack.
-    draft = folder / (name if Path(name).suffix else target.name)
+    draft = folder / (given.name if given.suffix else target.name)
     with signals_postponed(can_wait=lambda: False), writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
+        was_link = given.is_symlink()
         for earlier in drafts_of(target):
             with suppress(OSError):  # another user's, or one that has just been published
                 if _is_abandoned(earlier):
@@ -52,11 +58,42 @@ def atomic(target: Path, sources: Sources = (), check: Check | None = None) -> I
             yield draft
             if check:
                 check(draft)
-            copy_access(target, draft)
-            restrict(draft, denied_bits(sources, target))
-            publish(draft, target)
+            if was_link and not given.is_symlink():  # it was moved aside, and what it led to must stay
+                with atomic(given, sources) as in_its_place:
+                    shutil.copyfile(draft, in_its_place)
+                    copy_access(draft, in_its_place)
+            else:
+                settle_access(draft, given, sources)
+                publish(draft, target)
         finally:
             _remove(folder)
+
+
+def settle_access(draft: Path, target: Path, sources: Sources) -> None:
+    """Give a draft the permissions that `atomic` publishes it with."""
+    copy_access(target, draft)
+    restrict(draft, denied_bits(sources, target))
+    if guard := _guard.get():
+        guard(target, draft)
+
+
+@contextmanager
+def guarded_by(guard: Guard) -> Iterator[None]:
+    """Let `guard` see each draft of this thread before it is published."""
+    token = _guard.set(guard)
+    try:
+        yield
+    finally:
+        _guard.reset(token)
+
+
+def move_aside(file: Path, to: Path) -> None:
+    """Rename a file. A link still leads to the same file afterwards."""
+    if file.is_symlink() and not file.readlink().is_absolute():
+        to.symlink_to(os.path.relpath(os.path.realpath(file), to.parent.resolve()))
+        file.unlink()
+    else:
+        file.rename(to)
 
 
 def make_folder(folder: Path, sources: Sources) -> int:

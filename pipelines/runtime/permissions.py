@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 GROUP, OTHERS = stat.S_IRWXG, stat.S_IRWXO
 PRIVATE_FOLDER = 0o700
-SAMPLED_ENTRIES = 1000  # of a source folder, which may hold millions
+SAMPLED_ENTRIES = 1000  # in each of two walks of a source folder, which may hold millions
 
 Sources = Iterable[Path | None]
 """The files and folders that an output's faces come from."""
@@ -22,17 +22,18 @@ def denied_bits(sources: Sources, target: Path) -> int:
     """Return the mode bits that `target` must lack, since their users cannot read all of `sources`."""
     target, denied = Path(os.path.realpath(target)), 0
     group = _group_of_new_file(target)
-    for source in {Path(os.path.realpath(source)) for source in sources if source}:
-        # A folder above both guards the output as it does the source.
-        needs = [(folder, stat.S_IXOTH) for folder in source.parents if folder not in target.parents]
-        needs += [(path, stat.S_IROTH) for path in itertools.islice(_walk(source), SAMPLED_ENTRIES)]
-        for path, bit in needs:
-            with suppress(OSError):  # what cannot be reached gives no faces
-                status = path.stat()
-                if not status.st_mode & bit:
-                    is_shared = status.st_mode & (bit << 3) and status.st_gid == group
-                    denied |= OTHERS if is_shared else OTHERS | GROUP
+    sample = {path for source in sources if source for path in _sample(Path(os.path.realpath(source)))}
+    # A folder above both guards the output as it does the source.
+    for folder in {folder for path in sample for folder in path.parents}.difference(target.parents):
+        denied |= _denied_by(folder, stat.S_IXOTH, group)
+    for path in sample:
+        denied |= _denied_by(path, stat.S_IROTH, group)
     return denied
+
+
+def inherit_privacy(predecessor: Path, new: Path) -> None:
+    """Close `new` to the users whom the mode of `predecessor` keeps out."""
+    restrict(new, _denied_by(predecessor, stat.S_IROTH, new.stat().st_gid))
 
 
 def restrict(path: Path, denied: int) -> None:
@@ -72,16 +73,41 @@ def _change_mode(path: Path, mode: int) -> None:
             log.warning("%s: cannot get the mode %o (%s). Check who may read it.", path, mode, error.strerror)
 
 
-def _walk(source: Path) -> Iterator[Path]:
-    """Yield `source` and what is in it, breadth first, without what a system keeps there."""
+def _denied_by(path: Path, bit: int, group: int) -> int:
+    """Return the mode bits of the users who lack the right `bit` to `path`, for an output of `group`."""
+    with suppress(OSError):  # what cannot be reached gives no faces
+        status = path.stat()
+        if not status.st_mode & bit:
+            return OTHERS if status.st_mode & (bit << 3) and status.st_gid == group else OTHERS | GROUP
+    return 0
+
+
+def _sample(source: Path) -> Iterator[Path]:
+    """Yield `source`, its uppermost entries and some of its deepest. A link gives what it leads to."""
     yield source
+    for walk in _breadth_first, _depth_first:
+        for entry in itertools.islice(walk(source), SAMPLED_ENTRIES):
+            yield Path(os.path.realpath(entry) if entry.is_symlink() else entry)
+
+
+def _breadth_first(source: Path) -> Iterator[os.DirEntry[str]]:
     folders = [source]
     for folder in folders:
-        with suppress(OSError), os.scandir(folder) as entries:
-            for entry in entries:
-                if not entry.name.startswith(".") and entry.name != "lost+found":
-                    yield Path(entry)
-                    folders += [Path(entry)] * entry.is_dir()
+        for entry in _entries(folder):
+            yield entry
+            folders += [Path(entry)] * os.path.isdir(entry)  # noqa: PTH112 (the entry's can raise)
+
+
+def _depth_first(source: Path) -> Iterator[os.DirEntry[str]]:
+    for entry in _entries(source):
+        yield entry
+        yield from _depth_first(Path(entry))
+
+
+def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
+    """Yield what is in a folder, without what a system keeps there. A file has nothing."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        yield from (each for each in entries if not each.name.startswith(".") and each.name != "lost+found")
 
 
 def _group_of_new_file(target: Path) -> int:

@@ -7,7 +7,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from ..runtime.files import numbered_names, sync
+from ..runtime.files import atomic, move_aside, numbered_names, sync
+from ..runtime.permissions import copy_access
 from ..runtime.run_files import CONFIG, EARLIER, METRICS, REPORT, RESULTS
 
 log = logging.getLogger(__name__)
@@ -26,13 +27,25 @@ def archive_results(run: Path) -> None:
     archive = next(each for each in candidates if not any(os.path.lexists(each / name) for name in names))
     archive.mkdir(parents=True, exist_ok=True)
     for record in CONFIG, METRICS:
-        with suppress(FileNotFoundError):
-            shutil.copy(run / record, archive / record)
+        if (run / record).exists():
+            with atomic(archive / record) as draft:
+                shutil.copyfile(run / record, draft)
+                copy_access(run / record, draft)
     for name in names:
-        (archive / name).parent.mkdir(exist_ok=True)
-        (run / name).rename(archive / name)
+        if name.parent.name:
+            (archive / name.parent).mkdir(exist_ok=True)
+            copy_access(run / name.parent, archive / name.parent)
+        move_aside(run / name, archive / name)
     sync(archive)
     log.info("The run's results so far, with their thresholds and scores, are now in %s.", archive)
+
+
+def predecessor(run: Path, result: Path) -> Path | None:
+    """Return the newest archived file that `result` succeeds, unless that has been written since."""
+    if result.exists() or not result.is_relative_to(run):
+        return None
+    archives = sorted((run / EARLIER).glob("step-*"), reverse=True)
+    return next(filter(os.path.exists, (archive / result.relative_to(run) for archive in archives)), None)
 
 
 def _last_step(metrics: Path) -> int:

@@ -6,7 +6,8 @@ from ..checkpoints.checkpoint import Progress
 from ..runtime.errors import InputError, SvfaceError
 from ..runtime.files import writing
 from ..runtime.job import Job
-from ..runtime.run_files import CORRUPT_LIST
+from ..runtime.permissions import inherit_privacy
+from ..runtime.run_files import CONFIG, CORRUPT_LIST
 from .schedule import Schedule
 from .settings import RunConfig
 from .task import STRANGER_COSINE
@@ -67,6 +68,8 @@ class Health:
             if message not in self._named:
                 self._named.add(message)
                 with writing(self._list), self._list.open("ab") as file:
+                    if not file.tell():  # the config is as private as the data
+                        inherit_privacy(self._list.with_name(CONFIG), self._list)
                     file.write(f"{message}\n".encode(errors="surrogateescape"))
                 if len(self._named) <= NAMED_IN_THE_LOG:
                     log.warning("Replaced a corrupt sample: %s", message)

@@ -9,6 +9,7 @@ from ..checkpoints.checkpoint import Progress, Saved, Unlogged
 from ..runtime.errors import InputError, Outage, Stopped, SvfaceError
 from ..runtime.job import Job
 from ..runtime.outages import Patience
+from ..runtime.permissions import Sources
 from ..runtime.progress import progress as progress_bar
 from . import run_folder
 from .batch_size import micro_batch
@@ -28,16 +29,22 @@ Begin = Callable[[], Saved | None]
 
 
 def train(
-    task: Task, config: RunConfig, job: Job, begin: Begin = lambda: None, callback: Callback | None = None
+    task: Task,
+    config: RunConfig,
+    job: Job,
+    begin: Begin = lambda: None,
+    callback: Callback | None = None,
+    sources: Sources = (),
 ) -> Progress:
     """Train to the end, from the newest checkpoint in `config.out` if there is one.
 
     If there is none, all ranks call `begin`, which may set the task's weights or give a state to resume from.
     The caller holds `run_folder.claim`. When `job.should_stop`, all ranks save and raise `Stopped`.
     They save before any other error too, where they all raise it and the weights are healthy.
+    The run is kept as private as `sources`, a sample of the data's files.
     """
     job.on_main(lambda: require_trackers(config))
-    trainer = _resume_or_start(task, config, job, begin)
+    trainer = _resume_or_start(task, config, job, begin, sources)
     progress = trainer.progress
     with closing(trainer):
         if _has_work_left(trainer):
@@ -53,7 +60,7 @@ def train(
     return progress
 
 
-def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin) -> Trainer:
+def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin, sources: Sources) -> Trainer:
     try:
         resumed, damaged = history.newest_valid(config.out, task.state().rows, job)
     except InputError:  # another experiment's checkpoints may lack this one's rows, and are not damaged
@@ -81,7 +88,7 @@ def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin) -> T
     def prepare_folder() -> None:
         history.set_aside(damaged)
         history.prune_checkpoints(config.out, config.checkpoint.keep, trainer.progress)
-        run_folder.prepare(config, will_train=_has_work_left(trainer))
+        run_folder.prepare(config, _has_work_left(trainer), sources)
 
     job.on_main(prepare_folder)
     return trainer

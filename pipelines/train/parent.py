@@ -14,8 +14,10 @@ START_KEYS = "init.model", "init.checkpoints", "model.init"
 
 
 def parent_digest(config: RunConfig) -> str | None:
-    """Return the digest of the model that the config starts from, if it names one that can be read."""
+    """Return the digest of the model that the config starts from: "" if it has no start, None if unknown."""
     values = dotted(config.model_dump(mode="json"))
+    if not any(map(values.get, START_KEYS)):
+        return ""
     if path := values.get("init.model") or values.get("model.init"):
         from ..models.files.weights import locate_weights  # which imports torch
 
@@ -31,10 +33,12 @@ def require_same_parent(config: RunConfig, saved: Manifest) -> None:
     for key in START_KEYS:
         if not now.get(key) or now[key] == (earlier := before.get(key)):
             continue
-        if saved.progress.parent:
+        if saved.progress.parent is not None:
             is_same = parent_digest(config) == saved.progress.parent
+        elif earlier is None:  # a resume may have dropped the key. A detector's run never notes `inherited`
+            is_same = saved.progress.inherited or key == "model.init"
         else:
-            is_same = earlier is not None and not os.path.exists(earlier)  # noqa: PTH110 (Path's can raise)
+            is_same = not os.path.exists(earlier)  # noqa: PTH110 (Path's can raise)
         if not is_same:
             raise InputError(
                 f"{config.out}: holds a run that did not begin with {now[key]}, and would resume without "

@@ -9,17 +9,27 @@ import yaml
 from pydantic import ValidationError
 
 from ..checkpoints import history
-from ..checkpoints.checkpoint import Checkpoint, Damaged, Manifest
+from ..checkpoints.checkpoint import Checkpoint, Damaged, Manifest, Progress
 from ..runtime.config import dotted
 from ..runtime.errors import InputError
-from ..runtime.files import atomic, drafts_of, remove_drafts, writing
+from ..runtime.files import atomic, drafts_of, guarded_by, remove_drafts, writing
 from ..runtime.job import Job
 from ..runtime.lock import is_bookkeeping, locked
 from ..runtime.outages import Patience, require_still_there
-from ..runtime.permissions import denied_bits, restrict
+from ..runtime.permissions import Sources, denied_bits, inherit_privacy, restrict
 from ..runtime.requeueing import wait_for_folder
-from ..runtime.run_files import CHECKPOINTS, CONFIG, CONTENTS, EARLIER, LOCK, MODELS, RESULTS
-from .archive import archive_results
+from ..runtime.run_files import (
+    CHECKPOINTS,
+    CONFIG,
+    CONTENTS,
+    EARLIER,
+    LOCK,
+    METRICS,
+    MODELS,
+    RESULTS,
+    TENSORBOARD,
+)
+from .archive import archive_results, predecessor
 from .parent import require_same_parent
 from .schedule import Schedule
 from .settings import RunConfig
@@ -48,9 +58,12 @@ def require_free(config: RunConfig, job: Job) -> None:
             pass
 
 
-def prepare(config: RunConfig, will_train: bool) -> None:
-    """Write the config, after removing what a killed export left and archiving results that will be old."""
-    run = config.out
+def prepare(config: RunConfig, will_train: bool, sources: Sources = ()) -> None:
+    """Write the config, after removing what a killed export left and archiving results that will be old.
+
+    `sources` is a sample of the data's files.
+    """
+    run, denied = config.out, _denied_bits(config, sources)
     with writing(run):
         remove_drafts(draft for name in (CONFIG, *RESULTS) for draft in drafts_of(run / name))
         if will_train:
@@ -58,31 +71,50 @@ def prepare(config: RunConfig, will_train: bool) -> None:
     text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
     with atomic(run / CONFIG) as draft:
         draft.write_text(f"{HEADER}\n{text}", encoding="utf-8")
-    _keep_private(config)
+        restrict(draft, denied)
+    if denied and will_train:
+        with writing(run):  # so that both are private from their first line
+            (run / METRICS).open("ab").close()
+            (run / TENSORBOARD).mkdir(exist_ok=True)
+    _keep_private(run, denied)
 
 
-def write_results(config: RunConfig, job: Job, write: Callable[[], None]) -> None:
+def write_results(config: RunConfig, job: Job, write: Callable[[], None], sources: Sources = ()) -> None:
     """Rank 0 calls `write`, and again after an outage of the folder."""
 
     def attempt() -> None:
         require_still_there([config.out / CONFIG])
+        denied = _denied_bits(config, sources)
+
+        def close(result: Path, draft: Path) -> None:
+            restrict(draft, denied)
+            if earlier := predecessor(config.out, result):
+                inherit_privacy(earlier, draft)
+
         try:
-            write()
+            with guarded_by(close):
+                write()
         finally:  # if the volume went meanwhile, the results lie under its mount point
             require_still_there([config.out / CONFIG])
-            _keep_private(config)
+            _keep_private(config.out, denied)
 
     job.on_main(lambda: Patience(config.outage_seconds(), job).retry_write_on_outage(config.out, attempt))
 
 
-def check_usable(config: RunConfig, fingerprint: str, samples_per_epoch: int) -> None:
-    """Refuse now what the run would refuse at its start. It reads no tensors, and writes nothing."""
+def check_usable(config: RunConfig, fingerprint: str, samples_per_epoch: int) -> Progress:
+    """Refuse now what the run would refuse at its start, and return where it would start.
+
+    It reads no tensors, and writes nothing.
+    """
     _refuse_foreign(config.out)
     require_trackers(config)
     for folder in history.saved(config.out):
         with suppress(Damaged):
-            return check_resumable(config, fingerprint, samples_per_epoch, Checkpoint.open(folder).manifest)
-    return check_no_results(config.out)
+            saved = Checkpoint.open(folder).manifest
+            check_resumable(config, fingerprint, samples_per_epoch, saved)
+            return saved.progress
+    check_no_results(config.out)
+    return Progress()
 
 
 def check_no_results(run: Path) -> None:
@@ -138,12 +170,16 @@ def validation_changed(config: RunConfig, saved: Manifest) -> bool:
     return dotted(config.model_dump(mode="json")).get("data.val") != dotted(saved.config).get("data.val")
 
 
-def _keep_private(config: RunConfig) -> None:
+def _denied_bits(config: RunConfig, sources: Sources) -> int:
+    values = dotted(config.model_dump())
+    named = [values.get(key) for key in ("data.train", "data.val", "data.images")]
+    paths = [path for each in named for path in (each if isinstance(each, list) else [each])]
+    return denied_bits([*sources, *(path for path in paths if isinstance(path, Path))], config.out)
+
+
+def _keep_private(run: Path, denied: int) -> None:
     """Close the run to users who cannot read its data: class centres and the report show its people."""
-    run, values = config.out, dotted(config.model_dump())
-    sources = [values.get(key) for key in ("data.train", "data.val", "data.images")]
-    paths = [path for each in sources for path in (each if isinstance(each, list) else [each])]
-    if not (denied := denied_bits((path for path in paths if isinstance(path, Path)), run)):
+    if not denied:
         return
     names = {EARLIER, *(Path(pattern).parts[0] for pattern in CONTENTS)}
     with writing(run):

@@ -7,10 +7,12 @@ import subprocess
 import pytest
 
 from support.datasets import people_folder
-from support.models import pairs_bin, pooling_model
+from support.models import pairs_bin, pooling_model, settled_model
 from support.photos import portraits
 from support.training import configured
-from svface import Gallery, Recognizer, train
+from svface import Gallery, Recognizer, export, train
+from svface.pipelines.models.files.weights import save_model
+from svface.pipelines.runtime import files
 
 
 @pytest.fixture(autouse=True)
@@ -99,3 +101,33 @@ def test_a_jobs_log_is_as_private_as_its_photos(svface, tmp_path, photos, closed
     with (tmp_path / "job.log").open("a") as log:
         subprocess.run(["bash", "-c", script.partition("svface_folder=")[0]], stdout=log, check=True)
     assert (tmp_path / "job.log").stat().st_mode & 0o777 == mode
+
+
+def test_a_run_among_other_files_is_private_from_the_start(tmp_path, monkeypatch):
+    crops = sorted(people_folder(tmp_path / "vault").glob("*/*"))
+    crops[0].write_bytes(b"corrupt")
+    (tmp_path / "vault").chmod(0o700)
+    (listed := tmp_path / "crops.csv").write_text("".join(f"{path},{path.parent.name}\n" for path in crops))
+    (run := tmp_path / "run").mkdir()
+    (run / "notes.txt").touch()
+    seen, publish = set(), files.publish
+
+    def watched(draft, target):
+        publish(draft, target)
+        seen.update(path for entry in run.iterdir() for path in open_to_others(entry))
+
+    monkeypatch.setattr(files, "publish", watched)
+    train(configured(listed, run, "train.steps=null", "train.epochs=1"))
+    assert (run / "broken.txt").exists() and (run / "model.onnx").exists()
+    # The lock says nothing of the data, and a closed folder guards its files.
+    names = {path.relative_to(run).parts[0] for path in seen}
+    assert names - {".lock", ".owner", "checkpoints", "tensorboard"} == {"notes.txt"}
+    assert not seen & {run / "checkpoints", run / "tensorboard"}
+
+
+def test_an_export_is_as_private_as_its_model(tmp_path):
+    (tmp_path / "vault").mkdir(0o700)
+    save_model(*settled_model(), model := tmp_path / "vault/model.safetensors")
+    for name, precision in ("a.safetensors", "float32"), ("b.onnx", "float32"), ("c.onnx", "float16"):
+        export(model, tmp_path / name, precision=precision)
+        assert not open_to_others(tmp_path / name)

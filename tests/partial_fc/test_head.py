@@ -123,6 +123,15 @@ class OnDevice(torch.Tensor):
         raise AssertionError("the host read the flag")
 
 
+def test_the_self_check_takes_the_path_of_a_flag_on_the_device(monkeypatch):
+    monkeypatch.setattr("partial_fc.check.SHAPES", [(203, 45, 75)])
+    monkeypatch.setattr("partial_fc.check._flag", lambda skip, _: torch.tensor(skip).as_subclass(OnDevice))
+    assert partial_fc.check_kernels("cpu", kernels="torch", state_dtype=torch.bfloat16) < 1e-4
+    monkeypatch.setattr("partial_fc.optim._masked_unless", lambda _, gradients: gradients)
+    with pytest.raises(ArithmeticError, match="to be skipped"):
+        partial_fc.check_kernels("cpu", kernels="torch")
+
+
 @every_setup
 def test_a_skip_that_the_host_cannot_read(rate, kind):
     (head, optimizer), plain = build(rate, kind), build(rate, kind)

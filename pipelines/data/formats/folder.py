@@ -40,6 +40,7 @@ class FileSet(Source):
         self.path, self._reading, self._notes = path, replace(reading, patience=Patience()), images.notes
         self._root = os.fsencode(path if path.is_dir() else reading.images or path.parent)
         self._missing = {os.fsencode(images.store.name(row)) for row in images.missing}
+        self._sampled_files = images.sources()
         self.stamp, self.size = _survey(images)
         self.index = cached_index(path, self.stamp, partial(self._index, images))
 
@@ -48,6 +49,9 @@ class FileSet(Source):
             return _survey(list_files(self.path, self._reading))
         except InputError:
             return MISSING, 0
+
+    def sampled_files(self) -> list[Path]:
+        return [self.path, *self._sampled_files]
 
     def notes(self) -> list[str]:
         return list(self._notes)

@@ -56,6 +56,10 @@ class Source(ABC):
     def read_from(self, staged: Path) -> bool:
         """Switch to reading a staged copy, if it is complete."""
 
+    def sampled_files(self) -> list[Path]:
+        """Its path and a sample of its files, by whose modes an output is kept private."""
+        return [self.path]
+
     def notes(self) -> list[str]:
         """Problems that belong to no single record."""
         return self.index.notes.tolist()

@@ -5,6 +5,7 @@ from array import array
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 
@@ -50,6 +51,9 @@ class TarSet(PackedSource):
     def names(self) -> list[str]:
         identities = self.index.identities
         return [name.decode() for name in identities.tolist()] if identities.dtype.kind == "S" else []
+
+    def sampled_files(self) -> list[Path]:
+        return [self.path, *self._shards.files]
 
     def notes(self) -> list[str]:
         return [*self._shards.notes, *super().notes()]

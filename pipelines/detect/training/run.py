@@ -6,6 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from ...checkpoints import history
+from ...data.photos.image_set import SAMPLED_FILES
 from ...models.files.replacing import keep_other_model
 from ...report.page import write_report
 from ...runtime.job import Job
@@ -58,9 +59,10 @@ def _train(config: DetectorConfig, job: Job) -> TrainedDetector:
         "Training %s on %s photos, on %d x %s.",
         config.model.name, f"{task.samples_per_epoch:,}", job.world_size, job.device.type,
     )  # fmt: skip
+    sources = [photo.path for photo in photos().training[:: max(1, task.samples_per_epoch // SAMPLED_FILES)]]
     with run_folder.claim(config.out, job):
-        progress = train(task, config, job)
-        run_folder.write_results(config, job, lambda: _write_results(task, config))
+        progress = train(task, config, job, sources=sources)
+        run_folder.write_results(config, job, lambda: _write_results(task, config), sources)
     counts = progress.skipped, progress.broken
     return TrainedDetector(progress.step, progress.loss, progress.val, *counts, config.out / MODEL_FILE)
 

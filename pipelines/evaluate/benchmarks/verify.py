@@ -187,4 +187,7 @@ def _store(
     thresholds = stored.succeeding(
         evaluation.model, thresholds, far_given=evaluation.far is not None, overwrite=asked.overwrite
     )
-    return list(map(str, stored.store_thresholds(evaluation.model, thresholds, digests)))
+    files = stored.store_thresholds(evaluation.model, thresholds, digests)
+    if point := thresholds.at(thresholds.far):
+        log.info("By default, `compare` now accepts %s (FAR %g).", stored.rate_in_words(point.far), point.far)
+    return list(map(str, files))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...runtime.errors import InputError
 from ...runtime.files import Check, atomic
+from ...runtime.permissions import Sources
 from ..registry import NETWORKS
 from ..settings import ModelSettings
 from .metadata import VERSION_KEY
@@ -16,7 +17,11 @@ from .torch_files import ARCFACE_TORCH
 
 
 def write_model_pt(
-    state: Mapping[str, Tensor], settings: ModelSettings, path: Path, check: Check | None = None
+    state: Mapping[str, Tensor],
+    settings: ModelSettings,
+    path: Path,
+    check: Check | None = None,
+    sources: Sources = (),
 ) -> None:
     default = ModelSettings()
     if settings.name not in NETWORKS or NETWORKS[settings.name][0] not in ARCFACE_TORCH:
@@ -31,5 +36,5 @@ def write_model_pt(
         )
     marked = OrderedDict(state)
     vars(marked)["_metadata"] = {VERSION_KEY: {}}  # the one place that load_state_dict ignores
-    with atomic(path, check=check) as draft, draft.open("wb") as file:
+    with atomic(path, sources, check) as draft, draft.open("wb") as file:
         torch.save(marked, file)

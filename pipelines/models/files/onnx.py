@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ...runtime.errors import InputError, SvfaceError, first_line
-from ...runtime.files import Check, atomic, publish
-from ...runtime.permissions import copy_access
+from ...runtime.files import Check, atomic, publish, settle_access
+from ...runtime.permissions import Sources, copy_access
 from ..preprocessing import Overrides
 from ..settings import ModelSettings
 from .arcface import write_model_pt
@@ -23,7 +23,7 @@ from .exported import Exported
 from .metadata import describe_onnx
 from .model_input import scaled
 from .session import open_session
-from .weights import inference_copy, read_model, save_model
+from .weights import inference_copy, locate_weights, read_model, save_model
 
 log = logging.getLogger(__name__)
 
@@ -43,14 +43,14 @@ def export_model(
 ) -> Exported:
     """Write a model in the format that the suffix of `out` names."""
     kind, stored = kind_to_write(out, ".pt"), read_model(model).settled(overrides or Overrides())
-    backbone = stored.network()
+    backbone, sources = stored.network(), [locate_weights(model)]
     if kind == ".onnx":
-        return Exported(out, export_onnx(backbone, stored.settings, out, stored.provenance, check))
+        return Exported(out, export_onnx(backbone, stored.settings, out, stored.provenance, check, sources))
     require_finite(backbone, out)
     if kind == ".pt":
-        write_model_pt(backbone.state_dict(), stored.settings, out, check)
+        write_model_pt(backbone.state_dict(), stored.settings, out, check, sources)
     else:
-        save_model(backbone, stored.settings, out, stored.provenance, check)
+        save_model(backbone, stored.settings, out, stored.provenance, check, sources)
     return Exported(out, 0.0)
 
 
@@ -62,7 +62,12 @@ def kind_to_write(out: Path, *more: str) -> str:
 
 
 def export_onnx(
-    backbone: nn.Module, settings: ModelSettings, path: Path, provenance: str = "", check: Check | None = None
+    backbone: nn.Module,
+    settings: ModelSettings,
+    path: Path,
+    provenance: str = "",
+    check: Check | None = None,
+    sources: Sources = (),
 ) -> float:
     """Write `path`, and return the largest distance from torch's embedding, relative to its L2 norm."""
     network = inference_copy(backbone.state_dict(), settings)
@@ -70,7 +75,7 @@ def export_onnx(
     shape = max(CHECKED_BATCHES), settings.side, settings.side, 3
     images = scaled(np.random.default_rng(0).integers(0, 256, shape), settings.preprocessing)
     example, metadata = torch.from_numpy(images[:1]), describe_onnx(settings, provenance)
-    with atomic(path) as draft:
+    with atomic(path, sources) as draft:
         weights = draft.with_name(f"{path.name}.data")
         if sum(value.nbytes for value in network.state_dict().values()) < MOST_IN_ONE_FILE:
             draft.write_bytes(traced(network, example, *AXES, metadata))
@@ -84,7 +89,7 @@ def export_onnx(
         if check:  # here, since the weights are published first
             check(draft)
         if weights.exists():
-            copy_access(path, draft)
+            settle_access(draft, path, sources)
             copy_access(draft, weights)  # onnx ignores the umask, and hides it from the group
             publish(weights, path.resolve().with_name(weights.name))
     return error

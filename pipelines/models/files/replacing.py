@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from ...runtime.errors import InputError
-from ...runtime.files import numbered_names
+from ...runtime.files import move_aside, numbered_names
+from ...runtime.permissions import inherit_privacy
 from ...runtime.run_files import EARLIER, METRICS, MODEL_FILE
 from .digest import read_metadata, weights_digest
 from .metadata import CURVES_TITLE, DETECTOR_VERSION_KEY, VERSION_KEY
@@ -60,17 +61,21 @@ def require_same_model(path: Path, draft: Path) -> None:
 def keep_other_model(path: Path, draft: Path) -> None:
     """As `require_same_model` for a run that writes its results again, but move another model out of the way.
 
-    That is a file which the user has put there, or which another version of torch has exported.
+    That is a file which the user has put there, or which another version of torch has exported. Of a link,
+    only the link moves, and `atomic` then writes a file in its place.
     """
     try:
         require_same_model(path, draft)
     except InputError:
         files = [file for file in (path, path.with_name(f"{path.name}.data")) if os.path.lexists(file)]
         candidates = numbered_names(path.parent / EARLIER / "replaced")
-        folder = next(each for each in candidates if not any((each / file.name).exists() for file in files))
+        folder = next(
+            each for each in candidates if not any(os.path.lexists(each / file.name) for file in files)
+        )
+        inherit_privacy(path, draft)
         folder.mkdir(parents=True, exist_ok=True)
         for file in files:
-            file.rename(folder / file.name)
+            move_aside(file, folder / file.name)
         log.warning("%s: differed from the run's own export, and is now in %s.", path, folder)
 
 

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 THRESHOLDS_KEY, FORMAT = "svface_thresholds", 1
 HOW_TO_MEASURE = "`svface eval verify MODEL PEOPLE --store-thresholds`"
 ALIGNED = "aligned"
+USUAL_FAR = 1e-3
 
 Interval = tuple[float, float]
 
@@ -57,7 +58,7 @@ class MeasuredOn(BaseModel):
 class Thresholds(BaseModel):
     points: list[Threshold] = Field(min_length=1)
     measured_on: MeasuredOn
-    far: float = Field(default=1e-3, gt=0, lt=1)
+    far: float = Field(default=USUAL_FAR, gt=0, lt=1)
     """The rate that applies where none is asked for."""
 
     def at(self, far: float) -> Threshold | None:
@@ -79,6 +80,10 @@ class Thresholds(BaseModel):
         if detectors_differ(detector, then.detector):
             found.append(f"measured with the detector {then.detector}, not {detector}")
         return found
+
+
+def rate_in_words(far: float) -> str:
+    return f"about 1 in {1 / far:,.{0 if far <= 0.1 else 1}f} pairs of different people"
 
 
 def detectors_differ(first: str, second: str) -> bool:

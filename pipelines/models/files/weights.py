@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ...runtime.errors import InputError
 from ...runtime.files import Check, atomic
+from ...runtime.permissions import Sources
 from ...runtime.run_files import CHECKPOINTS, MODEL_FILE, ONNX_FILE
 from ...runtime.settings import is_import_path
 from ..preprocessing import Overrides
@@ -113,13 +114,18 @@ class Stored(NamedTuple):
 
 
 def save_model(
-    backbone: nn.Module, settings: ModelSettings, path: Path, provenance: str = "", check: Check | None = None
+    backbone: nn.Module,
+    settings: ModelSettings,
+    path: Path,
+    provenance: str = "",
+    check: Check | None = None,
+    sources: Sources = (),
 ) -> None:
     state = {
         key: (value.float() if value.is_floating_point() else value).cpu().contiguous().clone()
         for key, value in backbone.state_dict().items()
     }
-    with atomic(path, check=check) as draft:
+    with atomic(path, sources, check) as draft:
         draft.write_bytes(safetensors.torch.save(state, describe(settings, provenance)))
 
 

@@ -31,7 +31,7 @@ class TeacherCache:
         self._embedder, self._images = teacher.embedder, dataset_images(dataset, patience)
         name = f"{teacher.digest.hex()[:16]}-{dataset.fingerprint[:16]}"
         self._folder, self._has_warned = folder / name, False
-        job.on_main(lambda: make_folder(self._folder, dataset.paths))
+        job.on_main(lambda: make_folder(self._folder, dataset.sampled_files()))
         blocks = ranges(len(dataset), self._size)
         table = BlockFolder(folder, job).streamed(name, "Caching the teacher", blocks, self._embed)
         self._blocks = list(table.blocks())

@@ -90,6 +90,26 @@ def test_auto_copies_from_a_network_to_a_disk_with_room_and_leaves_no_face_there
     assert images(dataset) == face_records()
 
 
+@pytest.mark.parametrize(
+    ("seconds_left", "stopping", "pieces", "is_staged"),
+    [(10**6, False, None, True), (10**6, True, 1, False), (1000, False, 1, False), (None, False, 1, False)],
+)
+def test_auto_gives_up_a_copy_at_a_stop_or_when_it_would_take_much_of_the_job(
+    tmp_path, monkeypatch, seconds_left, stopping, pieces, is_staged
+):
+    dataset, read = open_dataset([people_folder(tmp_path / "set")]), []
+    contents = dataset.sources[0].contents
+    monkeypatch.setattr(
+        dataset.sources[0], "contents", lambda *how: (read.append(x) or x for x in contents(*how))
+    )
+    monkeypatch.setattr(auto_stage, "time", SimpleNamespace(time=lambda: 0, monotonic=lambda: 60 * len(read)))
+    monkeypatch.setattr("svface.pipelines.data.stage.scratch_for", lambda _: tmp_path / "scratch")
+    monkeypatch.setenv("SLURM_JOB_END_TIME", str(seconds_left or ""))
+    stage_automatically(dataset, Job(should_stop=lambda: stopping))
+    assert dataset.sources[0].is_staged == is_staged and len(read) == (pieces or len(dataset) + 1)
+    assert not copies(tmp_path / "scratch") and images(dataset) == face_records()
+
+
 def test_a_file_that_could_not_be_copied_is_named_with_its_cause(tmp_path):
     (people_folder(tmp_path / "set") / "person_000" / "00.jpg").symlink_to("nowhere")
     first, missing, second = staged(tmp_path / "set", tmp_path / "local").records(np.arange(3))

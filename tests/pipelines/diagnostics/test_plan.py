@@ -92,3 +92,8 @@ def test_recomputing_is_planned_with_less_memory(name):
         return plan(config, 1000, Cluster(1)).memory["backbone_activations"]
 
     assert 0.1 < activations("true") / activations("false") < 0.8
+
+
+def test_the_images_include_the_two_steps_that_a_gpu_fetches_ahead():
+    config = face_config("model.side=32", "train.batch=64", "train.accumulate=8")
+    assert plan(config, 1000, Cluster(1)).memory["images"] == (4 + 2 * 8) * 8 * 3 * 32 * 32 * 4

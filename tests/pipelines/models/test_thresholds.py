@@ -1,3 +1,4 @@
+import logging
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,8 @@ import safetensors.torch
 import torch
 
 from support.models import THRESHOLDS
+from svface import Recognizer
+from svface.pipelines.inference.face_pipeline import FacePipeline
 from svface.pipelines.inference.opening import open_embedder
 from svface.pipelines.models.files.digest import read_metadata, weights_digest
 from svface.pipelines.models.files.thresholds import (
@@ -124,3 +127,16 @@ def test_a_runs_onnx_file_that_was_replaced_gets_none(tmp_path, caplog):
     onnx.save(model, tmp_path / "model.onnx")
     assert store_thresholds(tmp_path, THRESHOLDS) == [weights] and "gets no thresholds" in caplog.text
     assert read_thresholds(tmp_path / "model.onnx") is None
+
+
+def test_a_loose_default_rate_is_told_once_to_a_program(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("svface.pipelines.inference.recognizer.log", logging.getLogger("heard"))
+    model = copy(".onnx", tmp_path)
+    on = {"preprocessing": str(open_embedder(model).preprocessing)}
+    loose = {"far": 0.01, "measured_on": THRESHOLDS.measured_on.model_copy(update=on)}
+    store_thresholds(model, THRESHOLDS.model_copy(update=loose))
+    monkeypatch.setattr(FacePipeline, "require_no_collapse", lambda *_: None)  # the model is untrained
+    recognizer = Recognizer(model, detector=None)
+    assert recognizer.threshold(0.01) == 0.23 and "different people" not in caplog.text
+    assert recognizer.threshold() == recognizer.threshold() == 0.23
+    assert caplog.text.count("accepts about 1 in 100 pairs of different people") == 1

@@ -136,3 +136,20 @@ def test_only_drafts_are_removed_as_drafts(tmp_path):
         (tmp_path / name).touch()
     remove_drafts(list(tmp_path.iterdir()))
     assert [path.name for path in tmp_path.iterdir()] == [".notes.partial"]
+
+
+@pytest.mark.parametrize("given", ["many", "links"])
+def test_private_photos_are_noticed_among_many_folders_and_behind_links(
+    tmp_path, usual_umask, monkeypatch, given
+):
+    monkeypatch.setattr("svface.pipelines.runtime.permissions.SAMPLED_ENTRIES", 5)
+    for person in range(6):
+        (folder := tmp_path / f"many/{person}").mkdir(parents=True)
+        (folder / "1.jpg").touch(0o600)
+    (tmp_path / "vault/anna").mkdir(parents=True)
+    (tmp_path / "vault").chmod(0o700)
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links/anna").symlink_to(tmp_path / "vault/anna")
+    with atomic(out := tmp_path / "faces.npz", [tmp_path / given]) as draft:
+        draft.touch()
+    assert mode(out) == 0o600

@@ -186,7 +186,11 @@ def test_a_finished_run_loses_no_result_when_it_is_run_again_or_extended(faces, 
 
     results = [*tmp_path.glob("model.*"), *tmp_path.glob("scores/*"), tmp_path / "report.html"]
     before = {path.relative_to(tmp_path): path.read_bytes() for path in results}
+    (tmp_path / "scores").chmod(0o700)
+    (tmp_path / "model.onnx").chmod(0o600)
     train(3)
+    for closed in "earlier/step-000000002/scores", "model.onnx":
+        assert not (tmp_path / closed).stat().st_mode & 0o077
     assert len(before) == 4 and read_thresholds(tmp_path / "model.onnx") is None
     assert {name: (tmp_path / "earlier/step-000000002" / name).read_bytes() for name in before} == before
 
@@ -194,6 +198,16 @@ def test_a_finished_run_loses_no_result_when_it_is_run_again_or_extended(faces, 
     train(3)
     assert (tmp_path / "earlier/replaced/model.onnx").read_text() == "a file that the user put there"
     assert read_thresholds(tmp_path / "earlier/step-000000002/model.onnx") == THRESHOLDS
+
+    own = (model := tmp_path / "model.safetensors").read_bytes()
+    (theirs := tmp_path / "theirs.safetensors").write_bytes(other := before[model.relative_to(tmp_path)])
+    theirs.chmod(0o600)
+    model.unlink()
+    model.symlink_to(theirs.name)
+    train(3)
+    assert theirs.read_bytes() == (tmp_path / "earlier/replaced/model.safetensors").read_bytes() == other
+    assert len(model.read_bytes()) == len(own) and model.read_bytes() != other
+    assert not model.is_symlink() and model.stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize(
@@ -213,3 +227,14 @@ def test_an_extreme_config_is_refused_by_name(faces, tmp_path, overrides):
     with pytest.raises(InputError, match=overrides.partition("=")[0]):
         train_faces(configured(faces, tmp_path / "run", *overrides.split()))
     assert not list(tmp_path.iterdir())
+
+
+def test_nothing_is_copied_for_a_finished_run_or_another_config(faces, tmp_path, monkeypatch):
+    copied = []
+    monkeypatch.setattr("svface.pipelines.recognize.run.stage_automatically", lambda *_: copied.append(1))
+    keys = "data.stage=auto", "train.steps=null", "train.epochs=1.5"
+    for _ in range(2):
+        train_faces(configured(faces, tmp_path, *keys))
+    with pytest.raises(InputError, match="another config"):
+        train_faces(configured(faces, tmp_path, *keys, "train.lr=0.123"))
+    assert copied == [1]

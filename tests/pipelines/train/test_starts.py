@@ -3,6 +3,7 @@
 import itertools
 import json
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from partial_fc import reference
 from support.datasets import face_records, people_folder, write_records
 from support.models import settled_model
 from support.training import CPU, Run, assert_identical, configured, losses, run_all, tensors
+from svface.pipelines.checkpoints.checkpoint import Progress
 from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.data.loading.loader import batches
 from svface.pipelines.data.photos.images import decode_image
@@ -23,6 +25,7 @@ from svface.pipelines.models.registry import build_backbone
 from svface.pipelines.recognize.run import open_task
 from svface.pipelines.runtime.errors import InputError, Stopped
 from svface.pipelines.runtime.job import Job
+from svface.pipelines.train.parent import require_same_parent
 from svface.pipelines.train.run_folder import HEADER
 
 
@@ -180,3 +183,13 @@ def test_a_run_refuses_another_start_than_it_began_with(faces, trained, tmp_path
     )
     assert all("did not begin with" in each.error(InputError) for each in (exchanged, added))
     assert "Resuming from step 1" in resumed.log
+
+
+@pytest.mark.parametrize("key", ["init.model", "init.checkpoints"])
+def test_a_start_that_a_resume_dropped_may_be_given_again(faces, tmp_path, key):
+    config, dropped = configured(faces, tmp_path, f"{key}={tmp_path}"), configured(faces, tmp_path)
+    saved = SimpleNamespace(config=dropped.model_dump(mode="json"), progress=Progress(inherited=True))
+    require_same_parent(config, saved)
+    saved.progress = Progress()
+    with pytest.raises(InputError, match="did not begin with"):
+        require_same_parent(config, saved)
