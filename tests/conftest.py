@@ -42,11 +42,12 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def plain_logger():
+def plain_logger(caplog):
     """A command that ran in this process, even in a fixture, has set up logging for good."""
     logger = logging.getLogger("svface")
     logger.handlers, logger.propagate = [], True
     logger.setLevel(logging.NOTSET)
+    caplog.handler.setLevel(logging.NOTSET)  # a DeepSpeed engine raises it, and all tests share it
 
 
 @pytest.fixture

@@ -1,4 +1,3 @@
-import logging
 import shutil
 import subprocess
 import sys
@@ -130,7 +129,6 @@ def test_a_runs_onnx_file_that_was_replaced_gets_none(tmp_path, caplog):
 
 
 def test_a_loose_default_rate_is_told_once_to_a_program(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("svface.pipelines.inference.recognizer.log", logging.getLogger("heard"))
     model = copy(".onnx", tmp_path)
     on = {"preprocessing": str(open_embedder(model).preprocessing)}
     loose = {"far": 0.01, "measured_on": THRESHOLDS.measured_on.model_copy(update=on)}
