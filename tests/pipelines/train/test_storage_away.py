@@ -128,7 +128,7 @@ def test_the_export_starts_again_after_an_outage(faces, tmp_path, monkeypatch):
 
 
 def test_validation_images_that_are_away_are_an_outage_also_at_a_resume(faces, tmp_path):
-    val = people_folder(tmp_path / "val")
+    val = people_folder(tmp_path / "val", side=16)
     first, second, third = (path.relative_to(val) for path in sorted(val.glob("*/*"))[1:4])
     pairs = tmp_path / "pairs.txt"
     pairs.write_text(f"val/{first} val/{second} 1\nval/{first} val/{third} 0\n" * 10)
