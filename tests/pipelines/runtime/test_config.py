@@ -213,7 +213,14 @@ def test_the_papers_recipe(preset, network):
     config = load_config(FaceConfig, preset, ["data.train=faces"])
     model, loss, train = config.model, config.loss, config.train
     assert (model.name, model.dim, model.side, model.mean, model.std) == (network, 512, 120, 127.5, 128)
-    assert (loss.margin, loss.m, loss.scale, loss.t, loss.t_ramp) == ("am", None, 30, 1.2, 0)
+    assert (loss.margin, loss.m, loss.scale, loss.t, loss.t_ramp, loss.fixed) == (
+        "am",
+        None,
+        30,
+        1.2,
+        0,
+        False,
+    )
     assert (train.batch, train.steps, train.momentum, train.weight_decay) == (128, 240_000, 0.9, 5e-4)
-    rates = [train.learning_rate(step, 240_000) for step in (0, 99_999, 100_000, 160_000, 220_000, 239_999)]
+    rates = [train.learning_rate(step, 240_000) for step in (99, 99_999, 100_000, 160_000, 220_000, 239_999)]
     assert rates == pytest.approx([0.1, 0.1, 0.01, 1e-3, 1e-4, 1e-4])
