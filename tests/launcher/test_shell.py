@@ -35,7 +35,7 @@ def test_it_answers_without_loading_a_heavy_library(tmp_path, words, said):
         ("eval me", ["megaface"]),
         ("align a b --min-", ["--min-face", "--min-score"]),
         ("train pap", ["paper", "paper-irse"]),
-        ("train smoke head.s", ["head.sample_rate=", "head.sample_rate=..."]),
+        ("train smoke head.sa", ["head.sample_rate=", "head.sample_rate=..."]),
         ("submit lfw", ["lfw-cpu", "lfw-fiw-cpu"]),
         ("detector train co", ["compact"]),
     ],
