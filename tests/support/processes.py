@@ -95,7 +95,8 @@ def free_port():
     """Each pytest worker has a range of its own, below the ports that the kernel hands out."""
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
     first = 10_000 + worker % 16 * 500
-    for port in range(first + os.getpid() % 40 * 10, first + 500, 10):
+    for slot in range(os.getpid(), os.getpid() + 50):  # a port stays taken for a minute after its use
+        port = first + slot % 50 * 10
         with suppress(OSError), socket.socket() as probe:
             probe.bind(("127.0.0.1", port))
             return port
