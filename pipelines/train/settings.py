@@ -62,7 +62,7 @@ class TrainSettings(EngineSettings):
     """Gradient clipping: the largest L2 norm of the backbone's gradient. 0 turns it off."""
     max_skipped: int = Field(default=10, ge=1)
     """Stop after this many non-finite steps in a row."""
-    max_collapsed: int = Field(default=200, ge=1)
+    max_collapsed: int = Field(default=500, ge=1)
     """Stop after this many steps in a row, past the warm-up, in which all faces get nearly one embedding.
     At the end of a run, a quarter as many are enough."""
     freeze_batch_norm: bool | None = None
