@@ -47,9 +47,9 @@ def train(
     if isinstance(config, FaceConfig):
         config = with_overrides(config, overrides or {})
     elif isinstance(config, str | os.PathLike):
-        for line in kept_rate_advice(config, overrides or {}):
+        source, config = config, load_config(FaceConfig, config, overrides or {})
+        for line in kept_rate_advice(config, source, overrides or {}):
             logging.getLogger(__name__).warning("%s", line)
-        config = load_config(FaceConfig, config, overrides or {})
     else:
         raise InputError(
             f"config: is a {type(config).__name__}. Give a preset's name, a file or a FaceConfig, "

@@ -91,7 +91,8 @@ def _batch_advice(arguments: Arguments, gpus: int) -> Iterable[str]:
     from ...pipelines.recognize.batch_advice import kept_rate_advice, small_batch_advice
 
     source, overrides = arguments["config"], arguments["overrides"] or []
-    return [*kept_rate_advice(source, overrides), *small_batch_advice(face_config(source, overrides), gpus)]
+    config = face_config(source, overrides)
+    return [*kept_rate_advice(config, source, overrides), *small_batch_advice(config, gpus)]
 
 
 def _tuning_folder(arguments: Arguments) -> Path:

@@ -74,7 +74,7 @@ def train(config: Config, overrides: Overrides = None, nproc: Nproc = 1, as_json
 
     settings = face_config(config, overrides)
     refuse_missing(settings.data.train, settings.out, partial(_open_training_data, settings))
-    for line in kept_rate_advice(config, overrides or []):
+    for line in kept_rate_advice(settings, config, overrides or []):
         if read_rank_environment(os.environ).rank == 0:
             log.warning("%s", line)
     with stdout_kept_clean():

@@ -44,15 +44,14 @@ def small_batch_advice(config: FaceConfig, gpus: int) -> Iterator[str]:
 
 
 def kept_rate_advice(
-    source: str | os.PathLike[str], overrides: Sequence[str] | Mapping[str, Any]
+    config: FaceConfig, source: str | os.PathLike[str], overrides: Sequence[str] | Mapping[str, Any]
 ) -> Iterator[str]:
-    """Yield advice if the overrides change a config's batch a lot, and leave its learning rate as it is."""
+    """Yield advice if the overrides that made `config` of `source` change the batch a lot, not the rate."""
     given = dict(overridden(overrides))
     if "train.batch" not in given or "train.lr" in given:
         return
-    batch = load_config(FaceConfig, source, given).train.batch
     del given["train.batch"]
-    recipe = load_config(FaceConfig, source, given).train
+    batch, recipe = config.train.batch, load_config(FaceConfig, source, given).train
     if max(batch / recipe.batch, recipe.batch / batch) > HARMLESS_GROWTH:
         yield (
             f"train.lr={recipe.lr:g} of {source} is for a batch of {recipe.batch}, not {batch}. "

@@ -1,5 +1,6 @@
 import pytest
 
+from svface import FaceConfig, load_config
 from svface.pipelines.recognize.batch_advice import kept_rate_advice
 
 
@@ -14,5 +15,6 @@ from svface.pipelines.recognize.batch_advice import kept_rate_advice
     ],
 )
 def test_a_changed_batch_with_the_presets_rate_gets_the_scaled_one(preset, overrides, rate):
-    advice = list(kept_rate_advice(preset, ["data.train=faces", *overrides]))
+    overrides = ["data.train=faces", *overrides]
+    advice = list(kept_rate_advice(load_config(FaceConfig, preset, overrides), preset, overrides))
     assert [f"gives train.lr={rate}." in line for line in advice] == [True] * bool(rate)
