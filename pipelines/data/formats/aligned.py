@@ -26,6 +26,7 @@ from .recordio import NAMES_FILE
 
 VERSION = 1
 PARTS = "parts"
+UPDATING = ".updating"  # the next state of the set, while `svface align --update` writes it
 SOURCES_FILE, SKIPPED_FILE, SHEET_FILE = "sources.csv", "skipped.csv", "contact-sheet.jpg"
 FORMULA_STARTS = tuple("=+-@\t\r")
 

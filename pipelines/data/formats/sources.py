@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from ...runtime.errors import InputError
+from ...runtime.swap import finish_swap
 from ..photos.folders import is_aligned_set
 from ..photos.image_set import MISSING, file_stamp
 from ..photos.images import is_photo_file
@@ -23,6 +24,7 @@ CLEANING = ".cleaning"  # the workspace of `svface clean`
 
 def open_source(path: Path, reading: Reading) -> Source:
     path = path.absolute()
+    _finish_swap(path)
     kinds = (
         "Give one folder of images per identity, a list of paths, RecordIO (train.rec) or WebDataset tars."
     )
@@ -70,6 +72,7 @@ def why_missing(path: Path) -> str:
 
 def holds_records(path: Path) -> bool:
     """Whether a path is a set of packed records, and not a folder of image files."""
+    _finish_swap(path)
     is_rec_file = path.suffix.lower() == ".rec" and not os.path.isdir(path)  # noqa: PTH112 (Path's can raise)
     is_marked = any(os.path.lexists(path / name) for name in ("train.rec", CLEANING))
     return is_rec_file or is_marked or is_aligned_set(path) or holds_shards(path)
@@ -84,6 +87,10 @@ def is_list(path: Path) -> bool:
 def shards_at(path: Path) -> Shards | None:
     is_other = _has_train_rec(path) or is_aligned_set(path)
     return find_shards(path) if not is_other and holds_shards(path) else None
+
+
+def _finish_swap(path: Path) -> None:
+    finish_swap(path.parent if path.name == "train.rec" else path)
 
 
 def _refuse_rounded_labels(source: Source) -> None:
