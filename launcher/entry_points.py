@@ -74,6 +74,12 @@ def enroll(model: ModelChoice, path: Path, gallery: Path, job: Job, **options: A
     return plain(enroll(model, path, gallery, _on_gpus(job, trains=False), **options))
 
 
+def rebuild(model: ModelChoice, path: Path | None, gallery: Path, job: Job, **options: Any) -> dict[str, Any]:
+    from ..pipelines.inference.gallery.rebuild import rebuild
+
+    return plain(rebuild(model, path, gallery, _on_gpus(job, trains=False), **options))
+
+
 def detect(show: Callable[[Report], None], path: Path, job: Job, **options: Any) -> None:
     from ..pipelines.inference.find import find_faces
 

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +19,12 @@ from .model_options import RecognizerFlags, far_option
 from .options import AsJson, AsJsonLines, Images, Model, Nproc, PersonDepth
 from .output import listed, show, stdout_kept_clean
 from .photos import PHOTOS_HELP, show_report
+
+LISTS = {
+    "skipped": "Skipped",
+    "without_a_face": "People of whom no photo could be enrolled",
+    "not_carried_over": "Not carried over, and unknown until their photos are back for another --rebuild",
+}
 
 
 def enroll(
@@ -35,6 +42,23 @@ def enroll(
             metavar="NAME", help="Remove a person: svface enroll GALLERY --remove NAME. Repeatable."
         ),
     ] = None,
+    drop: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FACE",
+            help="Remove one face, by its photo or its id: svface enroll GALLERY --drop FACE. Repeatable.",
+        ),
+    ] = None,
+    list_faces: Annotated[
+        bool, typer.Option("--list", help="List the people and their faces: svface enroll GALLERY --list.")
+    ] = False,
+    rebuild: Annotated[
+        bool,
+        typer.Option(
+            "--rebuild",
+            help="Move the gallery to another model: svface enroll MODEL [PEOPLE] GALLERY --rebuild.",
+        ),
+    ] = False,
     images: Images = None,
     person_depth: PersonDepth = None,
     *,
@@ -42,17 +66,38 @@ def enroll(
     nproc: Nproc = 1,
     as_json: AsJson = False,
 ) -> None:
-    """Add people to a gallery, replace their faces, or remove them for good."""
+    """Add people to a gallery, list or remove them, or move the gallery to another model."""
+    actions = {
+        "--remove": remove,
+        "--drop": drop,
+        "--list": list_faces,
+        "--rebuild": rebuild,
+        "--replace": replace,
+    }
+    asked = [flag for flag, value in actions.items() if value]
+    if len(asked) > 1:
+        raise InputError(f"{asked[0]} and {asked[1]} do not go together. Run them one after the other.")
+    if gallery and (remove or drop or list_faces):
+        raise InputError(
+            f"{asked[0]}: enrolls nobody. Give the gallery alone: svface enroll GALLERY {asked[0]}"
+        )
+    if list_faces:
+        release_stop_signals()
+        _list(expand_user(people or model), as_json)
+        return
     with stdout_kept_clean():
-        if remove:
-            from ...pipelines.inference.gallery.enroll import unenroll
+        if remove or drop:
+            from ...pipelines.inference.gallery import enroll as enrolment
 
-            if gallery or replace:
-                raise InputError(
-                    "--remove: enrolls nobody. Run it by itself: svface enroll GALLERY --remove NAME"
-                )
             release_stop_signals()
-            done = entry_points.plain(unenroll(expand_user(people or model), remove))
+            take_out = enrolment.unenroll if remove else enrolment.drop
+            done = entry_points.plain(take_out(expand_user(people or model), remove or drop or []))
+        elif people and rebuild:
+            work = partial(
+                entry_points.rebuild, flags.model(model), gallery and people, expand_user(gallery or people),
+                root=images,
+            )  # fmt: skip
+            done = launch(work, nproc, needs_torch=False)
         elif people and gallery:
             work = partial(
                 entry_points.enroll, flags.model(model), people, expand_user(gallery),
@@ -60,8 +105,32 @@ def enroll(
             )  # fmt: skip
             done = launch(work, nproc, needs_torch=False)
         else:
-            raise InputError("Give MODEL PEOPLE GALLERY to enroll, or GALLERY --remove NAME to remove.")
+            raise InputError(
+                "Give MODEL PEOPLE GALLERY to enroll, MODEL GALLERY --rebuild, or GALLERY with --list, "
+                "--remove NAME or --drop FACE."
+            )
     show(done, as_json, *enrolment_lines(done), kept=True)
+
+
+def _list(folder: Path, as_json: bool) -> None:
+    from ...pipelines.inference.gallery.changes import existing
+    from ...pipelines.inference.gallery.faces import list_faces
+    from ...pipelines.inference.gallery.store import read_gallery
+
+    contents, lines = existing(folder, read_gallery(folder)), []
+    faces = sorted(map(vars, list_faces(contents)), key=itemgetter("person"))
+    for person, own in groupby(faces, itemgetter("person")):
+        lines.append(person)
+        for face in own:
+            waits = " (not carried over)" * face["waiting"]
+            lines.append(f"  {face['id']}  {face['photo'] or 'its photo was not recorded'}{waits}")
+    done = {"gallery": str(folder), "people": len(contents.names), "faces": len(contents.people)}
+    show(done | {"listed": faces}, as_json, *lines, _size(done))
+
+
+def _size(done: Mapping[str, Any]) -> str:
+    faces = f"{done['faces']:,} face{'s' * (done['faces'] != 1)}"
+    return f"{done['gallery']} has {faces} of {_people(done['people'])}"
 
 
 def enrolment_lines(done: Mapping[str, Any]) -> Iterator[str]:
@@ -70,9 +139,8 @@ def enrolment_lines(done: Mapping[str, Any]) -> Iterator[str]:
         for verb in ("added", "replaced", "removed")
         if done[verb]
     )
-    faces = f"{done['faces']:,} face{'s' * (done['faces'] != 1)}"
-    yield f"{done['gallery']} has {faces} of {_people(done['people'])}"
-    for key, title in ("skipped", "Skipped"), ("without_a_face", "People of whom no photo could be enrolled"):
+    yield _size(done)
+    for key, title in LISTS.items():
         yield from listed(title, done[key]) if done[key] else ()
 
 

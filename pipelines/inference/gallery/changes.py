@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -28,9 +28,12 @@ class Entry(NamedTuple):
     person: str
     digest: bytes
     embedding: np.ndarray
-    photo: str = ""
+    name: str = ""
+    """The photo's, for messages."""
     contested: bool = False
     """The photo has another face that is nearly as prominent."""
+    photo: str = ""
+    """As in `Contents.photos`."""
 
 
 def photo_digest(pixels: np.ndarray) -> bytes:
@@ -56,30 +59,36 @@ def fitting(gallery: Contents, entries: Sequence[Entry]) -> tuple[list[Entry], l
         return f"it does not match the other faces of {entry.person!r}"
 
     kept = [entry for at, entry in enumerate(entries) if at not in refused]
-    return kept, [f"{entries[at].photo}: {cause(entries[at])}" for at in sorted(refused)]
+    return kept, [f"{entries[at].name}: {cause(entries[at])}" for at in sorted(refused)]
 
 
 def with_faces(gallery: Contents, entries: Sequence[Entry], writer: Writer) -> Contents:
-    """Return the contents with these faces added, but for photos that their people have already."""
+    """Return the contents with these faces added. A photo that its person has only gets its new path."""
     numbers = {name: number for number, name in enumerate(gallery.names)}
     people = [numbers.setdefault(entry.person, len(numbers)) for entry in entries]
-    theirs = np.flatnonzero(np.isin(gallery.people, people))
-    known = {(int(gallery.people[row]), gallery.digests[row].tobytes()) for row in theirs}
-    keys = zip(people, (entry.digest for entry in entries), strict=True)
-    new = {key: entry.embedding for key, entry in zip(keys, entries, strict=True) if key not in known}
-    if not new:
+    theirs = np.flatnonzero(np.isin(gallery.people, people)).tolist()
+    known = {(int(gallery.people[row]), gallery.digests[row].tobytes()): row for row in theirs}
+    given = {(person, entry.digest): entry for person, entry in zip(people, entries, strict=True)}
+    seen = {known[key]: entry.photo for key, entry in given.items() if key in known and entry.photo}
+    if any(gallery.photos[row] != photo for row, photo in seen.items()):
+        gallery = replace(gallery, photos=[seen.get(row, photo) for row, photo in enumerate(gallery.photos)])
+    if not (new := {key: entry for key, entry in given.items() if key not in known}):
         return gallery
     digests = np.frombuffer(b"".join(digest for _, digest in new), np.uint8).reshape(-1, DIGEST_BYTES)
+    rows = np.stack([entry.embedding for entry in new.values()])
     alike = (at for at, other in enumerate(gallery.writers) if _is_same(writer, other))
     number = next(alike, len(gallery.writers))
+    arrived = {(entry.person, entry.digest.hex()) for entry in new.values()}
     return replace(
         gallery,
         writers=gallery.writers + [writer] * (number == len(gallery.writers)),
         written_by=np.concatenate([gallery.written_by, [number] * len(new)], dtype=np.int32),
         names=list(numbers),
-        embeddings=np.concatenate([gallery.embeddings, np.stack(list(new.values()))], dtype=np.float32),
+        embeddings=np.concatenate([gallery.embeddings, rows], dtype=np.float32),
         people=np.concatenate([gallery.people, [person for person, _ in new]], dtype=np.int32),
         digests=np.concatenate([gallery.digests, digests]),
+        photos=gallery.photos + [entry.photo for entry in new.values()],
+        waiting=[face for face in gallery.waiting if (face.person, face.digest) not in arrived],
     )
 
 
@@ -88,19 +97,31 @@ def _is_same(first: Writer, second: Writer) -> bool:
 
 
 def without(gallery: Contents, people: Collection[str]) -> Contents:
-    stays = np.array([name not in people for name in gallery.names], bool)
-    if stays.all():
+    """Return the contents without any face of these people."""
+    enrolled = np.array([name in people for name in gallery.names], bool)[gallery.people]
+    return without_faces(gallery, [*enrolled.tolist(), *(face.person in people for face in gallery.waiting)])
+
+
+def without_faces(gallery: Contents, leaves: Sequence[bool]) -> Contents:
+    """Return the contents without the faces that `leaves` marks, in the order of `Contents.origins`.
+
+    A person's name goes with their last face.
+    """
+    if not any(leaves):
         return gallery
-    rows, numbers = stays[gallery.people], stays.cumsum(dtype=np.int32) - 1
+    rows, waiting = np.split(~np.array(leaves, bool), [len(gallery.people)])
+    names, people = np.unique(gallery.people[rows], return_inverse=True)
     writers, written_by = np.unique(gallery.written_by[rows], return_inverse=True)
     return replace(
         gallery,
         writers=[gallery.writers[number] for number in writers],
         written_by=written_by.astype(np.int32),
-        names=[name for name in gallery.names if name not in people],
+        names=[gallery.names[number] for number in names.tolist()],
         embeddings=gallery.embeddings[rows],
-        people=numbers[gallery.people[rows]],
+        people=people.astype(np.int32),
         digests=gallery.digests[rows],
+        photos=list(itertools.compress(gallery.photos, rows)),
+        waiting=list(itertools.compress(gallery.waiting, waiting)),
     )
 
 
@@ -128,17 +149,28 @@ def _warn_of_doubles(gallery: Contents, alike: np.ndarray) -> None:
 def remove_people(folder: Path, people: Iterable[str]) -> Contents:
     """Remove people from a gallery, without a model. Nobody is removed unless all of them are enrolled."""
     names = set(map(plain_name, people))
+
+    def without_them(gallery: Contents) -> Contents:
+        if unknown := sorted(names - (known := gallery.everybody())):
+            hint = did_you_mean(unknown[0], known)
+            raise InputError(f"{folder}: has nobody named {unknown[0]!r}, so nobody was removed.{hint}")
+        return without(gallery, names)
+
+    return shrink(folder, without_them)[1]
+
+
+def shrink(folder: Path, smaller: Callable[[Contents], Contents]) -> tuple[Contents, Contents]:
+    """Take faces out of a gallery and its unfinished commands' caches. Return it before and after."""
     existing(folder, read_gallery(folder))  # before the lock makes a folder
     with changing(folder):
-        gallery = existing(folder, read_gallery(folder))
-        if unknown := sorted(names.difference(gallery.names)):
-            close = "".join(
-                f" Did you mean {name!r}?" for name in get_close_matches(unknown[0], gallery.names, 1)
-            )
-            raise InputError(f"{folder}: has nobody named {unknown[0]!r}, so nobody was removed.{close}")
-        gallery = save(folder, without(gallery, names))
+        after = save(folder, smaller(before := existing(folder, read_gallery(folder))))
     discard_work_on(folder)
-    return gallery
+    return before, after
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """Return a sentence that offers the most similar name, if there is one."""
+    return "".join(f" Did you mean {close!r}?" for close in get_close_matches(name, known, 1))
 
 
 def existing(folder: Path, gallery: Contents | None) -> Contents:

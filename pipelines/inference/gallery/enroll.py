@@ -1,12 +1,14 @@
 """`svface enroll`: labelled photos into a gallery."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from ...data.open_images import open_photos
+from ...data.photos.image_set import ImageSet
 from ...data.photos.names import plain_name
 from ...data.record_images import unaligned_photos
 from ...runtime.errors import InputError
@@ -14,11 +16,13 @@ from ...runtime.job import Job
 from ...runtime.permissions import Sources
 from ...runtime.progress import working
 from ..extraction import Embeddings, Extractor, Measure, embed_images, examples
+from ..face_pipeline import FacePipeline
 from ..opening import embedding_key
 from ..options import ModelChoice
 from ..passes import cache_until_done
 from ..recognizer import open_pipeline
 from .changes import Entry, photo_digest, remove_people
+from .faces import drop_faces, photo_of
 from .open_gallery import OpenGallery
 from .store import DIGEST_BYTES
 
@@ -41,6 +45,8 @@ class Enrolled:
     """Each photo that gave no face, a poor one or one that does not fit its person, with the cause."""
     without_a_face: list[str] = field(default_factory=list)
     """People none of whose photos was enrolled. The gallery has of them what it had before."""
+    not_carried_over: list[str] = field(default_factory=list)
+    """People who have no face after a rebuild."""
 
 
 def enroll(
@@ -56,11 +62,33 @@ def enroll(
     """Embed people's photos across the ranks, and add them to the gallery in `folder`."""
     gallery = OpenGallery(folder, pipeline := open_pipeline(model, job))
     images = open_photos(path, job, root, person_depth, people=True)
-    extractor = Extractor(pipeline.embedder, pipeline.detector, model.flip, DIGEST, rates=True)
-    key = partial(embedding_key, pipeline.embedder, model.flip, model.detector, pipeline.detector)
-    with cache_until_done(images, "enroll", key, gallery=folder) as cache:
-        found = embed_images(extractor, images, job, cache, main_only=True)
+    with embedded(model, pipeline, images, folder, job) as found:
         return job.on_main(partial(_add, gallery, found, replace, [root, *images.sources()]))
+
+
+@contextmanager
+def embedded(
+    model: ModelChoice, pipeline: FacePipeline, images: ImageSet, folder: Path, job: Job
+) -> Iterator[Embeddings]:
+    """Yield the images' embeddings for the gallery in `folder`. They stay cached if the caller fails."""
+    detector = None if images.are_crops else pipeline.detector
+    extractor = Extractor(pipeline.embedder, detector, model.flip, DIGEST, rates=True)
+    key = partial(embedding_key, pipeline.embedder, model.flip, model.detector, detector)
+    with cache_until_done(images, "enroll", key, gallery=folder) as cache:
+        yield embed_images(extractor, images, job, cache, main_only=True)
+
+
+def entries_of(found: Embeddings) -> list[Entry]:
+    """Return an entry for each face that is good enough to enroll."""
+    images, facts, poor = found.images, found.facts, found.poor()
+    return [
+        Entry(
+            images.person(at) if images.people else "", facts["measured"][at].tobytes(), row,
+            images.name(at), facts["contested"][at], photo_of(images, at),
+        )
+        for at, row in zip(found.found, found.unit(), strict=True)
+        if at not in poor
+    ]  # fmt: skip
 
 
 def _add(gallery: OpenGallery, found: Embeddings, replace: bool, sources: Sources) -> Enrolled:
@@ -71,19 +99,11 @@ def _add(gallery: OpenGallery, found: Embeddings, replace: bool, sources: Source
     if crowded := found.names_with("crowded"):
         text = "%d photo(s) show several faces. Check that the largest and most central is the right one: %s"
         log.warning(text, len(crowded), examples(crowded))
-    poor, facts = found.poor(), found.facts
-    skipped = [f"{images.name(at)}: {skip}" for at, skip in (found.skipped() | poor).items()]
+    skipped = [f"{images.name(at)}: {skip}" for at, skip in (found.skipped() | found.poor()).items()]
     skipped += [f"{photo.path}: {photo.reason}" for photo in unaligned]
-    entries = [
-        Entry(
-            images.person(at), facts["measured"][at].tobytes(), row, images.name(at), facts["contested"][at]
-        )
-        for at, row in zip(found.found, found.unit(), strict=True)
-        if at not in poor
-    ]
     with working("Writing the gallery"):
         before, after, given, misfiled = gallery.add(
-            entries, replace=replace, sources=sources, are_crops=not are_photos
+            entries_of(found), replace=replace, sources=sources, are_crops=not are_photos
         )
     skipped, known = skipped + misfiled, set(before.names)
     if not given:
@@ -108,6 +128,13 @@ def unenroll(folder: Path, people: Sequence[str]) -> Enrolled:
     with working("Writing the gallery"):
         after = remove_people(folder, people)
     return Enrolled(folder, len(after.names), len(after.people), removed=sorted(set(people)))
+
+
+def drop(folder: Path, faces: Sequence[str]) -> Enrolled:
+    with working("Writing the gallery"):
+        before, after = drop_faces(folder, faces)
+    removed = sorted(before.everybody() - after.everybody())
+    return Enrolled(folder, len(after.names), len(after.people), removed=removed)
 
 
 def _warn_of_similar_names(new: set[str], known: set[str]) -> None:

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from os import PathLike
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ...data.photos.given import Photo, named_pixels
+from ...data.photos.given import Photo, is_one_photo, named_pixels
 from ...data.photos.names import plain_name
 from ...runtime.errors import InputError
 from ...runtime.settings import expand_user
 from ..recognizer import PoorFace, Recognizer, pipeline_of, poor_among, subjects
 from .changes import Entry, photo_digest, remove_people
-from .open_gallery import Match, OpenGallery
+from .faces import EnrolledFace, drop_faces, list_faces
+from .open_gallery import Candidate, Match, OpenGallery
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +31,16 @@ class Gallery:
     def __init__(self, folder: str | PathLike[str], recognizer: Recognizer) -> None:
         if not isinstance(recognizer, Recognizer):
             raise InputError(f"recognizer: is a {type(recognizer).__name__}. Give svface.Recognizer(model).")
-        self._recognizer, self._open = recognizer, OpenGallery(expand_user(folder), pipeline_of(recognizer))
+        self._recognizer = recognizer
+        self._open = OpenGallery(expand_user(folder).absolute(), pipeline_of(recognizer))
 
     @property
     def people(self) -> list[str]:
         return list(gallery.names) if (gallery := self._open.contents()) else []
+
+    def faces(self) -> list[EnrolledFace]:
+        """Return each face with its person and photo, in the order of `embeddings`. Waiting ones follow."""
+        return list_faces(gallery) if (gallery := self._open.contents()) else []
 
     def embeddings(self) -> tuple[np.ndarray, list[str]]:
         """A read-only unit row for each enrolled face, and its person: for an index such as FAISS."""
@@ -54,13 +61,16 @@ class Gallery:
         if not (named := list(named_pixels(photos))):
             raise InputError(f"photos: there is none of {person!r}. Give at least one.")
         found = subjects(self._open.pipeline, named)
+        files = {name: file for name, _ in named if os.path.exists(file := expand_user(name).resolve())}  # noqa: PTH110
         entries = [
-            Entry(plain_name(person), photo_digest(pixels), face.embedding, name, detected.contested)
+            Entry(
+                plain_name(person), photo_digest(pixels), face.embedding, name, detected.contested,
+                str(files.get(name, "")),
+            )
             for (_, pixels), (name, face, detected) in zip(named, found, strict=True)
             if not face.poor
-        ]
-        files = filter(os.path.exists, (expand_user(name) for name, _ in named))
-        change = self._open.add(entries, replace=replace, sources=files) if entries else None
+        ]  # fmt: skip
+        change = self._open.add(entries, replace=replace, sources=files.values()) if entries else None
         left_out = poor_among(found) + (change.misfiled if change else [])
         if not (change and change.people):
             raise PoorFace(
@@ -74,6 +84,10 @@ class Gallery:
         """Take their names and faces out of the gallery's file."""
         remove_people(self._open.folder, people)
 
+    def drop(self, *faces: str | PathLike[str]) -> None:
+        """Remove single faces, by their ids or their photos' paths. A name goes with its last face."""
+        drop_faces(self._open.folder, faces)
+
     def threshold(self, far: float | None = None) -> float:
         """The cosine above which at most the share `far` of strangers get a name, or `NoThreshold`."""
         return self._open.threshold(far, None).cosine
@@ -84,3 +98,33 @@ class Gallery:
         """Every face of a photo, with its person if its score is above `threshold` or `threshold(far)`."""
         chosen = self._open.threshold(far, threshold)
         return self._open.match(self._recognizer.faces(photo), chosen)
+
+    def identify_each(
+        self, photos: Sequence[Photo], *, far: float | None = None, threshold: float | None = None
+    ) -> list[list[Match]]:
+        """As `identify` for each photo, with the faces embedded in batches and one pass over the gallery."""
+        chosen, found = self._open.threshold(far, threshold), self._recognizer.faces_in_each(photos)
+        matches = iter(self._open.match([face for faces in found for face in faces], chosen))
+        return [[next(matches) for _ in faces] for faces in found]
+
+    def nearest(self, photo: Photo, k: int = 5) -> list[Candidate]:
+        """Return the `k` people who are most like a photo's main face, the best first. It is no verdict."""
+        if not is_one_photo(photo):
+            raise InputError("nearest: takes one photo. For a list, call search(recognizer.embed(photos)).")
+        return self.search(self._recognizer.embed([photo]), k)[0]
+
+    def search(self, embeddings: ArrayLike, k: int = 5) -> list[list[Candidate]]:
+        """As `nearest` for each row of this model's embeddings, of any norm. One vector counts as one row."""
+        if not isinstance(k, int | np.integer) or k < 1:
+            raise InputError(f"k: {k!r} is no number of people. Give a whole number from 1.")
+        dim, rows = self._open.pipeline.embedder.dim, np.atleast_2d(embeddings)
+        if rows.shape[1:] != (dim,) or rows.dtype.kind not in "fiu":
+            raise InputError(
+                f"embeddings: are {rows.dtype} of shape {rows.shape}. Give rows of {dim} numbers."
+            )
+        norms = np.linalg.norm(rows := rows.astype(np.float32), axis=1)
+        if len(bad := np.flatnonzero(~(np.isfinite(norms) & (norms > 0)))):
+            raise InputError(
+                f"embeddings: row {bad[0]} is zero or not finite. Leave out photos without a face."
+            )
+        return self._open.nearest_people(rows / norms[:, None], int(k))

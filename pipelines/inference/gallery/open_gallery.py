@@ -1,5 +1,6 @@
 """A gallery together with the model that searches and changes it."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from .threshold import USUAL_RATES, SearchThreshold, search_threshold
 
 log = logging.getLogger(__name__)
 
-REENROLL = "Or enroll everybody again in one way, with --replace."
+REENROLL = "Or embed all faces in one way: svface enroll MODEL GALLERY --rebuild"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,12 @@ class Match:
     """Whose that face is, also if the score is too low to name them."""
 
 
+class Candidate(NamedTuple):
+    person: str
+    score: float
+    """The cosine with the most similar of their faces."""
+
+
 class Change(NamedTuple):
     before: Contents
     after: Contents
@@ -41,6 +48,12 @@ class Change(NamedTuple):
     """Those of whom a face was accepted."""
     misfiled: list[str]
     """Each photo whose face does not fit its person, with the cause."""
+
+
+def writer_of(pipeline: FacePipeline, are_crops: bool, spaces: np.ndarray | None = None) -> Writer:
+    """Return how a pipeline embeds. `spaces` saves computing its model's signature again."""
+    detector = ALIGNED if are_crops else pipeline.detector_name
+    return Writer(spaces_of(pipeline.embedder) if spaces is None else spaces, pipeline.flip, detector)
 
 
 class OpenGallery:
@@ -70,13 +83,11 @@ class OpenGallery:
 
         `sources` are the photos' files or folders. `are_crops` says that no detector ran on them.
         """
-        writer = Writer(
-            self._spaces, self.pipeline.flip, ALIGNED if are_crops else self.pipeline.detector_name
-        )
+        writer = writer_of(self.pipeline, are_crops, self._spaces)
         with changing(self.folder, sources):
-            before = self.contents()
             empty = Contents.empty(self.pipeline.embedder.dim)
-            before = before if before and before.names else empty
+            if not (before := self.contents() or empty).names:  # it may have had another dimension
+                before = dataclasses.replace(empty, waiting=before.waiting)
             entries, misfiled = fitting(empty if replace else before, entries)
             people = {entry.person for entry in entries}
             kept = without(before, people) if replace else before
@@ -102,16 +113,26 @@ class OpenGallery:
 
     def match(self, faces: Sequence[Face], threshold: SearchThreshold | None) -> list[Match]:
         """Return each face's nearest enrolled person. A name needs a threshold and a good face."""
-        gallery = self.populated()
-        found = nearest(np.array([face.embedding for face in faces]), gallery.embeddings)[:, 0]
-        scores, rows = found["score"], found["index"]
-        names = [gallery.names[person] for person in gallery.people[rows]]
+        found = self.nearest_people(np.array([face.embedding for face in faces]), 1)
         return [
             Match(
                 face, name if threshold and not face.poor and score > threshold.cosine else None, score, name
             )
-            for face, score, name in zip(faces, scores.tolist(), names, strict=True)
+            for face, ((name, score),) in zip(faces, found, strict=True)
         ]
+
+    def nearest_people(self, queries: np.ndarray, count: int) -> list[list[Candidate]]:
+        """Return the `count` people who are most similar to each unit row, the best first."""
+        gallery, keep = self.populated(), 1
+        if count > 1:  # so many faces cannot all be of fewer people
+            keep = min(int(np.sort(np.bincount(gallery.people))[1 - count :].sum()) + 1, len(gallery.people))
+
+        def best_of_each(faces: np.ndarray) -> list[Candidate]:
+            people, scores = gallery.people[faces["index"]], faces["score"]
+            firsts = np.sort(np.unique(people, return_index=True)[1])[:count]
+            return [Candidate(gallery.names[people[at]], float(scores[at])) for at in firsts]
+
+        return list(map(best_of_each, nearest(queries, gallery.embeddings, keep=keep)))
 
     def _require_own_model(self, gallery: Contents, far: float | None) -> None:
         """Refuse a measured threshold, which is from scores within one way of embedding."""
@@ -147,8 +168,8 @@ class OpenGallery:
         if not all(share_space(self._spaces, writer.spaces) for writer in gallery.writers):
             raise InputError(
                 f"{self.folder}: was enrolled with another model than {self.pipeline.model}, or with other "
-                "preprocessing, so their embeddings cannot be compared. Use that model, or enroll the photos "
-                "into a new gallery."
+                "preprocessing, so their embeddings cannot be compared. Use that model, or move the gallery "
+                "to this one: svface enroll MODEL GALLERY --rebuild"
             )
         if warn and self._has_other_model(gallery):
             log.warning(

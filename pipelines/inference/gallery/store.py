@@ -8,7 +8,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -23,7 +23,7 @@ from ...runtime.errors import InputError
 from ...runtime.files import DRAFT, atomic, drafts_of, make_folder, remove_drafts, writing
 from ...runtime.permissions import Sources
 
-VERSION_KEY, VERSION = "svface_gallery_format", 2
+VERSION_KEY, VERSION = "svface_gallery_format", 3
 FILE, LOCK = "gallery.safetensors", ".lock"
 DIGEST_BYTES, LOCK_SECONDS = 16, 600
 
@@ -36,6 +36,17 @@ class Writer(NamedTuple):
     flip: bool | None = None
     """None for the faces of a gallery of format 1, which did not record it."""
     detector: str = ALIGNED
+
+
+class Origin(NamedTuple):
+    """A face without its embedding: what it takes to embed it again."""
+
+    person: str
+    digest: str
+    """Of its photo's pixels, in hexadecimal."""
+    photo: str
+    """As in `Contents.photos`."""
+    is_crop: bool
 
 
 @dataclass(frozen=True)
@@ -52,13 +63,29 @@ class Contents:
     writers: list[Writer]
     written_by: np.ndarray
     """Each face's index into `writers`."""
+    photos: list[str]
+    """Each face's photo: an absolute path, SET//IMAGE for a record of a data set, or "" if it is unknown."""
+    waiting: list[Origin] = field(default_factory=list)
+    """The faces that a rebuild could not carry over. No search sees them, and the next one tries again."""
 
     @classmethod
     def empty(cls, dim: int) -> Self:
         faces, digests = np.empty((0, dim), np.float32), np.empty((0, DIGEST_BYTES), np.uint8)
-        return cls(
-            [], faces, np.empty(0, np.int32), digests, np.empty(0, np.float32), [], np.empty(0, np.int32)
-        )
+        indices = np.empty(0, np.int32)
+        return cls([], faces, indices, digests, np.empty(0, np.float32), [], indices, [])
+
+    def origins(self) -> list[Origin]:
+        """Return the origin of each enrolled face, and then those that are waiting."""
+        are_crops = [writer.detector == ALIGNED for writer in self.writers]
+        columns = self.people.tolist(), self.digests, self.photos, self.written_by.tolist()
+        return [
+            Origin(self.names[person], digest.tobytes().hex(), photo, are_crops[writer])
+            for person, digest, photo, writer in zip(*columns, strict=True)
+        ] + self.waiting
+
+    def everybody(self) -> set[str]:
+        """Return the names of all who have a face, enrolled or waiting."""
+        return {*self.names, *(face.person for face in self.waiting)}
 
 
 def read_gallery(folder: Path) -> Contents | None:
@@ -79,9 +106,13 @@ def read_gallery(folder: Path) -> Contents | None:
             stated, written_by = json.loads(arrays["writers"].tobytes()), arrays["written_by"]
             writers = [Writer(np.array(w["spaces"], np.float32), w["flip"], w["detector"]) for w in stated]
         faces = {name: arrays[name] for name in ("embeddings", "people", "digests", "impostor_scores")}
+        photos, waiting = [""] * len(written_by), []
+        if metadata[VERSION_KEY] not in ("1", "2"):
+            photos, waiting = (json.loads(arrays[name].tobytes()) for name in ("photos", "waiting"))
         return Contents(
-            json.loads(arrays["names"].tobytes()), writers=writers, written_by=written_by, **faces
-        )
+            json.loads(arrays["names"].tobytes()), writers=writers, written_by=written_by, photos=photos,
+            waiting=[Origin(**face) for face in waiting], **faces,
+        )  # fmt: skip
     except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{file}: cannot be read as a gallery ({error}). Restore it, or enroll into a new folder."
@@ -91,7 +122,9 @@ def read_gallery(folder: Path) -> Contents | None:
 def write_gallery(folder: Path, contents: Contents) -> None:
     """Replace the gallery's file. The caller holds `changing`."""
     writers = [writer._asdict() | {"spaces": writer.spaces.tolist()} for writer in contents.writers]
-    encoded = {"names": _as_bytes(contents.names), "writers": _as_bytes(writers)}
+    waiting = [face._asdict() for face in contents.waiting]
+    lists = {"names": contents.names, "writers": writers, "photos": contents.photos, "waiting": waiting}
+    encoded = {key: _as_bytes(value) for key, value in lists.items()}
     arrays = {key: np.ascontiguousarray(value) for key, value in (vars(contents) | encoded).items()}
     with atomic(folder / FILE) as draft:
         try:

@@ -240,13 +240,13 @@ def test_a_damaged_or_newer_gallery_is_explained(gallery, tmp_path):
         with pytest.raises(InputError, match="cannot be read as a gallery"):
             gallery.enroll("ben", picture(1))
         assert file.read_bytes() == damaged
-    save_file(arrays, file, {"svface_gallery_format": "3"})
+    save_file(arrays, file, {"svface_gallery_format": "4"})
     with pytest.raises(InputError, match="Upgrade svface"):
         gallery.threshold()
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("stored", ["format_1", "format_2"])
+@pytest.mark.parametrize("stored", ["format_1", "format_2", "format_3"])
 def test_a_stored_gallery_opens_and_grows(embed, tmp_path, stored):
     """Never write it again: users have such files. It holds two of `picture`'s patterns."""
     shutil.copytree(Path(__file__).with_name(stored), tmp_path / "old")
