@@ -22,6 +22,7 @@ from ..runtime.job import Job
 from .task_state import TaskState
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor
 
 FORMAT = 1
@@ -44,6 +45,14 @@ class Unlogged(BaseModel):
     validating: bool
 
 
+class SetSummary(BaseModel):
+    """One of a run's training sets, told without its path. The counts leave out excluded identities."""
+
+    digest: str
+    images: int
+    identities: int
+
+
 class Progress(BaseModel):
     """Where a run stands. The sample order follows from `samples` alone."""
 
@@ -62,6 +71,9 @@ class Progress(BaseModel):
     """It started from pretrained weights. The config cannot tell: a resumed run may drop those keys."""
     parent: str | None = None
     """The digest of those weights. It is empty if the config named none, and None where it is unknown."""
+    teacher: str | None = None
+    """The digest of the teacher's weights."""
+    sets: list[SetSummary] = []
     schedule_batch: int | None = None
     """The batch that the run began with, in whose steps its schedule is given."""
     schedule_offset: int = 0
@@ -101,6 +113,11 @@ class Manifest(BaseModel):
     fingerprint: str
     world_size: int
     parts: list[Part] = []
+
+    @property
+    def classes(self) -> int:
+        """The number of rows in the head."""
+        return max((part.rows[1] for part in self.parts if part.rows), default=0)
 
     @model_validator(mode="after")
     def _fill_in_schedule_batch(self) -> Self:
@@ -181,14 +198,21 @@ class Checkpoint:
                 raise Damaged(f"{self.folder} {fault} rows {low:,} to {high - 1:,} of the head")
         for part in self.manifest.parts:
             if part.rows is None or _overlap(part.rows, rows):
-                with _reading(path := _file(self.folder, part.name)):
-                    if _crc32(path) != part.crc32:
-                        raise Damaged(f"{path} does not match its checksum")
+                self._checked_file(part)
+
+    def file(self, name: str) -> Path:
+        return _file(self.folder, name)
+
+    def _checked_file(self, part: Part) -> Path:
+        with _reading(path := self.file(part.name)):
+            if _crc32(path) != part.crc32:
+                raise Damaged(f"{path} does not match its checksum")
+        return path
 
     def read(self, name: str) -> dict[str, Tensor]:
         from safetensors.torch import load_file  # reading only the manifest needs no torch
 
-        return load_file(_file(self.folder, name))
+        return load_file(self.file(name))
 
     def shared(self) -> dict[str, Tensor]:
         return self.read(SHARED)
@@ -199,9 +223,30 @@ class Checkpoint:
             if part.rows and (common := _overlap(part.rows, state.rows)):
                 theirs = slice(common.start - part.rows[0], common.stop - part.rows[0])
                 ours = slice(common.start - state.rows.start, common.stop - state.rows.start)
-                with safe_open(_file(self.folder, part.name), "pt") as file:
+                with safe_open(self.file(part.name), "pt") as file:
                     for name, table in state.sharded.items():
                         table[ours] = file.get_slice(name)[theirs]
+
+    def copy_centers(self, rows: np.ndarray, centers: Tensor) -> None:
+        """Set `centers[i]` to the head's row `rows[i]`, with its deferred updates applied, unless that is -1.
+
+        It checks and reads one file at a time, and only those that hold such a row.
+        """
+        ring = self.shared().get("ring")
+        for part in self.manifest.parts:
+            if not part.rows or not len(
+                ours := ((rows >= part.rows[0]) & (rows < part.rows[1])).nonzero()[0]
+            ):
+                continue
+            theirs = rows[ours] - part.rows[0]
+            with safe_open(self._checked_file(part), "pt") as file:
+                found = file.get_tensor("weight")[theirs].float()
+                if ring is not None:
+                    factors = ring[file.get_tensor("last")[theirs] % len(ring), 0].float()
+                    found.mul_(factors[:, :1]).addcmul_(
+                        file.get_tensor("momentum_buffer")[theirs], factors[:, 1:]
+                    )
+            centers[ours] = found.to(centers)
 
 
 class PartContents(NamedTuple):

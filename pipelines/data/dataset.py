@@ -42,14 +42,16 @@ class Record(NamedTuple):
         return f"{self.source.describe(self.row)}: {cause}"
 
 
-class _Member:
+class TrainingSet:
     """One set of a data set, without its excluded identities."""
 
     def __init__(self, source: Source, joins: np.ndarray, start: int, classes: np.ndarray) -> None:
         """`joins` is its part of `first_namesakes`, from the identity `start` on. `classes` numbers them."""
         self.source = source
         # The extra last entry serves the label -1: corrupt records stay, so that they are counted and named.
-        is_kept, self.labels = np.append(joins != LEFT_OUT, True), np.append(classes[joins], np.int32(-1))
+        is_kept = np.append(joins != LEFT_OUT, True)
+        self.classes = np.append(np.where(is_kept[:-1], classes[joins], np.int32(-1)), np.int32(-1))
+        """The class of each of the set's labels, or -1 for one that is excluded."""
         self.rows = None
         if not is_kept.all():
             rows = np.flatnonzero(is_kept[source.index.rows["label"]])
@@ -62,14 +64,19 @@ class _Member:
             source.index.digest.tobytes() + np.concatenate(changes, dtype="<i8").tobytes()
         ).digest()
 
+    @property
+    def people(self) -> int:
+        """The number of classes that have images in this set."""
+        return len(np.unique(self.classes)) - 1
+
     def all_labels(self) -> np.ndarray:
-        labels = self.labels[self.source.index.rows["label"]]
+        labels = self.classes[self.source.index.rows["label"]]
         return labels if self.rows is None else labels[self.rows]
 
     def records(self, indices: np.ndarray) -> list[Record]:
         rows = indices if self.rows is None else self.rows[indices]
         found = self.source.index.rows[rows]
-        columns = rows, offsets_of(found), found["size"], self.labels[found["label"]]
+        columns = rows, offsets_of(found), found["size"], self.classes[found["label"]]
         return [Record(self.source, *values) for values in np.stack(columns, axis=1).tolist()]
 
 
@@ -85,9 +92,9 @@ class Dataset:
         starts = np.cumsum([0, *map(len, joins)]).tolist()
         is_class = np.concatenate([np.empty(0, int), *joins]) == np.arange(starts[-1])
         self.num_classes, classes = int(is_class.sum()), np.cumsum(is_class, dtype=np.int32) - 1
-        self._members = [_Member(*each, classes) for each in zip(self.sources, joins, starts, strict=False)]
-        self._starts = np.cumsum([0] + [member.size for member in self._members])
-        self.fingerprint = hashlib.sha256(b"".join(member.digest for member in self._members)).hexdigest()
+        self.sets = [TrainingSet(*each, classes) for each in zip(self.sources, joins, starts, strict=False)]
+        self._starts = np.cumsum([0] + [member.size for member in self.sets])
+        self.fingerprint = hashlib.sha256(b"".join(member.digest for member in self.sets)).hexdigest()
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -102,29 +109,29 @@ class Dataset:
 
     def labels(self) -> np.ndarray:
         """Return each image's class, or -1 for a record that is known to be corrupt."""
-        return np.concatenate([member.all_labels() for member in self._members])
+        return np.concatenate([member.all_labels() for member in self.sets])
 
     def names(self) -> list[str]:
         """Return each class's name, or else its label as it is stored. No identity may be excluded."""
         names: dict[int, str] = {}
-        for member in self._members:
+        for member in self.sets:
             spellings = member.source.names() or map(str, member.source.index.identities.tolist())
-            for label, name in zip(member.labels.tolist(), spellings, strict=False):
+            for label, name in zip(member.classes.tolist(), spellings, strict=False):
                 names.setdefault(label, name)
         return list(names.values())
 
     def record(self, index: int) -> Record:
         """Return one record, far quicker than `records` does."""
         owner = bisect.bisect(self._starts, index) - 1
-        member, row = self._members[owner], index - int(self._starts[owner])
+        member, row = self.sets[owner], index - int(self._starts[owner])
         row = row if member.rows is None else int(member.rows[row])
         low, high, size, label = member.source.index.rows[row].item()
-        return Record(member.source, row, high << 32 | low, size, int(member.labels[label]))
+        return Record(member.source, row, high << 32 | low, size, int(member.classes[label]))
 
     def records(self, indices: np.ndarray) -> list[Record]:
         owners = np.searchsorted(self._starts, indices, side="right") - 1
         found = {
-            owner: iter(self._members[owner].records(indices[owners == owner] - self._starts[owner]))
+            owner: iter(self.sets[owner].records(indices[owners == owner] - self._starts[owner]))
             for owner in set(owners.tolist())
         }
         return [next(found[owner]) for owner in owners.tolist()]

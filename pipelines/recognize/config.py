@@ -44,11 +44,13 @@ ARCFACE_TORCH_KEYS = {
 
 class InitSettings(Settings):
     model: UserPath | None = None
-    """Fine-tune this pretrained backbone with a new head: a run folder, a .safetensors or a torch file."""
+    """Fine-tune this pretrained backbone: a run folder, a .safetensors or a torch file."""
+    keep_centers: bool = True
+    """If `init.model` is of a run that has its checkpoint, the people of both runs keep their centres."""
     freeze: Span = 0
     """Freeze the backbone for this many steps or, below 1, for this share of the run. The head trains."""
     centers: Annotated[Literal["random", "mean"], AnyCase] = "random"
-    """How the class centres start. `mean` puts each at the mean embedding of up to 16 of its images."""
+    """How new class centres start. `mean` puts each at the mean embedding of up to 16 of its images."""
     checkpoints: UserPath | None = None
     """Resume the arcface_torch run whose checkpoint_gpu_N.pt files are in this folder."""
 
@@ -98,7 +100,7 @@ class FaceConfig(RunConfig):
     HARMLESS = (
         *RunConfig.HARMLESS, "head.workspace_mb", "head.kernels", "data.val", "data.loader", "data.threads",
         "head.state_dtype", "data.stage", "data.max_broken", "data.outage_seconds",
-        "init.model", "init.centers", "init.checkpoints",
+        "init.model", "init.centers", "init.keep_centers", "init.checkpoints",
         # The fingerprint decides about these.
         "data.train", "data.images", "data.exclude", "data.person_depth", "data.same_names",
         "distill.teacher", "distill.cache", "distill.mean", "distill.std", "distill.bgr",  # and a digest here

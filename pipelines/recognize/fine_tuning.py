@@ -1,7 +1,8 @@
-"""Fine-tuning: starting a run from a pretrained backbone, with a new head for new identities."""
+"""Fine-tuning: starting a run from a pretrained backbone, and placing the centres of new identities."""
 
 import logging
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -97,12 +98,14 @@ def require_same_network(stored: Stored, settings: ModelSettings, key: str) -> N
 
 
 def center_on_means(
-    head: PartialFC, dataset: Dataset, embedder: Embedder, show: bool, patience: Patience | None = None
+    head: PartialFC, dataset: Dataset, is_new: np.ndarray, embedder: Embedder, show: bool, patience: Patience
 ) -> None:
-    """Point each of this rank's class centres at the mean embedding of its images, keeping its L2 norm."""
+    """Point each new class centre of this rank at the mean embedding of its images, keeping its L2 norm."""
     indices, rows = dataset.some_of_each(head.classes, IMAGES_PER_CENTER), head.weight.detach()
     norms, seen = rows.norm(dim=1), torch.zeros(len(rows), dtype=torch.bool, device=rows.device)
-    images, labels = dataset_images(dataset, patience or Patience()).take(indices), dataset.labels()[indices]
+    labels = dataset.labels()[indices]
+    indices, labels = indices[is_new[labels]], labels[is_new[labels]]
+    images = dataset_images(dataset, patience).take(indices)
     blocks = ranges(len(indices), embedder.batch)
     with progress("Initialising the class centres", len(indices), show=show) as advance:
         for block, found in zip(

@@ -3,7 +3,7 @@
 import logging
 import operator
 from collections.abc import Callable, Generator
-from functools import reduce
+from functools import cache, partial, reduce
 
 import numpy as np
 import torch
@@ -12,19 +12,24 @@ from torch import Tensor
 
 import partial_fc
 
-from ..checkpoints.checkpoint import Saved
+from ..checkpoints.checkpoint import Progress, Saved, SetSummary
 from ..checkpoints.task_state import TaskState
+from ..data.class_keys import ClassKeys
 from ..data.dataset import Dataset
 from ..data.loading.loader import Batch, batches, check_decoder
 from ..evaluate.protocols.pairs import pair_results, score_pairs
 from ..inference.embedder import torch_embedder
 from ..models.factories import check_smaller_sides
+from ..models.files.digest import weights_digest
+from ..models.files.metadata import stated_digest
 from ..models.files.onnx import warn_unless_traceable
 from ..models.registry import NETWORKS, build_backbone, load_pretrained
 from ..report.results import Results
 from ..runtime.job import Job
 from ..runtime.outages import Patience
+from ..runtime.run_files import CLASSES
 from ..runtime.signals import children_shielded
+from ..train.run_folder import write_results
 from ..train.settings import RunConfig
 from ..train.task import STRANGER_COSINE
 from .arcface_run import ArcfaceRun
@@ -33,6 +38,7 @@ from .config import FaceConfig
 from .distill.distillation import Distillation
 from .distill.teacher import require_same_teacher
 from .fine_tuning import center_on_means, read_backbone
+from .kept_centers import keep_centers
 from .loss import build_loss
 from .resizing import shrink, side_at, sides_from
 from .training_data import open_validation
@@ -82,30 +88,62 @@ class FaceTask:
 
     def begin(self) -> Saved | None:
         """On all ranks, for a run with no checkpoint of its own: do what `init` asks."""
-        started: list[Saved | None] = []
-        self._job.on_all(lambda: started.append(self._begin()))
+        config, job = self._config, self._job
+        if config.model.name not in NETWORKS:
+            job.on_main(lambda: warn_unless_traceable(self.network, config.model))
+        if config.init.checkpoints:
+            opened = cache(lambda: ArcfaceRun(config, self.dataset))
+            step = job.on_all(lambda: opened().progress.step)[0]
+            log.info("Resuming from %s, which is step %d here.", config.init.checkpoints, step)
+            return opened()
+        if config.init.model:
+            job.agreed(self._start_from_model, "init.model")
+        else:
+            job.on_all(lambda: load_pretrained(self.network))
         if self._distillation:
             self._distillation.fit_projection()
-        return started[0]
-
-    def _begin(self) -> Saved | None:
-        config, job = self._config, self._job
-        if job.is_main and config.model.name not in NETWORKS:
-            warn_unless_traceable(self.network, config.model)
-        if config.init.checkpoints:
-            saved = ArcfaceRun(config, self.dataset)
-            log.info("Resuming from %s, which is step %d here.", config.init.checkpoints, saved.progress.step)
-            return saved
-        if config.init.model:
-            backbone = read_backbone(config).network()
-            self.network.load_state_dict(backbone.state_dict())
-            log.info("Starting from the backbone of %s. The head is new.", config.init.model)
-            if config.init.centers == "mean":
-                embedder = torch_embedder(backbone, config.model, job.device)
-                center_on_means(self.head, self.dataset, embedder, job.is_main, self._patience)
-        else:
-            load_pretrained(self.network)
         return None
+
+    def _start_from_model(self) -> int:
+        """Load `init.model`, and return how many classes of all ranks keep their centres."""
+        config, job, dataset = self._config, self._job, self.dataset
+        parent, is_kept = read_backbone(config), np.zeros(dataset.num_classes, bool)
+        backbone = parent.network()
+        self.network.load_state_dict(backbone.state_dict())
+        if self.classifier and config.init.keep_centers:
+            is_kept = keep_centers(self.head, dataset, parent)
+        kept = int(is_kept.sum())
+        told = (
+            f"{kept:,} of the {len(is_kept):,} identities keep their centres" if kept else "The head is new"
+        )
+        log.info("Starting from the backbone of %s. %s.", config.init.model, told)
+        if config.init.centers == "mean":
+            embedder = torch_embedder(backbone, config.model, job.device)
+            center_on_means(self.head, dataset, ~is_kept, embedder, job.is_main, self._patience)
+        return kept
+
+    def record_origin(self, progress: Progress) -> None:
+        config, job, dataset = self._config, self._job, self.dataset
+        progress.sets = [
+            SetSummary(
+                digest=each.source.index.digest.tobytes().hex(), images=each.size, identities=each.people
+            )
+            for each in dataset.sets
+        ]
+        if self._distillation and not progress.teacher:
+            teacher = self._distillation.teacher.embedder
+            assert teacher.file
+            progress.teacher = stated_digest(teacher.provenance) or job.on_main(
+                partial(weights_digest, teacher.file)
+            )
+
+        def write_classes() -> None:
+            stored = ClassKeys.read(config.out / CLASSES)
+            if not stored or stored.fingerprint != self.fingerprint:
+                ClassKeys.of(dataset).write(config.out / CLASSES)
+
+        if self.classifier:
+            write_results(config, job, write_classes, dataset.sampled_files())
 
     @children_shielded()
     def check_device(self) -> None:

@@ -81,8 +81,7 @@ def _as_trained_on(saved: Manifest, data: DataSettings, reading: Reading) -> Dat
     if isinstance(dataset, InputError):
         raise dataset
 
-    classes = max((part.rows[1] for part in saved.parts if part.rows), default=0)
-    if is_same_place and dataset.num_classes < classes:
+    if is_same_place and dataset.num_classes < (classes := saved.classes):
         raise StorageUnavailable(
             f"data.train: has only {dataset.num_classes:,} of the {classes:,} identities that this run was "
             "trained on (if the others are gone for good, set another out)"

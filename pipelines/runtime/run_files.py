@@ -4,6 +4,7 @@ LOCK = ".lock"
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 CORRUPT_LIST = "broken.txt"
+CLASSES = "classes.npz"  # who the classes of the checkpoints are
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
 TRACKING = "tracking.json"  # the ids of the run in the trackers of log.to
@@ -16,4 +17,4 @@ EARLIER = "earlier"  # the results of a run before each time that it was trained
 MODELS = (MODEL_FILE, ONNX_FILE)
 # Patterns of what a finished run has, and of all that a run writes.
 RESULTS = (*MODELS, f"{ONNX_FILE}.data", REPORT, SCORES)
-CONTENTS = (CONFIG, METRICS, CORRUPT_LIST, CHECKPOINTS, TENSORBOARD, TRACKING, *RESULTS)
+CONTENTS = (CONFIG, METRICS, CORRUPT_LIST, CLASSES, CHECKPOINTS, TENSORBOARD, TRACKING, *RESULTS)

@@ -91,6 +91,7 @@ def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin, sour
         run_folder.prepare(config, _has_work_left(trainer), sources)
 
     job.on_main(prepare_folder)
+    task.record_origin(trainer.progress)
     return trainer
 
 

@@ -20,6 +20,7 @@ from ..runtime.permissions import Sources, denied_bits, inherit_privacy, restric
 from ..runtime.requeueing import wait_for_folder
 from ..runtime.run_files import (
     CHECKPOINTS,
+    CLASSES,
     CONFIG,
     CONTENTS,
     EARLIER,
@@ -65,7 +66,7 @@ def prepare(config: RunConfig, will_train: bool, sources: Sources = ()) -> None:
     """
     run, denied = config.out, _denied_bits(config, sources)
     with writing(run):
-        remove_drafts(draft for name in (CONFIG, *RESULTS) for draft in drafts_of(run / name))
+        remove_drafts(draft for name in (CONFIG, CLASSES, *RESULTS) for draft in drafts_of(run / name))
         if will_train:
             archive_results(run)
     text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

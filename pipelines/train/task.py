@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from ..checkpoints.checkpoint import Progress
 from ..checkpoints.task_state import TaskState
 from .settings import RunConfig
 
@@ -44,6 +45,9 @@ class Task(Protocol):
 
     def adopt(self, config: RunConfig) -> None:
         """Before the first step, follow `RunConfig.settled`."""
+
+    def record_origin(self, progress: Progress) -> None:
+        """On all ranks, at each start: note in `progress` and in the run folder what the run learns from."""
 
     def sides_from(self, length: int, position: float) -> list[int]:
         """Return the sides that the network's images will have from this position on, if they may change."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...checkpoints import history
+from ...checkpoints.checkpoint import Progress
 from ...checkpoints.task_state import TaskState
 from ...data.settings import decoding_threads
 from ...runtime.errors import InputError
@@ -48,6 +49,9 @@ class DetectorTask:
 
     def adopt(self, config: RunConfig) -> None:
         """A detector has no setting that depends on how its run began."""
+
+    def record_origin(self, progress: Progress) -> None:
+        """Do nothing, since a detector's file has no provenance."""
 
     def sides_from(self, length: int, position: float) -> list[int]:
         return []

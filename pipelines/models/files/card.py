@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from .metadata import ASSUMED_KEY
+from .metadata import ASSUMED_KEY, WEIGHTS_KEY
 from .thresholds import Thresholds
+
+DIGITS_SHOWN = 16  # of a digest
 
 
 def card_rows(
@@ -48,7 +50,15 @@ def _origin(stated: dict[str, Any]) -> Iterator[tuple[str, str]]:
         f"{stated['step']:,} steps and {stated['samples']:,} samples, {start}, seed {stated['seed']}",
     )
     identities = f"{stated['identities']:,} identities" if stated["identities"] else "no labels"
-    yield "Training data", f"{identities}, fingerprint {stated['data_fingerprint'][:16]}"
+    yield "Training data", f"{identities}, fingerprint {stated['data_fingerprint'][:DIGITS_SHOWN]}"
+    for number, each in enumerate(stated.get("sets", []), 1):
+        counts = f"{each['images']:,} images" + f" of {each['identities']:,} identities" * bool(
+            stated["identities"]
+        )
+        yield f"Training set {number}", f"digest {each['digest'][:DIGITS_SHOWN]}, {counts}"
+    for title, key in ("Weights", WEIGHTS_KEY), ("Parent", "parent"), ("Teacher", "teacher"):
+        if key in stated:
+            yield title, f"digest {stated[key][:DIGITS_SHOWN]}"
     if not (student and student["alone"]):
         loss = {key: stated["loss"][key] for key in ("margin", "m", "scale", "t")}
         yield "Loss", ", ".join(f"{key} {value}" for key, value in loss.items() if value is not None)

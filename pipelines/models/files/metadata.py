@@ -24,6 +24,7 @@ DETECTOR_VERSION_KEY = "svface_detector_format"
 CURVES_TITLE = "svface detector eval"  # marks a chart as written by svface
 VERSION = 1
 SPACES_KEY = "spaces"  # in the provenance: the signatures of the models whose embedding space this one has
+WEIGHTS_KEY = "weights"  # in the provenance: the digest of the weights as their run saved them
 PRECISION_KEY = "precision"  # in the provenance of a float16 or int8 file
 ASSUMED_KEY = "preprocessing_assumed"  # in the provenance of an export whose source did not state it
 TEACHER_SPACES = "teacher/spaces"  # the same, in a checkpoint
@@ -67,6 +68,9 @@ def _without_text(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def trained_in(checkpoint: Checkpoint) -> str:
     """Return a model's provenance as JSON. Models get shared, so it holds no path and no person's name."""
+    from ...checkpoints.checkpoint import NETWORK  # a finished model needs none of the training code
+    from .digest import weights_digest
+
     run, distill = checkpoint.manifest, checkpoint.manifest.config.get("distill", {})
     student, recipe = {}, {key: run.config.get(key) for key in RECIPE_KEYS}
     if options := (loss := run.config.get("loss", {})).get("options"):
@@ -77,17 +81,25 @@ def trained_in(checkpoint: Checkpoint) -> str:
             "distill": {key: distill[key] for key in ("weight", "alone")},
             SPACES_KEY: [] if spaces is None else spaces.double().round(decimals=5).tolist(),
         }
+    lineage = run.progress.model_dump(include={"parent", "teacher", "sets"})
     return json.dumps({
         "step": run.progress.step,
         "samples": run.progress.samples,
-        "identities": max((part.rows[1] for part in run.parts if part.rows), default=0),
+        "identities": run.classes,
         "data_fingerprint": run.fingerprint,
         "from_scratch": not (run.progress.inherited or student),
         "pretrained": run.progress.inherited,
+        WEIGHTS_KEY: weights_digest(checkpoint.file(NETWORK)),
+        **{key: value for key, value in lineage.items() if value},
         "val": run.progress.val,
         **recipe,
         **student,
     })  # fmt: skip
+
+
+def stated_digest(provenance: str) -> str:
+    """Return the digest that a model has in all its exported forms, or "" if its file states none."""
+    return str(_parsed(provenance).get(WEIGHTS_KEY, ""))
 
 
 def imported_from(path: Path, trainer: str) -> str:

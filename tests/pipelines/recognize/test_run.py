@@ -39,7 +39,7 @@ def test_the_run_folder_holds_the_whole_run(faces, tmp_path):
         first.results == again.results == [first.value] * 2 and "finished its 10 steps already" in again.log
     )
     assert {path.name for path in run.iterdir()} - {".lock"} == {
-        "config.yaml", "metrics.jsonl", "checkpoints", "tensorboard",
+        "config.yaml", "metrics.jsonl", "classes.npz", "checkpoints", "tensorboard",
         "model.safetensors", "model.onnx", "report.html", "scores",
     }  # fmt: skip
     assert load_config(FaceConfig, run / "config.yaml") == config
