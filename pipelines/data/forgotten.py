@@ -1,0 +1,85 @@
+"""forgotten.json: whom `svface forget` has erased from a set, so that no update brings them back.
+
+It holds salted hashes, and so no name or path. Whoever guesses one can check the guess.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import secrets
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from ..runtime.errors import InputError
+from .photos.image_set import ImageSet
+from .photos.names import NOBODY, composed, plain_name
+
+log = logging.getLogger(__name__)
+
+FORGOTTEN, VERSION = "forgotten.json", 1
+
+
+class Forgotten(BaseModel):
+    version: int = VERSION
+    salt: str = Field(default_factory=lambda: secrets.token_hex(16))
+    people: set[str] = set()
+    images: set[str] = set()
+
+    def has_person(self, name: str) -> bool:
+        return self._hash(plain_name(name)) in self.people
+
+    def has_image(self, name: str) -> bool:
+        return self._hash(composed(name)) in self.images
+
+    def add(self, people: Iterable[str], images: Iterable[str]) -> None:
+        self.people |= {self._hash(plain_name(name)) for name in people}
+        self.images |= {self._hash(composed(name)) for name in images}
+
+    def _hash(self, text: str) -> str:
+        return hashlib.sha256(self.salt.encode() + os.fsencode(text)).hexdigest()[:32]
+
+
+def read_forgotten(folder: Path) -> Forgotten:
+    """Return whom a set has forgotten, which may be nobody."""
+    try:
+        stored = json.loads((folder / FORGOTTEN).read_bytes())
+        if stored["version"] > VERSION:
+            raise InputError(f"{folder / FORGOTTEN}: was written by a newer svface. Upgrade svface.")
+        return Forgotten.model_validate(stored)
+    except (FileNotFoundError, NotADirectoryError):
+        return Forgotten()
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{folder / FORGOTTEN}: is corrupt or cannot be read, so erased people could return. Restore it."
+        ) from error
+
+
+def without_forgotten(images: ImageSet, out: Path) -> ImageSet:
+    """Return labelled images without the people and the images that were erased from the set `out`."""
+    forgotten = read_forgotten(out)
+    if not (forgotten.people or forgotten.images):
+        return images
+    # The extra last entry serves the label NOBODY.
+    stays = np.array([not forgotten.has_person(name) for name in images.people] + [True])
+    kept = stays[images.labels]
+    kept &= ~np.fromiter((forgotten.has_image(images.name(at)) for at in range(len(images))), bool, len(kept))
+    strays = [name for name in images.without_person if not forgotten.has_image(name)]
+    if kept.all() and len(strays) == len(images.without_person):
+        return images
+    log.warning(
+        "%s: still has %d image(s) that `svface forget` erased from %s, and they are left out. Delete them. "
+        "If their people have agreed again, delete %s instead.",
+        images.path, (~kept).sum() + len(images.without_person) - len(strays), out, out / FORGOTTEN,
+    )  # fmt: skip
+    if not kept.any():
+        raise InputError(f"{images.path}: has only images that were erased from {out}. Add other people.")
+    images = images.take(np.flatnonzero(kept))
+    used = np.unique(images.labels[images.labels != NOBODY])
+    labels = np.where(images.labels == NOBODY, NOBODY, used.searchsorted(images.labels)).astype(np.int32)
+    people = [images.people[label] for label in used.tolist()]
+    return replace(images, labels=labels, people=people, without_person=strays)
