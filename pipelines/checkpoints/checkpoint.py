@@ -6,6 +6,7 @@ docs/training.md describes the format. Every later release must open what this o
 from __future__ import annotations
 
 import json
+import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,6 +30,7 @@ FORMAT = 1
 MANIFEST, NETWORK, OPTIMIZER, SHARED = "manifest.json", "backbone", "optimizer", "shared"
 MAX_FILE_BYTES = 256 << 20
 HEADER_BYTES = 4096
+ROUNDING = 1e-9  # by which two sums of the same scores can differ
 
 
 class Best(BaseModel):
@@ -65,6 +67,10 @@ class Progress(BaseModel):
     loss: float | None = None
     val: dict[str, float] = {}
     best: Best | None = None
+    stale: int = 0
+    """The validations in a row that have not beaten the best, without those that `record` was told lag."""
+    ended_early: bool = False
+    """`train.patience` ended the run at this step."""
     earlier_bests: list[int] = []
     """The steps that were the best when the validation sets changed. Their checkpoints are kept too."""
     inherited: bool = False
@@ -80,10 +86,15 @@ class Progress(BaseModel):
     """What the schedule adds to `samples`, for a run that changed its batch while schedules counted steps."""
     unlogged: Unlogged | None = None
 
-    def record(self, scores: dict[str, float]) -> bool:
-        """Note a validation, and return whether it is the best. Scores on other sets do not compete."""
+    def record(self, scores: dict[str, float], lags: bool = False) -> bool:
+        """Note a validation, and return whether it is the best. Scores on other sets do not compete.
+
+        One that equals the best takes its place, but is stale all the same. One that `lags` is never stale.
+        """
         self.val, rival = scores, self.best.val if self.best else {}
-        if not scores or (rival.keys() == scores.keys() and sum(scores.values()) < sum(rival.values())):
+        gain = sum(scores.values()) - sum(rival.values()) if rival.keys() == scores.keys() else math.inf
+        self.stale = 0 if lags or not scores or gain > ROUNDING else self.stale + 1
+        if not scores or gain < 0:
             return False
         if rival.keys() != scores.keys():
             self.protect_best()

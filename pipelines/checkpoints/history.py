@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ..runtime.errors import InputError
 from ..runtime.files import numbered_names, writing
 from ..runtime.job import Job
-from ..runtime.run_files import CHECKPOINTS
+from ..runtime.run_files import BEST, CHECKPOINTS
 from .checkpoint import MANIFEST, NETWORK, Checkpoint, Damaged, Manifest, Progress, draft_of
 
 if TYPE_CHECKING:
@@ -26,8 +26,18 @@ def folder_of(run: Path, step: int) -> Path:
     return run / CHECKPOINTS / f"step-{step:09}"
 
 
-def best_folder(run: Path, progress: Progress) -> Path | None:
-    return folder_of(run, progress.best.step) if progress.best else None
+def best_checkpoint(run: Path, progress: Progress) -> Checkpoint | None:
+    """Open the checkpoint with the best validation for its export, unless there is none or it is lost."""
+    if not progress.best:
+        return None
+    try:
+        (best := Checkpoint.open(folder_of(run, progress.best.step))).verify(range(0))
+    except Damaged as cause:
+        log.warning("The best model, of step %d, is not exported: %s.", progress.best.step, cause)
+        return None
+    scores = ", ".join(f"{name} {score:.4f}" for name, score in progress.best.val.items())
+    log.info("Step %d validated best (%s). Its model goes to %s.", progress.best.step, scores, run / BEST)
+    return best
 
 
 def saved(run: Path) -> list[Path]:
@@ -75,7 +85,8 @@ def prune_checkpoints(run: Path, keep: int, progress: Progress) -> None:
     """Remove what killed runs left half done, and all checkpoints but the newest and the best."""
     for draft in run.glob("checkpoints/.step-*.partial"):
         shutil.rmtree(draft, ignore_errors=True)
-    protected = {best_folder(run, progress), *(folder_of(run, step) for step in progress.earlier_bests)}
+    bests = [*progress.earlier_bests, *([progress.best.step] if progress.best else [])]
+    protected = {folder_of(run, step) for step in bests}
     for folder in saved(run)[keep:]:
         if folder not in protected:
             with writing(folder):

@@ -9,7 +9,7 @@ from ..data.settings import DataSettings
 from ..models.settings import Mean, ModelSettings, Std
 from ..runtime.hub import ModelPath
 from ..runtime.settings import AnyCase, OneOrMany, Settings, UserPath
-from ..train.settings import RunConfig, Span
+from ..train.settings import RunConfig, Span, in_steps
 from .head_settings import HeadSettings, LossSettings
 
 WANDB_KEYS = "wandb_key", "wandb_entity", "wandb_project", "wandb_resume", "wandb_log_all"
@@ -72,6 +72,10 @@ class ResizeSettings(Settings):
     until: Annotated[Span, Field(gt=0)] = 0.75
     """The full side takes over after this many steps or, below 1, after this share of the run."""
 
+    def steps(self, length: int) -> int:
+        """Return how many of `length` steps come before the full side. The last never does."""
+        return min(in_steps(self.until, length), length - 1) if self.sides else 0
+
 
 class DistillSettings(Settings):
     teacher: ModelPath | None = None
@@ -126,6 +130,14 @@ class FaceConfig(RunConfig):
         return self
 
     @model_validator(mode="after")
+    def _patience_needs_validation(self) -> Self:
+        if self.train.patience and not self.data.val:
+            raise ValueError(
+                "train.patience counts validations, and there are none. Set data.val, or drop it"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _early_sides_are_smaller(self) -> Self:
         if max(self.resize.sides, default=0) >= self.model.side:
             raise ValueError(f"resize.sides: give only sides below model.side, which is {self.model.side}")
@@ -165,6 +177,9 @@ class FaceConfig(RunConfig):
 
     def frozen_span(self) -> float:
         return self.init.freeze
+
+    def lagging_steps(self, length: int) -> int:
+        return max(super().lagging_steps(length), self.resize.steps(length))
 
     def spans(self) -> list[float]:
         return [*super().spans(), self.loss.t_ramp, self.resize.until if self.resize.sides else 0]

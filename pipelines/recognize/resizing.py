@@ -3,7 +3,6 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..train.settings import in_steps
 from .config import FaceConfig
 
 
@@ -17,7 +16,7 @@ def side_at(config: FaceConfig, position: float, length: int) -> int:
 
 def sides_from(config: FaceConfig, position: float, length: int) -> list[int]:
     """Return the sides that a run has from `position` on, in their order."""
-    sides, until = config.resize.sides, min(in_steps(config.resize.until, length), length - 1)
+    sides, until = config.resize.sides, config.resize.steps(length)
     return [*(sides[int(position * len(sides) / until) :] if position < until else ()), config.model.side]
 
 

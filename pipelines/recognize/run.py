@@ -1,6 +1,7 @@
 """A whole face recognition run: from a config to a checked ONNX model."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -9,19 +10,19 @@ from pathlib import Path
 import numpy as np
 
 from ..checkpoints import history
-from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.checkpoint import NETWORK, Checkpoint
 from ..data.dataset import Dataset
 from ..data.photos.images import CorruptImage, check_header
 from ..data.stage import stage, stage_automatically
 from ..models.files.metadata import trained_in
 from ..models.files.onnx import export_onnx
 from ..models.files.replacing import keep_other_model
-from ..models.files.weights import save_model
+from ..models.files.weights import inference_copy, save_model
 from ..report.page import write_report
 from ..runtime.errors import Outage
 from ..runtime.job import Job
 from ..runtime.progress import working
-from ..runtime.run_files import MODEL_FILE, ONNX_FILE
+from ..runtime.run_files import BEST, MODEL_FILE, ONNX_FILE
 from ..train import run_folder
 from ..train.agreement import require_same_config, require_same_data
 from ..train.batch_size import check_batch_against
@@ -56,6 +57,10 @@ class Trained:
     onnx: Path
     best: Path | None
     """The checkpoint with the best validation."""
+    best_onnx: Path | None = None
+    """Its exported model."""
+    ended_early: bool = False
+    """Whether `train.patience` ended the run."""
 
 
 def train_faces(config: FaceConfig, job: Job | None = None, *, callback: Callback | None = None) -> Trained:
@@ -71,16 +76,16 @@ def train_faces(config: FaceConfig, job: Job | None = None, *, callback: Callbac
             stage_automatically(task.dataset, job, config.data.outage_seconds)  # or a copy would read more
         with run_folder.claim(config.out, job), explaining_memory(config, task.dataset.num_classes, job):
             progress = train(task, config, job, task.begin, callback, sources)
+            best = job.on_main(partial(history.best_checkpoint, config.out, progress))
             run_folder.write_results(
-                config, job, lambda: _write_results(task, config, progress.step), sources
+                config, job, partial(_write_results, task, config, progress.step, best), sources
             )
-    best = history.best_folder(config.out, progress)
-    if best and not best.exists():  # a damaged checkpoint took the run back past it
-        best = None
-    if best and best != history.folder_of(config.out, progress.step):
-        log.info("An earlier checkpoint validated better than the last: %s", best)
-    onnx = config.out / ONNX_FILE
-    return Trained(progress.step, progress.loss, progress.val, progress.skipped, progress.broken, onnx, best)
+    return Trained(
+        **progress.model_dump(include={"step", "loss", "val", "skipped", "broken", "ended_early"}),
+        onnx=config.out / ONNX_FILE,
+        best=best.folder if best else None,
+        best_onnx=config.out / BEST / ONNX_FILE if best else None,
+    )
 
 
 def open_task(config: FaceConfig, job: Job) -> FaceTask:
@@ -117,14 +122,20 @@ def _samples_left(task: FaceTask, config: FaceConfig, job: Job) -> int:
 
 
 @working("Exporting")
-def _write_results(task: FaceTask, config: FaceConfig, step: int) -> None:
-    provenance = trained_in(Checkpoint.open(history.folder_of(config.out, step)))
-    weights, onnx = config.out / MODEL_FILE, config.out / ONNX_FILE
+def _write_results(task: FaceTask, config: FaceConfig, step: int, best: Checkpoint | None) -> None:
+    models = [(config.out, task.network, trained_in(Checkpoint.open(history.folder_of(config.out, step))))]
+    if best:
+        models.append((config.out / BEST, inference_copy(best.read(NETWORK), config.model), trained_in(best)))
+
+    def write_each(write: Callable[..., object], name: str) -> None:
+        for folder, network, provenance in models:
+            write(network, config.model, folder / name, provenance, partial(keep_other_model, folder / name))
+
     try:
-        save_model(task.network, config.model, weights, provenance, partial(keep_other_model, weights))
+        write_each(save_model, MODEL_FILE)
         for results in task.validation_results():
             results.keep_in(config.out)
-        export_onnx(task.network, config.model, onnx, provenance, partial(keep_other_model, onnx))
+        write_each(export_onnx, ONNX_FILE)
     finally:  # a run that cannot be exported needs its report most
         write_report(config.out, replace=True)
 

@@ -47,12 +47,19 @@ def train(
     trainer = _resume_or_start(task, config, job, begin, sources)
     progress = trainer.progress
     with closing(trainer):
-        if _has_work_left(trainer):
+        if trains := _has_work_left(trainer):
             with tracking(trainer.config, job, resuming=progress.step > 0) as trackers:
                 _Loop(trainer, Events([*trackers, callback] if callback else trackers, job)).run()
         else:
             log.info("%s has finished its %d steps already.", config.out, progress.step)
-            progress.val = trainer.validate()  # the validation sets may have changed since
+        if progress.ended_early:
+            log.info(
+                "Ended early at step %d, after %d validations without a new best. "
+                "To train on, raise train.patience.",
+                progress.step, progress.stale,
+            )  # fmt: skip
+        if progress.ended_early or not trains:  # in float32, and on the sets of today
+            progress.val = trainer.validate()
     if progress.broken or progress.skipped:
         log.warning(
             "Replaced %d corrupt samples and skipped %d steps in all.", progress.broken, progress.skipped
@@ -71,6 +78,8 @@ def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin, sour
         if run_folder.validation_changed(config, resumed.manifest):
             resumed.progress.protect_best()
         log.info("Resuming from step %d.", resumed.manifest.progress.step)
+        if told := run_folder.describe_extension(config, task.samples_per_epoch, resumed.manifest):
+            log.info("%s", told)
     else:
         job.on_main(lambda: run_folder.check_no_results(config.out))
     config = config.settled(resumed.manifest.config if resumed else None)
@@ -123,7 +132,7 @@ class _Loop:
         ):
             try:
                 self._validate_and_log()
-                while progress.step < total:
+                while progress.step < trainer.total_steps:
                     with job.pulse.timed():
                         step = trainer.step(batches, self._may_look_ahead())
                     advance(1)
@@ -191,7 +200,7 @@ class _Loop:
         if not (unlogged := progress.unlogged):
             return
         scores = trainer.validate() if unlogged.validating else {}
-        best = unlogged.validating and progress.record(scores)
+        must_save = unlogged.validating and trainer.record(scores)
         if scores or progress.step == trainer.total_steps or progress.step % self._config.log.every == 0:
             seconds = {"seconds": trainer.watch.take()}
             self._metrics.write(progress.step, unlogged.line | ({"val": scores} if scores else {}) | seconds)
@@ -202,7 +211,7 @@ class _Loop:
         if trainer.saver.is_current:
             self._metrics.flush()
             trainer.saver.amend()
-        elif best:
+        elif must_save:
             self._save(background=True)
         self._events.deliver()
 

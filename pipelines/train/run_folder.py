@@ -19,6 +19,7 @@ from ..runtime.outages import Patience, require_still_there
 from ..runtime.permissions import Sources, denied_bits, inherit_privacy, restrict
 from ..runtime.requeueing import wait_for_folder
 from ..runtime.run_files import (
+    BEST,
     CHECKPOINTS,
     CLASSES,
     CONFIG,
@@ -120,7 +121,7 @@ def check_usable(config: RunConfig, fingerprint: str, samples_per_epoch: int) ->
 
 def check_no_results(run: Path) -> None:
     """Refuse to start from scratch beside a model: users often delete checkpoints and keep the model."""
-    if taken := [name for name in MODELS if (run / name).exists()]:
+    if taken := [name for model in MODELS for name in (model, f"{BEST}/{model}") if (run / name).exists()]:
         raise InputError(
             f"{run}: has a finished run's {taken[0]} and no checkpoint, so training would start from scratch "
             "and overwrite it. Set another out."
@@ -158,12 +159,30 @@ def check_resumable(config: RunConfig, fingerprint: str, samples_per_epoch: int,
         remedy += f" To resume it as it was, give {config.out / CONFIG} as the config."
         if not binding:
             remedy += f" To resume with the change, add 'checkpoint.allow=[{','.join(changed)}]'."
+            remedy += f" {describe_extension(config, samples_per_epoch, saved)}".rstrip()
         raise InputError(f"{config.out}: holds a run with another config: {changes}. {remedy}")
     if (left := schedule.steps_left(saved.progress, earlier.train.batch)) < 0:
         raise InputError(
             f"{config.out}: is at step {saved.progress.step}, past the {saved.progress.step + left} "
             f"that train.steps or train.epochs now asks for. {remedy}"
         )
+
+
+def describe_extension(config: RunConfig, samples_per_epoch: int, saved: Manifest) -> str:
+    """Say what happens to the learning rate if `config` takes a saved run past its end, or else return ""."""
+    progress, now = saved.progress, config.settled(saved.config).train
+    before = type(config).model_validate(saved.config).train
+    old, new = (Schedule.of(each, samples_per_epoch, progress) for each in (before, now))
+    if new.samples <= old.samples or (left := new.steps_left(progress, now.batch)) <= 0:
+        return ""
+    position = new.position(progress)
+    was, first = old.rate_of_step_to(position, before), now.learning_rate(position, new.length)
+    change = "stays at" if first == was else f"{'jumps' if first > was else 'falls'} from {was:.3g} to"
+    warmup = f", warms up to {now.lr:.3g}" if position + 1 < now.warmup_steps(new.length) else ""
+    return (
+        f"That extends the run to step {progress.step + left:,}: the learning rate {change} {first:.3g} "
+        f"after step {progress.step:,}{warmup}, and is {new.rate_of_step_to(new.length, now):.3g} at the end."
+    )
 
 
 def validation_changed(config: RunConfig, saved: Manifest) -> bool:

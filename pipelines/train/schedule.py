@@ -22,11 +22,19 @@ class Schedule:
         batch = progress.schedule_batch or settings.batch
         length = settings.model_copy(update={"batch": batch}).total_steps(samples_per_epoch)
         asked = length * batch if settings.steps else math.ceil(settings.epochs * samples_per_epoch)
+        if progress.ended_early and settings.is_out_of_patience(progress.stale):
+            return cls(batch, length, progress.samples + progress.schedule_offset)
         return cls(batch, length, min(length * batch, asked))
 
     def position(self, progress: Progress) -> float:
         """In the steps of `length`. It equals `progress.step` until the batch size changes."""
         return (progress.samples + progress.schedule_offset) / self.batch
+
+    def rate_of_step_to(self, position: float, settings: TrainSettings) -> float:
+        """Return the learning rate of the step that ends at `position`, or at the end if that is sooner."""
+        return settings.learning_rate(
+            max(0, min(position, self.length) - settings.batch / self.batch), self.length
+        )
 
     def steps_left(self, progress: Progress, batch: int) -> int:
         """Negative for a run that has gone a whole batch too far."""

@@ -39,6 +39,9 @@ class TrainSettings(EngineSettings):
     """The length of the run in passes over the data."""
     steps: int | None = Field(default=None, ge=1, le=LONGEST)
     """The length of the run in steps. It overrides `train.epochs`."""
+    patience: int | None = Field(default=None, ge=1)
+    """[Early stopping](training.md#the-best-model-and-ending-early): end the run after this many validations
+    in a row without a new best."""
     optimizer: Annotated[Literal["sgd", "adamw", "muon"], AnyCase] = "sgd"
     """The optimiser of the backbone and the head. `muon` uses AdamW for the head, vectors and thin layers."""
     lr: float = Field(default=0.1, ge=0, le=LARGEST)
@@ -86,6 +89,9 @@ class TrainSettings(EngineSettings):
         if self.optimizer == "muon" and self.zero:
             raise ValueError("train.optimizer=muon needs whole matrices, which ZeRO splits. Set train.zero=0")
         return self
+
+    def is_out_of_patience(self, stale: int) -> bool:
+        return self.patience is not None and stale >= self.patience
 
     def total_steps(self, samples_per_epoch: int) -> int:
         return self.steps or max(1, math.ceil(self.epochs * samples_per_epoch / self.batch))
@@ -137,7 +143,7 @@ class RunConfig(Settings):
     # Keys and sections that a resumed run may change freely, and those that its checkpoint cannot follow.
     HARMLESS: ClassVar[tuple[str, ...]] = (
         "out", "checkpoint", "log", "train.accumulate", "train.max_skipped", "train.max_collapsed",
-        "train.freeze_batch_norm",
+        "train.freeze_batch_norm", "train.patience",
         *(f"train.{key}" for key in EngineSettings.model_fields),
     )  # fmt: skip
     BINDING: ClassVar[tuple[str, ...]] = ("seed", "train.optimizer")
@@ -178,6 +184,10 @@ class RunConfig(Settings):
     def frozen_span(self) -> float:
         """For how long at the start the network is frozen, while the task's other parameters train."""
         return 0
+
+    def lagging_steps(self, length: int) -> int:
+        """Return for how many of `length` steps validation does not yet show what the run can reach."""
+        return max(self.train.warmup_steps(length), in_steps(self.frozen_span(), length))
 
     def depends_on_length(self) -> bool:
         return self.train.schedule in ("poly", "cosine") or any(0 < span < 1 for span in self.spans())

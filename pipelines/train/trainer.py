@@ -71,6 +71,7 @@ class Trainer:
         self.progress.schedule_batch = self.schedule.batch
         steps_left = self.schedule.steps_left(self.progress, config.train.batch)
         self.total_steps = self.progress.step + max(0, steps_left)
+        self.progress.ended_early &= steps_left <= 0  # or else it has been given more patience
         self._frozen_until = in_steps(config.frozen_span(), self.schedule.length)
         if self._frozen_until >= self.schedule.length:
             log.warning("The network is frozen for all %d steps, so it will not change.", self.total_steps)
@@ -206,6 +207,21 @@ class Trainer:
             self.task.finish()
         with self.engine.main_statistics(), self.job.failing_together():
             return self.task.validate()
+
+    def record(self, scores: dict[str, float]) -> bool:
+        """Note a validation, end the run if it is out of patience, and return whether to save this step.
+
+        The weights are never ahead of a validated step, so the run can end right here.
+        """
+        progress, schedule = self.progress, self.schedule
+        is_best = progress.record(
+            scores, schedule.position(progress) <= self.config.lagging_steps(schedule.length)
+        )
+        # A collapse must end in its own error, which exports nothing.
+        may_end = progress.step < self.total_steps and not progress.collapsed
+        if may_end and self.config.train.is_out_of_patience(progress.stale):
+            progress.ended_early, self.total_steps = True, progress.step
+        return is_best or progress.ended_early
 
     def save(self, background: bool = False) -> None:
         self.watch.switch("saving")

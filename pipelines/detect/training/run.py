@@ -6,11 +6,12 @@ from functools import cache, partial
 from pathlib import Path
 
 from ...checkpoints import history
+from ...checkpoints.checkpoint import NETWORK, Progress
 from ...data.photos.image_set import SAMPLED_FILES
 from ...models.files.replacing import keep_other_model
 from ...report.page import write_report
 from ...runtime.job import Job
-from ...runtime.run_files import MODEL_FILE
+from ...runtime.run_files import BEST, MODEL_FILE
 from ...train import run_folder
 from ...train.agreement import require_same_config, require_same_data
 from ...train.batch_size import check_batch_against, micro_batch
@@ -62,7 +63,7 @@ def _train(config: DetectorConfig, job: Job) -> TrainedDetector:
     sources = [photo.path for photo in photos().training[:: max(1, task.samples_per_epoch // SAMPLED_FILES)]]
     with run_folder.claim(config.out, job):
         progress = train(task, config, job, sources=sources)
-        run_folder.write_results(config, job, lambda: _write_results(task, config), sources)
+        run_folder.write_results(config, job, lambda: _write_results(task, config, progress), sources)
     counts = progress.skipped, progress.broken
     return TrainedDetector(progress.step, progress.loss, progress.val, *counts, config.out / MODEL_FILE)
 
@@ -75,8 +76,11 @@ def check_run(config: DetectorConfig, ranks: int) -> None:
     run_folder.check_usable(config, photos.fingerprint, len(photos.training))
 
 
-def _write_results(task: DetectorTask, config: DetectorConfig) -> None:
-    network = inference_copy(task.network.state_dict(), config.architecture())
-    file = config.out / MODEL_FILE
-    save_network(network, config.architecture(), file, check=partial(keep_other_model, file))
+def _write_results(task: DetectorTask, config: DetectorConfig, progress: Progress) -> None:
+    states = {config.out / MODEL_FILE: task.network.state_dict()}
+    if best := history.best_checkpoint(config.out, progress):
+        states[config.out / BEST / MODEL_FILE] = best.read(NETWORK)
+    for file, state in states.items():
+        network = inference_copy(state, config.architecture())
+        save_network(network, config.architecture(), file, check=partial(keep_other_model, file))
     write_report(config.out, replace=True)

@@ -14,6 +14,7 @@ from ...data.formats.sources import open_source
 from ...data.photos.names import plain_name
 from ...data.photos.reading import Reading
 from ...inference.extraction import examples
+from ...models.files.paths import run_of
 from ...runtime.errors import InputError, SvfaceError
 from ...runtime.outages import Patience
 from ...runtime.run_files import CONFIG
@@ -33,9 +34,7 @@ def require_unseen(model: Path, provenance: str, path: Path, people: Collection[
     names, seen = set(map(plain_name, people)), set[str]()
     # The run's data may be gone, and `path` may be no training set.
     with suppress(SvfaceError, OSError, yaml.YAMLError, KeyError, TypeError):
-        seen = names.intersection(
-            _trained_on(model.resolve() if model.is_dir() else model.resolve().parent, path)
-        )
+        seen = names.intersection(_trained_on(run_of(model) or model, path))
     if not seen and stated.get("identities") == len(names):
         with suppress(SvfaceError):
             seen = names if Dataset([path.absolute()], ()).fingerprint == stated["data_fingerprint"] else seen

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from ...runtime.errors import InputError
-from ...runtime.run_files import CHECKPOINTS, CONFIG, EARLIER, METRICS, MODEL_FILE
+from ...runtime.run_files import BEST, CHECKPOINTS, CONFIG, EARLIER, METRICS, MODEL_FILE
 
 
 def require_model(path: Path) -> None:
@@ -12,18 +12,27 @@ def require_model(path: Path) -> None:
     try:
         path.stat()
     except FileNotFoundError:
-        raise InputError(f"{path}: no such file or folder. Give a run folder or an exported model.") from None
+        remedy = "Give a run folder or an exported model."
+        if BEST in (path.name, path.parent.name):
+            remedy += f" A run has {BEST}/ once it has finished, if data.val was set."
+        raise InputError(f"{path}: no such file or folder. {remedy}") from None
     except OSError:
         return
 
 
 def run_of(model: Path) -> Path | None:
-    """Return the run folder that a model is, or lies in as a file, a checkpoint or an earlier result."""
+    """Return the run folder that a model is or lies in, also as a checkpoint or a best or earlier result."""
     folder = Path(os.path.realpath(model))
     folder = folder if os.path.isdir(folder) else folder.parent  # noqa: PTH112 (Path's can raise)
-    if folder.parent.name in (CHECKPOINTS, EARLIER) and os.path.exists(folder.parent.parent / CONFIG):  # noqa: PTH110
+    if folder.name == BEST and not _has_config(folder):
+        folder = folder.parent
+    if folder.parent.name in (CHECKPOINTS, EARLIER) and _has_config(folder.parent.parent):
         return folder.parent.parent
-    return folder if os.path.exists(folder / CONFIG) else None  # noqa: PTH110
+    return folder if _has_config(folder) else None
+
+
+def _has_config(folder: Path) -> bool:
+    return os.path.exists(folder / CONFIG)  # noqa: PTH110 (Path's can raise)
 
 
 def is_finished_run(folder: Path) -> bool:

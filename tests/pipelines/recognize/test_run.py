@@ -40,7 +40,7 @@ def test_the_run_folder_holds_the_whole_run(faces, tmp_path):
     )
     assert {path.name for path in run.iterdir()} - {".lock"} == {
         "config.yaml", "metrics.jsonl", "classes.npz", "checkpoints", "tensorboard",
-        "model.safetensors", "model.onnx", "report.html", "scores",
+        "model.safetensors", "model.onnx", "best", "report.html", "scores",
     }  # fmt: skip
     assert load_config(FaceConfig, run / "config.yaml") == config
     assert yaml.safe_load((run / "config.yaml").read_text())["head"]["sample_rate"] == 1
@@ -62,7 +62,8 @@ def test_the_run_folder_holds_the_whole_run(faces, tmp_path):
         assert torch.equal(value, tensors(run, checkpoints(run)[-1])[f"backbone/{name}"])
     assert first.value.val == {"dev": verify_model(first.value.onnx, tmp_path / "dev.bin").accuracy}
     best = max(line["val"]["dev"] for line in lines if "val" in line)
-    assert verify_model(first.value.best, tmp_path / "dev.bin").accuracy == best
+    for model in first.value.best, first.value.best_onnx, run / "best":
+        assert verify_model(model, tmp_path / "dev.bin").accuracy == best
 
 
 @pytest.mark.parametrize("loader", ["dali", "torch"])
