@@ -62,6 +62,9 @@ class AugmentSettings(Settings):
 class DataSettings(Settings):
     train: UserPaths
     """One training set or several: RecordIO, plain tars, one folder per identity, or a list of paths."""
+    shares: Annotated[list[Annotated[float, Field(gt=0, le=1e12)]], OneOrMany] = Field(default_factory=list)
+    """A weight for each set of `data.train`, which gives its [share of the samples](data.md#weighing-sets).
+    By default all images are shown equally often."""
     images: UserPath | None = None
     """The folder that the paths of a list in `train` start from. By default the list's own."""
     person_depth: int | None = Field(default=None, ge=1, le=MAX_PERSON_DEPTH)

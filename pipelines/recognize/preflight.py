@@ -73,3 +73,8 @@ def check_identities(config: FaceConfig, dataset: Dataset) -> None:
             "data.train: has one identity, so there is nothing to tell apart. Give at least two. "
             + WITHOUT_LABELS
         )
+    if config.data.shares and (empty := [each.source.path for each in dataset.sets if not each.size]):
+        raise InputError(
+            f"data.shares: gives a share to {empty[0]}, of which data.exclude leaves no image. "
+            "Take that set and its weight out."
+        )

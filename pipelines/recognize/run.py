@@ -110,6 +110,7 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
         "Training %s%s on %s images%s, on %d x %s.",
         config.model.name, teacher, f"{len(dataset):,}", labels, job.world_size, job.device.type,
     )  # fmt: skip
+    _log_shares(config, dataset)
     _notice_resizing(dataset, config.model.side)
     return task
 
@@ -138,6 +139,15 @@ def _write_results(task: FaceTask, config: FaceConfig, step: int, best: Checkpoi
         write_each(export_onnx, ONNX_FILE)
     finally:  # a run that cannot be exported needs its report most
         write_report(config.out, replace=True)
+
+
+def _log_shares(config: FaceConfig, dataset: Dataset) -> None:
+    """Say how often `data.shares` repeats each set, since a small one is soon learnt by heart."""
+    samples = config.train.total_steps(len(dataset)) * config.train.batch
+    for path, each, weight in zip(dataset.paths, dataset.sets, config.data.shares, strict=False):
+        share = weight / sum(config.data.shares)
+        text = "%s gives %.3g%% of the samples, so the run shows each of its %s images about %.1f times."
+        log.info(text, path, 100 * share, f"{each.size:,}", samples * share / each.size)
 
 
 def _notice_resizing(dataset: Dataset, side: int) -> None:

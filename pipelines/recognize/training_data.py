@@ -29,6 +29,11 @@ KEEPS_TO_ITS_RULES = "This run keeps to the kinds of image and the people that i
 def open_training_data(config: FaceConfig, job: Job | None = None) -> Dataset:
     """Open a run's training sets. It calls no collective, so one rank may call it alone."""
     data = config.data
+    if data.shares and len(data.shares) != len(data.train):
+        raise InputError(
+            f"data.shares: has {len(data.shares)} weight(s), and data.train has {len(data.train)} set(s). "
+            "Give one for each set, in the same order."
+        )
     patience = Patience(data.outage_seconds, job)
     reading = Reading(
         data.person_depth, data.images, data.same_names, patience=patience, unlabelled=config.distill.alone

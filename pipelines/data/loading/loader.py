@@ -79,7 +79,9 @@ def batches(
     transform, local = Transform(settings.augment, side, mean, std, bgr), batch // job.world_size
     threads = decoding_threads(settings.threads, job.device.type)
     decoder = _decoder(settings.loader, transform, job.device, threads)
-    plan = BatchPlan(dataset, transform, seed, start + job.rank * local, batch, local, threads)
+    plan = BatchPlan(
+        dataset, transform, seed, start + job.rank * local, batch, local, threads, settings.shares
+    )
     with closing(_Prefetcher(plan, decoder, settings.outage_seconds, job)) as prefetcher:
         for images, prepared in prefetcher:
             labels = torch.from_numpy(prepared.labels)

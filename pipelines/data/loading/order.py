@@ -4,7 +4,9 @@ No state and no library's generator is involved, so a run resumes the same anywh
 """
 
 import math
+from collections.abc import Sequence
 from enum import IntEnum
+from fractions import Fraction
 
 import numpy as np
 
@@ -21,6 +23,26 @@ def sample_indices(seed: int, positions: np.ndarray, size: int) -> np.ndarray:
     """The image shown at each position. Every `size` positions are an epoch, with a shuffle of its own."""
     epochs, slots = np.divmod(positions, size)
     return _permute(slots, _keys(seed, Purpose.ORDER, epochs), size)
+
+
+def shared_indices(
+    seed: int, positions: np.ndarray, sizes: Sequence[int], shares: Sequence[float]
+) -> np.ndarray:
+    """Return the image shown at each position, where sets of these `sizes` get these `shares` of the samples.
+
+    Each set takes evenly spaced positions from those that the sets before it left, so every batch has the
+    same mix. It fills them from epochs of its own.
+    """
+    indices, rest, start = np.empty_like(positions), np.arange(len(positions)), 0
+    for number, size in enumerate(sizes):
+        share = (Fraction(shares[number]) / sum(map(Fraction, shares[number:]))).limit_denominator(1 << 31)
+        periods, offsets = np.divmod(positions, share.denominator)  # so that no product overflows
+        taken, remainders = np.divmod(offsets * share.numerator, share.denominator)
+        taken += periods * share.numerator  # the set's samples before each position
+        is_own = remainders + share.numerator >= share.denominator
+        indices[rest[is_own]] = start + sample_indices(seed + (number << 32), taken[is_own], size)
+        rest, positions, start = rest[~is_own], (positions - taken)[~is_own], start + size
+    return indices
 
 
 def replacements(seed: int, position: int, size: int, count: int) -> np.ndarray:

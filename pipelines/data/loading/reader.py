@@ -21,7 +21,7 @@ from ..dataset import Dataset, Record
 from ..formats.interface import READ_THREADS
 from ..photos.images import JPEG_OR_PNG, CorruptImage, check_header, decode_image, needs_pillow
 from .augment import Draws, Transform, draw, render
-from .order import replacements, sample_indices
+from .order import replacements, sample_indices, shared_indices
 
 PLANNED_AT_ONCE = 4096
 READS_PER_TASK = 16
@@ -50,6 +50,16 @@ class BatchPlan(NamedTuple):
     size: int
     threads: int
     """For decoding."""
+    shares: Sequence[float] = ()
+    """Each set's share of the samples. Without them, all images are shown equally often."""
+
+    def indices(self, positions: np.ndarray) -> np.ndarray:
+        """Return the image that is shown at each position."""
+        if self.shares:
+            return shared_indices(
+                self.seed, positions, [each.size for each in self.dataset.sets], self.shares
+            )
+        return sample_indices(self.seed, positions, len(self.dataset))
 
 
 class Files(NamedTuple):
@@ -130,9 +140,10 @@ class Reader:
 
     def _plan_block(self, number: int, count: int) -> tuple[np.ndarray, np.ndarray, Draws]:
         """The positions, images and draws of `count` batches, since NumPy charges by the call."""
-        dataset, transform, seed, first, stride, size, _ = self._plan
-        positions = (first + stride * np.arange(number, number + count)[:, None] + np.arange(size)).ravel()
-        return positions, sample_indices(seed, positions, len(dataset)), draw(transform, seed, positions)
+        plan = self._plan
+        starts = plan.first + plan.stride * np.arange(number, number + count)
+        positions = (starts[:, None] + np.arange(plan.size)).ravel()
+        return positions, plan.indices(positions), draw(plan.transform, plan.seed, positions)
 
     def _read(self, places: list[tuple[int, int, Record]]) -> list[_Sample]:
         samples = []
