@@ -64,7 +64,7 @@ def align(
     photos: Annotated[
         Path, typer.Argument(help="One folder per identity, a list of paths and identities, or RecordIO.")
     ],
-    out: Annotated[Path, typer.Argument(help="A new folder for the data set, or one to resume.")],
+    out: Annotated[Path, typer.Argument(help="A new folder for the data set, or one to resume or update.")],
     images: Images = None,
     landmarks: Annotated[
         Path | None, typer.Option(help="A list of `path x1 y1 .. x5 y5` to use instead of a detector.")
@@ -83,6 +83,12 @@ def align(
     skip_missing: Annotated[
         bool, typer.Option("--skip-missing", help="Skip photos that were removed since they were listed.")
     ] = False,
+    update: Annotated[
+        bool, typer.Option("--update", help="Align only new and changed photos, and drop what is gone.")
+    ] = False,
+    allow_drop: Annotated[
+        bool, typer.Option("--allow-drop", help="Let an update drop more than a fifth of the set.")
+    ] = False,
 ) -> None:
     """Turn photos into a data set of aligned crops, which `train` and `pack` read."""
     options = align_options(context.params)
@@ -98,7 +104,7 @@ def align_options(arguments: Mapping[str, Any]) -> AlignOptions:
         name: arguments[name] and expand_user(arguments[name])
         for name in ("photos", "out", "images", "landmarks")
     }
-    plain = "side", "min_face", "person_depth", "outage_seconds", "skip_missing"
+    plain = "side", "min_face", "person_depth", "outage_seconds", "skip_missing", "update", "allow_drop"
     return AlignOptions(
         **paths,
         **{name: arguments[name] for name in plain},
@@ -109,8 +115,10 @@ def align_options(arguments: Mapping[str, Any]) -> AlignOptions:
 def alignment_lines(result: Mapping[str, Any]) -> list[str]:
     reasons = ", ".join(f"{reason}: {count:,}" for reason, count in result["reasons"].items())
     turns = f"Turned {result['turned']:,} upright, and kept {result['doubtful']:,} that may not be upright"
+    size = f"{result['images']:,} photos of {result['identities']:,} identities"
+    update = "Aligned {aligned:,} new or changed photos and dropped {dropped:,}. The set now holds {size}"
     return [
-        f"Aligned {result['images']:,} photos of {result['identities']:,} identities",
+        update.format(**result["update"], size=size) if result["update"] else f"Aligned {size}",
         f"Skipped {result['skipped']:,} ({reasons}): {result['skipped_list']}" if reasons else "Skipped none",
         *([f"{turns}: {result['sources']}"] if result["turned"] or result["doubtful"] else []),
         f"Check the crops by eye: {result['contact_sheet']}",

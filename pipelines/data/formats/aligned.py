@@ -92,12 +92,12 @@ def source_paths(folder: Path, crops: int | None = None) -> Iterator[str] | None
         return None
     # A spreadsheet may have sorted or filtered it, and then names would go to the wrong crops.
     crops, rows = read_manifest(folder).images if crops is None else crops, 0
-    for rows, (_, record) in enumerate(_paths_with(table, "record"), 1):
+    for rows, (_, record) in enumerate(table_rows(table, "record"), 1):
         if record != str(rows - 1):
             raise _changed(table, f"row {rows + 1} is not of record {rows - 1}")
     if rows != crops:
         raise _changed(table, f"it has {rows:,} rows for {crops:,} crops")
-    return (path for path, _ in _paths_with(table, "record"))
+    return (path for path, _ in table_rows(table, "record"))
 
 
 def copy_sources(folder: Path, to: Path, without: Container[int]) -> None:
@@ -122,18 +122,19 @@ def new_table(file: Path, *titles: str) -> Iterator[Callable[[Iterable[object]],
         yield table.writerow
 
 
-def skipped_photos(folder: Path) -> Iterator[tuple[str, str]]:
-    """The path and reason of each skipped photo, if the set still has that table."""
-    return (
-        _paths_with(folder / SKIPPED_FILE, "reason") if os.path.lexists(folder / SKIPPED_FILE) else iter(())
-    )
+def skipped_photos(folder: Path) -> Iterator[tuple[str, ...]]:
+    """Yield the path and reason of each skipped photo."""
+    return table_rows(folder / SKIPPED_FILE, "reason")
 
 
-def _paths_with(table: Path, column: str) -> Iterator[tuple[str, str]]:
+def table_rows(table: Path, *columns: str) -> Iterator[tuple[str, ...]]:
+    """Yield the path and the given columns of each row of a set's table, if the set still has that."""
+    if not os.path.lexists(table):
+        return
     try:
         with table.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
             for row in csv.DictReader(file, restval=""):
-                yield row["path"].removeprefix("./"), row[column]
+                yield row["path"].removeprefix("./"), *(row[column] for column in columns)
     except OSError as error:
         raise _changed(table, error.strerror or "it cannot be read") from error
     except (KeyError, csv.Error) as error:

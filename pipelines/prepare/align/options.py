@@ -30,10 +30,16 @@ class AlignOptions:
     """How long to wait for storage that has gone away."""
     skip_missing: bool = False
     """Skip photos that have vanished since they were listed, instead of treating that as an outage."""
+    update: bool = False
+    """Bring a finished set level with its photos."""
+    allow_drop: bool = False
+    """Let an update drop much of the set."""
 
     def __post_init__(self) -> None:
         if self.side not in SIDES:
             raise InputError(f"--side: there is no template for {self.side}. Give 112 or 120.")
+        if self.allow_drop and not self.update:
+            raise InputError("--allow-drop: is for an update. Add --update, or drop it.")
         if self.landmarks and self.detector != DetectorChoice():
             raise InputError(
                 "--landmarks: skips detection, so the detector's options have no effect. Drop one."

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
 
 from ...data.formats.aligned import part_file
 from ...data.formats.recordio import HEADER, frame
+from ...data.formats.stamps import short_digest
 from ...data.photos.folders import UNFINISHED
 from ...data.photos.images import CorruptImage, encode_jpeg
 from ...detect.detector import Detector
@@ -19,20 +19,12 @@ from ...inference.cropping import NO_FACE, UNREADABLE, Portrait, Skip, crop_at, 
 from ...runtime.blocks import even_blocks
 from ...runtime.files import atomic
 from ...runtime.outages import Patience
-from .plan import POINTS, AlignmentPlan, Photo
+from .earlier import EarlierCrops
+from .outcomes import NO_PERSON, Encoded, Outcome, Photo
+from .plan import POINTS, AlignmentPlan
 from .storage import PhotoStorage
 
 MIN_PHOTOS, SHEET_CROPS = 32, 96
-NO_PERSON = Skip("no person", "it is in no identity's folder")
-
-
-class Encoded(NamedTuple):
-    jpeg: bytes
-    turn: int = 0
-    doubtful: bool = False
-
-
-Outcome = tuple[Photo, Encoded | Skip]
 
 
 class Receipt(BaseModel):
@@ -47,6 +39,8 @@ class Receipt(BaseModel):
     turned: dict[int, int] = {}
     """The degrees by which photos were rotated, keyed by their numbers."""
     doubtful: list[int] = []
+    stamps: list[str] = []
+    """Each photo's row of stamps.npy, in hexadecimal."""
 
 
 def part_ranges(photos: int) -> list[range]:
@@ -71,25 +65,38 @@ def is_done(out: Path, part: int, plan: AlignmentPlan, storage: PhotoStorage) ->
 
 @dataclass(frozen=True)
 class Cropper:
+    """Turns batches of photos into their outcomes. It may be called from several threads."""
+
     storage: PhotoStorage
     patience: Patience
     detector: Detector | None
     side: int
     min_face: int
+    earlier: EarlierCrops | None
 
     def __call__(self, photos: list[Photo]) -> Iterator[Outcome]:
-        crops = self._crops([photo for photo in photos if photo.label is not None])
-        for photo in photos:
-            yield photo, NO_PERSON if photo.label is None else _encoded(next(crops))
+        # Before the photos are read, so that a change meanwhile shows in the next update.
+        stamps = self.patience.retry_on_outage(partial(self.storage.stamps, photos))
+        files = [partial(self._read, *each) for each in zip(photos, stamps, strict=True)]
+        found = list(self.earlier.outcomes(stamps, files)) if self.earlier else [None] * len(photos)
+        new = [at for at, photo in enumerate(photos) if not found[at] and photo.label is not None]
+        crops = self._crops([photos[at] for at in new], [files[at] for at in new])
+        for photo, stamp, earlier in zip(photos, stamps, found, strict=True):
+            if photo.label is None:
+                stamp["content"] = b""
+                yield Outcome(photo, stamp, NO_PERSON, is_new=False)
+            else:
+                yield Outcome(photo, stamp, earlier or _encoded(next(crops)), is_new=not earlier)
 
-    def _crops(self, photos: list[Photo]) -> Iterator[Portrait | np.ndarray | Skip]:
-        files = [partial(self._read, photo) for photo in photos]
+    def _crops(self, photos: list[Photo], files: list[PhotoFile]) -> Iterator[Portrait | np.ndarray | Skip]:
         if self.detector:
             return crop_files(self.detector, files, self.side, self.min_face)
         return map(self._by_landmarks, files, photos)
 
-    def _read(self, photo: Photo) -> bytes:
-        return self.patience.retry_on_outage(partial(self.storage.read, photo.path, photo.was_there))
+    def _read(self, photo: Photo, stamp: np.void) -> bytes:
+        file = self.patience.retry_on_outage(partial(self.storage.read, photo.path, photo.was_there))
+        stamp["content"] = short_digest(file)
+        return file
 
     def _by_landmarks(self, file: PhotoFile, photo: Photo) -> np.ndarray | Skip:
         if isinstance(pixels := read_photo(file), CorruptImage):
@@ -105,10 +112,13 @@ def _encoded(found: Portrait | np.ndarray | Skip) -> Encoded | Skip:
     return found if isinstance(found, Skip) else Encoded(encode_jpeg(found))
 
 
-def write_part(out: Path, part: int, outcomes: Iterable[Outcome], photos_in_all: int) -> None:
-    receipt, sheet_stride, sampled = Receipt(), -(-photos_in_all // SHEET_CROPS), -1
+def write_part(out: Path, part: int, outcomes: Iterable[Outcome], photos_in_all: int) -> int:
+    """Write a part and then its receipt. Return the number of photos that were aligned for it."""
+    receipt, sheet_stride, sampled, aligned = Receipt(), -(-photos_in_all // SHEET_CROPS), -1, 0
     with atomic(part_file(out, part)) as draft, draft.open("wb") as records:
-        for photo, crop in outcomes:
+        for photo, stamp, crop, is_new in outcomes:
+            receipt.stamps.append(stamp.tobytes().hex())
+            aligned += is_new
             if isinstance(crop, Skip):
                 receipt.skipped.append((photo.number, *crop))
                 continue
@@ -126,3 +136,4 @@ def write_part(out: Path, part: int, outcomes: Iterable[Outcome], photos_in_all:
         receipt.size = records.tell()
     with atomic(receipt_file(out, part)) as draft:
         draft.write_text(receipt.model_dump_json())
+    return aligned

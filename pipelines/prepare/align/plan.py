@@ -6,11 +6,11 @@ import os
 import shutil
 import sqlite3
 import struct
+import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from ...data.formats.recordio import MAX_LABEL
 from ...data.photos.image_lists import path_below
@@ -22,6 +22,7 @@ from ...runtime.errors import InputError
 from ...runtime.files import atomic
 from ...runtime.progress import progress, working
 from .options import AlignOptions
+from .outcomes import Photo
 from .storage import PhotoStorage
 
 POINTS = struct.Struct("<10d")
@@ -43,21 +44,11 @@ INSERT INTO photos SELECT row_number() OVER (ORDER BY label, path) - 1, path, la
 """
 
 
-class Photo(NamedTuple):
-    number: int
-    path: bytes
-    """Relative to the root of the photos."""
-    label: int | None
-    points: bytes | None
-    was_there: bool
-    """Whether it existed when the photos were listed. If so, its absence later is an outage."""
-
-
 class AlignmentPlan:
     """A finished plan, which many ranks may read at once."""
 
     def __init__(self, file: Path) -> None:
-        self._db = _readable(file)
+        self.file, self._db = file, _readable(file)
         (self.size,) = self._db.execute("SELECT max(number) + 1 FROM photos").fetchone()
 
     def close(self) -> None:
@@ -102,6 +93,18 @@ def write_plan(options: AlignOptions, images: ImageSet, root: Path, file: Path) 
         if options.landmarks:
             _check_landmarks(db, options.landmarks, root)
         _note_missing(db, images)
+
+
+@contextmanager
+def temporary_plan(
+    options: AlignOptions, storage: PhotoStorage, *, as_first_release: bool = False
+) -> Iterator[AlignmentPlan]:
+    """Yield the plan of the photos as they are now."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "plan")
+        write_plan(options, storage.list(as_first_release=as_first_release), storage.root, file)
+        with closing(AlignmentPlan(file)) as plan:
+            yield plan
 
 
 def upgrade_plan(options: AlignOptions, storage: PhotoStorage, file: Path) -> None:

@@ -2,19 +2,26 @@
 
 import os
 import socket
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
+from ...data.formats.aligned import skipped_photos
 from ...data.formats.sources import holds_records, is_list
+from ...data.formats.stamps import PHOTO_STAMP, short_digest
 from ...data.open_images import open_images
 from ...data.photos.folders import is_aligned_set
-from ...data.photos.image_set import ImageSet
+from ...data.photos.image_set import ImageSet, file_stamp
 from ...data.photos.images import PHOTO_SUFFIXES, CorruptImage, decode_image, read_image_file
 from ...data.photos.reading import Reading
 from ...data.record_images import Records
+from ...inference.cropping import UNREADABLE
 from ...runtime.errors import InputError
 from ...runtime.outages import Patience, StorageUnavailable
 from .options import AlignOptions
+from .outcomes import Photo
 
 
 class KeyedRecords(Records):
@@ -62,6 +69,21 @@ class PhotoStorage:
                 f"{file}: was there when the photos were listed, and is not on {socket.gethostname()} now "
                 "(if it was removed on purpose, add --skip-missing)"
             ) from away
+
+    def stamps(self, photos: Sequence[Photo]) -> np.ndarray:
+        """Return each photo's `PHOTO_STAMP` without its `content`, for which it would have to be read."""
+        rows, root = [], os.fsencode(self.root) + b"/"
+        for _, path, _, points, _ in photos:
+            file = path if path.startswith(b"/") else root + path
+            state = self.dataset.fingerprint.encode() if self.dataset else file_stamp(os.fsdecode(file))
+            stamp = short_digest(b"\0".join([path, state, points or b""]))
+            rows.append((short_digest(path), stamp, b"", short_digest(points) if points else b""))
+        return np.array(rows, PHOTO_STAMP)
+
+    def repaired_in(self, aligned: Path) -> str | None:
+        """Return a photo that a set has skipped as unreadable and that decodes now, if there is one."""
+        unread = (path for path, reason in skipped_photos(aligned) if reason == UNREADABLE)
+        return next((path for path in unread if self.is_back(os.fsencode(path))), None)
 
     def is_back(self, path: bytes) -> bool:
         """Whether a photo that was skipped as unreadable decodes now: it was away, or has been repaired."""

@@ -18,6 +18,7 @@ from ...data.formats.aligned import (
     path_cell,
 )
 from ...data.formats.recordio import NAMES_FILE, parse_record, write_names
+from ...data.formats.stamps import PHOTO_STAMP, STAMPS_FILE
 from ...data.photos.images import decode_image, encode_jpeg
 from ...runtime.errors import InputError
 from ...runtime.files import atomic
@@ -38,10 +39,16 @@ def summarise(out: Path, plan: AlignmentPlan, recipe: dict[str, str], side: int)
     with (
         new_table(out / SKIPPED_FILE, "path", "reason", "detail") as add_skipped,
         new_table(out / SOURCES_FILE, "record", "path", "turn", "doubtful") as add_source,
+        atomic(out / STAMPS_FILE) as stamps_draft,
+        stamps_draft.open("wb") as stamps,
     ):
+        header = {"descr": PHOTO_STAMP.descr, "fortran_order": False, "shape": (plan.size,)}
+        np.lib.format.write_array_header_1_0(stamps, header)
         for part, numbers in enumerate(part_ranges(plan.size)):
             receipt = Receipt.model_validate_json(receipt_file(out, part).read_bytes())
             sizes.append(receipt.size)
+            # The receipts of an earlier release have none.
+            stamps.write(bytes.fromhex("".join(receipt.stamps)) or np.zeros(len(numbers), PHOTO_STAMP).data)
             identities += sum(label > last_label for label in receipt.labels)  # an identity can span parts
             last_label = max([last_label, *receipt.labels])
             samples = dict(_records(part_file(out, part), receipt.samples)) | samples
