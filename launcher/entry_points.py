@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Generator
     from pathlib import Path
 
+    from ..pipelines.data.photos.reading import Reading
     from ..pipelines.detect.training.config import DetectorConfig
     from ..pipelines.diagnostics.tune.trial import Measurement, Trial
     from ..pipelines.evaluate.benchmarks.options import Evaluation
@@ -60,6 +61,24 @@ def clean(options: CleanOptions, job: Job) -> dict[str, Any]:
     from ..pipelines.prepare.clean.run import clean
 
     return plain(clean(options, _on_gpus(job, trains=False)))
+
+
+def inspect(paths: list[Path], reading: Reading, job: Job) -> dict[str, Any]:
+    from ..pipelines.prepare.inspect import inspect_data
+
+    return plain(inspect_data(paths, reading, job))
+
+
+def pack(paths: list[Path], out: Path, reading: Reading, folders: bool, job: Job) -> dict[str, Any]:
+    from ..pipelines.prepare.pack import pack
+
+    return plain(pack(paths, out, reading, job, folders=folders))
+
+
+def pack_pairs(file: Path, out: Path, images: Path | None, job: Job) -> dict[str, Any]:
+    from ..pipelines.prepare.pack_pairs import pack_pairs
+
+    return job.on_main(lambda: plain(pack_pairs(file, out, images)))
 
 
 def embed(model: ModelChoice, path: Path, out: Path, root: Path | None, job: Job) -> dict[str, Any]:

@@ -21,14 +21,18 @@ Arguments = Mapping[str, Any]
 INPUT_ARGUMENTS = (
     "config", "model", "gallery_model", "detector", "landmark_cnn", "data", "against", "photos", "images",
     "landmarks", "file", "folder", "probes", "labelled", "distractors", "distractor_images", "people",
-    "groups", "root",
+    "groups", "root", "add",
 )  # fmt: skip
 INPUT_KEYS = "data.train", "data.val", "data.images", "data.exclude", "distill.teacher"
 
 
 def _paths(values: Mapping[str, Any], keys: Iterable[str] = INPUT_ARGUMENTS) -> list[Path]:
+    return [expand_user(each).absolute() for each in _as_given(values, keys)]
+
+
+def _as_given(values: Mapping[str, Any], keys: Iterable[str]) -> list[str | Path]:
     listed = (value if isinstance(value, list | tuple) else [value] for value in map(values.get, keys))
-    return [expand_user(each).absolute() for some in listed for each in some if isinstance(each, str | Path)]
+    return [each for some in listed for each in some if isinstance(each, str | Path)]
 
 
 def denied_to_log(arguments: Arguments, inputs: Sequence[Path], log: Path) -> int:
@@ -133,7 +137,8 @@ def _check_cleaning(arguments: Arguments, ranks: int) -> None:
 
 
 def _check_paths(arguments: Arguments, ranks: int) -> None:
-    require_existing(arguments.get(key) for key in INPUT_ARGUMENTS if key not in ("detector", "landmark_cnn"))
+    keys = (key for key in INPUT_ARGUMENTS if key not in ("detector", "landmark_cnn"))
+    require_existing(_as_given(arguments, keys))
 
 
 PROTOCOLS = "verify", "pairs", "blufr", "megaface", "trillion", "ijb"
@@ -158,7 +163,7 @@ ACROSS_RANKS: dict[tuple[str, ...], RankCommand] = {
     **{("eval", name): RankCommand(lambda _: Path.cwd(), _check_paths) for name in PROTOCOLS},
     **{
         (name,): RankCommand(lambda _: Path.cwd(), _check_paths)
-        for name in ("detect", "embed", "enroll", "identify")
+        for name in ("detect", "embed", "enroll", "identify", "inspect", "pack")
     },
     ("bench", "train"): RankCommand(_current_folder, _check_faces),
     ("tune",): RankCommand(_tuning_folder, _check_tuning),

@@ -41,6 +41,12 @@ def clean(
     out: Annotated[
         Path, typer.Argument(help="A new folder; or one to resume, or to apply its edited decisions.")
     ],
+    add: Annotated[
+        list[Path] | None, typer.Option(help="A further set, whose people are joined by face. Repeatable.")
+    ] = None,
+    update: Annotated[
+        bool, typer.Option("--update", help="Clean OUT again after its sets changed. It embeds what is new.")
+    ] = False,
     against: Annotated[
         list[Path] | None,
         typer.Option(help="Drop the people of this benchmark: crops, a data set or a .bin. Repeatable."),
@@ -69,7 +75,7 @@ def clean(
 ) -> None:
     """Mend wrong labels, drop copies, merge split people and remove benchmark overlap, into a new set."""
     options = clean_options(context.params)
-    inputs = options.model, options.data, *options.against
+    inputs = options.model, *options.sets, *options.against
     refuse_missing(inputs, options.out)
     with stdout_kept_clean():
         result = launch(partial(entry_points.clean, options), nproc)
@@ -90,6 +96,8 @@ def clean_options(arguments: Mapping[str, Any]) -> CleanOptions:
         flip=not flags.no_flip,
         overrides=flags.overrides,
         precision=flags.precision,
+        add=tuple(map(expand_user, arguments["add"] or ())),
+        update=arguments["update"],
     )
 
 

@@ -1,63 +1,71 @@
 """The commands on sets of crops: `svface inspect` and `svface pack`."""
 
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from ...pipelines.data.photos.reading import Reading
 from ...pipelines.runtime.errors import InputError
-from ..entry_points import plain
-from .options import AsJson, Images, PersonDepth
+from .. import entry_points
+from ..distributed.launch import launch
+from .options import AsJson, Images, Nproc, PersonDepth
 from .output import listed, show, stdout_kept_clean
+
+SETS_HELP = (
+    "One or more sets: one folder of crops per identity, a list, RecordIO, WebDataset tars or Parquet."
+)
+SameNames = Annotated[
+    Literal["join", "separate"] | None, typer.Option(help="Whether one name in several sets is one person.")
+]
 
 
 def inspect(
-    data: Annotated[
-        Path, typer.Argument(help="One folder per identity, a list, RecordIO, WebDataset tars or Parquet.")
-    ],
+    data: Annotated[list[Path], typer.Argument(help=SETS_HELP)],
     images: Images = None,
     as_json: AsJson = False,
     person_depth: PersonDepth = None,
+    same_names: SameNames = None,
+    nproc: Nproc = 1,
 ) -> None:
-    """Check every record of a data set."""
+    """Check every record of some data sets."""
+    work = partial(entry_points.inspect, data, Reading(person_depth, images, same_names))
     with stdout_kept_clean():
-        from ...pipelines.prepare.inspect import inspect_data
-
-        found = inspect_data(data, Reading(person_depth, images))
-    sizes = ", ".join(f"{size} ({count:,})" for size, count in found.sizes.items())
+        found = launch(work, nproc, needs_torch=False)
+    sizes = ", ".join(f"{size} ({count:,})" for size, count in found["sizes"].items())
     summary = (
-        f"{found.images:,} usable images of {found.identities:,} identities",
+        f"{found['images']:,} usable images of {found['identities']:,} identities",
+        *(f"  {count:,} in {path}" for path, count in found["sets"].items() if len(data) > 1),
         f"Sizes: {sizes or 'none'}",
     )
-    show(plain(found), as_json, *summary, *listed("Problems", found.problems))
-    if not found.images:
-        raise InputError(f"{data}: has no usable image. Correct the problems above, or copy the set again.")
+    show(found, as_json, *summary, *listed("Problems", found["problems"]))
+    if empty := next((path for path, count in found["sets"].items() if not count), None):
+        raise InputError(f"{empty}: has no usable image. Correct the problems above, or copy the set again.")
 
 
 def pack(
-    folder: Annotated[
-        Path,
-        typer.Argument(
-            help="One folder of crops per identity, a list, WebDataset tars, Parquet, or a set from `align`. "
-            "For a .bin, a pair list."
-        ),
-    ],
-    out: Annotated[Path, typer.Argument(help="A new folder for the RecordIO set, or a new .bin file.")],
+    folder: Annotated[list[Path], typer.Argument(help=f"{SETS_HELP} For a .bin, a pair list.")],
+    out: Annotated[Path, typer.Argument(help="A new folder for the set, or a new .bin file.")],
     images: Images = None,
     as_json: AsJson = False,
     person_depth: PersonDepth = None,
+    same_names: SameNames = None,
+    folders: Annotated[
+        bool, typer.Option("--folders", help="Write a folder of image files for each person, not RecordIO.")
+    ] = False,
+    nproc: Nproc = 1,
 ) -> None:
     """Pack aligned crops into one train.rec, train.idx and property, or a list's pairs into a .bin."""
     if out.suffix.lower() == ".bin":
-        from ...pipelines.prepare.pack_pairs import pack_pairs
-
-        pairs = pack_pairs(folder, out, images)
-        show(plain(pairs), as_json, f"Packed {pairs.pairs:,} pairs of {pairs.images:,} images into {out}")
+        if len(folder) > 1 or folders:
+            raise InputError(f"{out}: a .bin holds the pairs of one list. Give one, without --folders.")
+        work = partial(entry_points.pack_pairs, folder[0], out, images)
+        pairs = launch(work, nproc, needs_torch=False)
+        show(pairs, as_json, f"Packed {pairs['pairs']:,} pairs of {pairs['images']:,} images into {out}")
         return
+    work = partial(entry_points.pack, folder, out, Reading(person_depth, images, same_names), folders)
     with stdout_kept_clean():
-        from ...pipelines.prepare.pack import pack
-
-        packed = pack(folder, out, Reading(person_depth, images))
-    summary = f"Packed {packed.images:,} images of {packed.identities:,} identities into {out}"
-    show(plain(packed), as_json, summary, *listed("Skipped", packed.skipped))
+        packed = launch(work, nproc, needs_torch=False)
+    summary = f"Packed {packed['images']:,} images of {packed['identities']:,} identities into {out}"
+    show(packed, as_json, summary, *listed("Skipped", packed["skipped"]))

@@ -1,14 +1,17 @@
-"""Checking every record of a set."""
+"""Checking every record of some sets."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from ..data.photos.images import decode_image
 from ..data.photos.reading import Reading
-from .scan import Scan
+from ..runtime.job import Job
+from ..runtime.outages import Patience
+from .scan import Scan, scanned
+from .several_sets import JointNames
 
 MAX_PROBLEMS = 1000
 
@@ -27,19 +30,35 @@ class Inspection:
     """Usable images by size, such as "112x112" (width first), the commonest first."""
     images_per_identity: dict[str, int]
     """The fewest, the median and the most."""
+    sets: dict[str, int]
+    """Usable images by their set."""
 
 
-def inspect_data(path: Path, reading: Reading | None = None) -> Inspection:
-    """Decode every image of a set."""
-    scan = Scan(path, replace(reading or Reading(), allow_dead_links=True), "Checking")
-    counts, sizes, corrupt, broken = Counter[str | int](), Counter[str](), list[str](), 0
-    for result in scan.results(_size):
-        if not isinstance(result, str):
-            counts[result[0]] += 1
-            sizes[result[1]] += 1
-        elif (broken := broken + 1) <= MAX_PROBLEMS:
-            corrupt.append(result)
-    problems = [*scan.notes(), *corrupt]
+def inspect_data(
+    data: Path | Sequence[Path], reading: Reading | None = None, job: Job | None = None
+) -> Inspection:
+    """Decode every image of one set or several. Their people count apart, unless `same_names` joins them."""
+    paths, job = [data] if isinstance(data, Path) else data, job or Job.without_torch()
+    reading = replace(reading or Reading(), allow_dead_links=True, patience=Patience(job=job))
+    with scanned(paths, reading, "Checking", job) as scans:
+        return job.on_main(lambda: _sum_up(scans, reading.same_names or "separate"))
+
+
+def _sum_up(scans: list[Scan], same_names: str) -> Inspection:
+    counts, sizes, corrupt, broken = Counter[str](), Counter[str](), list[str](), 0
+    names, sets = JointNames([scan.path for scan in scans], None), dict[str, int]()
+    for number, scan in enumerate(scans):
+        own = Counter[str | int]()
+        for image in scan.results(with_files=False):
+            if not isinstance(image, str):
+                own[image.person] += 1
+                sizes[image.size] += 1
+            elif (broken := broken + 1) <= MAX_PROBLEMS:
+                corrupt.append(image)
+        for person, count in own.items():
+            counts[names.person(number, str(person), same_names)] += count
+        sets[str(scan.path)] = own.total()
+    problems = [*(note for scan in scans for note in scan.notes()), *corrupt]
     if (more := len(problems) + broken - len(corrupt) - MAX_PROBLEMS) > 0:
         problems[MAX_PROBLEMS:] = [f"and {more:,} more"]
     spread = np.quantile(list(counts.values()) or [0], (0, 0.5, 1), method="lower").tolist()
@@ -50,9 +69,5 @@ def inspect_data(path: Path, reading: Reading | None = None) -> Inspection:
         problems=problems,
         sizes=dict(sizes.most_common()),
         images_per_identity=dict(zip(("fewest", "median", "most"), spread, strict=True)),
+        sets=sets,
     )
-
-
-def _size(encoded: bytes) -> str:
-    height, width, _ = decode_image(encoded).shape
-    return f"{width}x{height}"

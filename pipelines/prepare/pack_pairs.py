@@ -12,7 +12,7 @@ from ..evaluate.protocols.pairs import load_pairs
 from ..metrics.verification import FOLDS, balanced_folds, consecutive_folds
 from ..runtime.errors import InputError
 from ..runtime.progress import working
-from .pack import as_jpeg_or_png
+from .scan import as_jpeg_or_png
 
 log = logging.getLogger(__name__)
 

@@ -1,89 +1,158 @@
-"""One pass over every image of a set, also of one that can only be read from start to end."""
+"""A pass over every image of some sets, also of those that can only be read from start to end."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple
+
+import cv2
+import numpy as np
 
 from ..data.formats.samples import ShardSample
 from ..data.formats.sources import shards_at
 from ..data.formats.stream import Stream
 from ..data.open_images import open_images
-from ..data.photos.image_set import ImageSet
-from ..data.photos.images import DECODERS, CorruptImage
+from ..data.photos.images import DECODERS, JPEG_OR_PNG, CorruptImage, check_header, decode_image
 from ..data.photos.names import plain_name
 from ..data.photos.reading import Reading
 from ..data.record_images import Records
-from ..runtime.blocks import ranges
+from ..inference.passes import cache_until_done, run_pass
+from ..runtime.blocks import one_by_one, ranges, stop_if_asked
+from ..runtime.job import Job
 from ..runtime.progress import progress
-from ..runtime.threads import in_order
-
-R = TypeVar("R")
+from ..runtime.threads import batched, in_order
+from .several_sets import readings_of
 
 IMAGES_PER_TASK = 8
 
-Person = str | int
-"""A name, or the label of a shard that has only numbers."""
+
+class Usable(NamedTuple):
+    """An image that decodes."""
+
+    person: str | int
+    """A name, or the label of a shard that has only numbers."""
+    size: str
+    """Such as "112x112", the width first."""
+    file: bytes
+    """As JPEG or PNG, if it was asked for."""
+    place: int | str
+    """Its position in an `ImageSet`, or its name in a stream."""
 
 
 class Scan:
-    """A pass over a set. Shards are streamed, and anything else is opened by `open_images`."""
+    """A pass over one set. Shards are streamed, and anything else is opened by `open_images`."""
 
-    def __init__(self, path: Path, reading: Reading, title: str, *, as_names: bool = False) -> None:
+    def __init__(self, path: Path, reading: Reading, title: str, job: Job) -> None:
+        self.path, self._title, self._job = path, f"{title} {path}", job
         has_options = (
             reading.images or (reading.person_depth or 1) > 1
-        )  # which `open_images` refuses for shards
+        )  # `open_images` refuses those for shards
         shards = None if has_options else reading.patience.retry_on_outage(partial(shards_at, path))
-        self._title = f"{title} {path}"
-        self._source = (
-            Stream(shards, self._title, reading.patience, as_names)
-            if shards
-            else open_images(path, reading, people=True, quiet=True)
-        )
-        source = self._source
-        self.sources = (
-            source.shards.files if isinstance(source, Stream) else [reading.images, *source.sources()]
-        )
+        self.stream = Stream(shards, self._title, reading.patience) if shards else None
+        self.images, self.sources = None, list[Path | None](shards.files if shards else [reading.images])
+        if not shards:
+            images = open_images(path, reading, people=True, quiet=True)
+            is_in_order = isinstance(images.store, Records)  # as sources.csv has it
+            self.images = images if is_in_order else images.take(images.labels.argsort(kind="stable"))
+            self.sources += images.sources()
 
-    def results(self, work: Callable[[bytes], R]) -> Iterator[tuple[Person, R] | str]:
-        """Yield each image's person and what `work` makes of its file, or else its place and the cause."""
-        source = self._source
-        return (
-            _of_stream(source, work) if isinstance(source, Stream) else _of_images(source, work, self._title)
-        )
+    def decode_all(self, cache_folder: Path | None) -> None:
+        """Note the size of each of the `images`, or zeros if it does not decode. All ranks call it."""
+        images = self.images
+        assert images
+
+        def size(at: int) -> tuple[int, ...]:
+            try:
+                return images.pixels(at).shape[:2]
+            except CorruptImage:
+                return 0, 0
+
+        def sizes(block: range) -> np.ndarray:
+            tasks = in_order(lambda some: list(map(size, some)), batched(block, IMAGES_PER_TASK), DECODERS)
+            return np.array([each for some in tasks for each in some], np.uint32)
+
+        blocks = run_pass(images, self._job, f"Checking {self.path}", one_by_one(sizes), cache_folder)
+        self._sizes = np.concatenate([rows for _, rows in blocks])
+
+    def results(self, *, with_files: bool) -> Iterator[Usable | str]:
+        """Yield each usable image, and for any other its place and the cause. One rank calls it."""
+        for result in self._of_stream(self.stream) if self.stream else self._of_images(with_files):
+            stop_if_asked(self._job)
+            yield result
+
+    def name(self, image: Usable) -> str:
+        return self.images.name(int(image.place)) if self.images else str(image.place)
 
     def notes(self) -> list[str]:
         """Return the problems that belong to no single image. They are complete after the pass."""
-        source = self._source
-        if isinstance(source, Stream):
-            return [f"{source.shards.path}: {note}" for note in (*source.shards.notes, *source.notes())]
-        return [f"{source.path}: {note}" for note in source.notes]
+        if stream := self.stream:
+            return [f"{stream.shards.path}: {note}" for note in (*stream.shards.notes, *stream.notes())]
+        assert self.images
+        return [f"{self.images.path}: {note}" for note in self.images.notes]
+
+    def _of_stream(self, stream: Stream) -> Iterator[Usable | str]:
+        def attempt(sample: ShardSample, number: int) -> Usable | str:
+            try:
+                sample.fault.raise_if_any()
+                person = plain_name(sample.label or "") if stream.labels.are_names else number
+                size, name = _size_of(sample.image), f"{stream.shards.files[sample.shard].name}/{sample.name}"
+                return Usable(person, size, as_jpeg_or_png(sample.image), name)
+            except CorruptImage as cause:
+                return f"{stream.describe(sample)}: {cause}"
+
+        return stream.decoded(attempt)
+
+    def _of_images(self, with_files: bool) -> Iterator[Usable | str]:
+        images = self.images
+        assert images
+
+        def attempt(at: int) -> Usable | str:
+            height, width = self._sizes[at].tolist()
+            try:
+                size = f"{width}x{height}" if width else _size_of(images.read(at))  # again, for the cause
+                file = as_jpeg_or_png(images.read(at)) if with_files else b""
+                return Usable(images.people[images.labels[at]], size, file, at)
+            except CorruptImage as cause:
+                return f"{images.describe(at)}: {cause}"
+
+        if not with_files:
+            yield from map(attempt, range(len(images)))
+            return
+        with progress(self._title, len(images)) as advance:
+            tasks = ranges(len(images), IMAGES_PER_TASK)
+            for some in in_order(lambda task: list(map(attempt, task)), tasks, DECODERS):
+                yield from some
+                advance(len(some))
 
 
-def _of_stream(stream: Stream, work: Callable[[bytes], R]) -> Iterator[tuple[Person, R] | str]:
-    def attempt(sample: ShardSample, number: int) -> tuple[Person, R] | str:
-        try:
-            sample.fault.raise_if_any()
-            return plain_name(sample.label or "") if stream.labels.are_names else number, work(sample.image)
-        except CorruptImage as cause:
-            return f"{stream.describe(sample)}: {cause}"
+@contextmanager
+def scanned(paths: Sequence[Path], reading: Reading, title: str, job: Job) -> Iterator[list[Scan]]:
+    """Yield a `Scan` of each set, once the ranks have decoded the images of all but streams.
 
-    return stream.decoded(attempt)
+    That work is resumed from svface's cache until the block has succeeded.
+    """
+
+    @cache
+    def scans() -> list[Scan]:
+        return [Scan(*each, title, job) for each in zip(paths, readings_of(paths, reading), strict=True)]
+
+    job.agreed(lambda: [len(scan.images or ()) for scan in scans()], paths[0])
+    with ExitStack() as caches:
+        for scan in scans():
+            if scan.images:
+                scan.decode_all(caches.enter_context(cache_until_done(scan.images, "check", lambda: "sizes")))
+        yield scans()
 
 
-def _of_images(images: ImageSet, work: Callable[[bytes], R], title: str) -> Iterator[tuple[Person, R] | str]:
-    def attempt(at: int) -> tuple[Person, R] | str:
-        try:
-            result = work(images.read(at))
-            return images.people[images.labels[at]], result
-        except CorruptImage as cause:
-            return f"{images.describe(at)}: {cause}"
+def as_jpeg_or_png(encoded: bytes) -> bytes:
+    """Return a JPEG or PNG as it is and anything else as PNG, which every reader of RecordIO takes."""
+    check_header(encoded)
+    if encoded.startswith(JPEG_OR_PNG):
+        return encoded
+    return cv2.imencode(".png", decode_image(encoded)[..., ::-1])[1].tobytes()
 
-    if not isinstance(images.store, Records):  # those keep their order, as sources.csv has it
-        images = images.take(images.labels.argsort(kind="stable"))
-    with progress(title, len(images)) as advance:
-        for some in in_order(
-            lambda task: list(map(attempt, task)), ranges(len(images), IMAGES_PER_TASK), DECODERS
-        ):
-            yield from some
-            advance(len(some))
+
+def _size_of(encoded: bytes) -> str:
+    height, width, _ = decode_image(encoded).shape
+    return f"{width}x{height}"

@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import EllipsisType
 from typing import TypeVar, cast
 
 import numpy as np
@@ -85,12 +86,12 @@ def cached(work: Work[T, np.ndarray], file_of: Callable[[T], Path]) -> Work[T, n
         for block in blocks:
             advance(0)
             files.append(file_of(block))
-        is_new = [not _is_complete(file) for file in files]
+        is_new = [not is_complete(file) for file in files]
         with closing(work(list(itertools.compress(blocks, is_new)), advance)) as fresh:
             for block, file, new in zip(blocks, files, is_new, strict=True):
                 if new:
                     rows = next(fresh)
-                elif _is_complete(file):
+                elif is_complete(file):
                     rows = _load(file)
                 else:  # another command has removed it meanwhile
                     (rows,) = work([block], advance)
@@ -129,8 +130,8 @@ class BlockTable:
             rows[start : start + len(block)] = block
         return rows
 
-    def take(self, indices: np.ndarray | range, field: str) -> np.ndarray:
-        """Return one field of the given rows, which may be in any order."""
+    def take(self, indices: np.ndarray | range, field: str | EllipsisType = ...) -> np.ndarray:
+        """Return the given rows, which may be in any order, or one field of them."""
         indices = np.arange(indices.start, indices.stop) if isinstance(indices, range) else indices
         first = _load(self._files[0])[field]
         values = np.empty((len(indices), *first.shape[1:]), first.dtype)
@@ -157,8 +158,8 @@ class BlockFolder:
 
     def streamed(self, name: str, title: str, blocks: Sequence[T], work: Work[T, np.ndarray]) -> BlockTable:
         """As `table`, for work that reads ahead."""
-        job, files = self.job, [self.folder / name / f"{number:06}.npy" for number in range(len(blocks))]
-        done = job.on_main(lambda: {number for number, file in enumerate(files) if _is_complete(file)})
+        job, files = self.job, self._files(name, blocks)
+        done = job.on_main(lambda: {number for number, file in enumerate(files) if is_complete(file)})
         own = [file for number, file in enumerate(files) if number not in done][job.rank :: job.world_size]
 
         def save(blocks: Sequence[T], advance: Advance) -> Generator[None, None, None]:
@@ -172,6 +173,13 @@ class BlockFolder:
     def array(self, name: str, title: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
         """Compute an array on rank 0. All ranks map it into memory, so those of a node share its pages."""
         return next(self.table(name, title, [None], lambda _: compute()).blocks())
+
+    def is_finished(self, name: str, blocks: Sequence[object]) -> bool:
+        """Return whether all blocks of a table are on disk. All ranks call it."""
+        return self.job.on_main(lambda: all(map(is_complete, self._files(name, blocks))))
+
+    def _files(self, name: str, blocks: Sequence[object]) -> list[Path]:
+        return [self.folder / name / f"{number:06}.npy" for number in range(len(blocks))]
 
 
 def even_blocks(count: int, smallest: int, multiple: int = 1) -> list[range]:
@@ -195,7 +203,7 @@ def _save(file: Path, rows: np.ndarray) -> None:
     note_progress()
 
 
-def _is_complete(file: Path) -> bool:
+def is_complete(file: Path) -> bool:
     try:
         np.load(file, mmap_mode="r")
     except (OSError, ValueError, EOFError):

@@ -33,6 +33,10 @@ class Stream:
     def __iter__(self) -> Iterator[tuple[ShardSample, int]]:
         return self.labels.of(self._samples())
 
+    def with_names(self) -> "Stream":
+        """Return a new pass over the shards, in which all labels are names."""
+        return Stream(self.shards, self._title, self._patience, as_names=True)
+
     def decoded(self, work: Callable[[ShardSample, int], T]) -> Iterator[T]:
         """Apply `work` to each sample and its label in threads, but to few at once if they are large."""
         sized = ((labelled, _bytes_to_decode(labelled[0].image)) for labelled in self)

@@ -1,7 +1,6 @@
 """Writing the cleaned set: the kept images byte for byte, under their new labels, as RecordIO."""
 
 import logging
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -14,10 +13,11 @@ from ...data.photos.image_set import ImageSet
 from ...data.photos.images import CorruptImage
 from ...runtime.blocks import ranges
 from ...runtime.errors import InputError
-from ...runtime.files import sync, writing
 from ...runtime.progress import progress
+from ...runtime.swap import swapping
 from ...runtime.threads import in_order
-from ..pack import as_jpeg_or_png
+from ..scan import as_jpeg_or_png
+from ..several_sets import JoinedImages
 from .decisions_file import DROP, Labelling
 
 log = logging.getLogger(__name__)
@@ -27,9 +27,9 @@ RECORDS = "train.rec"
 
 
 def write_cleaned(
-    images: ImageSet, labelling: Labelling, out: Path, staging: Path, between: Callable[[], None]
+    images: ImageSet, labelling: Labelling, out: Path, between: Callable[[], None]
 ) -> tuple[int, int]:
-    """Return the numbers of images and identities. A set in `out` stays until the new one is complete."""
+    """Write the set in place of any in `out`. Return its numbers of images and identities."""
     kept = np.flatnonzero(labelling.labels != DROP)
     kept = kept[labelling.labels[kept].argsort(kind="stable")]
     is_written, names = np.ones(len(kept), bool), list[str]()
@@ -62,20 +62,16 @@ def write_cleaned(
             )
 
     def add_sources(folder: Path) -> None:
-        with new_table(folder / SOURCES_FILE, "record", "path") as add:
+        joint = images.store if isinstance(images.store, JoinedImages) else None
+        with new_table(folder / SOURCES_FILE, "record", "path", *["set"] * bool(joint)) as add:
             for record, at in enumerate(kept[is_written]):
-                add([record, path_cell(images.name(at))])
+                sets = [joint.locate(int(images.rows[at]))[0].path.absolute()] if joint else []
+                add([record, path_cell(images.name(at)), *sets])
 
-    shutil.rmtree(staging, ignore_errors=True)
-    count = write_recordio(staging, records(), names, add_sources)
+    with swapping(out) as new:
+        count = write_recordio(new, records(), names, add_sources)
     if len(corrupt := kept[~is_written]):
         log.warning(
             "Left out %d kept images that are corrupt, such as %s.", len(corrupt), images.name(corrupt[0])
         )
-    with writing(out):  # without its records, a half-replaced set does not open
-        (out / RECORDS).unlink(missing_ok=True)
-        for file in sorted(staging.iterdir(), key=lambda file: file.name == RECORDS):
-            file.replace(out / file.name)
-        sync(out)
-        staging.rmdir()
     return count, len(names)

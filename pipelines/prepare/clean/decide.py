@@ -23,8 +23,16 @@ STRAYS = "With outliers kept, an image of a benchmark's person under another lab
 MOVED = Kind.RELABELLED, Kind.MERGED
 
 
-def decide(workspace: BlockFolder, embedded: EmbeddedSets, given: Mapping[str, float]) -> Decisions | None:
-    """Decide about every image. All ranks call it, and rank 0 gets the result."""
+def decide(
+    workspace: BlockFolder,
+    embedded: EmbeddedSets,
+    given: Mapping[str, float],
+    precedence: np.ndarray | None = None,
+) -> Decisions | None:
+    """Decide about every image. All ranks call it, and rank 0 gets the result.
+
+    Of labels that are one person, that with the lowest `precedence` names them.
+    """
     job, table, labels = workspace.job, embedded.table, embedded.labels
     sketches = sketch_all(workspace, table)
     readable = sketches["bytes"] > 0
@@ -44,7 +52,9 @@ def decide(workspace: BlockFolder, embedded: EmbeddedSets, given: Mapping[str, f
     neighbours = search.centres_among_themselves(centres)
     genuine = images.verification.genuine_cosine if images.verification else 0.0
     merges = workspace.array(
-        "merges", "Merging identities", lambda: merge(clusters, neighbours.whole(), centres.merge, genuine)
+        "merges",
+        "Merging identities",
+        lambda: merge(clusters, neighbours.whole(), centres.merge, genuine, precedence),
     )
     suspects = np.flatnonzero(votes & (~clusters.is_member | (clusters.scores < images.suspect)))
     homes = search.images("homes", "Relabelling outliers", suspects, clusters.centres, centres.relabel.value)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -13,12 +14,14 @@ from ...data.photos.images import CorruptImage
 from ...detect.opening import open_detector
 from ...inference.embedder import Embedder
 from ...inference.extraction import Extractor, Measure, seem_photos, unit_or_zero
+from ...inference.reuse import embed_what_changed
 from ...runtime.blocks import Advance, BlockFolder, BlockTable, even_blocks
 from ...runtime.errors import InputError
 from .images import Benchmarks
 
 log = logging.getLogger(__name__)
 
+IMAGES, COPIES = "images", "copies"  # the tables of the set itself
 SMALLEST_BLOCK, THUMBNAIL = 64, 16
 PROBES, PROBE_SCALE, PROBE_QUALITY = 128, 0.75, 50
 
@@ -45,9 +48,17 @@ class EmbeddedSets:
 
 
 def embed_sets(
-    workspace: BlockFolder, embedder: Embedder, images: ImageSet, benchmarks: Benchmarks, flip: bool
+    workspace: BlockFolder,
+    embedder: Embedder,
+    images: ImageSet,
+    benchmarks: Benchmarks,
+    flip: bool,
+    earlier: Sequence[Path],
 ) -> EmbeddedSets:
-    """Embed the set and the benchmarks. Those come first, so that a wrong one shows early."""
+    """Embed the set and the benchmarks. Those come first, so that a wrong one shows early.
+
+    `earlier` are the `IMAGES` tables of other cleanings with this model, whose rows serve again.
+    """
     measure = Measure(("u1", (THUMBNAIL, THUMBNAIL)), thumbnail)
     extractor = Extractor(embedder, flip=flip, measure=measure, rates=True)
 
@@ -56,21 +67,25 @@ def embed_sets(
         if is_benchmark and not each.are_crops and seem_photos(each, embedder.side):
             log.info("--against %s: holds photos, so their faces are found first.", each.path)
             name, used = f"{name}-photos", replace(used, detector=open_detector(None, workspace.job.device))
-        table = workspace.streamed(
-            name, "Embedding", even_blocks(len(each), SMALLEST_BLOCK), partial(embed, used, each)
-        )
+        blocks = even_blocks(len(each), SMALLEST_BLOCK)
+        if is_benchmark:
+            table = workspace.streamed(name, "Embedding", blocks, partial(embed, used, each))
+        else:
+            table = embed_what_changed(
+                workspace, name, "Embedding", each, blocks, partial(embed, used), earlier
+            )
         workspace.job.on_main(
             partial(_check_crops, table, f"{'--against ' * is_benchmark}{each.path}", is_benchmark)
         )
         return table
 
     against = [np.empty((0, embedder.dim), np.float16)]
-    for each, fingerprint in zip(benchmarks.each, benchmarks.fingerprints, strict=True):
+    for each, fingerprint in zip(benchmarks.sets, benchmarks.fingerprints, strict=True):
         against.append(
             embed_all(f"against-{fingerprint[:16]}", each, True).take(range(len(each)), "embedding")
         )
-    table = embed_all("images", images, False)
-    copies = workspace.array("copies", "Embedding test copies", partial(_copy_cosines, extractor, images))
+    table = embed_all(IMAGES, images, False)
+    copies = workspace.array(COPIES, "Embedding test copies", partial(_copy_cosines, extractor, images))
     return EmbeddedSets(table, images.labels, copies, np.concatenate(against))
 
 

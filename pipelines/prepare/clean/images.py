@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,9 @@ from ...data.photos.names import NOBODY
 from ...data.photos.reading import Reading
 from ...data.record_images import Records
 from ...runtime.errors import InputError
+from ..several_sets import JoinedImages, joined, readings_of
+
+ADDED_ENDING = re.compile(r"@.*|~[0-9]+$")  # as joining sets and separating images add to a name
 
 
 class NumberedRecords(Records):
@@ -25,17 +29,31 @@ class NumberedRecords(Records):
         return str(self.dataset.sources[0].key(row))
 
 
-def open_to_clean(path: Path, reading: Reading) -> tuple[ImageSet, str]:
-    """Return a set in the order of its labels, and the fingerprint of its contents and labels.
+class SetsToClean:
+    """One set or several as `images`, in the order of their labels. An index there is a *position*."""
 
-    An image's index in that order is its *position*.
+    def __init__(self, paths: Sequence[Path], reading: Reading) -> None:
+        sets, fingerprints = [], []
+        for path, own in zip(paths, readings_of(paths, reading), strict=True):
+            sets.append(images := _with_numbered_records(open_images(path, own, people=True)))
+            fingerprints.append(_fingerprint(images, own))
+        self.images, self.fingerprint = _by_label(joined(sets)), " ".join(fingerprints)
+        self.sources = [source for images in sets for source in images.sources()]
+
+
+def naming_precedence(images: ImageSet) -> np.ndarray | None:
+    """Return a number for each label of joined sets, of which the lowest names a person with several.
+
+    Real names come first, then names with digits, then bare numbers. Among equals the earlier set does.
     """
-    images = open_images(path, reading, people=True)
-    if isinstance(images.store, ImageFiles):
-        return _by_label(images), Dataset([path], (), reading).fingerprint
-    if isinstance(images.store, Records):
-        return _by_label(images), images.store.dataset.fingerprint
-    return _by_label(images), images.fingerprint(range(len(images)))
+    if not isinstance(images.store, JoinedImages):
+        return None
+    names = (ADDED_ENDING.sub("", name) for name in images.people)
+    kinds = (any(map(str.isdigit, name)) + (not any(map(str.isalpha, name))) for name in names)
+    by_kind = np.fromiter(kinds, np.int64) * len(images.store.starts)
+    sets = np.zeros_like(by_kind)
+    sets[images.labels] = np.searchsorted(images.store.starts, images.rows, side="right")
+    return by_kind + sets
 
 
 def names_digest(images: ImageSet) -> str:
@@ -46,44 +64,42 @@ def names_digest(images: ImageSet) -> str:
     return digest.hexdigest()
 
 
-class Benchmarks:
+class Benchmarks(JoinedImages):
     """The images of all benchmarks, one after another. Only their faces count, so they need no labels."""
 
     def __init__(self, paths: Sequence[Path], reading: Reading) -> None:
-        self.each, self.fingerprints = list[ImageSet](), list[str]()
+        sets, self.fingerprints = list[ImageSet](), list[str]()
         for path in paths:
             try:
                 images = open_images(path, replace(reading, images=None, person_depth=None))
             except InputError as error:
                 raise InputError(f"--against {error}") from error
             if isinstance(images.store, Records):
-                self.each.append(_by_label(images))
+                sets.append(_by_label(_with_numbered_records(images)))
                 self.fingerprints.append(images.store.dataset.fingerprint)
             else:
-                self.each.append(images)
+                sets.append(images)
                 digests = (_digest(images, at) for at in range(len(images)))
                 self.fingerprints.append(hashlib.sha256(b"".join(digests)).hexdigest())
+        super().__init__(sets, [f"{images.path.name}: " for images in sets])
 
-    def name(self, index: int) -> str:
-        images, at = self._locate(index)
-        return f"{images.path.name}: {images.name(at)}"
 
-    def read(self, index: int) -> bytes:
-        images, at = self._locate(index)
-        return images.read(at)
+def _fingerprint(images: ImageSet, reading: Reading) -> str:
+    """Return a digest of a set's contents and labels."""
+    if isinstance(images.store, ImageFiles):
+        return Dataset([images.path], (), reading).fingerprint
+    if isinstance(images.store, Records):
+        return images.store.dataset.fingerprint
+    return images.fingerprint(range(len(images)))
 
-    def _locate(self, index: int) -> tuple[ImageSet, int]:
-        for images in self.each:
-            if index < len(images):
-                return images, index
-            index -= len(images)
-        raise IndexError(index)
+
+def _with_numbered_records(images: ImageSet) -> ImageSet:
+    store = images.store
+    return replace(images, store=NumberedRecords(store.dataset)) if isinstance(store, Records) else images
 
 
 def _by_label(images: ImageSet) -> ImageSet:
     """Sort a set. Records without a valid label come last, as one more identity that has no name."""
-    if isinstance(images.store, Records):
-        images = replace(images, store=NumberedRecords(images.store.dataset))
     if (is_corrupt := images.labels == NOBODY).any():
         labels = np.where(is_corrupt, np.int32(len(images.people)), images.labels)
         images = replace(images, labels=labels, people=[*images.people, ""])

@@ -3,7 +3,9 @@
 import hashlib
 import json
 from pathlib import Path
+from typing import Self
 
+import numpy as np
 from pydantic import BaseModel
 
 from ...runtime.errors import InputError
@@ -11,18 +13,31 @@ from ...runtime.files import atomic
 
 VERSION = 1
 MANIFEST, DECISIONS_FILE, REVIEW_FILE = "cleaned.json", "decisions.csv", "review.html"
+SAME_MODEL = 0.999  # the cosine of two signatures; half precision stays above it
 
 
 class Embedding(BaseModel):
     """All that the embeddings depend on."""
 
     data: str
-    """The set's fingerprint."""
+    """The sets' fingerprints."""
     model: list[float]
     """The model's embedding of a fixed pattern."""
     flip: bool
     names: str | None = None
     """A digest of the images' names, which decisions go by. Release 0.1 stored none."""
+
+    def differences_in_model(self, then: Self) -> str:
+        """Return in words how `then` was embedded otherwise, or nothing."""
+        is_same = len(then.model) == len(self.model) and np.dot(self.model, then.model) >= SAME_MODEL
+        found = ["another model or preprocessing"] * (not is_same)
+        return " and ".join(found + ["another --no-flip"] * (then.flip != self.flip))
+
+    def differences_in_data(self, then: Self) -> str:
+        """Return in words how the images of `then` differ, or nothing."""
+        if then.data != self.data:
+            return "other images or labels"
+        return "" if then.names in (None, self.names) else "images under other names"
 
 
 class DecisionInputs(BaseModel):

@@ -22,12 +22,18 @@ def reliabilities(sizes: np.ndarray, genuine_cosine: float) -> np.ndarray:
 
 
 def merge(
-    clusters: Clusters, neighbours: np.ndarray, threshold: StepThreshold, genuine_cosine: float
+    clusters: Clusters,
+    neighbours: np.ndarray,
+    threshold: StepThreshold,
+    genuine_cosine: float,
+    precedence: np.ndarray | None = None,
 ) -> np.ndarray:
-    """A `MERGE` row for each label, from each centre's nearest later ones. The largest names a group.
+    """Return a `MERGE` row for each label, from each centre's nearest later ones.
 
-    A threshold that the user gave decides alone.
+    The label with the lowest `precedence` names a group, and among equals the largest. A threshold that the
+    user gave decides alone.
     """
+    seniority = np.lexsort([-clusters.sizes, *([] if precedence is None else [precedence])]).argsort()
     first, slot = np.nonzero(neighbours["index"] >= 0)
     order = np.argsort(-neighbours["score"][first, slot], kind="stable")
     first, found = first[order], neighbours[first[order], slot[order]]
@@ -50,23 +56,23 @@ def merge(
 
     for edge in np.flatnonzero(~(is_near | is_crowded[first] | is_crowded[second])):
         ends = int(group[first[edge]]), int(group[second[edge]])
-        large, small = sorted(ends, key=lambda label: (-clusters.sizes[label], label))
-        if large == small or (large, small) in refused:
+        senior, junior = sorted(ends, key=lambda label: seniority[label])
+        if senior == junior or (senior, junior) in refused:
             continue
-        if all_match(members.get(large, [large]), members.get(small, [small])):
-            joining = members.pop(small, [small])
-            members.setdefault(large, [large]).extend(joining)
-            group[joining] = large
+        if all_match(members.get(senior, [senior]), members.get(junior, [junior])):
+            joining = members.pop(junior, [junior])
+            members.setdefault(senior, [senior]).extend(joining)
+            group[joining] = senior
         else:
-            refused.add((large, small))
+            refused.add((senior, junior))
 
-    # Of the pairs that stay apart, the smaller label notes its best match, for a person to review.
-    is_smaller = clusters.sizes[second] <= clusters.sizes[first]
-    small_ends, large_ends = np.where(is_smaller, second, first), np.where(is_smaller, first, second)
+    # Of the pairs that stay apart, the junior label notes its best match, for a person to review.
+    is_junior = seniority[second] > seniority[first]
+    junior_ends, senior_ends = np.where(is_junior, second, first), np.where(is_junior, first, second)
     apart = np.flatnonzero(group[first] != group[second])
-    best = apart[np.unique(small_ends[apart], return_index=True)[1]]
-    merges["other"][small_ends[best]], merges["score"][small_ends[best]] = large_ends[best], scores[best]
-    for large, joined in members.items():
+    best = apart[np.unique(junior_ends[apart], return_index=True)[1]]
+    merges["other"][junior_ends[best]], merges["score"][junior_ends[best]] = senior_ends[best], scores[best]
+    for senior, joined in members.items():
         centres = clusters.centres[joined].astype(np.float32)
-        merges["other"][joined[1:]], merges["score"][joined[1:]] = large, centres[1:] @ centres[0]
+        merges["other"][joined[1:]], merges["score"][joined[1:]] = senior, centres[1:] @ centres[0]
     return merges

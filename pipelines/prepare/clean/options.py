@@ -25,6 +25,14 @@ class CleanOptions:
     flip: bool = True
     overrides: Overrides = field(default_factory=Overrides)
     precision: str = "float32"
+    add: tuple[Path, ...] = ()
+    """Further sets, whose people are joined with those of `data` by face."""
+    update: bool = False
+    """Decide anew if the sets have changed since `out` was cleaned."""
+
+    @property
+    def sets(self) -> list[Path]:
+        return [self.data, *self.add]
 
     def __post_init__(self) -> None:
         for step, value in self.thresholds.items():

@@ -3,6 +3,8 @@
 import logging
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -18,7 +20,7 @@ from ...inference.opening import open_embedder, same_on_all_ranks
 from ...inference.space import model_signature
 from ...runtime.blocks import BlockFolder, stop_if_asked
 from ...runtime.errors import InputError
-from ...runtime.files import atomic, writing
+from ...runtime.files import atomic, numbered_names, writing
 from ...runtime.job import Job
 from ...runtime.lock import is_unused, locked
 from ...runtime.outages import Patience
@@ -26,8 +28,8 @@ from .apply import RECORDS, write_cleaned
 from .decide import decide
 from .decisions import Decisions, Kind
 from .decisions_file import read_decisions, write_decisions
-from .embeddings import embed_sets
-from .images import Benchmarks, names_digest, open_to_clean
+from .embeddings import COPIES, IMAGES, embed_sets
+from .images import Benchmarks, SetsToClean, names_digest, naming_precedence
 from .manifest import (
     DECISIONS_FILE,
     MANIFEST,
@@ -46,8 +48,8 @@ from .review import write_review
 
 log = logging.getLogger(__name__)
 
-SAME_MODEL = 0.999  # the cosine of two signatures; half precision stays above it
-EMBEDDINGS, DECIDING, STAGING = f"{CLEANING}/embeddings", f"{CLEANING}/deciding", f"{CLEANING}/set"
+EMBEDDINGS, DECIDING = f"{CLEANING}/embeddings", f"{CLEANING}/deciding"
+EARLIER = f"{CLEANING}/earlier"  # the embeddings from before an update, until it has its own
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,7 @@ class Cleaned:
 
 @dataclass(frozen=True)
 class _Inputs:
-    images: ImageSet
-    fingerprint: str
+    sets: SetsToClean
     benchmarks: Benchmarks
     embedder: Embedder
 
@@ -80,15 +81,21 @@ def clean(options: CleanOptions, job: Job | None = None) -> Cleaned:
     options = replace(options, model=same_on_all_ranks(options.model, job))
     inputs = cache(partial(_open, options, job))
     settings = job.agreed(lambda: _settings(options, inputs()), out)
-    images, benchmarks = inputs().images, inputs().benchmarks
-    with locked(out, job, "cleaning", [options.images, *images.sources(), *options.against]):
+    images, benchmarks = inputs().sets.images, inputs().benchmarks
+    with locked(out, job, "cleaning", [options.images, *inputs().sets.sources, *options.against]):
         manifest = job.on_main(lambda: _prepare(options, inputs(), settings))
         if not manifest.decided:
+            earlier = job.on_main(lambda: list(_earlier_embeddings(options, manifest.embedding)))
             embedded = embed_sets(
-                BlockFolder(out / EMBEDDINGS, job), inputs().embedder, images, benchmarks, options.flip
+                BlockFolder(out / EMBEDDINGS, job),
+                inputs().embedder,
+                images,
+                benchmarks,
+                options.flip,
+                earlier,
             )
             workspace = BlockFolder(out / DECIDING / short_hash(settings.model_dump_json().encode()), job)
-            decisions = decide(workspace, embedded, options.thresholds)
+            decisions = decide(workspace, embedded, options.thresholds, naming_precedence(images))
             job.on_main(
                 lambda: _write_down(out, manifest, settings, decisions, inputs()) if decisions else None
             )
@@ -111,7 +118,7 @@ def check_cleaning(options: CleanOptions) -> None:
 
 def _open(options: CleanOptions, job: Job) -> _Inputs:
     out = options.out
-    for source in options.data, *options.against:
+    for source in *options.sets, *options.against:
         if out.resolve().is_relative_to(source.resolve()):
             raise InputError(f"{out}: lies in {source}, which must stay as it is. Choose another folder.")
     if not os.path.lexists(out / MANIFEST) and not is_unused(out):
@@ -120,9 +127,9 @@ def _open(options: CleanOptions, job: Job) -> _Inputs:
         options.model, job.device, **vars(options.overrides), precision=options.precision
     )
     reading = Reading(options.person_depth, options.images, patience=Patience(job=job))
-    if (begun := read_manifest(out)) and not begun.embedding.names:
+    if (begun := read_manifest(out)) and not begun.embedding.names and not options.update:
         reading = reading.first_release()
-    return _Inputs(*open_to_clean(options.data, reading), Benchmarks(options.against, reading), embedder)
+    return _Inputs(SetsToClean(options.sets, reading), Benchmarks(options.against, reading), embedder)
 
 
 def _settings(options: CleanOptions, inputs: _Inputs) -> DecisionInputs:
@@ -130,39 +137,53 @@ def _settings(options: CleanOptions, inputs: _Inputs) -> DecisionInputs:
 
 
 def _prepare(options: CleanOptions, inputs: _Inputs, settings: DecisionInputs) -> CleanedManifest:
-    """The manifest, which has `decided` if decisions.csv belongs to these settings."""
-    out, signature = options.out, model_signature(inputs.embedder)
-    now = Embedding(
-        data=inputs.fingerprint,
-        model=signature.tolist(),
-        flip=options.flip,
-        names=names_digest(inputs.images),
-    )
+    """Return the manifest, which has `decided` if decisions.csv belongs to these images and settings."""
+    out, model = options.out, model_signature(inputs.embedder).tolist()
+    names = names_digest(inputs.sets.images)
+    now = Embedding(data=inputs.sets.fingerprint, model=model, flip=options.flip, names=names)
     manifest = read_manifest(out) or CleanedManifest(embedding=now)
     then = manifest.embedding
-    differences = {
-        "other images or labels": then.data != now.data,
-        "images under other names": then.data == now.data and then.names not in (None, now.names),
-        "another model or preprocessing": len(then.model) != len(now.model)
-        or signature @ then.model < SAME_MODEL,
-        "another --no-flip": then.flip != now.flip,
-    }
-    if found := [difference for difference, differs in differences.items() if differs]:
-        raise InputError(f"{out}: holds a cleaning with {' and '.join(found)}. Choose a new folder.")
+    if found := now.differences_in_model(then):
+        raise InputError(f"{out}: holds a cleaning with {found}. Choose a new folder.")
+    if (found := now.differences_in_data(then)) and not options.update:
+        raise InputError(f"{out}: holds a cleaning with {found}. Add --update, or choose a new folder.")
 
     digest, decided = digest_of(out / DECISIONS_FILE), manifest.decided
-    if digest and decided and decided.settings == settings:
+    has_changed = options.update and (then.data, then.names) != (now.data, now.names)
+    if digest and decided and decided.settings == settings and not has_changed:
         return manifest
     if digest and (not decided or digest != decided.digest):
         raise InputError(
-            f"{out / DECISIONS_FILE}: has your edits, and other thresholds or --against would replace it. "
-            "To apply them, give the options of the first run. To decide anew, move the file away."
+            f"{out / DECISIONS_FILE}: has your edits, and other images, thresholds or --against would "
+            "replace it. To apply them, give the sets and options of the first run. To decide anew, move the "
+            "file away."
         )
     with writing(out):
         (out / DECISIONS_FILE).unlink(missing_ok=True)
+        if has_changed:
+            _set_embeddings_aside(out)
+            manifest.embedding, manifest.applied = now, None
     manifest.decided = None
     manifest.save(out)
     return manifest
+
+
+def _set_embeddings_aside(out: Path) -> None:
+    """Clear away all that goes by the images' positions, and keep the embeddings to be found by digest."""
+    for folder in out / DECIDING, out / EMBEDDINGS / COPIES:
+        if folder.exists():
+            shutil.rmtree(folder)
+    if (table := out / EMBEDDINGS / IMAGES).exists():
+        table.replace(next(free for free in numbered_names(out / EARLIER) if not free.exists()))
+
+
+def _earlier_embeddings(options: CleanOptions, now: Embedding) -> Iterator[Path]:
+    """Yield the tables from before an update, and those of sets that this model has cleaned."""
+    yield from sorted(options.out.glob(f"{EARLIER}*"))
+    for path in options.sets:
+        with suppress(InputError):  # such as for a set that is a file
+            if (manifest := read_manifest(path)) and not now.differences_in_model(manifest.embedding):
+                yield path / EMBEDDINGS / IMAGES
 
 
 def _write_down(
@@ -170,10 +191,10 @@ def _write_down(
 ) -> None:
     """Write the review page and decisions.csv, which appears last and marks this stage as done."""
     with atomic(out / REVIEW_FILE) as draft:
-        write_review(draft, decisions, inputs.images, inputs.benchmarks)
+        write_review(draft, decisions, inputs.sets.images, inputs.benchmarks)
     counts = np.bincount(decisions.rows["kind"], minlength=len(Kind))
     with atomic(out / DECISIONS_FILE) as draft:
-        rows = write_decisions(draft, decisions, inputs.images, inputs.benchmarks)
+        rows = write_decisions(draft, decisions, inputs.sets.images, inputs.benchmarks)
         manifest.decided = Decided(
             settings=settings,
             digest=str(digest_of(draft)),
@@ -193,7 +214,8 @@ def _write_down(
 
 def _apply(out: Path, manifest: CleanedManifest, images: ImageSet, job: Job) -> CleanedManifest:
     assert manifest.decided
-    shutil.rmtree(out / DECIDING, ignore_errors=True)
+    for folder in out / DECIDING, *out.glob(f"{EARLIER}*"):
+        shutil.rmtree(folder, ignore_errors=True)
     digest = str(digest_of(out / DECISIONS_FILE))
     if manifest.applied and manifest.applied.digest == digest and (out / RECORDS).exists():
         log.info("%s is up to date with its decisions.", out)
@@ -201,7 +223,7 @@ def _apply(out: Path, manifest: CleanedManifest, images: ImageSet, job: Job) -> 
     labelling = read_decisions(out / DECISIONS_FILE, images, manifest.decided.rows)
     manifest.applied = None
     manifest.save(out)
-    count, identities = write_cleaned(images, labelling, out, out / STAGING, partial(stop_if_asked, job))
+    count, identities = write_cleaned(images, labelling, out, partial(stop_if_asked, job))
     manifest.applied = Applied(digest=digest, images=count, identities=identities)
     manifest.save(out)
     return manifest

@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from ...data.dataset import Dataset
+from ...data.photos.image_set import ImageSet
 from ...data.record_images import dataset_images
 from ...inference.extraction import Extractor, unit_or_zero
+from ...inference.reuse import embed_what_changed
 from ...runtime.blocks import Advance, BlockFolder, ranges
 from ...runtime.files import make_folder
 from ...runtime.job import Job
@@ -22,18 +24,25 @@ MOST_BLOCKS, SMALLEST_BLOCK = 128, 256  # each mapped block holds a file descrip
 
 
 class TeacherCache:
-    """All ranks build it together. A corrupt image has a row of zeros."""
+    """A row for each image of a data set: its embedding, or zeros if it is corrupt.
+
+    All ranks build it together. Rows that this teacher has given for another set are copied from there.
+    """
 
     def __init__(
         self, folder: Path, teacher: Teacher, dataset: Dataset, job: Job, patience: Patience
     ) -> None:
         self._size = max(-(-len(dataset) // MOST_BLOCKS), SMALLEST_BLOCK)
         self._embedder, self._images = teacher.embedder, dataset_images(dataset, patience)
-        name = f"{teacher.digest.hex()[:16]}-{dataset.fingerprint[:16]}"
+        prefix = teacher.digest.hex()[:16]
+        name = f"{prefix}-{dataset.fingerprint[:16]}"
         self._folder, self._has_warned = folder / name, False
         job.on_main(lambda: make_folder(self._folder, dataset.sampled_files()))
         blocks = ranges(len(dataset), self._size)
-        table = BlockFolder(folder, job).streamed(name, "Caching the teacher", blocks, self._embed)
+        earlier = sorted(set(folder.glob(f"{prefix}-*")) - {self._folder})
+        table = embed_what_changed(
+            BlockFolder(folder, job), name, "Caching the teacher", self._images, blocks, self._embed, earlier
+        )
         self._blocks = list(table.blocks())
 
     def __getitem__(self, indices: Sequence[int]) -> np.ndarray:
@@ -46,10 +55,12 @@ class TeacherCache:
                 log.warning(text, self._folder)
             self._has_warned = True
             again = [range(indices[at], indices[at] + 1) for at in damaged.tolist()]
-            rows[damaged] = np.concatenate(list(self._embed(again, lambda _: None)))
+            rows[damaged] = np.concatenate(list(self._embed(self._images, again, lambda _: None)))
         return rows
 
-    def _embed(self, blocks: Sequence[range], advance: Advance) -> Generator[np.ndarray, None, None]:
+    def _embed(
+        self, images: ImageSet, blocks: Sequence[range], advance: Advance
+    ) -> Generator[np.ndarray, None, None]:
         # With flip fusion, since the student sees each crop either way round.
-        for rows in Extractor(self._embedder).blocks(self._images, blocks, advance):
+        for rows in Extractor(self._embedder).blocks(images, blocks, advance):
             yield unit_or_zero(self._embedder, rows)

@@ -17,6 +17,7 @@ from svface import Gallery, NoThreshold, Recognizer
 from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.data.loading.loader import batches
 from svface.pipelines.data.photos.images import decode_image
+from svface.pipelines.inference.extraction import Extractor
 from svface.pipelines.inference.opening import open_embedder
 from svface.pipelines.inference.space import share_space, spaces_of
 from svface.pipelines.models.files.card import card_rows
@@ -157,6 +158,29 @@ def test_a_changed_teacher_is_refused_and_a_moved_one_is_not(faces, teachers, tm
         with pytest.raises(InputError, match=said):  # as `submit` checks it
             check_run(each, 1)
     assert "Resuming from step 2" in outcomes[-1].log and not (tmp_path / "cache").exists()
+
+
+def test_the_cache_embeds_only_the_images_that_a_set_has_gained(teachers, tmp_path, monkeypatch):
+    records, embedded, blocks = face_records(), [], Extractor.blocks
+    keys = f"distill.teacher={teachers}/same.onnx", f"distill.cache={tmp_path}/cache"
+    old, new = write_records(tmp_path / "old", records[:9]), write_records(tmp_path / "new", records[:1:-1])
+    teacher = Teacher(configured(old, tmp_path / "run", *keys), CPU)
+
+    def rows(folder, data):
+        dataset = open_dataset([data])
+        return TeacherCache(tmp_path / folder, teacher, dataset, Job(device=CPU), Patience())[
+            range(len(dataset))
+        ]
+
+    expected = rows("fresh", new)
+    rows("cache", old)
+    monkeypatch.setattr(
+        Extractor,
+        "blocks",
+        lambda self, images, *rest: embedded.append(len(images)) or blocks(self, images, *rest),
+    )
+    np.testing.assert_allclose(rows("cache", new), expected, atol=1e-3)
+    assert embedded == [3]
 
 
 def test_the_cache_gives_each_sample_its_own_embedding_also_where_one_is_replaced(teachers, tmp_path):
