@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ...data.forgotten import without_forgotten
 from ...data.formats.aligned import skipped_photos
 from ...data.formats.sources import holds_records, is_list
 from ...data.formats.stamps import PHOTO_STAMP, short_digest
@@ -53,8 +54,10 @@ class PhotoStorage:
             self._set = replace(images, store=KeyedRecords(self.dataset))
 
     def list(self, *, as_first_release: bool = False) -> ImageSet:
+        """Return the photos as they are now, but for those that were erased from the set."""
         reading = self._reading.first_release() if as_first_release else self._reading
-        return self._set or open_images(self._options.photos, reading, people=True, quiet=as_first_release)
+        images = self._set or open_images(self._options.photos, reading, people=True, quiet=as_first_release)
+        return without_forgotten(images, self._options.out)
 
     def read(self, path: bytes, was_there: bool) -> bytes:
         if self.dataset:

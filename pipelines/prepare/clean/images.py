@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ...data.dataset import Dataset
+from ...data.forgotten import without_forgotten
 from ...data.open_images import open_images
 from ...data.photos.image_set import ImageFiles, ImageSet
 from ...data.photos.images import CorruptImage
@@ -32,12 +33,13 @@ class NumberedRecords(Records):
 class SetsToClean:
     """One set or several as `images`, in the order of their labels. An index there is a *position*."""
 
-    def __init__(self, paths: Sequence[Path], reading: Reading) -> None:
+    def __init__(self, paths: Sequence[Path], reading: Reading, out: Path) -> None:
         sets, fingerprints = [], []
         for path, own in zip(paths, readings_of(paths, reading), strict=True):
             sets.append(images := _with_numbered_records(open_images(path, own, people=True)))
             fingerprints.append(_fingerprint(images, own))
-        self.images, self.fingerprint = _by_label(joined(sets)), " ".join(fingerprints)
+        self.images = _by_label(without_forgotten(joined(sets), out))
+        self.fingerprint = " ".join(fingerprints)
         self.sources = [source for images in sets for source in images.sources()]
 
 

@@ -129,7 +129,7 @@ def _open(options: CleanOptions, job: Job) -> _Inputs:
     reading = Reading(options.person_depth, options.images, patience=Patience(job=job))
     if (begun := read_manifest(out)) and not begun.embedding.names and not options.update:
         reading = reading.first_release()
-    return _Inputs(SetsToClean(options.sets, reading), Benchmarks(options.against, reading), embedder)
+    return _Inputs(SetsToClean(options.sets, reading, out), Benchmarks(options.against, reading), embedder)
 
 
 def _settings(options: CleanOptions, inputs: _Inputs) -> DecisionInputs:

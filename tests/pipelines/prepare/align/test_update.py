@@ -15,6 +15,7 @@ from support.datasets import encode
 from support.images import names_in
 from support.photos import portraits, scene
 from support.training import run_all
+from svface.pipelines.data.forgotten import Forgotten
 from svface.pipelines.data.photos.images import decode_image, encode_jpeg
 from svface.pipelines.prepare.align import parts
 from svface.pipelines.prepare.align.options import AlignOptions
@@ -153,6 +154,15 @@ def test_much_of_a_set_is_dropped_only_when_asked(options, lose):
     assert files(options.out) == before
     assert align(replace(options, allow_drop=True)).update.dropped == 10
     assert files(options.out) == fresh(options)
+
+
+def test_an_erased_person_does_not_come_back(options, caplog):
+    (forgotten := Forgotten()).add(["=a"], [])
+    (options.out / "forgotten.json").write_text(forgotten.model_dump_json())
+    before = files(options.out)
+    add_a_person(options)
+    assert align(options).update == Changes() and "still has 10 image(s)" in caplog.text
+    assert files(options.out) == before
 
 
 def test_a_set_of_the_first_release_is_aligned_anew_once(tmp_path):
