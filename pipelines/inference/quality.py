@@ -6,7 +6,9 @@ those places. A face's quality falls with its cosine to the nearest, and with th
 scripts/studies/face-quality measures the rule.
 """
 
+import hashlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,6 +18,13 @@ import numpy as np
 from ..data.photos.images import resize
 from ..data.synthetic_faces import Person
 from ..data.synthetic_photos import SIDE, render_crop
+from ..runtime.errors import InputError
+from ..runtime.expiry import remove_old
+from ..runtime.files import atomic
+from ..runtime.hardware.machine import cache_folder
+
+Embed = Callable[[Sequence[np.ndarray]], np.ndarray]
+"""Maps crops to raw embeddings."""
 
 MIN_QUALITY = 0.5
 POOR = "too poor"
@@ -33,10 +42,12 @@ RATING = np.dtype([("quality", "<f4"), ("cause", "u1")])
 
 PROBES = 8
 FACE = np.s_[32:104, 28:84]  # from the brows to the chin
-# These were chosen on LFW's development-train people, with a public MobileFaceNet.
-SHARP_DETAIL, CLEAR_CONTRAST = 0.7, 26.0
-DEFECT_WEIGHTS = 3.0, 1.0, 2.0
+# These were chosen on LFW's development-train people and every other family of Families in the Wild.
+SHARP_DETAIL, CLEAR_CONTRAST = 0.66, 30.0
+DEFECT_WEIGHTS = 3.0, 1.2, 2.25
 LIMIT = 0.33
+# Drawn faces have no texture, so blur moves their embeddings far less than real ones in a weak model.
+FULL_HARM_OF_BLUR = 0.1
 # A weak model puts good faces near the centres too, so its limit rises. Past 1 only the pixels can reach it.
 SIGMAS, HIGHEST_LIMIT = 3, 1.1
 
@@ -57,38 +68,55 @@ class QualityModel:
 
     centres: np.ndarray
     """Where its embeddings of such faces gather."""
-    harms: np.ndarray
-    """How far the defect moves an embedding, from 0 to 1. One that the model ignores counts for nothing."""
+    weights: np.ndarray
+    """What the defect in a face's pixels adds to its cosine to the centre. It is 0 if the model ignores it."""
     limits: np.ndarray
+    """The sum above which a face is too poor."""
     sharp_detail: float
 
     @classmethod
-    def probe(cls, embed: Callable[[Sequence[np.ndarray]], np.ndarray], side: int) -> Self:
-        """Measure a model, given as a function from crops to raw embeddings, that takes crops of `side`."""
+    def probe(cls, embed: Embed, side: int) -> Self:
+        """Measure a model that takes crops of `side`."""
         rng = np.random.default_rng(0)
         crops = [render_crop(Person.invent(rng), rng)[0] for _ in range(PROBES)]
-        rows = _unit(embed([each for crop in crops for each in (crop, *_degraded(crop))]))
+        rows = _unit(_embed_cached(embed, [each for crop in crops for each in (crop, *_degraded(crop))]))
         rows = rows.reshape(PROBES, -1, rows.shape[1])
         sharp, poor = rows[:, 0], rows[:, 1:]
         centres = _unit(poor.mean(0))
-        harms = 1 - np.einsum("pd,pkd->k", sharp, poor) / PROBES
+        harms = (1 - np.einsum("pd,pkd->k", sharp, poor) / PROBES).clip(0, 1)
         nearness = sharp @ centres.T
         limits = np.clip(nearness.mean(0) + SIGMAS * nearness.std(0), LIMIT, HIGHEST_LIMIT)
+        harms[0] = min(harms[0] / FULL_HARM_OF_BLUR, 1) * limits[0] / LIMIT  # a high limit excuses no blur
         # A small input loses some detail of every face.
         kept = np.mean([pixel_statistics(resize(c, side))[0] / pixel_statistics(c)[0] for c in crops])
-        return cls(centres, harms.clip(0, 1), limits, SHARP_DETAIL * float(kept))
+        return cls(centres, harms * DEFECT_WEIGHTS, limits, SHARP_DETAIL * float(kept))
 
     def rate(self, embeddings: np.ndarray, statistics: np.ndarray, doubts: np.ndarray) -> np.ndarray:
         """Return a `RATING` for each face, from its `pixel_statistics` and the detector's doubt, a cause."""
         detail, contrast, flatness = np.reshape(statistics, (-1, 3)).T
         defects = np.column_stack([self.sharp_detail - detail, 1 - contrast / CLEAR_CONTRAST, flatness])
-        risks = _unit(embeddings) @ self.centres.T + defects.clip(0) * DEFECT_WEIGHTS * self.harms
+        risks = _unit(embeddings) @ self.centres.T + defects.clip(0) * self.weights
         margins = self.limits - risks
         ratings = np.zeros(len(margins), RATING)
         ratings["quality"] = np.clip(MIN_QUALITY + margins.min(1), 0, 1)
         ratings["cause"] = np.where(ratings["quality"] < MIN_QUALITY, BLURRED + margins.argmin(1), doubts)
         ratings["quality"][doubts > 0] = 0
         return ratings
+
+
+def _embed_cached(embed: Embed, crops: list[np.ndarray]) -> np.ndarray:
+    """Embed crops once for each model, which is known by the exact embedding of the first."""
+    first = embed(crops[:1])
+    file = cache_folder() / "probes" / hashlib.sha256(first.tobytes() + np.stack(crops).tobytes()).hexdigest()
+    with suppress(OSError, ValueError):
+        rows = np.fromfile(file, first.dtype).reshape(len(crops), first.shape[1])
+        if rows.any(1).all():  # a crash can leave zeros
+            return rows
+    rows = np.concatenate([first, embed(crops[1:])])
+    remove_old(file.parent.glob("*"))
+    with suppress(InputError), atomic(file) as draft:
+        rows.tofile(draft)
+    return rows
 
 
 def _degraded(crop: np.ndarray) -> list[np.ndarray]:
