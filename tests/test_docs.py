@@ -107,7 +107,8 @@ def follow(svface, folder, *texts):
 
 def test_from_photos_to_named_faces_as_the_readme_says(svface, photos, tmp_path):
     printed = follow(svface, tmp_path, blocks("README.md", "sh")[1])
-    assert "The same person" in printed and (tmp_path / "named/unknown.jpg").is_file()
+    assert "With --far 0.1 it accepts" in printed and (tmp_path / "named/unknown.jpg").is_file()
+    assert "The same person" in svface("compare", "ours.onnx", "anna.jpg", "unknown.jpg", "--far", 0.1).out
     shutil.copy(tmp_path / "runs/ours/model.onnx", tmp_path / "theirs.onnx")
     follow(svface, tmp_path, blocks("README.md", "sh")[2])
     assert "teacher_cosine" in (tmp_path / "runs/student/metrics.jsonl").read_text()
@@ -123,8 +124,7 @@ def test_the_tutorial_from_start_to_finish(svface, photos, tmp_path):
     printed = follow(svface, tmp_path, *blocks("docs/tutorial.md", "sh")[:-1])
     for part in (
         "too small to judge",
-        "the threshold for FAR 0.1",
-        "It accepts about 1 in 10 pairs",
+        "With --far 0.1 it accepts about 1 in 10 pairs",
         "times smaller",
         "8 faces of 2 people",
     ):

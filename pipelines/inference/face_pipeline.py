@@ -12,7 +12,7 @@ import numpy as np
 from ..data.photos.images import resize
 from ..data.photos.template import TEMPLATE, TEMPLATE_SIDE
 from ..detect.detector import Detector
-from ..models.files.thresholds import HOW_TO_MEASURE, Threshold, Thresholds
+from ..models.files.thresholds import HOW_TO_MEASURE, Threshold, Thresholds, rate_in_words
 from ..runtime.errors import InputError
 from .collapse import collapse_message
 from .cropping import Portrait, Skip, crop_all, crop_photos, doubt_about
@@ -105,7 +105,8 @@ class FacePipeline:
         if not (point := stored.at(far := far or stored.far)):
             raise NoThreshold(
                 f"{self.model}: has thresholds down to FAR {stored.lowest_far:g}, and "
-                f"none for {far:.3g}. That takes {1 / far:,.0f} impostor pairs or more in {HOW_TO_MEASURE}."
+                f"none for {far:.3g}. That takes {1 / far:,.0f} impostor pairs or more in {HOW_TO_MEASURE}. "
+                f"With --far {stored.lowest_far:g} it accepts {rate_in_words(stored.lowest_far)}."
             )
         return point
 

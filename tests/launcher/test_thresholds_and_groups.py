@@ -171,6 +171,9 @@ def test_a_set_without_both_kinds_of_pair_is_refused(svface, tmp_path):
 def test_a_few_people_neither_replace_good_thresholds_nor_raise_the_default_rate(svface, crops, tmp_path):
     for person in "p00", "p01", "p02":
         shutil.copytree(tmp_path / "people" / person, tmp_path / "few" / person)
+    svface("eval", "verify", "m.onnx", "few", *PLAIN, "--store-thresholds")
+    with pytest.raises(NoThreshold, match=r"none for 0\.001.*With --far"):
+        Recognizer("m.onnx", aligned=True, flip=False).threshold()
     for _ in range(2):  # as much evidence again needs no flag
         svface("eval", "verify", "m.onnx", "people", *PLAIN, "--store-thresholds")
     good, few = (tmp_path / "m.onnx").read_bytes(), ("eval", "verify", "m.onnx", "few", *PLAIN)

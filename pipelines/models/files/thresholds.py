@@ -171,10 +171,12 @@ def store_thresholds(
 
 
 def succeeding(model: Path, new: Thresholds, *, far_given: bool, overwrite: bool) -> Thresholds:
-    """Return `new` as it may replace a model's thresholds: its default rate rises only if `far_given`.
+    """Return `new` as it may replace a model's thresholds.
 
+    Unless `far_given`, its default rate is no higher than the earlier one or the usual one.
     Thresholds that rest on more evidence than `new` are replaced only with `overwrite`.
     """
+    far = min(new.far, USUAL_FAR)
     for file in files_for_thresholds(model):
         try:
             old = read_thresholds(file)
@@ -190,13 +192,14 @@ def succeeding(model: Path, new: Thresholds, *, far_given: bool, overwrite: bool
                 f"{file}: has thresholds {_evidence(old)}, and the new ones are {_evidence(new)}. Nothing "
                 "was stored. Measure on more people, or add --overwrite."
             )
-        if not far_given:
-            new = new.model_copy(update={"far": min(new.far, old.far)})
+        far = min(far, old.far)
+    new = new if far_given else new.model_copy(update={"far": far})
     if not new.at(new.far):
-        text = (
-            "%s: keeps its default rate of %g, which the new thresholds do not reach. Ask for one with --far."
-        )
-        log.warning(text, model, new.far)
+        log.warning(
+            "%s: these people give thresholds only down to FAR %g, and the default rate is %g. So `compare` "
+            "decides only with --far, until you measure on more people.",
+            model, new.lowest_far, new.far,
+        )  # fmt: skip
     return new
 
 
