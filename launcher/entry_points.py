@@ -81,10 +81,12 @@ def pack_pairs(file: Path, out: Path, images: Path | None, job: Job) -> dict[str
     return job.on_main(lambda: plain(pack_pairs(file, out, images)))
 
 
-def embed(model: ModelChoice, path: Path, out: Path, root: Path | None, job: Job) -> dict[str, Any]:
+def embed(
+    model: ModelChoice, path: Path, out: Path, root: Path | None, overwrite: bool, job: Job
+) -> dict[str, Any]:
     from ..pipelines.inference.embed import embed
 
-    return plain(embed(model, path, out, root, _on_gpus(job, trains=False)))
+    return plain(embed(model, path, out, root, _on_gpus(job, trains=False), overwrite))
 
 
 def enroll(model: ModelChoice, path: Path, gallery: Path, job: Job, **options: Any) -> dict[str, Any]:

@@ -57,6 +57,7 @@ class EvaluationFlags(EmbeddingFlags):
     save: Annotated[
         Path | None, typer.Option(help="Write the results to this .json file, for `svface report`.")
     ] = None
+    overwrite: Overwrite = False
     nproc: Nproc = 1
     as_json: AsJson = False
 
@@ -66,6 +67,7 @@ class EvaluationFlags(EmbeddingFlags):
             images,
             not self.no_flip,
             save=self.save,
+            overwrite=self.overwrite,
             overrides=self.overrides,
             precision=self.precision,
             **more,
@@ -100,7 +102,6 @@ def verify(
     store_thresholds: Annotated[
         bool, typer.Option("--store-thresholds", help="Write the thresholds into the model's file.")
     ] = False,
-    overwrite: Overwrite = False,
     gallery_model: GalleryModel = None,
     images: Images = None,
     person_depth: PersonDepth = None,
@@ -109,9 +110,7 @@ def verify(
 ) -> None:
     """Thresholds and error rates by group, from all pairs of your own labelled photos or crops."""
     asked = flags.evaluation(model, images, cache=False, gallery_model=gallery_model, groups=groups, far=far)
-    _evaluate(
-        "verify", asked, flags, Verifying(people, flags.finder, person_depth, store_thresholds, overwrite)
-    )
+    _evaluate("verify", asked, flags, Verifying(people, flags.finder, person_depth, store_thresholds))
 
 
 @app.command()

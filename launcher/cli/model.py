@@ -31,7 +31,9 @@ def embed(
         if not overwrite:
             replacing.require_free(out, replacing.EMBEDDINGS)
         done = launch(
-            partial(entry_points.embed, flags.model(model), images, out, root), nproc, needs_torch=False
+            partial(entry_points.embed, flags.model(model), images, out, root, overwrite),
+            nproc,
+            needs_torch=False,
         )
     lines = [f"Wrote {done['images']:,} embeddings of dimension {done['dim']} to {out}"]
     lines += [f"Turned upright: {done['turned']:,}"] if done["turned"] else []

@@ -14,7 +14,7 @@ from .. import entry_points
 from ..distributed.launch import launch
 from ..distributed.rank_environment import read_rank_environment
 from .early_errors import refuse_missing
-from .options import AsJson, Config, Nproc, Overrides, face_config
+from .options import AsJson, Config, Nproc, Overrides, Overwrite, face_config
 from .output import show, stdout_kept_clean
 from .photos import alignment_lines
 
@@ -101,11 +101,12 @@ def report(
     out: Annotated[
         Path | None, typer.Option(help="By default the run's report.html, or comparison.html here.")
     ] = None,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Write the HTML report of a run, or a comparison of several."""
     with stdout_kept_clean():
         from ...pipelines.report.page import write_report
 
-        page = write_report(*runs, out=out)
+        page = write_report(*runs, out=out, replace=overwrite)
     show({"report": str(page)}, as_json, f"Wrote {page}")

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from contextlib import ExitStack
+import zipfile
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,10 +12,11 @@ import numpy as np
 
 from ..data.formats.sources import holds_records
 from ..data.open_images import open_photos
-from ..runtime.errors import InputError
+from ..data.photos.image_set import ImageSet
+from ..runtime.errors import OVERWRITE, InputError
 from ..runtime.files import atomic
 from ..runtime.job import Job
-from .extraction import Extractor, embed_images
+from .extraction import Extractor, embed_images, examples
 from .opening import embedding_key
 from .options import ModelChoice
 from .passes import cache_until_done, require_readable
@@ -42,13 +44,20 @@ class Embedded:
 
 
 def embed(
-    model: ModelChoice, path: Path, out: Path, root: Path | None = None, job: Job | None = None
+    model: ModelChoice,
+    path: Path,
+    out: Path,
+    root: Path | None = None,
+    job: Job | None = None,
+    overwrite: bool = False,
 ) -> Embedded:
     """Write the arrays `paths`, unit `embeddings` and `quality`. `root` is where a list's paths start."""
     if out.suffix.lower() != ".npz":
         raise InputError(f"{out}: embeddings are written as a NumPy archive. End the name in .npz.")
     job = job or Job.without_torch()
     pipeline, images = open_pipeline(model, job), open_photos(path, job, root, crops=not model.detector)
+    if not overwrite:
+        job.on_main(partial(_require_photos_at_hand, out, images))
     embedder, has_detector = pipeline.embedder, bool(model.detector) and not images.are_crops
     extractor = Extractor(embedder, pipeline.detector, model.flip, rates=True)
     if images.are_crops and model.detector:
@@ -72,3 +81,15 @@ def embed(
         found.names_with("doubtful"), str(embedder.preprocessing),
         [f"{images.name(at)}: {skip.detail}" for at, skip in found.poor().items()],
     )  # fmt: skip
+
+
+def _require_photos_at_hand(out: Path, images: ImageSet) -> None:
+    """Refuse to replace the embeddings of other photos, which may be all that is left of those."""
+    earlier = set[str]()
+    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(out) as archive:
+        earlier = set(archive["paths"].tolist())
+    if earlier and (lost := earlier.difference(map(images.name, range(len(images))))):
+        raise InputError(
+            f"{out}: has the embeddings of {len(lost):,} images that are not in {images.path} "
+            f"({examples(sorted(lost))}). They would be lost. {OVERWRITE}"
+        )

@@ -12,11 +12,11 @@ import yaml
 
 from ..checkpoints.history import folder_of
 from ..runtime.config import dotted
-from ..runtime.errors import InputError
-from ..runtime.files import atomic, writing
+from ..runtime.errors import OVERWRITE, InputError
+from ..runtime.files import atomic
 from ..runtime.run_files import REPORT, SCORES
 from . import charts, wording
-from .rendering import PAGE_START, write_page
+from .rendering import title_of, write_page
 from .results import Curves, Results
 from .run_record import RunRecord, read_record
 
@@ -46,16 +46,28 @@ PARTS = {
 
 
 def write_report(run: Path, *others: Path, out: Path | None = None, replace: bool = False) -> Path:
-    """Write the report of run folders or results files. Without `replace`, only a report is overwritten."""
+    """Write the report of run folders or results files. Without `replace`, no other page is lost."""
     paths = [run, *others]
     runs = dict(enumerate(map(read_record, paths)))
     out = out or (run / REPORT if run.is_dir() and not others else Path("comparison.html"))
-    with writing(out):
-        if not replace and out.exists() and not out.read_bytes().startswith(PAGE_START):
-            raise InputError(f"{out}: already exists, and is no report of svface's. Choose another --out.")
-    with atomic(out, [file for path in paths for file in _results_in(path)]) as draft:
+    is_own = not others and out.resolve() == run.resolve() / REPORT
+    check = None if replace else partial(_require_same_runs, out, is_own)
+    with atomic(out, [file for path in paths for file in _results_in(path)], check) as draft:
         write_page(draft, TEMPLATE, names=_short_names(paths), **_contents(runs))
     return out
+
+
+def _require_same_runs(out: Path, is_own: bool, draft: Path) -> None:
+    """Refuse to replace a page that shows other runs: it may be all that is left of them.
+
+    A run's own report is replaced under any title, since the run may have been renamed.
+    """
+    if not out.exists():
+        return
+    if (title := title_of(out)) is None:
+        raise InputError(f"{out}: already exists, and is no report of svface's. Choose another --out.")
+    if not is_own and set(title.split(", ")).difference((title_of(draft) or "").split(", ")):
+        raise InputError(f"{out}: is the report of {title}. {OVERWRITE}")
 
 
 def _results_in(path: Path) -> list[Path]:

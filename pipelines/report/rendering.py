@@ -1,5 +1,6 @@
 """HTML pages from Jinja2 templates, in which all text is escaped unless it is marked as markup."""
 
+import html
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -7,7 +8,14 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from . import charts, wording
 
 PAGE_START = b'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>svface: '
-"""How base.html begins. A file that begins so is a page of svface's, and may be replaced."""
+"""How base.html begins. A file that begins so is a page of svface's."""
+
+
+def title_of(file: Path) -> str | None:
+    """Return the title of a page of svface's, or None for any other file."""
+    if not (page := file.read_bytes()).startswith(PAGE_START):
+        return None
+    return html.unescape(page.removeprefix(PAGE_START).partition(b"</title>")[0].decode(errors="replace"))
 
 
 def write_page(file: Path, template: Path, **values: object) -> None:

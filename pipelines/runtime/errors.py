@@ -1,5 +1,7 @@
 """Failures that svface can explain. The command prints their message without a traceback."""
 
+OVERWRITE = "Choose another name, or add --overwrite."
+
 
 class SvfaceError(Exception):
     """The job cannot continue, and the message says why and what to do."""

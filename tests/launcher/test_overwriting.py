@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
 from support.datasets import people_folder
-from support.models import THRESHOLDS, settled_model
+from support.models import pooling_model, THRESHOLDS, settled_model
 from support.photos import labelled_photos
 from svface.launcher import cli
 from svface.pipelines.demo.prepare import prepare_demo
@@ -159,3 +159,24 @@ def test_the_demo_tells_its_own_list_from_a_users(svface, tmp_path):
     demo.hold_out()
     shutil.rmtree(tmp_path / "crops")
     assert prepare_demo(tmp_path, photos=tmp_path / "photos").pairs.read_bytes() == pairs
+
+
+def test_outputs_that_other_inputs_gave_need_the_flag(svface, tmp_path):
+    pooling_model(tmp_path / "m.onnx")
+    people_folder(tmp_path / "many", 4)
+    people_folder(tmp_path / "few", 3)
+    for people in "many", "few":
+        svface(f"eval verify m.onnx {people} --aligned --save {people}.json")
+    for line, out in (
+        ("embed m.onnx {} --aligned", "rows.npz"),
+        ("eval verify m.onnx {} --aligned --save", "scores.json"),
+        ("report {}.json --out", "page.html"),
+    ):
+        first, second = (f"{line.format(people)} {out}" for people in ("many", "few"))
+        assert svface(first).exit_code == svface(first).exit_code == 0
+        before = (tmp_path / out).read_bytes()
+        with pytest.raises(InputError, match=f"{out}: .*--overwrite"):
+            svface(second)
+        assert (tmp_path / out).read_bytes() == before
+        assert svface(f"{second} --overwrite").exit_code == 0 and (tmp_path / out).read_bytes() != before
+    assert svface("embed m.onnx many --aligned rows.npz").exit_code == 0  # it only adds images

@@ -147,7 +147,16 @@ def test_photos_without_a_face_count_for_their_group_also_after_alignment(svface
     svface("align", "photos", "aligned")
     for people in "photos", "aligned":
         found = svface(
-            "eval", "verify", "m.onnx", people, "--groups", "groups.csv", "--save", "r.json", "--json"
+            "eval",
+            "verify",
+            "m.onnx",
+            people,
+            "--groups",
+            "groups.csv",
+            "--save",
+            "r.json",
+            "--overwrite",
+            "--json",
         ).json
         assert (found["images"], found["far"], len(found["skipped"])) == (9, 0.05, 2)
         assert [(group["no_face"], group["too_small"]) for group in found["groups"].values()] == [

@@ -16,7 +16,7 @@ from ...models.files.paths import is_finished_run
 from ...models.files.thresholds import read_thresholds
 from ...models.preprocessing import Overrides
 from ...report.results import Results
-from ...runtime.errors import InputError
+from ...runtime.errors import OVERWRITE, InputError
 from ...runtime.files import writing
 from ...runtime.job import Job
 from .model_embeddings import ModelEmbeddings
@@ -75,6 +75,14 @@ def _require_writable(save: Path) -> None:
         tempfile.TemporaryFile(dir=next(filter(Path.exists, save.absolute().parents))).close()
 
 
+def require_same_inputs(evaluation: Evaluation, results: Results) -> None:
+    """Refuse to save over the results of other images or options, which this evaluation cannot make again."""
+    if not (save := evaluation.save) or evaluation.overwrite or not save.exists():
+        return
+    if (earlier := Results.read(save)).inputs != results.inputs:
+        raise InputError(f"{save}: holds the scores of other images or options ({earlier.name}). {OVERWRITE}")
+
+
 def finish(
     results: Results,
     source: EmbeddingSource,
@@ -112,6 +120,7 @@ def finish(
             except InputError as error:
                 log.warning("The run's report will lack these scores. %s", error)
         if evaluation.save:
+            require_same_inputs(evaluation, results)
             (results if evaluation.pictures else results.without_pictures()).write(evaluation.save, sources)
 
     job.on_main(keep)

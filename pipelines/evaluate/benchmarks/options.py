@@ -25,6 +25,8 @@ class Evaluation:
     far: float | None = None
     pictures: bool = False
     """Keep the pictures of the worst pairs in `save`."""
+    overwrite: bool = False
+    """Replace results of other images in `save`, and stored thresholds that rest on more people."""
 
 
 @dataclass(frozen=True)
@@ -36,5 +38,3 @@ class Verifying:
     """None if the images are aligned crops."""
     person_depth: int | None = None
     store_thresholds: bool = False
-    overwrite: bool = False
-    """Store the thresholds also over ones that rest on more people."""

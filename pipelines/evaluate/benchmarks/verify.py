@@ -26,7 +26,7 @@ from ...runtime.errors import InputError
 from ...runtime.job import Job
 from ..formats.group_lists import read_groups
 from ..protocols.verify import Members, score_all_pairs
-from .common import EmbeddingSource, finish, open_gallery_source, open_source
+from .common import EmbeddingSource, finish, open_gallery_source, open_source, require_same_inputs
 from .model_embeddings import ModelEmbeddings
 from .options import Evaluation, Verifying
 from .saved_embeddings import SavedEmbeddings
@@ -111,7 +111,7 @@ def _verify(evaluation: Evaluation, job: Job, asked: Verifying, caches: ExitStac
         if source.embedder.has_collapsed(mean_score(results.curves.impostor)):
             cause = collapse_message(source.preprocessing)
             raise InputError(f"{evaluation.model}: gets no thresholds, because it {cause}")
-        store = partial(_store, evaluation, asked, results, measured_on, digests)
+        store = partial(_store, evaluation, results, measured_on, digests)
         results.figures["stored_in"] = job.on_main(store)
     return finish(results, source, evaluation, job, other, images)
 
@@ -168,7 +168,6 @@ def _require_storable(evaluation: Evaluation) -> dict[Path, str]:
 
 def _store(
     evaluation: Evaluation,
-    asked: Verifying,
     results: Results,
     measured_on: stored.MeasuredOn,
     digests: dict[Path, str],
@@ -178,6 +177,7 @@ def _store(
             f"--store-thresholds: {measured_on.impostor_pairs:,} impostor pairs give no threshold for FAR "
             f"{results.figures['far']:g}, so nothing was stored. Give more people, or a higher --far."
         )
+    require_same_inputs(evaluation, results)
     points = [
         stored.Threshold(far=each.far, cosine=each.threshold, tar=each.tar, far_interval=each.far_interval)
         for each in results.curves.points
@@ -185,7 +185,7 @@ def _store(
     ]
     thresholds = stored.Thresholds(points=points, measured_on=measured_on, far=results.figures["far"])
     thresholds = stored.succeeding(
-        evaluation.model, thresholds, far_given=evaluation.far is not None, overwrite=asked.overwrite
+        evaluation.model, thresholds, far_given=evaluation.far is not None, overwrite=evaluation.overwrite
     )
     files = stored.store_thresholds(evaluation.model, thresholds, digests)
     if point := thresholds.at(thresholds.far):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from ...runtime.errors import InputError
+from ...runtime.errors import OVERWRITE, InputError
 from ...runtime.files import move_aside, numbered_names
 from ...runtime.permissions import inherit_privacy
 from ...runtime.run_files import EARLIER, METRICS, MODEL_FILE
@@ -17,8 +17,6 @@ from .metadata import CURVES_TITLE, DETECTOR_VERSION_KEY, VERSION_KEY
 from .thresholds import carry_thresholds, holds_thresholds
 
 log = logging.getLogger(__name__)
-
-REMEDY = "Choose another name, or add --overwrite."
 
 Marks = Mapping[str, Callable[[Path], bool]]  # by suffix, whether a file is the command's own
 
@@ -33,12 +31,12 @@ def require_free(path: Path, marks: Marks, source: Path | None = None) -> None:
     if of_a_run or (source and os.path.realpath(source) == str(real)):
         raise InputError(
             f"{path}: is {'the result of a run' if of_a_run else 'also the input'}, and may be the only copy "
-            f"of its weights. {REMEDY}"
+            f"of its weights. {OVERWRITE}"
         )
     with suppress(Exception):  # whatever a reader raises, the file is not svface's
         if is_own(path):
             return
-    raise InputError(f"{path}: already exists, and is not what this command writes. {REMEDY}")
+    raise InputError(f"{path}: already exists, and is not what this command writes. {OVERWRITE}")
 
 
 def require_same_model(path: Path, draft: Path) -> None:
@@ -46,16 +44,16 @@ def require_same_model(path: Path, draft: Path) -> None:
     weights = f"{path.name}.data"  # those of a large ONNX file, which keeps that name if it is renamed
     if not _has_contents(path):
         if draft.with_name(weights).exists() and path.resolve().with_name(weights).exists():
-            raise InputError(f"{path.with_name(weights)}: may hold another model's weights. {REMEDY}")
+            raise InputError(f"{path.with_name(weights)}: may hold another model's weights. {OVERWRITE}")
         return
     has_thresholds = holds_thresholds(path)
     if weights_digest(path) != weights_digest(draft):
         lost = " and its thresholds" * has_thresholds
         raise InputError(
-            f"{path}: holds another model, or another precision. It{lost} would be lost. {REMEDY}"
+            f"{path}: holds another model, or another precision. It{lost} would be lost. {OVERWRITE}"
         )
     if has_thresholds and not carry_thresholds(path, draft):
-        raise InputError(f"{path}: has thresholds, which other preprocessing would void. {REMEDY}")
+        raise InputError(f"{path}: has thresholds, which other preprocessing would void. {OVERWRITE}")
 
 
 def keep_other_model(path: Path, draft: Path) -> None:
