@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 import socket
 import time
@@ -22,6 +23,8 @@ from .run_files import LOCK
 log = logging.getLogger(__name__)
 
 OWNER = ".owner"
+# What svface writes in each. A lock is empty, unless the file system has no locks: then it names a process.
+CONTENTS = {LOCK: rb"\d+\n.+", OWNER: rb"process \d+ on .*"}
 SUBMITTED = "slurm-[0-9]*.*"  # the files that `svface submit` puts in the folder
 SECONDS_FOR_A_PROCESS = 2
 SECONDS_FOR_A_NODE = 120  # NFS 4 keeps a dead node's locks for a lease of 90 s
@@ -38,6 +41,19 @@ def is_unused(folder: Path) -> bool:
 def is_bookkeeping(entry: Path) -> bool:
     """Whether it is a job's lock, log, script or draft."""
     return entry.name in (LOCK, OWNER) or entry.match(SUBMITTED) or bool(DRAFT.fullmatch(entry.name))
+
+
+def require_own_lock(folder: Path) -> None:
+    """Refuse a folder in which a file of the user's has the name of svface's lock, or of its owner's record."""
+    for name, pattern in CONTENTS.items():
+        file, is_own = folder / name, True
+        with suppress(OSError):  # it is absent, or whoever writes there explains it
+            text = b"?" if file.is_symlink() or file.is_dir() else file.read_bytes().strip(b"\0")
+            is_own = not text or bool(re.fullmatch(pattern, text, re.DOTALL))
+        if not is_own:
+            raise InputError(
+                f"{file}: is not svface's, and would be lost. Move it, or choose another folder."
+            )
 
 
 @contextmanager
@@ -71,6 +87,7 @@ def _private(run: Path, sources: Sources) -> Iterator[None]:
 def _own(run: Path, doing: str) -> Iterator[str]:
     lock, host = FileLock(run / LOCK), socket.gethostname()
     owner = f"process {os.getpid()} on {host}\n{secrets.token_hex(8)}"
+    require_own_lock(run)
     with writing(run):
         run.mkdir(parents=True, exist_ok=True)
         remember_folder(run)

@@ -21,6 +21,7 @@ from ...models.files.metadata import refuse_newer
 from ...models.files.thresholds import ALIGNED
 from ...runtime.errors import InputError
 from ...runtime.files import DRAFT, atomic, drafts_of, make_folder, remove_drafts, writing
+from ...runtime.lock import require_own_lock
 from ...runtime.permissions import Sources
 
 VERSION_KEY, VERSION = "svface_gallery_format", 3
@@ -140,6 +141,7 @@ def changing(folder: Path, sources: Sources = ()) -> Iterator[None]:
 
     Readers need no lock, since the file is never written in place.
     """
+    require_own_lock(folder)
     lock = FileLock(folder / LOCK)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
