@@ -15,6 +15,7 @@ from ..runtime.blocks import Advance
 from ..runtime.errors import InputError
 from ..runtime.files import require_unused
 from ..runtime.job import Job
+from ..runtime.requeueing import is_submitted
 from .passes import cache_until_done, discard, run_pass
 
 Report = dict[str, Any]
@@ -56,7 +57,8 @@ def report_photos(
         if draw:
             _claim(draw, cache, job)
         with closing(run_pass(images, job, title, work, cache, show=show)) as results:
-            for _, lines in results:
+            # A requeued job would add its first lines to the log again, so they wait for the last.
+            for _, lines in list(results) if is_submitted() else results:
                 for report in map(json.loads, lines.tobytes().splitlines()):
                     if "error" in report and is_photo_file(images.path):
                         raise InputError(

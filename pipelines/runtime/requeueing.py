@@ -15,6 +15,11 @@ PROGRESS, OUTAGE = "progress", "outage"
 SLURM_LOG = "slurm-*.log"
 
 
+def is_submitted() -> bool:
+    """Whether this is a job of `svface submit`, all of whose starts append to one log."""
+    return NOTES_VARIABLE in os.environ
+
+
 def note_progress() -> None:
     """Tell the batch script that a later start will not have to repeat some work."""
     _note(PROGRESS)

@@ -139,3 +139,19 @@ def test_an_outage_costs_no_image(folder, expected, tmp_path, monkeypatch, comma
     job = Job(should_stop=mount_while_it_waits)
     monkeypatch.setattr(image_set, "read_image_file", unmounting)
     assert command(folder, tmp_path, job) == expected[command] and job.pulse.beats
+
+
+def test_the_log_of_a_requeued_job_has_each_photo_once(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("SVFACE_JOB_NOTES", str(tmp_path))
+    monkeypatch.setattr(passes, "LONG_WORK", 1)
+    log = []
+
+    def start(job):
+        for report in identify(model(folder), folder / "gallery", folder / "people", job, cosine=0.9):
+            log.append(report["path"])
+
+    with pytest.raises(Stopped):
+        start(Job(should_stop=(tmp_path / "progress").exists))
+    start(Job())
+    assert len(log) == len(set(log)) == PEOPLE * SHOTS
