@@ -11,7 +11,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..pipelines.models.registry import is_known, register_backbone, registered_backbones
-from ..pipelines.recognize.batch_advice import kept_rate_advice
 from ..pipelines.recognize.config import FaceConfig
 from ..pipelines.runtime.config import load_config, with_overrides
 from ..pipelines.runtime.errors import InputError
@@ -47,9 +46,7 @@ def train(
     if isinstance(config, FaceConfig):
         config = with_overrides(config, overrides or {})
     elif isinstance(config, str | os.PathLike):
-        source, config = config, load_config(FaceConfig, config, overrides or {})
-        for line in kept_rate_advice(config, source, overrides or {}):
-            logging.getLogger(__name__).warning("%s", line)
+        config = load_config(FaceConfig, config, overrides or {})
     else:
         raise InputError(
             f"config: is a {type(config).__name__}. Give a preset's name, a file or a FaceConfig, "

@@ -92,11 +92,9 @@ def rank_memory(arguments: Arguments, identities: int, ranks: int, on_gpus: bool
 
 
 def _batch_advice(arguments: Arguments, gpus: int) -> Iterable[str]:
-    from ...pipelines.recognize.batch_advice import kept_rate_advice, small_batch_advice
+    from ...pipelines.recognize.batch_advice import small_batch_advice
 
-    source, overrides = arguments["config"], arguments["overrides"] or []
-    config = face_config(source, overrides)
-    return [*kept_rate_advice(config, source, overrides), *small_batch_advice(config, gpus)]
+    return small_batch_advice(face_config(arguments["config"], arguments["overrides"]), gpus)
 
 
 def _tuning_folder(arguments: Arguments) -> Path:

@@ -12,7 +12,6 @@ import typer
 from ...pipelines.runtime.errors import Stopped, SvfaceError
 from .. import entry_points
 from ..distributed.launch import launch
-from ..distributed.rank_environment import read_rank_environment
 from .early_errors import refuse_missing
 from .options import AsJson, Config, Nproc, Overrides, Overwrite, face_config
 from .output import show, stdout_kept_clean
@@ -70,13 +69,8 @@ def _show_and_run(context: typer.Context, words: list[str]) -> None:
 
 def train(config: Config, overrides: Overrides = None, nproc: Nproc = 1, as_json: AsJson = False) -> None:
     """Train a model, or resume the run in the config's `out`."""
-    from ...pipelines.recognize.batch_advice import kept_rate_advice
-
     settings = face_config(config, overrides)
     refuse_missing(settings.data.train, settings.out, partial(_open_training_data, settings))
-    for line in kept_rate_advice(settings, config, overrides or []):
-        if read_rank_environment(os.environ).rank == 0:
-            log.warning("%s", line)
     with stdout_kept_clean():
         result = launch(partial(entry_points.train, settings), nproc)
     scores = [f"Accuracy on {name}: {score:.4f}" for name, score in result["val"].items()]

@@ -1,19 +1,13 @@
-"""What to change in a run whose batch suits neither its GPUs nor its learning rate."""
+"""What to change in a run whose batch does not suit its GPUs."""
 
-import math
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 from ..models.registry import skeleton
 from ..models.settings import ModelSettings
-from ..runtime.config import load_config, overridden
-from ..train.settings import TrainSettings
 from .config import FaceConfig
 
 # The published recipes give a GPU 128 images. Half of that is a rule of thumb, not a measured edge.
 MIN_IMAGES_PER_GPU, USUAL_IMAGES_PER_GPU = 64, 128
-HARMLESS_GROWTH = 2  # of the batch, either way, at one learning rate
 
 
 def has_batch_norm(model: ModelSettings) -> bool:
@@ -30,7 +24,7 @@ def small_batch_advice(config: FaceConfig, gpus: int) -> Iterator[str]:
         harm = f"BatchNorm's statistics, which each GPU computes separately, are noisy, and {harm}"
     batch = USUAL_IMAGES_PER_GPU * gpus * train.accumulate
     warmup = "" if train.warmup else " train.warmup=0.1"
-    remedies = [f"start a new run with train.batch={batch} train.lr={_rate_for(batch, train):.3g}{warmup}"]
+    remedies = [f"start a new run with train.batch={batch} train.lr={train.rate_for(batch):g}{warmup}"]
     if train.accumulate > 1:
         remedies.insert(0, "lower train.accumulate")
     elif fewer := _most_gpus(train.batch, gpus):
@@ -41,29 +35,6 @@ def small_batch_advice(config: FaceConfig, gpus: int) -> Iterator[str]:
         f"{own_batch} images at a time. Below {MIN_IMAGES_PER_GPU}, {harm}. "
         f"To avoid that, {', or '.join(remedies)}."
     )
-
-
-def kept_rate_advice(
-    config: FaceConfig, source: str | os.PathLike[str], overrides: Sequence[str] | Mapping[str, Any]
-) -> Iterator[str]:
-    """Yield advice if the overrides that made `config` of `source` change the batch a lot, not the rate."""
-    given = dict(overridden(overrides))
-    if "train.batch" not in given or "train.lr" in given:
-        return
-    del given["train.batch"]
-    batch, recipe = config.train.batch, load_config(FaceConfig, source, given).train
-    if max(batch / recipe.batch, recipe.batch / batch) > HARMLESS_GROWTH:
-        yield (
-            f"train.lr={recipe.lr:g} of {source} is for a batch of {recipe.batch}, not {batch}. "
-            f"For a new run, the usual scaling gives train.lr={_rate_for(batch, recipe):.3g}. "
-            "Setting train.lr ends this warning."
-        )
-
-
-def _rate_for(batch: int, train: TrainSettings) -> float:
-    """Scale the learning rate to another batch: linearly for SGD, and by the root for the others."""
-    growth = batch / train.batch
-    return train.lr * (growth if train.optimizer == "sgd" else math.sqrt(growth))
 
 
 def _most_gpus(batch: int, gpus: int) -> int | None:

@@ -1,6 +1,8 @@
 """The config of a face recognition run. It imports nothing heavy, so that an error in it is quick."""
 
+import logging
 from collections.abc import Mapping
+from functools import cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -9,9 +11,12 @@ from ..data.settings import DataSettings
 from ..models.settings import Mean, ModelSettings, Std
 from ..runtime.hub import ModelPath
 from ..runtime.settings import AnyCase, OneOrMany, Settings, UserPath
-from ..train.settings import RunConfig, Span, in_steps
+from ..train.settings import RunConfig, Span, TrainSettings, in_steps
 from .head_settings import HeadSettings, LossSettings
 
+log = logging.getLogger(__name__)
+
+HARMLESS_GROWTH = 2  # of the batch, either way, at one learning rate
 WANDB_KEYS = "wandb_key", "wandb_entity", "wandb_project", "wandb_resume", "wandb_log_all"
 ARCFACE_TORCH_KEYS = {
     "rec": "Set data.train",
@@ -153,6 +158,23 @@ class FaceConfig(RunConfig):
             )
         return self
 
+    def adapted(self, preset: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
+        """Scale the preset's learning rate to a much changed batch. A run that has begun keeps its own."""
+        if "train.batch" not in overrides or "train.lr" in overrides:
+            return self
+        from ..checkpoints.history import newest_manifest
+
+        recipe = self.train.model_copy(
+            update={"batch": int(preset.get("train.batch", TrainSettings().batch))}
+        )
+        growth, rate = self.train.batch / recipe.batch, self.train.lr
+        if saved := newest_manifest(self.out):
+            rate = saved.config.get("train", {}).get("lr", rate)
+        elif max(growth, 1 / growth) > HARMLESS_GROWTH and not self.init.checkpoints:
+            rate = recipe.rate_for(self.train.batch)
+            _note_scaled_rate(recipe.lr, recipe.batch, rate)
+        return self.model_copy(update={"train": self.train.model_copy(update={"lr": rate})})
+
     def settled(self, saved: Mapping[str, Any] | None) -> Self:
         """Resolve `loss.fixed` and `loss.straight_through`, given the config in the run's checkpoint.
 
@@ -183,3 +205,8 @@ class FaceConfig(RunConfig):
 
     def spans(self) -> list[float]:
         return [*super().spans(), self.loss.t_ramp, self.resize.until if self.resize.sides else 0]
+
+
+@cache  # a command may load its config several times
+def _note_scaled_rate(rate: float, batch: int, scaled: float) -> None:
+    log.info("The preset's train.lr=%g is for a batch of %d, so it is scaled to %g.", rate, batch, scaled)

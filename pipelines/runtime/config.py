@@ -47,8 +47,12 @@ def load_config(
 
     `overrides` are texts such as "train.lr=0.1", or a mapping such as {"train.lr": 0.1, "out": Path("run")}.
     """
-    entries = {key: (value, place) for key, value, place in _read(os.fspath(source), presets(schema.PRESETS))}
-    return _validated(schema, entries, overrides)
+    source, named = os.fspath(source), presets(schema.PRESETS)
+    entries = {key: (value, place) for key, value, place in _read(source, named)}
+    config = _validated(schema, entries, overrides)
+    if source not in named:
+        return config
+    return config.adapted({key: value for key, (value, _) in entries.items()}, dict(overridden(overrides)))
 
 
 def with_overrides(config: S, overrides: Sequence[str] | Mapping[str, Any]) -> S:

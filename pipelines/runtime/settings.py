@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
@@ -22,6 +22,10 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
     PRESETS: ClassVar[str] = ""  # their folder below configs
     OTHER_KEYS: ClassVar[dict[str, str]] = {}  # advice for those that people know from elsewhere
+
+    def adapted(self, preset: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
+        """Adjust the values of a preset that its overrides have outdated. Both have dotted keys."""
+        return self
 
 
 def expand_user(path: str | os.PathLike[str]) -> Path:

@@ -93,6 +93,11 @@ class TrainSettings(EngineSettings):
     def is_out_of_patience(self, stale: int) -> bool:
         return self.patience is not None and stale >= self.patience
 
+    def rate_for(self, batch: int) -> float:
+        """Scale the learning rate to another batch: linearly for SGD, and by the root for the others."""
+        growth = batch / self.batch
+        return float(f"{self.lr * growth ** (1 if self.optimizer == 'sgd' else 0.5):.3g}")
+
     def total_steps(self, samples_per_epoch: int) -> int:
         return self.steps or max(1, math.ceil(self.epochs * samples_per_epoch / self.batch))
 

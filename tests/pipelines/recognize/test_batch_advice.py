@@ -1,20 +1,26 @@
+import shutil
+from pathlib import Path
+
 import pytest
 
 from svface import FaceConfig, load_config
-from svface.pipelines.recognize.batch_advice import kept_rate_advice
 
 
 @pytest.mark.parametrize(
     ("preset", "overrides", "rate"),
     [
-        ("ms1mv3-r50", ["train.batch=128"], "0.0125"),
-        ("ms1mv3-r50-fast", ["train.batch=4096"], "0.006"),
-        ("ms1mv3-r50", ["train.batch=128", "train.lr=0.1"], None),
-        ("ms1mv3-r50", ["train.batch=2048"], None),
-        ("ms1mv3-r50", [], None),
+        ("ms1mv3-r50", ["train.batch=128"], 0.0125),
+        ("ms1mv3-r50-fast", ["train.batch=4096"], 0.006),
+        ("ms1mv3-r50", ["train.batch=128", "train.lr=0.1"], 0.1),
+        ("ms1mv3-r50", ["train.batch=2048"], 0.1),
+        ("ms1mv3-r50", [], 0.1),
     ],
 )
-def test_a_changed_batch_with_the_presets_rate_gets_the_scaled_one(preset, overrides, rate):
-    overrides = ["data.train=faces", *overrides]
-    advice = list(kept_rate_advice(load_config(FaceConfig, preset, overrides), preset, overrides))
-    assert [f"gives train.lr={rate}." in line for line in advice] == [True] * bool(rate)
+def test_a_presets_rate_follows_a_much_changed_batch(preset, overrides, rate, tmp_path):
+    assert load_config(FaceConfig, preset, ["data.train=x", f"out={tmp_path}", *overrides]).train.lr == rate
+
+
+def test_a_run_that_has_begun_keeps_its_rate(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "train/format_1/run", run := tmp_path / "run")
+    config = load_config(FaceConfig, "ms1mv3-r50", ["data.train=x", f"out={run}", "train.batch=8"])
+    assert config.train.lr == 0.002
