@@ -36,6 +36,7 @@ PREPROCESSING = {
     "CVLface": Preprocessing(),
     EITHER_ORDER: Preprocessing(),
 }
+MAGFACE_EPSILON, EPSILON = 2e-5, 1e-5  # of their BatchNorms and of svface's
 LEGACY_PICKLES = 4  # before torch 1.6, a file's fourth pickle held its contents
 # What trainers keep beside the weights: arguments, callbacks, paths and scores. None of it is imported.
 BOOKKEEPING = (
@@ -135,6 +136,9 @@ def find_backbone(stored: Any, path: Path) -> Backbone:
     unused = tensors.keys() - {prefix + key for key in state}
     trainer = _guess_trainer(settings.name, prefix)
     settings = settings.model_copy(update=vars(PREPROCESSING[trainer]))
+    if trainer == "MagFace":  # BatchNorm uses only the sum of the variance and its epsilon
+        variances = (key for key in state if key.endswith("running_var"))
+        state = state | {key: state[key].float() + (MAGFACE_EPSILON - EPSILON) for key in variances}
     return Backbone(state, settings, sorted({_branch(key, prefix) for key in unused}), trainer)
 
 

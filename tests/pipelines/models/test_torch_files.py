@@ -200,3 +200,15 @@ def test_fine_tuning_takes_the_configs_preprocessing_only_where_the_file_has_non
     torch.save({"weight": HEAD}, tmp_path / "other.pt")
     with pytest.raises(InputError, match=r"init\.model: .*trains and exports no other trainer's networks"):
         start_from("other.pt")
+
+
+def test_magfaces_network_keeps_the_epsilon_of_its_batch_norms():
+    theirs, ours = (build_backbone(ModelSettings(name="r18", dim=8)).eval() for _ in range(2))
+    for layer in theirs.modules():
+        if hasattr(layer, "running_var"):
+            layer.eps = 2e-5
+    theirs.features.running_var[::2] = 1e-5  # as weight decay leaves some channels
+    ours.load_state_dict(find_backbone(under("module.features.", theirs.state_dict()), Path()).state)
+    crop = torch.rand(1, 3, 112, 112)
+    with torch.no_grad():
+        torch.testing.assert_close(ours(crop), theirs(crop), rtol=1e-3, atol=1e-3)
