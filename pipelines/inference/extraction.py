@@ -28,6 +28,7 @@ from .cropping import UNREADABLE, Portrait, Skip, crop_photos, doubt_about
 from .embedder import Embedder
 from .passes import run_pass
 from .quality import CAUSES, POOR, RATING, pixel_statistics
+from .unaligned import require_aligned
 
 log = logging.getLogger(__name__)
 
@@ -223,6 +224,8 @@ def embed_images(
     raw = np.zeros((len(images), extractor.embedder.dim), np.float32)
     facts, work = np.empty(len(images), extractor.facts_type), partial(extractor.blocks, images)
     for block, rows in run_pass(images, job, "Embedding", work, cache, show=show):
+        if not block.start and not extractor.detector and rows["facts"]["unusual"].mean() > 0.5:
+            require_aligned(images)
         facts[block.start : block.stop] = rows["facts"]
         if job.is_main or not main_only:
             raw[block.start : block.stop] = rows["raw"]

@@ -15,10 +15,11 @@ from ..detect.detector import Detector
 from ..models.files.thresholds import HOW_TO_MEASURE, Threshold, Thresholds, rate_in_words
 from ..runtime.errors import InputError
 from .collapse import collapse_message
-from .cropping import Portrait, Skip, crop_all, crop_photos, doubt_about
+from .cropping import NO_FACE, Portrait, Skip, crop_all, crop_photos, doubt_about
 from .embedder import Embedder
 from .main_face import MainFace
 from .quality import CAUSES, pixel_statistics
+from .unaligned import is_unaligned
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,8 @@ class FacePipeline:
         side, (height, width) = self.embedder.side, pixels.shape[:2]
         if not self.detector:
             if (height, width) not in self.embedder.usual_sizes:
+                if is_unaligned(pixels):
+                    return Skip(NO_FACE, "it is a whole photo, and was given as an aligned crop")
                 log.warning("%s: has an unusual size and was resized. It should be an aligned crop.", name)
             landmarks = np.column_stack([TEMPLATE.real * width, TEMPLATE.imag * height]) / TEMPLATE_SIDE
             return [Portrait(pixels, MainFace(np.array([0.0, 0, width, height]), 1.0, landmarks, 1, 0))]

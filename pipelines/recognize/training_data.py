@@ -41,11 +41,22 @@ def open_training_data(config: FaceConfig, job: Job | None = None) -> Dataset:
     if saved := history.newest_manifest(config.out):
         return checked(reading.patience.retry_on_outage(partial(_as_trained_on, saved, data, reading)))
     try:
-        return checked(Dataset(data.train, data.exclude, reading))
+        return checked(_without_copies(Dataset(data.train, data.exclude, reading), data))
     except Absent as error:
         if config.distill.teacher and not config.distill.alone:
             raise Absent(f"{error} {WITHOUT_LABELS}") from error
         raise
+
+
+def _without_copies(dataset: Dataset, data: DataSettings) -> Dataset:
+    """Refuse one set given twice, unless `data.same_names` says what that means."""
+    digests = [source.index.digest.tobytes() for source in dataset.sources]
+    if not data.same_names and (copies := [at for at, each in enumerate(digests) if each in digests[:at]]):
+        raise InputError(
+            f"data.train: has {dataset.paths[copies[0]]} twice, so each identity in it would be two rival "
+            "classes. Give it once, or set data.same_names=separate."
+        )
+    return dataset
 
 
 def _as_trained_on(saved: Manifest, data: DataSettings, reading: Reading) -> Dataset:

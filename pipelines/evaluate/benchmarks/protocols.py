@@ -25,13 +25,15 @@ from ..protocols.blufr import read_blufr, score_blufr
 from ..protocols.ijb import score_ijb
 from ..protocols.megaface import replace_noise, score_megaface
 from ..protocols.pair_groups import folders_of
-from ..protocols.pairs import pair_results, read_pairs
+from ..protocols.pairs import INVERTED_AUC, pair_results, read_pairs
 from ..protocols.trillion import score_trillion
 from .common import finish, open_gallery_source, open_source
 from .model_embeddings import ModelEmbeddings
 from .options import Evaluation
 
 log = logging.getLogger(__name__)
+
+PAIRS_BEYOND_CHANCE = 100
 
 
 def pairs(evaluation: Evaluation, job: Job, file: Path) -> Results:
@@ -52,6 +54,10 @@ def pairs(evaluation: Evaluation, job: Job, file: Path) -> Results:
         far=evaluation.far,
         gallery=normalise(other.raw(listed.images, mentions)) if other else None,
     )
+    if results.figures["auc"] < INVERTED_AUC and len(listed.same) >= PAIRS_BEYOND_CHANCE:
+        raise InputError(
+            f"{file}: its labels seem to be reversed. Give the label 1 to the pairs of one person."
+        )
     return finish(results, source, evaluation, job, other, listed.images)
 
 

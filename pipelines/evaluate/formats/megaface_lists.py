@@ -1,6 +1,5 @@
 """The lists of MegaFace and of protocols like it: probes with their people, distractors, and noise."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,8 +13,6 @@ from ...data.photos.names import plain_path, tail
 from ...runtime.errors import InputError
 from ...runtime.rows import Table, trimmed
 
-log = logging.getLogger(__name__)
-
 
 def read_labelled(file: Path, folder: Path | None = None) -> tuple[list[str], np.ndarray]:
     """Return the paths of a list that has a genuine pair, and their people as numbers."""
@@ -28,7 +25,9 @@ def read_labelled(file: Path, folder: Path | None = None) -> tuple[list[str], np
             "Add images, or correct its columns."
         )
     if len(listed.people) == 1:
-        log.warning("%s: all its images count as one person, %r. Check its columns.", file, listed.people[0])
+        raise InputError(
+            f"{file}: all its images are of one person, {listed.people[0]!r}. Check its columns."
+        )
     return list(map(listed.name, range(len(listed)))), listed.labels.astype(np.int64)
 
 

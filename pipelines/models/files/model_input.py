@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ...runtime.errors import InputError
 from ..preprocessing import Overrides, Preprocessing, as_text, per_channel, rgb
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,8 @@ def resolve_preprocessing(
         log.info("%s is given %s.", model, used)
     if overrides and min(rgb(used.mean)) > 0 and max(*rgb(used.mean), *rgb(used.std)) <= 1:
         mean, std = (per_channel([round(255 * x, 3) for x in rgb(each)]) for each in (used.mean, used.std))
-        text = "--mean and --std are for values from 0 to 255. If yours are for 0 to 1, give %s and %s."
-        log.warning(text, as_text(mean), as_text(std))
+        raise InputError(
+            f"--mean and --std are for values from 0 to 255, and these are for 0 to 1. Give {as_text(mean)} "
+            f"and {as_text(std)}."
+        )
     return used

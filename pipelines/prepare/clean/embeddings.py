@@ -15,6 +15,7 @@ from ...detect.opening import open_detector
 from ...inference.embedder import Embedder
 from ...inference.extraction import Extractor, Measure, seem_photos, unit_or_zero
 from ...inference.reuse import embed_what_changed
+from ...inference.unaligned import require_aligned
 from ...runtime.blocks import Advance, BlockFolder, BlockTable, even_blocks
 from ...runtime.errors import InputError
 from .images import Benchmarks
@@ -67,6 +68,8 @@ def embed_sets(
         if is_benchmark and not each.are_crops and seem_photos(each, embedder.side):
             log.info("--against %s: holds photos, so their faces are found first.", each.path)
             name, used = f"{name}-photos", replace(used, detector=open_detector(None, workspace.job.device))
+        elif not each.are_crops and seem_photos(each, embedder.side):
+            require_aligned(each)
         blocks = even_blocks(len(each), SMALLEST_BLOCK)
         if is_benchmark:
             table = workspace.streamed(name, "Embedding", blocks, partial(embed, used, each))

@@ -128,8 +128,8 @@ def test_the_user_has_the_last_word_and_gives_numbers_in_rgb_order(write, caplog
     assert not caplog.text
     assert_gives(write(), (CROPS - 127.5) / 128, std=128)
     assert "it is given RGB, (x - 127.5) / 128" in caplog.text
-    open_embedder(write(), "cpu", mean=0.5, std=0.5)
-    assert "give 127.5 and 127.5" in caplog.text
+    with pytest.raises(InputError, match=r"Give 127\.5 and 127\.5"):
+        open_embedder(write(), "cpu", mean=0.5, std=0.5)
 
 
 @pytest.mark.parametrize("options", [{"mean": "1,2"}, {"mean": "nan"}, {"mean": "red"}, {"std": (1, 0, 1)}])
