@@ -69,7 +69,7 @@ class QualityModel:
     centres: np.ndarray
     """Where its embeddings of such faces gather."""
     weights: np.ndarray
-    """What the defect in a face's pixels adds to its cosine to the centre. It is 0 if the model ignores it."""
+    """What the defect in a face's pixels adds to its cosine to the centre, or 0 if the model ignores it."""
     limits: np.ndarray
     """The sum above which a face is too poor."""
     sharp_detail: float

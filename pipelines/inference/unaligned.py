@@ -40,8 +40,8 @@ def require_aligned(images: ImageSet) -> None:
             found.append(is_unaligned(images.pixels(at)))
     if sum(found) > len(found) / 2:
         raise InputError(
-            f"{images.path}: its faces are not aligned, so their embeddings would be wrong. Drop --aligned if "
-            "you gave it, or else run `svface align` on the photos first."
+            f"{images.path}: its faces are not aligned, so their embeddings would be wrong. Drop --aligned "
+            "if you gave it, or else run `svface align` on the photos first."
         )
 
 

@@ -44,7 +44,7 @@ def is_bookkeeping(entry: Path) -> bool:
 
 
 def require_own_lock(folder: Path) -> None:
-    """Refuse a folder in which a file of the user's has the name of svface's lock, or of its owner's record."""
+    """Refuse a folder in which a file of the user's has one of the names in `CONTENTS`."""
     for name, pattern in CONTENTS.items():
         file, is_own = folder / name, True
         with suppress(OSError):  # it is absent, or whoever writes there explains it

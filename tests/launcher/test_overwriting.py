@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
 from support.datasets import people_folder
-from support.models import pooling_model, THRESHOLDS, settled_model
+from support.models import THRESHOLDS, pooling_model, settled_model
 from support.photos import labelled_photos
 from svface.launcher import cli
 from svface.pipelines.demo.prepare import prepare_demo
