@@ -14,11 +14,11 @@ def names_in(path):
 
 
 def embed_crops(model, path, out, flip=True):
-    return embed(ModelChoice(model, detector=None, flip=flip), path, out)
+    return embed(ModelChoice(model, detector=None, flip=flip), path, out, overwrite=True)
 
 
 def embed_photos(model, path, out):
-    return embed(ModelChoice(model), path, out)
+    return embed(ModelChoice(model), path, out, overwrite=True)
 
 
 def verify_model(model, file, flip=True):
