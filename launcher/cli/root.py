@@ -22,6 +22,7 @@ from . import (
     detector,
     evaluation,
     export,
+    forget,
     gallery,
     model,
     photos,
@@ -43,7 +44,16 @@ def _section(title: str, *commands: Callable[..., None], **groups: typer.Typer) 
 
 
 _section("Train", train.demo, train.train, submit.submit, train.report)
-_section("Data", photos.align, data.inspect, clean.clean, data.pack, photos.detect, detector=detector.app)
+_section(
+    "Data",
+    photos.align,
+    data.inspect,
+    clean.clean,
+    data.pack,
+    forget.forget,
+    photos.detect,
+    detector=detector.app,
+)
 _section(
     "Use a model",
     model.compare,

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -16,7 +15,7 @@ from ..runtime.rows import COMMENT, SEPARATORS, Table, bad_row, split_cells, tri
 from .formats.interface import Source
 from .formats.recordio import NAMES_FILE, read_names
 from .photos.listing import list_files
-from .photos.names import composed, plain_name
+from .photos.names import composed, letters_of, plain_name
 from .photos.reading import Reading
 
 log = logging.getLogger(__name__)
@@ -85,9 +84,9 @@ def _matches(identity: str, known: list[Labels], origin: str) -> dict[int, list[
 
 def _refuse_near_miss(origin: str, unmatched: list[str], trained_on: list[str]) -> None:
     """Refuse a name that is spelled almost as a training identity is, since that one would be trained on."""
-    alike = {_letters_of(name): name for name in trained_on}
+    alike = {letters_of(name): name for name in trained_on}
     for name in unmatched:
-        close = [alike[letters]] if (letters := _letters_of(name)) and letters in alike else []
+        close = [alike[letters]] if (letters := letters_of(name)) and letters in alike else []
         if origin == KEY and not name.isdigit():  # few and typed. A long list holds similar names by chance
             close = close or get_close_matches(name, trained_on, 1, TYPING_ERROR)
         if close:
@@ -95,11 +94,6 @@ def _refuse_near_miss(origin: str, unmatched: list[str], trained_on: list[str]) 
                 f"{origin}: {name!r} is not in data.train, but {close[0]!r} is, and would be trained on. "
                 "If they are one person, spell it so. If not, take it out."
             )
-
-
-def _letters_of(name: str) -> str:
-    """Return a name without its case, accents, spaces and punctuation, or a number without its zeros."""
-    return re.sub(r"[\W_]|^0+(?=\d+$)", "", unicodedata.normalize("NFKD", name).casefold())
 
 
 def _labels_by_name(source: Source, spelled: Callable[[str], str], reading: Reading) -> Labels:
@@ -115,7 +109,7 @@ def _labels_by_name(source: Source, spelled: Callable[[str], str], reading: Read
 def _read_list(path: Path, reading: Reading) -> Sequence[str]:
     try:
         if (path / NAMES_FILE).exists():
-            return read_names(path / NAMES_FILE)
+            return list(filter(None, read_names(path / NAMES_FILE)))  # an erased name is empty
         if path.is_dir():
             return reading.patience.retry_on_outage(partial(_people_in, path, reading))
     except OSError as error:

@@ -29,6 +29,8 @@ class Forgotten(BaseModel):
     salt: str = Field(default_factory=lambda: secrets.token_hex(16))
     people: set[str] = set()
     images: set[str] = set()
+    files: set[str] = set()
+    """Of the digests of the photos' files, by which `align` knows one that has moved."""
 
     def has_person(self, name: str) -> bool:
         return self._hash(plain_name(name)) in self.people
@@ -36,7 +38,11 @@ class Forgotten(BaseModel):
     def has_image(self, name: str) -> bool:
         return self._hash(composed(name)) in self.images
 
-    def add(self, people: Iterable[str], images: Iterable[str]) -> None:
+    def has_file(self, digest: bytes) -> bool:
+        return self._hash(digest.hex()) in self.files
+
+    def add(self, people: Iterable[str], images: Iterable[str], files: Iterable[bytes] = ()) -> None:
+        self.files |= {self._hash(digest.hex()) for digest in files}
         self.people |= {self._hash(plain_name(name)) for name in people}
         self.images |= {self._hash(composed(name)) for name in images}
 

@@ -51,7 +51,7 @@ def atomic(target: Path, sources: Sources = (), check: Check | None = None) -> I
         was_link = given.is_symlink()
         for earlier in drafts_of(target):
             with suppress(OSError):  # another user's, or one that has just been published
-                if _is_abandoned(earlier):
+                if is_abandoned(earlier):
                     _remove(earlier)
         try:
             folder.mkdir(PRIVATE_FOLDER)
@@ -165,7 +165,7 @@ def writing(target: Path) -> Iterator[None]:
         ) from error
 
 
-def _is_abandoned(draft: Path) -> bool:
+def is_abandoned(draft: Path) -> bool:
     """Whether a draft's process has ended. On another host, a long idle time stands in for that."""
     match = DRAFT.fullmatch(draft.name)
     assert match

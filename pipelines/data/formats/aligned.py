@@ -100,12 +100,12 @@ def source_paths(folder: Path, crops: int | None = None) -> Iterator[str] | None
     return (path for path, _ in table_rows(table, "record"))
 
 
-def copy_sources(folder: Path, to: Path, without: Container[int]) -> None:
-    """Copy the table, once `source_paths` has checked it, for a copy of the set that lacks some records."""
-    with (folder / SOURCES_FILE).open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+def copy_sources(folder: Path, to: Path, without: Container[int], name: str = SOURCES_FILE) -> None:
+    """Copy a set's table to the folder `to` without some rows, and number its records anew."""
+    with (folder / name).open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
         rows = csv.reader(file)
         kept = (row for record, row in enumerate(filter(None, rows)) if record not in without)
-        with new_table(to / SOURCES_FILE, *(titles := next(rows))) as add:
+        with new_table(to / name, *(titles := next(rows))) as add:
             for record, row in enumerate(kept):
                 add(record if title == "record" else cell for title, cell in zip(titles, row, strict=False))
 

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 
 KINDS_NAMED, EXAMPLES = 10, 3
-SYSTEM_FILES = "Thumbs.db", "desktop.ini"  # Windows hides them
+SYSTEM_FILES = "Thumbs.db", "desktop.ini", "forgotten.json"  # Windows hides two, and svface writes the last
 REMEDIES = dict.fromkeys((".heic", ".heif"), " without `pip install pillow-heif`")
 
 

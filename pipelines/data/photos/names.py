@@ -1,6 +1,7 @@
 """The one rule for people's names, and the spellings of an image's path that lead to the same image."""
 
 import posixpath
+import re
 import unicodedata
 from collections.abc import Iterable
 
@@ -24,6 +25,11 @@ def plain_name(name: str) -> str:
     in nothing else.
     """
     return " ".join(composed(name).split())
+
+
+def letters_of(name: str) -> str:
+    """Return a name without its case, accents, spaces and punctuation, or a number without its zeros."""
+    return re.sub(r"[\W_]|^0+(?=\d+$)", "", unicodedata.normalize("NFKD", name).casefold())
 
 
 def join_spellings(spellings: Iterable[str]) -> tuple[np.ndarray, list[str]]:

@@ -96,6 +96,7 @@ class Cropper:
     def _read(self, photo: Photo, stamp: np.void) -> bytes:
         file = self.patience.retry_on_outage(partial(self.storage.read, photo.path, photo.was_there))
         stamp["content"] = short_digest(file)
+        self.storage.refuse_erased(photo.path, stamp["content"])
         return file
 
     def _by_landmarks(self, file: PhotoFile, photo: Photo) -> np.ndarray | Skip:

@@ -104,7 +104,7 @@ def align(options: AlignOptions, job: Job | None = None) -> Aligned:
         cropper = Cropper(storage(), patience, detector(), options.side, options.min_face, earlier)
         with closing(AlignmentPlan(plan_file)) as plan:
             aligned = _write_parts(folder, plan, cropper, options.outage_seconds, job)
-        job.on_main(lambda: _finish(folder, plan_file, recipe, options.side))
+        job.on_main(lambda: _finish(folder, plan_file, recipe))
         return aligned
 
     def on_main(step: Callable[[AlignOptions, PhotoStorage, dict[str, str]], T]) -> T:
@@ -256,10 +256,10 @@ def _write_parts(out: Path, plan: AlignmentPlan, cropper: Cropper, outage_second
     return sum(aligned for _, aligned in run_blocks(job, "Aligning", parts, write, done))
 
 
-def _finish(out: Path, plan_file: Path, recipe: dict[str, str], side: int) -> None:
+def _finish(out: Path, plan_file: Path, recipe: dict[str, str]) -> None:
     try:
         with closing(AlignmentPlan(plan_file)) as plan:
-            manifest = summarise(out, plan, recipe, side)
+            manifest = summarise(out, plan, recipe)
     except NoFaces:
         for receipt in (out / UNFINISHED).glob("[0-9]*.json"):  # first, in case this is cut off
             receipt.unlink()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...data.forgotten import without_forgotten
+from ...data.forgotten import FORGOTTEN, read_forgotten, without_forgotten
 from ...data.formats.aligned import skipped_photos
 from ...data.formats.sources import holds_records, is_list
 from ...data.formats.stamps import PHOTO_STAMP, short_digest
@@ -46,7 +46,7 @@ class PhotoStorage:
         if options.images and holds_records(options.images):
             raise InputError(f"--images: {options.images} is a set. Give it as PHOTOS, without a list.")
         self.root = (options.images or photos.parent) if is_list(photos) else photos
-        self._set, self.dataset = None, None
+        self._set, self.dataset, self._forgotten = None, None, read_forgotten(options.out)
         if not is_list(photos) and (options.images or holds_records(photos) or not os.path.isdir(photos)):  # noqa: PTH112
             images = open_images(photos, self._reading, people=True)  # it explains anything that is no set
             assert isinstance(images.store, Records)
@@ -58,6 +58,15 @@ class PhotoStorage:
         reading = self._reading.first_release() if as_first_release else self._reading
         images = self._set or open_images(self._options.photos, reading, people=True, quiet=as_first_release)
         return without_forgotten(images, self._options.out)
+
+    def refuse_erased(self, path: bytes, digest: bytes) -> None:
+        """Refuse a photo that was erased from the set under another path, as after its folder was renamed."""
+        if self._forgotten.has_file(digest):
+            raise InputError(
+                f"{Path(self.root, os.fsdecode(path))}: is a photo that `svface forget` erased from "
+                f"{self._options.out}. Delete all photos of that person. If they have agreed again, delete "
+                f"{self._options.out / FORGOTTEN} instead."
+            )
 
     def read(self, path: bytes, was_there: bool) -> bytes:
         if self.dataset:

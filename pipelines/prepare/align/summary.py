@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import cv2
@@ -19,7 +19,7 @@ from ...data.formats.aligned import (
 )
 from ...data.formats.recordio import NAMES_FILE, parse_record, write_names
 from ...data.formats.stamps import PHOTO_STAMP, STAMPS_FILE
-from ...data.photos.images import decode_image, encode_jpeg
+from ...data.photos.images import check_header, decode_image, encode_jpeg
 from ...runtime.errors import InputError
 from ...runtime.files import atomic
 from .parts import Receipt, part_ranges, receipt_file
@@ -32,7 +32,7 @@ class NoFaces(InputError):
     """No photo gave a crop, so there is nothing to keep."""
 
 
-def summarise(out: Path, plan: AlignmentPlan, recipe: dict[str, str], side: int) -> AlignedManifest:
+def summarise(out: Path, plan: AlignmentPlan, recipe: dict[str, str]) -> AlignedManifest:
     sizes, reasons, samples = [], Counter[str](), dict[int, bytes]()
     images = identities = turned = doubtful = 0
     last_label, first_skip = -1, ""
@@ -75,7 +75,8 @@ def summarise(out: Path, plan: AlignmentPlan, recipe: dict[str, str], side: int)
     with atomic(out / NAMES_FILE) as draft:
         write_names(draft, plan.names())
     with atomic(out / SHEET_FILE) as draft:
-        draft.write_bytes(encode_jpeg(_sheet([samples[place] for place in sorted(samples)], plan, side)))
+        records = (parse_record(samples[place]) for place in sorted(samples))
+        draft.write_bytes(contact_sheet([(plan.name(int(label)), crop or b"") for label, crop, _ in records]))
     return AlignedManifest(
         images=images, identities=identities, skipped=reasons, turned=turned, doubtful=doubtful,
         part_sizes=sizes, recipe=recipe, plan=plan.digest(),
@@ -88,15 +89,16 @@ def _records(file: Path, samples: list[tuple[int, int, int]]) -> Iterator[tuple[
             yield place, os.pread(records.fileno(), end - start, start)
 
 
-def _sheet(records: list[bytes], plan: AlignmentPlan, side: int) -> np.ndarray:
-    height, columns = side + CAPTION_HEIGHT, min(len(records), SHEET_COLUMNS)
-    sheet = np.full((-(-len(records) // columns) * height, columns * side, 3), 255, np.uint8)
-    for index, record in enumerate(records):
-        label, image, _ = parse_record(record)
+def contact_sheet(crops: Sequence[tuple[str, bytes]]) -> bytes:
+    """Return a JPEG that shows each crop above its person's name."""
+    side = check_header(crops[0][1])[0]
+    height, columns = side + CAPTION_HEIGHT, min(len(crops), SHEET_COLUMNS)
+    sheet = np.full((-(-len(crops) // columns) * height, columns * side, 3), 255, np.uint8)
+    for index, (person, crop) in enumerate(crops):
         cell = np.full((height, side, 3), 255, np.uint8)
-        cell[:side] = decode_image(image or b"")
-        name = plan.name(int(label)).encode(errors="replace").decode()
+        cell[:side] = decode_image(crop)
+        name = person.encode(errors="replace").decode()
         cv2.putText(cell, name, (2, height - 4), cv2.FONT_HERSHEY_SIMPLEX, 0.35, (0, 0, 0), 1, cv2.LINE_AA)
         row, column = divmod(index, columns)
         sheet[row * height : (row + 1) * height, column * side : (column + 1) * side] = cell
-    return sheet
+    return encode_jpeg(sheet)

@@ -34,13 +34,18 @@ class Labelling(NamedTuple):
     identities: list[str]
 
 
-class _Decision(NamedTuple):
+class DecisionRow(NamedTuple):
     line: int
     image: str
     identity: str
     action: str
     new_identity: str
     reason: str
+    match: str
+    cells: list[str]
+    columns: dict[str, int]
+    """Where `cells` has each column, or -1."""
+    separator: str
 
     @property
     def is_kept_under_a_wrong_label(self) -> bool:
@@ -79,7 +84,7 @@ def read_decisions(file: Path, images: ImageSet, rows_written: int) -> Labelling
     identities, finder = _Identities(images.people), _Finder(images)
     labels, lines, count = images.labels.astype(np.int32), np.zeros(len(images), np.uint32), 0
     unmoved: list[int] = []
-    for decision in _decisions(file):
+    for decision in decision_rows(file):
         count += 1
         unmoved += [decision.line] * decision.is_kept_under_a_wrong_label
         try:
@@ -107,7 +112,7 @@ def read_decisions(file: Path, images: ImageSet, rows_written: int) -> Labelling
     return Labelling(labels, identities.names)
 
 
-def _label(decision: _Decision, own: int, identities: "_Identities") -> int:
+def _label(decision: DecisionRow, own: int, identities: "_Identities") -> int:
     if decision.action == "relabel":
         if not decision.new_identity.strip():
             raise ValueError("relabel needs a name in new_identity")
@@ -117,27 +122,29 @@ def _label(decision: _Decision, own: int, identities: "_Identities") -> int:
     return DROP if decision.action == "drop" else own
 
 
-def _decisions(file: Path) -> Iterator[_Decision]:
+def decision_rows(file: Path) -> Iterator[DecisionRow]:
     """Yield the rows below the title row, in which the separator is the one that parts the titles."""
     for separator in SEPARATORS:
         split, remedy = partial(_cells, separator), "Save it as CSV in UTF-8."
         rows = Table.read(file, lambda row: not _columns(row), split, comments=False, remedy=remedy).rows
         if (title := next(rows, None)) and (columns := _columns(title)):
             for line, cells in rows:
-                image, identity, action, new, reason = (
-                    cells[at] if 0 <= at < len(cells) else "" for at in columns
+                image, identity, action, new, reason, _, match = (
+                    cells[at] if 0 <= at < len(cells) else "" for at in columns.values()
                 )
-                yield _Decision(
-                    line, _image_key(image), identity, action.strip().lower(), new, reason.strip().lower()
-                )
+                yield DecisionRow(
+                    line, _image_key(image), identity, action.strip().lower(), new, reason.strip().lower(),
+                    _image_key(match), cells, columns, separator,
+                )  # fmt: skip
             return
     raise InputError(f"{file}: has no title row with the columns {', '.join(NEEDED)}. Put it back.")
 
 
-def _columns(title: Row) -> list[int]:
+def _columns(title: Row) -> dict[str, int]:
     """Return where a title row has each column, or nothing if it lacks a needed one."""
     names = [cell.strip().lower().replace(" ", "_") for cell in title.cells]
-    return [names.index(name) if name in names else -1 for name in COLUMNS[:5]] * (set(NEEDED) <= set(names))
+    columns = {name: names.index(name) if name in names else -1 for name in COLUMNS}
+    return columns if set(NEEDED) <= set(names) else {}
 
 
 def _cells(separator: str, line: str) -> list[str]:
@@ -158,6 +165,17 @@ def _image_key(cell: str) -> str:
     return composed(cell.strip().removeprefix("./"))
 
 
+def image_key(name: str) -> str:
+    """Return an image's name as a `DecisionRow` has it."""
+    return _image_key(_image_cell(name))
+
+
+def name_in(cell: str) -> str:
+    """Return the name that a cell stands for."""
+    name = cell.strip()
+    return name[1:] if name[:1] == "'" and name[1:].startswith(FORMULA_STARTS) else name
+
+
 def _name_cell(name: str) -> str:
     """Return a name as a cell that no spreadsheet runs as a formula."""
     return "'" * name.lstrip().startswith(FORMULA_STARTS) + _printable(name)
@@ -170,7 +188,7 @@ class _Finder:
         self._images = images
         self._index = StringIndex(len(images), self._key)
 
-    def position(self, decision: _Decision, identities: "_Identities", lines: np.ndarray) -> int:
+    def position(self, decision: DecisionRow, identities: "_Identities", lines: np.ndarray) -> int:
         found = self._index.find(decision.image)
         if len(found) > 1:  # a list gave `align` one photo twice
             own = identities.known(decision.identity)
@@ -182,7 +200,7 @@ class _Finder:
         return min(found, key=lambda at: lines[at])
 
     def _key(self, position: int) -> str:
-        return _image_key(_image_cell(self._images.name(position)))
+        return image_key(self._images.name(position))
 
 
 class _Identities:
@@ -218,8 +236,7 @@ class _Identities:
             label = self.known(cell)
         if label is None:
             label = self._exact[cell] = len(self.names)
-            name = cell.strip()
-            self.names.append(name[1:] if name[0] == "'" and name[1:].startswith(FORMULA_STARTS) else name)
+            self.names.append(name_in(cell))
             self._loose.setdefault(_loosely(cell), []).append(label)
         return label
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
@@ -78,6 +80,8 @@ class CleanedManifest(BaseModel):
     embedding: Embedding
     decided: Decided | None = None
     applied: Applied | None = None
+    left_after_erasing: str | None = None
+    """A `keys_digest` of the images that `svface forget` has left, for which the decisions still hold."""
 
     def save(self, out: Path) -> None:
         with atomic(out / MANIFEST) as draft:
@@ -96,6 +100,11 @@ def read_manifest(out: Path) -> CleanedManifest | None:
         raise InputError(
             f"{out / MANIFEST}: is corrupt or cannot be read. Clean into a new folder."
         ) from error
+
+
+def keys_digest(keys: Iterable[str]) -> str:
+    """Return a digest of images' names that does not depend on their order."""
+    return f"{sum(int.from_bytes(hashlib.sha256(os.fsencode(key)).digest()) for key in keys):x}"
 
 
 def digest_of(file: Path) -> str | None:

@@ -27,7 +27,7 @@ from ...runtime.outages import Patience
 from .apply import RECORDS, write_cleaned
 from .decide import decide
 from .decisions import Decisions, Kind
-from .decisions_file import read_decisions, write_decisions
+from .decisions_file import image_key, read_decisions, write_decisions
 from .embeddings import COPIES, IMAGES, embed_sets
 from .images import Benchmarks, SetsToClean, names_digest, naming_precedence
 from .manifest import (
@@ -41,6 +41,7 @@ from .manifest import (
     Embedding,
     StoredThreshold,
     digest_of,
+    keys_digest,
     read_manifest,
 )
 from .options import CleanOptions
@@ -145,6 +146,15 @@ def _prepare(options: CleanOptions, inputs: _Inputs, settings: DecisionInputs) -
     then = manifest.embedding
     if found := now.differences_in_model(then):
         raise InputError(f"{out}: holds a cleaning with {found}. Choose a new folder.")
+    keys = map(image_key, map(inputs.sets.images.name, range(len(inputs.sets.images))))
+    if (
+        manifest.left_after_erasing
+        and not options.update
+        and manifest.left_after_erasing == keys_digest(keys)
+    ):
+        then = manifest.embedding = now.model_copy(update={"names": then.names and now.names})
+        manifest.left_after_erasing = None
+        manifest.save(out)
     if (found := now.differences_in_data(then)) and not options.update:
         raise InputError(f"{out}: holds a cleaning with {found}. Add --update, or choose a new folder.")
 
@@ -162,7 +172,7 @@ def _prepare(options: CleanOptions, inputs: _Inputs, settings: DecisionInputs) -
         (out / DECISIONS_FILE).unlink(missing_ok=True)
         if has_changed:
             _set_embeddings_aside(out)
-            manifest.embedding, manifest.applied = now, None
+            manifest.embedding, manifest.applied, manifest.left_after_erasing = now, None, None
     manifest.decided = None
     manifest.save(out)
     return manifest

@@ -1,0 +1,1 @@
+"""Erasing a person from all that svface has written. Nothing here needs torch."""

@@ -1,0 +1,214 @@
+"""`svface forget`: find a person, list what holds them, and erase it when asked."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from ...data.photos.names import plain_name
+from ...data.record_images import Records
+from ...inference.gallery.changes import did_you_mean
+from ...inference.options import ModelChoice
+from ...runtime.errors import InputError, Outage
+from ...runtime.hardware.device import choose_device
+from ...runtime.job import Job
+from ...runtime.progress import working
+from .person import Target
+from .place import ForeignSet, Place
+from .sets import remove
+from .survey import TEACHER_CACHE, Survey, user_caches
+from .suspects import FaceSearch, Suspect, is_page_of_suspects, suspects_in, write_pictures
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ForgetOptions:
+    name: str
+    places: Sequence[Path]
+    also: Sequence[str] = ()
+    """Other names of theirs. Like `images`, each may start with a place and a colon."""
+    images: Sequence[str] = ()
+    erase: bool = False
+    faces: Sequence[Path] = ()
+    model: ModelChoice | None = None
+    threshold: float | None = None
+    show: Path | None = None
+
+    def __post_init__(self) -> None:
+        if not plain_name(self.name):
+            raise InputError(f"NAME: {self.name!r} is no name. Give the person's.")
+        if bool(self.faces) != bool(self.model) or (self.threshold is not None and not self.faces):
+            raise InputError("A search by face needs both --face PHOTO and --model MODEL.")
+        if self.show and self.erase:
+            raise InputError("--show: writes their pictures, and --yes erases them. Look first, then erase.")
+        if self.show and self.show.exists() and not (self.show.is_file() and is_page_of_suspects(self.show)):
+            raise InputError(f"{self.show}: already exists. Choose a new file.")
+
+    def target(self, place: Path) -> Target:
+        return Target.at(place, self.name, self.also, self.images)
+
+
+@dataclass(frozen=True)
+class Erasure:
+    erased: bool
+    """False for a listing."""
+    images: int
+    """Their images and faces in all `places` together."""
+    places: list[dict[str, Any]]
+    caches: list[Path]
+    """These go whole, since they do not say whose faces they hold."""
+    to_confirm: list[dict[str, Any]]
+    cannot_erase: list[str]
+    failures: list[str]
+    """The places that could not be searched or changed."""
+    hint: str = ""
+
+
+def forget(options: ForgetOptions) -> Erasure:
+    job = Job(device=cast(Any, choose_device())) if options.model else Job.without_torch()
+    search = options.model and FaceSearch(options.model, options.faces, options.threshold, job)
+    with working("Looking for them"):
+        survey, places = Survey(options.places, options.target(Path("/"))), list[Place]()
+        for path, kind in survey.places.items():
+            with _noting(survey.beyond_reach if kind is ForeignSet else survey.failures, path):
+                places.append(kind(path, options.target(path)))
+    suspects = _suspects(places, search, survey)
+    own = [place for place in places if not isinstance(place, ForeignSet)]
+    found, with_them = (
+        [place for place in own if place.has_them],
+        [each for each in places if _had_them(each)],
+    )
+    given_caches = _without_unaffected(
+        survey.caches, [each for each in places if each not in with_them], suspects
+    )
+    work = {place: paths for place in own if (paths := place.unfinished_work())}
+    names = {name for place in places for name in place.target.names} | {plain_name(options.name)}
+
+    def caches() -> list[Path]:
+        return list(dict.fromkeys([*given_caches, *user_caches(names, [each.path for each in with_them])]))
+
+    _warn_of_unused(options, places)
+    everybody = (name for place in places for name in place.images.people)
+    is_known = any(map(_had_them, own))
+    beyond_reach = [note for each in (*places, survey) for note in each.beyond_reach]
+    result = Erasure(
+        options.erase, sum(int(place.theirs.sum()) for place in found), list(map(_summary, found)),
+        [*caches(), *(path for paths in work.values() for path in paths)], list(map(_plain, suspects)),
+        [*beyond_reach, *_runs(survey, with_them)], survey.failures,
+        "" if with_them else did_you_mean(options.name, everybody).strip(),
+    )  # fmt: skip
+    if options.show:
+        write_pictures(options.show, places, suspects, search)
+    if not options.erase:
+        return result
+    # Caches go first: after a kill, it is the places that show that there is more to do.
+    if (has_more := is_known or given_caches or work) or result.cannot_erase:
+        _remove_all(caches(), result.failures)
+    if not has_more:
+        raise _nobody(options, result)
+    for place in own:
+        if place in found or place in work:
+            with (
+                _noting(result.failures, place.path),
+                working(f"Erasing from {place.path}"),
+                place.held() as now,
+            ):
+                for path in now.unfinished_work():
+                    remove(path)
+                if now.has_them:
+                    now.erase()
+    _remove_all(caches(), result.failures)  # opening a set has indexed it again
+    return result
+
+
+@contextmanager
+def _noting(failures: list[str], path: Path) -> Iterator[None]:
+    """Note a failure in one place, which must not keep them in all the others."""
+    try:
+        yield
+    except OSError as error:
+        failures.append(f"{error.filename or path}: cannot be read or changed ({error.strerror}).")
+    except (InputError, Outage) as error:
+        failures.append(str(error))
+
+
+def _remove_all(paths: Sequence[Path], failures: list[str]) -> None:
+    for path in paths:
+        with _noting(failures, path):
+            remove(path)
+
+
+def _had_them(place: Place) -> bool:
+    return place.has_them or place.was_erased
+
+
+def _suspects(places: Sequence[Place], search: FaceSearch | None, survey: Survey) -> list[Suspect]:
+    names = {name for place in places for name in place.their_images()}
+    # A joined set puts a tag before its sources' names. A bare key is another image in each set.
+    names = {name for name in names | {name.partition("/")[2] for name in names} if "/" in name}
+    suspects = list[Suspect]()
+    for place in filter(lambda place: len(place.images), places):
+        scores = None
+        if search:
+            with _noting(survey.failures, place.path):
+                scores = search.scores(place)
+        suspects += suspects_in(place, names, scores, search.threshold if search else 1)
+    return sorted(suspects, key=lambda each: -(each.score or 0))
+
+
+def _without_unaffected(
+    caches: Sequence[Path], others: Sequence[Place], suspects: Sequence[Suspect]
+) -> list[Path]:
+    """Spare the teachers' caches of the `others`, the sets that show no sign of them."""
+    stores = (place.images.store for place in others if all(each.place is not place for each in suspects))
+    spared = {store.dataset.fingerprint[:16] for store in stores if isinstance(store, Records)}
+    return [
+        path for path in caches if not ((name := TEACHER_CACHE.fullmatch(path.name)) and name[1] in spared)
+    ]
+
+
+def _runs(survey: Survey, with_them: Sequence[Place]) -> Iterator[str]:
+    theirs = {place.path.resolve() for place in with_them}
+    for run, sets in survey.runs.items():
+        if shared := [path for path in sets if {path.resolve(), path.resolve().parent} & theirs]:
+            yield f"{run}: its models were trained on {shared[0]}, which has or had them. Train it anew"
+        else:
+            yield f"{run}: a run. If its sets had them at that time, train it anew"
+
+
+def _warn_of_unused(options: ForgetOptions, places: Sequence[Place]) -> None:
+    """Warn of each confirmation that matches nothing, since it may be mistyped."""
+    entries = [("--also", each, [each], []) for each in options.also]
+    for flag, entry, also, images in entries + [("--image", each, [], [each]) for each in options.images]:
+        if not any(Target.at(place.path, "", also, images).select(place.images).any() for place in places):
+            log.warning("%s %s: matches no image in these places.", flag, entry)
+
+
+def _summary(place: Place) -> dict[str, Any]:
+    labels = Counter(map(place.images.person, np.flatnonzero(place.theirs).tolist()))
+    return {
+        "path": place.path,
+        "kind": place.kind,
+        "images": labels.total(),
+        "labels": dict(labels),
+        "traces": place.traces,
+    }
+
+
+def _plain(suspect: Suspect) -> dict[str, Any]:
+    words = {"flag": suspect.flag, "value": suspect.value, "why": suspect.describe()}
+    return words | {"images": len(suspect.positions), "score": suspect.score}
+
+
+def _nobody(options: ForgetOptions, result: Erasure) -> InputError:
+    unconfirmed = [
+        f"{each['flag']} {each['value']} would confirm {each['why']}" for each in result.to_confirm[:5]
+    ]
+    first = f"No set or gallery of svface's there has {options.name!r}, so none was changed. {result.hint}"
+    return InputError("\n  ".join([first.strip(), *unconfirmed, *result.failures, *result.cannot_erase[:20]]))
