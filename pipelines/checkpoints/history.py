@@ -1,23 +1,17 @@
 """A run's checkpoints: which one to load, and which to keep."""
 
-from __future__ import annotations
-
 import logging
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from ..runtime.errors import InputError
 from ..runtime.files import numbered_names, writing
 from ..runtime.job import Job
 from ..runtime.run_files import BEST, CHECKPOINTS
-from .checkpoint import MANIFEST, NETWORK, Checkpoint, Damaged, Manifest, Progress, draft_of
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from .checkpoint import MANIFEST, Checkpoint, Damaged, Manifest, Progress, draft_of
 
 log = logging.getLogger(__name__)
 
@@ -92,12 +86,6 @@ def prune_checkpoints(run: Path, keep: int, progress: Progress) -> None:
             with writing(folder):
                 hidden = folder.rename(draft_of(folder))  # it must not be seen half removed
             shutil.rmtree(hidden, ignore_errors=True)
-
-
-def load_backbone(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Return the network's state and the config in a checkpoint, or in a run's newest valid one."""
-    checkpoint = checkpoint_in(path)
-    return checkpoint.read(NETWORK), checkpoint.manifest.config
 
 
 def checkpoint_in(path: Path) -> Checkpoint:

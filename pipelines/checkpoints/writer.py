@@ -35,7 +35,7 @@ class CheckpointWriter:
     All ranks call `start`, and `wait` before the next.
     """
 
-    def __init__(self, job: Job, patiently: Callable[[Callable[[], Any]], Any] = lambda work: work()) -> None:
+    def __init__(self, job: Job, patiently: Callable[[Callable[[], Any]], Any]) -> None:
         """`patiently` does each piece of work, and may repeat it after an outage."""
         self._patiently = patiently
         self._job, self._thread = job, futures.ThreadPoolExecutor(1, "svface-save")

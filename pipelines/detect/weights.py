@@ -71,7 +71,8 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], Architecture]:
 
 
 def _read_checkpoint(run: Path) -> tuple[dict[str, Tensor], Architecture]:
-    from ..checkpoints.history import load_backbone
+    from ..checkpoints.checkpoint import NETWORK
+    from ..checkpoints.history import checkpoint_in
 
-    state, config = load_backbone(run)
-    return state, architecture_for(config["model"]["name"], config["loss"].get("box", ""))
+    config = (checkpoint := checkpoint_in(run)).manifest.config
+    return checkpoint.read(NETWORK), architecture_for(config["model"]["name"], config["loss"].get("box", ""))

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 
 from ..data.settings import DataSettings
 from ..models.settings import Mean, ModelSettings, Std
+from ..runtime.config import dotted
 from ..runtime.hub import ModelPath
 from ..runtime.settings import AnyCase, OneOrMany, Settings, UserPath
 from ..train.settings import RunConfig, Span, TrainSettings, in_steps
@@ -115,6 +116,7 @@ class FaceConfig(RunConfig):
         "distill.teacher", "distill.cache", "distill.mean", "distill.std", "distill.bgr",  # and a digest here
     )  # fmt: skip
     BINDING = (*RunConfig.BINDING, "model", "head.sample_rate", "distill.alone")
+    AS_BEGUN = RunConfig.AS_BEGUN | {"loss.fixed": True, "loss.straight_through": None}
     OTHER_KEYS = ARCFACE_TORCH_KEYS
 
     data: DataSettings
@@ -173,26 +175,21 @@ class FaceConfig(RunConfig):
         elif max(growth, 1 / growth) > HARMLESS_GROWTH and not self.init.checkpoints:
             rate = recipe.rate_for(self.train.batch)
             _note_scaled_rate(recipe.lr, recipe.batch, rate)
-        return self.model_copy(update={"train": self.train.model_copy(update={"lr": rate})})
+        return self.with_value("train.lr", rate)
+
+    def first_values(self) -> dict[str, Any]:
+        is_arc = self.loss.margin in ("arc", "adaface")
+        return {"loss.fixed": True, "loss.straight_through": bool(self.init.checkpoints) if is_arc else None}
 
     def settled(self, saved: Mapping[str, Any] | None) -> Self:
-        """Resolve `loss.fixed` and `loss.straight_through`, given the config in the run's checkpoint.
-
-        A run from before the second key keeps None, so that its preset's `true` never changes it unasked.
-        """
-        chosen = self.loss.straight_through
-        if saved is not None:
-            before = saved.get("loss", {}).get("straight_through")
-            allowed = not {"loss", "loss.straight_through"}.isdisjoint(self.checkpoint.allow)
-            if chosen is None or (before is None and not allowed):
-                chosen = before
-        elif chosen is None and self.loss.margin in ("arc", "adaface"):
-            chosen = bool(self.init.checkpoints)
-        fixed = (
-            (saved or {}).get("loss", {}).get("fixed", True) if self.loss.fixed is None else self.loss.fixed
+        """Resolve `AS_BEGUN`. A run from before `loss.straight_through` gets that only if it is allowed."""
+        key, config = "loss.straight_through", super().settled(saved)
+        is_unasked = (
+            saved is not None
+            and dotted(saved).get(key) is None
+            and {"loss", key}.isdisjoint(self.checkpoint.allow)
         )
-        loss = self.loss.model_copy(update={"straight_through": chosen, "fixed": fixed})
-        return super().settled(saved).model_copy(update={"loss": loss})
+        return config.with_value(key, None) if is_unasked else config
 
     def inherits_weights(self) -> bool:
         return bool(self.init.model) or self.model.options.get("pretrained") is True

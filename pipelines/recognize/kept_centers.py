@@ -1,6 +1,5 @@
 """Carries the class centres of an earlier run over to the same people in a run that starts from its model."""
 
-import json
 import logging
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ from ..checkpoints import history
 from ..checkpoints.checkpoint import NETWORK, Checkpoint, Damaged
 from ..data.class_keys import NO_CLASS, ClassKeys
 from ..data.dataset import Dataset
+from ..models.files.metadata import parse_provenance
 from ..models.files.paths import run_of
 from ..models.files.weights import Stored
 from ..runtime.errors import InputError
@@ -54,7 +54,7 @@ def keep_centers(head: PartialFC, dataset: Dataset, parent: Stored) -> np.ndarra
 def _checkpoint_of(model: Stored, run: Path) -> Checkpoint | None:
     """Return the checkpoint in a model's run that holds exactly its weights."""
     with suppress(Damaged, ValueError, KeyError, TypeError):  # or the provenance is another tool's
-        checkpoint = Checkpoint.open(history.folder_of(run, int(json.loads(model.provenance)["step"])))
+        checkpoint = Checkpoint.open(history.folder_of(run, int(parse_provenance(model.provenance)["step"])))
         checkpoint.verify(range(0))
         saved = checkpoint.read(NETWORK)
         if all(torch.equal(value, saved[name].to(value.dtype)) for name, value in model.state.items()):

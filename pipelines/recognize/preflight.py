@@ -68,6 +68,7 @@ def check_batch(config: FaceConfig, ranks: int) -> None:
 
 
 def check_identities(config: FaceConfig, dataset: Dataset) -> None:
+    """Refuse data with too few identities, or with none left in a set that has a share."""
     if dataset.num_classes < 2 and not config.distill.alone:
         raise InputError(
             "data.train: has one identity, so there is nothing to tell apart. Give at least two. "

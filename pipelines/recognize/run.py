@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-import numpy as np
-
 from ..checkpoints import history
 from ..checkpoints.checkpoint import NETWORK, Checkpoint
 from ..data.dataset import Dataset
@@ -152,7 +150,7 @@ def _log_shares(config: FaceConfig, dataset: Dataset) -> None:
 
 def _notice_resizing(dataset: Dataset, side: int) -> None:
     with suppress(CorruptImage, Outage):  # the loader deals with both
-        height, width = check_header(dataset.records(np.array([0]))[0].read())
+        height, width = check_header(dataset.record(0).read())
         if (height, width) != (side, side):
             log.info(
                 "The first crop is %dx%d. Crops are resized to model.side, %dx%d.", width, height, side, side

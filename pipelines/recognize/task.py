@@ -21,7 +21,7 @@ from ..evaluate.protocols.pairs import pair_results, score_pairs
 from ..inference.embedder import torch_embedder
 from ..models.factories import check_smaller_sides
 from ..models.files.digest import weights_digest
-from ..models.files.metadata import stated_digest
+from ..models.files.metadata import WEIGHTS_KEY, parse_provenance
 from ..models.files.onnx import warn_unless_traceable
 from ..models.registry import NETWORKS, build_backbone, load_pretrained
 from ..report.results import Results
@@ -31,7 +31,7 @@ from ..runtime.run_files import CLASSES
 from ..runtime.signals import children_shielded
 from ..train.run_folder import write_results
 from ..train.settings import RunConfig
-from ..train.task import STRANGER_COSINE
+from ..train.task import STRANGER_COSINE, Task
 from .arcface_run import ArcfaceRun
 from .classifier import Classifier
 from .config import FaceConfig
@@ -47,7 +47,9 @@ from .verify import ValidationNetwork
 log = logging.getLogger(__name__)
 
 
-class FaceTask:
+class FaceTask(Task):
+    """Training a recogniser: its backbone, head, teacher and validation sets."""
+
     def __init__(self, config: FaceConfig, dataset: Dataset, job: Job) -> None:
         self._config, self.dataset, self._job = config, dataset, job
         self.samples_per_epoch, self.fingerprint = len(dataset), dataset.fingerprint
@@ -133,7 +135,7 @@ class FaceTask:
         if self._distillation and not progress.teacher:
             teacher = self._distillation.teacher.embedder
             assert teacher.file
-            progress.teacher = stated_digest(teacher.provenance) or job.on_main(
+            progress.teacher = parse_provenance(teacher.provenance).get(WEIGHTS_KEY) or job.on_main(
                 partial(weights_digest, teacher.file)
             )
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ..runtime.config import dotted
 from ..runtime.errors import InputError
 from ..runtime.job import Job
 from .settings import RunConfig
@@ -16,7 +15,7 @@ def require_same_config(
 
     `local_keys` may differ from node to node, and `instead` gives what to compare for other keys.
     """
-    own = dotted(config.model_dump(mode="json")) | dict.fromkeys(local_keys) | dict(instead or {})
+    own = config.flat() | dict.fromkeys(local_keys) | dict(instead or {})
     first, *others = job.gather(own)
     for rank, other in enumerate(others, 1):
         if key := next((key for key in first | other if other.get(key) != first.get(key)), None):

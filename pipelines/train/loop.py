@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 
 from ..checkpoints import history
 from ..checkpoints.checkpoint import Progress, Saved, Unlogged
+from ..runtime.config import dotted
 from ..runtime.errors import InputError, Outage, Stopped, SvfaceError
 from ..runtime.job import Job
 from ..runtime.outages import Patience
@@ -75,7 +76,7 @@ def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin, sour
         raise
     if resumed:
         run_folder.check_resumable(config, task.fingerprint, task.samples_per_epoch, resumed.manifest)
-        if run_folder.validation_changed(config, resumed.manifest):
+        if config.flat().get("data.val") != dotted(resumed.manifest.config).get("data.val"):
             resumed.progress.protect_best()
         log.info("Resuming from step %d.", resumed.manifest.progress.step)
         if told := run_folder.describe_extension(config, task.samples_per_epoch, resumed.manifest):

@@ -15,7 +15,7 @@ START_KEYS = "init.model", "init.checkpoints", "model.init"
 
 def parent_digest(config: RunConfig) -> str | None:
     """Return the digest of the model that the config starts from: "" if it has no start, None if unknown."""
-    values = dotted(config.model_dump(mode="json"))
+    values = config.flat()
     if not any(map(values.get, START_KEYS)):
         return ""
     if path := values.get("init.model") or values.get("model.init"):
@@ -29,7 +29,7 @@ def parent_digest(config: RunConfig) -> str | None:
 
 def require_same_parent(config: RunConfig, saved: Manifest) -> None:
     """Refuse a start that the resumed run would ignore. The same weights may have moved, or be left out."""
-    now, before = dotted(config.model_dump(mode="json")), dotted(saved.config)
+    now, before = config.flat(), dotted(saved.config)
     for key in START_KEYS:
         if not now.get(key) or now[key] == (earlier := before.get(key)):
             continue

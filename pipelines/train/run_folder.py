@@ -151,7 +151,7 @@ def check_resumable(config: RunConfig, fingerprint: str, samples_per_epoch: int,
     free = list(config.HARMLESS)
     if schedule.length == earlier_schedule.length or not config.depends_on_length():
         free += ["train.steps", "train.epochs"]
-    before, now = (dotted(each.model_dump(mode="json")) for each in (earlier, config))
+    before, now = earlier.flat(), config.flat()
     changed = [key for key in now | before if now.get(key) != before.get(key) and not _among(key, free)]
     binding = [key for key in changed if _among(key, config.BINDING)]
     if refused := [key for key in changed if key in binding or not _among(key, config.checkpoint.allow)]:
@@ -183,11 +183,6 @@ def describe_extension(config: RunConfig, samples_per_epoch: int, saved: Manifes
         f"That extends the run to step {progress.step + left:,}: the learning rate {change} {first:.3g} "
         f"after step {progress.step:,}{warmup}, and is {new.rate_of_step_to(new.length, now):.3g} at the end."
     )
-
-
-def validation_changed(config: RunConfig, saved: Manifest) -> bool:
-    """Whether `data.val` names other files than in the checkpoint. They may still have the same stems."""
-    return dotted(config.model_dump(mode="json")).get("data.val") != dotted(saved.config).get("data.val")
 
 
 def _denied_bits(config: RunConfig, sources: Sources) -> int:

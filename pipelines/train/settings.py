@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from ..runtime.config import dotted
 from ..runtime.outages import OUTAGE_SECONDS
 from ..runtime.settings import AnyCase, OneOrMany, Settings, UserPath
 from .engine_settings import EngineSettings
@@ -152,6 +153,8 @@ class RunConfig(Settings):
         *(f"train.{key}" for key in EngineSettings.model_fields),
     )  # fmt: skip
     BINDING: ClassVar[tuple[str, ...]] = ("seed", "train.optimizer")
+    # Keys that, where unset, stay as the run began, each with its value in a run from before the key.
+    AS_BEGUN: ClassVar[dict[str, Any]] = {"train.freeze_batch_norm": False, "train.warmup": 0}
     IF_DATA_IS_SLOW: ClassVar[str] = (
         "If the storage is slow, set data.stage to a folder on a local disk; "
         "if decoding is, raise data.threads."
@@ -165,15 +168,25 @@ class RunConfig(Settings):
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: LogSettings = LogSettings()
 
+    def flat(self) -> dict[str, Any]:
+        """Return every dotted key with its value, as a checkpoint stores it."""
+        return dotted(self.model_dump(mode="json"))
+
     def settled(self, saved: Mapping[str, Any] | None) -> Self:
-        """Resolve the keys that depend on how the run began. `saved` is its checkpoint's config."""
-        if saved is None:
-            return self
-        before = {"freeze_batch_norm": False, "warmup": 0} | saved.get("train", {})
-        kept = {
-            key: before[key] for key in ("freeze_batch_norm", "warmup") if getattr(self.train, key) is None
-        }
-        return self.model_copy(update={"train": self.train.model_copy(update=kept)})
+        """Resolve the keys of `AS_BEGUN`. `saved` is the config in the run's checkpoint, if it has one."""
+        config, begun = self, self.first_values() if saved is None else self.AS_BEGUN | dotted(saved)
+        for key in self.AS_BEGUN:
+            if self.flat()[key] is None:
+                config = config.with_value(key, begun.get(key))
+        return config
+
+    def first_values(self) -> dict[str, Any]:
+        """Return what a new run takes for keys of `AS_BEGUN`. The others stay unset."""
+        return {}
+
+    def with_value(self, key: str, value: Any) -> Self:
+        section, name = key.split(".")
+        return self.model_copy(update={section: getattr(self, section).model_copy(update={name: value})})
 
     def spans(self) -> list[float]:
         """Every setting that can be a share of the run."""

@@ -24,39 +24,36 @@ class SkippingOptimizer(Protocol):
 
 
 class Task(Protocol):
-    @property
-    def network(self) -> nn.Module:
-        """The data-parallel part, which the engine trains."""
+    """What the loop trains. A class that inherits from it need not define the hooks that only `return`."""
 
-    @property
-    def optimizers(self) -> Sequence[SkippingOptimizer]:
-        """For parameters outside the network. They follow its learning rate, and skip the steps it skips."""
-
-    @property
-    def samples_per_epoch(self) -> int: ...
-
-    @property
-    def fingerprint(self) -> str:
-        """Changes when the training data or its labels do."""
-
-    @property
-    def max_broken(self) -> float:
-        """The share of corrupt samples past which the run stops."""
+    network: nn.Module
+    """The data-parallel part, which the engine trains."""
+    optimizers: Sequence[SkippingOptimizer] = ()
+    """For parameters outside the network. They follow its learning rate, and skip the steps that it skips."""
+    samples_per_epoch: int
+    fingerprint: str
+    """A digest that changes when the training data or its labels do."""
+    max_broken: float
+    """The share of corrupt samples past which the run stops."""
 
     def adopt(self, config: RunConfig) -> None:
         """Before the first step, follow `RunConfig.settled`."""
+        return
 
     def record_origin(self, progress: Progress) -> None:
         """On all ranks, at each start: note in `progress` and in the run folder what the run learns from."""
+        return
 
     def sides_from(self, length: int, position: float) -> list[int]:
         """Return the sides that the network's images will have from this position on, if they may change."""
+        return []
 
     def follow_schedule(self, length: int, position: float, step: int) -> None:
         """Learn, before each step, that it is at `position` of the schedule's `length` steps.
 
         That equals `step`, the count of those taken, until the batch size changes.
         """
+        return
 
     def batches(self, size: int, start: int) -> Generator[Any, None, None]:
         """This rank's part of endless global batches, after `start` samples.
@@ -69,6 +66,7 @@ class Task(Protocol):
 
     def finish(self) -> None:
         """Learn that the last step is taken. Validation may use mixed precision only until then."""
+        return
 
     def validate(self) -> dict[str, float]:
         """A score for each validation set. All ranks call it, and it changes no training state.

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from ..runtime.config import dotted
 from ..runtime.errors import InputError, Stopped, first_line
@@ -45,7 +45,7 @@ class WeightsAndBiases:
             resume="allow",
             reinit="create_new",  # the caller may have a run of its own
             dir=config.out,
-            config=_parameters(config),
+            config=config.flat(),
             settings=wandb.Settings(console="off", save_code=False, disable_git=True, quiet=True),
         )
         # Its own step may only rise, and a killed run repeats the steps since its checkpoint.
@@ -70,7 +70,7 @@ class MLflow:
             found = client.get_experiment_by_name(config.log.project)
             experiment = found.experiment_id if found else client.create_experiment(config.log.project)
             run_id = client.create_run(experiment, run_name=config.out.name).info.run_id
-            client.log_batch(run_id, params=[Param(key, str(x)) for key, x in _parameters(config).items()])
+            client.log_batch(run_id, params=[Param(key, str(x)) for key, x in config.flat().items()])
         self.run_id: str = run_id
 
     def log(self, step: int, values: dict[str, float]) -> None:
@@ -176,10 +176,6 @@ def _numbers(event: Event) -> dict[str, float]:
         return {"checkpoint": event.step}
     values = dotted({"val": event.metrics} if event.kind == "validation" else event.metrics)
     return {name.replace(".", "/", 1): value for name, value in values.items() if value is not None}
-
-
-def _parameters(config: RunConfig) -> dict[str, Any]:
-    return dotted(config.model_dump(mode="json"))
 
 
 def _run_ids(path: Path) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Augmentations that lower an image's quality: AdaFace's black-out and low resolution, and blur."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import cv2
 import numpy as np
@@ -23,13 +23,6 @@ DEGRADATION = np.dtype(
         ("taps", "<i4"),  # of the blur; 1 is none
     ]
 )
-
-
-class Bars(NamedTuple):
-    """The four black rectangles around each kept box, as DALI's `erase` takes them."""
-
-    anchors: np.ndarray
-    shapes: np.ndarray
 
 
 def draw_degradations(augment: AugmentSettings, side: int, numbers: np.ndarray) -> np.ndarray:
@@ -67,12 +60,13 @@ def degrade(image: np.ndarray, drawn: np.void) -> np.ndarray:
     return cv2.GaussianBlur(image, (taps, taps), sigma) if taps > 1 else image
 
 
-def black_bars(drawn: np.ndarray, side: int) -> Bars:
+def black_bars(drawn: np.ndarray, side: int) -> list[np.ndarray]:
+    """Return the anchors and shapes of the four rectangles around each kept box, for DALI's `erase`."""
     top, left, bottom, right = drawn["kept"].T
     zero, whole = np.zeros_like(top), np.full_like(top, side)
     anchors = zero, zero, zero, zero, bottom, zero, zero, right
     shapes = top, whole, whole, left, side - bottom, whole, whole, side - right
-    return Bars(*(np.stack(each, axis=1).astype(np.float32) for each in (anchors, shapes)))
+    return [np.stack(each, axis=1).astype(np.float32) for each in (anchors, shapes)]
 
 
 def _between(limits: tuple[float, float] | np.ndarray, numbers: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ...runtime.errors import InputError, SvfaceError
+from ...runtime.hardware.transfer import upload
 from ...runtime.job import Job
 from ...runtime.outages import Patience
 from ...runtime.threads import ahead
@@ -84,9 +85,7 @@ def batches(
     )
     with closing(_Prefetcher(plan, decoder, settings.outage_seconds, job)) as prefetcher:
         for images, prepared in prefetcher:
-            labels = torch.from_numpy(prepared.labels)
-            if job.device.type == "cuda":
-                labels = labels.pin_memory().to(job.device, non_blocking=True)
+            labels = upload(torch.from_numpy(prepared.labels), job.device)
             yield Batch(decoder.hand_over(images), labels, prepared.replaced, prepared.indices)
 
 

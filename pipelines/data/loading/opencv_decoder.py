@@ -4,6 +4,7 @@ import cv2
 import numpy as np
 import torch
 
+from ...runtime.hardware.transfer import upload
 from .augment import Transform
 from .reader import Form, Prepared
 
@@ -35,5 +36,5 @@ class OpenCvDecoder:
     def hand_over(self, images: torch.Tensor) -> torch.Tensor:
         """Run in the training thread. Bytes cross to a GPU, a quarter of the size of floats."""
         if self.device.type == "cuda":
-            images = images.pin_memory().to(self.device, non_blocking=True).sub(self._mean).div_(self._std)
+            images = upload(images, self.device).sub(self._mean).div_(self._std)
         return images.permute(0, 3, 1, 2)

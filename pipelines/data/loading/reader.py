@@ -199,9 +199,9 @@ class Reader:
                 original = corrupt._replace(source=corrupt.source.unstaged())
                 return _valid_sample(position, index, original, None)
         candidates = replacements(self._plan.seed, position, len(dataset), REPLACEMENT_TRIES)
-        for candidate in candidates[:, None]:
+        for candidate in candidates.tolist():
             with suppress(CorruptImage):
-                return _valid_sample(position, int(candidate[0]), dataset.records(candidate)[0], replaced)
+                return _valid_sample(position, candidate, dataset.record(candidate), replaced)
         raise InputError(
             f"{replaced}; and none of the {len(candidates):,} records tried in its place is valid. "
             "Run `svface inspect` on the data, and fetch or pack it again."

@@ -1,20 +1,18 @@
 """Face detection as a Task: crops of labelled photos through one of the three networks."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...checkpoints import history
-from ...checkpoints.checkpoint import Progress
 from ...checkpoints.task_state import TaskState
 from ...data.settings import decoding_threads
 from ...runtime.errors import InputError
 from ...runtime.job import Job
 from ...runtime.outages import Patience
-from ...train.settings import RunConfig
-from ...train.task import SkippingOptimizer
+from ...train.task import Task
 from ..labels import LabelledPhoto
 from ..networks import landmark_cnn
 from ..networks.compact import Compact
@@ -27,8 +25,8 @@ from .loader import DetectorBatch, batches
 from .photos import Photos
 
 
-class DetectorTask:
-    optimizers: Sequence[SkippingOptimizer] = ()
+class DetectorTask(Task):
+    """Training a detector or a landmark network on labelled photos."""
 
     def __init__(self, config: DetectorConfig, photos: Photos, job: Job) -> None:
         self._config, self._photos, self._job = config, photos, job
@@ -46,18 +44,6 @@ class DetectorTask:
                 f"{self._config.architecture()}. Match model.name, and loss.box=dfl in both or neither."
             )
         self.network.load_state_dict(network.state_dict())
-
-    def adopt(self, config: RunConfig) -> None:
-        """A detector has no setting that depends on how its run began."""
-
-    def record_origin(self, progress: Progress) -> None:
-        """Do nothing, since a detector's file has no provenance."""
-
-    def sides_from(self, length: int, position: float) -> list[int]:
-        return []
-
-    def follow_schedule(self, length: int, position: float, step: int) -> None:
-        """A detector's loss has no schedule."""
 
     def batches(self, size: int, start: int) -> Generator[DetectorBatch, None, None]:
         data = self._config.data
@@ -89,9 +75,6 @@ class DetectorTask:
         score, landmark = matches.score_loss, matches.landmark_loss
         loss = score + weights.box_weight * box + weights.landmark_weight * landmark
         return loss, {"score_loss": score, "box_loss": box, "landmark_loss": landmark, **measures}
-
-    def finish(self) -> None:
-        """Do nothing, since a detector always validates in float32."""
 
     def validate(self) -> dict[str, float]:
         network = inference_copy(self.network.state_dict(), self._config.architecture())

@@ -1,6 +1,5 @@
 """Which people of a labelled set a model was trained on. Their error rates do not hold for others."""
 
-import json
 import logging
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -14,6 +13,7 @@ from ...data.formats.sources import open_source
 from ...data.photos.names import plain_name
 from ...data.photos.reading import Reading
 from ...inference.extraction import examples
+from ...models.files.metadata import parse_provenance
 from ...models.files.paths import run_of
 from ...runtime.errors import InputError, SvfaceError
 from ...runtime.outages import Patience
@@ -26,9 +26,7 @@ MOST_TRAINED_ON = 0.1  # of the people. A few namesakes are usual in large sets,
 
 def require_unseen(model: Path, provenance: str, path: Path, people: Collection[str]) -> None:
     """Refuse to store thresholds from the `people` at `path` if the model is known to have seen many."""
-    stated = {}
-    with suppress(ValueError, TypeError, RecursionError):  # it is empty, or another tool's text
-        stated = dict(json.loads(provenance))
+    stated = parse_provenance(provenance)
     if "data_fingerprint" not in stated:
         return
     names, seen = set(map(plain_name, people)), set[str]()

@@ -1,11 +1,10 @@
 """What a model file says of itself, as the rows of a model card."""
 
-import json
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from .metadata import ASSUMED_KEY, WEIGHTS_KEY
+from .metadata import ASSUMED_KEY, WEIGHTS_KEY, parse_provenance
 from .thresholds import Thresholds
 
 DIGITS_SHOWN = 16  # of a digest
@@ -18,8 +17,8 @@ def card_rows(
         "Input": f"aligned crops of {side} x {side} pixels; {preprocessing}",
         "Embedding": f"{dim} dimensions",
     }
-    with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):  # another tool's text
-        rows |= dict(_origin(json.loads(provenance or "{}")))
+    with suppress(ValueError, KeyError, TypeError, AttributeError):  # another tool's text
+        rows |= dict(_origin(parse_provenance(provenance)))
     rows.setdefault("Training", "not stated in the file")
     if thresholds:
         on, usual = thresholds.measured_on, thresholds.at(thresholds.far)

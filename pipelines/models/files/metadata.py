@@ -97,11 +97,6 @@ def trained_in(checkpoint: Checkpoint) -> str:
     })  # fmt: skip
 
 
-def stated_digest(provenance: str) -> str:
-    """Return the digest that a model has in all its exported forms, or "" if its file states none."""
-    return str(_parsed(provenance).get(WEIGHTS_KEY, ""))
-
-
 def imported_from(path: Path, trainer: str) -> str:
     with path.open("rb") as file:
         return json.dumps({"imported": trainer, "sha256": hashlib.file_digest(file, "sha256").hexdigest()})
@@ -109,19 +104,20 @@ def imported_from(path: Path, trainer: str) -> str:
 
 def earlier_guess(provenance: str) -> str:
     """Return why a file's preprocessing is only assumed, to follow "because", or "" if it is known."""
-    return "its export assumed that" * bool(_parsed(provenance).get(ASSUMED_KEY))
+    return "its export assumed that" * bool(parse_provenance(provenance).get(ASSUMED_KEY))
 
 
 def noting_guess(provenance: str, is_guess: bool) -> str:
     """Return the provenance with or without the mark of an assumed preprocessing."""
     if is_guess == bool(earlier_guess(provenance)):
         return provenance
-    known = {key: value for key, value in _parsed(provenance).items() if key != ASSUMED_KEY}
+    known = {key: value for key, value in parse_provenance(provenance).items() if key != ASSUMED_KEY}
     return json.dumps(known | ({ASSUMED_KEY: True} if is_guess else {}))
 
 
-def _parsed(provenance: str) -> dict[str, Any]:
-    with suppress(ValueError, TypeError, RecursionError):  # it is empty, or another tool's text
+def parse_provenance(provenance: str) -> dict[str, Any]:
+    """Return a provenance's fields, or none if it is empty or another tool's text."""
+    with suppress(ValueError, TypeError, RecursionError):
         return dict(json.loads(provenance))
     return {}
 

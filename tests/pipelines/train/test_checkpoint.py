@@ -264,7 +264,7 @@ class BigHead:
         before, _ = memory(job.device)
         if self.saving:
             manifest = Manifest(progress=Progress(), config={}, fingerprint="", world_size=job.world_size)
-            writer = CheckpointWriter(job)
+            writer = CheckpointWriter(job, lambda work: work())
             writer.start(self.folder, manifest, checkpoint.own_files({}, state, job))
             writer.wait()
         else:
