@@ -25,7 +25,7 @@ from ..runtime.job import Job
 from .checkpoint import MANIFEST, Manifest, Part, PartContents, draft_of, manifest_text, write_part
 
 POLL_SECONDS = 0.05
-MIN_SECONDS_TO_LINGER = 3
+MIN_SECONDS_FOR_OTHER_RANKS = 3
 RECEIPT = TypeAdapter(list[Part])
 
 
@@ -35,36 +35,36 @@ class CheckpointWriter:
     All ranks call `start`, and `wait` before the next.
     """
 
-    def __init__(self, job: Job, patiently: Callable[[Callable[[], Any]], Any]) -> None:
-        """`patiently` does each piece of work, and may repeat it after an outage."""
-        self._patiently = patiently
+    def __init__(self, job: Job, retrying: Callable[[Callable[[], Any]], Any]) -> None:
+        """Set up the thread. `retrying` runs each piece of work, and may repeat it after an outage."""
+        self._retrying = retrying
         self._job, self._thread = job, futures.ThreadPoolExecutor(1, "svface-save")
         self._folder, self._seconds_writing = Path(), 0.0
-        self._own: futures.Future[list[Part]] | None = None
-        self._afterwards: list[futures.Future[None]] = []
+        self._own_write: futures.Future[list[Part]] | None = None
+        self._follow_ups: list[futures.Future[None]] = []
         self._all_parts: queue.SimpleQueue[list[Part] | None] = queue.SimpleQueue()
 
     @property
     def failed(self) -> bool:
-        """A write has failed on this rank. `wait` tells all ranks why."""
-        return any(each and each.done() and each.exception() for each in (self._own, *self._afterwards))
+        """Whether a write has failed on this rank. `wait` tells all ranks why."""
+        return any(each and each.done() and each.exception() for each in (self._own_write, *self._follow_ups))
 
     def start(self, folder: Path, manifest: Manifest, files: list[PartContents]) -> None:
         """Start writing a checkpoint. The folder appears once all ranks' `files` are on disk."""
         self._folder, self._all_parts = folder, queue.SimpleQueue()
-        self._own = self._thread.submit(self._patiently, lambda: self._write_own(files))
+        self._own_write = self._thread.submit(self._retrying, lambda: self._write_own(files))
         parts = cache(self._await_parts)  # a second attempt would find the receipts removed
         self.then(lambda: self._publish(manifest, parts))
 
     def then(self, work: Callable[[], None]) -> None:
         """Queue work for rank 0's writing thread, which skips it if something has failed."""
         if self._job.is_main:
-            self._afterwards.append(
-                self._thread.submit(lambda: None if self.failed else self._patiently(work))
+            self._follow_ups.append(
+                self._thread.submit(lambda: None if self.failed else self._retrying(work))
             )
 
     def wait_for_own_files(self) -> None:
-        futures.wait([self._own] if self._own else [])
+        futures.wait([self._own_write] if self._own_write else [])
 
     def wait(self) -> None:
         """Wait until the checkpoint is complete.
@@ -72,27 +72,29 @@ class CheckpointWriter:
         If writing has failed on any rank, all raise that error, and no part of the checkpoint is left.
         """
         try:
-            if self._own:
+            if self._own_write:
                 # A network file system may be slow to show the receipts.
-                self._all_parts.put([part for own in self._job.on_all(self._own.result) for part in own])
-            self._job.on_main(lambda: [each.result() for each in self._afterwards])
+                self._all_parts.put(
+                    [part for own in self._job.on_all(self._own_write.result) for part in own]
+                )
+            self._job.on_main(lambda: [each.result() for each in self._follow_ups])
         except SvfaceError:
             self._all_parts.put(None)
-            futures.wait(self._afterwards)
-            if self._own:
+            futures.wait(self._follow_ups)
+            if self._own_write:
                 self._job.on_main(lambda: shutil.rmtree(draft_of(self._folder), ignore_errors=True))
-            self._own, self._afterwards = None, []
+            self._own_write, self._follow_ups = None, []
             raise
-        self._own, self._afterwards = None, []
+        self._own_write, self._follow_ups = None, []
 
     def close(self) -> None:
         """Stop the writing thread.
 
         It uses no collective. A rank that fails alone ends the job, so it first lets the others finish.
         """
-        if self._own:
+        if self._own_write:
             self.wait_for_own_files()
-            deadline = time.monotonic() + max(MIN_SECONDS_TO_LINGER, self._seconds_writing)
+            deadline = time.monotonic() + max(MIN_SECONDS_FOR_OTHER_RANKS, self._seconds_writing)
             while not (self.failed or os.path.exists(self._folder)) and time.monotonic() < deadline:  # noqa: PTH110
                 time.sleep(POLL_SECONDS)
         self._all_parts.put(None)

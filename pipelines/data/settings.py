@@ -22,7 +22,7 @@ def decoding_threads(asked: int | None, device_type: str) -> int:
 
 
 def exclusion_entry(entry: Any) -> Any:
-    """An identity as text, or the absolute path of a list of them."""
+    """Return an entry of `data.exclude` as an identity in text, or as the absolute path of a list."""
     if isinstance(entry, Path) or (isinstance(entry, str) and ("/" in entry or entry.endswith(".txt"))):
         return str(expand_user(entry).absolute())
     return str(entry) if type(entry) is int else entry

@@ -31,6 +31,7 @@ PREPROCESSING = "mean", "std", "bgr"
 
 
 def read_backbone(config: FaceConfig) -> Stored:
+    """Read the model of `init.model`, and refuse one that is not the config's network."""
     assert config.init.model
     if is_onnx(config.init.model):
         raise InputError(
@@ -42,7 +43,7 @@ def read_backbone(config: FaceConfig) -> Stored:
     except InputError as error:
         raise InputError(f"init.model: {error}") from error
     if stored.foreign:
-        _require_stated(stored, config.model)
+        _require_stated_preprocessing(stored, config.model)
         used = config.model.preprocessing
         text = "%s does not state its preprocessing. It gets %s, as model.mean, model.std and model.bgr say."
         log.warning(text, stored.path, used)
@@ -51,7 +52,7 @@ def read_backbone(config: FaceConfig) -> Stored:
     return stored._replace(settings=config.model)  # so the name that gets imported is the user's own
 
 
-def _require_stated(stored: Stored, settings: ModelSettings) -> None:
+def _require_stated_preprocessing(stored: Stored, settings: ModelSettings) -> None:
     """Refuse to give another trainer's network a default preprocessing that is not that trainer's."""
     if stored.foreign == EITHER_ORDER and "bgr" not in settings.model_fields_set:
         raise InputError(

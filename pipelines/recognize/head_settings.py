@@ -8,7 +8,7 @@ from ..runtime.settings import AnyCase, Options, Settings, is_import_path
 from ..train.settings import Span
 
 MARGINS = "none", "am", "arc", "sphere", "combined", "adaface"
-OTHER_NAMES = {None: "none", "softmax": "none", "cosface": "am", "arcface": "arc", "sphereface": "sphere"}
+ALIASES = {None: "none", "softmax": "none", "cosface": "am", "arcface": "arc", "sphereface": "sphere"}
 READ_BY = {
     "m": {"am", "arc", "sphere", "adaface"},
     "h": {"adaface"},
@@ -20,19 +20,19 @@ READ_BY = {
 }
 
 
-def _usual_name(name: Any) -> Any:
-    return OTHER_NAMES.get(name, name) if isinstance(name, str | None) else name
+def _resolve_alias(name: Any) -> Any:
+    return ALIASES.get(name, name) if isinstance(name, str | None) else name
 
 
 def _margin_name(name: Any) -> Any:
     if isinstance(name, str) and is_import_path(name):
         return name
-    if (name := _usual_name(name.lower() if isinstance(name, str) else name)) not in MARGINS:
+    if (name := _resolve_alias(name.lower() if isinstance(name, str) else name)) not in MARGINS:
         raise ValueError(f"give {', '.join(map(repr, MARGINS))}, or your own as package.module:name")
     return name
 
 
-Named = BeforeValidator(_usual_name)
+Named = BeforeValidator(_resolve_alias)
 
 
 class LossSettings(Settings):
@@ -86,7 +86,7 @@ class LossSettings(Settings):
         return self
 
     def unused(self) -> list[str]:
-        """Keys that are not at their default, and belong to another margin or mining."""
+        """Return the keys that are not at their default, but belong to another margin or mining."""
         return [
             f"loss.{key}"
             for key, readers in READ_BY.items()

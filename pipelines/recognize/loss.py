@@ -52,7 +52,7 @@ def _built_in_margin(settings: LossSettings) -> Margin | None:
 
 
 def _own_margin(settings: LossSettings) -> Margin:
-    """It is tried once here, so that a mistake shows before the run starts."""
+    """Build the user's own margin, and try it once so that a mistake shows before the run starts."""
     name, named = settings.margin, import_named("loss.margin", settings.margin)
     remedy = "Name a function of (cosine, steps), or a class of such objects, and check loss.options."
     with explained(f"loss.margin: {name} cannot be used", remedy), torch.random.fork_rng(devices=[]):

@@ -20,8 +20,8 @@ from .footprint import GIB, Cluster, RunFootprint
 
 log = logging.getLogger(__name__)
 
-HOPELESS = 2  # times the memory that there is
-SAVING = 0.25  # asked of a remedy where the prediction was too low
+MAX_OVERSHOOT = 2  # times the memory that there is
+WANTED_SAVING = 0.25  # asked of a remedy where the prediction was too low
 USES = {
     "backbone_state": "the backbone's weights, which follow model.name, model.side and model.dim",
     "backbone_activations": "the backbone's activations, which follow train.batch and model.side",
@@ -66,7 +66,7 @@ def _check_memory(run: RunFootprint) -> None:
     memory, cluster = run.memory(), run.cluster
     room = cluster.gpu_bytes + (psutil.swap_memory().free if cluster.on_cpu else 0)
     needed = sum(size for use, size in memory.items() if use not in ("runtime", "head_workspace"))
-    if memory["head_state"] + memory["backbone_state"] > room or needed > HOPELESS * room:
+    if memory["head_state"] + memory["backbone_state"] > room or needed > MAX_OVERSHOOT * room:
         raise InputError(f"Out of memory: the run is too large to try.\n{_advice(run)}")
     if cluster.on_cpu and not run.fits():
         # Linux grants more memory than it has, so there may be no failed allocation to explain.
@@ -84,7 +84,7 @@ def _advice(run: RunFootprint) -> str:
     # Kept logits follow the free memory, so they would shrink to meet any target.
     lean = run.changed("head", workspace_mb=0)
     memory = lean.memory()
-    target = sum(memory.values()) - int(SAVING * (sum(memory.values()) - memory["runtime"]))
+    target = sum(memory.values()) - int(WANTED_SAVING * (sum(memory.values()) - memory["runtime"]))
     remedies = memory_remedies(replace(lean, cluster=replace(cluster, gpu_bytes=target)))
     if (kept := needed - sum(memory.values())) > needed / 100:
         remedies.insert(0, f"Set head.workspace_mb=0, which frees {kept / GIB:,.1f} GiB.")

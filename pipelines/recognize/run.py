@@ -109,7 +109,7 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
         config.model.name, teacher, f"{len(dataset):,}", labels, job.world_size, job.device.type,
     )  # fmt: skip
     _log_shares(config, dataset)
-    _notice_resizing(dataset, config.model.side)
+    _log_if_crops_are_resized(dataset, config.model.side)
     return task
 
 
@@ -148,7 +148,7 @@ def _log_shares(config: FaceConfig, dataset: Dataset) -> None:
         log.info(text, path, 100 * share, f"{each.size:,}", samples * share / each.size)
 
 
-def _notice_resizing(dataset: Dataset, side: int) -> None:
+def _log_if_crops_are_resized(dataset: Dataset, side: int) -> None:
     with suppress(CorruptImage, Outage):  # the loader deals with both
         height, width = check_header(dataset.record(0).read())
         if (height, width) != (side, side):

@@ -89,7 +89,7 @@ class FaceTask(Task):
             self.classifier.follow_schedule(length, position - step)
 
     def begin(self) -> Saved | None:
-        """On all ranks, for a run with no checkpoint of its own: do what `init` asks."""
+        """Start a run that has no checkpoint as `init` asks, and return a state to resume if there is one."""
         config, job = self._config, self._job
         if config.model.name not in NETWORKS:
             job.on_main(lambda: warn_unless_traceable(self.network, config.model))
@@ -156,7 +156,7 @@ class FaceTask(Task):
         job.on_all(lambda: check_decoder(self.dataset, config.data, job, side=config.model.side))
 
     def fill_teacher_cache(self) -> None:
-        """On all ranks. It may take long, so it waits until the run is known to be able to start."""
+        """Fill the teacher's cache, on all ranks. It may take long, so it is not done at construction."""
         if self._distillation:
             self._distillation.fill_cache()
 
@@ -196,7 +196,7 @@ class FaceTask(Task):
         }
 
     def validation_results(self) -> list[Results]:
-        """The last validation in full, for the report."""
+        """Return the last validation in full, for the report."""
         return [
             pair_results(embeddings, self._validation[name], flip=True)
             for name, embeddings in self._validated.items()

@@ -60,9 +60,7 @@ def _without_copies(dataset: Dataset, data: DataSettings) -> Dataset:
 
 
 def _as_trained_on(saved: Manifest, data: DataSettings, reading: Reading) -> Dataset:
-    """Open the data of a resumed run.
-
-    Open the data as the run began with it, if it can. What is merely missing may be in an outage.
+    """Open a resumed run's data by the rules that it began with. Missing files count as an outage.
 
     Data that has changed is returned all the same, and the trainer refuses it.
     """

@@ -24,8 +24,8 @@ _training = threading.RLock()
 @contextmanager
 def borrowed_process(job: Job | None) -> Iterator[Job]:
     """Yield the job to train as. A signal that would end the process first lets the run save."""
-    with _alone():
-        given, can_stop = _in_group(job or Job(device=_device())), threading.Event()
+    with _one_thread_at_a_time():
+        given, can_stop = _in_default_group(job or Job(device=_current_device())), threading.Event()
         given = given if job else require_gpus(given)
         keep_signals_from_triton()
         with signals_postponed(can_stop.is_set) as received, own_process_group(given):
@@ -38,7 +38,7 @@ def borrowed_process(job: Job | None) -> Iterator[Job]:
 
 
 @contextmanager
-def _alone() -> Iterator[None]:
+def _one_thread_at_a_time() -> Iterator[None]:
     """Let threads train in turn, since they share torch's random numbers and its process group."""
     if not _training.acquire(blocking=False):
         log.info("Another thread of this process is training. This run starts when that one has ended.")
@@ -49,13 +49,13 @@ def _alone() -> Iterator[None]:
         _training.release()
 
 
-def _device() -> torch.device:
+def _current_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _in_group(job: Job) -> Job:
+def _in_default_group(job: Job) -> Job:
     """Return the job with the rank and the world size of the caller's process group.
 
     The head and the engine follow torch's default process group, so the job must too.

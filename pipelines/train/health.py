@@ -22,23 +22,25 @@ COLLAPSED_COSINE = 0.95  # between strangers, for whom a network that learns giv
 
 
 class Health:
+    """Counts a run's corrupt samples and bad steps against the config's limits."""
+
     def __init__(
         self, config: RunConfig, max_broken: float, schedule: Schedule, job: Job, start: Progress
     ) -> None:
         self._max_broken, self._settings, self._job = max_broken, config.train, job
-        self._list, self._schedule = config.out / CORRUPT_LIST, schedule
-        self._streak, self._has_collapsed, self._start = 0, False, start.model_copy()
-        self._named: set[str] = set()
-        if job.is_main and self._list.exists():
-            self._named.update(self._list.read_text("utf-8", "surrogateescape").splitlines())
+        self._list_file, self._schedule = config.out / CORRUPT_LIST, schedule
+        self._skipped_in_a_row, self._has_collapsed, self._start = 0, False, start.model_copy()
+        self._listed: set[str] = set()
+        if job.is_main and self._list_file.exists():
+            self._listed.update(self._list_file.read_text("utf-8", "surrogateescape").splitlines())
 
     @property
     def may_have_diverged(self) -> bool:
-        """The last step was non-finite or ended a collapse, so these weights must not be saved."""
-        return self._streak > 0 or self._has_collapsed
+        """Whether the last step was non-finite or ended a collapse, so these weights must not be saved."""
+        return self._skipped_in_a_row > 0 or self._has_collapsed
 
     def count(self, step: Step, progress: Progress) -> SvfaceError | None:
-        """Call on all ranks after every step. It returns the reason to stop, if there is one."""
+        """Count a step, and return the reason to stop if there is one. All ranks call it."""
         too_many_skipped = self._count_skipped(step, progress)
         collapse = self._count_collapsed(step, progress)
         return self._count_corrupt(step, progress) or too_many_skipped or collapse
@@ -49,7 +51,7 @@ class Health:
         messages = [message for each in self._job.gather(step.own_corrupt) for message in each]
         progress.broken += len(messages)
         try:
-            self._job.on_main(lambda: self._name(messages))
+            self._job.on_main(lambda: self._list_corrupt(messages))
         except SvfaceError as error:
             return error
         # A stored count alone stops nothing: its cause may be gone, as when it was an outage.
@@ -60,36 +62,36 @@ class Health:
         return InputError(
             f"data.train: {progress.broken:,} of the first {progress.samples:,} samples were corrupt "
             f"({progress.broken / progress.samples:.1%}), and data.max_broken is {self._max_broken:g}. "
-            f"{self._list} names them. Repair the data and set another out, or raise data.max_broken."
+            f"{self._list_file} names them. Repair the data and set another out, or raise data.max_broken."
         )
 
-    def _name(self, messages: list[str]) -> None:
+    def _list_corrupt(self, messages: list[str]) -> None:
         for message in messages:
-            if message not in self._named:
-                self._named.add(message)
-                with writing(self._list), self._list.open("ab") as file:
+            if message not in self._listed:
+                self._listed.add(message)
+                with writing(self._list_file), self._list_file.open("ab") as file:
                     if not file.tell():  # the config is as private as the data
-                        inherit_privacy(self._list.with_name(CONFIG), self._list)
+                        inherit_privacy(self._list_file.with_name(CONFIG), self._list_file)
                     file.write(f"{message}\n".encode(errors="surrogateescape"))
-                if len(self._named) <= NAMED_IN_THE_LOG:
+                if len(self._listed) <= NAMED_IN_THE_LOG:
                     log.warning("Replaced a corrupt sample: %s", message)
 
     def _count_skipped(self, step: Step, progress: Progress) -> SvfaceError | None:
         if step.overflowed:
             return None
-        self._streak = 0 if step.applied else self._streak + 1
-        if self._streak:
+        self._skipped_in_a_row = 0 if step.applied else self._skipped_in_a_row + 1
+        if self._skipped_in_a_row:
             log.warning("Skipped step %d: its loss or gradient is not finite.", progress.step)
-        if self._streak < self._settings.max_skipped:
+        if self._skipped_in_a_row < self._settings.max_skipped:
             return None
         return SvfaceError(
-            f"The loss or its gradient was not finite in {self._streak} steps in a row, up to step "
+            f"The loss or its gradient was not finite in {self._skipped_in_a_row} steps in a row, up to step "
             f"{progress.step}. Those steps changed nothing, and the checkpoints are as they were. "
             "Lower train.lr, lengthen train.warmup, or set train.precision=float32."
         )
 
     def _count_collapsed(self, step: Step, progress: Progress) -> SvfaceError | None:
-        """An untrained network may start out so, which is why the warm-up does not count."""
+        """Count a step with collapsed embeddings, but not in the warm-up: a new network may start so."""
         settings, schedule, cosine = self._settings, self._schedule, step.measures.get(STRANGER_COSINE, 0)
         if not step.applied or schedule.position(progress) <= settings.warmup_steps(schedule.length):
             return None

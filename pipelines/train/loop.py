@@ -69,6 +69,7 @@ def train(
 
 
 def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin, sources: Sources) -> Trainer:
+    """Build the trainer from the newest valid checkpoint or from the start, and prepare the run folder."""
     try:
         resumed, damaged = history.newest_valid(config.out, task.state().rows, job)
     except InputError:  # another experiment's checkpoints may lack this one's rows, and are not damaged
@@ -110,6 +111,8 @@ def _has_work_left(trainer: Trainer) -> bool:
 
 
 class _Loop:
+    """Takes the steps, and decides after each whether to log, validate, save or stop."""
+
     def __init__(self, trainer: Trainer, events: Events) -> None:
         config, job, progress = trainer.config, trainer.job, trainer.progress
         self._trainer, self._config, self._job, self._progress = trainer, config, job, progress
@@ -164,6 +167,7 @@ class _Loop:
         return not (is_regular or self._trainer.saver.is_due(step) or may_end_a_streak or self._must_catch_up)
 
     def _after(self, step: Step) -> None:
+        """Count a step, and then log, validate, save or raise as it asks, unless the weights are ahead."""
         trainer, progress, every = self._trainer, self._progress, self._config.log
         latest = self._health.count(step, progress)
         failure = self._failure = self._failure or latest
@@ -222,7 +226,7 @@ class _Loop:
         self._trainer.save(background)
 
     def _finish_save(self) -> None:
-        """The callback hears of a checkpoint before a newer one can remove it."""
+        """Wait for the save under way, and tell the callbacks of it before a newer one can remove it."""
         self._trainer.watch.switch("saving")
         self._trainer.saver.wait()
         self._events.deliver()

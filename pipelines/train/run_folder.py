@@ -42,8 +42,8 @@ HEADER = "# The resolved config of an svface run."
 
 @contextmanager
 def claim(run: Path, job: Job) -> Iterator[None]:
-    """Hold the folder for this job."""
-    job.on_main(lambda: _refuse_foreign(run))
+    """Lock the run folder for this job, after refusing one that holds other files."""
+    job.on_main(lambda: _refuse_other_files(run))
     with locked(run, job, "training"):
         yield
 
@@ -82,7 +82,7 @@ def prepare(config: RunConfig, will_train: bool, sources: Sources = ()) -> None:
 
 
 def write_results(config: RunConfig, job: Job, write: Callable[[], None], sources: Sources = ()) -> None:
-    """Rank 0 calls `write`, and again after an outage of the folder."""
+    """Call `write` on rank 0, again after an outage, and keep its files as private as the data."""
 
     def attempt() -> None:
         require_still_there([config.out / CONFIG])
@@ -108,7 +108,7 @@ def check_usable(config: RunConfig, fingerprint: str, samples_per_epoch: int) ->
 
     It reads no tensors, and writes nothing.
     """
-    _refuse_foreign(config.out)
+    _refuse_other_files(config.out)
     require_trackers(config)
     for folder in history.saved(config.out):
         with suppress(Damaged):
@@ -152,9 +152,13 @@ def check_resumable(config: RunConfig, fingerprint: str, samples_per_epoch: int,
     if schedule.length == earlier_schedule.length or not config.depends_on_length():
         free += ["train.steps", "train.epochs"]
     before, now = earlier.flat(), config.flat()
-    changed = [key for key in now | before if now.get(key) != before.get(key) and not _among(key, free)]
-    binding = [key for key in changed if _among(key, config.BINDING)]
-    if refused := [key for key in changed if key in binding or not _among(key, config.checkpoint.allow)]:
+    changed = [
+        key for key in now | before if now.get(key) != before.get(key) and not _is_covered_by(key, free)
+    ]
+    binding = [key for key in changed if _is_covered_by(key, config.BINDING)]
+    if refused := [
+        key for key in changed if key in binding or not _is_covered_by(key, config.checkpoint.allow)
+    ]:
         changes = "; ".join(f"{key} was {before.get(key)} and is now {now.get(key)}" for key in refused)
         remedy += f" To resume it as it was, give {config.out / CONFIG} as the config."
         if not binding:
@@ -186,6 +190,7 @@ def describe_extension(config: RunConfig, samples_per_epoch: int, saved: Manifes
 
 
 def _denied_bits(config: RunConfig, sources: Sources) -> int:
+    """Return the permission bits that the run's files must lack to be as private as its data."""
     values = dotted(config.model_dump())
     named = [values.get(key) for key in ("data.train", "data.val", "data.images")]
     paths = [path for each in named for path in (each if isinstance(each, list) else [each])]
@@ -205,11 +210,11 @@ def _keep_private(run: Path, denied: int) -> None:
             restrict(path, denied)
 
 
-def _among(key: str, keys_and_sections: Iterable[str]) -> bool:
+def _is_covered_by(key: str, keys_and_sections: Iterable[str]) -> bool:
     return any(f"{key}.".startswith(f"{entry}.") for entry in keys_and_sections)
 
 
-def _refuse_foreign(run: Path) -> None:
+def _refuse_other_files(run: Path) -> None:
     config = run / CONFIG
     with writing(run):
         if any(run.glob("checkpoints/step-*/manifest.json")):

@@ -20,21 +20,21 @@ log = logging.getLogger(__name__)
 
 
 class Saver:
-    """All ranks call its methods together, except `close`."""
+    """Saves a run's checkpoints and prunes old ones. All ranks call its methods together, but `close`."""
 
     def __init__(self, config: RunConfig, progress: Progress, job: Job) -> None:
         self._config, self._progress, self._job = config, progress, job
-        patiently = partial(Patience(config.outage_seconds(), job).retry_write_on_outage, config.out)
-        self._writer, self._snapshots = CheckpointWriter(job, patiently), Snapshots(job)
+        retrying = partial(Patience(config.outage_seconds(), job).retry_write_on_outage, config.out)
+        self._writer, self._snapshots = CheckpointWriter(job, retrying), Snapshots(job)
         self._step, self._time = progress.step, monotonic()
-        self._lost = self._told_of_memory = False
+        self._save_failed = self._told_of_memory = False
         self.on_saved: Callable[[int, Path], None] = lambda step, folder: None
         """Rank 0's writer thread calls it once a checkpoint is complete."""
 
     @property
     def is_current(self) -> bool:
-        """The present step is saved, or is being written."""
-        return self._step == self._progress.step and not self._lost
+        """Whether the present step is saved, or is being written."""
+        return self._step == self._progress.step and not self._save_failed
 
     def is_due(self, step: int) -> bool:
         every = self._config.checkpoint.every
@@ -42,17 +42,17 @@ class Saver:
 
     @property
     def is_overdue(self) -> bool:
-        """`checkpoint.minutes` have passed by this rank's clock."""
+        """Whether `checkpoint.minutes` have passed by this rank's clock."""
         minutes = self._config.checkpoint.minutes
         return minutes is not None and monotonic() - self._time >= 60 * minutes
 
     @property
     def failed(self) -> bool:
-        """A write has failed on this rank. `wait` raises the cause on all ranks."""
+        """Whether a write has failed on this rank. `wait` raises the cause on all ranks."""
         return self._writer.failed
 
     def save(self, files: list[PartContents], fingerprint: str, background: bool) -> None:
-        """Once it returns, the tensors in `files` may change."""
+        """Write a checkpoint of the present step. Once it returns, the tensors in `files` may change."""
         started = monotonic()
         self.wait()
         progress = self._progress.model_copy()
@@ -66,12 +66,12 @@ class Saver:
         stall = "" if copies is None else f" Training waited for {monotonic() - started:.1f} s of them."
         folder = history.folder_of(self._config.out, progress.step)
         self._writer.start(folder, manifest, copies or files)
-        self._tidy(progress)
+        self._prune_afterwards(progress)
         self._writer.then(lambda: self.on_saved(progress.step, folder))
         self._writer.then(
             lambda: log.info("Saved step %d in %.1f s.%s", progress.step, monotonic() - started, stall)
         )
-        self._step, self._lost = progress.step, False
+        self._step, self._save_failed = progress.step, False
         if not background:
             self.wait()
         elif copies is None:
@@ -89,7 +89,7 @@ class Saver:
         self._writer.then(
             lambda: checkpoint.amend(history.folder_of(self._config.out, progress.step), progress)
         )
-        self._tidy(progress)
+        self._prune_afterwards(progress)
 
     def wait(self) -> None:
         """Block until the checkpoint that is being written is on disk."""
@@ -97,14 +97,14 @@ class Saver:
             self._writer.wait()
         except SvfaceError:
             folder = history.folder_of(self._config.out, self._step)
-            self._lost = not self._job.on_main(partial(os.path.exists, folder))  # Path's can raise
+            self._save_failed = not self._job.on_main(partial(os.path.exists, folder))  # Path's can raise
             raise
 
     def close(self) -> None:
         self._writer.close()
         self._snapshots.release()
 
-    def _tidy(self, progress: Progress) -> None:
+    def _prune_afterwards(self, progress: Progress) -> None:
         self._writer.then(
             lambda: history.prune_checkpoints(self._config.out, self._config.checkpoint.keep, progress)
         )

@@ -9,7 +9,7 @@ from .settings import TrainSettings
 
 @dataclass(frozen=True)
 class Schedule:
-    """Every setting that counts steps counts those of the batch that the run began with."""
+    """A run's length. Every setting that counts steps counts those of the batch that it began with."""
 
     batch: int
     length: int
@@ -27,7 +27,7 @@ class Schedule:
         return cls(batch, length, min(length * batch, asked))
 
     def position(self, progress: Progress) -> float:
-        """In the steps of `length`. It equals `progress.step` until the batch size changes."""
+        """Return how far a run is, in steps of `batch`. That is `progress.step` until the batch changes."""
         return (progress.samples + progress.schedule_offset) / self.batch
 
     def rate_of_step_to(self, position: float, settings: TrainSettings) -> float:
@@ -37,5 +37,5 @@ class Schedule:
         )
 
     def steps_left(self, progress: Progress, batch: int) -> int:
-        """Negative for a run that has gone a whole batch too far."""
+        """Return the steps of `batch` that remain. The count is negative for a run that is past its end."""
         return -((progress.samples + progress.schedule_offset - self.samples) // batch)

@@ -26,7 +26,7 @@ Span = Annotated[float, Field(ge=0, le=LONGEST), AfterValidator(_check_span)]
 
 
 def in_steps(span: float, total: int) -> int:
-    """A span below 1 is a share of the run."""
+    """Convert a span to steps. One below 1 is a share of the `total`."""
     return round(span * total if span < 1 else span)
 
 
@@ -106,7 +106,7 @@ class TrainSettings(EngineSettings):
         return min(USUAL_WARMUP, total // 10) if self.warmup is None else in_steps(self.warmup, total)
 
     def learning_rate(self, step: float, total: int) -> float:
-        """The schedule's value after `step` of `total` steps."""
+        """Return the learning rate after `step` of `total` steps."""
         warmup = self.warmup_steps(total)
         if step < warmup:
             return self.lr * min(step + 1, warmup) / warmup
@@ -189,18 +189,18 @@ class RunConfig(Settings):
         return self.model_copy(update={section: getattr(self, section).model_copy(update={name: value})})
 
     def spans(self) -> list[float]:
-        """Every setting that can be a share of the run."""
+        """Return the value of every setting that can be a share of the run."""
         return [self.train.warmup or 0, *self.train.milestones, self.frozen_span()]
 
     def outage_seconds(self) -> float:
-        """How long to wait for the run folder's storage."""
+        """Return how long to wait for the run folder's storage."""
         return OUTAGE_SECONDS
 
     def inherits_weights(self) -> bool:
         return False
 
     def frozen_span(self) -> float:
-        """For how long at the start the network is frozen, while the task's other parameters train."""
+        """Return for how long at the start the network is frozen, while the task's other parameters train."""
         return 0
 
     def lagging_steps(self, length: int) -> int:

@@ -37,7 +37,7 @@ class Task(Protocol):
     """The share of corrupt samples past which the run stops."""
 
     def adopt(self, config: RunConfig) -> None:
-        """Before the first step, follow `RunConfig.settled`."""
+        """Take over the config as `RunConfig.settled` resolved it, before the first step."""
         return
 
     def record_origin(self, progress: Progress) -> None:
@@ -49,27 +49,27 @@ class Task(Protocol):
         return []
 
     def follow_schedule(self, length: int, position: float, step: int) -> None:
-        """Learn, before each step, that it is at `position` of the schedule's `length` steps.
+        """Apply the schedule before a step, which is at `position` of `length` steps.
 
-        That equals `step`, the count of those taken, until the batch size changes.
+        `position` equals `step`, the count of those taken, until the batch size changes.
         """
         return
 
     def batches(self, size: int, start: int) -> Generator[Any, None, None]:
-        """This rank's part of endless global batches, after `start` samples.
+        """Yield this rank's part of endless global batches, after `start` samples.
 
         Each has an attribute `broken`, with a message for every sample that had to be replaced.
         """
 
     def loss(self, network: Callable[..., Any], batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss and other measures. The loop averages both over ranks and micro-batches."""
+        """Return a batch's loss and other measures. The loop averages them over ranks and micro-batches."""
 
     def finish(self) -> None:
-        """Learn that the last step is taken. Validation may use mixed precision only until then."""
+        """Note that the last step is taken. Validation may use mixed precision only until then."""
         return
 
     def validate(self) -> dict[str, float]:
-        """A score for each validation set. All ranks call it, and it changes no training state.
+        """Return a score for each validation set. All ranks call it, and it changes no training state.
 
         Its only collectives are `Job.gather` and `Job.on_all`. A long one raises `Stopped` when it should.
         """

@@ -26,6 +26,8 @@ SECONDS_TO_FINISH = 30
 
 
 class Tracker(Protocol):
+    """A tracked run in an experiment tracking service."""
+
     run_id: str
 
     def log(self, step: int, values: dict[str, float]) -> None: ...
@@ -121,7 +123,7 @@ def tracking(config: RunConfig, job: Job, resuming: bool) -> Iterator[list[Callb
 
 
 def _start(name: str, config: RunConfig, resuming: bool) -> Tracker | None:
-    """A new run refuses a tracker that does not work. A requeued job must not be lost to one."""
+    """Start or continue a tracked run. A failure is an error in a new run, and a warning in a resumed one."""
     path, key = config.out / TRACKING, f"{name}/{config.log.project}"
     run_ids = _run_ids(path)
     try:
@@ -139,6 +141,7 @@ def _start(name: str, config: RunConfig, resuming: bool) -> Tracker | None:
 
 @contextmanager
 def _in_background(name: str, tracker: Tracker) -> Iterator[Callback]:
+    """Yield a callback that queues events for a thread, which sends them to the tracker."""
     waiting: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
     outcome: BaseException | None = None
 
@@ -146,7 +149,7 @@ def _in_background(name: str, tracker: Tracker) -> Iterator[Callback]:
         failing = False
         while event := waiting.get():
             try:
-                tracker.log(event.step, _numbers(event))
+                tracker.log(event.step, _scalars_of(event))
                 failing = False
             except Exception as error:
                 if not failing:
@@ -170,8 +173,8 @@ def _in_background(name: str, tracker: Tracker) -> Iterator[Callback]:
             log.warning("log.to: %s is slow, and may miss the last metrics. metrics.jsonl has them.", name)
 
 
-def _numbers(event: Event) -> dict[str, float]:
-    """Under the names that TensorBoard shows."""
+def _scalars_of(event: Event) -> dict[str, float]:
+    """Return an event's values under the names that TensorBoard shows."""
     if event.kind == "save":
         return {"checkpoint": event.step}
     values = dotted({"val": event.metrics} if event.kind == "validation" else event.metrics)
@@ -185,7 +188,7 @@ def _run_ids(path: Path) -> dict[str, str]:
 
 
 def _mlflow_name(name: str) -> str:
-    """MLflow refuses a whole batch for one name, and a validation file's may hold anything."""
+    """Replace the characters that MLflow refuses in a name, which would cost the whole batch."""
     return "".join(each if each.isalnum() or each in "_-. /" else "_" for each in name)
 
 

@@ -62,6 +62,8 @@ def reads_late(settings: TrainSettings, job: Job) -> bool:
 
 
 class Trainer:
+    """Holds a task with its engine, schedule and progress, and takes, validates and saves its steps."""
+
     def __init__(self, task: Task, config: RunConfig, job: Job, resumed: Saved | None = None) -> None:
         self.task, self.config, self.job = task, config, job
         self.progress = (
@@ -96,12 +98,12 @@ class Trainer:
 
     @property
     def is_ahead(self) -> bool:
-        """The weights are a step further than `progress`."""
+        """Whether the weights are a step further than `progress`."""
         return bool(self._unread)
 
     @property
     def intact(self) -> bool:
-        """The weights and optimisers are exactly those of `progress`, so they may be saved."""
+        """Whether the weights and optimisers are exactly those of `progress`, so they may be saved."""
         return self._intact and not self.is_ahead
 
     def close(self) -> None:

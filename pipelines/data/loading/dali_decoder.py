@@ -24,7 +24,7 @@ class DaliDecoder:
         self._pipelines: dict[bool, Any] = {}
 
     def decode(self, batch: Prepared) -> Any:
-        """Run in a worker thread. Raises `CorruptImage` if DALI fails, which does not say on which file."""
+        """Decode and augment a batch. If DALI fails, raise `CorruptImage`, which cannot name the file."""
         files, draws = batch.images, batch.draws
         assert isinstance(files, Files)
         augment, side = self.transform.augment, self.transform.side
@@ -59,14 +59,14 @@ class DaliDecoder:
         return images.as_tensor()
 
     def hand_over(self, images: Any) -> torch.Tensor:
-        """Run in the training thread. As in DALI's own PyTorch plugin, there is no copy.
+        """Return the images as an NCHW tensor, with no copy, as DALI's own PyTorch plugin does.
 
         The dynamic executor gives its outputs away, and frees them only after the device has caught up.
         """
         return torch.from_dlpack(images).permute(0, 3, 1, 2)
 
     def graph(self, batch: int, input_names: list[str], resizes: bool) -> Any:
-        """A pipeline that is not built yet. Up to here no GPU is needed."""
+        """Return the pipeline, not yet built. Up to here no GPU is needed."""
         transform = self.transform
         pipeline = Pipeline(batch, self.threads, self._gpu, prefetch_queue_depth=1, exec_dynamic=True)
         with pipeline:

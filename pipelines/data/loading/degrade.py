@@ -26,7 +26,7 @@ DEGRADATION = np.dtype(
 
 
 def draw_degradations(augment: AugmentSettings, side: int, numbers: np.ndarray) -> np.ndarray:
-    """A `DEGRADATION` for each column of `NUMBERS` uniform numbers."""
+    """Return a `DEGRADATION` for each column of `NUMBERS` uniform numbers."""
     blackout, area, ratio, shrink, scale, blur, sigma = numbers[:7]
     place, filters = numbers[7:9], numbers[9:11]
     drawn = np.empty(len(area), DEGRADATION)

@@ -51,6 +51,8 @@ class Batch(NamedTuple):
 
 
 class Decoder(Protocol):
+    """The loader's last stage: it decodes in a worker thread, and hands over in the training thread."""
+
     form: Form
 
     def decode(self, batch: Prepared) -> Any: ...
@@ -71,7 +73,7 @@ def batches(
     batch: int,
     start: int,
 ) -> Generator[Batch, None, None]:
-    """This rank's slice of every global batch of `batch` samples, from sample `start` on, without end.
+    """Yield this rank's slice of every global batch of `batch` samples, from sample `start` on, for ever.
 
     `mean` and `std` are one number, or three for red, green and blue, also with `bgr`.
     It raises `Outage` if the storage stays away for `settings.outage_seconds`, or until `job.should_stop`.

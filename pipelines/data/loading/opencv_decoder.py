@@ -24,7 +24,7 @@ class OpenCvDecoder:
             self._table = self._table[..., 0].copy()
 
     def decode(self, batch: Prepared) -> torch.Tensor:
-        """Run in a worker thread."""
+        """Normalise a batch for a CPU. For a GPU it stays bytes, which are a quarter of the size to copy."""
         assert isinstance(batch.images, np.ndarray)
         if self.device.type == "cuda":
             return torch.from_numpy(batch.images)
@@ -34,7 +34,7 @@ class OpenCvDecoder:
         return images
 
     def hand_over(self, images: torch.Tensor) -> torch.Tensor:
-        """Run in the training thread. Bytes cross to a GPU, a quarter of the size of floats."""
+        """Return the images as a normalised NCHW tensor on the device."""
         if self.device.type == "cuda":
             images = upload(images, self.device).sub(self._mean).div_(self._std)
         return images.permute(0, 3, 1, 2)

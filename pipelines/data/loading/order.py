@@ -20,7 +20,7 @@ class Purpose(IntEnum):
 
 
 def sample_indices(seed: int, positions: np.ndarray, size: int) -> np.ndarray:
-    """The image shown at each position. Every `size` positions are an epoch, with a shuffle of its own."""
+    """Return the image shown at each position. Every `size` positions are an epoch, with its own shuffle."""
     epochs, slots = np.divmod(positions, size)
     return _permute(slots, _keys(seed, Purpose.ORDER, epochs), size)
 
@@ -46,13 +46,13 @@ def shared_indices(
 
 
 def replacements(seed: int, position: int, size: int, count: int) -> np.ndarray:
-    """Up to `count` different images to try, in turn, when the one at `position` is corrupt."""
+    """Return up to `count` different images to try, in turn, when the one at `position` is corrupt."""
     slots = np.arange(min(size, count))
     return _permute(slots, _keys(seed, Purpose.REPLACE, np.array([position])).repeat(len(slots)), size)
 
 
 def uniforms(seed: int, positions: np.ndarray, count: int) -> np.ndarray:
-    """`count` rows of numbers in [0, 1), with one column per position."""
+    """Return `count` rows of random numbers in [0, 1), with one column per position."""
     keys = _keys(seed, Purpose.AUGMENT, positions)
     return (_mix(keys + np.arange(count, dtype=np.uint64)[:, None]) >> 11) * 2.0**-53
 
@@ -63,7 +63,10 @@ def _keys(seed: int, purpose: Purpose, counters: np.ndarray) -> np.ndarray:
 
 
 def _permute(slots: np.ndarray, keys: np.ndarray, size: int) -> np.ndarray:
-    """A Feistel network on the smallest square that holds `size`; what lands outside goes round again."""
+    """Shuffle `range(size)` with a Feistel network on the smallest square that holds it.
+
+    What lands outside the range goes through the network again.
+    """
     side = math.isqrt(size - 1) + 1
     values, pending = slots.astype(np.uint64), np.arange(len(slots))
     while len(pending):
@@ -76,7 +79,7 @@ def _permute(slots: np.ndarray, keys: np.ndarray, size: int) -> np.ndarray:
 
 
 def _mix(values: np.ndarray) -> np.ndarray:
-    """One step of SplitMix64."""
+    """Hash each value with one step of SplitMix64."""
     values = values + 0x9E3779B97F4A7C15
     values = (values ^ values >> 30) * 0xBF58476D1CE4E5B9
     values = (values ^ values >> 27) * 0x94D049BB133111EB

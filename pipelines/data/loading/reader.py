@@ -40,7 +40,7 @@ class Form(Enum):
 
 
 class BatchPlan(NamedTuple):
-    """Batch `n` has the `size` samples from position `first + n * stride` on."""
+    """What a rank's batches hold. Batch `n` has the `size` samples from position `first + n * stride` on."""
 
     dataset: Dataset
     transform: Transform
@@ -80,6 +80,8 @@ class Files(NamedTuple):
 
 
 class Prepared(NamedTuple):
+    """A batch as the reader delivers it to a decoder."""
+
     images: Files | np.ndarray
     draws: Draws
     labels: np.ndarray
@@ -98,7 +100,7 @@ class _Sample(NamedTuple):
 
 
 class Reader:
-    """Reads ahead in many threads, up to batch `end`."""
+    """Reads a plan's batches ahead in many threads, up to batch `end`."""
 
     def __init__(self, plan: BatchPlan, end: float = math.inf) -> None:
         self._plan, self._end = plan, end
@@ -110,7 +112,7 @@ class Reader:
         self._planned_block = lru_cache(2)(self._plan_block)
 
     def get(self, number: int, form: Form, then: Form) -> Prepared:
-        """One batch. Those after it are begun in the form `then`. After `StorageUnavailable`, ask again."""
+        """Return a batch, and begin those after it in the form `then`. Ask again after an outage."""
         wanted = self._pending.pop((number, form), None)
         is_early, wanted = wanted is not None, wanted or self._start(number, form)
         following = [
@@ -139,7 +141,7 @@ class Reader:
         return self._decode_pool.submit(self._assemble, reads, draws.rows(rows), form)
 
     def _plan_block(self, number: int, count: int) -> tuple[np.ndarray, np.ndarray, Draws]:
-        """The positions, images and draws of `count` batches, since NumPy charges by the call."""
+        """Return the positions, images and draws of `count` batches at once, which saves NumPy calls."""
         plan = self._plan
         starts = plan.first + plan.stride * np.arange(number, number + count)
         positions = (starts[:, None] + np.arange(plan.size)).ravel()
@@ -185,7 +187,7 @@ class Reader:
         return cv2.imencode(".bmp", image[..., ::-1])[1].tobytes()
 
     def _decoded(self, samples: list[_Sample], row: int) -> np.ndarray:
-        """The pixels of a sample. One that is corrupt past its header is first replaced in `samples`."""
+        """Return a sample's pixels. One that is corrupt past its header is first replaced in `samples`."""
         try:
             return decode_image(samples[row].file)
         except CorruptImage as cause:
@@ -214,7 +216,7 @@ def _valid_sample(position: int, index: int, record: Record, replaced: str | Non
 
 
 def _dali_parses(file: bytes) -> bool:
-    """If DALI's parser fails inside a pipeline, DALI 2.4 can crash the process."""
+    """Return whether DALI can parse a file. If that fails in a pipeline, DALI 2.4 can crash the process."""
     from nvidia import nvimgcodec
 
     try:

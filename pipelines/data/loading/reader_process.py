@@ -30,6 +30,8 @@ BLOCKED_SIGNALS = signal.valid_signals() - {signal.SIGTSTP, signal.SIGCONT}
 
 
 class ReaderProcess:
+    """Starts the reader process, and asks it for batches over a socket."""
+
     def __init__(self, plan: BatchPlan) -> None:
         self._plan = plan
         self._socket, self._other_end = socket.socketpair()
@@ -58,7 +60,7 @@ class ReaderProcess:
             self._other_end.close()
 
     def get(self, number: int, form: Form, then: Form) -> Prepared:
-        """As `Reader.get`."""
+        """Return a batch as `Reader.get` does. A read that stays silent for long is an outage."""
         self.start()
         try:
             if not self._has_plan:
@@ -73,7 +75,7 @@ class ReaderProcess:
             answer = _receive(self._socket)
         except (EOFError, ConnectionError) as error:
             raise SvfaceError(
-                f"The process that reads the training data has ended with status {self._end()}. "
+                f"The process that reads the training data has ended with status {self._kill()}. "
                 "If it was killed (-9), the node may be out of memory."
             ) from error
         if isinstance(answer, SvfaceError):
@@ -86,11 +88,11 @@ class ReaderProcess:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self._end()
+        self._kill()
         for each in self._selector, self._socket, self._other_end:
             each.close()
 
-    def _end(self) -> int | None:
+    def _kill(self) -> int | None:
         if self._process:
             self._process.kill()
             with suppress(subprocess.TimeoutExpired):  # a read from a lost disk cannot be ended
@@ -99,7 +101,7 @@ class ReaderProcess:
 
 
 def _send(connection: socket.socket, message: object) -> None:
-    """Large arrays go beside the pickle, so that only the kernel copies them, with the lock released."""
+    """Send a message. Large arrays go beside the pickle, so the kernel copies them with the lock released."""
     large: list[memoryview] = []
 
     def is_in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -138,8 +140,8 @@ def _serve(connection: socket.socket) -> None:
             answer = error
 
 
-def _end_with(parent: int) -> None:
-    """A closed socket says so sooner, but not while a read hangs, or a fork of the parent holds it open."""
+def _exit_with_parent(parent: int) -> None:
+    """Exit once the parent has ended. A hanging read or a fork of the parent hides the closed socket."""
     while os.getppid() == parent:
         time.sleep(PAUSE)
     os._exit(0)
@@ -148,7 +150,7 @@ def _end_with(parent: int) -> None:
 if __name__ == "__main__":
     raise_open_file_limit()  # for a set of thousands of shards
     descriptor, parent = map(int, sys.argv[1:])
-    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=[parent], daemon=True).start()
     # os._exit, since Python's own exit would wait for the reading threads.
     try:
         _serve(socket.socket(fileno=descriptor))

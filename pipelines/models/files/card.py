@@ -13,6 +13,7 @@ DIGITS_SHOWN = 16  # of a digest
 def card_rows(
     dim: int, side: int, preprocessing: str, provenance: str, thresholds: Thresholds | None
 ) -> dict[str, str]:
+    """Return a model card's rows by their titles."""
     rows = {
         "Input": f"aligned crops of {side} x {side} pixels; {preprocessing}",
         "Embedding": f"{dim} dimensions",
@@ -29,6 +30,7 @@ def card_rows(
 
 
 def _origin(stated: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield the rows that a provenance gives."""
     if "precision" in stated:
         yield "Precision", str(stated["precision"])
     if stated.get(ASSUMED_KEY):

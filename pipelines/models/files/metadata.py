@@ -32,6 +32,7 @@ RECIPE_KEYS = "seed", "loss", "head", "train"
 
 
 def describe(settings: ModelSettings, provenance: str = "") -> dict[str, str]:
+    """Return the metadata of a model's safetensors file."""
     order, mean, std = "BGR" if settings.bgr else "RGB", as_text(settings.mean), as_text(settings.std)
     legend = "; three numbers are for R, G, B" * ("," in mean + std)
     legend += "; assumed" * bool(earlier_guess(provenance))
@@ -49,7 +50,7 @@ def describe(settings: ModelSettings, provenance: str = "") -> dict[str, str]:
 
 
 def describe_onnx(settings: ModelSettings, provenance: str = "") -> dict[str, str]:
-    """As `describe`, for a file that gets passed on and never builds its network from the options."""
+    """Return the metadata of a model's ONNX file, which gets passed on and so has no options with text."""
     return describe(settings.model_copy(update={"options": _without_text(settings.options)}), provenance)
 
 
