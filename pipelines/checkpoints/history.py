@@ -1,6 +1,7 @@
 """A run's checkpoints: which one to load, and which to keep."""
 
 import logging
+import os
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
@@ -30,8 +31,16 @@ def best_checkpoint(run: Path, progress: Progress) -> Checkpoint | None:
         log.warning("The best model, of step %d, is not exported: %s.", progress.best.step, cause)
         return None
     scores = ", ".join(f"{name} {score:.4f}" for name, score in progress.best.val.items())
-    log.info("Step %d validated best (%s). Its model goes to %s.", progress.best.step, scores, run / BEST)
+    where = (
+        f"Its model goes to {run / BEST}" if owns_best(run) else f"Remove {run / BEST} to get its model there"
+    )
+    log.info("Step %d validated best (%s). %s.", progress.best.step, scores, where)
     return best
+
+
+def owns_best(run: Path) -> bool:
+    """Return whether a run may use its best/, which it may not if the user has a link or a file there."""
+    return not (os.path.islink(run / BEST) or os.path.isfile(run / BEST))  # noqa: PTH113, PTH114 (Path's can raise)
 
 
 def saved(run: Path) -> list[Path]:

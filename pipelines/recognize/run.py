@@ -75,14 +75,15 @@ def train_faces(config: FaceConfig, job: Job | None = None, *, callback: Callbac
         with run_folder.claim(config.out, job), explaining_memory(config, task.dataset.num_classes, job):
             progress = train(task, config, job, task.begin, callback, sources)
             best = job.on_main(partial(history.best_checkpoint, config.out, progress))
+            exported = best if best and job.on_main(partial(history.owns_best, config.out)) else None
             run_folder.write_results(
-                config, job, partial(_write_results, task, config, progress.step, best), sources
+                config, job, partial(_write_results, task, config, progress.step, exported), sources
             )
     return Trained(
         **progress.model_dump(include={"step", "loss", "val", "skipped", "broken", "ended_early"}),
         onnx=config.out / ONNX_FILE,
         best=best.folder if best else None,
-        best_onnx=config.out / BEST / ONNX_FILE if best else None,
+        best_onnx=config.out / BEST / ONNX_FILE if exported else None,
     )
 
 

@@ -7,9 +7,10 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from ..checkpoints.history import owns_best
 from ..runtime.files import atomic, move_aside, numbered_names, sync
 from ..runtime.permissions import copy_access
-from ..runtime.run_files import CONFIG, EARLIER, METRICS, REPORT, RESULTS
+from ..runtime.run_files import BEST, CONFIG, EARLIER, METRICS, REPORT, RESULTS
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,7 @@ def archive_results(run: Path) -> None:
     A call that was killed is completed by the next.
     """
     names = [path.relative_to(run) for pattern in RESULTS for path in run.glob(pattern)]
+    names = [name for name in names if name.parent.name != BEST or owns_best(run)]
     if names in ([], [Path(REPORT)]):  # a report alone is of the metrics, which stay
         (run / REPORT).unlink(missing_ok=True)
         return

@@ -78,7 +78,7 @@ def check_run(config: DetectorConfig, ranks: int) -> None:
 
 def _write_results(task: DetectorTask, config: DetectorConfig, progress: Progress) -> None:
     states = {config.out / MODEL_FILE: task.network.state_dict()}
-    if best := history.best_checkpoint(config.out, progress):
+    if (best := history.best_checkpoint(config.out, progress)) and history.owns_best(config.out):
         states[config.out / BEST / MODEL_FILE] = best.read(NETWORK)
     for file, state in states.items():
         network = inference_copy(state, config.architecture())

@@ -77,6 +77,7 @@ def test_a_stopped_run_ends_as_an_undisturbed_one(labels, tmp_path):
     assert "step 3 of 6" in stopped.error(Stopped) and "loss.box was ciou" in refused.error(InputError)
     weights = [load_network(config.out)[0].state_dict() for config in (whole, interrupted)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+    torch.testing.assert_close(load_network(whole.out / "best")[0].state_dict(), weights[0], rtol=0, atol=0)
     assert metrics(whole.out) == metrics(interrupted.out)
     assert all(line.keys() >= {"iou", "giou", "diou", "ciou", "alpha"} for line in metrics(whole.out))
 

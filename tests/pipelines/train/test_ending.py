@@ -120,6 +120,16 @@ def test_the_best_model_is_exported_and_archived_when_the_run_goes_on(patient):
     assert lost.value.best is None and "of step 10, is not exported" in lost.log
 
 
+def test_a_users_own_link_named_best_is_left_alone(patient, tmp_path):
+    (theirs := tmp_path / "theirs").mkdir()
+    (theirs / "model.onnx").write_text("mine")
+    run_all(1, Scored(patient("run"), stop_at=1))
+    (tmp_path / "run/best").symlink_to(theirs)
+    (ended,) = run_all(1, partial(exported, patient("run")))
+    assert (ended.value.best.name, ended.value.best_onnx) == ("step-000000004", None)
+    assert [path.read_text() for path in theirs.iterdir()] == ["mine"]
+
+
 def test_extending_says_the_rates_that_the_run_then_has(faces, tmp_path):
     def config(name, *keys):
         return configured(faces, tmp_path / name, *keys)
