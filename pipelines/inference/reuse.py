@@ -14,7 +14,7 @@ from ..data.formats.stamps import DIGEST, DigestIndex, short_digest
 from ..data.photos.image_set import ImageSet
 from ..data.photos.images import CorruptImage
 from ..runtime.blocks import Advance, BlockFolder, BlockTable, is_complete
-from ..runtime.threads import batched, in_order
+from ..runtime.threads import in_tasks
 
 log = logging.getLogger(__name__)
 
@@ -65,19 +65,14 @@ def embed_what_changed(
     return workspace.streamed(name, title, blocks, work)
 
 
-def digest_of_image(images: ImageSet, at: int) -> bytes:
-    """Return the digest of an image's file, which is empty if that cannot be read."""
-    try:
-        return short_digest(images.read(at))
-    except CorruptImage:
-        return b""
-
-
 def _digests(images: ImageSet, block: range) -> np.ndarray:
-    def read(some: list[int]) -> np.ndarray:
-        return np.array([digest_of_image(images, at) for at in some], DIGEST)
+    def digest(at: int) -> bytes:
+        try:
+            return short_digest(images.read(at))
+        except CorruptImage:
+            return b""
 
-    return np.concatenate(list(in_order(read, batched(block, READS_PER_TASK), READ_THREADS)))
+    return np.fromiter(in_tasks(digest, block, READ_THREADS, READS_PER_TASK), DIGEST)
 
 
 def _open_earlier(folders: Iterable[Path]) -> tuple[DigestIndex, BlockTable]:

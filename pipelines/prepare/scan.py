@@ -18,10 +18,10 @@ from ..data.photos.names import plain_name
 from ..data.photos.reading import Reading
 from ..data.record_images import Records
 from ..inference.passes import cache_until_done, run_pass
-from ..runtime.blocks import one_by_one, ranges, stop_if_asked
+from ..runtime.blocks import one_by_one, stop_if_asked
 from ..runtime.job import Job
 from ..runtime.progress import progress
-from ..runtime.threads import batched, in_order
+from ..runtime.threads import in_tasks
 from .several_sets import readings_of
 
 IMAGES_PER_TASK = 8
@@ -69,8 +69,7 @@ class Scan:
                 return 0, 0
 
         def sizes(block: range) -> np.ndarray:
-            tasks = in_order(lambda some: list(map(size, some)), batched(block, IMAGES_PER_TASK), DECODERS)
-            return np.array([each for some in tasks for each in some], np.uint32)
+            return np.array(list(in_tasks(size, block, DECODERS, IMAGES_PER_TASK)), np.uint32)
 
         blocks = run_pass(images, self._job, f"Checking {self.path}", one_by_one(sizes), cache_folder)
         self._sizes = np.concatenate([rows for _, rows in blocks])
@@ -120,10 +119,9 @@ class Scan:
             yield from map(attempt, range(len(images)))
             return
         with progress(self._title, len(images)) as advance:
-            tasks = ranges(len(images), IMAGES_PER_TASK)
-            for some in in_order(lambda task: list(map(attempt, task)), tasks, DECODERS):
-                yield from some
-                advance(len(some))
+            for result in in_tasks(attempt, range(len(images)), DECODERS, IMAGES_PER_TASK):
+                advance(1)
+                yield result
 
 
 @contextmanager

@@ -23,6 +23,12 @@ def in_order(work: Callable[[T], R], items: Iterable[T], threads: int) -> Genera
         pool.shutdown(cancel_futures=True)
 
 
+def in_tasks(work: Callable[[T], R], items: Iterable[T], threads: int, per_task: int) -> Iterator[R]:
+    """Yield `work` of each item in order, from threads that take `per_task` at once, since each is quick."""
+    for results in in_order(lambda task: list(map(work, task)), batched(items, per_task), threads):
+        yield from results
+
+
 def ahead(items: Iterator[T], depth: int) -> Iterator[T]:
     """Yield the same items, each taken `depth` turns early."""
     waiting = deque(itertools.islice(items, depth))

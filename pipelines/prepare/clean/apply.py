@@ -1,7 +1,7 @@
 """Writing the cleaned set: the kept images byte for byte, under their new labels, as RecordIO."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +11,12 @@ from ...data.formats.interface import READ_THREADS
 from ...data.formats.recordio import write_recordio
 from ...data.photos.image_set import ImageSet
 from ...data.photos.images import CorruptImage
-from ...runtime.blocks import ranges
+from ...runtime.blocks import stop_if_asked
 from ...runtime.errors import InputError
+from ...runtime.job import Job
 from ...runtime.progress import progress
 from ...runtime.swap import swapping
-from ...runtime.threads import in_order
+from ...runtime.threads import in_tasks
 from ..scan import as_jpeg_or_png
 from ..several_sets import JoinedImages
 from .decisions_file import DROP, Labelling
@@ -26,36 +27,30 @@ READS_PER_TASK = 64
 RECORDS = "train.rec"
 
 
-def write_cleaned(
-    images: ImageSet, labelling: Labelling, out: Path, between: Callable[[], None]
-) -> tuple[int, int]:
+def write_cleaned(images: ImageSet, labelling: Labelling, out: Path, job: Job) -> tuple[int, int]:
     """Write the set in place of any in `out`. Return its numbers of images and identities."""
     kept = np.flatnonzero(labelling.labels != DROP)
     kept = kept[labelling.labels[kept].argsort(kind="stable")]
     is_written, names = np.ones(len(kept), bool), list[str]()
 
-    def read(block: range) -> list[bytes | None]:
-        files: list[bytes | None] = []
-        for at in kept[block.start : block.stop]:
-            try:
-                files.append(as_jpeg_or_png(images.read(at)))
-            except CorruptImage:
-                files.append(None)
-        return files
+    def read(at: int) -> bytes | None:
+        try:
+            return as_jpeg_or_png(images.read(at))
+        except CorruptImage:
+            return None
 
     def records() -> Iterator[tuple[int, bytes]]:
-        last, blocks = DROP, ranges(len(kept), READS_PER_TASK)
+        last = DROP
         with progress(f"Writing {out}", len(kept)) as advance:
-            for block, files in zip(blocks, in_order(read, blocks, READ_THREADS), strict=True):
-                between()
-                for at, file in zip(block, files, strict=True):
-                    if file is None:
-                        is_written[at] = False
-                        continue
-                    if (label := labelling.labels[kept[at]]) != last:
+            for number, file in enumerate(in_tasks(read, kept, READ_THREADS, READS_PER_TASK)):
+                if number % READS_PER_TASK == 0:
+                    stop_if_asked(job)
+                advance(1)
+                is_written[number] = file is not None
+                if file is not None:
+                    if (label := labelling.labels[kept[number]]) != last:
                         names.append(labelling.identities[last := label])
                     yield len(names) - 1, file
-                advance(len(block))
         if not names:
             raise InputError(
                 f"{out}: the decisions leave no image. Check them, and whether --against holds DATA."

@@ -1,14 +1,14 @@
 """From embeddings to decisions: the searches across ranks, then their findings combined on rank 0."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from ...metrics.arrays import TorchArrays
 from ...metrics.nearest import NEIGHBOUR, nearest
 from ...runtime.blocks import BlockFolder, BlockTable, ranges
-from .calibration import CentreCalibration, calibrate_centres, calibrate_images
+from .calibration import calibrate_centres, calibrate_images
 from .centres import Clusters, find_clusters
 from .decisions import DECISION, DROPPED, Decisions, Kind
 from .duplicates import BLOCK, find_originals, sketch_all
@@ -48,8 +48,9 @@ def decide(
         lambda: calibrate_centres(table, labels, clusters, images, embedded.benchmark, given)
     )
 
-    search = _NeighbourSearch(workspace, table, clusters.centres)
-    neighbours = search.centres_among_themselves(centres)
+    search = partial(_search, workspace, table, clusters.centres)
+    floor = np.inf if centres.merge.is_off else centres.merge_floor
+    neighbours = search("neighbours", "Comparing identities", None, clusters.centres, floor)
     genuine = images.verification.genuine_cosine if images.verification else 0.0
     merges = workspace.array(
         "merges",
@@ -57,11 +58,11 @@ def decide(
         lambda: merge(clusters, neighbours.whole(), centres.merge, genuine, precedence),
     )
     suspects = np.flatnonzero(votes & (~clusters.is_member | (clusters.scores < images.suspect)))
-    homes = search.images("homes", "Relabelling outliers", suspects, clusters.centres, centres.relabel.value)
+    homes = search("homes", "Relabelling outliers", suspects, clusters.centres, centres.relabel.value)
     loose = np.flatnonzero(votes & (clusters.sizes == 0)[labels])
     floor = centres.overlap_floor if len(embedded.benchmark) and not centres.overlap.is_off else np.inf
-    overlaps = search.centres_in(embedded.benchmark, floor)
-    loose_overlaps = search.images("loose-overlaps", "Finding overlap", loose, embedded.benchmark, floor)
+    overlaps = search("overlaps", "Finding overlap", None, embedded.benchmark, floor)
+    loose_overlaps = search("loose-overlaps", "Finding overlap", loose, embedded.benchmark, floor)
     if not job.is_main:
         return None
 
@@ -106,54 +107,29 @@ def _with_copies(originals: np.ndarray) -> np.ndarray:
     return np.flatnonzero((np.bincount(originals) > 1)[originals])
 
 
-@dataclass(frozen=True)
-class _NeighbourSearch:
-    """Searches for nearest neighbours across ranks. With a floor above 1 nothing matches."""
+def _search(
+    workspace: BlockFolder,
+    table: BlockTable,
+    centres: np.ndarray,
+    name: str,
+    title: str,
+    positions: np.ndarray | None,
+    vectors: np.ndarray,
+    floor: float,
+) -> BlockTable:
+    """Find the nearest `vectors` to some images, or else to each centre. None passes a floor above 1."""
+    arrays, floor = TorchArrays(workspace.job.device), max(floor, LOWEST_FLOOR)
+    gallery, among_themselves = arrays.put(vectors), positions is None and vectors is centres
 
-    workspace: BlockFolder
-    table: BlockTable
-    centres: np.ndarray
+    def in_block(block: range) -> np.ndarray:
+        if floor > 1:
+            return np.full((len(block), NEIGHBOURS), np.array((-1, 0), NEIGHBOUR))
+        own, diagonal = slice(block.start, block.stop), block.start if among_themselves else None
+        queries = centres[own] if positions is None else table.take(positions[own], "embedding")
+        return nearest(queries, gallery, arrays, keep=NEIGHBOURS, floor=floor, diagonal=diagonal)
 
-    def centres_among_themselves(self, calibration: CentreCalibration) -> BlockTable:
-        floor = np.inf if calibration.merge.is_off else calibration.merge_floor
-        return self._run("neighbours", "Comparing identities", None, self.centres, floor, upper=True)
-
-    def centres_in(self, gallery: np.ndarray, floor: float) -> BlockTable:
-        return self._run("overlaps", "Finding overlap", None, gallery, floor)
-
-    def images(
-        self, name: str, title: str, positions: np.ndarray, gallery: np.ndarray, floor: float
-    ) -> BlockTable:
-        return self._run(name, title, positions, gallery, floor)
-
-    def _run(
-        self,
-        name: str,
-        title: str,
-        positions: np.ndarray | None,
-        vectors: np.ndarray,
-        floor: float,
-        upper: bool = False,
-    ) -> BlockTable:
-        arrays = TorchArrays(self.workspace.job.device)
-        gallery, floor = arrays.put(vectors), max(floor, LOWEST_FLOOR)
-
-        def search(block: range) -> np.ndarray:
-            if floor > 1:
-                return np.full((len(block), NEIGHBOURS), np.array((-1, 0), NEIGHBOUR))
-            own = slice(block.start, block.stop)
-            queries = self.centres[own] if positions is None else self.table.take(positions[own], "embedding")
-            return nearest(
-                queries,
-                gallery,
-                arrays,
-                keep=NEIGHBOURS,
-                floor=floor,
-                diagonal=block.start if upper else None,
-            )
-
-        count = len(self.centres if positions is None else positions)
-        return self.workspace.table(name, title, ranges(count, QUERY_BLOCK), search)
+    count = len(centres if positions is None else positions)
+    return workspace.table(name, title, ranges(count, QUERY_BLOCK), in_block)
 
 
 class _Verdicts:

@@ -18,7 +18,7 @@ from ...data.photos.reading import Reading
 from ...inference.embedder import Embedder
 from ...inference.opening import open_embedder, same_on_all_ranks
 from ...inference.space import model_signature
-from ...runtime.blocks import BlockFolder, stop_if_asked
+from ...runtime.blocks import BlockFolder
 from ...runtime.errors import InputError
 from ...runtime.files import atomic, numbered_names, writing
 from ...runtime.job import Job
@@ -233,7 +233,7 @@ def _apply(out: Path, manifest: CleanedManifest, images: ImageSet, job: Job) -> 
     labelling = read_decisions(out / DECISIONS_FILE, images, manifest.decided.rows)
     manifest.applied = None
     manifest.save(out)
-    count, identities = write_cleaned(images, labelling, out, partial(stop_if_asked, job))
+    count, identities = write_cleaned(images, labelling, out, job)
     manifest.applied = Applied(digest=digest, images=count, identities=identities)
     manifest.save(out)
     return manifest
