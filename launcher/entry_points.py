@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ..pipelines.runtime.hardware.device import Device
+from ..pipelines.runtime.outages import Patience
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Generator
@@ -63,16 +64,20 @@ def clean(options: CleanOptions, job: Job) -> dict[str, Any]:
     return plain(clean(options, _on_gpus(job, trains=False)))
 
 
+def _stopping_with(job: Job, reading: Reading) -> Reading:
+    return dataclasses.replace(reading, patience=Patience(job=job))
+
+
 def inspect(paths: list[Path], reading: Reading, job: Job) -> dict[str, Any]:
     from ..pipelines.prepare.inspect import inspect_data
 
-    return plain(inspect_data(paths, reading, job))
+    return plain(inspect_data(paths, _stopping_with(job, reading), job))
 
 
 def pack(paths: list[Path], out: Path, reading: Reading, folders: bool, job: Job) -> dict[str, Any]:
     from ..pipelines.prepare.pack import pack
 
-    return plain(pack(paths, out, reading, job, folders=folders))
+    return plain(pack(paths, out, _stopping_with(job, reading), job, folders=folders))
 
 
 def pack_pairs(file: Path, out: Path, images: Path | None, job: Job) -> dict[str, Any]:

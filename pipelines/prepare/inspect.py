@@ -9,7 +9,6 @@ import numpy as np
 
 from ..data.photos.reading import Reading
 from ..runtime.job import Job
-from ..runtime.outages import Patience
 from .scan import Scan, scanned
 from .several_sets import JointNames
 
@@ -39,7 +38,7 @@ def inspect_data(
 ) -> Inspection:
     """Decode every image of one set or several. Their people count apart, unless `same_names` joins them."""
     paths, job = [data] if isinstance(data, Path) else data, job or Job.without_torch()
-    reading = replace(reading or Reading(), allow_dead_links=True, patience=Patience(job=job))
+    reading = replace(reading or Reading(), allow_dead_links=True)
     with scanned(paths, reading, "Checking", job) as scans:
         return job.on_main(lambda: _sum_up(scans, reading.same_names or "separate"))
 

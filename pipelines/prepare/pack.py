@@ -5,7 +5,7 @@ import os
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..data.formats.aligned import (
@@ -27,7 +27,6 @@ from ..data.photos.strings import Strings
 from ..runtime.errors import InputError
 from ..runtime.files import atomic, require_unused
 from ..runtime.job import Job
-from ..runtime.outages import Patience
 from .scan import Scan, scanned
 from .several_sets import JointNames
 
@@ -58,7 +57,7 @@ def pack(
     paths, job = [data] if isinstance(data, Path) else data, job or Job.without_torch()
     reading = reading or Reading()
     job.on_main(lambda: check_packing(paths, out, folders=folders))
-    with scanned(paths, replace(reading, patience=Patience(job=job)), "Packing", job) as scans:
+    with scanned(paths, reading, "Packing", job) as scans:
         return job.on_main(lambda: _write(scans, out, reading.same_names, folders))
 
 

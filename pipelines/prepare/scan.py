@@ -76,7 +76,9 @@ class Scan:
 
     def results(self, *, with_files: bool) -> Iterator[Usable | str]:
         """Yield each usable image, and for any other its place and the cause. One rank calls it."""
-        for result in self._of_stream(self.stream) if self.stream else self._of_images(with_files):
+        for result in (
+            self._of_stream(self.stream, with_files) if self.stream else self._of_images(with_files)
+        ):
             stop_if_asked(self._job)
             yield result
 
@@ -90,13 +92,13 @@ class Scan:
         assert self.images
         return [f"{self.images.path}: {note}" for note in self.images.notes]
 
-    def _of_stream(self, stream: Stream) -> Iterator[Usable | str]:
+    def _of_stream(self, stream: Stream, with_files: bool) -> Iterator[Usable | str]:
         def attempt(sample: ShardSample, number: int) -> Usable | str:
             try:
                 sample.fault.raise_if_any()
                 person = plain_name(sample.label or "") if stream.labels.are_names else number
                 size, name = _size_of(sample.image), f"{stream.shards.files[sample.shard].name}/{sample.name}"
-                return Usable(person, size, as_jpeg_or_png(sample.image), name)
+                return Usable(person, size, as_jpeg_or_png(sample.image) if with_files else b"", name)
             except CorruptImage as cause:
                 return f"{stream.describe(sample)}: {cause}"
 

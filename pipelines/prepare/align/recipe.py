@@ -50,7 +50,8 @@ def require_same(
     }
     if changed.get("--detector") in EARLIER_DEFAULTS and recipe["--detector"] == checksum(SHIPPED):
         del changed["--detector"]
-        log.info("%s keeps the crops that an earlier release's shipped detector made.", out)
+        if not but:  # an update aligns such a set anew
+            log.info("%s keeps the crops that an earlier release's shipped detector made.", out)
     if changes := [f"{key} was {was} and is now {recipe.get(key)}" for key, was in changed.items()]:
         can_update = changed.keys() <= set(INPUTS) and (out / MANIFEST).exists()
         remedy = "Add --update, or choose a new folder" if can_update else "Choose a new folder"

@@ -215,7 +215,7 @@ def _require_same_photos(options: AlignOptions, storage: PhotoStorage, finished:
             f"{options.out}: was aligned before photos were added to {options.photos} or removed. "
             "Add --update, or choose a new folder."
         )
-    log.info("%s is finished already.", options.out)
+    log.info("%s is finished already. If photos have been edited since, add --update.", options.out)
 
 
 def _plan_digests(options: AlignOptions, storage: PhotoStorage) -> Iterator[str]:
