@@ -49,7 +49,7 @@ FACTS = [
 
 
 class Measure(NamedTuple):
-    """Something more to take of each image while its pixels are at hand. It becomes the fact `measured`."""
+    """A function of each image's pixels, run while they are at hand. It gives the fact `measured`."""
 
     dtype: Any
     of: Callable[[np.ndarray], Any]
@@ -72,7 +72,7 @@ class Extractor:
 
     @property
     def row_type(self) -> np.dtype:
-        """An image's raw embedding, which is zero if it has none, and the facts about it."""
+        """The type of a row: an image's raw embedding, which is zero if it has none, and the facts about it."""
         return np.dtype([("raw", "<f4", self.embedder.dim), ("facts", self.facts_type)])
 
     def blocks(
@@ -233,7 +233,7 @@ def embed_images(
 
 
 def seem_photos(images: ImageSet, side: int) -> bool:
-    """Whether most of a sample of the images have neither the size of svface's crops nor a model's `side`."""
+    """Return whether most of a sample of the images have neither a crop's size nor a model's `side`."""
     are_photos = []
     for at in range(0, len(images), len(images) // SAMPLED + 1):
         with suppress(CorruptImage):

@@ -17,6 +17,8 @@ MAX_PROBLEMS = 1000
 
 @dataclass(frozen=True)
 class Inspection:
+    """The result of `svface inspect`."""
+
     images: int
     """Usable images."""
     identities: int

@@ -145,7 +145,7 @@ class BlockTable:
 
 @dataclass(frozen=True)
 class BlockFolder:
-    """Results in a folder that all ranks share. Blocks do not depend on their number, so that may change."""
+    """Tables of results in a folder that all ranks share. Work resumes from it on any number of ranks."""
 
     folder: Path
     job: Job
@@ -157,7 +157,7 @@ class BlockFolder:
         return self.streamed(name, title, blocks, one_by_one(compute))
 
     def streamed(self, name: str, title: str, blocks: Sequence[T], work: Work[T, np.ndarray]) -> BlockTable:
-        """As `table`, for work that reads ahead."""
+        """Return the rows that `work` gives for each block. Unlike `table`'s `compute`, it may read ahead."""
         job, files = self.job, self._files(name, blocks)
         done = job.on_main(lambda: {number for number, file in enumerate(files) if is_complete(file)})
         own = [file for number, file in enumerate(files) if number not in done][job.rank :: job.world_size]

@@ -30,6 +30,8 @@ class Encoded(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """What became of one photo."""
+
     photo: Photo
     stamp: np.void
     """Its row of stamps.npy."""

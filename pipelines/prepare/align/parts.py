@@ -53,6 +53,7 @@ def receipt_file(out: Path, part: int) -> Path:
 
 
 def is_done(out: Path, part: int, plan: AlignmentPlan, storage: PhotoStorage) -> bool:
+    """Return whether a part is whole on disk, and none of its unreadable photos can be read by now."""
     try:
         receipt = Receipt.model_validate_json(receipt_file(out, part).read_bytes())
         if part_file(out, part).stat().st_size != receipt.size:

@@ -68,6 +68,8 @@ class Changes:
 
 @dataclass(frozen=True)
 class Aligned:
+    """The result of `svface align`: the set's counts, and where its tables are."""
+
     images: int
     identities: int
     skipped: int

@@ -98,7 +98,7 @@ class PhotoStorage:
         return next((path for path in unread if self.is_back(os.fsencode(path))), None)
 
     def is_back(self, path: bytes) -> bool:
-        """Whether a photo that was skipped as unreadable decodes now: it was away, or has been repaired."""
+        """Return whether a photo that was skipped as unreadable decodes now, as after an outage."""
         try:
             decode_image(self.read(path, was_there=False))
         except CorruptImage:

@@ -35,7 +35,7 @@ NEVER = 2.0
 
 @dataclass(frozen=True)
 class ImageCalibration:
-    """What pairs of images show."""
+    """The thresholds for pairs of images, and how well the model tells those apart."""
 
     impostors: ImpostorModel | None
     verification: ModelQuality | None
@@ -46,15 +46,16 @@ class ImageCalibration:
 
     @property
     def correlation(self) -> float:
-        """The correlation that duplicates' thumbnails need. Where embeddings prove little, pixels must."""
+        """The correlation that two duplicates' thumbnails need. It is higher with a weak model."""
         return WEAK_CORRELATION if self.is_weak else CORRELATION
 
     def link(self, images: int) -> float:
-        """The cosine that ties two images of a label. Among more pairs, chance reaches higher."""
+        """Return the cosine that links two of a label's `images`. More images need a higher one."""
         return self._stricter(OUTLIER_FAR / min(max(images * (images - 1) // 2, 1), MOST_CHANCES))
 
     @property
     def suspect(self) -> float:
+        """The cosine with its own label below which an image is compared with the other labels too."""
         return self._stricter(SUSPECT_FAR)
 
     def _stricter(self, far: float) -> float:
@@ -66,7 +67,7 @@ class ImageCalibration:
 
 @dataclass(frozen=True)
 class CentreCalibration:
-    """What the identities' centres show. Scores from a floor up to its threshold are listed for review."""
+    """The thresholds for identities' centres. Scores from a floor up to its threshold are only listed."""
 
     relabel: StepThreshold
     merge: StepThreshold

@@ -14,6 +14,8 @@ FIT = np.dtype([("score", "<f4"), ("is_member", "?")])
 
 
 class Clusters(NamedTuple):
+    """Each label's dominant cluster, and how its images fit that."""
+
     scores: np.ndarray
     """Each image's cosine with the centre of its label's other members. NaN for a lone image."""
     is_member: np.ndarray
@@ -31,7 +33,10 @@ def find_clusters(
     threshold: float,
     link: Callable[[int], float],
 ) -> Clusters:
-    """Find each label's dominant cluster among its images with `votes`. Of n, `link(n)` ties two."""
+    """Find each label's dominant cluster among its images with `votes`.
+
+    `link(n)` is the cosine that links two images in a label of n.
+    """
     counts = np.bincount(labels)
     starts = np.concatenate([[0], np.cumsum(counts)])
     edges = np.unique(np.concatenate([[0], labels[::BLOCK], [len(counts)]]))
@@ -81,7 +86,7 @@ def find_clusters(
 def dominant_cluster(
     embeddings: np.ndarray, votes: np.ndarray, threshold: float, link: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Scores and membership for embeddings of the shape [labels, images, dim].
+    """Return each image's score and membership, for embeddings of the shape [labels, images, dim].
 
     The cluster grows from the image with the most close neighbours. The label's mean would not do, since it
     belongs to nobody where most images are wrong.
@@ -107,7 +112,7 @@ def dominant_cluster(
 
 
 def _leave_one_out(embeddings: np.ndarray, members: np.ndarray) -> np.ndarray:
-    """Each image's cosine with the sum of the other members, or NaN if there are none."""
+    """Return each image's cosine with the sum of the other members, or NaN if there are none."""
     totals = _sums(embeddings, members)
     dots = _dots(embeddings, totals)
     own = members * np.einsum("bnd,bnd->bn", embeddings, embeddings)

@@ -95,7 +95,7 @@ def decide(
 
 
 def _votes(originals: np.ndarray, labels: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Return which images count for their label. Of its copies only the largest, lest they form a cluster."""
+    """Return which images count for their label. Of copies only the largest does, or they would cluster."""
     votes, copies = sizes > 0, _with_copies(originals)
     order = copies[np.lexsort((-sizes[copies].astype(np.int64), labels[copies], originals[copies]))]
     repeats = (originals[order[1:]] == originals[order[:-1]]) & (labels[order[1:]] == labels[order[:-1]])
@@ -117,7 +117,7 @@ def _search(
     vectors: np.ndarray,
     floor: float,
 ) -> BlockTable:
-    """Find the nearest `vectors` to some images, or else to each centre. None passes a floor above 1."""
+    """Find the nearest `vectors` to some images, or else to each centre. A floor above 1 finds none."""
     arrays, floor = TorchArrays(workspace.job.device), max(floor, LOWEST_FLOOR)
     gallery, among_themselves = arrays.put(vectors), positions is None and vectors is centres
 
@@ -164,7 +164,10 @@ class _Verdicts:
         self._set(positions, kinds, score, self._group[other], self.typical[other])
 
     def drop_or_relabel_outliers(self, suspects: np.ndarray, homes: np.ndarray) -> np.ndarray:
-        """An image moves if it matches exactly one other person. Return the scores of all matches."""
+        """Move each suspect that matches exactly one other person, and drop the other outliers.
+
+        Return the scores of all matches.
+        """
         labels, scores = self._labels[suspects], self._clusters.scores[suspects]
         outliers = ~self._clusters.is_member[suspects]
         self._set(suspects[outliers], Kind.OUTLIER, scores[outliers], -1, self.typical[labels[outliers]])

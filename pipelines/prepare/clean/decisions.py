@@ -18,6 +18,8 @@ SEPARATED_NAME = re.compile(r"~[0-9]+$")
 
 
 class Kind(IntEnum):
+    """What was decided about an image. `ACTIONS_AND_REASONS` has its words in decisions.csv."""
+
     NONE = 0
     OUTLIER = 1
     RELABELLED = 2
@@ -50,6 +52,8 @@ MATCH_IS_IN_BENCHMARK = Kind.OVERLAP, Kind.NEAR_OVERLAP
 
 @dataclass(frozen=True)
 class Decisions:
+    """All that a cleaning has decided, and the thresholds that it went by."""
+
     rows: np.ndarray
     """A `DECISION` for each position."""
     typical: np.ndarray

@@ -23,6 +23,8 @@ ROUNDS = 4
 
 
 def sketch_all(workspace: BlockFolder, table: BlockTable) -> np.ndarray:
+    """Return a `SKETCH` of each image: its sign bits, its thumbnail's checksum and its file's size."""
+
     def sketch(block: range) -> np.ndarray:
         embeddings = table.take(block, "embedding").astype(np.float32)
         planes = np.random.default_rng(0).standard_normal((embeddings.shape[1], BITS), np.float32)
@@ -38,7 +40,7 @@ def sketch_all(workspace: BlockFolder, table: BlockTable) -> np.ndarray:
 def find_originals(
     workspace: BlockFolder, table: BlockTable, sketches: np.ndarray, threshold: float, correlation: float
 ) -> np.ndarray:
-    """For each image, the position of the largest file among its copies, or else its own."""
+    """Return for each image the position of the largest file among its copies, or else its own."""
     if threshold > 1:
         return np.arange(len(table), dtype=np.uint32)
 
@@ -71,7 +73,10 @@ def find_originals(
 
 
 def _propose(sketches: np.ndarray, order: int, most_bits: float) -> np.ndarray:
-    """Pairs as `first << 32 | second`. Order 0 is by the thumbnail's checksum, so it misses no exact copy."""
+    """Return the pairs that are close in one order of the images, as `first << 32 | second`.
+
+    Order 0 is by the thumbnail's checksum, so it misses no exact copy.
+    """
     chosen = np.random.default_rng(order).choice(BITS // 8, 4, replace=False)
     keys = (
         np.ascontiguousarray(sketches["bits"][:, chosen]).view("<u4")[:, 0] if order else sketches["checksum"]

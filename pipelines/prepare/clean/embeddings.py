@@ -38,11 +38,11 @@ def row_type(dim: int) -> np.dtype:
 
 @dataclass(frozen=True)
 class EmbeddedSets:
-    """All that the decisions rest on."""
+    """The embeddings that a cleaning decides by: of its images, of test copies and of the benchmarks."""
 
     table: BlockTable
     labels: np.ndarray
-    """Of each row of the table, in ascending order."""
+    """The label of each row of the table, in ascending order."""
     copy_cosines: np.ndarray
     benchmark: np.ndarray
     """The embeddings of all benchmarks' images."""

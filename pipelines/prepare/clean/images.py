@@ -101,7 +101,7 @@ def _with_numbered_records(images: ImageSet) -> ImageSet:
 
 
 def _by_label(images: ImageSet) -> ImageSet:
-    """Sort a set. Records without a valid label come last, as one more identity that has no name."""
+    """Sort a set by its labels. Records without a valid one come last, as an identity with no name."""
     if (is_corrupt := images.labels == NOBODY).any():
         labels = np.where(is_corrupt, np.int32(len(images.people)), images.labels)
         images = replace(images, labels=labels, people=[*images.people, ""])

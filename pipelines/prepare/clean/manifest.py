@@ -46,7 +46,7 @@ class DecisionInputs(BaseModel):
     """All else that the decisions depend on."""
 
     against: list[str]
-    """Fingerprints."""
+    """The benchmarks' fingerprints."""
     thresholds: dict[str, float]
 
 
@@ -58,9 +58,11 @@ class StoredThreshold(BaseModel):
 
 
 class Decided(BaseModel):
+    """What the deciding stage was given, and a summary of what it found."""
+
     settings: DecisionInputs
     digest: str
-    """Of decisions.csv as svface wrote it."""
+    """The SHA-256 of decisions.csv as svface wrote it."""
     rows: int
     counts: dict[str, int]
     thresholds: dict[str, StoredThreshold]
@@ -69,8 +71,10 @@ class Decided(BaseModel):
 
 
 class Applied(BaseModel):
+    """The set as it was written from decisions.csv."""
+
     digest: str
-    """Of decisions.csv as it was applied."""
+    """The SHA-256 of decisions.csv as it was applied."""
     images: int
     identities: int
 

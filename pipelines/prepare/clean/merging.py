@@ -14,7 +14,7 @@ MERGE = np.dtype([("group", "<i4"), ("other", "<i4"), ("score", "<f4")])
 
 
 def reliabilities(sizes: np.ndarray, genuine_cosine: float) -> np.ndarray:
-    """The expected cosine of a centre of so many images with the person's true centre (Spearman-Brown).
+    """Return the expected cosine of a centre of so many images with the true centre (Spearman-Brown).
 
     Centres of many images are precise. A cosine that is high for two single photos then shows relatives.
     """

@@ -18,7 +18,7 @@ class CleanOptions:
     against: tuple[Path, ...] = ()
     """Benchmarks whose people must not be in the cleaned set."""
     thresholds: dict[str, float] = field(default_factory=dict)
-    """By step. The others are calibrated on the data."""
+    """The given thresholds, by their steps. The others are calibrated on the data."""
     person_depth: int | None = None
     images: Path | None = None
     """The folder or set that the paths of a list in `data` start from."""

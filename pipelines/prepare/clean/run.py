@@ -55,6 +55,8 @@ EARLIER = f"{CLEANING}/earlier"  # the embeddings from before an update, until i
 
 @dataclass(frozen=True)
 class Cleaned:
+    """The result of `svface clean`: counts of the new set and of its sources, and what was decided."""
+
     images: int
     identities: int
     source_images: int

@@ -48,6 +48,8 @@ class ImpostorModel:
 
 @dataclass(frozen=True)
 class StepThreshold:
+    """The cosine threshold of one step, which the user gave or which was calibrated."""
+
     value: float
     far: float | None
     """The share of comparisons between different people that pass it, if that could be estimated."""
@@ -94,13 +96,13 @@ def impostors_of(
 
 
 def sample(usable: np.ndarray, size: int = SAMPLE) -> np.ndarray:
-    """Sorted indices of true entries, the same in every run."""
+    """Return a sorted sample of the indices of true entries, the same in every run."""
     indices = np.flatnonzero(usable)
     return np.sort(np.random.default_rng(0).choice(indices, min(size, len(indices)), replace=False))
 
 
 def same_label_scores(table: BlockTable, labels: np.ndarray, usable: np.ndarray) -> np.ndarray:
-    """Cosines of random images with another of their label."""
+    """Return the cosines of random images with another of their label."""
     counts = np.bincount(labels)
     first = sample(usable & (counts > 1)[labels], GENUINE_PAIRS)
     start, count = (np.cumsum(counts) - counts)[labels[first]], counts[labels[first]]

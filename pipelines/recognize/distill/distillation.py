@@ -26,7 +26,7 @@ CROPS_PER_DIMENSION = 8  # of the teacher, from which its principal components a
 
 
 class Distillation:
-    """All ranks make the same calls."""
+    """The teacher's part in a training run: its targets, loss and state. All ranks make the same calls."""
 
     def __init__(self, config: FaceConfig, dataset: Dataset, job: Job) -> None:
         self._settings, self._dataset, self._job = config.distill, dataset, job

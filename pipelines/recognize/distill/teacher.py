@@ -24,6 +24,8 @@ DIGEST = "teacher/digest"
 
 
 class Teacher:
+    """The model that a student learns from. Its `digest` covers all that decides its embeddings."""
+
     def __init__(self, config: FaceConfig, device: torch.device) -> None:
         settings = config.distill
         assert settings.teacher
@@ -62,6 +64,8 @@ class Teacher:
 
 
 class _Scaling:
+    """A model's preprocessing, as a map between RGB pixels and its input."""
+
     def __init__(self, preprocessing: Preprocessing, device: torch.device) -> None:
         values = torch.tensor([rgb(preprocessing.mean), rgb(preprocessing.std)], device=device).float()
         (self._mean, self._std), self._bgr = values[..., None, None], preprocessing.bgr
