@@ -72,7 +72,7 @@ class Extractor:
 
     @property
     def row_type(self) -> np.dtype:
-        """The type of a row: an image's raw embedding, which is zero if it has none, and the facts about it."""
+        """The type of a row: an image's raw embedding, or zeros if it has none, and the facts about it."""
         return np.dtype([("raw", "<f4", self.embedder.dim), ("facts", self.facts_type)])
 
     def blocks(
