@@ -1,23 +1,33 @@
-"""The report's charts, as SVG. No name goes into one: matplotlib would read its dollar signs as maths."""
+"""The charts of svface's pages, as inline SVG. A plotting library would take most of a page's time."""
 
-import io
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-import matplotlib
 import numpy as np
 from markupsafe import Markup
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
+from .axes import Axis
 from .results import Curves
+from .templates import environment
 
-MAX_POINTS = 400
+ACROSS, UP = (62, 418), (216, 12)  # in pixels, where each axis starts and ends
+MAX_POINTS, MAX_MARKERS = 400, 40
 # Okabe and Ito's, which readers with colour blindness can tell apart.
 COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999"
 GENUINE, IMPOSTOR = COLOURS[:2]
+SOLID, DASHED, DOTTED = "none", "6 4", "2 3"
 
 Points = Sequence[tuple[float, float]]
+
+
+class _Shape(NamedTuple):
+    """A line through points, or the area that it encloses."""
+
+    points: Points | np.ndarray
+    stroke: str = "none"
+    fill: str = "none"
+    dashes: str = SOLID
+    has_markers: bool = False
 
 
 def colour(number: int) -> str:
@@ -26,73 +36,68 @@ def colour(number: int) -> str:
 
 def over_steps(lines: Mapping[int, Points]) -> Markup:
     """Draw each run's values over its steps. A long run's neighbouring points are averaged."""
-    axes = _axes("step")
-    for number, points in lines.items():
-        parts = np.array_split(np.array(points), min(len(points), MAX_POINTS))
-        _line(axes, number, [part.mean(axis=0) for part in parts])
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    return _svg(axes)
+    averaged = {
+        number: [part.mean(axis=0) for part in np.array_split(np.array(points), min(len(points), MAX_POINTS))]
+        for number, points in lines.items()
+    }
+    return _lines(averaged, "step", finest=1)
 
 
-def on_log_axis(lines: Mapping[int, Points], title: str, tick: str) -> Markup:
-    axes = _axes(title)
-    axes.set_xscale("log")
-    for number, points in lines.items():
-        _line(axes, number, points)
-    axes.xaxis.set_major_formatter(
-        lambda value, _: f"{value:{tick}}".replace("e-0", "e-").removesuffix("e+00")
-    )
-    axes.xaxis.set_minor_locator(NullLocator())
-    return _svg(axes)
+def on_log_axis(lines: Mapping[int, Points], title: str) -> Markup:
+    """Draw each run's curve over a logarithmic axis."""
+    return _lines(lines, title, log=True)
 
 
 def histograms(found: Mapping[int, Curves], threshold: float | None = None) -> Markup:
     """Draw genuine and impostor scores. Among several runs colour tells the run, and impostors are grey."""
-    axes = _axes("cosine")
+    shapes = []
     for number, curves in found.items():
-        edges = np.linspace(-1, 1, len(curves.genuine) + 1)
+        genuine, impostor = _stairs(curves.genuine), _stairs(curves.impostor)
         if len(found) == 1:
-            axes.stairs(curves.genuine, edges, color=GENUINE, fill=True, alpha=0.5)
-            axes.stairs(curves.impostor, edges, color=IMPOSTOR, fill=True, alpha=0.5)
+            shapes += [_Shape(genuine, fill=f"{GENUINE}80"), _Shape(impostor, fill=f"{IMPOSTOR}80")]
         else:
-            axes.stairs(curves.genuine, edges, color=colour(number), fill=True, alpha=0.35)
-            axes.stairs(curves.impostor, edges, facecolor="#0002", edgecolor=colour(number), fill=True, lw=1)
-    if threshold is not None:
-        axes.axvline(threshold, color="black", linestyle="--", linewidth=1)
-    axes.xaxis.set_major_locator(MaxNLocator(5))
-    return _svg(axes)
+            shapes += [_Shape(genuine, fill=f"{colour(number)}59"), _Shape(impostor, colour(number), "#0002")]
+    highest = max(share for each in found.values() for share in (*each.genuine, *each.impostor, 0.01))
+    up = Axis(*UP, 0, 1.05 * highest)
+    return _svg("cosine", Axis(*ACROSS, -1, 1), up, shapes + _threshold_line(threshold))
 
 
 def with_threshold(counts: Sequence[np.ndarray], threshold: float) -> Markup:
     """Draw histograms of cosines and a threshold, on a log scale since the tails decide."""
-    axes = _axes("cosine")
-    for number, each in enumerate(counts):
-        axes.stairs(each, np.linspace(-1, 1, len(each) + 1), color=colour(number), fill=True, alpha=0.5)
-    if -1 < threshold <= 1:
-        axes.axvline(threshold, color="black", linestyle="--", linewidth=1)
-    axes.set(xlim=(-0.5, 1), ylim=(0.5, 2 * max([5, *map(max, counts)])))
-    axes.set_yscale("log")
-    axes.yaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.yaxis.set_minor_locator(NullLocator())
-    return _svg(axes)
+    shapes = [_Shape(_stairs(each), fill=f"{colour(number)}80") for number, each in enumerate(counts)]
+    up = Axis(*UP, np.log10(0.5), np.log10(2 * max([5, *map(max, counts)])), logarithmic=True)
+    return _svg("cosine", Axis(*ACROSS, -0.5, 1), up, shapes + _threshold_line(threshold))
 
 
-def _axes(title: str) -> Axes:
-    axes = Figure(figsize=(4.4, 2.6)).add_axes((0.14, 0.18, 0.81, 0.75), xlabel=title)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    return axes
+def _lines(lines: Mapping[int, Points], title: str, log: bool = False, finest: float = 0) -> Markup:
+    x, y = np.concatenate(list(lines.values())).T
+    shapes = [
+        _Shape(
+            points,
+            colour(number),
+            dashes=(SOLID, DASHED, DOTTED)[number // len(COLOURS) % 3],
+            has_markers=len(points) < MAX_MARKERS,
+        )
+        for number, points in lines.items()
+    ]
+    return _svg(title, Axis.around(ACROSS, x, log, finest), Axis.around(UP, y), shapes)
 
 
-def _line(axes: Axes, number: int, points: Points) -> None:
-    dashes = ("-", "--", ":")[number // len(COLOURS) % 3]
-    marker = "." if len(points) < 40 else ""
-    axes.plot(*np.transpose(points), color=colour(number), linestyle=dashes, marker=marker, linewidth=1.2)
+def _stairs(heights: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Return the outline of a histogram from -1 to 1."""
+    return np.column_stack([np.linspace(-1, 1, len(heights) + 1).repeat(2), np.pad(np.repeat(heights, 2), 1)])
 
 
-def _svg(axes: Axes) -> Markup:
-    drawing = io.StringIO()
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
-        blank = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        axes.figure.savefig(drawing, format="svg", metadata=blank)  # type: ignore[union-attr]
-    return Markup("<svg" + drawing.getvalue().partition("<svg")[2])
+def _threshold_line(cosine: float | None) -> list[_Shape]:
+    if cosine is None or not -1 < cosine <= 1:
+        return []
+    return [_Shape([(cosine, 0), (cosine, np.inf)], "#000", dashes=DASHED)]
+
+
+def _svg(title: str, across: Axis, up: Axis, shapes: Sequence[_Shape]) -> Markup:
+    placed = []
+    for shape in shapes:
+        x, y = np.transpose(shape.points)
+        placed.append(shape._replace(points=list(zip(across.place(x), up.place(y), strict=True))))
+    template = environment().get_template("chart.html")
+    return Markup(template.render(title=title, across=across, up=up, shapes=placed))

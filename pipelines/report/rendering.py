@@ -1,11 +1,10 @@
-"""HTML pages from Jinja2 templates, in which all text is escaped unless it is marked as markup."""
+"""Writes an HTML page from its template."""
 
 import html
 from pathlib import Path
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
-
 from . import charts, wording
+from .templates import environment
 
 PAGE_START = b'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>svface: '
 """How base.html begins. A file that begins so is a page of svface's."""
@@ -20,14 +19,6 @@ def title_of(file: Path) -> str | None:
 
 def write_page(file: Path, template: Path, **values: object) -> None:
     """Render a template, which may extend this folder's base.html, into `file`."""
-    environment = Environment(
-        loader=FileSystemLoader([template.parent, Path(__file__).parent]),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters["shown"] = format
-    page = environment.get_template(template.name).render(charts=charts, wording=wording, **values)
-    file.write_text(page, encoding="utf-8", errors="replace", newline="\n")
+    page = environment(template.parent).get_template(template.name)
+    text = page.render(charts=charts, wording=wording, **values)
+    file.write_text(text, encoding="utf-8", errors="replace", newline="\n")

@@ -7,11 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from support.brute_force import tied_embeddings
 from support.models import pairs_bin
 from svface.pipelines.evaluate.protocols.megaface import score_megaface
 from svface.pipelines.evaluate.protocols.pairs import load_pairs, pair_results
+from svface.pipelines.report.axes import Axis
 from svface.pipelines.report.page import write_report
 from svface.pipelines.runtime.errors import InputError
 from svface.pipelines.runtime.job import Job
@@ -131,3 +134,20 @@ def test_results_of_format_1_are_drawn(tmp_path):
     """Never write scores_v1.json again: users have such files. Its pictures are generated patterns."""
     page = write_report(Path(__file__).with_name("scores_v1.json"), out=tmp_path / "old.html").read_text()
     assert "patterns: Accuracy<td><b>0.9500" in page and page.count("data:image/jpeg") == 2
+
+
+@given(st.lists(st.floats(-1e30, 1e30), min_size=1, max_size=5), st.booleans())
+def test_an_axis_holds_all_values_and_its_labels_say_where_they_stand(values, log):
+    values = np.abs(values) + 1e-12 if log else np.array(values)
+    axis = Axis.around((0, 400), values, log)
+    assert all(0 < pixel < 400 for pixel in axis.place(values)) and 1 <= len(axis.ticks) <= 7
+    labelled = [float(text.replace("k", "e3").replace("M", "e6").replace("G", "e9")) for _, text in axis.ticks]
+    assert axis.place(labelled) == pytest.approx([pixel for pixel, _ in axis.ticks], abs=1)
+
+
+def test_a_curve_is_drawn_through_its_points(tmp_path):
+    page = report(tmp_path, [{"step": step, "loss": loss} for step, loss in [(0, 8), (10, 2), (40, 4)]])
+    ticks = dict(re.findall(r'<text x="([\d.]+)" y="235">(\d+)<', page))
+    heights = dict(re.findall(r'y="([\d.]+)" dy="5" text-anchor="end">(\d+)<', page))
+    drawn = re.findall(r'<circle cx="(.*?)" cy="(.*?)"', page)
+    assert [(ticks[x], heights[y]) for x, y in drawn] == [("0", "8"), ("10", "2"), ("40", "4")]
