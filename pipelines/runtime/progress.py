@@ -17,17 +17,23 @@ SECONDS_BETWEEN_LINES = 30
 
 @contextmanager
 def progress(
-    title: str, total: int | None, *, done: int = 0, show: bool = True, lines: bool = True
+    title: str,
+    total: int | None,
+    *,
+    done: int = 0,
+    show: bool = True,
+    time_left: Callable[[], str] | None = None,
 ) -> Iterator[Callable[[float], None]]:
     """Yield a function to call with each amount of work finished.
 
-    `total` is None if unknown. `lines=False` is for callers that log lines of their own.
+    `total` is None if unknown. A caller with its own `time_left` for the bar logs its own lines.
     """
     if show and console.is_terminal:
-        columns = TextColumn(title, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-        with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(title, total=total, completed=done)
-            yield lambda amount: bar.advance(task, amount)
+        columns = TextColumn(title, markup=False), BarColumn(), MofNCompleteColumn()
+        ending = TextColumn("{task.fields[left]}") if time_left else TimeRemainingColumn()
+        with Progress(*columns, ending, console=console, transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task(title, total=total, completed=done, left="")
+            yield lambda amount: bar.update(task, advance=amount, left=time_left and time_left())
         return
 
     last_line, so_far = time.monotonic(), float(done)
@@ -35,7 +41,7 @@ def progress(
     def advance(amount: float) -> None:
         nonlocal so_far, last_line
         so_far += amount
-        if show and lines and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+        if show and not time_left and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
             log.info("%s: %s%s", title, f"{so_far:,.0f}", "" if total is None else f" of {total:,}")
 

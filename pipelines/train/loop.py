@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 
 from ..checkpoints import history
 from ..checkpoints.checkpoint import Progress, Saved, Unlogged
+from ..runtime.allocation import seconds_in_allocation
 from ..runtime.config import dotted
 from ..runtime.errors import InputError, Outage, Stopped, SvfaceError
 from ..runtime.job import Job
@@ -21,6 +22,7 @@ from .parent import parent_digest
 from .settings import RunConfig
 from .task import Task
 from .throughput import Throughput
+from .time_left import TimeLeft
 from .trackers import require_trackers, tracking
 from .trainer import Step, Trainer
 
@@ -118,6 +120,8 @@ class _Loop:
         self._trainer, self._config, self._job, self._progress = trainer, config, job, progress
         self._health = Health(config, trainer.task.max_broken, trainer.schedule, job, progress)
         self._throughput = Throughput(config.train.batch, config.IF_DATA_IS_SLOW)
+        allocation = seconds_in_allocation() if job.is_main else None
+        self._left = TimeLeft(config, trainer.schedule, trainer.task.sides_from, progress, allocation)
         logged = progress.step - (progress.unlogged is not None)
         patience = Patience(config.outage_seconds(), job)
         self._metrics = Metrics(config.out, logged, trainer.total_steps, job, patience)
@@ -132,13 +136,16 @@ class _Loop:
         size = micro_batch(self._config.train, job.world_size)
         with (
             closing(trainer.task.batches(size, progress.samples)) as batches,
-            progress_bar("Training", total, done=progress.step, show=job.is_main, lines=False) as advance,
+            progress_bar(
+                "Training", total, done=progress.step, show=job.is_main, time_left=lambda: self._left.text
+            ) as advance,
         ):
             try:
                 self._validate_and_log()
                 while progress.step < trainer.total_steps:
                     with job.pulse.timed():
                         step = trainer.step(batches, self._may_look_ahead())
+                    self._left.step()
                     advance(1)
                     self._after(step)
                 self._finish_save()
@@ -204,11 +211,17 @@ class _Loop:
         trainer, progress = self._trainer, self._progress
         if not (unlogged := progress.unlogged):
             return
-        scores = trainer.validate() if unlogged.validating else {}
+        scores = {}
+        if unlogged.validating:
+            with self._left.pause("validation"):
+                scores = trainer.validate()
         must_save = unlogged.validating and trainer.record(scores)
         if scores or progress.step == trainer.total_steps or progress.step % self._config.log.every == 0:
             seconds = {"seconds": trainer.watch.take()}
-            self._metrics.write(progress.step, unlogged.line | ({"val": scores} if scores else {}) | seconds)
+            self._left.note_parts(seconds["seconds"])
+            line = unlogged.line | ({"val": scores} if scores else {}) | seconds
+            left = self._left.describe() if progress.step < trainer.total_steps else ""
+            self._metrics.write(progress.step, line, left)
             self._events.add(Event("step", progress.step, finite_or_none(unlogged.line | seconds)))
         if scores:
             self._events.add(Event("validation", progress.step, dict(scores)))
@@ -221,9 +234,10 @@ class _Loop:
         self._events.deliver()
 
     def _save(self, background: bool) -> None:
-        self._finish_save()
-        self._metrics.flush()
-        self._trainer.save(background)
+        with self._left.pause("save"):
+            self._finish_save()
+            self._metrics.flush()
+            self._trainer.save(background)
 
     def _finish_save(self) -> None:
         """Wait for the save under way, and tell the callbacks of it before a newer one can remove it."""

@@ -48,8 +48,9 @@ class Metrics:
         self._board = run / TENSORBOARD / f"events.out.tfevents.{time.time():.6f}"
         job.on_main(lambda: self._open(step))
 
-    def write(self, step: int, values: dict[str, Any]) -> None:
-        self._job.on_main(lambda: self._write(step, finite_or_none(values)))
+    def write(self, step: int, values: dict[str, Any], time_left: str = "") -> None:
+        """Log a step. `time_left` only ends the console's line."""
+        self._job.on_main(lambda: self._write(step, finite_or_none(values), time_left))
 
     def flush(self) -> None:
         """Call before a checkpoint, or a node that dies could leave a gap in the steps before it."""
@@ -76,7 +77,7 @@ class Metrics:
         self._add_event(file_version="brain.Event:2")
         self._add_event(step=step + 1, session_log=SessionLog(status=SessionLog.START))  # it purges the rest
 
-    def _write(self, step: int, values: dict[str, Any]) -> None:
+    def _write(self, step: int, values: dict[str, Any], time_left: str) -> None:
         self._append(self._path, json.dumps({"step": step, **values}).encode() + b"\n")
         scalars = [
             Summary.Value(tag=name.replace(".", "/", 1), simple_value=value)
@@ -87,7 +88,7 @@ class Metrics:
 
         shown = [text.format(values[name]) for name, text in SHOWN.items() if values.get(name) is not None]
         shown += [f"{name} {score:.4f}" for name, score in values.get("val", {}).items()]
-        log.info("step %d/%d  %s", step, self._total, "  ".join(shown))
+        log.info("step %d/%d  %s", step, self._total, "  ".join([*shown, time_left]).rstrip())
 
     def _add_event(self, **fields: Any) -> None:
         """Append an event to TensorBoard's file.
