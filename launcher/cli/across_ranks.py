@@ -21,7 +21,7 @@ Arguments = Mapping[str, Any]
 INPUT_ARGUMENTS = (
     "config", "model", "gallery_model", "detector", "landmark_cnn", "data", "against", "photos", "images",
     "landmarks", "file", "folder", "probes", "labelled", "distractors", "distractor_images", "people",
-    "groups", "root", "add",
+    "groups", "root", "add", "baseline",
 )  # fmt: skip
 INPUT_KEYS = "data.train", "data.val", "data.images", "data.exclude", "distill.teacher"
 

@@ -9,9 +9,12 @@ from typing import Annotated, Any, Literal, cast
 import typer
 
 from ...pipelines.evaluate.benchmarks.options import Evaluation, Verifying
+from ...pipelines.models.preprocessing import Overrides
 from ...pipelines.report import wording
+from ...pipelines.runtime.errors import InputError
 from .. import entry_points
 from ..distributed.launch import launch
+from ..distributed.rank_environment import own_rank
 from .early_errors import refuse_missing
 from .model_options import (
     EmbeddingFlags,
@@ -87,7 +90,53 @@ class BenchmarkFlags(EvaluationFlags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifyFlags(EvaluationFlags, RecognizerFlags):
+class ComparisonFlags(EvaluationFlags):
+    """The options of a protocol that can compare its model with an older one."""
+
+    baseline: Annotated[
+        Path | None, typer.Option(callback=downloaded, help="An older model to compare with, pair by pair.")
+    ] = None
+    fail_if: Annotated[
+        Literal["worse", "not-better"] | None, typer.Option(help="Exit with 1 on this verdict, as for CI.")
+    ] = None
+    baseline_mean: Annotated[str | None, typer.Option(metavar="R,G,B", help="Its --mean.")] = None
+    baseline_std: Annotated[str | None, typer.Option(metavar="R,G,B", help="Its --std.")] = None
+    baseline_bgr: Annotated[
+        bool | None, typer.Option("--baseline-bgr/--baseline-rgb", help="Its channel order.")
+    ] = None
+    pictures: Annotated[
+        bool,
+        typer.Option("--pictures", help="Keep pictures of the worst pairs, and of those that got worse."),
+    ] = False
+
+    def evaluation(self, model: Path, images: Path | None, **more: Any) -> Evaluation:
+        try:
+            overrides = Overrides.parse(self.baseline_mean, self.baseline_std, self.baseline_bgr)
+        except InputError as error:
+            raise InputError(f"--baseline{str(error)[1:]}") from None
+        if not self.baseline and (overrides or self.fail_if):
+            raise InputError("--baseline: is not given, but a flag for it is. Name the older model.")
+        return super().evaluation(
+            model,
+            images,
+            baseline=self.baseline,
+            baseline_overrides=overrides,
+            pictures=self.pictures,
+            **more,
+        )
+
+    def fails(self, figures: Mapping[str, Any]) -> bool:
+        failing = {None: (), "worse": ("worse",), "not-better": ("worse", "same")}[self.fail_if]
+        return figures.get("baseline", {}).get("verdict") in failing
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairFlags(ComparisonFlags, BenchmarkFlags):
+    """The options of `eval pairs`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyFlags(ComparisonFlags, RecognizerFlags):
     """The options of `eval verify`, which also takes photos."""
 
 
@@ -121,16 +170,11 @@ def pairs(
     far: Far = None,
     groups: Groups = None,
     gallery_model: GalleryModel = None,
-    pictures: Annotated[
-        bool, typer.Option("--pictures", help="Keep pictures of the worst pairs in the file of --save.")
-    ] = False,
     *,
-    flags: BenchmarkFlags,
+    flags: PairFlags,
 ) -> None:
     """Pair accuracy over folds, as on LFW, CFP, AgeDB, CALFW, CPLFW, RFW and BFW."""
-    asked = flags.evaluation(
-        model, images, gallery_model=gallery_model, groups=groups, far=far, pictures=pictures
-    )
+    asked = flags.evaluation(model, images, gallery_model=gallery_model, groups=groups, far=far)
     _evaluate("pairs", asked, flags, file)
 
 
@@ -200,7 +244,7 @@ def ijb(
 
 
 def _evaluate(protocol: str, evaluation: Evaluation, flags: EvaluationFlags, *arguments: object) -> None:
-    models = [model for model in (evaluation.model, evaluation.gallery_model) if model]
+    models = [model for model in (evaluation.model, evaluation.gallery_model, evaluation.baseline) if model]
     inputs = [
         *models,
         arguments[0].people if isinstance(arguments[0], Verifying) else cast(Path, arguments[0]),
@@ -215,6 +259,9 @@ def _evaluate(protocol: str, evaluation: Evaluation, flags: EvaluationFlags, *ar
         flags.as_json,
         *result_lines(found),
     )
+    # If another rank failed first, a launcher would kill rank 0 before it has printed.
+    if isinstance(flags, ComparisonFlags) and flags.fails(found["figures"]) and own_rank() == 0:
+        raise typer.Exit(1)
 
 
 def _is_few_embeddings(model: Path) -> bool:
@@ -235,6 +282,10 @@ def result_lines(found: dict[str, Any]) -> Iterator[str]:
         yield f"\n{wording.groups_heading(groups)}"
         yield table(wording.GROUP_TITLES, wording.group_rows(groups))
         yield from wording.disparities(groups)
+    if baseline := found["baseline"]:
+        yield f"\n{wording.verdict(baseline)}"
+        yield table(wording.BASELINE_TITLES, wording.baseline_rows(baseline))
+        yield from wording.baseline_notes(baseline)
     if files := figures.get("stored_in"):
         yield f"Stored the thresholds in {' and '.join(files)}"
 

@@ -14,7 +14,7 @@ from .. import entry_points
 from ..distributed.launch import launch
 from .early_errors import refuse_missing
 from .options import AsJson, Config, Nproc, Overrides, Overwrite, face_config
-from .output import show, stdout_kept_clean
+from .output import show, stdout_kept_clean, table
 from .photos import alignment_lines
 
 if TYPE_CHECKING:
@@ -91,16 +91,22 @@ def _open_training_data(config: "FaceConfig") -> None:
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(help="Run folders, or results from `eval --save`.")],
+    runs: Annotated[
+        list[Path], typer.Argument(help="Run folders, a sweep's folder, or results from `eval --save`.")
+    ],
     out: Annotated[
         Path | None, typer.Option(help="By default the run's report.html, or comparison.html here.")
     ] = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write the HTML report of a run, or a comparison of several."""
+    """Write the HTML report of a run, or compare and rank several."""
     with stdout_kept_clean():
-        from ...pipelines.report.page import write_report
+        from ...pipelines.report.page import Report
 
-        page = write_report(*runs, out=out, replace=overwrite)
-    show({"report": str(page)}, as_json, f"Wrote {page}")
+        page = (found := Report(runs)).write(out, overwrite)
+    if not (ranking := found.ranking):
+        show({"report": str(page), "ranking": []}, as_json, f"Wrote {page}")
+        return
+    result = {"report": str(page), "ranking": list(map(vars, ranking.standings))}
+    show(result, as_json, ranking.basis, table(ranking.TITLES, ranking.rows()), f"Wrote {page}")

@@ -10,6 +10,15 @@ Z = 1.959964  # 95%
 Interval = tuple[float, float]
 
 
+def student_quantile(freedom: float) -> float:
+    """Return what takes the place of `Z` for a variance with so many degrees of freedom.
+
+    It is the series of Abramowitz and Stegun 26.7.5, which is within 1% from two degrees up.
+    """
+    terms = Z, 2.372272, 2.822499, 2.555850, 1.589534
+    return sum(term / freedom**power for power, term in enumerate(terms)) if freedom >= 2 else 12.706
+
+
 @dataclass(frozen=True)
 class Errors:
     """The errors among one kind of pair. An impostor pair counts for both its people."""

@@ -83,11 +83,13 @@ class Scorer:
         self.job, self.arrays = job, Arrays() if is_small else TorchArrays(job.device)
         self.shape = _even_part(rows, most_rows), _even_part(columns, most_columns)
 
-    def tiles(self, left: Array, right: Array, *, upper: bool = False) -> Iterator[ScoreTile]:
+    def tiles(
+        self, left: Array, right: Array, *, upper: bool = False, show: bool = True
+    ) -> Iterator[ScoreTile]:
         """Yield this rank's tiles. `upper` leaves out those below the diagonal."""
         share = slice(self.job.rank, None, self.job.world_size)
         blocks, diagonal = len(range(0, len(right), self.shape[1])[share]), 0 if upper else None
-        with progress("Scoring", blocks, show=self.job.is_main) as advance:
+        with progress("Scoring", blocks, show=show and self.job.is_main) as advance:
             for tile in score_tiles(
                 left, right, self.shape, self.arrays, diagonal=diagonal, share=share, padded=True
             ):

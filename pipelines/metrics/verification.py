@@ -30,8 +30,7 @@ class Verification:
 
 def verify_cosines(cosines: np.ndarray, same: np.ndarray, folds: np.ndarray, *, flip: bool) -> Verification:
     """Compute every metric of a list of pairs. `folds` holds each pair's fold."""
-    # Rounding must not take a distance below 0, where it would pass the first threshold.
-    accuracies, thresholds = fold_accuracies(np.maximum(2 - 2 * cosines, 0), same, folds)
+    accuracies, thresholds = fold_accuracies(_distances(cosines), same, folds)
     genuine, impostor = cosines[same], cosines[~same]
     curve = roc(genuine, impostor)
     return Verification(
@@ -45,6 +44,16 @@ def verify_cosines(cosines: np.ndarray, same: np.ndarray, folds: np.ndarray, *, 
         impostor_pairs=len(impostor),
         flip=flip,
     )
+
+
+def fold_margins(cosines: np.ndarray, same: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """Return how far each cosine is above the threshold of its fold. A positive margin is accepted."""
+    thresholds = fold_accuracies(distances := _distances(cosines), same, folds)[1]
+    return (thresholds[np.unique(folds, return_inverse=True)[1]] - distances) / 2
+
+
+def _distances(cosines: np.ndarray) -> np.ndarray:
+    return np.maximum(2 - 2 * cosines, 0)  # one below 0 from rounding would pass the first threshold
 
 
 def fold_accuracies(

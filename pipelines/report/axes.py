@@ -24,7 +24,9 @@ class Axis:
     """The least distance between two ticks."""
 
     @classmethod
-    def around(cls, pixels: tuple[int, int], values: np.ndarray, log: bool = False, finest: float = 0) -> "Axis":
+    def around(
+        cls, pixels: tuple[int, int], values: np.ndarray, log: bool = False, finest: float = 0
+    ) -> "Axis":
         """Return an axis that shows all of `values`, with a margin."""
         values = np.log10(values) if log else values
         low, high = float(values.min()), float(values.max())

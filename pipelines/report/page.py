@@ -1,5 +1,6 @@
 """report.html: the model card, scores, curves and config of one run or several, on one page."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,9 +17,10 @@ from ..runtime.errors import OVERWRITE, InputError
 from ..runtime.files import atomic
 from ..runtime.run_files import REPORT, SCORES
 from . import charts, wording
+from .ranking import Ranking
 from .rendering import title_of, write_page
 from .results import Curves, Results
-from .run_record import RunRecord, read_record
+from .run_record import RunRecord, read_record, runs_in
 
 T = TypeVar("T")
 
@@ -45,16 +47,29 @@ PARTS = {
 }
 
 
+class Report:
+    """The report of run folders, sweeps' folders or results files."""
+
+    def __init__(self, given: Sequence[Path]) -> None:
+        self._given, self._paths = given, [run for path in given for run in runs_in(path)]
+        self._runs, self._names = dict(enumerate(map(read_record, self._paths))), _short_names(self._paths)
+        trained = {self._names[number]: run for number, run in self._runs.items() if run.config}
+        self.ranking = Ranking.of(trained) if len(trained) > 1 or self._paths != list(given) else None
+
+    def write(self, out: Path | None = None, replace: bool = False) -> Path:
+        """Write the page and return its path. Without `replace`, no other page is lost."""
+        first, *others = self._given
+        out = out or (first / REPORT if first.is_dir() and not others else Path("comparison.html"))
+        is_own = not others and out.resolve() == first.resolve() / REPORT
+        check = None if replace else partial(_require_same_runs, out, is_own)
+        with atomic(out, [file for path in self._paths for file in _results_in(path)], check) as draft:
+            write_page(draft, TEMPLATE, names=self._names, ranking=self.ranking, **_contents(self._runs))
+        return out
+
+
 def write_report(run: Path, *others: Path, out: Path | None = None, replace: bool = False) -> Path:
-    """Write the report of run folders or results files. Without `replace`, no other page is lost."""
-    paths = [run, *others]
-    runs = dict(enumerate(map(read_record, paths)))
-    out = out or (run / REPORT if run.is_dir() and not others else Path("comparison.html"))
-    is_own = not others and out.resolve() == run.resolve() / REPORT
-    check = None if replace else partial(_require_same_runs, out, is_own)
-    with atomic(out, [file for path in paths for file in _results_in(path)], check) as draft:
-        write_page(draft, TEMPLATE, names=_short_names(paths), **_contents(runs))
-    return out
+    """Read runs and write their report."""
+    return Report([run, *others]).write(out, replace)
 
 
 def _require_same_runs(out: Path, is_own: bool, draft: Path) -> None:
@@ -113,6 +128,14 @@ class _Benchmark:
         )
 
     @property
+    def leader(self) -> int | None:
+        """The run whose interval lies above those of all the others, if there is one."""
+        intervals = {number: each.interval or (-math.inf, math.inf) for number, each in self.results.items()}
+        top = max(intervals, key=lambda number: intervals[number][0])
+        low = intervals.pop(top)[0]
+        return top if intervals and all(high < low for _, high in intervals.values()) else None
+
+    @property
     def threshold(self) -> float | None:
         """The threshold to draw, where there is only one run."""
         first, *others = self.results.values()
@@ -124,29 +147,43 @@ def _contents(runs: Mapping[int, RunRecord]) -> dict[str, object]:
     """Return the values that the template shows."""
     benchmarks = list(_benchmarks(runs))
     configs = {number: run.config for number, run in runs.items() if run.config}
+    compares = len(runs) > 1 or any(each.baseline for run in runs.values() for each in run.results.values())
     return {
         "runs": runs,
+        "compares": compares,
         "benchmarks": benchmarks,
-        "headlines": _rows(
-            (f"{benchmark.title}: {title}", number, score)
-            for benchmark in benchmarks
-            for number, results in benchmark.results.items()
-            for title, score in results.headlines.items()
-        ),
+        "headlines": _rows(cell for benchmark in benchmarks for cell in _headlines(benchmark, compares)),
         "checkpoint_of": partial(folder_of, Path()),
         "cards": _rows(
             (title, number, text) for number, run in runs.items() for title, text in run.card.items()
         ),
         "curves": list(_training_curves(runs)),
-        "times": _rows(
-            (title, number, (run.seconds[part] / run.seconds.total(), run.seconds[part]))
-            for number, run in runs.items()
-            for part, title in PARTS.items()
-            if run.seconds.total() > 0
-        ),
+        "times": _rows(cell for number, run in runs.items() for cell in _times(number, run)),
         "configs": configs,
         "differences": _differences(configs),
     }
+
+
+def _headlines(benchmark: _Benchmark, compares: bool) -> Iterator[tuple[str, int, tuple[str, bool]]]:
+    """Yield the cells of the table of scores: each one's text, and whether it is bold.
+
+    On a page that compares, bold is kept for a real difference.
+    """
+    for number, results in benchmark.results.items():
+        for place, (title, score) in enumerate(results.headlines.items()):
+            is_bold = not compares or (place == 0 and number == benchmark.leader)
+            cell = ("too few impostors", False) if score is None else (f"{score:.4f}", is_bold)
+            yield f"{benchmark.title}: {title}", number, cell
+        if found := results.baseline:
+            cell = wording.difference(found.overall.model_dump()), found.overall.verdict != "same"
+            yield f"{benchmark.title}: {found.title}, less that of {found.model}", number, cell
+
+
+def _times(number: int, run: RunRecord) -> Iterator[tuple[str, int, tuple[float, float]]]:
+    """Yield the share and the seconds of each part of a run's loop."""
+    spent = {part: sum(seconds for _, seconds in points) for part, points in run.seconds.items()}
+    for part, title in PARTS.items() if (total := sum(spent.values())) > 0 else ():
+        yield title, number, (spent.get(part, 0) / total, spent.get(part, 0))
 
 
 def _rows(cells: Iterable[tuple[str, int, T]]) -> dict[str, dict[int, T]]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,8 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from ..metrics.groups import Groups
+from ..metrics.intervals import Interval, student_quantile
+from ..metrics.paired import Difference
 from ..metrics.roc import Impostors, OperatingPoint, histogram
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
@@ -24,10 +27,43 @@ Base64 = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")]
 
 
 class WorstPair(BaseModel):
+    """A pair that a model gets wrong, with the pictures of its faces if they are kept."""
+
     same: bool
     score: float
     names: tuple[str, str]
     jpegs: list[Base64] = []
+    baseline_score: float | None = None
+
+
+class Comparison(BaseModel):
+    """A model against the older one of `--baseline`."""
+
+    model: str = ""
+    """The older model's name."""
+    figure: str
+    """The key in `--json` of what is compared."""
+    title: str
+    overall: Difference
+    groups: dict[str, Difference]
+    got_better: int
+    got_worse: int
+    """The pairs that only the older model decides rightly."""
+    worst: list[WorstPair]
+    notes: list[str] = []
+
+    @property
+    def figures(self) -> dict[str, object]:
+        """The comparison as --json prints it."""
+
+        def named(found: Difference) -> dict[str, object]:
+            rates = {self.figure: found.old, f"new_{self.figure}": found.new}
+            return rates | found.model_dump(exclude={"old", "new"})
+
+        groups = {name: named(each) for name, each in self.groups.items()}
+        others = self.model_dump(include={"model", "got_better", "got_worse"})
+        worst = [pair.model_dump(exclude={"jpegs"}) for pair in self.worst]
+        return named(self.overall) | others | {"groups": groups, "worst": worst}
 
 
 class Curves(BaseModel):
@@ -73,6 +109,7 @@ class Results(BaseModel):
     cmc: list[float] = []
     worst: list[WorstPair] = []
     groups: Groups | None = None
+    baseline: Comparison | None = None
     model: dict[str, str] = {}
     """What was evaluated, as rows of its model card."""
 
@@ -80,7 +117,16 @@ class Results(BaseModel):
     def key(self) -> str:
         return f"{self.name}.{self.inputs}" if self.inputs else self.name
 
+    @property
+    def interval(self) -> Interval | None:
+        """The 95% interval of the first headline, if it has one. An accuracy's is over the folds."""
+        if (freedom := self.figures.get("folds", 1) - 1) < 1:
+            return self.figures.get("tar_interval")
+        reach = student_quantile(freedom) * self.figures["accuracy_std"] / math.sqrt(freedom)
+        return self.figures["accuracy"] - reach, self.figures["accuracy"] + reach
+
     def without_pictures(self) -> Self:
+        """Return a copy without the worst pairs' pictures. A comparison has pictures only on request."""
         return self.model_copy(
             update={"worst": [pair.model_copy(update={"jpegs": []}) for pair in self.worst]}
         )

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections import Counter, defaultdict
+import os
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,15 +22,25 @@ Series = dict[str, list[tuple[int, float]]]
 
 @dataclass
 class RunRecord:
+    """One run's config, metrics, scores and model card."""
+
     config: str = ""
     metrics: Series = field(default_factory=lambda: defaultdict(list))
     """Steps and values, by their key in metrics.jsonl."""
     validations: Series = field(default_factory=lambda: defaultdict(list))
-    seconds: Counter[str] = field(default_factory=Counter)
+    seconds: Series = field(default_factory=lambda: defaultdict(list))
+    """What each part of the loop took since the line before."""
+    finished: bool = False
     results: dict[str, Results] = field(default_factory=dict)
     card: dict[str, str] = field(default_factory=dict)
     best: Best | None = None
     """The best validation, if its checkpoint is kept and is not the last."""
+
+
+def runs_in(path: Path) -> list[Path]:
+    """Return the runs that have begun in a sweep's folder, or else the path itself."""
+    members = [] if os.path.lexists(path / CONFIG) else sorted(path.glob(f"*/{METRICS}"))
+    return [file.parent for file in members] or [path]
 
 
 def read_record(path: Path) -> RunRecord:
@@ -41,11 +52,13 @@ def read_record(path: Path) -> RunRecord:
         _read_metrics(path / METRICS, record)
     except OSError as error:
         raise InputError(
-            f"{error.filename}: cannot be read ({error.strerror}). Give a run folder."
+            f"{error.filename}: cannot be read ({error.strerror}). "
+            "Give a run folder, or a sweep's once a member has begun."
         ) from error
     kept = (file for file in sorted(path.glob(f"{FOLDER}/*{SUFFIX}")) if not file.name.startswith("."))
     record.results = {found.key: found for found in map(Results.read, kept)}
     record.card, record.best = _card(path / MODEL_FILE), _earlier_best(path)
+    record.finished = (path / MODEL_FILE).exists()
     return record
 
 
@@ -71,8 +84,11 @@ def _read_metrics(file: Path, record: RunRecord) -> None:
     for number, line in enumerate(file.read_bytes().splitlines(keepends=True), start=1):
         try:
             row = json.loads(line) if line.strip() else {}
-            record.seconds.update({part: float(spent) for part, spent in row.pop("seconds", {}).items()})
-            for series, values in (record.validations, row.pop("val", None) or {}), (record.metrics, row):
+            nested = (
+                (record.seconds, row.pop("seconds", {})),
+                (record.validations, row.pop("val", None) or {}),
+            )
+            for series, values in *nested, (record.metrics, row):
                 for name, value in values.items():
                     if value is not None and math.isfinite(value):
                         series[name].append((int(row["step"]), value))

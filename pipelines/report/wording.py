@@ -5,6 +5,8 @@ from typing import Any
 
 RATES = {"far": "false-accept rate", "frr": "false-reject rate"}
 GROUP_TITLES = "group", "people", "images", "no face", "false accepts", "FAR", "false rejects", "FRR"
+BASELINE_TITLES = "pairs", "baseline", "new", "difference", "verdict"
+VERDICTS = {"better": "is better than", "worse": "is worse than", "same": "shows no real difference from"}
 
 
 def between(interval: Sequence[float] | None, number_format: str) -> str:
@@ -47,6 +49,27 @@ def disparities(found: Mapping[str, Any]) -> Iterator[str]:
             size = f"{gap['ratio']:.3g} times that of" if gap["ratio"] else "against no error in"
             overlap = "lie apart" if gap["distinct"] else "overlap"
             yield f"{gap['worst']} has the worst {title}, {size} {gap['best']}. Their intervals {overlap}."
+
+
+def verdict(found: Mapping[str, Any]) -> str:
+    """Return the verdict as a sentence. `found` is a dumped `Comparison`, here and below."""
+    return f"{found['title']}: the model {VERDICTS[found['overall']['verdict']]} {found['model']}"
+
+
+def baseline_rows(found: Mapping[str, Any]) -> Iterator[list[str]]:
+    for name, each in [("all", found["overall"]), *found["groups"].items()]:
+        yield [name, f"{each['old']:.4f}", f"{each['new']:.4f}", difference(each), each["verdict"]]
+
+
+def difference(found: Mapping[str, Any]) -> str:
+    return f"{found['difference']:+.4f}{between(found['interval'], '+.4f')}"
+
+
+def baseline_notes(found: Mapping[str, Any]) -> list[str]:
+    return [
+        f"Pairs that got worse: {found['got_worse']:,}, and better: {found['got_better']:,}",
+        *found["notes"],
+    ]
 
 
 def _rate(group: Mapping[str, Any], rate: str) -> str:

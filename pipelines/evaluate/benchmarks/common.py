@@ -15,7 +15,7 @@ from ...models.files.card import card_rows
 from ...models.files.paths import is_finished_run
 from ...models.files.thresholds import read_thresholds
 from ...models.preprocessing import Overrides
-from ...report.results import Results
+from ...report.results import Comparison, Results
 from ...runtime.errors import OVERWRITE, InputError
 from ...runtime.files import writing
 from ...runtime.job import Job
@@ -33,7 +33,7 @@ def open_source(evaluation: Evaluation, job: Job) -> EmbeddingSource:
         job.on_main(lambda: _require_writable(save))
     if evaluation.gallery_model:
         evaluation = replace(evaluation, overrides=Overrides())
-    if evaluation.model.suffix.lower() not in (".npz", ".npy"):
+    if not _is_saved(evaluation.model):
         return ModelEmbeddings(evaluation, job)
     given = {f"--{name}": value is not None for name, value in vars(evaluation.overrides).items()}
     given |= {"--no-flip": not evaluation.flip, "--precision": evaluation.precision != "float32"}
@@ -43,7 +43,7 @@ def open_source(evaluation: Evaluation, job: Job) -> EmbeddingSource:
 
 
 def open_gallery_source(evaluation: Evaluation, queries: EmbeddingSource, job: Job) -> EmbeddingSource | None:
-    """The model of --gallery-model. --mean, --std and --bgr are for this one, the older of the two."""
+    """Open the model of --gallery-model. --mean, --std and --bgr are for this one, the older of the two."""
     if not evaluation.gallery_model:
         return None
     gallery = open_source(replace(evaluation, model=evaluation.gallery_model, gallery_model=None), job)
@@ -59,6 +59,33 @@ def open_gallery_source(evaluation: Evaluation, queries: EmbeddingSource, job: J
     ):
         log.warning("--gallery-model: neither model is known to be in the other's embedding space.")
     return gallery
+
+
+def open_baseline(evaluation: Evaluation, job: Job) -> EmbeddingSource | None:
+    """Open the model of --baseline. It has its own preprocessing, and shares the other options."""
+    if not (model := evaluation.baseline):
+        return None
+    if not _is_saved(model):
+        return ModelEmbeddings(replace(evaluation, model=model, overrides=evaluation.baseline_overrides), job)
+    if evaluation.baseline_overrides:
+        raise InputError("--baseline: saved embeddings are used as they are. Drop the flags for its input.")
+    return SavedEmbeddings(model)
+
+
+def add_comparison(
+    results: Results, found: Comparison, baseline: EmbeddingSource, evaluation: Evaluation
+) -> None:
+    """Name the baseline in a comparison, and add that to the results."""
+    assert evaluation.baseline
+    new, old = evaluation.model.resolve(), evaluation.baseline.resolve()
+    found.model = f"{old.parent.name}/{old.name}" if old.name == new.name else old.name
+    if isinstance(baseline, ModelEmbeddings):
+        found.notes.append(f"The baseline's input: {baseline.preprocessing}")
+    results.baseline, results.figures["baseline"] = found, found.figures
+
+
+def _is_saved(model: Path) -> bool:
+    return model.suffix.lower() in (".npz", ".npy")
 
 
 def _require_writable(save: Path) -> None:

@@ -24,7 +24,10 @@ class Evaluation:
     groups: Path | None = None
     far: float | None = None
     pictures: bool = False
-    """Keep the pictures of the worst pairs in `save`."""
+    """Keep the pictures of the worst pairs in `save`, and of the pairs that got worse anywhere."""
+    baseline: Path | None = None
+    """An older model to compare with."""
+    baseline_overrides: Overrides = field(default_factory=Overrides)
     overwrite: bool = False
     """Replace results of other images in `save`, and stored thresholds that rest on more people."""
 

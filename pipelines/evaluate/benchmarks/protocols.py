@@ -25,9 +25,9 @@ from ..protocols.blufr import read_blufr, score_blufr
 from ..protocols.ijb import score_ijb
 from ..protocols.megaface import replace_noise, score_megaface
 from ..protocols.pair_groups import folders_of
-from ..protocols.pairs import INVERTED_AUC, pair_results, read_pairs
+from ..protocols.pairs import INVERTED_AUC, compare_pairs, pair_results, read_pairs
 from ..protocols.trillion import score_trillion
-from .common import finish, open_gallery_source, open_source
+from .common import add_comparison, finish, open_baseline, open_gallery_source, open_source
 from .model_embeddings import ModelEmbeddings
 from .options import Evaluation
 
@@ -44,20 +44,20 @@ def pairs(evaluation: Evaluation, job: Job, file: Path) -> Results:
         listed = replace(
             listed, groups=read_groups(evaluation.groups, listed.names, folders_of(listed.names))
         )
-    other = open_gallery_source(evaluation, source, job)
+    other, baseline = open_gallery_source(evaluation, source, job), open_baseline(evaluation, job)
     mentions = () if listed.names else listed.pairs.ravel()
+    rows, has_pixels = normalise(source.raw(listed.images, mentions)), isinstance(source, ModelEmbeddings)
+    gallery = normalise(other.raw(listed.images, mentions)) if other else None
     results = pair_results(
-        normalise(source.raw(listed.images, mentions)),
-        listed,
-        flip=evaluation.flip,
-        pictures=isinstance(source, ModelEmbeddings),
-        far=evaluation.far,
-        gallery=normalise(other.raw(listed.images, mentions)) if other else None,
+        rows, listed, flip=evaluation.flip, pictures=has_pixels, far=evaluation.far, gallery=gallery
     )
     if results.figures["auc"] < INVERTED_AUC and len(listed.same) >= PAIRS_BEYOND_CHANCE:
         raise InputError(
             f"{file}: its labels seem to be reversed. Give the label 1 to the pairs of one person."
         )
+    if baseline:
+        old, pictures = normalise(baseline.raw(listed.images, mentions)), evaluation.pictures and has_pixels
+        add_comparison(results, compare_pairs(rows, old, listed, pictures, gallery), baseline, evaluation)
     return finish(results, source, evaluation, job, other, listed.images)
 
 

@@ -21,12 +21,22 @@ from ...inference.opening import embedding_key
 from ...inference.passes import cache_until_done
 from ...inference.quality import POOR
 from ...models.files import thresholds as stored
-from ...report.results import Results, digest
+from ...report.results import Comparison, Results, WorstPair, digest
 from ...runtime.errors import InputError
 from ...runtime.job import Job
 from ..formats.group_lists import read_groups
-from ..protocols.verify import Members, score_all_pairs
-from .common import EmbeddingSource, finish, open_gallery_source, open_source, require_same_inputs
+from ..protocols.baseline import compare_all_pairs
+from ..protocols.pairs import thumbnail
+from ..protocols.verify import EmbeddedFaces, Members, score_all_pairs
+from .common import (
+    EmbeddingSource,
+    add_comparison,
+    finish,
+    open_baseline,
+    open_gallery_source,
+    open_source,
+    require_same_inputs,
+)
 from .model_embeddings import ModelEmbeddings
 from .options import Evaluation, Verifying
 from .saved_embeddings import SavedEmbeddings
@@ -50,7 +60,7 @@ def verify(evaluation: Evaluation, job: Job, asked: Verifying) -> Results:
 def _verify(evaluation: Evaluation, job: Job, asked: Verifying, caches: ExitStack) -> Results:
     digests = job.on_main(partial(_require_storable, evaluation)) if asked.store_thresholds else {}
     source = open_source(evaluation, job)
-    other = open_gallery_source(evaluation, source, job)
+    other, baseline = open_gallery_source(evaluation, source, job), open_baseline(evaluation, job)
     images = open_photos(asked.people, job, evaluation.images, asked.person_depth, people=True)
     names, people = (list(map(get, range(len(images)))) for get in (images.name, images.person))
     _require_pairs(images, people, "")
@@ -80,14 +90,8 @@ def _verify(evaluation: Evaluation, job: Job, asked: Verifying, caches: ExitStac
     }
     numbers = np.unique([people[at] for at in kept], return_inverse=True)[1]
     rows = normalise(move_up(queries.embeddings, kept))
-    results = score_all_pairs(
-        rows,
-        normalise(move_up(gallery.embeddings, kept)) if other else rows,
-        numbers,
-        job,
-        evaluation.far,
-        members,
-    )
+    faces = EmbeddedFaces(kept, rows, normalise(move_up(gallery.embeddings, kept)) if other else rows)
+    results = score_all_pairs(faces.queries, faces.gallery, numbers, job, evaluation.far, members)
     results.name += f"-{asked.people.resolve().stem}"
     results.inputs = digest(names, people)
     counts = {"images": len(kept), "people": int(numbers.max()) + 1, "no_face": len(no_face)}
@@ -95,6 +99,13 @@ def _verify(evaluation: Evaluation, job: Job, asked: Verifying, caches: ExitStac
     results.figures |= counts | {"skipped": [f"{names[at]}: {skipped[at]}" for at in sorted(skipped)]}
     results.notes[:0] = [f"{len(kept):,} images of {counts['people']:,} people", *_left_out(names, skipped)]
 
+    if baseline:
+        old = _embed(
+            baseline, images, None if images.are_crops else asked.detector, evaluation.flip, job, caches
+        )
+        pictures = evaluation.pictures and isinstance(source, ModelEmbeddings)
+        found = _compare(faces, old, images, people, groups, results.figures["far"], pictures, job)
+        add_comparison(results, found, baseline, evaluation)
     if asked.store_thresholds:
         assert isinstance(source, ModelEmbeddings)
         measured_on = stored.MeasuredOn(
@@ -139,6 +150,38 @@ def _embed(
     found = embed_images(Extractor(source.embedder, detector, flip, rates=True), images, job, cache)
     found.warn(source.embedder)
     return _Found(found.raw, found.skipped() | found.poor())
+
+
+def _compare(
+    new: EmbeddedFaces,
+    baseline: _Found,
+    images: ImageSet,
+    people: list[str],
+    groups: np.ndarray,
+    far: float,
+    pictures: bool,
+    job: Job,
+) -> Comparison:
+    """Compare a model's faces with the baseline's. `people` and `groups` have an entry for each image."""
+
+    def describe(both: np.ndarray, same: bool, score: float) -> WorstPair:
+        first, second = map(images.name, both.tolist())
+        jpegs = [thumbnail(images, at) for at in both.tolist() if pictures]
+        return WorstPair(same=same, score=score, names=(first, second), jpegs=jpegs)
+
+    kept = np.setdiff1d(np.arange(len(images)), list(baseline.skipped))
+    _require_pairs(images, [people[at] for at in kept], " in which the baseline has a usable face")
+    rows = normalise(move_up(baseline.embeddings, kept))
+    members = {title: np.flatnonzero(groups == title) for title in sorted(set(groups.tolist()) - {""})}
+    numbers = np.unique(people, return_inverse=True)[1]
+    found = compare_all_pairs(new, EmbeddedFaces(kept, rows, rows), numbers, far, members, describe, job)
+    for whose, own, others in ("the new model", new.images, kept), ("the baseline", kept, new.images):
+        if lacking := list(map(images.name, np.setdiff1d(others, own).tolist())):
+            found.notes.append(
+                f"Faces that only {whose} lacks, so that it rejects their pairs: "
+                f"{len(lacking):,} ({examples(lacking)})"
+            )
+    return found
 
 
 def _left_out(names: list[str], skipped: dict[int, Skip]) -> list[str]:

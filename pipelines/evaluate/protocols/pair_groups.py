@@ -25,7 +25,7 @@ def rate_groups(
     if (threshold := tar_at_far(scores[same], scores[~same], far).threshold) is None:
         log.warning("FAR %g needs %d impostor pairs, so there are no rates by group.", far, 1 / far)
         return None
-    people, wrong = _people(pairs, same, names), (scores > threshold) != same
+    people, wrong = people_of(pairs, same, names), (scores > threshold) != same
     titles, numbers = np.unique(groups, return_inverse=True)
     within = np.where(np.equal(*numbers[pairs.T]), numbers[pairs[:, 0]], -1)
 
@@ -46,7 +46,7 @@ def folders_of(names: Sequence[str]) -> list[str]:
     return [name.rpartition("/")[0] for name in names]
 
 
-def _people(pairs: np.ndarray, same: np.ndarray, names: Sequence[str]) -> np.ndarray:
+def people_of(pairs: np.ndarray, same: np.ndarray, names: Sequence[str]) -> np.ndarray:
     """Number each image's person. Genuine pairs join images, as do folders if impostors are of two."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components

@@ -4,6 +4,7 @@ import base64
 import logging
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,7 +13,7 @@ import numpy as np
 from ...data.formats.bin_file import open_bin
 from ...data.open_images import images_named
 from ...data.photos.image_set import ImageSet
-from ...data.photos.images import encode_jpeg, resize
+from ...data.photos.images import encode_jpeg, resize, shrunk
 from ...data.photos.reading import Reading
 from ...inference.embedder import Embedder
 from ...inference.extraction import Extractor, embed_images
@@ -26,13 +27,14 @@ from ...metrics.verification import (
     one_sided_folds,
     verify_cosines,
 )
-from ...report.results import Curves, Results, WorstPair, digest
+from ...report.results import Comparison, Curves, Results, WorstPair, digest
 from ...runtime.errors import InputError
 from ...runtime.job import Job
 from ...runtime.outages import Patience, require_still_there
 from ...runtime.progress import working
 from ..formats.pair_lists import read_pair_list
-from .pair_groups import rate_groups
+from .baseline import compare_listed_pairs
+from .pair_groups import people_of, rate_groups
 
 log = logging.getLogger(__name__)
 
@@ -140,9 +142,31 @@ def pair_results(
             f"Cosine threshold {found.threshold:.3f}, AUC {found.auc:.4f}, EER {found.eer:.4f}",
         ],
         curves=Curves.of(scores[pairs.same], Impostors.of(scores[~pairs.same]), found.tar_at_far),
-        worst=[_shown(pairs, at, scores[at], pictures) for at in worst],
+        worst=[_shown(pairs, pairs.pairs[at], pairs.same[at], scores[at], pictures) for at in worst],
         groups=groups,
     )
+
+
+def compare_pairs(
+    embeddings: np.ndarray,
+    baseline: np.ndarray,
+    pairs: PairSet,
+    pictures: bool,
+    gallery: np.ndarray | None = None,
+) -> Comparison:
+    """Compare the accuracy of `embeddings` with that of an older model's."""
+    scores = np.column_stack([_cosines(embeddings, pairs, gallery), _cosines(baseline, pairs)])
+    people = people_of(pairs.pairs, pairs.same, pairs.names or [""] * len(pairs.images))
+    describe = partial(_shown, pairs, pictures=pictures)
+    return compare_listed_pairs(scores, pairs.pairs, pairs.same, pairs.folds, people, pairs.groups, describe)
+
+
+def thumbnail(images: ImageSet, at: int) -> str:
+    """Return a small JPEG of an image, in base64."""
+    pixels = images.pixels(at)
+    is_square = pixels.shape[0] == pixels.shape[1]
+    small = resize(pixels, PICTURE_SIDE) if is_square else shrunk(pixels, PICTURE_SIDE / pixels.shape[1])
+    return base64.b64encode(encode_jpeg(small)).decode()
 
 
 def _cosines(embeddings: np.ndarray, pairs: PairSet, gallery: np.ndarray | None = None) -> np.ndarray:
@@ -153,12 +177,11 @@ def _cosines(embeddings: np.ndarray, pairs: PairSet, gallery: np.ndarray | None 
     return np.concatenate([np.einsum("ij,ij->i", *both, dtype=np.float64) for both in sides])
 
 
-def _shown(pairs: PairSet, at: int, score: float, pictures: bool) -> WorstPair:
-    both = pairs.pairs[at]
+def _shown(pairs: PairSet, both: np.ndarray, same: bool, score: float, pictures: bool) -> WorstPair:
+    at = (pairs.pairs == both).all(1).argmax()
     first, second = (pairs.names[i] if pairs.names else f"image {2 * at + n}" for n, i in enumerate(both))
-    small = [encode_jpeg(resize(pairs.images.pixels(i), PICTURE_SIDE)) for i in both if pictures]
-    jpegs = [base64.b64encode(jpeg).decode() for jpeg in small]
-    return WorstPair(same=bool(pairs.same[at]), score=score, names=(first, second), jpegs=jpegs)
+    jpegs = [thumbnail(pairs.images, i) for i in both if pictures]
+    return WorstPair(same=bool(same), score=score, names=(first, second), jpegs=jpegs)
 
 
 def _from_bin(file: Path) -> PairSet:

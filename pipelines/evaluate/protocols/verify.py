@@ -22,6 +22,29 @@ class Members(NamedTuple):
     no_face: int | None = None
 
 
+class EmbeddedFaces(NamedTuple):
+    """The unit embeddings of the images in which a model has a usable face."""
+
+    images: np.ndarray
+    """Their indices in the set, in ascending order."""
+    queries: np.ndarray
+    gallery: np.ndarray
+    """For each pair's second image. With one model it is `queries`."""
+
+    def of(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the queries and the gallery of some of the images, with no more copies than needed."""
+        if np.array_equal(images, self.images):
+            return self.queries, self.gallery
+        queries = self.queries[rows := np.searchsorted(self.images, images)]
+        return queries, queries if self.gallery is self.queries else self.gallery[rows]
+
+    def pairs(self, scorer: Scorer, people: np.ndarray, images: np.ndarray | None = None) -> AllPairs:
+        """Return the pairs among some of the images, or all. `people` is of the whole set."""
+        images = self.images if images is None else images
+        images = images[people[images].argsort(kind="stable")]
+        return AllPairs(scorer, *self.of(images), people[images])
+
+
 def score_all_pairs(
     queries: np.ndarray,
     gallery: np.ndarray,
@@ -31,16 +54,11 @@ def score_all_pairs(
     groups: Mapping[str, Members] | None = None,
 ) -> Results:
     """Score all pairs of unit embeddings, alike on every rank. With one model, `gallery` is `queries`."""
-    scorer = Scorer(len(people), len(people), job)
-
-    def pairs_among(rows: np.ndarray) -> AllPairs:
-        rows = rows[people[rows].argsort(kind="stable")]
-        is_whole = np.array_equal(rows, np.arange(len(people)))
-        own = queries if is_whole else queries[rows]
-        theirs = own if gallery is queries else gallery if is_whole else gallery[rows]
-        return AllPairs(scorer, own, theirs, people[rows])
-
-    everyone = pairs_among(np.arange(len(people)))
+    scorer, faces = (
+        Scorer(len(people), len(people), job),
+        EmbeddedFaces(np.arange(len(people)), queries, gallery),
+    )
+    everyone = faces.pairs(scorer, people)
     count, notes = everyone.impostor_pairs, []
     far = far or usual_far(count)
     rates = sorted({*resolved_rates(count), *[far] * resolves(far, count)}, reverse=True)
@@ -52,7 +70,7 @@ def score_all_pairs(
     if groups and chosen.threshold is not None:
         rated = {}
         for name, (rows, no_face) in groups.items():
-            (accepts,), (rejects,) = pairs_among(rows).outcomes([chosen.threshold])
+            (accepts,), (rejects,) = faces.pairs(scorer, people, rows).outcomes([chosen.threshold])
             rated[name] = Group.of(accepts, rejects, far, len(rows), no_face)
         by_group = Groups.of(far, chosen.threshold, rated)
     if chosen.threshold is None:

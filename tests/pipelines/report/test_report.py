@@ -60,6 +60,23 @@ def test_the_line_that_a_run_is_still_writing_is_passed_over(tmp_path):
     assert "<b>4.5</b>" in write_report(tmp_path).read_text(encoding="utf-8")
 
 
+def test_a_sweeps_runs_are_ranked_by_their_best_mean_validation(svface, tmp_path):
+    curves = {
+        "late": [(0.5, 0.6), (0.8, 0.8)],
+        "early": [(0.9, 0.8), (0.6, 0.6)],
+        "uneven": [(0.99, 0.5)],
+        "new": [],
+    }
+    for name, scores in curves.items():
+        (run := tmp_path / "sweep" / name).mkdir(parents=True)
+        report(run, [{"step": n, "loss": 1, "val": {"a": a, "b": b}} for n, (a, b) in enumerate(scores, 1)])
+    found = svface("report", "sweep", "--json").json
+    assert [(each["run"], each["best_step"]) for each in found["ranking"]] == [
+        ("early", 1), ("late", 2), ("uneven", 1), ("new", None),
+    ]  # fmt: skip
+    assert "<td>early<td>1<td>0.8500<td>1<td>0.6000" in (tmp_path / "sweep/report.html").read_text()
+
+
 HOSTILE = "<img src=x onerror=\"document.title='ran'\">"
 
 
@@ -141,7 +158,9 @@ def test_an_axis_holds_all_values_and_its_labels_say_where_they_stand(values, lo
     values = np.abs(values) + 1e-12 if log else np.array(values)
     axis = Axis.around((0, 400), values, log)
     assert all(0 < pixel < 400 for pixel in axis.place(values)) and 1 <= len(axis.ticks) <= 7
-    labelled = [float(text.replace("k", "e3").replace("M", "e6").replace("G", "e9")) for _, text in axis.ticks]
+    labelled = [
+        float(text.replace("k", "e3").replace("M", "e6").replace("G", "e9")) for _, text in axis.ticks
+    ]
     assert axis.place(labelled) == pytest.approx([pixel for pixel, _ in axis.ticks], abs=1)
 
 
