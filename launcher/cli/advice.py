@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.filesize import decimal
 
 from ...pipelines.runtime.errors import InputError, Stopped, SvfaceError
 from .. import entry_points
@@ -30,10 +31,20 @@ def plan(
     identities: Annotated[
         int | None, typer.Option(min=2, max=1 << 40, help="By default, counted in data.train.")
     ] = None,
+    samples: Annotated[
+        int | None, typer.Option(min=1, max=1 << 50, help="The training images, to go with --identities.")
+    ] = None,
+    speed: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N|RUN|FILE",
+            help="All GPUs' samples per second, an earlier run, or a file from `tune --json`.",
+        ),
+    ] = None,
     cpu: Annotated[bool, typer.Option("--cpu", help="Plan for CPU ranks in place of GPUs.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Predict the memory and traffic on each GPU, and say what to change if a run would not fit."""
+    """Predict a run's memory, traffic, steps and hours, and say what to change if it would not fit."""
     unused = ["out=.", *(["data.train=."] if identities else [])]
     try:
         settings = face_config(config, [*unused, *(overrides or [])])
@@ -42,12 +53,17 @@ def plan(
         raise InputError("data.train: is not set. Add data.train=..., or give --identities.") from None
     with stdout_kept_clean():
         from ...pipelines.diagnostics.plan import Cluster, plan
+        from ...pipelines.diagnostics.speed import read_speed
         from ...pipelines.recognize.training_data import open_training_data
 
-        identities = identities or open_training_data(settings).num_classes
+        measured = None if speed is None else read_speed(speed, settings, gpus)
+        if not identities:
+            dataset = open_training_data(settings)
+            identities, samples = dataset.num_classes, samples or len(dataset)
         cluster = Cluster(gpus, int(gpu_memory * GIB), cpu)
-        result = plan(settings, identities, cluster)
-    show(plain(result), as_json, *_plan_lines(result, cluster.unit))
+        result = plan(settings, identities, cluster, samples, measured)
+    lines = *_plan_lines(result, cluster.unit), *_cost_lines(result, cluster.unit, settings.checkpoint.keep)
+    show(plain(result), as_json, *lines)
 
 
 def doctor(
@@ -74,6 +90,24 @@ def _plan_lines(result: Plan, unit: str) -> Iterator[str]:
     yield f"In a step each {unit} sends {sent}."
     yield "It fits." if result.fits else "It does not fit."
     yield from (f"  {line}" for line in result.advice)
+
+
+def _cost_lines(result: Plan, unit: str, kept: int) -> Iterator[str]:
+    from ...pipelines.train.duration import in_words
+
+    checkpoint = decimal(result.checkpoint_bytes)
+    yield f"Host memory, estimated: {result.host_bytes / GIB:,.1f} GiB for each {unit}."
+    yield f"A checkpoint, estimated: {checkpoint}. The run keeps {kept} and the best, and writes one more."
+    if not result.steps:
+        yield "For the steps and hours, give --samples, or data.train without --identities."
+        return
+    yield f"Steps: {result.steps:,}."
+    if result.hours is None:
+        yield "For the hours, give --speed: samples per second, an earlier run, or a file from `tune --json`."
+        return
+    cost = f"{result.gpu_hours:,.2f} {'GPU' if unit == 'GPU' else 'rank'}-hours"
+    yield f"Time, estimated: {in_words(3600 * result.hours)} and {cost}, without the start and the export."
+    yield f"  It rests on {result.hours_basis}."
 
 
 def _run_checks(nproc: int | None) -> list[dict[str, Any]]:

@@ -15,12 +15,17 @@ from ..models.backbones.block import blocks_of
 from ..models.registry import Factory, build_backbone, registered_backbones, skeleton
 from ..models.settings import ModelSettings
 from ..runtime.hardware.precision import compute_dtype
+from ..train.engine.muon import is_orthogonalised
 from .config import FaceConfig
 
 MIB, GIB = 1 << 20, 1 << 30
 # An allowance for CUDA itself, NCCL, cuDNN's workspace, DALI and gaps in torch's allocator.
 RUNTIME = 3 * GIB
 BATCHES_IN_THE_LOADER = 4
+# A rank's main memory beside its tensors: the libraries and the reader. Only the first is measured.
+HOST_ON_A_CPU, HOST_BESIDE_A_GPU = GIB, 5 * GIB
+BACKWARD_PEAK = 1.3  # of the activations on a CPU, with their gradients and the allocator's gaps
+INDEX_BYTES = 22  # of an image, in the index that a node's ranks share
 
 
 @dataclass(frozen=True)
@@ -102,6 +107,30 @@ class RunFootprint:
         room = default_workspace(free, on_cpu) if workspace is None else int(workspace * MIB)
         return memory | {"head_workspace": head.logits(room)}
 
+    def checkpoint(self, ranks: int = 1) -> int:
+        """Return the bytes of a checkpoint, or of rank 0's part of it among `ranks`."""
+        train, network = self.config.train, self.network
+        moments = {
+            "sgd": network.trained * (train.momentum > 0),
+            "adamw": 2 * network.trained,
+            "muon": 2 * network.trained - network.in_matrices,
+        }
+        head = 0 if self.config.distill.alone else replace(self.head, ranks=ranks).state
+        return (network.stored + moments[train.optimizer]) * FLOAT + head
+
+    def host(self, samples: int) -> int:
+        """Return the peak bytes in rank 0's main memory, with the copy from which it writes a checkpoint."""
+        own = self.checkpoint(self.cluster.gpus) + samples * INDEX_BYTES
+        if not self.cluster.on_cpu:
+            return own + HOST_BESIDE_A_GPU
+        memory = self.memory()
+        return (
+            own
+            + HOST_ON_A_CPU
+            + sum(memory.values())
+            + int((BACKWARD_PEAK - 1) * memory["backbone_activations"])
+        )
+
     def fits(self) -> bool:
         return sum(self.memory().values()) <= self.cluster.gpu_bytes
 
@@ -126,11 +155,16 @@ class RunFootprint:
 
 
 class _NetworkSize(NamedTuple):
-    """A backbone's parameter count, and the bytes that autograd saves: once, and for each sample."""
+    """A backbone's counts of values, and the bytes that autograd saves: once, and for each sample."""
 
     parameters: int
     fixed: int
     per_sample: int
+    stored: int
+    """The parameters and the buffers."""
+    trained: int
+    in_matrices: int
+    """Those for which Muon keeps one moment, where AdamW keeps two."""
 
 
 @cache
@@ -185,6 +219,12 @@ def _trace(network: nn.Module, side: int, recompute: bool, batch: int) -> _Netwo
         return outside + max(blocks, default=0)
 
     small, large = kept(batch), kept(2 * batch)
+    trained = [each for each in network.parameters() if each.requires_grad]
     return _NetworkSize(
-        sum(p.numel() for p in network.parameters()), 2 * small - large, (large - small) // batch
+        parameters=sum(map(Tensor.numel, network.parameters())),
+        fixed=2 * small - large,
+        per_sample=(large - small) // batch,
+        stored=sum(map(Tensor.numel, network.state_dict().values())),
+        trained=sum(map(Tensor.numel, trained)),
+        in_matrices=sum(map(Tensor.numel, filter(is_orthogonalised, trained))),
     )

@@ -30,7 +30,7 @@ class Muon(torch.optim.AdamW):
             is_skipped, moves = skip.bool(), 1 - skip
             share, kept = moves * (1 - momentum), 1 - moves * (group["lr"] * group["weight_decay"])
             for weight in group["params"]:
-                if weight.grad is None or weight.ndim < 2 or min(weight.flatten(1).shape) < MIN_SIDE:
+                if weight.grad is None or not is_orthogonalised(weight):
                     continue
                 if "exp_avg" not in (state := self.state[weight]):
                     state["exp_avg"] = torch.zeros_like(weight)
@@ -41,6 +41,10 @@ class Muon(torch.optim.AdamW):
                 weight.mul_(kept).addcmul_(direction.reshape(weight.shape), moves, value=-size)
                 weight.grad = None
         super().step()
+
+
+def is_orthogonalised(weight: Tensor) -> bool:
+    return weight.ndim >= 2 and min(weight.flatten(1).shape) >= MIN_SIDE
 
 
 def orthogonal(matrix: Tensor) -> Tensor:

@@ -1,11 +1,17 @@
+import json
 import re
+import shutil
 
 import pytest
 import torch
 
+from support.datasets import recordio_set
 from support.footprints import Meter, face_config, sends_as_planned, step_head
 from support.ranks import on_ranks
+from support.training import Run, configured, run_all
+from svface import InputError
 from svface.pipelines.diagnostics.plan import GIB, Cluster, plan
+from svface.pipelines.diagnostics.speed import read_speed
 from svface.pipelines.models.registry import build_backbone
 
 R100 = "model.name=r100", "model.dim=512", "train.precision=auto"
@@ -97,3 +103,67 @@ def test_recomputing_is_planned_with_less_memory(name):
 def test_the_images_include_the_two_steps_that_a_gpu_fetches_ahead():
     config = face_config("model.side=32", "train.batch=64", "train.accumulate=8")
     assert plan(config, 1000, Cluster(1)).memory["images"] == (4 + 2 * 8) * 8 * 3 * 32 * 32 * 4
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Real runs on 600 images of 300 people. The first has 100 steps of 12, and small crops in half."""
+    folder = tmp_path_factory.mktemp("planned")
+    faces = recordio_set(folder / "faces", people=300, shots=2, side=16)
+    cases = [
+        ["train.epochs=2", "model.side=32", "resize={sides: 16, until: 0.5}", "log.every=10"],
+        ["train.optimizer=adamw", "head.state_dtype=bfloat16"],
+        ["train.optimizer=muon", "head.sample_rate=0.5"],
+    ]
+    common = "train.steps=null", "train.epochs=0.05", "model.dim=256"
+    configs = [configured(faces, folder / str(n), *common, *case) for n, case in enumerate(cases)]
+    assert all(outcome.value for outcome in run_all(1, *map(Run, configs)))
+    return configs
+
+
+def test_steps_and_checkpoints_are_those_of_real_runs(runs):
+    for config in runs:
+        planned, last = plan(config, 300, Cluster(1), 600), max(config.out.glob("checkpoints/step-*"))
+        assert last.name == f"step-{planned.steps:09}"
+        size = sum(file.stat().st_size for file in last.iterdir())
+        assert planned.checkpoint_bytes == pytest.approx(size, rel=0.04)
+
+
+def test_hours_from_a_run_leave_out_its_start_and_follow_its_sides(runs, tmp_path):
+    """Its timings are replaced: a step takes 1 s with small crops and 3 s without, and a save takes 20 s."""
+    config, lines = runs[0], []
+    run = shutil.copytree(config.out, tmp_path / "run")
+    for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()):
+        seconds = 10 * (1 if line["step"] <= 50 else 3) + 500 * (line["step"] in (10, 70))
+        lines.append(
+            line | {"samples_per_second": 120 / seconds, "seconds": {"backbone": seconds, "saving": 20}}
+        )
+    (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    longer = configured(
+        "unused", "new", "train.steps=4000", "model.side=32", "resize.sides=16", "checkpoint.minutes=null"
+    )
+    for ranks in 1, 4:
+        found = plan(longer, 300, Cluster(ranks), speed=read_speed(str(run), longer, ranks))
+        assert 3600 * found.hours == pytest.approx((3000 + 3 * 1000) / ranks + 2 * 20)
+        assert found.gpu_hours == ranks * found.hours and "model.dim=256" in found.hours_basis
+        assert ("from 1 to 4 ranks" in found.hours_basis) == (ranks == 4)
+
+
+def test_hours_from_a_number_or_from_tune(svface, tmp_path):
+    def planned(*words):
+        counts = "--identities", 100, "--samples", 360_000, "--gpus", 4
+        return svface("plan", "smoke", "train.steps=null", "train.epochs=10", *counts, *words)
+
+    tuned = {"overrides": ["train.zero=1"], "samples_per_second": 500, "untuned_samples_per_second": 250}
+    (tmp_path / "tuned.json").write_text(json.dumps(tuned | {"device": "cpu", "ranks": 2}))
+    for words, hours in ([100], 10), (["tuned.json", "train.zero=1"], 1), (["tuned.json"], 2):
+        found = planned("--speed", *words, "--json").json
+        assert (found["steps"], found["hours"], found["gpu_hours"]) == pytest.approx(
+            (150_000, hours, 4 * hours)
+        )
+    assert "Time, estimated: 10 h 00 min and 40.00 GPU-hours" in planned("--speed", 100).out
+    assert planned("--json").json["hours"] is None
+    (tmp_path / "other.json").write_text("[]")
+    for speed in "0", "nan", "typo", "other.json", ".":
+        with pytest.raises(InputError, match="Give"):
+            planned("--speed", speed)
