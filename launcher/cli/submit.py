@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +11,11 @@ from typing import Annotated, Any
 import typer
 
 from ...pipelines.runtime.errors import InputError
+from ...pipelines.runtime.run_files import CONFIG
 from ..distributed.timeouts import Timeouts
 from ..slurm import memory, sbatch
-from .across_ranks import ACROSS_RANKS, denied_to_log, rank_command, rank_memory
+from ..slurm.sweep import combinations, folder_name
+from .across_ranks import ACROSS_RANKS, Arguments, RankCommand, denied_to_log, rank_command, rank_memory
 from .options import AsJson, presets_and_keys
 from .output import show, stdout_kept_clean
 
@@ -60,6 +63,10 @@ def submit(
         list[str] | None,
         typer.Option(metavar="LINE", help="A shell line to run first: 'module load cuda'. Repeatable."),
     ] = None,
+    sweep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B,...", help="Train a run for each value, as one array. Repeatable."),
+    ] = None,
     check_data: Annotated[bool, typer.Option(help="Skip it if only the nodes see the data.")] = True,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script and submit nothing.")] = False,
     as_json: AsJson = False,
@@ -68,12 +75,14 @@ def submit(
     Timeouts.from_environment()  # the job inherits them
     words = words if rank_command(words) else ["train", *words]
     command, arguments = ACROSS_RANKS[rank_command(words)], _parse(context, words)
-    folder = command.folder(arguments)
+    folder, runs = _sweep(command, arguments, sweep) if sweep else (command.folder(arguments), [arguments])
+    members = [_member(command, run, len(arguments["overrides"] or ())) for run in runs] if sweep else []
     logs = Path(os.path.expanduser(logs)).absolute() if logs else folder  # noqa: PTH111
     request = sbatch.Request(
-        [*words, *command.overrides(arguments)], logs, nodes, gpus_per_node, ranks_per_node,
-        cpus_per_rank, partition, account, time, signal_seconds, name, extra or (), setup or (),
-        folder if command.resumes else None, command.inputs(arguments),
+        words if sweep else [*words, *command.overrides(arguments)], logs, nodes, gpus_per_node,
+        ranks_per_node, cpus_per_rank, partition, account, time, signal_seconds, name, extra or (),
+        setup or (), folder if command.resumes else None,
+        list(dict.fromkeys(path for run in runs for path in command.inputs(run))), members=members,
     )  # fmt: skip
     sbatch.script(request)  # a bad flag is refused before the data is read
     request = replace(request, denied=denied_to_log(arguments, request.inputs, request.log(0)))
@@ -81,24 +90,53 @@ def submit(
     on_gpus = bool(gpus_per_node) or any("gpu" in option for option in request.sbatch)
     if check_data:
         with stdout_kept_clean():
-            identities = command.check_data(arguments, ranks)
-        if identities and not memory.is_chosen(request.sbatch):
-            needed = request.tasks_per_node * rank_memory(arguments, identities, ranks, on_gpus)
-            request = replace(request, memory=memory.memory_option(needed, partition))
-    script = sbatch.script(request)
+            counted = [(run, command.check_data(run, ranks)) for run in runs]
+        needs = [rank_memory(run, identities, ranks, on_gpus) for run, identities in counted if identities]
+        if needs and not memory.is_chosen(request.sbatch):
+            request = replace(
+                request, memory=memory.memory_option(request.tasks_per_node * max(needs), partition)
+            )
     if on_gpus:
-        for line in command.advise(arguments, ranks):
+        for line in dict.fromkeys(line for run in runs for line in command.advise(run, ranks)):
             log.warning(line)
     else:
         log.warning("The job asks for no GPU. To use some, add --gpus-per-node.")
-    if not dry_run:
-        job_id = sbatch.submit(request)
-        result = {"job_id": job_id, "log": str(request.log(job_id)), "script": script}
-        show(result, as_json, f"Submitted job {job_id}", f"Log: {result['log']}")
-    elif as_json:
-        show({"job_id": None, "log": None, "script": script}, as_json)
+    if dry_run and not as_json:
+        sys.stdout.buffer.write(os.fsencode(sbatch.script(request)))  # as it is, whatever bytes a path has
     else:
-        sys.stdout.buffer.write(os.fsencode(script))  # as it is, whatever bytes a path has
+        _show_job(request, None if dry_run else sbatch.submit(request), as_json)
+
+
+def _sweep(command: RankCommand, arguments: Arguments, sweeps: list[str]) -> tuple[Path, list[Arguments]]:
+    """Return a sweep's folder, and the arguments of each member, which has its own folder in there."""
+    if not (command.resumes and "overrides" in arguments):
+        raise InputError("--sweep: is for `train` and `detector train`. Drop it.")
+    given = arguments["overrides"] or ()
+    members = combinations(sweeps, given)
+    folder = command.folder({**arguments, "overrides": [*given, *members[0]]})
+    if os.path.lexists(folder / CONFIG):
+        raise InputError(f"{folder}: holds a run, and a sweep needs a folder of its own. Set another out.")
+    overrides = ([*given, *own, f"out={folder / folder_name(own)}"] for own in members)
+    return folder, [{**arguments, "overrides": each} for each in overrides]
+
+
+def _member(command: RankCommand, run: Arguments, shared: int) -> sbatch.SweepMember:
+    """Describe a member, whose first `shared` overrides are those of all."""
+    own = [*run["overrides"][shared:], *command.overrides(run)]
+    return sbatch.SweepMember(own, command.folder(run), command.inputs(run))
+
+
+def _show_job(request: sbatch.Request, job_id: int | None, as_json: bool) -> None:
+    def log_of(member: int) -> str | None:
+        return None if job_id is None else str(request.log(job_id, member))
+
+    result: dict[str, Any] = {"job_id": job_id, "log": log_of(0), "script": sbatch.script(request)}
+    lines = [f"Log: {log_of(0)}"]
+    if members := list(enumerate(request.members)):
+        result["members"] = [{"out": str(each.run), "log": log_of(number)} for number, each in members]
+        lines = [f"  {job_id}_{number}: {each.run.name}" for number, each in members]
+        lines += [f"Logs: {request.logs}", f"To rank the runs: svface report {shlex.quote(str(request.run))}"]
+    show(result, as_json, f"Submitted job {job_id}", *lines)
 
 
 def _parse(context: typer.Context, words: list[str]) -> dict[str, Any]:

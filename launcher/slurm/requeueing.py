@@ -15,6 +15,11 @@ MOST_OUTAGES = 20  # in a row. Storage may be gone for good, and each start hold
 FUNCTIONS = f"""\
 saved() {{ [[ $svface_folder ]] && ls "$svface_folder"/{{checkpoints,parts}} 2>/dev/null; }}
 
+# One member of an array has the array's own id, which would stand for all of them.
+svface_job() {{
+    [[ $SLURM_ARRAY_JOB_ID ]] && echo "${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID" || echo "$SLURM_JOB_ID"
+}}
+
 # An unmounted volume looks like a missing file or an empty folder.
 input_is_away() {{
     for path in "${{svface_inputs[@]}}"; do
@@ -27,21 +32,21 @@ input_is_away() {{
 
 requeue() {{
     local comment outages=0 mark=" svface-outages="
-    comment=" $(squeue -h -j "$SLURM_JOB_ID" -o %k)"
+    comment=" $(squeue -h -j "$(svface_job)" -o %k)"
     [[ $comment =~ $mark([0-9]+)$ ]] && outages=${{BASH_REMATCH[1]}}
     comment=${{comment%"$mark"*}}
     comment=${{comment#" (null)"}}
     if [[ $1 == {OUTAGE} ]]; then
         comment+=$mark$((outages + 1))
         if ((outages >= {MOST_OUTAGES})) ||
-            ! scontrol update JobId="$SLURM_JOB_ID" Comment="${{comment# }}"; then
+            ! scontrol update JobId="$(svface_job)" Comment="${{comment# }}"; then
             echo "The storage is still away, so the job is not requeued. Submit it again later." >&2
             return
         fi
     elif ((outages)); then
-        scontrol update JobId="$SLURM_JOB_ID" Comment="${{comment# }}"
+        scontrol update JobId="$(svface_job)" Comment="${{comment# }}"
     fi
-    scontrol requeue "$SLURM_JOB_ID"
+    scontrol requeue "$(svface_job)"
 }}
 
 # {Stopped.exit_code} means stopped and saved. A job that SLURM has cancelled or requeued is not RUNNING.
@@ -55,7 +60,7 @@ finish() {{
         reason={OUTAGE}
     fi
     [[ $notes ]] && rm -f "$notes"/{{{PROGRESS},{OUTAGE}}} && rmdir "$notes"
-    if ((status)) && [[ $(squeue -h -j "$SLURM_JOB_ID" -o %T) == RUNNING ]]; then
+    if ((status)) && [[ $(squeue -h -j "$(svface_job)" -o %T) == RUNNING ]]; then
         if [[ $reason ]]; then
             requeue $reason
         elif ((status == {Stopped.exit_code})); then
@@ -67,23 +72,26 @@ finish() {{
 """
 
 
-def preamble(folder: Path | None, inputs: Sequence[Path]) -> list[str]:
-    """Return the lines that define `finish STATUS`, for a job that resumes in `folder` and reads `inputs`."""
+def variables(folder: Path | None, inputs: Sequence[Path]) -> list[str]:
+    """Return the lines that describe a job that resumes in `folder` and reads `inputs`."""
     return [
         f"svface_folder={shlex.quote(str(folder or ''))}",
+        f"svface_has_begun={bool(folder and os.path.lexists(folder / LOCK)):d}",
         f"svface_inputs=({shlex.join(map(str, inputs))})",
-        f"export {NOTES_VARIABLE}=$(mktemp -d)",
-        "",
-        FUNCTIONS,
     ]
 
 
-def start(folder: Path | None) -> list[str]:
+def preamble() -> list[str]:
+    """Return the lines that define `finish STATUS`."""
+    return [f"export {NOTES_VARIABLE}=$(mktemp -d)", "", FUNCTIONS]
+
+
+def start(resumes: bool) -> list[str]:
     """Return the lines that mark the folder at the first start, so that later ones may insist on it."""
     lines = ["saved_before=$(saved)"]
-    if folder:
+    if resumes:
         lines += [
-            f"export {RESUMES_VARIABLE}=$(({os.path.lexists(folder / LOCK):d} || SLURM_RESTART_COUNT))",
+            f"export {RESUMES_VARIABLE}=$((svface_has_begun || SLURM_RESTART_COUNT))",
             f"if ((!{RESUMES_VARIABLE})); then",
             '    mkdir -p "$svface_folder" && touch "$svface_folder/slurm-$SLURM_JOB_ID.begun"',
             "fi",

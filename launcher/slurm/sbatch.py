@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+from ...pipelines.runtime.allocation import SIGNAL_VARIABLE, slurm_seconds
 from ...pipelines.runtime.errors import InputError
 from ...pipelines.runtime.files import writing
 from ...pipelines.runtime.outages import is_missing_or_empty
@@ -20,6 +22,15 @@ SIGNAL_SECONDS = 300
 MOST_SIGNAL_SECONDS = 65535  # SLURM's limit
 CPUS_PER_GPU = 6  # four decoding threads, the training loop, and the reads
 SECONDS_TO_FOLLOW = 60  # then srun kills the ranks that are left, such as a frozen one
+
+
+class SweepMember(NamedTuple):
+    """One run of a sweep."""
+
+    overrides: Sequence[str]
+    """What it adds to the command."""
+    run: Path
+    inputs: Sequence[Path]
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,8 @@ class Request:
     """For each node, as `--mem` takes it."""
     denied: int = 0
     """The mode bits that its log must lack."""
+    members: Sequence[SweepMember] = ()
+    """They make the job an array, and each has its own `run` and `inputs`."""
 
     @property
     def tasks_per_node(self) -> int:
@@ -63,24 +76,26 @@ class Request:
             )
         return self.ranks_per_node or int(found[1])
 
-    def log(self, job_id: int) -> Path:
-        return self.logs / f"slurm-{job_id}.log"
+    def log(self, job_id: int, member: int = 0) -> Path:
+        return self.logs / (f"slurm-{job_id}_{member}.log" if self.members else f"slurm-{job_id}.log")
 
 
 def script(request: Request) -> str:
     """Return the batch script. It runs this interpreter in this folder, so no environment is activated."""
     svface = shlex.join([sys.executable, "-P", "-m", "svface.launcher", *request.command])
-    inputs = [Path.cwd(), Path(sys.executable), *request.inputs]
+    svface += ' "${svface_overrides[@]}"' if request.members else ""
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH {option}" for option in _options(request)),
         "",
         *_closing_log(request.denied),
-        *requeueing.preamble(request.run, [path for path in inputs if _has_contents(path)]),
+        *(_member_variables(request.members) if request.members else _variables(request.run, request.inputs)),
+        f"export {SIGNAL_VARIABLE}={_signal_seconds(request)}",
+        *requeueing.preamble(),
         f"cd {shlex.quote(str(Path.cwd()))} || finish 1",
         *(f"{line}\n(( $? == 0 )) || finish 1" for line in request.setup),
         "",
-        *requeueing.start(request.run),
+        *requeueing.start(bool(request.run)),
         "",
         "# Signals are for the ranks: this shell outlives them. srun does not inherit --cpus-per-task.",
         "trap : TERM USR1",
@@ -111,8 +126,21 @@ def submit(request: Request) -> int:
                 folder.rmdir()
         raise
     with suppress(OSError):  # the job is queued, and its id must be told
-        request.log(job_id).with_suffix(".sbatch").write_bytes(text)
+        (request.logs / f"slurm-{job_id}.sbatch").write_bytes(text)
     return job_id
+
+
+def _variables(run: Path | None, inputs: Sequence[Path]) -> list[str]:
+    return requeueing.variables(run, list(filter(_has_contents, [Path.cwd(), Path(sys.executable), *inputs])))
+
+
+def _member_variables(members: Sequence[SweepMember]) -> list[str]:
+    """Return the lines that set the variables of the member that this job is."""
+    lines = ["case $SLURM_ARRAY_TASK_ID in"]
+    for number, (overrides, run, inputs) in enumerate(members):
+        own = f"svface_overrides=({shlex.join(overrides)})", *_variables(run, inputs), ";;"
+        lines += [f"{number})", *(f"    {line}" for line in own)]
+    return [*lines, '*) echo "The sweep has no member $SLURM_ARRAY_TASK_ID." >&2; exit 2 ;;', "esac"]
 
 
 def _closing_log(denied: int) -> list[str]:
@@ -154,6 +182,7 @@ def _options(request: Request) -> list[str]:
         )
     values = {
         "job-name": request.name,
+        "array": request.members and f"0-{len(request.members) - 1}",
         "nodes": request.nodes,
         "ntasks-per-node": request.tasks_per_node,
         "gres": request.gpus_per_node and f"gpu:{request.gpus_per_node}",
@@ -163,7 +192,7 @@ def _options(request: Request) -> list[str]:
         "account": request.account,
         "time": request.time,
         "signal": f"USR1@{_signal_seconds(request)}",
-        "output": f"{str(request.logs).replace('%', '%%')}/slurm-%j.log",
+        "output": f"{str(request.logs).replace('%', '%%')}/slurm-{'%A_%a' if request.members else '%j'}.log",
         "open-mode": "append",
     }
     own = [f"--{name}={_quoted(f'--{name}', str(value))}" for name, value in values.items() if value]
@@ -208,9 +237,6 @@ def _limit_seconds(time: str) -> int:
     """Parse a SLURM time limit into seconds, or 0 for none. SLURM rounds up to whole minutes."""
     if time.lower() in ("unlimited", "infinite"):
         return 0
-    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)):
+    if (seconds := slurm_seconds(time)) is None:
         raise InputError(f"--time: {time!r} is not a time limit. Give minutes, HH:MM:SS or DAYS-HH:MM:SS.")
-    parts = [int(part) for part in found[2].split(":")]
-    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
-    seconds = 86400 * int(found[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
     return -(-seconds // 60) * 60

@@ -11,6 +11,7 @@ import pytest
 from support.cleaning import face, people, pooling_model, write_files
 from support.datasets import recordio_set
 from support.light_job import COMMAND
+from support.models import pairs_bin
 from support.photos import portraits
 from support.processes import environment, run, wait_until
 from support.training import BASE, NOISY, Run, assert_identical, configured, run_all
@@ -97,6 +98,38 @@ def test_a_job_outlasts_a_volume_that_is_away_at_its_requeued_start(slurm, tmp_p
     wait_for("Resuming from step")
     slurm("scancel", job)
     wait_until(lambda: not slurm("squeue", "--noheader").stdout)
+
+
+def test_the_members_of_a_sweep_requeue_on_their_own_and_are_ranked(slurm, tmp_path):
+    faces, out = recordio_set(tmp_path / "it's $HOME", people=41, shots=2, side=16), tmp_path / "sweep"
+    pairs_bin(tmp_path / "dev.bin")
+    settings = "data.val=dev.bin", f"out={out}", "train.steps=300", "--time", 30, "--json"
+    sweep = "--sweep", "train.lr=0,0.002", "--sweep", f"data.train={faces.name}"
+    queued = json.loads(slurm("svface", "submit", BASE, *settings, *sweep, folder=tmp_path).stdout)
+    logs = [Path(member["log"]) for member in queued["members"]]
+
+    # The last member has the id of the whole array. The first stands still meanwhile, so it is still there.
+    signals = {0: "STOP", 1: "USR1"}
+
+    def signal_those_that_train():
+        for number in list(signals):
+            if logs[number].exists() and "fits the allocation" in logs[number].read_text():
+                slurm("scancel", f"--signal={signals.pop(number)}", f"{queued['job_id']}_{number}")
+        return not signals
+
+    wait_until(signal_those_that_train)
+    wait_until(lambda: "Restarts=1" in slurm("scontrol", "show", "job", f"{queued['job_id']}_1").stdout)
+    assert "Restarts=0" in slurm("scontrol", "show", "job", f"{queued['job_id']}_0").stdout
+    slurm("scancel", "--signal=CONT", f"{queued['job_id']}_0")
+    wait_until(lambda: not slurm("squeue", "--noheader").stdout)
+
+    assert ["Resuming from step" in log.read_text() for log in logs] == [False, True]
+    ranking = json.loads(slurm("svface", "report", out, "--json").stdout)["ranking"]
+    assert {each["run"] for each in ranking} == {
+        f"train.lr={lr},data.train=it%27s%20%24HOME" for lr in (0, 0.002)
+    }
+    assert ranking[0]["best"] >= ranking[1]["best"] and ranking[0]["loss"] != ranking[1]["loss"]
+    assert [(each["step"], each["finished"]) for each in ranking] == [(300, True)] * 2
 
 
 def test_an_alignment_is_queued_and_shared_by_two_nodes(slurm, tmp_path):

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from support.datasets import recordio_set
 from support.processes import run
 from svface.launcher.cli.across_ranks import rank_memory
-from svface.launcher.slurm.sbatch import Request, script
+from svface.launcher.slurm.sbatch import Request, SweepMember, script
+from svface.launcher.slurm.sweep import combinations, folder_name
 from svface.pipelines.runtime.errors import InputError
 
 
@@ -56,9 +57,9 @@ def test_a_bad_flag_is_named(flags, message):
         options(**flags)
 
 
-def in_bash(request):
+def in_bash(request, before=""):
     """With an srun that prints its arguments."""
-    text = "srun() { printf '%s\\0' \"$@\"; }\n" + script(request)
+    text = before + "srun() { printf '%s\\0' \"$@\"; }\n" + script(request)
     return subprocess.run(["bash"], input=os.fsencode(text), capture_output=True)
 
 
@@ -66,6 +67,48 @@ def in_bash(request):
 def test_arguments_reach_the_ranks_as_typed(words):
     done = in_bash(Request(words, Path("/logs")))
     assert os.fsdecode(done.stdout).split("\0")[-len(words) - 1 : -1] == words
+
+
+TEXT = st.text(" \n'\"$`\\;&|*?~#%()/.,=aé", max_size=120)
+
+
+@given(st.lists(TEXT, min_size=2, max_size=2, unique=True))
+def test_a_sweeps_values_stay_text_in_the_script_and_in_folder_names(values):
+    names = [folder_name([f"log.project={value}"]) for value in values]
+    assert len(set(names)) == 2 and all(re.fullmatch(r"log\.project=[\w.%~]{0,200}", name) for name in names)
+    members = [SweepMember([value], Path("/runs", value), []) for value in values]
+    done = in_bash(Request(["train"], Path("/logs"), members=members), "SLURM_ARRAY_TASK_ID=1\n")
+    assert os.fsdecode(done.stdout).split("\0")[-3:-1] == ["train", values[1]] and not done.stderr
+
+
+def test_a_sweep_has_every_combination_and_a_list_is_one_value():
+    assert combinations(["seed=1, 2", "resize.sides=[64,88],[]"], []) == [
+        (f"seed={seed}", f"resize.sides={sides}") for seed in "12" for sides in ("[64,88]", "[]")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("smoke data.train=faces --sweep seed", "'seed' is not valid"),
+        ("smoke data.train=faces --sweep seed=1,1", "different values"),
+        ("smoke data.train=faces --sweep seed=1,2 seed=3", "seed is given twice"),
+        ("smoke data.train=faces --sweep out=a,b", "its own folder"),
+        ("smoke data.train=faces --sweep train.lr=0.1,fast", "train.lr: 'fast' will not do"),
+        ("smoke --sweep data.train=faces,gone", "gone: does not exist"),
+        ("smoke data.train=faces out=old --sweep seed=1,2", "old: holds a run"),
+        ("--sweep seed=1,2 -- doctor", "is for `train`"),
+        ("smoke" + "".join(f" --sweep key{n}=1,2" for n in range(40)), "over the limit of 1,000"),
+    ],
+    ids=lambda text: text[-30:],
+)
+def test_a_sweep_with_one_bad_member_is_not_queued(svface, tmp_path, words, message):
+    recordio_set(tmp_path / "faces", people=10)
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/config.yaml").touch()
+    with pytest.raises(InputError, match=message):
+        svface("submit", *words.split())
+    assert not (tmp_path / "runs").exists()
 
 
 def test_a_set_up_line_that_fails_ends_the_job():
