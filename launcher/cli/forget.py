@@ -52,7 +52,7 @@ def forget(
 
         options = ForgetOptions(
             name, list(map(expand_user, places)), also or (), image or (), yes, face or (),
-            model and flags.model(model), threshold, pictures and expand_user(pictures),
+            flags.model(model) if model else None, threshold, pictures and expand_user(pictures),
         )  # fmt: skip
         done = entry_points.plain(forget(options))
     show(done, as_json, *_lines(name, done))

@@ -61,6 +61,9 @@ class CleanedPlace(PackedPlace):
     def their_images(self) -> set[str]:
         return super().their_images() | self.gone
 
+    def dropped_images(self) -> Iterator[str]:
+        return (row.image for row in self._rows() if row.action == "drop" and row.image not in self.gone)
+
     def lasting_names(self) -> frozenset[str]:
         # Among joined sets, a number that has become free goes to the next set's person.
         is_joined = bool(self.manifest and " " in self.manifest.embedding.data)

@@ -52,6 +52,10 @@ class Place:
         """Return the names of all their images that the place knows."""
         return set(map(self.images.name, np.flatnonzero(self.theirs).tolist()))
 
+    def dropped_images(self) -> Iterator[str]:
+        """Yield the names of others' images that are not among `images`, and of which it keeps something."""
+        return iter(())
+
     def unfinished_work(self) -> list[Path]:
         """Return what stopped commands have left there. It does not say whose faces it holds."""
         return []

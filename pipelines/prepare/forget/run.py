@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -15,14 +15,12 @@ from ...data.record_images import Records
 from ...inference.gallery.changes import did_you_mean
 from ...inference.options import ModelChoice
 from ...runtime.errors import InputError, Outage
-from ...runtime.hardware.device import choose_device
-from ...runtime.job import Job
 from ...runtime.progress import working
 from .person import Target
 from .place import ForeignSet, Place
 from .sets import remove
 from .survey import TEACHER_CACHE, Survey, user_caches
-from .suspects import FaceSearch, Suspect, is_page_of_suspects, suspects_in, write_pictures
+from .suspects import FaceSearch, Suspect, find_suspects, is_page_of_suspects, write_pictures
 
 log = logging.getLogger(__name__)
 
@@ -71,14 +69,15 @@ class Erasure:
 
 
 def forget(options: ForgetOptions) -> Erasure:
-    job = Job(device=cast(Any, choose_device())) if options.model else Job.without_torch()
-    search = options.model and FaceSearch(options.model, options.faces, options.threshold, job)
+    """Return what holds the person. With `options.erase` it is gone by then, but for the `failures`."""
+    search = FaceSearch(options.model, options.faces, options.threshold) if options.model else None
     with working("Looking for them"):
         survey, places = Survey(options.places, options.target(Path("/"))), list[Place]()
         for path, kind in survey.places.items():
             with _noting(survey.beyond_reach if kind is ForeignSet else survey.failures, path):
                 places.append(kind(path, options.target(path)))
-    suspects = _suspects(places, search, survey)
+    scores = _scores(places, search, survey.failures) if search else {}
+    suspects = find_suspects(places, scores, search.threshold if search else 1)
     own = [place for place in places if not isinstance(place, ForeignSet)]
     found, with_them = (
         [place for place in own if place.has_them],
@@ -96,7 +95,7 @@ def forget(options: ForgetOptions) -> Erasure:
     _warn_of_unused(options, places)
     everybody = (name for place in places for name in place.images.people)
     is_known = any(map(_had_them, own))
-    beyond_reach = [note for each in (*places, survey) for note in each.beyond_reach]
+    beyond_reach = [note for place in places for note in place.beyond_reach] + survey.beyond_reach
     result = Erasure(
         options.erase, sum(int(place.theirs.sum()) for place in found), list(map(_summary, found)),
         [*caches(), *(path for paths in work.values() for path in paths)], list(map(_plain, suspects)),
@@ -148,18 +147,12 @@ def _had_them(place: Place) -> bool:
     return place.has_them or place.was_erased
 
 
-def _suspects(places: Sequence[Place], search: FaceSearch | None, survey: Survey) -> list[Suspect]:
-    names = {name for place in places for name in place.their_images()}
-    # A joined set puts a tag before its sources' names. A bare key is another image in each set.
-    names = {name for name in names | {name.partition("/")[2] for name in names} if "/" in name}
-    suspects = list[Suspect]()
+def _scores(places: Sequence[Place], search: FaceSearch, failures: list[str]) -> dict[Place, np.ndarray]:
+    scores = {}
     for place in filter(lambda place: len(place.images), places):
-        scores = None
-        if search:
-            with _noting(survey.failures, place.path):
-                scores = search.scores(place)
-        suspects += suspects_in(place, names, scores, search.threshold if search else 1)
-    return sorted(suspects, key=lambda each: -(each.score or 0))
+        with _noting(failures, place.path):
+            scores[place] = search.scores(place)
+    return scores
 
 
 def _without_unaffected(
@@ -184,9 +177,12 @@ def _runs(survey: Survey, with_them: Sequence[Place]) -> Iterator[str]:
 
 def _warn_of_unused(options: ForgetOptions, places: Sequence[Place]) -> None:
     """Warn of each confirmation that matches nothing, since it may be mistyped."""
-    entries = [("--also", each, [each], []) for each in options.also]
+    entries = [("--also", each, [each], list[str]()) for each in options.also]
     for flag, entry, also, images in entries + [("--image", each, [], [each]) for each in options.images]:
-        if not any(Target.at(place.path, "", also, images).select(place.images).any() for place in places):
+        targets = ((Target.at(place.path, "", also, images), place) for place in places)
+        if not any(
+            own.select(place.images).any() or own.images & place.their_images() for own, place in targets
+        ):
             log.warning("%s %s: matches no image in these places.", flag, entry)
 
 
@@ -203,7 +199,7 @@ def _summary(place: Place) -> dict[str, Any]:
 
 def _plain(suspect: Suspect) -> dict[str, Any]:
     words = {"flag": suspect.flag, "value": suspect.value, "why": suspect.describe()}
-    return words | {"images": len(suspect.positions), "score": suspect.score}
+    return words | {"images": suspect.images, "score": suspect.score}
 
 
 def _nobody(options: ForgetOptions, result: Erasure) -> InputError:

@@ -2,10 +2,11 @@
 
 import base64
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from ...inference.recognizer import PoorFace, open_pipeline, poor_among, subject
 from ...report.rendering import PAGE_START, write_page
 from ...runtime.blocks import Advance
 from ...runtime.files import atomic
+from ...runtime.hardware.device import choose_device
 from ...runtime.job import Job
 from .person import Target, labelled
 from .place import GalleryPlace, Place
@@ -38,17 +40,23 @@ class Suspect:
     score: float | None
     place: Place
     positions: Sequence[int]
+    """In the place's images. An image that a cleaning has dropped has none."""
+
+    @property
+    def images(self) -> int:
+        return len(self.positions) or 1
 
     def describe(self) -> str:
         cosine = "" if self.score is None else f" (cosine {self.score:.2f})"
-        return f"{len(self.positions):,} image(s): {self.why}{cosine}"
+        return f"{self.images:,} image(s): {self.why}{cosine}"
 
 
 class FaceSearch:
     """Compares every face of a place with a few photos of the target."""
 
-    def __init__(self, model: ModelChoice, photos: Sequence[Path], threshold: float | None, job: Job) -> None:
-        self._pipeline, self._job = open_pipeline(model, job), job
+    def __init__(self, model: ModelChoice, photos: Sequence[Path], threshold: float | None) -> None:
+        self._job = Job(device=cast(Any, choose_device()))
+        self._pipeline = open_pipeline(model, self._job)
         found = subjects(self._pipeline, named_pixels(photos))
         if all(each.face.poor for each in found):
             raise PoorFace(f"{'; '.join(poor_among(found))}. Give a better photo.")
@@ -75,7 +83,29 @@ class FaceSearch:
         )
 
 
-def suspects_in(
+def find_suspects(
+    places: Sequence[Place], scores: Mapping[Place, np.ndarray], threshold: float
+) -> list[Suspect]:
+    """Return who may be the target too, the most similar face first. `scores` are those of a `FaceSearch`."""
+    theirs = _untagged(name for place in places for name in place.their_images())
+    found = [each for place in places for each in _suspects_in(place, theirs, scores.get(place), threshold)]
+    leads = theirs | _untagged(each.place.images.name(at) for each in found for at in each.positions)
+    why = "it was dropped, may be on the review page, and is theirs or in doubt elsewhere"
+    found += [
+        Suspect("--image", f"{place.path}:{name}", why, None, place, [])
+        for place in places
+        for name in place.dropped_images()
+        if not leads.isdisjoint(_untagged([name]))
+    ]
+    return sorted(found, key=lambda each: -(each.score or 0))
+
+
+def _untagged(names: Iterable[str]) -> set[str]:
+    """Return images' names, also without the tag of a joined set. A bare key is another image in each set."""
+    return {each for name in names for each in (name, name.partition("/")[2]) if "/" in each}
+
+
+def _suspects_in(
     place: Place, elsewhere: set[str], scores: np.ndarray | None, threshold: float
 ) -> Iterator[Suspect]:
     """Yield who may be the target. `elsewhere` names the images that other places have as theirs."""
@@ -87,7 +117,7 @@ def suspects_in(
     def reason(at: int, person: str, name: str) -> str:
         if scores is not None and scores[at] > threshold:
             return "the face is alike"
-        if name in elsewhere:
+        if name in elsewhere or name.partition("/")[2] in elsewhere:
             return "another place has it as theirs"
         if person in place.joined_with:
             return "`clean` took them for this person"

@@ -218,6 +218,17 @@ def test_somebody_who_is_found_by_face_alone_stays_until_confirmed(svface, align
     assert np.loadtxt("out/vendor/train.idx")[:, 0].tolist() == [0, 4, 5, 6, 7, 8]
 
 
+def test_a_confirmed_image_is_followed_onto_the_review_page_of_a_set_that_dropped_it(svface, aligned):
+    svface(*CLEAN, "--relabel-threshold", 2)
+    assert decided(Path("out/cleaned"))[STRAY][0] == "drop"
+    (left,) = svface("forget", NAME, "out", "--image", f"out/aligned:{STRAY}", "--yes", "--json").json[
+        "to_confirm"
+    ]
+    assert count_hers(pictures_in("out/cleaned/review.html")) == 1
+    svface("forget", NAME, "out", left["flag"], left["value"], "--yes")
+    assert count_hers(pictures_in("out/cleaned/review.html")) == 0
+
+
 def test_joined_sets_lose_her_under_both_names_and_keep_a_namesake_number(svface, aligned, tmp_path):
     for name, who in ("first", [HER, 30]), ("second", [31, 32]):
         write_files(
