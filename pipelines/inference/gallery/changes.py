@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 
 class Entry(NamedTuple):
+    """A face that is to be enrolled."""
+
     person: str
     digest: bytes
     embedding: np.ndarray
@@ -126,6 +128,7 @@ def without_faces(gallery: Contents, leaves: Sequence[bool]) -> Contents:
 
 
 def save(folder: Path, gallery: Contents) -> Contents:
+    """Write the contents with fresh impostor scores, and return them. The caller holds `changing`."""
     scores, pairs = impostor_scores(gallery.embeddings, gallery.people)
     write_gallery(folder, gallery := replace(gallery, impostor_scores=scores))
     _warn_of_doubles(gallery, pairs[scores > most_for_strangers(gallery)])

@@ -33,9 +33,11 @@ DIGEST = Measure(f"V{DIGEST_BYTES}", photo_digest)
 
 @dataclass(frozen=True)
 class Enrolled:
+    """What a change has done to a gallery."""
+
     gallery: Path
     people: int
-    """In the gallery now, as `faces` is."""
+    """The number of people in the gallery now."""
     faces: int
     added: list[str] = field(default_factory=list)
     """The people who are new."""

@@ -1,4 +1,4 @@
-"""`svface.Gallery`."""
+"""`svface.Gallery`: enrolling people and naming faces from Python."""
 
 import logging
 import os
@@ -43,7 +43,7 @@ class Gallery:
         return list_faces(gallery) if (gallery := self._open.contents()) else []
 
     def embeddings(self) -> tuple[np.ndarray, list[str]]:
-        """A read-only unit row for each enrolled face, and its person: for an index such as FAISS."""
+        """Return a read-only unit row for each enrolled face, and its person: for an index such as FAISS."""
         gallery = self._open.populated()
         rows = gallery.embeddings.view()
         rows.flags.writeable = False
@@ -81,7 +81,7 @@ class Gallery:
         return left_out
 
     def remove(self, *people: str) -> None:
-        """Take their names and faces out of the gallery's file."""
+        """Take these people's names and faces out of the gallery's file."""
         remove_people(self._open.folder, people)
 
     def drop(self, *faces: str | PathLike[str]) -> None:
@@ -89,13 +89,13 @@ class Gallery:
         drop_faces(self._open.folder, faces)
 
     def threshold(self, far: float | None = None) -> float:
-        """The cosine above which at most the share `far` of strangers get a name, or `NoThreshold`."""
+        """Return the cosine above which at most the share `far` of strangers get a name, or `NoThreshold`."""
         return self._open.threshold(far, None).cosine
 
     def identify(
         self, photo: Photo, *, far: float | None = None, threshold: float | None = None
     ) -> list[Match]:
-        """Every face of a photo, with its person if its score is above `threshold` or `threshold(far)`."""
+        """Return every face of a photo, named if its score is above `threshold` or `threshold(far)`."""
         chosen = self._open.threshold(far, threshold)
         return self._open.match(self._recognizer.faces(photo), chosen)
 

@@ -63,7 +63,7 @@ class OpenGallery:
         self.contents()
 
     def contents(self) -> Contents | None:
-        """Read again after any process has changed it, so that a removed person is not named again."""
+        """Return the contents, read again after any change so that a removed person is not named again."""
         stamp = stamp_of(self.folder)
         if not self._read or self._read[0] != stamp:
             if gallery := read_gallery(self.folder):

@@ -52,13 +52,15 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Contents:
+    """All that a gallery's file holds."""
+
     names: list[str]
     embeddings: np.ndarray
     """A unit row for each face."""
     people: np.ndarray
     """Each face's index into `names`."""
     digests: np.ndarray
-    """Of each face's photo, so that enrolling it again adds nothing."""
+    """A digest of each face's photo, by which the gallery knows that photo again."""
     impostor_scores: np.ndarray
     """For a sample of the faces, the best score with anybody else, in descending order."""
     writers: list[Writer]

@@ -21,11 +21,11 @@ class SearchThreshold:
     cosine: float
     far: float | None
     origin: str
-    """In words, to follow the rate."""
+    """Where it comes from, in words that follow the rate in a message."""
 
 
 def impostor_scores(embeddings: np.ndarray, people: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """What enrolled faces would score as strangers, highest first, and the two people of each score."""
+    """Return what enrolled faces would score as strangers, highest first, and each score's two people."""
     probes = np.random.default_rng(0).permutation(len(people))[:MOST_PROBES]
     found = nearest(embeddings[probes], embeddings, people=(people[probes], people))[:, 0]
     scores, rows = found["score"], found["index"]
