@@ -10,7 +10,7 @@ import numpy as np
 from ..data.photos.given import Photo, named_pixels
 from ..data.photos.images import shrunk
 from .choice import MIN_SCORE, SIDE
-from .close_ups import MIRROR_PAIR, CloseUp, consensus
+from .close_ups import CloseUp
 from .faces import Faces
 
 MULTIPLE = 32
@@ -18,7 +18,6 @@ MULTIPLE = 32
 LARGEST_FACE, SMALL_VIEW, LEAST_FACE_IN_SMALL_VIEW = 256, 192, 48
 # In the first view such a face still leaves a large box, with a low score.
 TRACE_SIDE, TRACE_SCORE = 160, 0.15
-SMALL_TRACE_MARGIN = 0.15  # the best of a photo's many small things often passes for a face in a close-up
 
 
 class Proposer(Protocol):
@@ -56,19 +55,7 @@ class Detector:
         Photos do not affect each other.
         """
         photos = [pixels for _, pixels in named_pixels(photos)]
-        proposals = self._search(photos)
-        found = [each.rows(each.scores >= self.min_score) for each in proposals]
-        missed = [
-            at for at, faces in enumerate(found) if not len(faces.scores) and self.min_score > TRACE_SCORE
-        ]
-        # A covered face, or one that overflows its photo, often leaves only a trace.
-        close_ups = [
-            CloseUp(photos[at], _best_trace_box(photos[at], proposals[at]), MIRROR_PAIR) for at in missed
-        ]
-        for at, face in zip(missed, map(consensus, self.look_at(close_ups)), strict=True):
-            is_small = face.sides < min(photos[at].shape[:2]) / 2
-            found[at] = face.rows(face.scores >= self.min_score + SMALL_TRACE_MARGIN * is_small)
-        return [self._finish(photo, faces) for photo, faces in zip(photos, found, strict=True)]
+        return list(map(self._finish, photos, self._search(photos)))
 
     def scale(self, photo: np.ndarray) -> float:
         """Return the factor by which a photo is resized for the network."""
@@ -83,14 +70,14 @@ class Detector:
         return [each.faces(found[at]) for at, each in enumerate(close_ups)]
 
     def _search(self, photos: Sequence[np.ndarray]) -> list[Faces]:
-        """Return each photo's proposals, with the low-scoring ones (traces) that may get a second look."""
+        """Return each photo's proposals, also from smaller views where it may show a very large face."""
         found: list[list[Faces]] = [[] for _ in photos]
         views, least_side = {at: shrunk(photo, self.scale(photo)) for at, photo in enumerate(photos)}, 0
         while views:
             smaller = {}
             for at, faces in self._propose(views):
                 view, sides = views[at], faces.sides
-                kept = sides > least_side
+                kept = (sides > least_side) & (faces.scores >= self.min_score)
                 if _may_hide_a_large_face(view, faces):
                     smaller[at] = shrunk(view, max(SMALL_VIEW / max(view.shape[:2]), 1 / 4))
                     kept &= sides <= LARGEST_FACE
@@ -119,13 +106,6 @@ class Detector:
 
 def _enlarged(faces: Faces, view: np.ndarray, photo: np.ndarray) -> Faces:
     return faces.scaled(np.divide(photo.shape[1::-1], view.shape[1::-1]))
-
-
-def _best_trace_box(photo: np.ndarray, traces: Faces) -> np.ndarray:
-    """Return the box of the best trace, or of the whole photo."""
-    return (
-        traces.boxes[traces.scores.argmax()] if len(traces.scores) else np.array([0, 0, *photo.shape[1::-1]])
-    )
 
 
 def _may_hide_a_large_face(view: np.ndarray, faces: Faces) -> bool:

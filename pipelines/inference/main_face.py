@@ -23,8 +23,8 @@ RIVAL = 0.6  # of the main face's prominence. With such a second face, either ma
 BLURRED_FACE = 48  # in the detector's input, a smaller face gives imprecise landmarks
 TIGHT_FACE = 0.7  # of the photo's shorter side. Such a face scores highly any way up, and its landmarks stray
 CHECK_IS_CHEAP = 400 * 400  # from this many input pixels, the orientation check adds little time
-WEAK_SCORE = 0.07  # this far below the detector's confident score, a close-up gives better landmarks
-# This far below it, one of a few faces may be a false one, beside a missed one that lies on its side.
+# This far below the detector's confident score, one of a few faces may be a false one, beside a missed one
+# that lies on its side.
 SUSPECT_SCORE, FEW_FACES = 0.15, 2
 
 TURNS = 0, 90, 180, 270
@@ -116,11 +116,6 @@ def main_face_index(faces: Faces, height: int, width: int) -> int:
 def _prominence(faces: Faces, height: int, width: int) -> np.ndarray:
     offsets = (faces.boxes[:, :2] + faces.boxes[:, 2:]) / 2 / (width, height) - 0.5
     return faces.sides * faces.scores * np.exp(-OFF_CENTRE * (offsets**2).sum(1))
-
-
-def main_face_landmarks(detector: Detector, photo: np.ndarray, faces: Faces) -> np.ndarray:
-    """Return the main face's landmarks, in a photo that is known to be upright."""
-    return _landmarks(detector, [_main_first(photo, faces)])[0]
 
 
 def _update_where(
@@ -233,14 +228,9 @@ def _landmarks(detector: Detector, detected: list[_Detected]) -> list[np.ndarray
 
 
 def _needs_refinement(detector: Detector, detected: _Detected) -> bool:
-    """Whether a face is weak or tight, or so small in a large photo that the detector lost its detail."""
+    """Whether a face is tight, or so small in a large photo that the detector lost its detail."""
     side, scale = detected.faces.sides[0], detector.scale(detected.photo)
-    is_blurred = side * scale < BLURRED_FACE and scale < 1 / 1.5
-    return (
-        is_blurred
-        or _is_tight(detected)
-        or detected.faces.scores[0] < detector.proposer.sure_score - WEAK_SCORE
-    )
+    return _is_tight(detected) or (side * scale < BLURRED_FACE and scale < 1 / 1.5)
 
 
 def _roll_correction(landmarks: np.ndarray) -> float:

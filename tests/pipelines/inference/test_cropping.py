@@ -21,7 +21,7 @@ from svface.pipelines.inference.cropping import (
     crop_files,
     crop_photos,
 )
-from svface.pipelines.inference.main_face import main_face_index, main_face_landmarks
+from svface.pipelines.inference.main_face import main_face_index, main_faces
 
 
 def gap(image, other):
@@ -81,7 +81,7 @@ def test_a_second_pass_improves_a_small_face_in_a_large_photo():
         small = scene((150, 150, 1.3), height=300, width=300, seed=seed)[0]
         large = np.pad(small, ((200, 100), (1900, 1000), (0, 0)), "edge")
         best, rough = detector.detect([small, large])
-        found = rough.landmarks[0], main_face_landmarks(detector, large, rough)
+        found = rough.landmarks[0], main_faces(detector, [large])[0].landmarks
         errors.append(np.abs(found - best.landmarks[0] - (1900, 200)).mean((1, 2)))
     rough, close = np.mean(errors, 0)
     assert close < 0.7 * rough
