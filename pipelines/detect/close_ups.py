@@ -29,7 +29,16 @@ class Layout(NamedTuple):
     views: tuple[View, ...]
 
 
-MIRROR_PAIR = Layout(128, 88, (View(), View(mirrored=True)))
+class Sightings(NamedTuple):
+    """One face as each view shows it. Where a view shows none, its score is 0 and its landmarks are NaN."""
+
+    scores: np.ndarray
+    landmarks: np.ndarray
+
+    def consensus(self) -> np.ndarray:
+        """Return the score-weighted mean of the landmarks."""
+        weights = self.scores[self.scores > 0] ** 4
+        return np.tensordot(weights / weights.sum(), self.landmarks[self.scores > 0], 1)
 
 
 class CloseUp:
@@ -51,45 +60,22 @@ class CloseUp:
             pixels = np.rot90(warps[view.degrees % 90], -(view.degrees // 90))
             self.picture[top : top + tile, left : left + tile] = pixels[:, ::-1] if view.mirrored else pixels
 
-    def faces(self, proposals: Faces) -> Faces:
-        """Return the face as each view shows it, in the photo's pixels, from the proposals for `picture`.
-
-        Where a view shows none, its score is 0 and the rest NaN.
-        """
-        votes = self._votes(proposals)
-        boxes, landmarks = np.full((len(votes), 4), np.nan), np.full((len(votes), 5, 2), np.nan)
-        for at in np.flatnonzero(votes.any(1)).tolist():
-            weights = votes[at] ** 2 / (votes[at] ** 2).sum()
-            box, points = weights @ proposals.boxes, np.tensordot(weights, proposals.landmarks, 1)
-            centre, half = self._in_photo((box[:2] + box[2:]) / 2, at), (box[2:] - box[:2]) / self._scale / 2
-            boxes[at] = *(centre - half), *(centre + half)
-            landmarks[at] = self._in_photo(
-                points[MIRRORED] if self._layout.views[at].mirrored else points, at
-            )
-        return Faces(boxes, votes.max(1, initial=0), landmarks)
-
-    def _votes(self, proposals: Faces) -> np.ndarray:
-        """Return [views, proposals]: a proposal's score in the view whose face it is, and otherwise 0."""
+    def sightings(self, proposals: Faces) -> Sightings:
+        """Return the face in the photo's pixels, from the network's proposals for `picture`."""
         centres, face = (proposals.boxes[:, :2] + proposals.boxes[:, 2:]) / 2, self._layout.face
         offsets = np.abs(centres - self._corners[:, None] - self._layout.tile / 2).max(2)
-        return ((offsets < MAX_OFFSET * face) & (proposals.sides > MIN_SIDE * face)) * proposals.scores
+        # [views, proposals]: a proposal's score in the view whose face it is, and otherwise 0.
+        votes = ((offsets < MAX_OFFSET * face) & (proposals.sides > MIN_SIDE * face)) * proposals.scores
+        landmarks = np.full((len(votes), 5, 2), np.nan)
+        for at in np.flatnonzero(votes.any(1)).tolist():
+            points = np.tensordot(votes[at] ** 2 / (votes[at] ** 2).sum(), proposals.landmarks, 1)
+            points = points[MIRRORED] if self._layout.views[at].mirrored else points
+            back = cv2.invertAffineTransform(self._maps[at])
+            landmarks[at] = (points - self._corners[at]) @ back[:, :2].T + back[:, 2]
+        return Sightings(votes.max(1, initial=0), landmarks)
 
     def _into_tile(self, centre: np.ndarray, view: View, degrees: float) -> np.ndarray:
         turn = self._scale * np.exp(1j * np.radians(degrees + view.degrees))
         linear = np.array([[turn.real, -turn.imag], [turn.imag, turn.real]])
         linear[0] *= -1 if view.mirrored else 1
         return np.column_stack([linear, (self._layout.tile - 1) / 2 - linear @ centre])
-
-    def _in_photo(self, points: np.ndarray, view: int) -> np.ndarray:
-        back = cv2.invertAffineTransform(self._maps[view])
-        return (points - self._corners[view]) @ back[:, :2].T + back[:, 2]
-
-
-def consensus(views: Faces) -> Faces:
-    """Merge the views into one face with their mean score, or into none if no view shows it."""
-    shown = views.rows(views.scores > 0)
-    if not len(shown.scores):
-        return shown
-    weights = shown.scores**4 / (shown.scores**4).sum()
-    box, landmarks = weights @ shown.boxes, np.tensordot(weights, shown.landmarks, 1)
-    return Faces(box[None], views.scores.mean(keepdims=True), landmarks[None])

@@ -10,7 +10,7 @@ import numpy as np
 from ..data.photos.given import Photo, named_pixels
 from ..data.photos.images import shrunk
 from .choice import MIN_SCORE, SIDE
-from .close_ups import CloseUp
+from .close_ups import CloseUp, Sightings
 from .faces import Faces
 
 MULTIPLE = 32
@@ -61,13 +61,13 @@ class Detector:
         """Return the factor by which a photo is resized for the network."""
         return min(1, *np.divide(self.proposer.fixed_size or (self.side, self.side), photo.shape[:2]))
 
-    def look_at(self, close_ups: Sequence[CloseUp]) -> list[Faces]:
-        """Return each close-up's face, with a row for each view."""
+    def look_at(self, close_ups: Sequence[CloseUp]) -> list[Sightings]:
+        """Return each close-up's face, as each of its views shows it."""
         room = self.proposer.fixed_size or (np.inf, np.inf)
         pictures = [each.picture for each in close_ups]
         views = {at: shrunk(each, min(np.divide(room, each.shape[:2]))) for at, each in enumerate(pictures)}
         found = {at: _enlarged(faces, views[at], pictures[at]) for at, faces in self._propose(views)}
-        return [each.faces(found[at]) for at, each in enumerate(close_ups)]
+        return [each.sightings(found[at]) for at, each in enumerate(close_ups)]
 
     def _search(self, photos: Sequence[np.ndarray]) -> list[Faces]:
         """Return each photo's proposals, also from smaller views where it may show a very large face."""

@@ -26,5 +26,5 @@ def test_points_seen_in_any_view_lead_back_to_the_photo(views, degrees, zoom):
         spots = [np.argwhere(np.abs(tile - colour).max(2) < 128).mean(0)[::-1] + corner for colour in COLOURS]
         seen.append(np.array(spots)[[1, 0, 2, 4, 3]] if view.mirrored else spots)  # the picture's left first
         boxes.append([*(corner + 15), *(corner + 81)])
-    found = close_up.faces(Faces(np.array(boxes, float), np.full(len(views), 0.8), np.array(seen)))
+    found = close_up.sightings(Faces(np.array(boxes, float), np.full(len(views), 0.8), np.array(seen)))
     assert np.abs(found.landmarks - points).max() < zoom and (found.scores == 0.8).all()

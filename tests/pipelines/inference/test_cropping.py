@@ -21,7 +21,7 @@ from svface.pipelines.inference.cropping import (
     crop_files,
     crop_photos,
 )
-from svface.pipelines.inference.main_face import main_face_index, main_faces
+from svface.pipelines.inference.main_face import main_faces, prominence
 
 
 def gap(image, other):
@@ -72,7 +72,7 @@ def test_the_main_face_is_large_and_central(centre_and_side, other):
     boxes = np.array(
         [(x - side / 2, y - side / 2, x + side / 2, y + side / 2) for x, y, side in (other, centre_and_side)]
     )
-    assert main_face_index(Faces(boxes, np.array([0.9, 0.8]), np.zeros((2, 5, 2))), 200, 200) == 1
+    assert prominence(Faces(boxes, np.array([0.9, 0.8]), np.zeros((2, 5, 2))), 200, 200).argmax() == 1
 
 
 def test_a_second_pass_improves_a_small_face_in_a_large_photo():
