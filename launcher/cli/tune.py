@@ -82,10 +82,5 @@ def _name(row: TrialRow) -> str:
 def _cells(row: TrialRow) -> list[str]:
     speed = f"{row.samples_per_second:,.0f}" if row.samples_per_second else ""
     peak = f"{row.peak_bytes / GIB:,.1f}" if row.peak_bytes else ""
-    return [
-        _name(row),
-        speed,
-        peak,
-        "" if row.gradient_gap is None else f"{row.gradient_gap:.1%}",
-        row.verdict,
-    ]
+    gap = "" if row.gradient_gap is None else f"{row.gradient_gap:.1%}"
+    return [_name(row), speed, peak, gap, row.verdict]

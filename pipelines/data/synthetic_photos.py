@@ -6,7 +6,6 @@ import numpy as np
 from .synthetic_faces import Person, draw_face
 
 SIDE, PHOTO_SIDE = 112, 160
-TRAINING, UNSEEN = 0, 1  # separate random streams, so that no one is in both sets
 
 
 def render_photo(person: Person, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -25,6 +24,12 @@ def render_crop(person: Person, rng: np.random.Generator) -> tuple[np.ndarray, n
     placement[:, 2] = placement[:, 2] + rng.normal(0, 1.2, 2)
     landmarks = draw_face(image, person, placement, rng)
     return photograph(image, rng), landmarks
+
+
+def stranger_crops(count: int) -> list[np.ndarray]:
+    """Return a crop each of so many people, who are the same in every call."""
+    rng = np.random.default_rng(0)
+    return [render_crop(Person.invent(rng), rng)[0] for _ in range(count)]
 
 
 def backdrop(height: int, width: int, rng: np.random.Generator) -> np.ndarray:

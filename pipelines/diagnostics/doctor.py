@@ -1,4 +1,4 @@
-"""Tries each part of the stack for real. Each check imports its own libraries, as any may be broken."""
+"""`svface doctor`: tries each part of the stack. Each check does its own imports, since any may fail."""
 
 import tempfile
 from collections.abc import Callable
@@ -43,9 +43,8 @@ def examine(job: Job) -> list[CheckResult]:
         except NotInstalled as cause:
             own = CheckResult(name, "absent", str(cause), remedy)
         except Exception as error:
-            cause_line = first_line(error)
             place = f"rank {job.rank}: " if job.rank else ""
-            own = CheckResult(name, "failed", f"{place}{type(error).__name__}: {cause_line}", remedy)
+            own = CheckResult(name, "failed", f"{place}{type(error).__name__}: {first_line(error)}", remedy)
         results.append(max(job.gather(own), key=lambda each: (each.status == "failed", each.status != "ok")))
     return results
 
@@ -87,15 +86,16 @@ def _kernels(job: Job) -> str:
 
 def _dali(job: Job) -> str:
     from ..data.dataset import open_dataset
+    from ..data.formats.recordio import write_recordio
     from ..data.loading.loader import check_decoder
+    from ..data.photos.images import encode_jpeg
     from ..data.settings import DataSettings, has_dali
-    from ..data.synthetic_photos import SIDE
-    from ..demo.synthetic_sets import write_synthetic
+    from ..data.synthetic_photos import SIDE, stranger_crops
 
     if not has_dali():
         raise NotInstalled("not installed, so OpenCV decodes on the CPU")
     with tempfile.TemporaryDirectory() as folder:
-        faces, _ = write_synthetic(Path(folder), people=4, images_each=2, pairs=20)
+        write_recordio(faces := Path(folder, "faces"), enumerate(map(encode_jpeg, stranger_crops(8))))
         check_decoder(open_dataset([faces]), DataSettings(train=[faces], loader="dali"), job, side=SIDE)
     return f"{import_module('nvidia.dali').__version__} decodes on {job.device.type} as OpenCV does"
 

@@ -1,4 +1,4 @@
-"""Time, memory, and what the device can do at best."""
+"""Measures time and memory, and what a device can do at best."""
 
 import math
 import time

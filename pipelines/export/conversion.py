@@ -28,7 +28,7 @@ class _Crops(quantization.CalibrationDataReader):
 
 
 def to_float16(source: Path, folder: Path) -> onnx.ModelProto:
-    with _quietly():
+    with _without_root_logging():
         model = OnnxModel(convert_float_to_float16(onnx.load(_prepared(source, folder)), keep_io_types=True))
     model.topological_sort()  # the casts were put last
     return model.model
@@ -36,7 +36,7 @@ def to_float16(source: Path, folder: Path) -> onnx.ModelProto:
 
 def to_int8(source: Path, folder: Path, feeds: Iterable[Feed], seven_bits: bool) -> onnx.ModelProto:
     """Quantise a model statically in the QDQ format, with a scale for each output channel of the weights."""
-    with _quietly():
+    with _without_root_logging():
         quantization.quantize_static(
             _prepared(source, folder),
             folder / "int8.onnx",
@@ -67,10 +67,8 @@ def _prepared(source: Path, folder: Path) -> Path:
     for entry in [entry for entry in model.graph.input if entry.name in stored]:
         model.graph.input.remove(entry)  # older exporters list weights as inputs, and those are never folded
     model.ir_version = max(model.ir_version, 7)
-    if (
-        next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
-        < PER_CHANNEL_OPSET
-    ):
+    opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+    if opset < PER_CHANNEL_OPSET:
         model = onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
     onnx.save(model, folder / "upgraded.onnx")
     quantization.quant_pre_process(
@@ -80,7 +78,7 @@ def _prepared(source: Path, folder: Path) -> Path:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def _without_root_logging() -> Iterator[None]:
     """Keep onnxruntime's tools from setting up logging.
 
     The tools log to the root logger, which would gain a handler and repeat every later message.

@@ -11,6 +11,7 @@ from statistics import median
 import numpy as np
 import onnx
 
+from ..data.synthetic_photos import stranger_crops
 from ..evaluate.protocols.pairs import PairSet, embed_pairs, load_pairs, score_pairs
 from ..inference.embedder import Embedder
 from ..inference.extraction import normalise
@@ -41,7 +42,7 @@ from ..runtime.job import Job
 from ..runtime.temporary import temporary_folder
 from ..runtime.threads import batched
 from .conversion import Feed, saturates_in_int8, to_float16, to_int8
-from .samples import real_crops, synthetic_crops
+from .samples import real_crops
 from .sizes import onnx_bytes
 
 log = logging.getLogger(__name__)
@@ -80,7 +81,7 @@ def export_reduced(
         elif pairs:
             crops, checked = [], list(map(pairs.images.pixels, range(len(pairs.images))[:CHECKED]))
         else:
-            crops, checked = [], synthetic_crops(CHECKED)
+            crops, checked = [], stranger_crops(CHECKED)
 
         try:
             if precision == "int8":

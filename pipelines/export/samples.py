@@ -6,8 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from ..data.open_images import open_images
-from ..data.synthetic_faces import Person
-from ..data.synthetic_photos import render_crop
 from ..detect.stream import read_photo
 from ..inference.embedder import Embedder
 from ..inference.extraction import warn_of_sizes
@@ -37,8 +35,3 @@ def real_crops(data: Path, count: int, embedder: Embedder) -> list[np.ndarray]:
         )
     warn_of_sizes(unusual, len(crops))
     return crops
-
-
-def synthetic_crops(count: int) -> list[np.ndarray]:
-    rng = np.random.default_rng(0)
-    return [render_crop(Person.invent(rng), rng)[0] for _ in range(count)]

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..data.synthetic_faces import Person
-from ..data.synthetic_photos import render_crop
+from ..data.synthetic_photos import stranger_crops
 from ..models.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
@@ -40,8 +39,7 @@ class ParallelCheck:
     def confirms(self, cosine: float, embed: Callable[[Sequence[np.ndarray]], np.ndarray]) -> bool:
         """Whether the model has collapsed, given a `cosine` that is typical of real faces."""
         if cosine > PARALLEL and self._synthetic is None:
-            rng = np.random.default_rng(0)
-            raw = embed([render_crop(Person.invent(rng), rng)[0] for _ in range(SYNTHETIC_FACES)])
+            raw = embed(stranger_crops(SYNTHETIC_FACES))
             with np.errstate(all="ignore"):
                 total = (raw / np.linalg.norm(raw, axis=1, keepdims=True)).sum(0)
             self._synthetic = _mean_cosine(total, len(raw))

@@ -26,26 +26,19 @@ TIMM = "timm:"
 class NetworkSettings(Protocol):
     """What the registry reads of a config's `model` section."""
 
-    @property
-    def name(self) -> str: ...
-    @property
-    def dim(self) -> int: ...
-    @property
-    def side(self) -> int: ...
-    @property
-    def dropout(self) -> float: ...
-    @property
-    def options(self) -> dict[str, Any]: ...
+    name: str
+    dim: int
+    side: int
+    dropout: float
+    options: dict[str, Any]
+
     @property
     def preprocessing(self) -> Preprocessing: ...
 
 
 def _vit(width: int, depth: int, drop_path: float, masked: float) -> Recipe:
-    return (
-        "vit",
-        "VisionTransformer",
-        {"width": width, "depth": depth, "drop_path": drop_path, "masked": masked},
-    )
+    arguments: dict[str, object] = {"width": width, "depth": depth, "drop_path": drop_path, "masked": masked}
+    return "vit", "VisionTransformer", arguments
 
 
 NETWORKS: dict[str, Recipe] = {

@@ -1,10 +1,15 @@
 """What the head is measured against: Partial FC as published, and a user's own copy of arcface_torch."""
 
-import importlib.util
+import importlib
+import os
+import sys
+import warnings
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -14,7 +19,7 @@ MARGIN, SCALE = 0.35, 30.0
 
 
 class Published(nn.Module):
-    """An et al. 2022 on one rank: the plain formula, with no support vectors, on sampled rows.
+    """Partial FC as An et al. 2022 published it, on one rank: the plain formula on sampled rows.
 
     Autograd fills a dense gradient, which a torch optimiser then applies to every row.
     """
@@ -28,9 +33,8 @@ class Published(nn.Module):
         centers: Tensor = self.weight
         if self.count < len(centers):
             priority = torch.rand(len(centers), device=labels.device).index_fill_(0, labels, 2)
-            self.sampled = (
-                priority.topk(max(self.count, len(labels.unique())), sorted=False).indices.sort().values
-            )
+            count = max(self.count, len(labels.unique()))
+            self.sampled = priority.topk(count, sorted=False).indices.sort().values
             centers, labels = centers[self.sampled], torch.searchsorted(self.sampled, labels)
         with torch.autocast(labels.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             cosines = F.linear(F.normalize(embeddings), F.normalize(centers)).float()
@@ -47,16 +51,33 @@ def find_peer(checkout: Path) -> Path:
 
 
 def peer_head(folder: Path, classes: int, dim: int, sample_rate: float, device: torch.device) -> nn.Module:
-    """PartialFC_V2 with CosFace. It runs the checkout's code and patches torch: use a process of its own."""
+    """Build a checkout's PartialFC_V2 with CosFace. That patches torch, so use a process of its own."""
     if device.type == "cpu":
         torch.Tensor.cuda = lambda self, *_: self  # type: ignore[method-assign]
-    margin = _load(folder / "losses.py").CombinedMarginLoss(SCALE, 1.0, 0.0, MARGIN)
-    return _load(folder / "partial_fc_v2.py").PartialFC_V2(margin, dim, classes, sample_rate)
+    margin = peer_module(folder, "losses").CombinedMarginLoss(SCALE, 1.0, 0.0, MARGIN)
+    return peer_module(folder, "partial_fc_v2").PartialFC_V2(margin, dim, classes, sample_rate)
 
 
-def _load(path: Path) -> Any:
-    spec = importlib.util.spec_from_file_location(f"peer_{path.stem}", path)
-    assert spec and spec.loader
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def peer_module(folder: Path, name: str) -> ModuleType:
+    sys.path.insert(0, str(folder))
+    return importlib.import_module(name)
+
+
+class BenchRank(NamedTuple):
+    """The place of a bench's own process among its ranks."""
+
+    store: str
+    rank: int
+    world_size: int
+    device: torch.device
+    threads: int
+
+    def join(self) -> None:
+        """Set this process up, and join the other ranks."""
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        warnings.simplefilter("ignore", FutureWarning)  # arcface_torch uses old names
+        warnings.filterwarnings("ignore", ".*CUDA is not available")
+        torch.set_num_threads(self.threads)
+        if on_gpu := self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        dist.init_process_group("nccl" if on_gpu else "gloo", self.store, None, self.world_size, self.rank)

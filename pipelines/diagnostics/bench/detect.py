@@ -1,12 +1,11 @@
 """Detection beside YuNet in OpenCV, and the whole of alignment, on the same photos and threads."""
 
-import os
+import itertools
 import queue
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -14,7 +13,7 @@ import cv2
 import numpy as np
 
 from ...data.open_images import open_images
-from ...data.photos.image_set import ImageFiles
+from ...data.photos.image_set import ImageFiles, ImageSet
 from ...data.photos.images import CorruptImage, shrunk
 from ...detect.choice import DetectorChoice
 from ...detect.opening import open_detector
@@ -41,47 +40,39 @@ class DetectBench:
 def bench_detect(
     images: Path, choice: DetectorChoice, yunet: Path | None = None, limit: int = 500
 ) -> DetectBench:
-    """On at most `limit` photos, spread over the set. Only `align` is timed with its start-up."""
-    listed = open_images(images)
-    chosen = range(0, len(listed), -(-len(listed) // limit))
-    if isinstance(listed.store, ImageFiles):
-        return _bench([Path(listed.describe(at)) for at in chosen], choice, yunet)
-    with tempfile.TemporaryDirectory() as folder:  # all contenders start from a file
-        for at in chosen:
-            with suppress(CorruptImage):
-                Path(folder, f"{at}.jpg").write_bytes(listed.read(at))
-        return _bench(sorted(Path(folder).iterdir()), choice, yunet)
+    """Time at most `limit` photos, spread over the set. Only `align` is timed with its start-up.
 
-
-def _bench(paths: list[Path], choice: DetectorChoice, yunet: Path | None) -> DetectBench:
-    job = Job()
-    threads = working_threads(job.device)
-    detector = open_detector(choice, job.device)
-
-    def detect() -> None:
-        for _ in faces_in(detector, paths, threads):
-            pass
-
-    contenders: dict[str, Callable[[], None]] = {
-        "svface": detect,
-        "svface align": partial(_align, paths, choice, job),
-    }
-    if yunet:
-        peer = _OpenCvYuNet(yunet, choice, threads)
-        contenders["YuNet, one photo per thread"] = partial(_yunet_side_by_side, peer, paths, threads)
-        contenders["YuNet, OpenCV's threads"] = partial(_yunet_in_turn, peer, paths, threads)
-    with working("Timing"):
+    The contenders take turns in one process, so they share its allocator, threads and page cache.
+    """
+    listed, job = open_images(images), Job()
+    threads, detector = working_threads(job.device), open_detector(choice, job.device)
+    with tempfile.TemporaryDirectory() as name, working("Timing"):
+        photos, runs = Path(name, "photos"), (Path(name, f"crops-{number}") for number in itertools.count())
+        paths = _as_files(listed, range(0, len(listed), -(-len(listed) // limit)), photos / "person")
+        contenders: dict[str, Callable[[], object]] = {
+            "svface": lambda: list(faces_in(detector, paths, threads)),
+            "svface align": lambda: align(AlignOptions(photos, next(runs), detector=choice), job),
+        }
+        if yunet:
+            peer = _OpenCvYuNet(yunet, choice, threads)
+            cv2.setNumThreads(threads)  # `in_batches` turns them off while it runs
+            contenders["YuNet, one photo per thread"] = lambda: list(in_batches(peer, paths, threads))
+            contenders["YuNet, OpenCV's threads"] = lambda: peer(paths)
         seconds = meters.in_turns(list(contenders.values()), job.device, ROUNDS)
     rates = {name: len(paths) / median(each) for name, each in zip(contenders, seconds, strict=True)}
     return DetectBench(len(paths), threads, job.device.type, rates)
 
 
-def _align(paths: list[Path], choice: DetectorChoice, job: Job) -> None:
-    with tempfile.TemporaryDirectory() as name:
-        (person := Path(name) / "photos" / "person").mkdir(parents=True)
-        for number, path in enumerate(paths):
-            os.symlink(path.absolute(), person / f"{number}{path.suffix}")  # noqa: PTH211
-        align(AlignOptions(person.parent, Path(name) / "crops", detector=choice), job)
+def _as_files(images: ImageSet, positions: range, folder: Path) -> list[Path]:
+    """Link or write some images into a new folder, since all contenders start from a file."""
+    folder.mkdir(parents=True)
+    for at in positions:
+        if isinstance(images.store, ImageFiles):
+            (folder / f"{at}.jpg").symlink_to(Path(images.store.file(images.rows[at])).absolute())
+        else:
+            with suppress(CorruptImage):
+                (folder / f"{at}.jpg").write_bytes(images.read(at))
+    return sorted(folder.iterdir())
 
 
 class _OpenCvYuNet:
@@ -112,12 +103,3 @@ class _OpenCvYuNet:
         finally:
             self._idle.put(network)
         return paths
-
-
-def _yunet_side_by_side(yunet: _OpenCvYuNet, paths: list[Path], threads: int) -> None:
-    list(in_batches(yunet, paths, threads))
-
-
-def _yunet_in_turn(yunet: _OpenCvYuNet, paths: list[Path], threads: int) -> None:
-    cv2.setNumThreads(threads)
-    yunet(paths)

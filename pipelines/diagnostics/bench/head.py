@@ -1,11 +1,9 @@
 """Times a whole step of the head and of its baselines, each in processes of its own. It needs only torch."""
 
 import multiprocessing
-import os
 import statistics
 import sys
 import tempfile
-import warnings
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, replace
@@ -18,6 +16,7 @@ import partial_fc
 
 from ...runtime.errors import InputError
 from ...runtime.hardware.machine import keep_freed_memory
+from ...runtime.hardware.out_of_memory import failed_allocation
 from ...runtime.hardware.precision import has_bfloat16
 from ...runtime.job import default_device
 from .. import meters
@@ -45,7 +44,7 @@ class Case:
 
 @dataclass(frozen=True)
 class HeadTiming:
-    """Figures are rank 0's. They are None where they do not apply, or where the head ran out of memory."""
+    """One head's figures on rank 0. They are None where they do not apply, or if it ran out of memory."""
 
     head: str
     dtype: str
@@ -70,13 +69,12 @@ class HeadBench:
 def bench_head(
     case: Case, *, baseline: bool = True, peer: Path | None = None, bfloat16: bool | None = None
 ) -> HeadBench:
-    """By default bfloat16 is measured where the device has it. The baseline runs only on one rank."""
+    """Time each head, by default also in bfloat16 where the device has it. The baseline needs one rank."""
     device = default_device()
     _check(case, device)
     case = replace(case, threads=case.threads or max(1, torch.get_num_threads() // case.ranks))
-    dtypes = (
-        ["float32", "bfloat16"] if (has_bfloat16(device) if bfloat16 is None else bfloat16) else ["float32"]
-    )
+    bfloat16 = has_bfloat16(device) if bfloat16 is None else bfloat16
+    dtypes = ["float32", "bfloat16"] if bfloat16 else ["float32"]
     wanted = [("svface", dtype) for dtype in dtypes]
     if peer:
         peer = baselines.find_peer(peer)
@@ -111,26 +109,23 @@ def measure_alone(case: Case, row: HeadTiming, peer: Path | None = None) -> Head
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(case.ranks, spawn) as pool:
         store = (Path(folder) / "store").as_uri()
-        ranks = [pool.submit(_measure, case, row, peer, rank, store) for rank in range(case.ranks)]
+        places = (
+            baselines.BenchRank(store, rank, case.ranks, default_device(rank), case.threads or 1)
+            for rank in range(case.ranks)
+        )
+        ranks = [pool.submit(_measure, case, row, peer, place) for place in places]
         try:
             return ranks[0].result()
-        except (torch.OutOfMemoryError, BrokenProcessPool):
-            return row
         except RuntimeError as error:
-            if "can't allocate memory" not in str(error):  # the CPU's allocator has no error type of its own
-                raise
-            return row
+            if isinstance(error, BrokenProcessPool) or failed_allocation(error):
+                return row
+            raise
 
 
-def _measure(case: Case, row: HeadTiming, peer: Path | None, rank: int, store: str) -> HeadTiming:
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    warnings.simplefilter("ignore", FutureWarning)  # arcface_torch uses old names
-    device, dtype = default_device(rank), getattr(torch, row.dtype)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    torch.set_num_threads(case.threads or 1)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store, None, case.ranks, rank)
-    torch.manual_seed(rank)
+def _measure(case: Case, row: HeadTiming, peer: Path | None, place: baselines.BenchRank) -> HeadTiming:
+    device, dtype = place.device, getattr(torch, row.dtype)
+    place.join()
+    torch.manual_seed(place.rank)
 
     _Stepper(replace(case, classes=64, batch=8 * case.ranks), row, peer, device).step()  # loads the libraries
     before, _ = meters.memory(device)
@@ -153,10 +148,8 @@ def _measure(case: Case, row: HeadTiming, peer: Path | None, rank: int, store: s
             products.append(meters.product_seconds(sampled, case.batch, case.dim, dtype, device))
     row = replace(row, seconds=statistics.median(steps), peak_mib=peak / MIB)
     if products:
-        bare, traffic = (
-            statistics.median(products),
-            meters.traffic_seconds(2 * sampled * case.dim * stepper.weight.itemsize, device),
-        )
+        bare = statistics.median(products)
+        traffic = meters.traffic_seconds(2 * sampled * case.dim * stepper.weight.itemsize, device)
         row = replace(row, products_seconds=bare, floor_seconds=bare + traffic)
     dist.destroy_process_group()
     return row

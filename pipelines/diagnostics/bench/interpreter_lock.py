@@ -1,4 +1,4 @@
-"""For how long some work keeps the interpreter lock from a training thread.
+"""Measures for how long some work keeps the interpreter lock from a training thread.
 
 A thread that spins in Python on a core of its own can block only on the lock. So its blocked time counts
 every thread that holds the lock, in Python or in an extension, and each hand-over too.
@@ -31,7 +31,7 @@ def spare_core() -> Iterator[int]:
 
 
 def locked_out_seconds(work: Callable[[], object], core: int) -> float | None:
-    """None if other programs were using `core`."""
+    """Return for how long `work` held the lock, or None if other programs were using `core`."""
     is_done = False
 
     def spin() -> float | None:

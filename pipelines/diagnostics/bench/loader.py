@@ -40,7 +40,7 @@ class LoaderBench:
 
 
 def bench_loader(config: FaceConfig, images: int = 10_000) -> LoaderBench:
-    """With the config's data, augmentation and threads, for about this many images per round."""
+    """Time the loaders with a config's data, augmentation and threads, on about so many images a round."""
     dataset, job = open_training_data(config), Job()
     threads, count = decoding_threads(config.data.threads, job.device.type), -(-images // BATCH)
     names = ["dali", "torch"] if has_dali() else ["torch"]
@@ -90,7 +90,7 @@ def _interpreter_ms(name: str, dataset: Dataset, config: FaceConfig, job: Job) -
 
 
 def _bare_rate(files: list[np.ndarray], threads: int, job: Job, count: int) -> float:
-    """OpenCV on files that are in memory already, with no augmentation, scaling or batching."""
+    """Return OpenCV's images per second on files in memory, with no augmentation, scaling or batching."""
 
     def decode(share: list[np.ndarray], repeats: int = count) -> None:
         for _ in range(repeats):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...data.loading.loader import Batch
-from ...recognize.config import FaceConfig, InitSettings, ResizeSettings
+from ...recognize.config import FaceConfig, InitSettings
 from ...recognize.task import FaceTask
 from ...recognize.training_data import open_training_data
 from ...runtime.errors import InputError
@@ -21,6 +21,7 @@ from ...train.batch_size import micro_batch
 from ...train.stopwatch import Stopwatch
 from ...train.trainer import Trainer
 from .. import meters
+from ..tune.trial import changed
 from . import baselines
 from .peer_step import check_peer, peer_steps
 
@@ -43,13 +44,13 @@ class TrainBench:
     samples_per_second: float
     """The median of the rounds, from steps without the extra exchange that tells waiting from work."""
     seconds: dict[str, float]
-    """A step's, averaged over the ranks. `waiting` is for other ranks, and the exchange of gradients."""
+    """The time of each part of a step, over all ranks. `waiting` includes the exchange of gradients."""
     precision: str
     mode: str
     first_step_seconds: float
-    """With any compilation."""
+    """The time of the first step, with any compilation."""
     skipped_share: float
-    """Of the steps. A non-finite one has no update, and so seems faster."""
+    """The share of non-finite steps, which have no update and so seem faster."""
     peer: PeerResult | None
 
 
@@ -62,7 +63,7 @@ def bench_train(
     baseline: bool = False,
     classes: int | None = None,
 ) -> TrainBench:
-    """Take real steps, and write nothing. `classes` gives the head more than the data has."""
+    """Time real training steps, and write nothing. `classes` gives the head more than the data has."""
     size, warm_up = micro_batch(config.train, job.world_size), WARM_UP_STEPS[job.device.type]
     if peer:
         peer = baselines.find_peer(peer)
@@ -74,16 +75,13 @@ def bench_train(
     dataset.num_classes = classes or dataset.num_classes
     total = 1 + warm_up + 2 * steps
     # A run's last steps launch and fetch nothing ahead, so none of the timed ones may be those.
-    longer = config.train.model_copy(update={"steps": total + 3})
-    full_side = ResizeSettings()  # as the peer has
-    config = config.model_copy(update={"train": longer, "init": InitSettings(), "resize": full_side})
+    config = changed(config, {"train.steps": total + 3, "resize.sides": []})  # the peer has the full side too
+    config = config.model_copy(update={"init": InitSettings()})
 
     with ExitStack() as held:
-        theirs = (
-            held.enter_context(peer_steps(config, dataset.num_classes, peer, job))
-            if peer or baseline
-            else None
-        )
+        peers = []
+        if peer or baseline:
+            peers.append(held.enter_context(peer_steps(config, dataset.num_classes, peer, job)))
         task = _SynchronisedTask(config, dataset, job)
         trainer = Trainer(task, config, job)
         held.callback(trainer.close)
@@ -96,14 +94,14 @@ def bench_train(
             applied.append(trainer.step(batches, look_ahead=bool(applied)).applied)
             advance(1)
 
-        sides = [lambda count: meters.seconds(step, job.device, count), *([theirs] if theirs else [])]
+        sides = [lambda count: meters.seconds(step, job.device, count), *peers]
         first, *_ = (side(1) for side in sides)
         for side in sides:
             side(warm_up)
         # The sides take turns, so that a busy spell of the machine slows both.
         counts = [len(range(turn, steps, ROUNDS)) for turn in range(min(ROUNDS, steps))]
         own, *others = zip(*([side(count) for side in sides] for count in counts), strict=True)
-        parts = _parts(task, trainer, step, steps)
+        parts = _time_parts(task, trainer, step, steps)
 
     result = None
     for seconds in others:
@@ -116,7 +114,7 @@ def bench_train(
 
 
 class _SynchronisedTask(FaceTask):
-    """With a stopwatch, the ranks synchronise first, so that their wait does not count as the head's time."""
+    """A task whose ranks, once it has a stopwatch, wait for each other before the head's time begins."""
 
     watch: Stopwatch | None = None
 
@@ -129,7 +127,7 @@ class _SynchronisedTask(FaceTask):
         return super().loss(lambda _: embeddings, batch)
 
 
-def _parts(
+def _time_parts(
     task: _SynchronisedTask, trainer: Trainer, step: Callable[[], None], steps: int
 ) -> dict[str, float]:
     watch = task.watch = trainer.watch

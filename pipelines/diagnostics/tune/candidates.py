@@ -1,7 +1,7 @@
 """The settings worth trying next to the best so far."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from ...data.settings import decoding_threads, has_dali
 from ...recognize.advice import allows_zero
@@ -9,8 +9,6 @@ from ...recognize.batch_advice import MIN_IMAGES_PER_GPU
 from ...recognize.config import FaceConfig
 from ...recognize.footprint import MIB, RunFootprint
 from .trial import Changes, Measurement
-
-Knob = Callable[[FaceConfig, Measurement], Iterator[Changes]]
 
 PLAIN: Changes = {
     "train.precision": "float32",
@@ -27,15 +25,56 @@ MUCH_WAITING = 0.05
 FEWEST_LOGITS = 16 * MIB  # less is not worth a trial
 
 
-def knobs(untuned: Measurement) -> list[Knob]:
-    """Return the settings to try, in order.
+def keys_to_try(untuned: Measurement) -> list[str]:
+    """Return the keys in the order in which they are tried.
 
     What changes the network's graph comes before compiling it. A slow loader would hide every gain.
     """
-    data = [_threads, _loader]
-    network = [_precision, _layout, _recompute, _accumulate, _compile, _graphs]
-    rest = [*network, _reduction, _zero, _kernels, _workspace]
-    return [*data, *rest, *data] if untuned.waiting > MUCH_WAITING else [*rest, *data]
+    data = ["data.threads", "data.loader"]
+    graph = ["train.precision", "train.channels_last", "train.recompute", "train.accumulate"]
+    compiling = ["train.compile", "train.cuda_graphs"]
+    rest = ["train.reduce_dtype", "train.zero", "head.kernels", "head.workspace_mb"]
+    return [*(data if untuned.waiting > MUCH_WAITING else []), *graph, *compiling, *rest, *data]
+
+
+def values_to_try(key: str, config: FaceConfig, last: Measurement) -> Iterator[object]:
+    """Yield the values of one key that might beat `config`, which gave the measurement `last`."""
+    train, on_cpu, several = config.train, last.machine.cluster.on_cpu, last.machine.cluster.gpus > 1
+    match key:
+        case "train.precision":
+            types = ["bfloat16"] * last.machine.has_bfloat16 + ["float32" if on_cpu else "float16"]
+            yield from (name for name in types if name != last.precision)
+        case "train.channels_last":
+            yield not train.channels_last
+        case "train.recompute":
+            yield False
+        case "train.accumulate":  # more can suit a CPU's caches, but must leave BatchNorm enough images
+            if (parts := train.accumulate) > 1:
+                yield max(fewer for fewer in range(1, parts) if parts % fewer == 0)
+            own_batch = footprint(config, last).own_batch
+            if on_cpu and own_batch % 2 == 0 and own_batch // 2 >= MIN_IMAGES_PER_GPU:
+                yield 2 * parts
+        case "train.compile":
+            yield not train.compile
+        case "train.cuda_graphs" if not (on_cpu or last.mode == "eager" or train.zero):
+            yield last.mode != "cuda graphs"
+        case "train.reduce_dtype" if several:
+            half = "bfloat16" if on_cpu else "float16"
+            yield half if train.reduce_dtype == "float32" else "float32"
+        case "train.zero":  # stage 1 shares out the optimiser's work. Stage 2 adds only traffic to that
+            yield from (0, 1) if several and allows_zero(config) else (0,)
+        case "head.kernels" if not on_cpu:
+            yield "torch" if config.head.kernels == "auto" else "auto"
+        case "head.workspace_mb" if (run := footprint(config, last)).head.all_logits >= FEWEST_LOGITS:
+            # Keep all logits, or none: a product can cost less than the trip to memory.
+            if run.memory()["head_workspace"] != run.head.all_logits:
+                yield math.ceil(run.head.all_logits / MIB)
+            yield 0
+        case "data.loader" if has_dali():
+            yield "torch" if config.data.loader == "dali" else "dali"
+        case "data.threads":
+            threads, most = own_threads(config, last), min(last.machine.cores, 256)
+            yield from (count for count in (2 * threads, threads // 2) if 1 <= count <= most)
 
 
 def ways_to_fit(config: FaceConfig, ranks: int) -> Iterator[Changes]:
@@ -52,83 +91,6 @@ def ways_to_fit(config: FaceConfig, ranks: int) -> Iterator[Changes]:
 
 def footprint(config: FaceConfig, last: Measurement) -> RunFootprint:
     return RunFootprint(config, last.machine.identities, last.machine.cluster)
-
-
-def _precision(_: FaceConfig, last: Measurement) -> Iterator[Changes]:
-    types = ["bfloat16"] * last.machine.has_bfloat16
-    types.append("float32" if last.machine.cluster.on_cpu else "float16")
-    yield from ({"train.precision": name} for name in types if name != last.precision)
-
-
-def _layout(config: FaceConfig, _: Measurement) -> Iterator[Changes]:
-    yield {"train.channels_last": not config.train.channels_last}
-
-
-def _recompute(config: FaceConfig, _: Measurement) -> Iterator[Changes]:
-    yield {"train.recompute": False}
-
-
-def _accumulate(config: FaceConfig, last: Measurement) -> Iterator[Changes]:
-    """Yield other amounts of gradient accumulation.
-
-    More gradient accumulation can suit a CPU's caches, but must leave BatchNorm enough images.
-    """
-    parts, run = config.train.accumulate, footprint(config, last)
-    if parts > 1:
-        yield {"train.accumulate": max(fewer for fewer in range(1, parts) if parts % fewer == 0)}
-    if run.cluster.on_cpu and run.own_batch % 2 == 0 and run.own_batch // 2 >= MIN_IMAGES_PER_GPU:
-        yield {"train.accumulate": 2 * parts}
-
-
-def _compile(config: FaceConfig, _: Measurement) -> Iterator[Changes]:
-    yield {"train.compile": not config.train.compile}
-
-
-def _graphs(config: FaceConfig, last: Measurement) -> Iterator[Changes]:
-    if not (last.machine.cluster.on_cpu or last.mode == "eager" or config.train.zero):
-        yield {"train.cuda_graphs": last.mode != "cuda graphs"}
-
-
-def _reduction(config: FaceConfig, last: Measurement) -> Iterator[Changes]:
-    cluster = last.machine.cluster
-    if cluster.gpus > 1:
-        half = "bfloat16" if cluster.on_cpu else "float16"
-        yield {"train.reduce_dtype": half if config.train.reduce_dtype == "float32" else "float32"}
-
-
-def _zero(config: FaceConfig, last: Measurement) -> Iterator[Changes]:
-    """Yield the ZeRO stages worth trying.
-
-    Stage 1 shares out the optimiser's work. Stage 2 adds only traffic to that.
-    """
-    yield {"train.zero": 0}
-    if last.machine.cluster.gpus > 1 and allows_zero(config):
-        yield {"train.zero": 1}
-
-
-def _kernels(config: FaceConfig, last: Measurement) -> Iterator[Changes]:
-    if not last.machine.cluster.on_cpu:
-        yield {"head.kernels": "torch" if config.head.kernels == "auto" else "auto"}
-
-
-def _workspace(config: FaceConfig, last: Measurement) -> Iterator[Changes]:
-    """Keep all logits, or none: a product can cost less than the trip to memory."""
-    run = footprint(config, last)
-    if (everything := run.head.all_logits) >= FEWEST_LOGITS:
-        if run.memory()["head_workspace"] != everything:
-            yield {"head.workspace_mb": math.ceil(everything / MIB)}
-        yield {"head.workspace_mb": 0}
-
-
-def _loader(config: FaceConfig, _: Measurement) -> Iterator[Changes]:
-    if has_dali():
-        yield {"data.loader": "torch" if config.data.loader == "dali" else "dali"}
-
-
-def _threads(config: FaceConfig, last: Measurement) -> Iterator[Changes]:
-    threads = own_threads(config, last)
-    counts = 2 * threads, threads // 2
-    yield from ({"data.threads": count} for count in counts if 1 <= count <= min(last.machine.cores, 256))
 
 
 def own_threads(config: FaceConfig, last: Measurement) -> int:

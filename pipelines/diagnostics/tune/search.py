@@ -1,4 +1,4 @@
-"""Changes one setting at a time, and keeps a change that is right and twice clearly faster."""
+"""The search of `svface tune`: one setting at a time, kept if it is right and twice clearly faster."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ import numpy as np
 from ...recognize.config import FaceConfig
 from ...runtime.config import dotted
 from ...runtime.errors import InputError, Stopped, SvfaceError
-from .candidates import LEAN, PLAIN, footprint, knobs, own_threads, ways_to_fit
+from .candidates import LEAN, PLAIN, footprint, keys_to_try, own_threads, values_to_try, ways_to_fit
 from .gradients import KEPT_BITS, KEPT_BITS_IN_CPU_FLOAT32, Gradients, departure
 from .trial import Changes, Failure, Measurement, Runner, Trial, as_overrides, changed
 
@@ -131,8 +131,8 @@ class _Search:
 
     def run(self, ranks: int) -> Tuned:
         best = self._start(ranks)
-        for knob in knobs(best.runs[0]):
-            while candidate := self._next(best, knob(changed(self._config, best.changes), best.runs[0])):
+        for key in keys_to_try(best.runs[0]):
+            while candidate := self._next(best, self._variations(key, best)):
                 with suppress(_OutOfTime):
                     best = self._challenge(best, candidate)
                 _log_trial(candidate.row)
@@ -150,7 +150,9 @@ class _Search:
         self._tried.append(untuned)
         failure = self._time(untuned)
         if not failure:
-            self._resolve_defaults(untuned.runs[0])
+            # What `auto` and `null` came to. A change back to that is then known as the untuned config.
+            self._defaults["train.precision"] = untuned.runs[0].precision
+            self._defaults["data.threads"] = own_threads(self._config, untuned.runs[0])
             with suppress(_OutOfTime):
                 self._check(untuned)
             if untuned.row.verdict != "wrong":
@@ -179,21 +181,17 @@ class _Search:
             "and tune again with fewer keys given or more --minutes."
         )
 
-    def _resolve_defaults(self, untuned: Measurement) -> None:
-        """Note what `auto` and `null` came to.
-
-        A change back to those values is then known as the untuned config.
-        """
-        threads = own_threads(self._config, untuned)
-        self._defaults |= {"train.precision": untuned.precision, "data.threads": threads}
+    def _variations(self, key: str, best: _Candidate) -> Iterator[Changes]:
+        values = values_to_try(key, changed(self._config, best.changes), best.runs[0])
+        return ({key: value} for value in values)
 
     def _next(self, best: _Candidate, options: Iterator[Changes]) -> _Candidate | None:
+        """Return the best candidate with the first of the `options` that is allowed and yet to be tried."""
         for option in options:
             merged = {**best.changes, **option}
             changes = {key: value for key, value in merged.items() if value != self._defaults[key]}
-            if not any(key in self._given for key in option) and all(
-                changes != each.changes for each in self._tried
-            ):
+            is_new = all(changes != each.changes for each in self._tried)
+            if is_new and option.keys().isdisjoint(self._given):
                 shown = {key: value for key, value in option.items() if key in changes or key in best.changes}
                 self._tried.append(_Candidate(changes, TrialRow(as_overrides(shown))))
                 return self._tried[-1]
@@ -210,9 +208,10 @@ class _Search:
             return best
         if self._time(candidate):
             return best
-        if candidate.runs[0].mode == last.mode and {"train.compile", "train.cuda_graphs"} & {
+        turned_on = {
             key for key, value in candidate.changes.items() if value and value != best.changes.get(key)
-        }:
+        }
+        if candidate.runs[0].mode == last.mode and turned_on & {"train.compile", "train.cuda_graphs"}:
             row.verdict, row.detail = "failed", f"it fell back to {last.mode}; svface train says why"
             return best
         if not self._check(candidate):

@@ -54,11 +54,11 @@ Runner = Callable[[Trial, float], Measurement | Failure]
 
 
 def changed(config: FaceConfig, changes: Changes) -> FaceConfig:
+    """Return a copy of a config with these values, which are not validated."""
     for key, value in changes.items():
         section, name = key.split(".")
-        config = config.model_copy(
-            update={section: getattr(config, section).model_copy(update={name: value})}
-        )
+        updated = getattr(config, section).model_copy(update={name: value})
+        config = config.model_copy(update={section: updated})
     return config
 
 

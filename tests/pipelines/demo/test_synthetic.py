@@ -5,12 +5,11 @@ import pytest
 import torch
 from torch import nn
 
+from support.synthetic_set import write_synthetic
 from svface.pipelines.data.photos.images import decode_image
 from svface.pipelines.data.synthetic_faces import Person, draw_face
 from svface.pipelines.data.synthetic_photos import render_crop
-from svface.pipelines.demo.synthetic_sets import write_synthetic
 from svface.pipelines.metrics.roc import roc
-from svface.pipelines.runtime.errors import InputError
 
 TEMPLATE = [
     (38.2946, 51.6963),
@@ -35,12 +34,6 @@ def test_the_files_follow_from_the_seed(tmp_path):
     images, same = pickle.loads(first[1])
     assert np.reshape(same, (10, 2)).sum(axis=1).tolist() == [1] * 10
     assert len(set(images)) == 40 and decode_image(images[0]).shape == (112, 112, 3)
-
-
-def test_too_few_pairs_are_refused_before_any_file(tmp_path):
-    with pytest.raises(InputError, match="at least 20 pairs"):
-        write_synthetic(tmp_path, people=2, images_each=2, pairs=6)
-    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.quick
