@@ -1,7 +1,7 @@
 """Detecting faces in photos of any size, with a network whose batches each have one image size."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -35,8 +35,8 @@ class Proposer(Protocol):
         """Return the proposals that reach `min_score`, for each image of a uint8 NHWC RGB batch."""
 
 
-class Landmarker(Protocol):
-    def __call__(self, photo: np.ndarray, boxes: np.ndarray) -> np.ndarray: ...
+Landmarker = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""Maps a photo and its boxes to their landmarks."""
 
 
 @dataclass(frozen=True)

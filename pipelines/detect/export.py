@@ -1,16 +1,13 @@
 """The compact detector as ONNX in insightface's convention, checked against torch before it is written."""
 
-import io
-import warnings
 from pathlib import Path
 
 import numpy as np
-import onnx
 import torch
 from torch import Tensor, nn
 
 from ..models.files.exported import Exported
-from ..models.files.onnx import OPSET, Axes, kind_to_write, require_finite, traced
+from ..models.files.onnx import kind_to_write, require_finite, traced
 from ..runtime.errors import InputError, SvfaceError
 from ..runtime.files import Check, atomic
 from .files import SHIPPED, VERSION, VERSION_KEY, locate, weights_in
@@ -50,45 +47,16 @@ class _Insightface(nn.Module):
         return [each.reshape(-1, width) for each, width in zip(doubled, widths, strict=True)]
 
 
-def as_onnx(network: Compact, for_package: bool) -> bytes:
-    """Serialise the network as ONNX.
+def as_onnx(network: Compact, for_package: bool, **options: bool) -> bytes:
+    """Serialise the network as ONNX, with any `options` of `torch.onnx.export`.
 
     Unless it is for insightface's package, the model takes batches and has one anchor per cell.
     """
-    return traced(_Insightface(network, for_package).eval(), _example(), *_axes(for_package), METADATA)
-
-
-def weightless_graph() -> bytes:
-    """Build the graph that `compact_graph` fills with weights. onnxruntime folds its BatchNorm on loading."""
-    (inputs, outputs), file = _axes(for_package=False), io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            _Insightface(Compact(), for_package=False).eval(),
-            (_example(),),
-            file,  # type: ignore[arg-type]
-            dynamo=False,
-            export_params=False,
-            keep_initializers_as_inputs=True,  # or weights that start equal would become one
-            do_constant_folding=False,
-            opset_version=OPSET,
-            input_names=list(inputs),
-            output_names=list(outputs),
-            dynamic_axes=inputs | outputs,
-        )
-    model = onnx.load_from_string(file.getvalue())
-    onnx.helper.set_model_props(model, METADATA)
-    return model.SerializeToString()
-
-
-def _example() -> Tensor:
-    return torch.zeros(1, 3, 64, 96)
-
-
-def _axes(for_package: bool) -> tuple[Axes, Axes]:
-    """Return the dynamic axes of the input and of the outputs."""
     batch = {} if for_package else {0: "batch"}
+    inputs = {"images": batch | {2: "height", 3: "width"}}
     outputs = {name: batch | {len(batch): f"anchors_{name.split('_')[1]}"} for name in OUTPUTS}
-    return {"images": batch | {2: "height", 3: "width"}}, outputs
+    wrapped = _Insightface(network, for_package).eval()
+    return traced(wrapped, torch.zeros(1, 3, 64, 96), inputs, outputs, METADATA, **options)
 
 
 def export_detector(

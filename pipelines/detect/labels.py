@@ -1,6 +1,5 @@
 """Label files in the layouts of WIDER FACE, RetinaFace and SCRFD."""
 
-import itertools
 import math
 import os
 import re
@@ -34,6 +33,10 @@ class LabelledPhoto(NamedTuple):
     ignored: np.ndarray
     """Faces that are marked invalid or have no area."""
 
+    def counted(self, least_height: float) -> np.ndarray:
+        """Return which faces are valid and at least so many pixels high."""
+        return ~self.ignored & (self.boxes[:, 3] - self.boxes[:, 1] >= least_height)
+
 
 def read_labels(file: Path, images: Path | None = None) -> list[LabelledPhoto]:
     """Read a label file of WIDER FACE, RetinaFace or SCRFD.
@@ -60,11 +63,8 @@ def require_photos(paths: Sequence[Path], option: str) -> None:
 def _split(line: str) -> list[str]:
     """Split a line into cells. A path that stands alone stays whole, whatever it holds."""
     whole = trimmed(line)
-    return (
-        [whole]
-        if whole.lower().endswith(SUFFIXES) and "\t" not in whole and whole[:2] not in ("#,", "#;")
-        else split_at_photo(line)
-    )
+    is_path = whole.lower().endswith(SUFFIXES) and "\t" not in whole and whole[:2] not in ("#,", "#;")
+    return [whole] if is_path else split_at_photo(line)
 
 
 def _blocks(file: Path) -> Iterator[tuple[Row, re.Match[str], list[Row]]]:
@@ -94,14 +94,14 @@ def _photo(file: Path, images: Path, top: Row, heading: re.Match[str], rows: lis
     elif heading["mark"]:
         faces = [_retinaface(file, row) for row in rows]
     else:
-        faces = [_wider(file, row) for row in _counted(file, top, rows)]
+        faces = [_wider(file, row) for row in _checked_by_count(file, top, rows)]
     table = np.array(faces, np.float32).reshape(-1, 15)
     boxes, landmarks = table[:, :4], table[:, 4:14].reshape(-1, 5, 2)
     ignored = (table[:, 14] > 0) | (boxes[:, 2:] <= boxes[:, :2]).any(1)
     return LabelledPhoto(images / heading["path"].replace("\\", "/"), boxes, landmarks, ignored)
 
 
-def _counted(file: Path, top: Row, rows: list[Row]) -> list[Row]:
+def _checked_by_count(file: Path, top: Row, rows: list[Row]) -> list[Row]:
     count = numbers(rows[0].cells) if rows else []
     if len(count) != 1:
         raise bad_row(
@@ -153,4 +153,4 @@ def _landmarks(file: Path, row: Row, triples: list[float]) -> list[float]:
         )
     if not triples or min(triples[2::3]) < 0:
         return NO_LANDMARKS
-    return list(itertools.chain.from_iterable(zip(triples[::3], triples[1::3], strict=True)))
+    return [value for at, value in enumerate(triples) if at % 3 < 2]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
@@ -12,13 +11,10 @@ import onnxruntime
 
 from ..models.files.session import open_session
 from ..runtime.errors import InputError
-from ..runtime.hardware.device import Device
+from ..runtime.hardware.device import AnyDevice
 from .faces import Faces
 from .files import VERSION_KEY, require_known_version
 from .networks.architecture import MEAN, STD, STRIDES, SURE_SCORE
-
-if TYPE_CHECKING:
-    import torch
 
 YUNET_OUTPUTS = [f"{kind}_{stride}" for kind in ("cls", "obj", "bbox", "kps") for stride in STRIDES]
 PIXELS_PER_CPU_BATCH = 1 << 18  # more would fall out of the cache
@@ -26,15 +22,12 @@ PIXELS_PER_GPU_BATCH = 1 << 24
 REMEDY = "Give a face detector from `svface detector export`, or an SCRFD or YuNet file."
 
 
-def open_onnx(model: Path | bytes, name: str, device: Device | torch.device) -> OnnxProposer:
+def open_onnx(model: Path | bytes, name: str, device: AnyDevice) -> OnnxProposer:
     """Open an ONNX detector, and check that it runs.
 
     The session has one thread: one photo per thread is faster than several threads per photo.
     """
-    try:
-        session = open_session(model, device, threads=1)
-    except Exception as error:  # onnxruntime's errors share no narrower base
-        raise InputError(f"{name}: cannot be opened as ONNX ({error}). Copy or export it again.") from error
+    session = open_session(model, device, threads=1, name=name)
     require_known_version(session.get_modelmeta().custom_metadata_map, name)
     is_yunet = {output.name for output in session.get_outputs()} == set(YUNET_OUTPUTS)
     proposer = (_YuNet if is_yunet else OnnxProposer)(session, name)

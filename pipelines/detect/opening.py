@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import logging
 import os
-from typing import TYPE_CHECKING
+from functools import partial
 
 from ..models.files.session import is_onnx
 from ..runtime.errors import InputError
-from ..runtime.hardware.device import Device, choose_device
+from ..runtime.hardware.device import AnyDevice, Device, choose_device
 from ..runtime.libraries import is_installed, require_torch
 from . import compact_graph
 from .choice import DetectorChoice
@@ -16,15 +16,12 @@ from .detector import Detector, Landmarker, Proposer
 from .files import detector_stamp, locate, read_architecture, weights_in
 from .onnx_backend import open_onnx
 
-if TYPE_CHECKING:
-    import torch
-
 log = logging.getLogger(__name__)
 
 
 def open_detector(
     choice: DetectorChoice | str | os.PathLike[str] | None = None,
-    device: Device | torch.device | str | None = None,
+    device: AnyDevice | str | None = None,
     *,
     landmarks: bool = False,
 ) -> Detector:
@@ -76,10 +73,8 @@ def _proposer(name: str, device: Device, precision: str) -> Proposer:
 
 def _landmarker(name: str, device: Device) -> Landmarker:
     require_torch("--landmark-cnn")
-    import torch
-
     from .networks.landmark_cnn import LandmarkCnn
-    from .torch_backend import TorchLandmarker
+    from .torch_backend import find_landmarks
     from .weights import load_network
 
     network, architecture = load_network(name)
@@ -88,4 +83,4 @@ def _landmarker(name: str, device: Device) -> Landmarker:
             f"--landmark-cnn: {name} is the {architecture.name} detector. "
             "Give a run of `svface detector train landmarks`."
         )
-    return TorchLandmarker(network.to(str(device)), torch.device(str(device)))
+    return partial(find_landmarks, network.to(str(device)))

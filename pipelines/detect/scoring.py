@@ -21,7 +21,7 @@ from .faces import Faces
 from .labels import read_labels, require_photos
 from .metrics.average_precision import Curve, Scored, precision_and_recall
 from .metrics.landmark_error import LandmarkError, landmark_error
-from .metrics.wider import SUBSETS, read_ground_truth
+from .metrics.wider import SUBSETS, Truth, read_ground_truth
 from .opening import open_detector
 from .stream import faces_in, working_threads
 from .training.held_out import LOW_SCORE, error_on
@@ -55,37 +55,29 @@ def score_detector(
         return _on_portraits(detector, labels, images or labels.parent)
     if curves and curves.suffix.lower() not in CURVE_FORMATS:
         raise InputError(f"{curves}: is of an unsupported type. End it in {', '.join(CURVE_FORMATS)}.")
-    measure = _on_wider if is_wider else _on_labels
-    count, drawn, landmarks = measure(detector, labels, images or labels.parent / "images")
+    images, lenient, landmarks = (
+        images or labels.parent / "images",
+        replace(detector, min_score=LOW_SCORE),
+        None,
+    )
+    if is_wider:
+        truths = read_ground_truth(labels)
+        found = _detect(lenient, [images / true.path for true in truths])
+    else:
+        photos = read_labels(labels, images)
+        truths = [Truth(str(photo.path), photo.boxes, {"all": ~photo.ignored}) for photo in photos]
+        found = _detect(lenient, [photo.path for photo in photos])
+        sure = (faces.rows(faces.scores >= detector.min_score) for faces in found)
+        landmarks = error_on(zip(photos, sure, strict=True), lambda photo: ~photo.ignored)
+    pairs = list(zip(truths, found, strict=True))
+    drawn = {
+        name: precision_and_recall([Scored(*own[:2], true.boxes, true.counted[name]) for true, own in pairs])
+        for name in (SUBSETS if is_wider else ["all"])
+    }
     if curves:
         _draw(drawn, curves)
     ap = {name: curve.average_precision for name, curve in drawn.items()}
-    return DetectorScores(count, detector.side, ap, landmarks=landmarks)
-
-
-def _on_wider(detector: Detector, folder: Path, images: Path) -> tuple[int, dict[str, Curve], None]:
-    photos = read_ground_truth(folder)
-    found = _detect(replace(detector, min_score=LOW_SCORE), [images / photo.path for photo in photos])
-    pairs = list(zip(photos, found, strict=True))
-    curves = {
-        subset: precision_and_recall(
-            [Scored(*faces[:2], true.boxes, true.counted[subset]) for true, faces in pairs]
-        )
-        for subset in SUBSETS
-    }
-    return len(photos), curves, None
-
-
-def _on_labels(
-    detector: Detector, file: Path, images: Path
-) -> tuple[int, dict[str, Curve], LandmarkError | None]:
-    photos = read_labels(file, images)
-    found = _detect(replace(detector, min_score=LOW_SCORE), [photo.path for photo in photos])
-    pairs = list(zip(photos, found, strict=True))
-    curve = precision_and_recall([Scored(*faces[:2], true.boxes, ~true.ignored) for true, faces in pairs])
-    sure = [(true, faces.rows(faces.scores >= detector.min_score)) for true, faces in pairs]
-    error = error_on(sure, lambda photo: ~photo.ignored)
-    return len(photos), {"all": curve}, error if error.faces else None
+    return DetectorScores(len(truths), detector.side, ap, landmarks=landmarks)
 
 
 def _on_portraits(detector: Detector, file: Path, images: Path) -> DetectorScores:
@@ -97,17 +89,14 @@ def _on_portraits(detector: Detector, file: Path, images: Path) -> DetectorScore
         holds = ((faces.boxes[:, :2] <= centre) & (centre <= faces.boxes[:, 2:])).all(1)
         if holds.any():
             points[index], hits = faces.landmarks[holds.argmax()], hits + 1
-    error = landmark_error(points, true)
-    return DetectorScores(len(true), detector.side, {}, hits / len(true), error if error.faces else None)
+    return DetectorScores(len(true), detector.side, {}, hits / len(true), landmark_error(points, true))
 
 
 def _detect(detector: Detector, paths: Sequence[Path]) -> list[Faces]:
     require_photos(paths, "--images")
-    found = []
+    found, threads = [], working_threads(default_device())
     with progress("Detecting", len(paths)) as advance:
-        for path, faces in zip(
-            paths, faces_in(detector, paths, working_threads(default_device())), strict=True
-        ):
+        for path, faces in zip(paths, faces_in(detector, paths, threads), strict=True):
             if isinstance(faces, CorruptImage):
                 raise InputError(f"{path}: {faces}. Without it the scores would be wrong: download it again.")
             found.append(faces)
@@ -119,10 +108,8 @@ def _draw(curves: dict[str, Curve], path: Path) -> None:
     figure = Figure(figsize=(5, 4), layout="constrained")
     axes = figure.add_subplot(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.01))
     for name, curve in curves.items():
-        shown = curve.recall > 0
-        axes.plot(
-            curve.recall[shown], curve.precision[shown], label=f"{name}: AP {curve.average_precision:.3f}"
-        )
+        shown, label = curve.recall > 0, f"{name}: AP {curve.average_precision:.3f}"
+        axes.plot(curve.recall[shown], curve.precision[shown], label=label)
     axes.legend(loc="lower left")
     axes.grid(alpha=0.25)
     with atomic(path) as draft:

@@ -1,26 +1,22 @@
 """Running a detector over photo files, in batches and threads, in their order and in bounded memory."""
 
-from __future__ import annotations
-
 import itertools
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import cv2
 import numpy as np
 
 from ..data.photos.images import CorruptImage, decode_image, read_image_file
 from ..data.settings import decoding_threads
-from ..runtime.hardware.device import Device, cpu_threads
+from ..runtime.hardware.device import AnyDevice, cpu_threads
 from ..runtime.threads import batched, in_order
 from .detector import Detector
 from .faces import Faces
-
-if TYPE_CHECKING:
-    import torch
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -29,14 +25,15 @@ PHOTOS_PER_BATCH, PIXELS_PER_BATCH = 16, 16_000_000
 
 PhotoFile = Path | bytes | Callable[[], bytes]
 """A path, or a function that reads the encoded image."""
-Seen = tuple[np.ndarray, Faces] | CorruptImage
 
 
-def working_threads(device: Device | torch.device) -> int:
+def working_threads(device: AnyDevice) -> int:
     return max(cpu_threads(), decoding_threads(None, device.type))
 
 
-def in_batches(work: Callable[[list[T]], Iterable[R]], items: Iterable[T], threads: int) -> Generator[R]:
+def in_batches(
+    work: Callable[[list[T]], Iterable[R]], items: Iterable[T], threads: int
+) -> Generator[R, None, None]:
     """Yield one result per item. Each thread takes whole batches, so OpenCV's threads are turned off."""
     before = cv2.getNumThreads()
     cv2.setNumThreads(1)
@@ -79,16 +76,8 @@ def each_photo(
         yield from (photo if isinstance(photo, CorruptImage) else next(results) for photo in batch)
 
 
-def look(detector: Detector, files: Iterable[PhotoFile]) -> Iterator[Seen]:
-    """Each file's pixels and faces, or why it cannot be read."""
-    return each_photo(lambda photos: zip(photos, detector.detect(photos), strict=True), files)
-
-
-def faces_in(detector: Detector, paths: Iterable[Path], threads: int) -> Generator[Faces | CorruptImage]:
-    def work(batch: list[Path]) -> Iterator[Faces | CorruptImage]:
-        return (seen if isinstance(seen, CorruptImage) else seen[1] for seen in look(detector, batch))
-
-    return in_batches(work, paths, threads)
+def faces_in(detector: Detector, paths: Iterable[Path], threads: int) -> Iterator[Faces | CorruptImage]:
+    return in_batches(partial(each_photo, detector.detect), paths, threads)
 
 
 def _within_memory(photos: Iterator[np.ndarray | CorruptImage]) -> Iterator[np.ndarray | CorruptImage]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -35,34 +34,22 @@ class TorchProposer:
 
     def __call__(self, images: np.ndarray, min_score: float) -> list[Faces]:
         # Every anchor comes back: filtering them on the GPU would need a host synchronisation.
-        scores, boxes, *landmarks = _run(self._propose, images, self._device, self._dtype)
+        scores, boxes, *landmarks = _run(self._network.propose, images, self._device, self._dtype)
         points = landmarks[0] if landmarks else np.broadcast_to(np.float32("nan"), (*scores.shape, 5, 2))
         return [faces.rows(faces.scores >= min_score) for faces in map(Faces, boxes, scores, points)]
 
-    def _propose(self, images: Tensor) -> list[Tensor]:
-        return [part for part in self._network.propose(images) if part is not None]
 
-
-@dataclass(frozen=True)
-class TorchLandmarker:
-    """Runs the landmark CNN.
-
-    It stays in float32: its outputs are pixels, which half precision would round.
-    """
-
-    network: LandmarkCnn
-    device: torch.device
-
-    def __call__(self, photo: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-        spans = landmark_cnn.CONTEXT * (boxes[:, 2:] - boxes[:, :2]).max(1, keepdims=True).clip(min=1)
-        origins, scales = (boxes[:, :2] + boxes[:, 2:] - spans) / 2, landmark_cnn.SIDE / spans
-        squares = [
-            warped(photo, scale * np.column_stack([np.eye(2), -origin]), landmark_cnn.SIDE)
-            for origin, scale in zip(origins, scales, strict=True)
-        ]
-        device = next(self.network.parameters()).device
-        (points,) = _run(lambda images: [self.network(images)], np.stack(squares), device, torch.float32)
-        return origins[:, None] + points / scales[:, None]
+def find_landmarks(network: LandmarkCnn, photo: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """Run the landmark CNN on each box, in float32: half precision would round its pixel coordinates."""
+    spans = landmark_cnn.CONTEXT * (boxes[:, 2:] - boxes[:, :2]).max(1, keepdims=True).clip(min=1)
+    origins, scales = (boxes[:, :2] + boxes[:, 2:] - spans) / 2, landmark_cnn.SIDE / spans
+    squares = [
+        warped(photo, scale * np.column_stack([np.eye(2), -origin]), landmark_cnn.SIDE)
+        for origin, scale in zip(origins, scales, strict=True)
+    ]
+    device = next(network.parameters()).device
+    (points,) = _run(lambda images: [network(images)], np.stack(squares), device, torch.float32)
+    return origins[:, None] + points / scales[:, None]
 
 
 def _run(forward: Forward, images: np.ndarray, device: torch.device, dtype: torch.dtype) -> list[np.ndarray]:

@@ -61,18 +61,13 @@ def load_network(name: str | os.PathLike[str]) -> tuple[Network, Architecture]:
     """Load a run folder, a safetensors file, or `default`."""
     path = weights_in(locate(name))
     with reading_weights(path):
-        state, architecture = (_read_checkpoint if os.path.isdir(path) else _read_file)(path)  # noqa: PTH112
+        if os.path.isdir(path):  # noqa: PTH112 (Path's can raise)
+            from ..checkpoints.checkpoint import NETWORK
+            from ..checkpoints.history import checkpoint_in
+
+            checkpoint = checkpoint_in(path)
+            state, config = checkpoint.read(NETWORK), checkpoint.manifest.config
+            architecture = architecture_for(config["model"]["name"], config["loss"].get("box", ""))
+        else:
+            architecture, state = read_architecture(path), safetensors.torch.load_file(path)
         return inference_copy(state, architecture), architecture
-
-
-def _read_file(path: Path) -> tuple[dict[str, Tensor], Architecture]:
-    architecture = read_architecture(path)
-    return safetensors.torch.load_file(path), architecture
-
-
-def _read_checkpoint(run: Path) -> tuple[dict[str, Tensor], Architecture]:
-    from ..checkpoints.checkpoint import NETWORK
-    from ..checkpoints.history import checkpoint_in
-
-    config = (checkpoint := checkpoint_in(run)).manifest.config
-    return checkpoint.read(NETWORK), architecture_for(config["model"]["name"], config["loss"].get("box", ""))

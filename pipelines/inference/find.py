@@ -12,7 +12,7 @@ from ..data.photos.images import CorruptImage
 from ..detect.choice import DetectorChoice
 from ..detect.faces import Faces
 from ..detect.opening import open_detector
-from ..detect.stream import in_batches, look, working_threads
+from ..detect.stream import each_photo, in_batches, working_threads
 from ..runtime.job import Job
 from .drawing import Copies, marked
 from .opening import detector_key
@@ -34,9 +34,9 @@ def find_faces(
     copies = Copies(draw, [root, *images.sources()]) if draw else None
 
     def detect(positions: list[int]) -> Iterator[Report]:
-        for at, seen in zip(
-            positions, look(detector, [partial(images.read, at) for at in positions]), strict=True
-        ):
+        files = [partial(images.read, at) for at in positions]
+        found = each_photo(lambda photos: zip(photos, detector.detect(photos), strict=True), files)
+        for at, seen in zip(positions, found, strict=True):
             if isinstance(seen, CorruptImage):
                 yield {"path": images.name(at), "faces": [], "error": str(seen)}
                 continue

@@ -1,13 +1,10 @@
 """Any recognition ONNX file as an Embedder, whatever the type and layout of its input and outputs."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnxruntime
@@ -19,11 +16,8 @@ from ..models.files.onnx_scaling import BYTES, guess_scaling
 from ..models.files.session import CUDA, open_session
 from ..models.preprocessing import Overrides, Preprocessing
 from ..runtime.errors import InputError
-from ..runtime.hardware.device import Device
+from ..runtime.hardware.device import AnyDevice
 from .embedder import CPU_BATCH, GPU_BATCH, Embedder
-
-if TYPE_CHECKING:
-    import torch
 
 log = logging.getLogger(__name__)
 
@@ -69,14 +63,9 @@ class OnnxNetwork:
 
 
 def onnx_embedder(
-    path: Path, device: Device | torch.device, overrides: Overrides | None = None, precision: str = "float32"
+    path: Path, device: AnyDevice, overrides: Overrides | None = None, precision: str = "float32"
 ) -> Embedder:
-    try:
-        session = open_session(path, device)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{path}: cannot be opened as ONNX ({error}). Copy or export it again.") from error
+    session = open_session(path, device)
     metadata = session.get_modelmeta().custom_metadata_map
     refuse_detector(metadata, path)
     settings = read_settings(metadata, path) if VERSION_KEY in metadata else None

@@ -10,7 +10,6 @@ def pixel_iou(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
     across = np.minimum(right, other_right) - np.maximum(left, other_left) + 1
     down = np.minimum(bottom, other_bottom) - np.maximum(top, other_top) + 1
     shared = np.maximum(across, 0) * np.maximum(down, 0)
-    areas = (right - left + 1) * (bottom - top + 1) + (other_right - other_left + 1) * (
-        other_bottom - other_top + 1
-    )
-    return shared / np.maximum(areas - shared, 1e-12)
+    areas = (right - left + 1) * (bottom - top + 1)
+    other_areas = (other_right - other_left + 1) * (other_bottom - other_top + 1)
+    return shared / np.maximum(areas + other_areas - shared, 1e-12)

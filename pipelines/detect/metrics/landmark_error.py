@@ -9,21 +9,23 @@ FAILURE = 0.1
 
 @dataclass(frozen=True)
 class LandmarkError:
-    """The error of found landmarks over the true inter-ocular distance. It is None if no face was found."""
+    """The error of found landmarks over the true inter-ocular distance."""
 
     faces: int
     missed: int
     unlabelled: int
-    mean: float | None
-    median: float | None
-    failures: float | None
+    mean: float
+    median: float
+    failures: float
     """The share of the found faces with an error above 0.1."""
     mean_by_box: float | None
     """Normalised by the square root of the true box's area, which also suits profiles. It needs boxes."""
 
 
-def landmark_error(found: np.ndarray, true: np.ndarray, boxes: np.ndarray | None = None) -> LandmarkError:
-    """Compare found landmarks with the true ones.
+def landmark_error(
+    found: np.ndarray, true: np.ndarray, boxes: np.ndarray | None = None
+) -> LandmarkError | None:
+    """Compare found landmarks with the true ones, or return None if no labelled face was found.
 
     Points are [faces, 5, 2]: NaN in `found` for a face that was missed, and in `true` for no label.
     """
@@ -32,7 +34,7 @@ def landmark_error(found: np.ndarray, true: np.ndarray, boxes: np.ndarray | None
     scored = labelled & np.isfinite(found).all((1, 2))
     counts = int(scored.sum()), int((labelled & ~scored).sum()), int((~labelled).sum())
     if not scored.any():
-        return LandmarkError(*counts, None, None, None, None)
+        return None
     distances = np.linalg.norm(found[scored] - true[scored], axis=2).mean(1)
     errors, by_box = distances / between_eyes[scored], None
     if boxes is not None:

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ..boxes.losses import expected_distances
 from .architecture import STRIDES
-from .layers import LARGEST_LOG_SIZE, Proposals, by_anchor, cell_corners, corners, unit
+from .layers import LARGEST_LOG_SIZE, by_anchor, cell_corners, corners, unit
 
 WIDTHS = 48, 64, 96
 FIRST_SCORE, FIRST_SIZE = 0.01, 3.0  # before training; the size is in strides
@@ -78,12 +78,13 @@ class Compact(nn.Module):
         distances = expected_distances(numbers.reshape(*numbers.shape[:-1], 4, self.bins))
         return torch.cat([-distances[..., :2], distances[..., 2:]], -1)
 
-    def propose(self, images: Tensor) -> Proposals:
+    def propose(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the score, box and landmarks of every anchor of every image, in the input's pixels."""
         logits, numbers, offsets = self.parts(self(images))
         points, strides = anchors(images.shape[2], images.shape[3], images.device)
         boxes = points.repeat(1, 2) + strides * self.box_offsets(numbers)
         landmarks = points.repeat(1, 5) + strides * offsets
-        return Proposals(logits.sigmoid(), boxes, landmarks.unflatten(-1, (5, 2)))
+        return logits.sigmoid(), boxes, landmarks.unflatten(-1, (5, 2))
 
     def _head(self, width: int) -> nn.Conv2d:
         head = nn.Conv2d(width, self.numbers, 1)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .layers import LARGEST_LOG_SIZE, Proposals, by_anchor, cell_corners, corners, unit
+from .layers import LARGEST_LOG_SIZE, by_anchor, cell_corners, corners, unit
 
 # For each stride: the side of its square anchors, and their centres along a cell.
 ANCHORS: dict[int, dict[int, tuple[float, ...]]] = {
@@ -69,10 +69,11 @@ class FaceBoxes(nn.Module):
             outputs.append(by_anchor(head(features), 6))
         return torch.cat(outputs, 1).float()
 
-    def propose(self, images: Tensor) -> Proposals:
+    def propose(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the score and box of every anchor of every image, in the input's pixels."""
         outputs = self(images)
         boxes = decode(outputs[..., :4], *anchors(images.shape[2], images.shape[3], images.device))
-        return Proposals(outputs[..., 4:].softmax(-1)[..., 1], boxes, None)
+        return outputs[..., 4:].softmax(-1)[..., 1], boxes
 
 
 def anchors(height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:

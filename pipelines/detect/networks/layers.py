@@ -1,24 +1,11 @@
 """What the detectors' networks have in common."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 
 from .architecture import MEAN, STD
 
 LARGEST_LOG_SIZE = 5.0  # of a box over its anchor, so that an untrained network gives finite boxes
-
-
-class Proposals(NamedTuple):
-    """A face for every anchor of every image, in the input's pixels."""
-
-    scores: Tensor
-    """[images, anchors], from 0 to 1."""
-    boxes: Tensor
-    """[images, anchors, 4] as x1, y1, x2, y2."""
-    landmarks: Tensor | None
-    """[images, anchors, 5, 2]."""
 
 
 def network_input(pixels: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ Coordinates are continuous: pixel i covers [i, i + 1).
 """
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -31,24 +32,18 @@ AIMLESS_PORTRAITS = 0.3  # without them, the network learns that any small pictu
 
 
 class TrainingCrop(NamedTuple):
+    """A crop, or a tile of one, with its faces and the corrupt photos that were replaced in it."""
+
     pixels: np.ndarray
     boxes: np.ndarray
     landmarks: np.ndarray
     ignored: np.ndarray
-    broken: list[str]
+    broken: Sequence[str] = ()
 
 
 def has_landmarks(photo: LabelledPhoto) -> np.ndarray:
     """Return which of a photo's faces the landmark CNN can learn from."""
-    large = (photo.boxes[:, 3] - photo.boxes[:, 1]) >= landmark_cnn.SIDE / 2
-    return large & ~photo.ignored & np.isfinite(photo.landmarks).all((1, 2))
-
-
-class _Tile(NamedTuple):
-    pixels: np.ndarray
-    boxes: np.ndarray
-    landmarks: np.ndarray
-    ignored: np.ndarray
+    return photo.counted(landmark_cnn.SIDE / 2) & np.isfinite(photo.landmarks).all((1, 2))
 
 
 def mosaic(photos: Photos, rng: Rng, settings: PhotoSettings) -> TrainingCrop:
@@ -116,7 +111,7 @@ def _tile(
     size: np.ndarray,
     settings: PhotoSettings,
     rng: Rng,
-) -> _Tile:
+) -> TrainingCrop:
     pixels, (boxes, landmarks) = _warped(levels, view, size), _transformed_labels(photo, view)
     if settings.occluded:
         large = (boxes[:, 2:] - boxes[:, :2]).max(1) >= MIN_OCCLUDED_FACE
@@ -125,8 +120,12 @@ def _tile(
         for face, own in zip(faces, rng.spawn(len(faces)), strict=True):
             if own.chance(settings.occluded):
                 occlude(pixels, boxes[face], landmarks[face], own)
-    labels = _visible(boxes, landmarks, photo.ignored, size, settings.least_face)
-    return _Tile(_colour_jitter(pixels, rng), *labels)
+    cut = boxes.clip(0, np.tile(size, 2))
+    sides = cut[:, 2:] - cut[:, :2]
+    visible = sides.prod(1) / np.maximum((boxes[:, 2:] - boxes[:, :2]).prod(1), 1e-6)
+    ignored = photo.ignored | (visible < MIN_VISIBLE) | (sides.max(1) < settings.least_face)
+    kept = visible > MIN_IGNORED
+    return TrainingCrop(_colour_jitter(pixels, rng), cut[kept], landmarks[kept], ignored[kept])
 
 
 def _portrait_faces(photo: LabelledPhoto) -> np.ndarray:
@@ -136,7 +135,7 @@ def _portrait_faces(photo: LabelledPhoto) -> np.ndarray:
 
 def _tight_portrait(
     photo: LabelledPhoto, levels: list[np.ndarray], room: np.ndarray, settings: PhotoSettings, rng: Rng
-) -> _Tile:
+) -> TrainingCrop:
     """Make a picture no larger than `room`, which one face fills or overflows, or of a random place."""
     box = photo.boxes[rng.choice(_portrait_faces(photo))]
     quarter_turns = rng.choice(np.arange(1, 4)) if rng.chance(settings.rotated) else 0
@@ -153,7 +152,8 @@ def _tight_portrait(
     tile = _tile(photo, levels, np.column_stack([linear, size / 2 - linear @ target]), size, settings, rng)
     if not quarter_turns:
         return tile
-    return _Tile(np.rot90(tile.pixels, quarter_turns), *(labels[:0] for labels in tile[1:]))
+    turned = np.rot90(tile.pixels, quarter_turns)
+    return TrainingCrop(turned, tile.boxes[:0], tile.landmarks[:0], tile.ignored[:0])
 
 
 def _view(
@@ -187,12 +187,9 @@ def _linear_map(scale: float, rng: Rng) -> np.ndarray:
     return scale * rotation * (mirror * stretch, 1 / stretch)
 
 
-def _scale(view: np.ndarray) -> float:
-    return math.sqrt(abs(view[0, 0] * view[1, 1] - view[0, 1] * view[1, 0]))
-
-
 def _warped(levels: list[np.ndarray], view: np.ndarray, size: np.ndarray) -> np.ndarray:
-    level = min(max(math.floor(-math.log2(_scale(view))), 0), len(levels) - 1)
+    scale = math.sqrt(abs(view[0, 0] * view[1, 1] - view[0, 1] * view[1, 0]))
+    level = min(max(math.floor(-math.log2(scale)), 0), len(levels) - 1)
     linear = view[:, :2] * 2**level
     by_index = np.column_stack([linear, view[:, 2] + linear.sum(1) / 2 - 0.5])  # OpenCV counts pixel centres
     return cv2.warpAffine(levels[level], by_index, tuple(size.tolist()))
@@ -216,14 +213,3 @@ def _transformed_labels(photo: LabelledPhoto, view: np.ndarray) -> tuple[np.ndar
     landmarks = photo.landmarks @ linear + shift
     mirrored = view[0, 0] * view[1, 1] < 0
     return np.hstack([centres - halves, centres + halves]), landmarks[:, MIRRORED] if mirrored else landmarks
-
-
-def _visible(
-    boxes: np.ndarray, landmarks: np.ndarray, ignored: np.ndarray, size: np.ndarray, least_face: float
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    cut = boxes.clip(0, np.tile(size, 2))
-    sides = cut[:, 2:] - cut[:, :2]
-    share = sides.prod(1) / np.maximum((boxes[:, 2:] - boxes[:, :2]).prod(1), 1e-6)
-    ignored = ignored | (share < MIN_VISIBLE) | (sides.max(1) < least_face)
-    kept = share > MIN_IGNORED
-    return cut[kept], landmarks[kept], ignored[kept]

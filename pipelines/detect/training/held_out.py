@@ -1,6 +1,6 @@
 """Validation during training, on the held-out photos. Higher is better in every metric."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -17,7 +17,7 @@ from ..metrics.average_precision import MATCH_IOU, Scored, precision_and_recall
 from ..metrics.landmark_error import LandmarkError, landmark_error
 from ..networks.landmark_cnn import LandmarkCnn
 from ..stream import read_photo, varying_shapes
-from ..torch_backend import TorchLandmarker, TorchProposer
+from ..torch_backend import TorchProposer, find_landmarks
 from ..weights import Network
 from .crops import has_landmarks
 
@@ -26,32 +26,25 @@ LOW_SCORE = 0.05  # a higher threshold would cut off recall
 MIN_HEIGHTS = {"ap": 10, "ap_large": 40}  # in the photo's pixels: near WIDER FACE's hard and medium sets
 
 
-def score(
-    network: Network, photos: list[LabelledPhoto], job: Job, patience: Patience | None = None
-) -> dict[str, float]:
+def score(network: Network, photos: list[LabelledPhoto], job: Job, patience: Patience) -> dict[str, float]:
     """Score a network on held-out photos. Every rank must call it, and scores its own share."""
     with varying_shapes():
-        own = list(_find(network, photos[job.rank :: job.world_size], job, patience or Patience(job=job)))
+        own = list(_find(network, photos[job.rank :: job.world_size], job, patience))
     results = [result for part in job.gather(own) for result in part]
     if not results:
         return {}
     scores = {}
     for name, height in {} if isinstance(network, LandmarkCnn) else MIN_HEIGHTS.items():
-        scored = [
-            Scored(
-                *faces[:2], photo.boxes, ~photo.ignored & (photo.boxes[:, 3] - photo.boxes[:, 1] >= height)
-            )
-            for photo, faces in results
-        ]
+        scored = [Scored(*faces[:2], photo.boxes, photo.counted(height)) for photo, faces in results]
         scores[name] = precision_and_recall(scored).average_precision
-    if (error := error_on(results, has_landmarks).mean_by_box) is not None:
-        scores["landmarks"] = 1 - error
+    if (error := error_on(results, has_landmarks)) and error.mean_by_box is not None:
+        scores["landmarks"] = 1 - error.mean_by_box
     return scores
 
 
 def error_on(
-    results: list[tuple[LabelledPhoto, Faces]], counted: Callable[[LabelledPhoto], np.ndarray]
-) -> LandmarkError:
+    results: Iterable[tuple[LabelledPhoto, Faces]], counted: Callable[[LabelledPhoto], np.ndarray]
+) -> LandmarkError | None:
     parts = []
     for photo, faces in results:
         rows = counted(photo)
@@ -80,5 +73,7 @@ def _find(
         if not isinstance(network, LandmarkCnn):
             yield photo, Detector(TorchProposer(network, job.device), min_score=LOW_SCORE).detect([pixels])[0]
         elif len(boxes := photo.boxes[has_landmarks(photo)]):
-            points = TorchLandmarker(network.to(job.device), job.device)(pixels, boxes)
-            yield photo, Faces(boxes, np.ones(len(boxes)), points)
+            yield (
+                photo,
+                Faces(boxes, np.ones(len(boxes)), find_landmarks(network.to(job.device), pixels, boxes)),
+            )

@@ -2,21 +2,25 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ...data.loading.order import uniforms
+from ...data.settings import decoding_threads
 from ...runtime.errors import Outage
 from ...runtime.job import Job
-from ...runtime.outages import OUTAGE_SECONDS, Patience
+from ...runtime.outages import Patience
 from ...runtime.threads import in_order
 from ..networks.layers import network_input
-from .crops import TrainingCrop
+from .config import DetectorConfig
+from .crops import TrainingCrop, face_square, mosaic
 from .matching import Targets
+from .photos import Photos
 from .rng import NUMBERS_PER_CROP, Rng
 
 
@@ -27,35 +31,29 @@ class DetectorBatch(NamedTuple):
 
 
 def batches(
-    make: Callable[[Rng], TrainingCrop],
-    job: Job,
-    *,
-    threads: int,
-    seed: int,
-    batch: int,
-    start: int,
-    outage_seconds: float = OUTAGE_SECONDS,
+    photos: Photos, config: DetectorConfig, job: Job, batch: int, start: int
 ) -> Generator[DetectorBatch, None, None]:
     """Yield this rank's slice of every global batch of `batch` crops, from crop `start` on, without end."""
-    local = batch // job.world_size
+    data, local = config.data, batch // job.world_size
+    make = face_square if config.model.name == "landmarks" else partial(mosaic, settings=data)
     closed = threading.Event()  # then no thread waits for the storage any longer
-    patience = Patience(
-        outage_seconds, replace(job, should_stop=lambda: closed.is_set() or job.should_stop())
-    )
+    waiting_job = replace(job, should_stop=lambda: closed.is_set() or job.should_stop())
+    patience = Patience(data.outage_seconds, waiting_job)
 
     def crop(numbers: np.ndarray) -> TrainingCrop:
         try:
-            return patience.retry_on_outage(lambda: make(Rng(numbers)))
+            return patience.retry_on_outage(lambda: make(photos, Rng(numbers)))
         except Outage:
             closed.set()
             raise
 
     def crops_from(first: int) -> list[TrainingCrop]:
-        return [crop(each) for each in uniforms(seed, first + np.arange(local), NUMBERS_PER_CROP).T]
+        return [crop(each) for each in uniforms(config.seed, first + np.arange(local), NUMBERS_PER_CROP).T]
 
     def joined(parts: tuple[np.ndarray, ...]) -> torch.Tensor:
         return torch.from_numpy(np.concatenate(parts)).to(job.device)
 
+    threads = decoding_threads(data.threads, job.device.type)
     made = in_order(crops_from, itertools.count(start + job.rank * local, batch), threads)
     try:
         for crops in made:

@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 from collections.abc import Callable
+from itertools import compress
 
 import numpy as np
 
@@ -76,7 +77,4 @@ class Photos:
 def _split(photos: list[LabelledPhoto], share: float) -> tuple[list[LabelledPhoto], list[LabelledPhoto]]:
     """Split photos into kept and held-out ones. Those are evenly spaced, since label files sort by event."""
     held = [math.floor((index + 1) * share) > math.floor(index * share) for index in range(len(photos))]
-    kept, held_out = (
-        [photo for photo, own in zip(photos, held, strict=True) if own == side] for side in (0, 1)
-    )
-    return kept, held_out
+    return list(compress(photos, (not each for each in held))), list(compress(photos, held))

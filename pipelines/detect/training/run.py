@@ -43,27 +43,25 @@ def train_detector(config: DetectorConfig, job: Job | None = None) -> TrainedDet
     In a process group, every rank must call it.
     """
     with borrowed_process(job) as job:
-        return _train(config, job)
-
-
-def _train(config: DetectorConfig, job: Job) -> TrainedDetector:
-    run_folder.require_free(config, job)
-    require_same_config(config, LOCAL_KEYS, job)
-    micro_batch(config.train, job.world_size)
-    photos = cache(lambda: open_photos(config, job))
-    require_same_data(lambda: photos().fingerprint, job)
-    check_batch_against(len(photos().training), config.train)
-    task = DetectorTask(config, photos(), job)
-    if (init := config.model.init) and not job.on_main(lambda: history.saved(config.out)):
-        job.on_all(lambda: task.start_from(init))
-    log.info(
-        "Training %s on %s photos, on %d x %s.",
-        config.model.name, f"{task.samples_per_epoch:,}", job.world_size, job.device.type,
-    )  # fmt: skip
-    sources = [photo.path for photo in photos().training[:: max(1, task.samples_per_epoch // SAMPLED_FILES)]]
-    with run_folder.claim(config.out, job):
-        progress = train(task, config, job, sources=sources)
-        run_folder.write_results(config, job, lambda: _write_results(task, config, progress), sources)
+        run_folder.require_free(config, job)
+        require_same_config(config, LOCAL_KEYS, job)
+        micro_batch(config.train, job.world_size)
+        photos = cache(lambda: open_photos(config, job))
+        require_same_data(lambda: photos().fingerprint, job)
+        check_batch_against(len(photos().training), config.train)
+        task = DetectorTask(config, photos(), job)
+        if (init := config.model.init) and not job.on_main(lambda: history.saved(config.out)):
+            job.on_all(lambda: task.start_from(init))
+        log.info(
+            "Training %s on %s photos, on %d x %s.",
+            config.model.name, f"{task.samples_per_epoch:,}", job.world_size, job.device.type,
+        )  # fmt: skip
+        sources = [
+            photo.path for photo in photos().training[:: max(1, task.samples_per_epoch // SAMPLED_FILES)]
+        ]
+        with run_folder.claim(config.out, job):
+            progress = train(task, config, job, sources=sources)
+            run_folder.write_results(config, job, lambda: _write_results(task, config, progress), sources)
     counts = progress.skipped, progress.broken
     return TrainedDetector(progress.step, progress.loss, progress.val, *counts, config.out / MODEL_FILE)
 

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ...checkpoints import history
 from ...checkpoints.task_state import TaskState
-from ...data.settings import decoding_threads
 from ...runtime.errors import InputError
 from ...runtime.job import Job
 from ...runtime.outages import Patience
@@ -46,20 +45,7 @@ class DetectorTask(Task):
         self.network.load_state_dict(network.state_dict())
 
     def batches(self, size: int, start: int) -> Generator[DetectorBatch, None, None]:
-        data = self._config.data
-        make = partial(crops.mosaic, self._photos, settings=data)
-        if isinstance(self.network, LandmarkCnn):
-            make = partial(crops.face_square, self._photos)
-        threads = decoding_threads(data.threads, self._job.device.type)
-        return batches(
-            make,
-            self._job,
-            threads=threads,
-            seed=self._config.seed,
-            batch=size,
-            start=start,
-            outage_seconds=data.outage_seconds,
-        )
+        return batches(self._photos, self._config, self._job, size, start)
 
     def loss(
         self, network: Callable[[Tensor], Tensor], batch: DetectorBatch

@@ -4,9 +4,8 @@ import io
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -137,34 +136,37 @@ def require_finite(network: nn.Module, path: Path) -> None:
 
 
 def traced(
-    network: nn.Module, example: Tensor, inputs: Axes, outputs: Axes, metadata: dict[str, str]
+    network: nn.Module,
+    example: Tensor,
+    inputs: Axes,
+    outputs: Axes,
+    metadata: dict[str, str],
+    **options: bool,
 ) -> bytes:
     """Serialise a network as ONNX. `inputs` and `outputs` give each tensor's name and its dynamic axes."""
     buffer = io.BytesIO()
-    _trace(network, example, inputs, outputs, buffer)
+    _trace(network, example, inputs, outputs, buffer, **options)
     model = onnx.load_from_string(buffer.getvalue())
     onnx.helper.set_model_props(model, metadata)
     return model.SerializeToString()
 
 
-def _trace(network: nn.Module, example: Tensor, inputs: Axes, outputs: Axes, file: io.BytesIO | str) -> None:
-    with warnings.catch_warnings(action="ignore"), _explaining_unsupported():
-        torch.onnx.export(
-            network,
-            (example,),
-            file,  # type: ignore[arg-type]
-            dynamo=False,  # tracing is several times quicker, and the check catches a branch that it froze
-            opset_version=OPSET,
-            input_names=list(inputs),
-            output_names=list(outputs),
-            dynamic_axes=inputs | outputs,
-        )
-
-
-@contextmanager
-def _explaining_unsupported() -> Iterator[None]:
+def _trace(
+    network: nn.Module, example: Tensor, inputs: Axes, outputs: Axes, file: io.BytesIO | str, **options: Any
+) -> None:
     try:
-        yield
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(
+                network,
+                (example,),
+                file,  # type: ignore[arg-type]
+                dynamo=False,  # tracing is several times quicker, and the check catches a frozen branch
+                opset_version=OPSET,
+                input_names=list(inputs),
+                output_names=list(outputs),
+                dynamic_axes=inputs | outputs,
+                **options,
+            )
     except torch.onnx.OnnxExporterError as error:
         cause = first_line(error).rstrip(". ")
         raise SvfaceError(
@@ -176,7 +178,7 @@ def _explaining_unsupported() -> Iterator[None]:
 def _largest_error(path: Path, network: nn.Module, images: np.ndarray) -> float:
     with torch.inference_mode():
         expected = network(torch.from_numpy(images)).double()
-    session = open_session(path, torch.device("cpu"))
+    session = open_session(path, "cpu")
     errors = []
     for batch in CHECKED_BATCHES:
         actual = torch.from_numpy(session.run(None, {"images": images[:batch]})[0])

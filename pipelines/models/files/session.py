@@ -1,19 +1,13 @@
 """Opening onnxruntime sessions, with logging off and with as many threads as torch may use."""
 
-from __future__ import annotations
-
 import logging
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import onnxruntime
 
 from ...runtime.errors import InputError
-from ...runtime.hardware.device import Device, choose_device, cpu_threads
-
-if TYPE_CHECKING:
-    import torch
+from ...runtime.hardware.device import AnyDevice, choose_device, cpu_threads
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +26,10 @@ def require_onnx_size(model: Path) -> None:
 
 
 def open_session(
-    model: Path | bytes, device: Device | torch.device | str, threads: int | None = None
+    model: Path | bytes, device: "AnyDevice | str", threads: int | None = None, name: object = None
 ) -> onnxruntime.InferenceSession:
-    """Run on `device` if the installed onnxruntime supports it, and otherwise on the CPU with a warning."""
+    """Open a model on `device` if onnxruntime supports that, and otherwise on the CPU with a warning."""
+    name = name or ("An ONNX model" if isinstance(model, bytes) else model)
     if isinstance(model, Path):
         require_onnx_size(model)
     device, options = choose_device(device), onnxruntime.SessionOptions()
@@ -45,13 +40,16 @@ def open_session(
         # By default it would time every cuDNN algorithm anew for each size of photo.
         cuda = {"device_id": device.number or 0, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
         providers.insert(0, (CUDA, cuda))
-    session = onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False)
+    try:
+        session = onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False)
+    except Exception as error:  # onnxruntime's errors share no narrower base
+        raise InputError(f"{name}: cannot be opened as ONNX ({error}). Copy or export it again.") from error
     if device.type == "cuda" and CUDA not in session.get_providers():
-        _warn_of_idle_gpu("An ONNX model" if isinstance(model, bytes) else str(model))
+        _warn_of_idle_gpu(name)
     return session
 
 
-def _warn_of_idle_gpu(name: str) -> None:
+def _warn_of_idle_gpu(name: object) -> None:
     if CUDA in onnxruntime.get_available_providers():
         cause = "onnxruntime-gpu cannot load its CUDA libraries. Install its build for torch's CUDA version"
     else:

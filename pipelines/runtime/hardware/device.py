@@ -6,7 +6,7 @@ import ctypes
 import os
 import re
 import sys
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import psutil
 
@@ -27,7 +27,10 @@ class Device(NamedTuple):
         return self.type if self.number is None else f"{self.type}:{self.number}"
 
 
-def choose_device(device: Device | torch.device | str | int | None = None) -> Device:
+AnyDevice: TypeAlias = "Device | torch.device"
+
+
+def choose_device(device: AnyDevice | str | int | None = None) -> Device:
     """Return the given device, or by default the first GPU if there is one."""
     if device is None:
         return Device("cuda", 0) if _has_gpu() else Device("cpu")

@@ -109,8 +109,8 @@ def test_half_precision_finds_the_same_faces(detector, device, dtype, pixels):
 @pytest.mark.parametrize("network", [Compact, FaceBoxes])
 def test_a_batch_is_launched_without_reading_a_value_back(network):
     """A tensor on the meta device has no values, so whatever would wait for a GPU raises."""
-    outputs = network().eval().to("meta").propose(torch.empty(2, 3, 64, 96, device="meta"))
-    assert outputs.boxes.shape == (*outputs.scores.shape, 4)
+    scores, boxes, *_ = network().eval().to("meta").propose(torch.empty(2, 3, 64, 96, device="meta"))
+    assert boxes.shape == (*scores.shape, 4)
 
 
 @pytest.mark.gpu
@@ -267,6 +267,6 @@ def test_the_benchmark_loads_yunet_once_for_each_thread_and_before_any_timing(tm
     loader = SimpleNamespace(create=lambda *given: events.append("load") or create(*given))
     monkeypatch.setattr(cv2, "FaceDetectorYN", loader)
     monkeypatch.setattr(meters, "seconds", lambda *given: events.append("run") or seconds(*given))
-    monkeypatch.setattr(bench, "_align", lambda *_: None)
+    monkeypatch.setattr(bench, "align", lambda *_: None)
     result = bench.bench_detect(photos, DetectorChoice(), yunet_like(tmp_path / "yunet.onnx"))
     assert events == ["load"] * result.threads + ["run"] * 4 * (1 + bench.ROUNDS)

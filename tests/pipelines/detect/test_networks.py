@@ -34,7 +34,7 @@ def test_the_papers_networks_have_their_published_sizes():
         32: 16384, 64: 4096, 128: 1024, 256: 256, 512: 64,
     }  # fmt: skip
     assert centres[[0, 1, 4, 17, 20, 21]].tolist() == [[0, 0], [8, 0], [0, 8], [16, 0], [16, 16], [32, 0]]
-    assert network.propose(torch.zeros(1, 3, 96, 160)).boxes.shape == (1, 15 * 21 + 6 + 2, 4)
+    assert network.propose(torch.zeros(1, 3, 96, 160))[1].shape == (1, 15 * 21 + 6 + 2, 4)
     assert sum(isinstance(layer, nn.Conv2d | nn.Linear) for layer in LandmarkCnn().modules()) == 6
 
 
