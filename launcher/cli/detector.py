@@ -56,7 +56,7 @@ def evaluate(
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
-    """Average precision by the WIDER FACE protocol, and the error of the landmarks."""
+    """Score a detector: its average precision by the WIDER FACE protocol, and its landmark error."""
     with stdout_kept_clean():
         from ...pipelines.detect.scoring import score_detector
         from ...pipelines.models.files import replacing

@@ -22,7 +22,7 @@ SHOWN, PHOTO_SIDE = 4, 320
 def deployment_commands(
     run: Path, alignment: AlignOptions, held_out: Path, synthetic: bool
 ) -> list[list[object]]:
-    """Writes the lists and the photo that they need. The last of the held-out people is the stranger."""
+    """Return the commands, and write the lists and photo that they need. The last person is a stranger."""
     folder, crops = held_out.with_name("deployed"), alignment.out
     wanted, photos = set(map(plain_name, held_out.read_text("utf-8").splitlines())), defaultdict(list)
     images = open_images(crops, people=True)

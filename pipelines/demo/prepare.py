@@ -51,10 +51,7 @@ class Demo:
 
 
 def prepare_demo(out: Path, overrides: Sequence[str] = (), photos: Path | None = None) -> Demo:
-    """Plan the demo's steps.
-
-    Without `photos`, it renders synthetic ones into `out`, unless they are there.
-    """
+    """Plan the demo's steps. Without `photos`, render synthetic ones into `out`, unless they are there."""
     out, nproc = expand_user(out).absolute(), 1 if torch.cuda.device_count() == 1 else 2  # one per GPU
 
     # A demo of an earlier release took all of the preset's steps, and must resume with them.

@@ -18,7 +18,7 @@ MAX_OFFSET, MIN_SIDE = 0.3, 0.55  # for a proposal to match the face, relative t
 
 class View(NamedTuple):
     degrees: int = 0
-    """Clockwise."""
+    """The clockwise rotation."""
     mirrored: bool = False
 
 

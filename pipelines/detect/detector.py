@@ -50,12 +50,9 @@ class Detector:
     """The `detector_stamp` of its files when it was opened."""
 
     def detect(self, photos: Photo | Sequence[Photo]) -> list[Faces]:
-        """Find the faces in each photo, given in any form that `Recognizer` takes.
-
-        Photos do not affect each other.
-        """
+        """Find the faces in each photo independently. Photos may have any form that `Recognizer` takes."""
         photos = [pixels for _, pixels in named_pixels(photos)]
-        return list(map(self._finish, photos, self._search(photos)))
+        return list(map(self._merge_proposals, photos, self._search(photos)))
 
     def scale(self, photo: np.ndarray) -> float:
         """Return the factor by which a photo is resized for the network."""
@@ -66,7 +63,7 @@ class Detector:
         room = self.proposer.fixed_size or (np.inf, np.inf)
         pictures = [each.picture for each in close_ups]
         views = {at: shrunk(each, min(np.divide(room, each.shape[:2]))) for at, each in enumerate(pictures)}
-        found = {at: _enlarged(faces, views[at], pictures[at]) for at, faces in self._propose(views)}
+        found = {at: _in_photo_pixels(faces, views[at], pictures[at]) for at, faces in self._propose(views)}
         return [each.sightings(found[at]) for at, each in enumerate(close_ups)]
 
     def _search(self, photos: Sequence[np.ndarray]) -> list[Faces]:
@@ -81,7 +78,7 @@ class Detector:
                 if _may_hide_a_large_face(view, faces):
                     smaller[at] = shrunk(view, max(SMALL_VIEW / max(view.shape[:2]), 1 / 4))
                     kept &= sides <= LARGEST_FACE
-                found[at].append(_enlarged(faces.rows(kept), view, photos[at]))
+                found[at].append(_in_photo_pixels(faces.rows(kept), view, photos[at]))
             views, least_side = smaller, LEAST_FACE_IN_SMALL_VIEW
         return [Faces.joined(parts) for parts in found]
 
@@ -97,14 +94,14 @@ class Detector:
                 image[: view.shape[0], : view.shape[1]] = view
             yield from zip(batch, self.proposer(images, min(self.min_score, TRACE_SCORE)), strict=True)
 
-    def _finish(self, photo: np.ndarray, faces: Faces) -> Faces:
+    def _merge_proposals(self, photo: np.ndarray, faces: Faces) -> Faces:
         faces = faces.merged(self.proposer.most_overlap)
         if self.landmarker and len(faces.boxes):
             return faces._replace(landmarks=self.landmarker(photo, faces.boxes))
         return faces
 
 
-def _enlarged(faces: Faces, view: np.ndarray, photo: np.ndarray) -> Faces:
+def _in_photo_pixels(faces: Faces, view: np.ndarray, photo: np.ndarray) -> Faces:
     return faces.scaled(np.divide(photo.shape[1::-1], view.shape[1::-1]))
 
 

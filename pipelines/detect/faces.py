@@ -43,10 +43,7 @@ class Faces(NamedTuple):
         return self.rows(np.array(kept, int))
 
     def merged(self, most_overlap: float) -> Self:
-        """Apply `distinct` with box voting.
-
-        The best faces move to the score-weighted mean of their proposals.
-        """
+        """Suppress overlapping faces, and move the best to the score-weighted mean of their proposals."""
         faces = self.distinct(most_overlap)
         best = slice(MOST_VOTED_ON)
         votes = (pixel_iou(faces.boxes[best], self.boxes) >= VOTING_IOU) * self.scores.astype(float) ** 2

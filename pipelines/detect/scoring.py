@@ -43,10 +43,7 @@ class DetectorScores:
 def score_detector(
     choice: DetectorChoice, labels: Path, images: Path | None = None, curves: Path | None = None
 ) -> DetectorScores:
-    """Score a detector on labelled photos.
-
-    `curves` is the image file to draw the precision-recall curves in.
-    """
+    """Score a detector on labelled photos, and draw its precision-recall curves in the file `curves`."""
     detector = open_detector(choice)
     is_wider = os.path.isdir(labels)  # noqa: PTH112 (Path's can raise)
     if not is_wider and lists_landmarks(labels):

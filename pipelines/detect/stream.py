@@ -59,7 +59,7 @@ def varying_shapes() -> Iterator[None]:
 
 
 def read_photo(file: PhotoFile) -> np.ndarray | CorruptImage:
-    """In a storage outage it raises `StorageUnavailable`, so that the photo does not count as corrupt."""
+    """Return a file's pixels, or why it is corrupt. A storage outage raises `StorageUnavailable`."""
     try:
         return decode_image(file() if callable(file) else read_image_file(file))
     except CorruptImage as cause:
@@ -69,9 +69,9 @@ def read_photo(file: PhotoFile) -> np.ndarray | CorruptImage:
 def each_photo(
     work: Callable[[list[np.ndarray]], Iterable[R]], files: Iterable[PhotoFile]
 ) -> Iterator[R | CorruptImage]:
-    """The result of `work` for each file's pixels, or why the file cannot be read."""
+    """Yield the result of `work` for each file's pixels, or why the file cannot be read."""
     photos = map(read_photo, files)
-    while batch := list(_within_memory(photos)):
+    while batch := list(_next_batch(photos)):
         results = iter(work([photo for photo in batch if isinstance(photo, np.ndarray)]))
         yield from (photo if isinstance(photo, CorruptImage) else next(results) for photo in batch)
 
@@ -80,7 +80,7 @@ def faces_in(detector: Detector, paths: Iterable[Path], threads: int) -> Iterato
     return in_batches(partial(each_photo, detector.detect), paths, threads)
 
 
-def _within_memory(photos: Iterator[np.ndarray | CorruptImage]) -> Iterator[np.ndarray | CorruptImage]:
+def _next_batch(photos: Iterator[np.ndarray | CorruptImage]) -> Iterator[np.ndarray | CorruptImage]:
     pixels = 0
     for photo in photos:
         yield photo

@@ -26,10 +26,7 @@ def build_network(architecture: Architecture) -> Network:
 
 
 def inference_copy(state: Mapping[str, Tensor], architecture: Architecture) -> Network:
-    """Return a float32 copy on the CPU, without the engine's hooks.
-
-    It leaves the run's RNG state unchanged.
-    """
+    """Return a float32 copy on the CPU, without the engine's hooks and without drawing random numbers."""
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         network = build_network(architecture)
     network.load_state_dict(state)
@@ -44,10 +41,7 @@ def save_network(
     check: Check | None = None,
     sources: Sources = (),
 ) -> None:
-    """Save a detector as safetensors.
-
-    `half` keeps the convolutions' weights, which are nearly all, in float16.
-    """
+    """Save a detector as safetensors. `half` stores the convolutions, nearly all its weights, in float16."""
     state = {
         key: (value.half() if half and value.ndim > 1 else value).cpu().contiguous().clone()
         for key, value in network.state_dict().items()

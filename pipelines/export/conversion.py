@@ -29,7 +29,9 @@ class _Crops(quantization.CalibrationDataReader):
 
 def to_float16(source: Path, folder: Path) -> onnx.ModelProto:
     with _without_root_logging():
-        model = OnnxModel(convert_float_to_float16(onnx.load(_prepared(source, folder)), keep_io_types=True))
+        model = OnnxModel(
+            convert_float_to_float16(onnx.load(_folded_copy(source, folder)), keep_io_types=True)
+        )
     model.topological_sort()  # the casts were put last
     return model.model
 
@@ -38,7 +40,7 @@ def to_int8(source: Path, folder: Path, feeds: Iterable[Feed], seven_bits: bool)
     """Quantise a model statically in the QDQ format, with a scale for each output channel of the weights."""
     with _without_root_logging():
         quantization.quantize_static(
-            _prepared(source, folder),
+            _folded_copy(source, folder),
             folder / "int8.onnx",
             _Crops(feeds),
             quant_format=quantization.QuantFormat.QDQ,
@@ -60,7 +62,7 @@ def saturates_in_int8() -> bool:
     return platform.machine() == "x86_64" and not (flags.exists() and "vnni" in flags.read_text())
 
 
-def _prepared(source: Path, folder: Path) -> Path:
+def _folded_copy(source: Path, folder: Path) -> Path:
     """Write a copy with BatchNorm folded into the convolutions and every tensor's shape inferred."""
     model = onnx.load(source)
     stored = {tensor.name for tensor in model.graph.initializer}

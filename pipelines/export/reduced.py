@@ -102,7 +102,7 @@ def export_reduced(
         expected = reference.checked(reference.raw(checked, flip=False), ["a crop"] * len(checked))
         errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
         cosines = _checked_cosines(found, expected, out, precision)
-        seconds, float32_seconds = _seconds(reduced, reference)
+        seconds, float32_seconds = _seconds_per_crop(reduced, reference)
         return Reduced(
             path=out,
             max_error=float(errors.max()),
@@ -177,11 +177,8 @@ def _checked_cosines(found: np.ndarray, expected: np.ndarray, out: Path, precisi
     return cosines
 
 
-def _seconds(*embedders: Embedder) -> list[float]:
-    """Time each model for one crop on one core.
-
-    They take turns, so that a busy spell of the machine slows both.
-    """
+def _seconds_per_crop(*embedders: Embedder) -> list[float]:
+    """Time each model for one crop on one core, in turns so that a busy spell slows both."""
     networks, times = list(map(_network, embedders)), [list[float]() for _ in embedders]
     sessions = [open_session(network.path, "cpu", threads=1) for network in networks]
     noise = np.random.default_rng(0).uniform(size=(networks[0].batch or 1, *networks[0].trial_shape[1:]))

@@ -51,7 +51,7 @@ def crop_at(photo: np.ndarray, landmarks: np.ndarray, side: int, min_face: float
 def crop_photos(
     detector: Detector, photos: Sequence[np.ndarray], side: int, min_face: float = 0
 ) -> list[Portrait | Skip]:
-    """The upright crop of each photo's main face."""
+    """Return the upright crop of each photo's main face, or why it has none."""
 
     def portrait(photo: np.ndarray, face: MainFace | str) -> Portrait | Skip:
         if isinstance(face, str):
@@ -63,7 +63,7 @@ def crop_photos(
 
 
 def crop_all(detector: Detector, photo: np.ndarray, side: int) -> list[Portrait] | Skip:
-    """The upright crop of every face of a photo, the main one first."""
+    """Return the upright crop of every face of a photo, the main one first."""
     if isinstance(faces := all_faces(detector, photo), str):
         return Skip(NO_FACE, faces)
     crops = [crop_at(photo, face.landmarks, side, 0) for face in faces]

@@ -52,7 +52,7 @@ def marked(photo: np.ndarray, faces: Faces) -> np.ndarray:
 
 
 def labelled_boxes(photo: np.ndarray, boxes: Iterable[tuple[np.ndarray, str, bool]]) -> np.ndarray:
-    """Each box with its caption, in green if its flag is set and otherwise in yellow."""
+    """Draw each box with its caption on a copy, in green if its flag is set and otherwise in yellow."""
     picture = Image.fromarray(photo)
     canvas = ImageDraw.Draw(picture)
     for box, caption, is_known in boxes:

@@ -42,7 +42,7 @@ def find_faces(
                 continue
             if copies:
                 copies.save(marked(*seen), images.name(at))
-            yield {"path": images.name(at), "faces": _plain(seen[1])}
+            yield {"path": images.name(at), "faces": _as_json(seen[1])}
 
     reports = partial(in_batches, detect, threads=working_threads(job.device))
     return report_photos(
@@ -50,7 +50,7 @@ def find_faces(
     )
 
 
-def _plain(faces: Faces) -> list[dict[str, Any]]:
+def _as_json(faces: Faces) -> list[dict[str, Any]]:
     return [
         {
             "box": box.round(2).tolist(),

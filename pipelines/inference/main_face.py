@@ -61,9 +61,9 @@ class _Detected(NamedTuple):
     """The faces of a photo in one of its rotations."""
 
     photo: np.ndarray
-    """After the rotation."""
+    """The pixels, after the rotation."""
     faces: Faces
-    """The main one first."""
+    """Its faces, the main one first."""
     turn: int = 0
     doubtful: bool = False
 

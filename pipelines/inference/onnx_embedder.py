@@ -104,7 +104,7 @@ def _preprocessing(
 def _working_network(
     path: Path, session: onnxruntime.InferenceSession, sides: tuple[int, ...]
 ) -> tuple[OnnxNetwork, int]:
-    """The first candidate input format with which the model gives embeddings, and their dimension."""
+    """Return the first input format with which the model gives embeddings, and their dimension."""
     causes, names = [], [output.name for output in session.get_outputs()]
     for network in _candidates(path, session, sides):
         shape = network.trial_shape
@@ -114,7 +114,7 @@ def _working_network(
             causes.append(f"fails on {network.side}-pixel crops ({error})")
             continue
         if dims := {name: dim for name, value in outputs.items() if (dim := _dim(value, shape[0]))}:
-            output = _likeliest(dims)
+            output = _embedding_output(dims)
             if len(dims) > 1:
                 text = "%s has several outputs that could be the embedding (%s). Taking %s."
                 log.warning(text, path, ", ".join(f"{name} of {dim}" for name, dim in dims.items()), output)
@@ -129,7 +129,7 @@ def _working_network(
 def _candidates(
     path: Path, session: onnxruntime.InferenceSession, sides: tuple[int, ...]
 ) -> Iterator[OnnxNetwork]:
-    """The layouts, sides and batch sizes that the declared input allows, the likeliest first."""
+    """Yield the layouts, sides and batch sizes that the declared input allows, the likeliest first."""
     inputs = session.get_inputs()
     if len(inputs) != 1:
         names = ", ".join(entry.name for entry in inputs)
@@ -163,7 +163,7 @@ def _candidates(
 
 
 def _dim(output: object, batch: int) -> int:
-    """The dimension of the vector that an output holds for each image, or 0."""
+    """Return the dimension of the vector that an output holds for each image, or 0."""
     if not isinstance(output, np.ndarray) or output.dtype.kind != "f":
         return 0
     match output.shape:
@@ -176,7 +176,7 @@ def _dim(output: object, batch: int) -> int:
     return dim if dim > 1 else 0
 
 
-def _likeliest(dims: dict[str, int]) -> str:
+def _embedding_output(dims: dict[str, int]) -> str:
     """Pick the embedding. Other outputs are mostly class logits, whose number is seldom a power of two."""
     return max(
         dims,

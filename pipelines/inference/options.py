@@ -11,7 +11,7 @@ from ..models.preprocessing import Overrides
 class ModelChoice:
     path: Path
     detector: DetectorChoice | None = field(default_factory=DetectorChoice)
-    """None if the images are aligned crops."""
+    """The detector that finds the faces, or None if the images are aligned crops."""
     flip: bool = True
     overrides: Overrides = field(default_factory=Overrides)
     precision: str = "float32"

@@ -89,7 +89,7 @@ def missing_images(images: ImageSet, job: Job) -> list[int]:
 
 
 def require_readable(images: ImageSet, job: Job, remedy: str) -> None:
-    """Decode every image first, which costs little beside a network and finds the corrupt ones early."""
+    """Refuse a set with corrupt images early, by decoding all, which costs little beside a network."""
 
     def problem(at: int) -> list[str]:
         try:

@@ -55,7 +55,7 @@ def report_photos(
 
     with cache_until_done(images, title, whole_key, gallery=gallery, however_short=bool(draw)) as cache:
         if draw:
-            _claim(draw, cache, job)
+            _require_drawable(draw, cache, job)
         with closing(run_pass(images, job, title, work, cache, show=show)) as results:
             # A requeued job would add its first lines to the log again, so they wait for the last.
             for _, lines in list(results) if is_submitted() else results:
@@ -67,7 +67,7 @@ def report_photos(
                     yield report
 
 
-def _claim(draw: Path, cache: Path | None, job: Job) -> None:
+def _require_drawable(draw: Path, cache: Path | None, job: Job) -> None:
     """Refuse a used folder, unless the same work has begun to draw there, which its cache's folder shows."""
     if job.on_main(lambda: cache and cache.exists() and any(draw.glob("*"))):
         return

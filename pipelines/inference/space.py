@@ -13,7 +13,7 @@ SAME_SPACE = 0.995  # the cosine of two signatures. Another device or precision 
 
 
 def model_signature(embedder: Embedder) -> np.ndarray:
-    """The embedding of a fixed pattern. It tells models apart whatever their file, device or precision.
+    """Return the embedding of a fixed pattern, which identifies a model in any file, device or precision.
 
     Galleries and cleaned sets store it, so the pattern must never change.
     """
@@ -24,7 +24,7 @@ def model_signature(embedder: Embedder) -> np.ndarray:
 
 
 def spaces_of(embedder: Embedder) -> np.ndarray:
-    """The model's own signature, then those of the models that it was distilled or quantised from."""
+    """Return the model's signature, then those of the models that it was distilled or quantised from."""
     own = model_signature(embedder)[None]
     if embedder.preprocessing != embedder.stated:
         return own  # it was matched to the others with the preprocessing that it states

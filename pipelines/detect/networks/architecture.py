@@ -16,15 +16,12 @@ NetworkName = Literal["compact", "faceboxes", "landmarks"]
 
 
 class Architecture(Settings):
-    """What it takes to build a network again. It travels inside every detector file."""
+    """A detector network's kind and shape, which every detector file stores."""
 
     name: NetworkName
     bins: int = Field(default=0, ge=0, le=64)
 
 
 def architecture_for(network: NetworkName, box_loss: str) -> Architecture:
-    """Return the architecture that a box loss needs.
-
-    The distribution focal loss predicts each side of a box as bins.
-    """
+    """Return the architecture for a box loss: the distribution focal loss needs bins for each side."""
     return Architecture(name=network, bins=DFL_BINS if box_loss == "dfl" else 0)

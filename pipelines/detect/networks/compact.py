@@ -28,9 +28,7 @@ class ResidualUnit(nn.Module):
 
 
 class Compact(nn.Module):
-    """The default detector.
-
-    For each anchor it gives a score's logit, ten landmark offsets and the box, in strides.
+    """The default detector. Each anchor gives a score's logit, ten landmark offsets and a box, in strides.
 
     The box is its centre's offset and its log size or, with `bins`, DFL's distribution for each side.
     """
@@ -68,7 +66,7 @@ class Compact(nn.Module):
         return [by_anchor(head(maps), self.numbers) for head, maps in zip(self.heads, merged, strict=True)]
 
     def parts(self, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Score logits, the box's numbers and landmark offsets."""
+        """Split the outputs into score logits, the box's numbers and landmark offsets."""
         return outputs[..., 0], outputs[..., 11:], outputs[..., 1:11]
 
     def box_offsets(self, numbers: Tensor) -> Tensor:
@@ -100,10 +98,7 @@ class Compact(nn.Module):
 
 
 def anchors(height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Return points [anchors, 2] and strides [anchors, 1].
-
-    As in insightface, a point is its cell's corner.
-    """
+    """Return points [anchors, 2], which as in insightface are cells' corners, and strides [anchors, 1]."""
     points = [cell_corners(height, width, stride, device) for stride in STRIDES]
     strides = [torch.full_like(each[:, :1], stride) for each, stride in zip(points, STRIDES, strict=True)]
     return torch.cat(points), torch.cat(strides)

@@ -42,10 +42,7 @@ class Inception(nn.Module):
 
 
 class FaceBoxes(nn.Module):
-    """The FaceBoxes detector.
-
-    For each anchor it gives four offsets, then the logits of background and face.
-    """
+    """The FaceBoxes detector. Each anchor gives four offsets, then the logits of background and face."""
 
     def __init__(self) -> None:
         super().__init__()

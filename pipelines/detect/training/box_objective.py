@@ -39,10 +39,7 @@ class BoxObjective:
         return mean(losses), logged
 
     def _falls_back(self, losses: Tensor) -> bool:
-        """Return whether this step uses the fallback loss.
-
-        The loss is all-reduced, so every rank makes the same decision.
-        """
+        """Return whether this step uses the fallback loss, which all ranks decide from their summed loss."""
         total, count = self._job.sum(torch.stack([losses.sum(), losses.new_tensor(len(losses))])).tolist()
         self.fallback_left = max(self.fallback_left - 1, 0)
         if not count:

@@ -29,7 +29,7 @@ def match(network: Compact, outputs: Tensor, targets: Targets, side: int) -> Mat
     with torch.no_grad():
         near, allowed = _candidates(targets, side)
         overlaps = iou(boxes_of(near), targets.boxes[:, None]) * allowed
-        face, slot = _choose(near, allowed & ~targets.ignored[:, None], overlaps, logits)
+        face, slot = _assign_anchors(near, allowed & ~targets.ignored[:, None], overlaps, logits)
         anchor = near[face, slot]
         wanted, counts = torch.zeros_like(logits), torch.ones_like(logits)
         counts[near[targets.ignored[:, None] & (overlaps > 0.2)]] = 0
@@ -65,11 +65,8 @@ def _candidates(targets: Targets, side: int) -> tuple[Tensor, Tensor]:
     return torch.cat(near, 1), torch.cat(allowed, 1)
 
 
-def _choose(near: Tensor, allowed: Tensor, overlaps: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the rows and columns of the chosen candidates.
-
-    An anchor goes to the face that it overlaps most.
-    """
+def _assign_anchors(near: Tensor, allowed: Tensor, overlaps: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the rows and columns of the chosen candidates. An anchor goes to the face it overlaps most."""
     cost = -functional.logsigmoid(logits[near]) - IOU_COST * (overlaps + 1e-4).log()
     rank = cost.masked_fill(~allowed, torch.inf).argsort(dim=1, stable=True).argsort(1)
     dynamic_k = overlaps.topk(MAX_ANCHORS).values.sum(1, keepdim=True).round().clamp(min=1)

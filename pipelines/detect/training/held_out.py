@@ -29,7 +29,7 @@ MIN_HEIGHTS = {"ap": 10, "ap_large": 40}  # in the photo's pixels: near WIDER FA
 def score(network: Network, photos: list[LabelledPhoto], job: Job, patience: Patience) -> dict[str, float]:
     """Score a network on held-out photos. Every rank must call it, and scores its own share."""
     with varying_shapes():
-        own = list(_find(network, photos[job.rank :: job.world_size], job, patience))
+        own = list(_detect_each(network, photos[job.rank :: job.world_size], job, patience))
     results = [result for part in job.gather(own) for result in part]
     if not results:
         return {}
@@ -61,7 +61,7 @@ def _found_landmarks(photo: LabelledPhoto, faces: Faces) -> np.ndarray:
     return found
 
 
-def _find(
+def _detect_each(
     network: Network, photos: list[LabelledPhoto], job: Job, patience: Patience
 ) -> Iterator[tuple[LabelledPhoto, Faces]]:
     for number, photo in enumerate(photos, 1):

@@ -25,9 +25,8 @@ class Matches(NamedTuple):
     """The box as the network states it, relative to its anchor: what L1, smooth L1 and DFL compare."""
     true_encoded: Tensor
     score_loss: Tensor
-    """A scalar, over all anchors."""
+    """The classification loss over all anchors, as a scalar."""
     landmark_loss: Tensor
-    """A scalar."""
 
 
 def mean(values: Tensor) -> Tensor:

@@ -68,10 +68,7 @@ def occlude(pixels: np.ndarray, box: np.ndarray, landmarks: np.ndarray, rng: Rng
 
 
 def _mask(face: _Face, rng: Rng) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Return the outline of a mask from the nose to the chin, and its straps.
-
-    Some masks leave the nose free.
-    """
+    """Return the outline and straps of a mask that reaches from the nose, or below it, to the chin."""
     eyes, mouth = face.eyes.mean(), face.mouth.mean()
     top = eyes + (face.nose - eyes) * rng.uniform(0.0, 0.75)
     if rng.chance(0.08):

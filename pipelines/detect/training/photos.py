@@ -42,7 +42,7 @@ class Photos:
             require_photos([photo.path for photo in photos], "data.images")
             for photo in photos:
                 digest.update(os.fsencode(photo.path.name) + b"".join(part.tobytes() for part in photo[1:]))
-            kept, held_out = _split(photos, settings.holdout)
+            kept, held_out = _hold_out(photos, settings.holdout)
             kept = list(filter(usable, kept))
             if not any((~photo.ignored).any() for photo in kept):
                 raise InputError(f"{file}: has no face that this network can learn from. Give other labels.")
@@ -74,7 +74,7 @@ class Photos:
         return levels
 
 
-def _split(photos: list[LabelledPhoto], share: float) -> tuple[list[LabelledPhoto], list[LabelledPhoto]]:
+def _hold_out(photos: list[LabelledPhoto], share: float) -> tuple[list[LabelledPhoto], list[LabelledPhoto]]:
     """Split photos into kept and held-out ones. Those are evenly spaced, since label files sort by event."""
     held = [math.floor((index + 1) * share) > math.floor(index * share) for index in range(len(photos))]
     return list(compress(photos, (not each for each in held))), list(compress(photos, held))

@@ -67,7 +67,7 @@ def train_detector(config: DetectorConfig, job: Job | None = None) -> TrainedDet
 
 
 def check_run(config: DetectorConfig, ranks: int) -> None:
-    """Raise the `InputError` that the run would."""
+    """Check a config and its photos without training, and raise the `InputError` that the run would."""
     micro_batch(config.train, ranks)
     photos = open_photos(config)
     check_batch_against(len(photos.training), config.train)

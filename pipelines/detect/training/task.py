@@ -81,7 +81,7 @@ class DetectorTask(Task):
 
 
 def open_photos(config: DetectorConfig, job: Job | None = None) -> Photos:
-    """Where a run resumes with the same paths, files that are missing are an outage."""
+    """Open a run's photos. Where it resumes with the same paths, missing files are an outage."""
     saved, now = history.newest_manifest(config.out), config.data.model_dump(mode="json")
     then = saved.config.get("data", {}) if saved else {}
     was_there = all(then.get(key) == now[key] for key in ("train", "images"))

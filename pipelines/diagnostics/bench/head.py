@@ -105,7 +105,7 @@ def _check(case: Case, device: torch.device) -> None:
 
 
 def measure_alone(case: Case, row: HeadTiming, peer: Path | None = None) -> HeadTiming:
-    """Fill in the row of one head and type, in fresh processes."""
+    """Time one head in one type in fresh processes, and return its row with the figures."""
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(case.ranks, spawn) as pool:
         store = (Path(folder) / "store").as_uri()

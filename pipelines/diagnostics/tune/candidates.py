@@ -78,10 +78,7 @@ def values_to_try(key: str, config: FaceConfig, last: Measurement) -> Iterator[o
 
 
 def ways_to_fit(config: FaceConfig, ranks: int) -> Iterator[Changes]:
-    """Yield changes for a config that runs out of memory.
-
-    Those that leave BatchNorm's batch alone come first.
-    """
+    """Yield changes for a config that runs out of memory, first those that keep BatchNorm's batch."""
     yield from ({key: value} for key, value in LEAN.items())
     yield LEAN
     parts = config.train.accumulate

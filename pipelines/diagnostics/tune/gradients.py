@@ -1,4 +1,4 @@
-"""Whether a candidate's step is the plain path's, up to what rounding explains.
+"""Checks that a candidate's step is the plain path's, up to what rounding explains.
 
 No fixed tolerance does for that. Rounding moves activations across the kinks of ReLUs, and BatchNorm in a
 fresh network magnifies it, so right gradients in bfloat16 are 1% from float32's in one network and 38% in
@@ -39,10 +39,7 @@ class Gradients(NamedTuple):
 
 
 def departure(found: Gradients, plain: Gradients, rounded: Gradients | None = None) -> str | None:
-    """Say how `found` differs from `plain`, if by more than `rounded` does.
-
-    A non-finite value always does.
-    """
+    """Return how `found` differs from `plain`, if it is non-finite or further off than `rounded`."""
     rounded = rounded or plain
     # One number's own error can be near 0 by chance, so the gradients' says how much noise there is.
     allowed = (LOSS_FLOOR + rounded.gap(plain) / 50) * abs(plain.loss)

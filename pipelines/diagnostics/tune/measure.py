@@ -85,10 +85,7 @@ def _time_steps(trainer: Trainer, number: int) -> tuple[list[float], float]:
     with closing(trainer.task.batches(micro_batch(train, job.world_size), start)) as stream:
 
         def stretch(steps: int) -> tuple[float, float]:
-            """Time some steps.
-
-            Return their seconds, the same on all ranks, and those spent waiting for data.
-            """
+            """Return the seconds of some steps, the same on all ranks, and those spent waiting for data."""
             began = meters.now(job.device)
             waited = sum(_step(trainer, stream, look_ahead=True).seconds_waiting for _ in range(steps))
             return max(job.gather(meters.now(job.device) - began)), waited
@@ -124,10 +121,7 @@ def _known_batches(task: FaceTask, config: FaceConfig, job: Job) -> list[Batch]:
 
 
 def _gradients(trainer: Trainer, task: FaceTask, known: Iterator[Batch]) -> Gradients:
-    """Return the gradients of a run's first step, as the optimisers got them.
-
-    The step is taken again while it overflows.
-    """
+    """Return the gradients that the optimisers get in a run's first step, retried while it overflows."""
     moments = (table for name, table in task.state().sharded.items() if name in FIRST_MOMENTS)
     head_moment = next(moments, torch.ones(1))  # without a head, a constant that every trial matches
     for _ in range(MOST_OVERFLOWS):

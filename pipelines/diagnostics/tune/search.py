@@ -28,7 +28,7 @@ class TrialRow:
     """One trial's line in the table of results."""
 
     change: list[str]
-    """From the best settings before it."""
+    """Its overrides, on top of the best settings before it."""
     verdict: str = "no time"
     detail: str = ""
     samples_per_second: float | None = None
@@ -42,7 +42,7 @@ class Tuned:
     overrides: list[str]
     samples_per_second: float
     untuned_samples_per_second: float | None
-    """None if the config does not run as it is."""
+    """The speed of the config as it is, or None if that does not run."""
     device: str
     ranks: int
     trials: list[TrialRow]
@@ -130,11 +130,11 @@ class _Search:
         self._plain: dict[tuple[int, int | None], Gradients | Failure] = {}
 
     def run(self, ranks: int) -> Tuned:
-        best = self._start(ranks)
+        best = self._first_candidate(ranks)
         for key in keys_to_try(best.runs[0]):
-            while candidate := self._next(best, self._variations(key, best)):
+            while candidate := self._next_untried(best, self._variations(key, best)):
                 with suppress(_OutOfTime):
-                    best = self._challenge(best, candidate)
+                    best = self._faster_of(best, candidate)
                 _log_trial(candidate.row)
         if best is not (untuned := self._tried[0]) and untuned.row.verdict == "untuned":
             with suppress(_OutOfTime):
@@ -144,7 +144,7 @@ class _Search:
         speeds = best.row.samples_per_second, rows[0].samples_per_second
         return Tuned(as_overrides(best.changes), *speeds, machine.name, machine.cluster.gpus, rows)
 
-    def _start(self, ranks: int) -> _Candidate:
+    def _first_candidate(self, ranks: int) -> _Candidate:
         """Return the first candidate: the config as it is, or else the nearest one that runs and is right."""
         untuned = _Candidate({}, TrialRow([]))
         self._tried.append(untuned)
@@ -154,7 +154,7 @@ class _Search:
             self._defaults["train.precision"] = untuned.runs[0].precision
             self._defaults["data.threads"] = own_threads(self._config, untuned.runs[0])
             with suppress(_OutOfTime):
-                self._check(untuned)
+                self._gradients_match(untuned)
             if untuned.row.verdict != "wrong":
                 untuned.row.verdict = "untuned"
         full = failure and failure.kind == "out of memory"
@@ -166,11 +166,11 @@ class _Search:
         free = {key: value for key, value in PLAIN.items() if key not in self._given}
         ways = ways_to_fit(self._config, ranks) if full else iter([free])
         with suppress(_OutOfTime):
-            while candidate := self._next(untuned, ways):
+            while candidate := self._next_untried(untuned, ways):
                 if not self._time(candidate):
                     candidate.row.verdict = "runs"
                     with suppress(_OutOfTime):
-                        self._check(candidate)
+                        self._gradients_match(candidate)
                 _log_trial(candidate.row)
                 if candidate.runs and candidate.row.verdict != "wrong":
                     return candidate
@@ -185,7 +185,7 @@ class _Search:
         values = values_to_try(key, changed(self._config, best.changes), best.runs[0])
         return ({key: value} for value in values)
 
-    def _next(self, best: _Candidate, options: Iterator[Changes]) -> _Candidate | None:
+    def _next_untried(self, best: _Candidate, options: Iterator[Changes]) -> _Candidate | None:
         """Return the best candidate with the first of the `options` that is allowed and yet to be tried."""
         for option in options:
             merged = {**best.changes, **option}
@@ -197,7 +197,7 @@ class _Search:
                 return self._tried[-1]
         return None
 
-    def _challenge(self, best: _Candidate, candidate: _Candidate) -> _Candidate:
+    def _faster_of(self, best: _Candidate, candidate: _Candidate) -> _Candidate:
         """Time a candidate against the best so far, and return the faster.
 
         The two take turns, so that a machine which drifts favours neither.
@@ -214,7 +214,7 @@ class _Search:
         if candidate.runs[0].mode == last.mode and turned_on & {"train.compile", "train.cuda_graphs"}:
             row.verdict, row.detail = "failed", f"it fell back to {last.mode}; svface train says why"
             return best
-        if not self._check(candidate):
+        if not self._gradients_match(candidate):
             return best
         for _ in range(MOST_REPEATS):
             if candidate.gain_over(best) < LEAST_GAIN:
@@ -222,7 +222,7 @@ class _Search:
             row.detail = "it seemed faster, but that was not confirmed"
             if not self._time_again(best):
                 break
-            if self._time(candidate) or not self._check(candidate):
+            if self._time(candidate) or not self._gradients_match(candidate):
                 return best
             if candidate.gain_over(best) >= max(LEAST_GAIN, candidate.scatter(), best.scatter()):
                 row.verdict, row.detail = "faster", ""
@@ -264,16 +264,13 @@ class _Search:
         return None
 
     def _time_again(self, best: _Candidate) -> bool:
-        """Time a candidate once more, and return whether it ran.
-
-        It has run before, so one failure does not change its verdict.
-        """
+        """Time a candidate once more, and return whether it ran. One failure keeps its earlier verdict."""
         said = best.row.verdict, best.row.detail
         failure = self._time(best)
         best.row.verdict, best.row.detail = said
         return not failure
 
-    def _check(self, candidate: _Candidate) -> bool:
+    def _gradients_match(self, candidate: _Candidate) -> bool:
         """Return whether a candidate's gradients match the plain path's.
 
         Both have the same micro-batches, since those change BatchNorm's statistics.

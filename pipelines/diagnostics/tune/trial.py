@@ -1,4 +1,4 @@
-"""What the search asks of a fresh process, and what comes back."""
+"""A trial of `svface tune`: the settings that a fresh process is given, and its measurement or failure."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -14,7 +14,7 @@ Changes = Mapping[str, Any]
 class Trial(NamedTuple):
     changes: Changes
     number: int = 0
-    """Each trial times samples of its own, or later ones would find theirs in the page cache."""
+    """Its place in the search. It selects samples of its own, which are not yet in the page cache."""
     timed: bool = True
     kept_bits: int | None = None
     """Round the network's values to so many bits of mantissa, to see what rounding alone does."""
@@ -35,11 +35,11 @@ class Measurement(NamedTuple):
     waiting: float
     """The share of the time that went in waiting for data."""
     peak_bytes: int
-    """On the rank with the most."""
+    """The peak memory of the rank with the most."""
     precision: str
-    """What `auto` came to."""
+    """The type that the steps computed in, with `auto` resolved."""
     mode: str
-    """The engine's: eager, compiled or cuda graphs."""
+    """How the engine ran: eager, compiled or cuda graphs."""
     gradients: Gradients
 
 

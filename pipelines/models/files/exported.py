@@ -35,7 +35,7 @@ class Reduced(Exported):
     float32_seconds: float
     speedup: float
     cosine: float
-    """The mean, between the two files' embeddings of a crop."""
+    """The mean cosine between the two files' embeddings of a crop."""
     min_cosine: float
     checked_on: str
     val: Validation | None

@@ -96,9 +96,6 @@ def _stem(path: Path, input_name: str) -> bytes:
 
 
 def _is_layer(node: onnx.NodeProto, stored: dict[str, onnx.TensorProto]) -> bool:
-    """Return whether a node is a layer.
-
-    A convolution from a pixel's three values to three is only scaling.
-    """
+    """Return whether a node is a layer, and not a convolution that only scales a pixel's three values."""
     weights = [list(stored[name].dims) for name in node.input[1:2] if name in stored]
     return any(kind in node.op_type for kind in LAYERS) and weights not in ([[3, 1, 1, 1]], [[3, 3, 1, 1]])
