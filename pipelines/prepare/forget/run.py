@@ -3,19 +3,21 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ...data.class_keys import ClassKeys
 from ...data.photos.names import plain_name
 from ...data.record_images import Records
 from ...inference.gallery.changes import did_you_mean
 from ...inference.options import ModelChoice
 from ...runtime.errors import InputError, Outage
 from ...runtime.progress import working
+from ...runtime.run_files import CLASSES
 from .person import Target
 from .place import ForeignSet, Place
 from .sets import remove
@@ -99,7 +101,7 @@ def forget(options: ForgetOptions) -> Erasure:
     result = Erasure(
         options.erase, sum(int(place.theirs.sum()) for place in found), list(map(_summary, found)),
         [*caches(), *(path for paths in work.values() for path in paths)], list(map(_plain, suspects)),
-        [*beyond_reach, *_runs(survey, with_them)], survey.failures,
+        [*beyond_reach, *_runs(survey, with_them, names)], survey.failures,
         "" if with_them else did_you_mean(options.name, everybody).strip(),
     )  # fmt: skip
     if options.show:
@@ -166,10 +168,15 @@ def _without_unaffected(
     ]
 
 
-def _runs(survey: Survey, with_them: Sequence[Place]) -> Iterator[str]:
+def _runs(survey: Survey, with_them: Sequence[Place], names: set[str]) -> Iterator[str]:
     theirs = {place.path.resolve() for place in with_them}
     for run, sets in survey.runs.items():
-        if shared := [path for path in sets if {path.resolve(), path.resolve().parent} & theirs]:
+        classes = None
+        with suppress(InputError):  # the run is then named all the same
+            classes = ClassKeys.read(run / CLASSES)
+        if classes and any(map(classes.has_name, names)):
+            yield f"{run}: its models were trained on them, and checkpoints hold their centre. Train it anew"
+        elif shared := [path for path in sets if {path.resolve(), path.resolve().parent} & theirs]:
             yield f"{run}: its models were trained on {shared[0]}, which has or had them. Train it anew"
         else:
             yield f"{run}: a run. If its sets had them at that time, train it anew"

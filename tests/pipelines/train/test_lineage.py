@@ -122,6 +122,12 @@ def test_the_card_names_parent_teacher_and_sets_and_no_path(parent, tmp_path):
     assert [classes.has_name(name) for name in ("Ann Lee", "Bob", "7")] == [True, False, False]
 
 
+def test_forget_names_a_run_by_its_classes_though_its_sets_are_not_given(parent, svface):
+    run = parent[0] / "run"
+    for name, is_known in ("Ann Lee", True), ("Aaron", False):
+        assert ("its models were trained on them" in str(svface("forget", name, run))) == is_known
+
+
 NAMES = st.lists(st.sampled_from(["a", "b", "c", "d", "1", "2", ""]), max_size=8)
 
 
