@@ -14,6 +14,7 @@ from ..pipelines.models.registry import is_known, register_backbone, registered_
 from ..pipelines.recognize.config import FaceConfig
 from ..pipelines.runtime.config import load_config, with_overrides
 from ..pipelines.runtime.errors import InputError
+from ..pipelines.runtime.job import Job
 from ..pipelines.runtime.libraries import needing_full_install, require_torch
 from ..pipelines.runtime.settings import is_import_path
 from ..pipelines.train.events import Callback
@@ -23,7 +24,6 @@ from .distributed.relay import relayed
 
 if TYPE_CHECKING:
     from ..pipelines.recognize.run import Trained
-    from ..pipelines.runtime.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +62,7 @@ def train(
 
 
 def _train(config: FaceConfig, nproc: int | Literal["auto"], callback: Callback | None) -> "Trained":
+    import torch
     import torch.distributed as dist
 
     from ..pipelines.recognize.run import train_faces
@@ -75,7 +76,9 @@ def _train(config: FaceConfig, nproc: int | Literal["auto"], callback: Callback 
     nproc = one_rank_per_gpu() if nproc == "auto" else nproc
     if environment_for(nproc).world_size == nproc == 1:
         with logging_unless_configured(0), _tuned_convolutions():
-            _warn_of_idle_gpus()
+            if (gpus := torch.cuda.device_count()) > 1:
+                text = '%d of the %d GPUs will be idle. Pass nproc="auto" to use them all.'
+                log.warning(text, gpus - 1, gpus)
             return train_faces(config, callback=callback)
     if threading.current_thread() is not threading.main_thread():
         raise InputError("svface.train: several ranks need signal handlers, so call it in the main thread.")
@@ -86,7 +89,7 @@ def _train(config: FaceConfig, nproc: int | Literal["auto"], callback: Callback 
         return launch(partial(_as_own_rank, list(sys.path), _pickled_code(config), work), nproc)
 
 
-def _as_rank(config: FaceConfig, callback: Callback | None, job: "Job") -> "Trained":
+def _as_rank(config: FaceConfig, callback: Callback | None, job: Job) -> "Trained":
     from ..pipelines.recognize.run import train_faces
     from ..pipelines.runtime.gpus import require_gpus
 
@@ -110,7 +113,7 @@ def _pickled_code(config: FaceConfig) -> bytes:
         return cloudpickle.dumps((registered, named))
 
 
-def _as_own_rank(path: list[str], code: bytes, work: Callable[["Job"], "Trained"], job: "Job") -> "Trained":
+def _as_own_rank(path: list[str], code: bytes, work: Callable[[Job], "Trained"], job: Job) -> "Trained":
     from ..pipelines.runtime.user_code import provide
 
     sys.path += [folder for folder in path if folder not in sys.path]
@@ -131,10 +134,3 @@ def _tuned_convolutions() -> Iterator[None]:
         yield
     finally:
         cudnn.benchmark = before
-
-
-def _warn_of_idle_gpus() -> None:
-    import torch
-
-    if (gpus := torch.cuda.device_count()) > 1:
-        log.warning('%d of the %d GPUs will be idle. Pass nproc="auto" to use them all.', gpus - 1, gpus)

@@ -9,22 +9,21 @@ from typer.core import TyperCommand, TyperGroup
 from .option_groups import with_groups_expanded
 
 
-def _without_types_of_flags(parameters: list[Any]) -> list[Any]:
-    """Drop the `<bool>` that Typer shows after a flag, as if it took a value."""
-    for parameter in parameters:
-        if getattr(parameter, "is_flag", False):
-            parameter.metavar = ""
-    return parameters
+class _PlainFlags:
+    """Drops the `<bool>` that Typer's help shows after a flag, as if it took a value."""
 
-
-class PlainCommand(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:
-        return _without_types_of_flags(super().get_params(ctx))
+        parameters = super().get_params(ctx)  # type: ignore[misc]
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+        return parameters
 
 
-class PlainGroup(TyperGroup):
-    def get_params(self, ctx: Any) -> list[Any]:
-        return _without_types_of_flags(super().get_params(ctx))
+class PlainCommand(_PlainFlags, TyperCommand): ...
+
+
+class PlainGroup(_PlainFlags, TyperGroup): ...
 
 
 class App(typer.Typer):

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import psutil
 
-from ...pipelines.runtime.errors import InputError
+from ...pipelines.runtime.errors import InputError, first_line
 from .rank_environment import LOOPBACK, RankEnvironment
 
 
@@ -74,8 +74,9 @@ def _through_mpi(rank_env: RankEnvironment) -> RankEnvironment:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:  # the second, where it finds no MPI library
-        cause = str(error).partition("\n")[0]
-        raise InputError(f"mpirun: needs mpi4py, which does not load ({cause}). {remedy}") from None
+        raise InputError(
+            f"mpirun: needs mpi4py, which does not load ({first_line(error)}). {remedy}"
+        ) from None
     world = MPI.COMM_WORLD
     if world.size != rank_env.world_size:
         raise InputError(

@@ -1,7 +1,5 @@
 """Runs a job's work: in this process, on several ranks of this machine, or as a rank of another launcher."""
 
-from __future__ import annotations
-
 import faulthandler
 import logging
 import os
@@ -14,6 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeVar, cast
 
 from ...pipelines.runtime.errors import InputError, SvfaceError
+from ...pipelines.runtime.hardware.device import choose_device
+from ...pipelines.runtime.job import Job
 from ...pipelines.runtime.libraries import require_torch
 from .local_ranks import on_local_ranks
 from .rank_environment import RankEnvironment, own_rank, read_rank_environment
@@ -22,9 +22,6 @@ from .timeouts import Timeouts
 
 if TYPE_CHECKING:
     import torch
-
-    from ...pipelines.runtime.job import Job
-    from .shutdown import ExitReason
 
 T = TypeVar("T")
 
@@ -37,30 +34,20 @@ def launch(work: Callable[[Job], T], nproc: int = 1, *, needs_torch: bool = True
     Under another launcher each rank gets its own result, and a failure is printed once and exits them all.
     """
     quieten_torch()
-    rank_env = environment_for(nproc)
+    rank_env, stop = environment_for(nproc), threading.Event()
     if not needs_torch and nproc == 1 and rank_env.world_size == 1 and rank_env.launcher == "none":
-        return _without_ranks(work)
+        with on_stop_signal(stop.set, _quit):  # torch is then imported only if the work does
+            return work(Job(device=cast("torch.device", choose_device()), should_stop=stop.is_set))
     require_torch("This command")
     if nproc > 1:
         return on_local_ranks(work, nproc)
-    stop = threading.Event()
     if rank_env.launcher in ("deepspeed", "torchrun"):
         follow_launcher(stop.set)
     faulthandler.register(STACK_SIGNAL, file=2)
     with on_stop_signal(stop.set, _quit if rank_env.world_size == 1 else None):
         from .rank import run_as_rank  # torch takes seconds to load, and a launcher of others never needs it
 
-        return run_as_rank(work, rank_env, stop.is_set, report)
-
-
-def _without_ranks(work: Callable[[Job], T]) -> T:
-    """Run work in this process, which then imports torch only if the work does."""
-    from ...pipelines.runtime.hardware.device import choose_device
-    from ...pipelines.runtime.job import Job
-
-    stop = threading.Event()
-    with on_stop_signal(stop.set, _quit):
-        return work(Job(device=cast("torch.device", choose_device()), should_stop=stop.is_set))
+        return run_as_rank(work, rank_env, stop.is_set)
 
 
 def environment_for(nproc: int) -> RankEnvironment:
@@ -97,7 +84,7 @@ def exit_with(error: SvfaceError) -> NoReturn:
             quieten_torch()
             from .rank import fail_as_rank
 
-            fail_as_rank(error, rank_env, report)
+            fail_as_rank(error, rank_env)
     if own_rank() == 0:
         print(error, file=sys.stderr)
     leave_rank_0_time()
@@ -134,10 +121,6 @@ def quieten_torch() -> None:
     Call it before torch loads, or every rank logs stacks about a lost store.
     """
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-
-
-def report(reason: ExitReason) -> None:
-    print(reason.message, file=sys.stderr, flush=True)
 
 
 def _quit() -> None:

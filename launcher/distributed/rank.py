@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from ...pipelines.runtime.errors import Outage, Stopped, SvfaceError, first_line
 from ...pipelines.runtime.gpus import gpu_fault, open_device
-from ...pipelines.runtime.hardware.machine import prepare_process
+from ...pipelines.runtime.hardware.machine import set_kernel_caches
 from ...pipelines.runtime.hardware.out_of_memory import OutOfMemory, failed_allocation
 from ...pipelines.runtime.job import Job
 from ...pipelines.runtime.requeueing import note_outage
@@ -22,7 +22,7 @@ from .addresses import interface_advice, locate
 from .logs import start_logging
 from .rank_environment import RankEnvironment
 from .rendezvous import rendezvous
-from .shutdown import ExitReason, Shutdown
+from .shutdown import ExitReason, Shutdown, print_reason
 from .timeouts import JOIN, Timeouts
 from .topology import RankInfo, check_devices, idle_gpus, named, neighbours, own_info, thread_share
 from .watchdog import STOPPED_EARLY, Watchdog
@@ -41,7 +41,7 @@ def run_as_rank(
     work: Callable[[Job], T],
     rank_env: RankEnvironment,
     signalled: Callable[[], bool],
-    report: Callable[[ExitReason], None],
+    report: Callable[[ExitReason], None] = print_reason,
 ) -> T:
     """Set this process up as a rank, and run `work` on its job.
 
@@ -54,7 +54,7 @@ def run_as_rank(
         shutdown.topology = [info]
         _share_machine(shutdown.topology, rank_env)
         with closing(Watchdog(dist.HashStore(), rank_env, shutdown, signalled, timeouts.hang)) as alone:
-            result = _run_work(work, Job(0, 1, device, alone.should_stop, alone.heartbeat))
+            result = _run_work(work, rank_env, device, alone)
     else:
         watchdog = None
         try:
@@ -63,10 +63,7 @@ def run_as_rank(
             check_devices(shutdown.topology)
             _share_machine(shutdown.topology, rank_env)
             _join_group(rank_env, store, device, shutdown, timeouts)
-            result = _run_work(
-                work,
-                Job(rank_env.rank, rank_env.world_size, device, watchdog.should_stop, watchdog.heartbeat),
-            )
+            result = _run_work(work, rank_env, device, watchdog)
             watchdog.finish()
         except SvfaceError as error:
             shutdown.fail(Stopped(STOPPED_EARLY) if signalled() and not watchdog else error)
@@ -80,20 +77,20 @@ def run_as_rank(
     return result
 
 
-def fail_as_rank(
-    error: SvfaceError, rank_env: RankEnvironment, report: Callable[[ExitReason], None]
-) -> NoReturn:
+def fail_as_rank(error: SvfaceError, rank_env: RankEnvironment) -> NoReturn:
     """Join the others only to exit with them, so that an error is printed once, whichever ranks have it."""
-    shutdown = Shutdown(rank_env, report)
+    shutdown = Shutdown(rank_env)
     with suppress(SvfaceError):
         join_ranks(rank_env, shutdown, SECONDS_TO_SHARE_ERROR, lambda: False)
     shutdown.fail(error)
 
 
-def _run_work(work: Callable[[Job], T], job: Job) -> T:
+def _run_work(
+    work: Callable[[Job], T], rank_env: RankEnvironment, device: torch.device, watchdog: Watchdog
+) -> T:
     """Run `work`, and explain a lack of memory if the work has no advice of its own."""
     try:
-        return work(job)
+        return work(Job(rank_env.rank, rank_env.world_size, device, watchdog.should_stop, watchdog.heartbeat))
     except Outage:
         note_outage()
         raise
@@ -101,7 +98,7 @@ def _run_work(work: Callable[[Job], T], job: Job) -> T:
         if isinstance(error, SvfaceError) or not (cause := failed_allocation(error)):
             raise
         raise OutOfMemory(
-            f"Out of memory ({cause}). Check what else holds memory on {job.device}. "
+            f"Out of memory ({cause}). Check what else holds memory on {device}. "
             "In training, raise train.accumulate or lower train.batch."
         ) from error
 
@@ -113,7 +110,7 @@ def _claim_device(rank_env: RankEnvironment) -> tuple[torch.device, RankInfo]:
     """
     os.environ["LOCAL_RANK"] = str(rank_env.local_rank)
     device = open_device(rank_env.local_rank)
-    prepare_process(device)
+    set_kernel_caches()
     if device.type != "cuda":
         fault = gpu_fault(rank_env.local_rank)
         return device, own_info(None)._replace(fault=fault.message if fault else None)

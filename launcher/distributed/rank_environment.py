@@ -4,7 +4,7 @@ import os
 import re
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import psutil
@@ -73,12 +73,12 @@ def read_rank_environment(env: Environment, command: str = "") -> RankEnvironmen
     return rank_env
 
 
-def own_rank(env: Environment = os.environ) -> int:
+def own_rank() -> int:
     """Return this process's rank, or 0 if that is unclear. It decides who prints, so it never fails."""
     try:
-        if "RANK" in env and "WORLD_SIZE" in env:
-            return _number(env, "RANK")
-        return (_from_mpirun_or_srun(env) or RankEnvironment()).rank
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            return _number(os.environ, "RANK")
+        return (_from_mpirun_or_srun(os.environ) or RankEnvironment()).rank
     except InputError:
         return 0
 
@@ -92,16 +92,14 @@ def _from_mpirun_or_srun(env: Environment) -> RankEnvironment | None:
     """Return this process's place as a task of mpirun or srun, or None if it is not one."""
     for marker, rank, size in MPIRUNS:
         if marker in env:
-            return RankEnvironment(
-                "mpirun", *_rank_and_size(env, rank, size), host=env.get("MASTER_ADDR", "")
-            )
+            return _from_mpirun(env, rank, size)
     if "SLURM_STEP_NUM_TASKS" in env and _number(env, "SLURM_STEP_ID", 0) < FIRST_SPECIAL_STEP:
         return None if _typed_in_srun_shell(env) else _from_srun(env)
-    if "PMI_SIZE" in env:
-        return RankEnvironment(
-            "mpirun", *_rank_and_size(env, "PMI_RANK", "PMI_SIZE"), host=env.get("MASTER_ADDR", "")
-        )
-    return None
+    return _from_mpirun(env, "PMI_RANK", "PMI_SIZE") if "PMI_SIZE" in env else None
+
+
+def _from_mpirun(env: Environment, rank: str, size: str) -> RankEnvironment:
+    return RankEnvironment("mpirun", *_rank_and_size(env, rank, size), host=env.get("MASTER_ADDR", ""))
 
 
 def _typed_in_srun_shell(env: Environment) -> bool:
@@ -135,16 +133,13 @@ def _from_variables(env: Environment, command: str) -> RankEnvironment:
             "or unset RANK and WORLD_SIZE."
         )
     host, port = env.get("MASTER_ADDR", LOOPBACK), _port(env) if world_size > 1 else 0
+    plain = RankEnvironment("variables", rank, world_size, local_rank, host, (port,))
     if "TORCHELASTIC_RUN_ID" in env:
         holds = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        return RankEnvironment(
-            "torchrun", rank, world_size, local_rank, host, (port,), launcher_holds_store=holds
-        )
+        return replace(plain, launcher="torchrun", launcher_holds_store=holds)
     if env.get("CROSS_SIZE") == "1":  # it gives every job the port 29500, and no name
-        return RankEnvironment("deepspeed", rank, world_size, local_rank, host, _ports_from(port), command)
-    return RankEnvironment(
-        "deepspeed" if "CROSS_SIZE" in env else "variables", rank, world_size, local_rank, host, (port,)
-    )
+        return replace(plain, launcher="deepspeed", ports=_ports_from(port), job=command)
+    return replace(plain, launcher="deepspeed") if "CROSS_SIZE" in env else plain
 
 
 def _ports_for(job: str) -> tuple[int, ...]:

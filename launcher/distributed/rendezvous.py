@@ -18,10 +18,9 @@ from torch.distributed import DistError, PrefixStore, Store, TCPStore
 
 from ...pipelines.runtime.errors import SvfaceError
 from .rank_environment import RankEnvironment
-from .timeouts import JOIN
+from .timeouts import JOIN, POLL_SECONDS
 from .topology import RankInfo
 
-POLL_SECONDS = 0.05
 # The other ranks should learn of a signal, but it may have killed them before they could handle it.
 SECONDS_AFTER_SIGNAL = 15
 

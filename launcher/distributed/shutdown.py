@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple, NoReturn
 
 import psutil
@@ -16,6 +16,7 @@ from torch.distributed import DistError, Store
 from ...pipelines.runtime.errors import FailedElsewhere, Stopped, SvfaceError
 from .rank_environment import RankEnvironment
 from .signals import STACK_SIGNAL
+from .timeouts import POLL_SECONDS
 from .topology import RankInfo, neighbours
 
 EXIT_REASON = "exit_reason"
@@ -31,13 +32,19 @@ class ExitReason(NamedTuple):
     """Ranks that will not end by themselves."""
 
 
+def print_reason(reason: ExitReason) -> None:
+    print(reason.message, file=sys.stderr, flush=True)
+
+
 class Shutdown:
     """Ends a job on all ranks, with its cause printed once.
 
     Any thread may call its methods. They exit without clean-up, which would wait for lost ranks.
     """
 
-    def __init__(self, rank_env: RankEnvironment, report: Callable[[ExitReason], None]) -> None:
+    def __init__(
+        self, rank_env: RankEnvironment, report: Callable[[ExitReason], None] = print_reason
+    ) -> None:
         self.store: Store | None = None
         self.topology: Sequence[RankInfo] = ()
         self._rank_env, self._report = rank_env, report
@@ -51,11 +58,8 @@ class Shutdown:
         self._work_ended.set()
         if isinstance(error, FailedElsewhere):
             time.sleep(GRACE)  # the failed rank has the full error, and will end this one meanwhile
-        self.end(
-            ExitReason(
-                str(error), error.exit_code, None if isinstance(error, Stopped) else self._rank_env.rank
-            )
-        )
+        at_fault = None if isinstance(error, Stopped) else self._rank_env.rank
+        self.end(ExitReason(str(error), error.exit_code, at_fault))
 
     def end(self, reason: ExitReason) -> NoReturn:
         """End the job on all ranks for `reason`.
@@ -65,7 +69,7 @@ class Shutdown:
         self._begun.acquire()
         if self.store is None:
             self._leave_alone(reason)
-        with self._with_deadline(lambda: self._leave_alone(reason), 5 * GRACE), suppress(DistError):
+        with _with_deadline(lambda: self._leave_alone(reason), 5 * GRACE), suppress(DistError):
             reason = ExitReason(*json.loads(self.store.compare_set(EXIT_REASON, "", json.dumps(reason))))
             self._report_and_exit(self.store, reason)
         self._leave_alone(reason)
@@ -77,11 +81,9 @@ class Shutdown:
     def name(self, rank: int) -> str:
         return f"Rank {rank} on {self.topology[rank].host}" if self.topology else f"Rank {rank}"
 
-    @contextmanager
-    def within(self, seconds: float, explain: Callable[[], str]) -> Iterator[None]:
+    def within(self, seconds: float, explain: Callable[[], str]) -> AbstractContextManager[None]:
         """End the job if the block, which may be stuck in a library, takes longer."""
-        with self._with_deadline(lambda: self.end(ExitReason(explain())), seconds):
-            yield
+        return _with_deadline(lambda: self.end(ExitReason(explain())), seconds)
 
     def _report_and_exit(self, store: Store, reason: ExitReason) -> NoReturn:
         """Have one rank print the reason, and exit.
@@ -122,10 +124,8 @@ class Shutdown:
         """
         if not (ranks and self.topology):
             return
-        local, silent = (
-            neighbours(self.topology, self._rank_env.rank),
-            [self.topology[rank] for rank in ranks],
-        )
+        local = neighbours(self.topology, self._rank_env.rank)
+        silent = [self.topology[rank] for rank in ranks]
         if next((info for info in local if info not in silent), None) != self.topology[self._rank_env.rank]:
             return
         for numbers in (STACK_SIGNAL, signal.SIGCONT), (signal.SIGKILL,):
@@ -137,16 +137,16 @@ class Shutdown:
                             process.send_signal(number)
             time.sleep(0.2)
 
-    @staticmethod
-    @contextmanager
-    def _with_deadline(action: Callable[[], None], seconds: float) -> Iterator[None]:
-        timer = threading.Timer(seconds, action)
-        timer.daemon = True
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
+
+@contextmanager
+def _with_deadline(action: Callable[[], None], seconds: float) -> Iterator[None]:
+    timer = threading.Timer(seconds, action)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def leave(store: Store, rank_env: RankEnvironment, lost: int = 0) -> None:
@@ -163,7 +163,7 @@ def leave(store: Store, rank_env: RankEnvironment, lost: int = 0) -> None:
 def _wait_for(condition: Callable[[], bool], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
-        time.sleep(0.05)
+        time.sleep(POLL_SECONDS)
 
 
 def _exit(code: int) -> NoReturn:

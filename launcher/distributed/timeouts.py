@@ -9,6 +9,7 @@ from ...pipelines.runtime.errors import InputError
 
 JOIN, HANG = "SVFACE_JOIN_TIMEOUT", "SVFACE_HANG_TIMEOUT"
 MOST_SECONDS = 1_000_000
+POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,12 @@ and follows rank 0 through the rendezvous store. A supervisor holds no GPU and j
 
 import itertools
 import json
-import os
-import pickle
-import signal
 import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,16 +19,14 @@ from time import monotonic, sleep
 from typing import TypeVar
 
 import torch
-from torch.distributed import DistError, Store
+from torch.distributed import DistError, HashStore, Store
 
 from ...pipelines.diagnostics.tune.trial import Failure, Measurement, Runner, Trial
 from ...pipelines.runtime.errors import Stopped, SvfaceError
 from ...pipelines.runtime.hardware.out_of_memory import failed_allocation
 from ...pipelines.runtime.job import Job
-from ...pipelines.runtime.temporary import temporary_folder
-from .addresses import listen
-from .launch import environment_for, report
-from .local_ranks import FAILURE, RESULT, failure_of, start_rank, write_work
+from .launch import environment_for
+from .local_ranks import LocalRanks, local_environments, started_ranks
 from .rank import join_ranks
 from .rank_environment import RankEnvironment
 from .shutdown import Shutdown, leave
@@ -53,8 +48,8 @@ def with_trials(work: Work, search: Callable[[int, Runner], T], nproc: int = 1) 
     with on_stop_signal(stop.set):
         if rank_env.world_size == 1:
             rank_env = RankEnvironment("svface", world_size=nproc) if nproc > 1 else rank_env
-            return search(nproc, _Supervisor(work, rank_env, None, stop).run)
-        shutdown = Shutdown(rank_env, report)
+            return search(nproc, _Supervisor(work, rank_env, HashStore(), stop, nproc).run)
+        shutdown = Shutdown(rank_env)
         try:
             rank_env, store, _ = join_ranks(
                 rank_env, shutdown, Timeouts.from_environment().join, stop.is_set,
@@ -75,15 +70,16 @@ def with_trials(work: Work, search: Callable[[int, Runner], T], nproc: int = 1) 
 
 
 class _Supervisor:
+    """Starts this process's share of each trial's ranks. Other supervisors follow through `store`."""
+
     def __init__(
-        self, work: Work, rank_env: RankEnvironment, store: Store | None, stop: threading.Event
+        self, work: Work, rank_env: RankEnvironment, store: Store, stop: threading.Event, local_ranks: int = 1
     ) -> None:
-        self._work, self._store, self._stop = work, store, stop
+        self._work, self._store, self._stop, self._local_ranks = work, store, stop, local_ranks
         self._rank_env = replace(rank_env, listener=None, launcher_holds_store=False)
         self._turns = itertools.count()
 
     def lead(self, search: Callable[[int, Runner], T]) -> T:
-        assert self._store
         try:
             return search(self._rank_env.world_size, self.run)
         finally:
@@ -94,22 +90,21 @@ class _Supervisor:
         turn, store, end = next(self._turns), self._store, monotonic() + seconds
         rank_envs = [self._rank_env]
         if self._rank_env.world_size > 1:
-            first = listen(replace(self._rank_env, launcher="svface", ports=(0,)))
-            others = () if store else range(1, first.world_size)
-            rank_envs = [first, *(replace(first, rank=r, local_rank=r, listener=None) for r in others)]
-        if store:
-            store.set(f"trial/{turn}", json.dumps([trial, rank_envs[0].ports]))
+            rank_envs = local_environments(self._rank_env, self._local_ranks)
+        store.set(f"trial/{turn}", json.dumps([trial, rank_envs[0].ports]))
         try:
-            with _TrialProcesses.started(self._work, trial, rank_envs) as ranks:
+            with self._started(trial, rank_envs) as ranks:
                 while not ranks.have_ended():
-                    if self._stop.is_set() or (store and store.check([STOP])):
+                    if self._stop.is_set() or store.check([STOP]):
                         raise Stopped(STOPPED)
-                    if store and store.check([f"failure/{turn}"]):
-                        return ranks.reported() or Failure(*json.loads(store.get(f"failure/{turn}")))
+                    if store.check([f"failure/{turn}"]):
+                        if error := ranks.reported():
+                            return _as_failure(error)
+                        return Failure(*json.loads(store.get(f"failure/{turn}")))
                     if monotonic() > end:
                         return Failure("timed out", f"It had not finished after {seconds:.0f} s.")
                     sleep(POLL_SECONDS)
-                outcome = ranks.failure() or pickle.loads((ranks.folder / RESULT).read_bytes())
+                outcome = _as_failure(error) if (error := ranks.failure()) else ranks.result()
         finally:
             self._end_turn(turn)
         if isinstance(outcome, Failure) and outcome.exit_code == Stopped.exit_code:
@@ -118,21 +113,24 @@ class _Supervisor:
 
     def follow(self) -> None:
         store = self._store
-        assert store
         for turn in self._turns:
             self._wait_for(f"trial/{turn}")
             if not (order := json.loads(store.get(f"trial/{turn}"))):
                 break
             rank_env = replace(self._rank_env, launcher="svface", ports=tuple(order[1]))
-            with _TrialProcesses.started(self._work, Trial(*order[0]), [rank_env]) as ranks:
+            with self._started(Trial(*order[0]), [rank_env]) as ranks:
                 self._wait_for(f"over/{turn}", ranks.have_ended)
-                if failure := ranks.failure():
-                    store.compare_set(f"failure/{turn}", "", json.dumps(failure))
+                if error := ranks.failure():
+                    store.compare_set(f"failure/{turn}", "", json.dumps(_as_failure(error)))
             store.add(f"cleared/{turn}", 1)
         leave(store, self._rank_env)
 
+    def _started(self, trial: Trial, rank_envs: list[RankEnvironment]) -> AbstractContextManager[LocalRanks]:
+        output = subprocess.DEVNULL if trial.number else None  # they would repeat the first trial's warnings
+        work = partial(_attempt, self._work, trial)
+        return started_ranks(work, rank_envs, own_sessions=True, output=output)
+
     def _wait_for(self, key: str, or_until: Callable[[], bool] = lambda: False) -> None:
-        assert self._store
         while not (self._store.check([key]) or or_until()):
             if self._stop.is_set():
                 self._store.set(STOP, "")
@@ -140,64 +138,16 @@ class _Supervisor:
 
     def _end_turn(self, turn: int) -> None:
         """Wait until every supervisor has ended this trial. The next one needs the memory of its ranks."""
-        if not self._store:
-            return
         self._store.set(f"over/{turn}", "")
         seconds, began = Timeouts.from_environment().join, monotonic()
-        while missing := self._rank_env.world_size - 1 - self._store.add(f"cleared/{turn}", 0):
+        followers = self._rank_env.world_size - self._local_ranks
+        while missing := followers - self._store.add(f"cleared/{turn}", 0):
             if monotonic() - began > seconds:
                 raise SvfaceError(
                     f"No answer from {missing} of {self._rank_env.world_size} ranks for {seconds:g} s "
                     f"({JOIN}). Look for their errors, and check their nodes."
                 )
             sleep(POLL_SECONDS)
-
-
-class _TrialProcesses:
-    """The processes of one trial that this supervisor has started."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
-
-    @classmethod
-    @contextmanager
-    def started(
-        cls, work: Work, trial: Trial, rank_envs: Sequence[RankEnvironment]
-    ) -> Iterator["_TrialProcesses"]:
-        """Start a trial's processes, and kill what is left of them afterwards.
-
-        Only the first trial's output is shown: the others would repeat its warnings.
-        """
-        output = subprocess.DEVNULL if trial.number else None
-        with temporary_folder() as name:
-            ranks = cls(Path(name))
-            by_rank = rank_envs if len(rank_envs) > 1 else [rank_envs[0]] * rank_envs[0].world_size
-            write_work(ranks.folder, by_rank, partial(_attempt, work, trial))
-            try:
-                for rank_env in rank_envs:
-                    ranks._processes[rank_env.rank] = start_rank(
-                        rank_env, ranks.folder, stdout=output, stderr=output, start_new_session=True
-                    )
-                yield ranks
-            finally:
-                for process in ranks._processes.values():
-                    with suppress(ProcessLookupError):
-                        os.killpg(process.pid, signal.SIGKILL)  # with the compilers that it has started
-                    process.communicate()
-
-    def have_ended(self) -> bool:
-        """Return whether all processes have succeeded, or one has failed."""
-        codes = [process.poll() for process in self._processes.values()]
-        return any(codes) or None not in codes
-
-    def failure(self) -> Failure | None:
-        failed = [(rank, code) for rank, process in self._processes.items() if (code := process.poll())]
-        return _as_failure(failure_of(self.folder, *failed[0])) if failed else None
-
-    def reported(self) -> Failure | None:
-        """Return the failure that the ranks reported, if any. Rank 0 writes it before any of them exits."""
-        return _as_failure(failure_of(self.folder, 0, 1)) if (self.folder / FAILURE).exists() else None
 
 
 def _attempt(work: Work, trial: Trial, job: Job) -> Measurement | Failure:

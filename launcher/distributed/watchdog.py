@@ -18,7 +18,7 @@ from ...pipelines.runtime.heartbeat import Heartbeat
 from .rank_environment import RankEnvironment
 from .shutdown import EXIT_REASON, ExitReason, Shutdown, leave
 from .signals import SECONDS_TO_SAVE
-from .timeouts import HANG
+from .timeouts import HANG, POLL_SECONDS
 from .topology import named
 
 # Time is counted in rounds and not by the clock, so that a job which was suspended has not hung.
@@ -67,7 +67,7 @@ class Watchdog:
         with self.heartbeat.timed():
             self._store.add("finished", 1)
             while self._store.add("finished", 0) < self._rank_env.world_size:
-                time.sleep(0.05)
+                time.sleep(POLL_SECONDS)
         self.close()
         leave(self._store, self._rank_env)
 

@@ -1,7 +1,5 @@
 """The program that each rank of `--nproc` runs. Its arguments are the launcher's folder and the rank."""
 
-from __future__ import annotations
-
 import faulthandler
 import os
 import pickle
@@ -9,30 +7,27 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ...pipelines.runtime.errors import SvfaceError
 from .local_ranks import ERRORS, FAILURE, RESULT, STACKS, WORK
 from .signals import SECONDS_TO_SAVE, STACK_SIGNAL, on_stop_signal
 
-if TYPE_CHECKING:
-    from .shutdown import ExitReason
-
 
 def main(folder: Path, rank: int) -> None:
-    def report(reason: ExitReason) -> None:
-        draft = folder / f"{FAILURE}-{rank}"
-        try:
-            draft.write_bytes(pickle.dumps(ERRORS.get(reason.exit_code, SvfaceError)(reason.message)))
-            draft.replace(folder / FAILURE)
-        except OSError:  # a full disk may be the very cause
-            print(reason.message, file=sys.stderr, flush=True)
-
     stop = threading.Event()
     threading.Thread(target=_follow_launcher, args=(stop,), daemon=True).start()
     with on_stop_signal(stop.set), (folder / STACKS).open("a") as stacks:
         faulthandler.register(STACK_SIGNAL, stacks)
         from .rank import run_as_rank
+        from .shutdown import ExitReason, print_reason
+
+        def report(reason: ExitReason) -> None:
+            draft = folder / f"{FAILURE}-{rank}"
+            try:
+                draft.write_bytes(pickle.dumps(ERRORS.get(reason.exit_code, SvfaceError)(reason.message)))
+                draft.replace(folder / FAILURE)
+            except OSError:  # a full disk may be the very cause
+                print_reason(reason)
 
         rank_envs, work = pickle.loads((folder / WORK).read_bytes())
         result = run_as_rank(lambda job: pickle.loads(work)(job), rank_envs[rank], stop.is_set, report)

@@ -1,7 +1,5 @@
 """What a process sets up for the machine that it runs on: kernel caches, and the allocator."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import platform
@@ -9,12 +7,8 @@ import socket
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..permissions import GROUP, OTHERS, PRIVATE_FOLDER
-
-if TYPE_CHECKING:
-    import torch
 
 # Options of glibc's mallopt, with the values that it has in a process that uses large blocks.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
@@ -32,7 +26,7 @@ def cache_folder() -> Path:
     return folder
 
 
-def prepare_process(device: torch.device) -> None:
+def set_kernel_caches() -> None:
     """Give Triton and Inductor a cache for this node, unless the user has named one.
 
     Nodes that share a cache race on a network file system, and SLURM often clears /tmp after a job.

@@ -6,10 +6,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
-import torch
 
 from support.processes import run
-from svface.pipelines.runtime.hardware.machine import prepare_process
+from svface.pipelines.runtime.hardware.machine import set_kernel_caches
 
 
 @pytest.fixture
@@ -17,7 +16,7 @@ def caches(monkeypatch, tmp_path):
     def on(host, **variables):
         monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": str(tmp_path), **variables})
         monkeypatch.setattr(socket, "gethostname", lambda: host)
-        prepare_process(torch.device("cuda"))
+        set_kernel_caches()
         return os.environ["TRITON_CACHE_DIR"], os.environ["TORCHINDUCTOR_CACHE_DIR"]
 
     return on
