@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .kernels import MASKED, MIN_FACTOR, MIN_NORM, Boost, Lag, Running, SgdRule, Tile, Upstream
+from .kernels import MASKED, MIN_FACTOR, MIN_NORM, Lag, Running, SgdRule, Targets, Tile, Upstream
 from .rounding import MIX_FACTORS, MIX_SHIFTS, NO_KEYS, RoundingKeys
 from .torch_kernels import MIN_EXPONENT, TorchKernels
 
@@ -50,15 +50,9 @@ class CppKernels(TorchKernels):
         )
 
     def exponentiate(
-        self,
-        logits: Tensor,
-        tile: Tile,
-        target_slots: Tensor,
-        target_logit: Tensor,
-        boost: Boost | None,
-        ceiling: float | None,
-        running: Running,
+        self, logits: Tensor, tile: Tile, targets: Targets, running: Running
     ) -> tuple[Tensor, Tensor]:
+        target_slots, target_logit, boost, ceiling = targets
         rescale = torch.empty_like(target_logit)
         self._call(
             "exponentiate", *_logit_arguments(logits, tile), tile.active, target_slots,

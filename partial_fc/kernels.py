@@ -60,6 +60,15 @@ class Boost(NamedTuple):
     offset: float
 
 
+class Targets(NamedTuple):
+    """A batch's target classes, and the rules for the logits of all other classes."""
+
+    slots: Tensor  # each sample's target, as a slot of the sample of classes
+    logit: Tensor  # its logit, after the margin
+    boost: Boost | None  # for the logits above that one
+    ceiling: float | None  # logits above it are filtered
+
+
 class Running(NamedTuple):
     """The online softmax: each sample's statistics over the negative classes of the tiles so far."""
 
@@ -105,18 +114,11 @@ class Kernels(Protocol):
         """Write the tile's rows to `out`, up to date and L2-normalised. The shard is left as it is."""
 
     def exponentiate(
-        self,
-        logits: Tensor,
-        tile: Tile,
-        target_slots: Tensor,
-        target_logit: Tensor,
-        boost: Boost | None,
-        ceiling: float | None,
-        running: Running,
+        self, logits: Tensor, tile: Tile, targets: Targets, running: Running
     ) -> tuple[Tensor, Tensor]:
         """Add a tile to the online softmax `running`. It skips the targets, and boosts support vectors.
 
-        A logit above `ceiling` is filtered: it counts as 0, is not boosted, and has no gradient.
+        A logit above the ceiling is filtered: it counts as 0, is not boosted, and has no gradient.
 
         Each logit is overwritten by its unnormalised gradient, the derivative of exp(boosted logit - shift).
         The shift is the new running maximum. In float16 it is the sample's largest logit in this tile, so

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .kernels import LOWEST_SHIFT, MASKED, Boost, Kernels, Lag, Running, Tile, Upstream
+from .kernels import LOWEST_SHIFT, MASKED, Kernels, Lag, Running, Targets, Tile, Upstream
 from .rounding import working_dtype
 from .sampling import Sample, first_occurrence
 from .workspace import Scratch, Workspace
@@ -53,12 +53,10 @@ class Scores:
         sample: Sample,
         unit: Tensor,
         scale: float,
-        target_logit: Tensor,
-        boost: Boost | None,
-        ceiling: float | None,
+        targets: Targets,
     ) -> None:
         self.context, self.weight, self.lag, self.sample = context, weight, lag, sample
-        self.scale, self.target_logit, self.boost, self.ceiling = scale, target_logit, boost, ceiling
+        self.scale, self.targets, self.target_logit, boost = scale, targets, targets.logit, targets.boost
         self.exact = (unit * scale).contiguous()
         self.scaled = self.exact.to(context.dtype)
         self._float16, self._max_derivative = context.dtype == torch.float16, 1 + (boost.gain if boost else 0)
@@ -133,9 +131,7 @@ class Scores:
         rows, kernels = self._scratch_rows(tile), self.context.kernels
         kernels.gather(self.weight, self.lag, tile, rows)
         torch.mm(self.scaled, rows.T, out=out)
-        return rows, *kernels.exponentiate(
-            out, tile, self.sample.target_slots, self.target_logit, self.boost, self.ceiling, running
-        )
+        return rows, *kernels.exponentiate(out, tile, self.targets, running)
 
     def _empty_softmax(self) -> Running:
         """Return the online softmax before any tile."""

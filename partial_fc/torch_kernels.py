@@ -12,10 +12,10 @@ from .kernels import (
     MIN_FACTOR,
     MIN_NORM,
     AdamRule,
-    Boost,
     Lag,
     Running,
     SgdRule,
+    Targets,
     Tile,
     Upstream,
 )
@@ -43,15 +43,9 @@ class TorchKernels:
         out.copy_(torch.mul(rows, _inverse_norms(rows), out=unit))
 
     def exponentiate(
-        self,
-        logits: Tensor,
-        tile: Tile,
-        target_slots: Tensor,
-        target_logit: Tensor,
-        boost: Boost | None,
-        ceiling: float | None,
-        running: Running,
+        self, logits: Tensor, tile: Tile, targets: Targets, running: Running
     ) -> tuple[Tensor, Tensor]:
+        target_slots, target_logit, boost, ceiling = targets
         z = self._buffer_as(logits, target_logit.dtype, "A").copy_(logits)
         if tile.active is not None:
             z.add_(torch.where(tile.active, 0.0, MASKED))

@@ -34,7 +34,7 @@ class Watched(Run):
 
         def note(*arguments):
             made = scores(*arguments)
-            self.seen.append(1 + made.boost[0])
+            self.seen.append(1 + made.targets.boost[0])
             return made
 
         task.head._scores = note
