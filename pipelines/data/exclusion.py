@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 
-from ..runtime.errors import InputError
+from ..runtime.errors import InputError, explained_read
 from ..runtime.outages import StorageUnavailable
 from ..runtime.rows import COMMENT, SEPARATORS, Table, bad_row, split_cells, trimmed
 from .formats.interface import Source
@@ -107,13 +107,11 @@ def _labels_by_name(source: Source, spelled: Callable[[str], str], reading: Read
 
 
 def _read_list(path: Path, reading: Reading) -> Sequence[str]:
-    try:
+    with explained_read(path, f"Correct {KEY}."):
         if (path / NAMES_FILE).exists():
             return list(filter(None, read_names(path / NAMES_FILE)))  # an erased name is empty
         if path.is_dir():
             return reading.patience.retry_on_outage(partial(_people_in, path, reading))
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}). Correct {KEY}.") from error
     rows = list(Table.read(path, split=_one_name).rows)
     if wide := next((row for row in rows if len(row.cells) > 1), None):
         raise bad_row(path, wide, "one identity a row. Delete the other columns")

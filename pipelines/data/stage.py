@@ -4,7 +4,6 @@ import errno
 import logging
 import os
 import shutil
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -76,19 +75,15 @@ def _try_staging(
             return f"{private} is another user's"
         with FileLock(parent.with_suffix(".lock")):
             if copy.exists():
-                with suppress(StorageUnavailable):
-                    if source.read_from(copy):
-                        return None
+                if source.read_from(copy):
+                    return None
                 log.warning("data.stage: the copy %s is truncated or unreadable, and is made again.", copy)
             # Also an older state of the set, or a killed copy. A job that still reads it holds it open.
             shutil.rmtree(parent, ignore_errors=True)
             _copy(source, copy, job, patience, budget)
-            with suppress(StorageUnavailable):
-                if source.read_from(copy):
-                    return None
+            return None if source.read_from(copy) else "the new copy cannot be read back in full"
     except OSError as error:
         return error.strerror or str(error)
-    return "the new copy cannot be read back in full"
 
 
 def _copy(source: Source, copy: Path, job: Job, patience: Patience, budget: CopyBudget | None) -> None:

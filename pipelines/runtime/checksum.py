@@ -6,7 +6,7 @@ import os
 import stat
 from pathlib import Path
 
-from .errors import InputError
+from .errors import InputError, explained_read
 from .run_files import MODEL_FILE
 
 
@@ -14,10 +14,8 @@ def checksum(path: Path) -> str:
     """Describe a file, or a run's newest weights, by its contents. Aligned sets store these words."""
     if os.path.isdir(path):  # noqa: PTH112 (a run, which may not have finished)
         path = next(itertools.chain(path.glob(MODEL_FILE), sorted(path.glob("**/manifest.json"))[::-1]), path)
-    try:
+    with explained_read(path):
         if not stat.S_ISREG(path.stat().st_mode):  # it is read twice
             raise InputError(f"{path}: is not a regular file. Save the list in one.")
         with path.open("rb") as file:
             return f"a file with SHA-256 {hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error

@@ -1,5 +1,8 @@
 """Failures that svface can explain. The command prints their message without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 OVERWRITE = "Choose another name, or add --overwrite."
 
 
@@ -27,6 +30,15 @@ class Stopped(SvfaceError):
 
 class Outage(Stopped):
     """Storage has been unavailable for longer than the job waits. The data itself may be valid."""
+
+
+@contextmanager
+def explained_read(file: object, remedy: str = "Check the path.") -> Iterator[None]:
+    """Turn a failure to read a user's file into an `InputError`."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{file}: cannot be read ({error.strerror}). {remedy}") from error
 
 
 def first_line(error: object) -> str:

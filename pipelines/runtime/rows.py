@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
 
-from .errors import InputError
+from .errors import InputError, explained_read
 
 T = TypeVar("T")
 
@@ -98,16 +98,13 @@ def _is_comment(row: Row, is_photo: Callable[[str], bool]) -> bool:
 
 def read_lines(file: Path, remedy: str = SAVE_AS_TEXT) -> Iterator[tuple[int, str]]:
     """Yield each line of a UTF-8 file with its number."""
-    try:
-        with file.open(encoding="utf-8-sig", errors="surrogateescape") as text:
-            for number, line in enumerate(iter(partial(text.readline, MAX_LINE), ""), start=1):
-                if len(line) == MAX_LINE:
-                    raise InputError(f"{file}, line {number}: is over {MAX_LINE:,} characters long. {remedy}")
-                if NOT_TEXT.search(line):
-                    raise InputError(f"{file}, line {number}: is not UTF-8 text. {remedy}")
-                yield number, line
-    except OSError as error:
-        raise InputError(f"{file}: cannot be read ({error.strerror}). Check the path.") from error
+    with explained_read(file), file.open(encoding="utf-8-sig", errors="surrogateescape") as text:
+        for number, line in enumerate(iter(partial(text.readline, MAX_LINE), ""), start=1):
+            if len(line) == MAX_LINE:
+                raise InputError(f"{file}, line {number}: is over {MAX_LINE:,} characters long. {remedy}")
+            if NOT_TEXT.search(line):
+                raise InputError(f"{file}, line {number}: is not UTF-8 text. {remedy}")
+            yield number, line
 
 
 def peek(items: Iterator[T], count: int) -> tuple[list[T], Iterator[T]]:

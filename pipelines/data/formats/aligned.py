@@ -17,11 +17,11 @@ from ...runtime.errors import InputError
 from ...runtime.files import atomic
 from ..photos.folders import MANIFEST
 from ..photos.image_set import MISSING, file_stamp
-from .index import cached_index, offsets_of
-from .interface import Absent, file_size
+from .index import offsets_of
+from .interface import Absent
 from .open_file import JoinedFiles
 from .rec_index import index_parts
-from .record_file import RecordFile
+from .record_file import RecordSource
 from .recordio import NAMES_FILE
 
 VERSION = 1
@@ -145,27 +145,22 @@ def _changed(table: Path, cause: str) -> InputError:
     return InputError(f"{table}: is not as svface wrote it ({cause}). Restore it, or move it away.")
 
 
-class AlignedSet(RecordFile):
+class AlignedSet(RecordSource):
     """A set that `svface align` wrote. Its parts are read as one RecordIO file."""
 
     _file: JoinedFiles
 
     def __init__(self, path: Path) -> None:
-        self.path = path
         manifest = read_manifest(path)
         try:
-            self._parts = whole_parts(path, manifest)
+            parts = whole_parts(path, manifest)
         except InputError as error:
             if MISSING in (file_stamp(part_file(path, part)) for part in range(len(manifest.part_sizes))):
                 raise Absent(error) from error
             raise
-        self._file = JoinedFiles(self._parts, manifest.part_sizes)
-        self.stamp, self.size = self.survey()
-        build = partial(index_parts, self._parts, path.name)
-        self.index = cached_index(path, self.stamp, partial(self._build_index, build))
-
-    def survey(self) -> tuple[bytes, int]:
-        return b"".join(map(file_stamp, self._parts)), sum(map(file_size, self._parts))
+        super().__init__(path, parts)
+        self._file = JoinedFiles(parts, manifest.part_sizes)
+        self._load_index(partial(index_parts, parts, path.name))
 
     def describe(self, row: int) -> str:
         part, offset = self._file.locate(int(offsets_of(self.index.rows[row])))

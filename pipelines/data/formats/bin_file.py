@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ...runtime.errors import InputError
+from ...runtime.errors import InputError, explained_read
 from ...runtime.files import atomic
 from ...runtime.permissions import Sources
 from ..photos.image_set import ImageSet, ImagesInMemory
@@ -46,10 +46,8 @@ def read_bin(file: Path) -> tuple[list[bytes], np.ndarray]:
 
 def open_bin(file: Path) -> tuple[ImageSet, np.ndarray, np.ndarray]:
     """Return its distinct images, the [P, 2] indices of each pair's, and whether they show one person."""
-    try:
+    with explained_read(file):
         files, same = read_bin(file)
-    except OSError as error:
-        raise InputError(f"{file}: cannot be read ({error.strerror}). Check the path.") from error
     distinct: dict[bytes, int] = {}
     mentions = np.array([distinct.setdefault(each, len(distinct)) for each in files], np.int64)
     names = [f"image {at} (pair {at // 2})" for at in np.unique(mentions, return_index=True)[1].tolist()]

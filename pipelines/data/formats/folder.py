@@ -68,8 +68,10 @@ class FileSet(Source):
         file = OpenFile(staged)
         self._table_start = file.size - 8 * (len(self.index.rows) + 1)
         last_edge = array("q", [self._table_start]).tobytes()
-        self._copy = file if self._table_start >= 0 and file.read(8, file.size - 8) == last_edge else None
-        return self.is_staged
+        with suppress(StorageUnavailable):
+            self._copy = file if self._table_start >= 0 and file.read(8, file.size - 8) == last_edge else None
+            return self.is_staged
+        return False
 
     def read(self, row: int, offset: int, size: int, label: int) -> bytes:
         if self._copy:

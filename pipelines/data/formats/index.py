@@ -53,6 +53,12 @@ def offsets_of(rows: np.ndarray) -> np.ndarray:
     return rows["high"].astype(np.int64) << 32 | rows["low"]
 
 
+def dense_labels(stored: np.ndarray, is_valid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct valid labels, and each record's place among them, or -1 if it is not valid."""
+    identities = np.unique(stored[is_valid])
+    return identities, np.where(is_valid, np.searchsorted(identities, stored), -1)
+
+
 def make_index(
     rows: np.ndarray, keys: np.ndarray, identities: np.ndarray, checksums: np.ndarray, notes: list[str]
 ) -> Index:

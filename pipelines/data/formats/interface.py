@@ -10,7 +10,8 @@ from typing import Self
 
 from ...runtime.errors import InputError
 from ...runtime.outages import Patience, StorageUnavailable, raise_if_outage
-from .index import Index
+from ..photos.image_set import file_stamp
+from .index import Index, cached_index
 from .open_file import JoinedFiles, OpenFile
 
 READ_THREADS = 32
@@ -19,6 +20,13 @@ COPY_BLOCK = 16 << 20
 
 class Absent(InputError):
     """No set is at a path. That is a mistake, unless the set is known to have been there before."""
+
+
+def unreadable(file: Path, error: OSError, was_there: bool = False) -> InputError:
+    """Return the error for a set's file that cannot be read. An outage is raised at once."""
+    raise_if_outage(file, error, was_there=was_there)
+    kind = Absent if isinstance(error, FileNotFoundError) else InputError
+    return kind(f"{file}: cannot be read ({error.strerror}). Check that it is there, and its permissions.")
 
 
 class Source(ABC):
@@ -89,6 +97,13 @@ class PackedSource(Source):
 
     _file: OpenFile | JoinedFiles
 
+    def __init__(self, path: Path, files: list[Path]) -> None:
+        self.path, self._files = path, files
+        self.stamp, self.size = self.survey()
+
+    def survey(self) -> tuple[bytes, int]:
+        return b"".join(map(file_stamp, self._files)), sum(map(file_size, self._files))
+
     def contents(self, patience: Patience) -> Iterator[bytes]:
         offset = 0
         while offset < self.size:
@@ -105,6 +120,10 @@ class PackedSource(Source):
                 return self._copy.read(size, offset)
         return self._file.read(size, offset)
 
+    def _load_index(self, build: Callable[[], Index]) -> None:
+        """Take the index from the cache, or build it. Nothing counts if the set changes meanwhile."""
+        self.index = cached_index(self.path, self.stamp, partial(self._build_index, build))
+
     def _build_index(self, build: Callable[[], Index]) -> Index:
         try:
             index = build()
@@ -112,9 +131,7 @@ class PackedSource(Source):
             self._require_unchanged()
             if isinstance(error, InputError):
                 raise
-            path = error.filename or self.path
-            raise_if_outage(path, error, was_there=True)
-            raise InputError(f"{path}: cannot be read ({error.strerror}). Check its permissions.") from error
+            raise unreadable(error.filename or self.path, error, was_there=True) from error
         self._require_unchanged()
         return index
 

@@ -35,7 +35,12 @@ class OpenFile:
     def read(self, size: int, offset: int) -> bytes:
         """What the file had there when it was opened, or `StorageUnavailable`."""
         try:
-            return read_exactly(self.descriptor, size, offset, self.size)
+            data = os.pread(self.descriptor, size, offset)
+            while len(data) < min(size, self.size - offset):
+                if not (more := os.pread(self.descriptor, size - len(data), offset + len(data))):
+                    raise OSError(errno.EIO, "it has become shorter")
+                data += more
+            return data
         except OSError as error:
             self._reopen()  # a handle stays stale after its storage is back
             raise StorageUnavailable(f"{self.path}: cannot be read now ({error.strerror})") from error
@@ -59,20 +64,20 @@ class JoinedFiles:
 
     def __init__(self, paths: Sequence[Path], sizes: Sequence[int]) -> None:
         self._paths, self._sizes = paths, sizes
-        self._starts = list(itertools.accumulate(sizes, initial=0))[:-1]
+        self.starts = list(itertools.accumulate(sizes, initial=0))[:-1]
         self._open: dict[int, OpenFile] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_open": {}}
 
     def locate(self, offset: int) -> tuple[Path, int]:
-        number = bisect.bisect(self._starts, offset) - 1
-        return self._paths[number], offset - self._starts[number]
+        number = bisect.bisect(self.starts, offset) - 1
+        return self._paths[number], offset - self.starts[number]
 
     def read(self, size: int, offset: int) -> bytes:
         """Bytes of the one file that holds `offset`, or `StorageUnavailable`."""
-        number = bisect.bisect(self._starts, offset) - 1
-        return (self._open.get(number) or self._opened(number)).read(size, offset - self._starts[number])
+        number = bisect.bisect(self.starts, offset) - 1
+        return (self._open.get(number) or self._opened(number)).read(size, offset - self.starts[number])
 
     def _opened(self, number: int) -> OpenFile:
         path = self._paths[number]
@@ -90,16 +95,6 @@ def raise_open_file_limit() -> None:
     with suppress(ValueError, OSError):  # macOS refuses its own hard limit
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
-def read_exactly(descriptor: int, size: int, offset: int, file_size: int) -> bytes:
-    """Read `size` bytes at an offset, and fewer only where a file of `file_size` ends."""
-    data = os.pread(descriptor, size, offset)
-    while len(data) < min(size, file_size - offset):
-        if not (more := os.pread(descriptor, size - len(data), offset + len(data))):
-            raise OSError(errno.EIO, "it has become shorter")
-        data += more
-    return data
 
 
 def _inode(descriptor: int) -> tuple[int, int]:

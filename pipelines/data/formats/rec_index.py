@@ -13,7 +13,7 @@ from ...runtime.outages import StorageUnavailable
 from ...runtime.progress import progress, working
 from ...runtime.rows import Table, bad_row
 from ..photos.images import MAX_BYTES, CorruptImage
-from .index import Index, make_index, make_rows
+from .index import Index, dense_labels, make_index, make_rows
 from .recordio import FIRST, HEADER, LENGTH_BITS, MAGIC, PART, parse_record
 
 WINDOW = 8 << 20
@@ -66,14 +66,12 @@ def _index(
 
     is_image = ~info["is_metadata"]
     keys, offsets, info = keys[is_image], offsets[is_image], info[is_image]
-    is_valid = (info["size"] > 0) & is_class(info["label"])
-    identities = np.unique(info["label"][is_valid])
-    labels = np.where(is_valid, np.searchsorted(identities, info["label"]), -1)
+    identities, labels = dense_labels(info["label"], (info["size"] > 0) & _is_class(info["label"]))
     rows = make_rows(offsets, info["size"], labels)
     return make_index(rows, keys, identities.astype(np.int64), info["checksum"], notes)
 
 
-def is_class(labels: np.ndarray) -> np.ndarray:
+def _is_class(labels: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         return (labels >= 0) & (labels < 2.0**63) & (labels == np.floor(labels))
 

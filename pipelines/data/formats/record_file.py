@@ -4,32 +4,19 @@ from functools import partial
 from pathlib import Path
 
 from ...runtime.errors import InputError
-from ...runtime.outages import raise_if_outage
 from ..photos.image_set import file_stamp
 from ..photos.images import MAX_BYTES, CorruptImage
-from .index import cached_index, offsets_of
-from .interface import Absent, PackedSource, file_size
+from .index import offsets_of
+from .interface import PackedSource, file_size, unreadable
 from .open_file import OpenFile
 from .rec_index import index_recordio
 from .recordio import LENGTH_MASK, NAMES_FILE, PART, parse_record, read_names
 
 
-class RecordFile(PackedSource):
+class RecordSource(PackedSource):
+    """A set of RecordIO records, in one file or in several."""
+
     has_stored_labels = True
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.stamp, self.size = self.survey()
-        try:
-            self._file = OpenFile(path)
-        except OSError as error:
-            raise_if_outage(path, error)
-            kind = Absent if isinstance(error, FileNotFoundError) else InputError
-            raise kind(f"{path}: cannot be read ({error.strerror}). Check its permissions.") from error
-        self.index = cached_index(path, self.stamp, partial(self._build_index, partial(index_recordio, path)))
-
-    def survey(self) -> tuple[bytes, int]:
-        return file_stamp(self.path) + file_stamp(self.path.with_suffix(".idx")), file_size(self.path)
 
     def read(self, row: int, offset: int, size: int, label: int) -> bytes:
         stored_label, image, _ = parse_record(
@@ -47,15 +34,28 @@ class RecordFile(PackedSource):
         length = int.from_bytes(head[4:], "little") & LENGTH_MASK
         return self._bytes(PART.size + length, offset) if length < MAX_BYTES else head
 
+    def _names_in(self, path: Path) -> list[str]:
+        names = read_names(path)
+        if self.index.identities.max(initial=0) >= len(names):
+            raise InputError(f"{path}: has fewer names than {self.path.name} has labels. Pack the set again.")
+        return [names[label] for label in self.index.identities]
+
+
+class RecordFile(RecordSource):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, [path])
+        try:
+            self._file = OpenFile(path)
+        except OSError as error:
+            raise unreadable(path, error) from error
+        self._load_index(partial(index_recordio, path))
+
+    def survey(self) -> tuple[bytes, int]:
+        return file_stamp(self.path) + file_stamp(self.path.with_suffix(".idx")), file_size(self.path)
+
     def describe(self, row: int) -> str:
         return f"{self.path}, key {self.index.keys[row]} at offset {offsets_of(self.index.rows[row])}"
 
     def names(self) -> list[str]:
         path = self.path.with_name(NAMES_FILE)
         return self._names_in(path) if self.path.name == "train.rec" and path.exists() else []
-
-    def _names_in(self, path: Path) -> list[str]:
-        names = read_names(path)
-        if self.index.identities.max(initial=0) >= len(names):
-            raise InputError(f"{path}: has fewer names than {self.path.name} has labels. Pack the set again.")
-        return [names[label] for label in self.index.identities]

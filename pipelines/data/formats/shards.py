@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...runtime.errors import InputError
-from ...runtime.outages import raise_if_outage
 from ..photos.folders import is_folder, visible_entries, walk
 from ..photos.images import is_photo_name
-from .interface import Absent
+from .interface import Absent, unreadable
 
 ENDING = re.compile(r"\.(tar|tar\.gz|tgz|parquet)$", re.IGNORECASE)
 BRACES = re.compile(r"\{([0-9]{1,9})\.\.([0-9]{1,9})\}")
@@ -66,12 +65,6 @@ def is_gzipped(file: Path) -> bool:
             return opened.read(len(GZIP_START)) == GZIP_START
     except OSError as error:
         raise unreadable(file, error) from error
-
-
-def unreadable(file: Path, error: OSError) -> InputError:
-    raise_if_outage(file, error)
-    kind = Absent if isinstance(error, FileNotFoundError) else InputError
-    return kind(f"{file}: cannot be read ({error.strerror}). Check that it is there, and its permissions.")
 
 
 def _folder_of_shards(path: Path) -> Path | None:

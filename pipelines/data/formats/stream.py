@@ -8,13 +8,14 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from ...runtime.outages import Patience, raise_if_outage
+from ...runtime.outages import Patience
 from ...runtime.progress import progress
 from ...runtime.threads import in_order_within
 from ..photos.images import DECODERS, CorruptImage, check_header
+from .interface import unreadable
 from .parquet import parquet_samples
 from .samples import Labels, ShardSample
-from .shards import Shards, is_gzipped, unreadable
+from .shards import Shards, is_gzipped
 from .webdataset import tar_samples
 
 T = TypeVar("T")
@@ -98,8 +99,7 @@ def _through_outages(
             return next(samples, None)
         except OSError as error:
             samples = islice(begin(), done, None)
-            raise_if_outage(file, error, was_there=not file.is_symlink())
-            raise unreadable(file, error) from error
+            raise unreadable(file, error, was_there=not file.is_symlink()) from error
 
     while sample := patience.retry_on_outage(take):
         done += 1

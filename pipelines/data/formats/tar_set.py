@@ -4,14 +4,12 @@ import zlib
 from array import array
 from contextlib import suppress
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
 from ...runtime.outages import Patience, StorageUnavailable
-from ..photos.image_set import file_stamp
-from .index import Index, cached_index, make_index, make_rows, offsets_of
+from .index import Index, dense_labels, make_index, make_rows, offsets_of
 from .interface import PackedSource, file_size
 from .open_file import JoinedFiles
 from .samples import Fault
@@ -26,15 +24,9 @@ class TarSet(PackedSource):
     _file: JoinedFiles
 
     def __init__(self, shards: Shards, patience: Patience) -> None:
-        self.path, self._shards = shards.path, shards
-        self.stamp, self.size = self.survey()
-        sizes = list(map(file_size, shards.files))
-        self._file = JoinedFiles(shards.files, sizes)
-        build = partial(self._index, list(accumulate(sizes, initial=0)), patience)
-        self.index = cached_index(self.path, self.stamp, partial(self._build_index, build))
-
-    def survey(self) -> tuple[bytes, int]:
-        return b"".join(map(file_stamp, self._shards.files)), sum(map(file_size, self._shards.files))
+        super().__init__(shards.path, shards.files)
+        self._shards, self._file = shards, JoinedFiles(shards.files, list(map(file_size, shards.files)))
+        self._load_index(partial(self._index, patience))
 
     def read(self, row: int, offset: int, size: int, label: int) -> bytes:
         if label < 0:
@@ -64,18 +56,17 @@ class TarSet(PackedSource):
     def row_of(self, key: int) -> int:
         return key
 
-    def _index(self, starts: list[int], patience: Patience) -> Index:
+    def _index(self, patience: Patience) -> Index:
         stream = Stream(self._shards, f"Indexing {self.path.name}", patience)
         offsets, numbers, sizes, checksums, faults = (array(code) for code in "qqIIB")
         for sample, number in stream:
-            offsets.append(starts[sample.shard] + sample.offset)
+            offsets.append(self._file.starts[sample.shard] + sample.offset)
             numbers.append(number)
             sizes.append(len(sample.image))
             checksums.append(zlib.crc32(sample.image))
             faults.append(sample.fault)
         stored = np.asarray(numbers)
-        identities = np.unique(stored[stored >= 0])
-        labels = np.where(stored >= 0, np.searchsorted(identities, stored), -1)
+        identities, labels = dense_labels(stored, is_valid=stored >= 0)
         if stream.labels.are_names:
             identities = np.array([name.encode() for name in stream.labels.names], bytes)
         rows = make_rows(np.asarray(offsets), np.asarray(sizes), labels)

@@ -1,6 +1,7 @@
 """Dangling symbolic links, and whether there are so many that their storage must be away."""
 
 import os
+from collections import Counter
 from pathlib import Path
 
 from ...runtime.outages import is_missing_or_empty, raise_if_outage
@@ -9,44 +10,43 @@ from ...runtime.outages import is_missing_or_empty, raise_if_outage
 LOST_LINKS, LOST_SHARE = 2, 0.01
 
 
-class Tally:
-    def __init__(self) -> None:
-        self.count, self.example = 0, ""
-
-    def add(self, example: str) -> None:
-        self.count, self.example = self.count + 1, self.example or example
-
-
 class DeadLinks:
     """Counts the paths that lead nowhere. Its messages are to follow the folder's name and a colon."""
 
     def __init__(self, kind: str = "links") -> None:
-        self._kind = kind
-        self._others, self._lost_folders, self._lost_images = Tally(), Tally(), Tally()
+        self._kind, self._counts, self._examples = kind, Counter[str](), dict[str, str]()
 
     def add_image(self, path: str) -> None:
         """Count a path with an image's name."""
-        _add_if_lost(path, self._lost_images)
+        self._add_if_lost("images", path)
 
     def add_other(self, path: str, shown: str) -> None:
         """Count any other path, which may have led to an identity's folder."""
-        _add_if_lost(path, self._lost_folders)
-        self._others.add(shown)
+        self._add_if_lost("folders", path)
+        self._add("others", shown)
 
     def note(self) -> str | None:
-        count, example = self._others.count, self._others.example
+        count, example = self._counts["others"], self._examples.get("others")
         return f"left out {count:,} link(s) that lead nowhere, such as {example}" if count else None
 
     def lost_volume(self, people: int, images: int) -> str | None:
-        """What suggests that linked storage is away, if anything does."""
-        for lost, total in (self._lost_folders, people), (self._lost_images, images):
-            if lost.count >= max(LOST_LINKS, LOST_SHARE * total):
+        """Return the evidence that linked storage is away, or None if there is too little."""
+        for lost, total in ("folders", people), ("images", images):
+            if self._counts[lost] >= max(LOST_LINKS, LOST_SHARE * total):
                 return (
-                    f"{lost.count:,} of its {self._kind} lead into folders that are missing or empty, "
-                    f"such as {lost.example} (if those are gone for good, delete the {self._kind}, or "
-                    "give `align` --skip-missing)"
+                    f"{self._counts[lost]:,} of its {self._kind} lead into folders that are missing or "
+                    f"empty, such as {self._examples[lost]} (if those are gone for good, delete the "
+                    f"{self._kind}, or give `align` --skip-missing)"
                 )
         return None
+
+    def _add_if_lost(self, group: str, path: str) -> None:
+        if is_missing_or_empty(target := Path(os.path.realpath(path)).parent):
+            self._add(group, str(target))
+
+    def _add(self, group: str, example: str) -> None:
+        self._counts[group] += 1
+        self._examples.setdefault(group, example)
 
 
 def is_dead_link(entry: os.DirEntry[str]) -> bool:
@@ -57,8 +57,3 @@ def is_dead_link(entry: os.DirEntry[str]) -> bool:
         raise_if_outage(entry.path, error)
         return True
     return False
-
-
-def _add_if_lost(path: str, lost: Tally) -> None:
-    if is_missing_or_empty(target := Path(os.path.realpath(path)).parent):
-        lost.add(str(target))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ...runtime.errors import InputError
+from ...runtime.errors import InputError, explained_read
 from ...runtime.rows import (
     COMMENT,
     NO_VALUE,
@@ -215,12 +215,12 @@ def _unless_nobody(person: str) -> str:
 def _json_rows(file: Path, people: bool) -> Iterator[ListedImage]:
     keys = ["path", "id"] if people else ["path"]
     remedy = f"Give MegaFace's layout, with equally long lists under {' and '.join(keys)}."
-    try:
+    with explained_read(file):
         if file.stat().st_size > MAX_JSON_BYTES:
             raise InputError(f"{file}: is over the limit of {MAX_JSON_BYTES >> 30} GiB. List a path per row.")
-        stored = json.loads(file.read_bytes())
-    except OSError as error:
-        raise InputError(f"{file}: cannot be read ({error.strerror}). Check the path.") from error
+        text = file.read_bytes()
+    try:
+        stored = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file}: is not JSON ({error}). {remedy}") from error
     lists = [stored.get(key, ()) if isinstance(stored, dict) else () for key in keys]

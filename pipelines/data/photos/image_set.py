@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Self, cast
+from typing import Self
 
 import numpy as np
 
@@ -78,9 +78,8 @@ class ImageSet:
 
     def describe(self, at: int) -> str:
         row = int(self.rows[at])
-        return (
-            f"line {self.lines[row]}, {self.store.describe(row)}" if self.lines else self.store.describe(row)
-        )
+        place = self.store.describe(row)
+        return f"line {self.lines[row]}, {place}" if self.lines else place
 
     def person(self, at: int) -> str:
         """Return whom an image shows, or "" for nobody."""
@@ -106,7 +105,7 @@ class ImageSet:
     def sources(self) -> list[Path]:
         """Return its path and a sample of its files, by whose modes an output is kept private."""
         rows = self.rows[:: max(1, len(self) // SAMPLED_FILES)] if isinstance(self.store, ImageFiles) else ()
-        return [self.path, *(Path(cast(ImageFiles, self.store).file(int(row))) for row in rows)]
+        return [self.path, *(Path(self.store.describe(int(row))) for row in rows)]
 
     def unchecked(self) -> Self:
         """Return the set for a first look, in which a file that is missing is no outage."""
@@ -142,24 +141,22 @@ class ImageFiles(ImageStore):
     def name(self, row: int) -> str:
         return self.names[row]
 
-    def file(self, row: int) -> str:
+    def describe(self, row: int) -> str:
+        """Return the file's whole path."""
         return os.path.join(self.root, self.names[row])  # noqa: PTH118 (a Path for each image is slow)
 
-    def describe(self, row: int) -> str:
-        return self.file(row)
-
     def read(self, row: int, was_there: bool) -> bytes:
-        return read_image_file(self.file(row), was_there=was_there)
+        return read_image_file(self.describe(row), was_there=was_there)
 
     def stamp(self, row: int, was_there: bool) -> bytes:
-        state = file_stamp(file := self.file(row), was_there)
+        state = file_stamp(file := self.describe(row), was_there)
         return state if state == MISSING else os.fsencode(os.path.abspath(file)) + state  # noqa: PTH100
 
 
 class ListedFiles(ImageFiles):
     """The files that a benchmark's list names, which are looked for only when they are needed."""
 
-    def file(self, row: int) -> str:
+    def describe(self, row: int) -> str:
         return os.path.join(self.root, locate(self.root, self.names[row]) or self.names[row])  # noqa: PTH118
 
 

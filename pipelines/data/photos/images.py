@@ -95,9 +95,8 @@ def as_rgb(image: np.ndarray | Image.Image) -> np.ndarray:
 
 def encode_jpeg(image: np.ndarray) -> bytes:
     """Encode an RGB image as a JPEG of the quality of insightface's sets."""
-    return cv2.imencode(".jpg", cv2.cvtColor(image, cv2.COLOR_RGB2BGR), [cv2.IMWRITE_JPEG_QUALITY, 95])[
-        1
-    ].tobytes()
+    _, encoded = cv2.imencode(".jpg", cv2.cvtColor(image, cv2.COLOR_RGB2BGR), [cv2.IMWRITE_JPEG_QUALITY, 95])
+    return encoded.tobytes()
 
 
 def check_header(encoded: bytes) -> tuple[int, int]:

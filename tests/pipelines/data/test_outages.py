@@ -13,7 +13,7 @@ import torch
 
 from support.datasets import face_records, people_folder, recordio_set
 from svface.pipelines.data.dataset import Dataset, open_dataset
-from svface.pipelines.data.formats import folder, rec_index, record_file
+from svface.pipelines.data.formats import folder, interface, rec_index
 from svface.pipelines.data.loading.loader import batches
 from svface.pipelines.data.photos import images
 from svface.pipelines.data.photos.reading import Reading
@@ -139,7 +139,7 @@ def test_an_index_never_stores_failed_reads(tmp_path, monkeypatch, make, code):
 
 @pytest.mark.parametrize(
     ("module", "make", "part"),
-    [(record_file, recordio_set, "train.idx"), (folder, people_folder, "person_001")],
+    [(interface, recordio_set, "train.idx"), (folder, people_folder, "person_001")],
 )
 def test_an_index_never_stores_what_left_after_the_listing(tmp_path, monkeypatch, module, make, part):
     data, cached_index = make(tmp_path / "set"), module.cached_index
