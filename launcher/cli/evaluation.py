@@ -265,7 +265,7 @@ def _evaluate(protocol: str, evaluation: Evaluation, flags: EvaluationFlags, *ar
 
 
 def _is_few_embeddings(model: Path) -> bool:
-    """Return whether it is a file of saved embeddings that takes seconds at most to score."""
+    """Return whether a model is a file of saved embeddings that takes seconds at most to score."""
     try:
         return model.suffix.lower() == ".npz" and model.stat().st_size <= FEW_EMBEDDINGS_BYTES
     except OSError:

@@ -35,7 +35,7 @@ class RankEnvironment:
     host: str = LOOPBACK
     """The rendezvous address. Under mpirun they learn it, and the port, through MPI."""
     ports: tuple[int, ...] = ()
-    """Rank 0 takes the first that is free."""
+    """The ports to try. Rank 0 takes the first that is free."""
     job: str = ""
     """Distinguishes the job from others that try the same ports."""
     listener: int | None = None

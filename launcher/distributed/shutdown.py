@@ -27,7 +27,7 @@ class ExitReason(NamedTuple):
     message: str
     exit_code: int = SvfaceError.exit_code
     rank: int | None = None
-    """Whose error it is, unless the message says so."""
+    """The rank whose error it is, unless the message says so."""
     silent: Sequence[int] = ()
     """Ranks that will not end by themselves."""
 

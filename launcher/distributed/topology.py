@@ -20,10 +20,10 @@ class RankInfo(NamedTuple):
     cores: int
     """A bit for each core that the rank may run on."""
     gpu: str | None = None
-    """Its UUID: a GPU's number means nothing where each task sees only its own."""
+    """The GPU's UUID: a GPU's number means nothing where each task sees only its own."""
     pid: int = 0
     started: float = 0
-    """With `pid`, it names one process for good."""
+    """When the process started. With `pid`, it names one process for good."""
     fault: str | None = None
     """Why the rank cannot use a GPU that it has."""
 

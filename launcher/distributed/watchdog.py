@@ -77,7 +77,7 @@ class Watchdog:
             thread.join()
 
     def blame_lost_rank(self) -> None:
-        """After a lost connection: end the job in the name of any rank whose heartbeat has stopped."""
+        """End the job in the name of any rank whose heartbeat has stopped, after a lost connection."""
         try:
             before = self._heartbeats()
             time.sleep(5 * ROUND)

@@ -24,7 +24,7 @@ KEY = "data.exclude"
 QUOTED_CELL = re.compile(rf'"(?:[^"]|"")*" *([{SEPARATORS}]|$)')
 TYPING_ERROR = 0.85  # difflib's ratio
 
-Labels = dict[str, list[int]]
+LabelsByName = dict[str, list[int]]
 """A set's labels by the name or the number that stands for them."""
 
 
@@ -66,10 +66,10 @@ def excluded_classes(sources: Sequence[Source], entries: Sequence[str], reading:
 
 def can_be_listed(name: str) -> bool:
     """Whether a name is read back unchanged from a line of an exclusion list."""
-    return name.isprintable() and not COMMENT.match(name) and _one_name(name) == [name]
+    return name.isprintable() and not COMMENT.match(name) and _split_one_name(name) == [name]
 
 
-def _matches(identity: str, known: list[Labels], origin: str) -> dict[int, list[int]]:
+def _matches(identity: str, known: list[LabelsByName], origin: str) -> dict[int, list[int]]:
     numbers: Iterable[int] = range(len(known))
     if prefixed := re.fullmatch(r"set([0-9]{1,9}):\s*(.+)", identity):
         numbers, identity = [number for number in numbers if number + 1 == int(prefixed[1])], prefixed[2]
@@ -96,7 +96,7 @@ def _refuse_near_miss(origin: str, unmatched: list[str], trained_on: list[str]) 
             )
 
 
-def _labels_by_name(source: Source, spelled: Callable[[str], str], reading: Reading) -> Labels:
+def _labels_by_name(source: Source, spelled: Callable[[str], str], reading: Reading) -> LabelsByName:
     labels = defaultdict[str, list[int]](list)
     for label, name in enumerate(map(spelled, source.names())):
         labels[name] = [label] if reading.as_first_release else [*labels[name], label]
@@ -112,7 +112,7 @@ def _read_list(path: Path, reading: Reading) -> Sequence[str]:
             return list(filter(None, read_names(path / NAMES_FILE)))  # an erased name is empty
         if path.is_dir():
             return reading.patience.retry_on_outage(partial(_people_in, path, reading))
-    rows = list(Table.read(path, split=_one_name).rows)
+    rows = list(Table.read(path, split=_split_one_name).rows)
     if wide := next((row for row in rows if len(row.cells) > 1), None):
         raise bad_row(path, wide, "one identity a row. Delete the other columns")
     return [row.cells[0] for row in rows]
@@ -128,7 +128,7 @@ def _people_in(folder: Path, reading: Reading) -> Sequence[str]:
     return images.people
 
 
-def _one_name(line: str) -> list[str]:
+def _split_one_name(line: str) -> list[str]:
     """Split a line whose name can hold any separator. A spreadsheet quotes it, and may add empty cells."""
     if quoted := QUOTED_CELL.match(text := trimmed(line)):
         return split_cells(text, quoted[1] or ",")

@@ -21,7 +21,7 @@ EYE_DEPTH, NOSE_DEPTH, MOUTH_DEPTH = 14.0, 24.0, 16.0
 
 @dataclass(frozen=True)
 class Person:
-    """What stays the same in all of someone's images. Colours are RGB."""
+    """A synthetic person: the features that all their images share. Colours are RGB."""
 
     skin: np.ndarray
     hair: np.ndarray

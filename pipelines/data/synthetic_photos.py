@@ -9,7 +9,7 @@ SIDE, PHOTO_SIDE = 112, 160
 
 
 def render_photo(person: Person, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """An RGB photo with a face of any size, tilt and place, and its five landmarks."""
+    """Draw an RGB photo with a face of any size, tilt and place, and return it with its landmarks."""
     image = backdrop(PHOTO_SIDE, PHOTO_SIDE, rng)
     placement = cv2.getRotationMatrix2D((56, 72), rng.normal(0, 9), rng.uniform(0.6, 1.0))
     placement[:, 2] = placement[:, 2] + PHOTO_SIDE / 2 - (56, 66) + rng.uniform(-22, 22, 2)
@@ -18,7 +18,7 @@ def render_photo(person: Person, rng: np.random.Generator) -> tuple[np.ndarray, 
 
 
 def render_crop(person: Person, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """An RGB crop and its five landmarks, off the template by about as much as a detector leaves them."""
+    """Draw an RGB crop and return it with its landmarks, as far off the template as a detector's are."""
     image = backdrop(SIDE, SIDE, rng)
     placement = cv2.getRotationMatrix2D((56, 72), rng.normal(0, 3), rng.uniform(0.95, 1.05))
     placement[:, 2] = placement[:, 2] + rng.normal(0, 1.2, 2)
@@ -33,7 +33,7 @@ def stranger_crops(count: int) -> list[np.ndarray]:
 
 
 def backdrop(height: int, width: int, rng: np.random.Generator) -> np.ndarray:
-    """Patches of colour, out of focus."""
+    """Draw a background of patches of colour, out of focus."""
     cells = rng.integers(2, 7)
     patches = (
         rng.uniform(0, 255, 3) + rng.normal(0, 45, (cells, cells, 1)) + rng.normal(0, 20, (cells, cells, 3))

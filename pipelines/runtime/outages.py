@@ -28,7 +28,7 @@ STORAGE_ERRORS = {
 
 
 class StorageUnavailable(Outage):
-    """One attempt has met an outage. The message is the file and the cause."""
+    """The error of one attempt that has met an outage. The message is the file and the cause."""
 
 
 def raise_if_outage(path: os.PathLike[str] | str | bytes, error: OSError, *, was_there: bool = False) -> None:
@@ -53,7 +53,7 @@ def require_still_there(paths: Iterable[Path]) -> None:
 
 
 def is_missing_or_empty(folder: Path) -> bool:
-    """As an unmounted volume is."""
+    """Return whether a folder is missing or empty, as an unmounted volume is."""
     try:
         with os.scandir(folder) as entries:
             return not any(entries)
@@ -62,7 +62,7 @@ def is_missing_or_empty(folder: Path) -> bool:
 
 
 class Patience:
-    """How long to wait for storage. Threads may share one."""
+    """Retries work for a limited time while storage is away. Threads may share one."""
 
     def __init__(self, seconds: float = OUTAGE_SECONDS, job: "Job | None" = None) -> None:
         self._seconds, self._job = seconds, job
@@ -90,9 +90,9 @@ class Patience:
             time.sleep(PAUSE)
 
     def retry_write_on_outage(self, folder: Path, work: Callable[[], T]) -> T:
-        """For `work` that writes into a folder with files, explains its errors, and can be repeated.
+        """Repeat `work`, which writes into `folder`, while that is away. A full disk is no outage.
 
-        A full disk is no outage.
+        The folder must hold files, and `work` must explain its errors and be safe to repeat.
         """
 
         def attempt() -> T:

@@ -61,7 +61,7 @@ def _resumes_in(folder: Path) -> bool:
 
 
 def _looks_unmounted(folder: Path) -> bool:
-    """Whether it is out of reach, or has only the log that SLURM opens before the job starts."""
+    """Whether a folder is out of reach, or has only the log that SLURM opens before the job starts."""
     try:
         return all(entry.match(SLURM_LOG) for entry in folder.iterdir())
     except OSError:

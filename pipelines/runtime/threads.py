@@ -46,7 +46,7 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
 def in_order_within(
     budget: int, work: Callable[[T], R], items: Iterable[tuple[T, int]], threads: int, most_in_task: int = 64
 ) -> Generator[R, None, None]:
-    """As `in_order`, for items that come with the bytes which each will take.
+    """Yield `work` of each item in order, from threads. Each item comes with the bytes that it will take.
 
     Those under way take at most `budget` together, besides the one that was taken from `items` last.
     """

@@ -83,7 +83,7 @@ def path_cell(path: str) -> str:
 
 
 def source_paths(folder: Path, crops: int | None = None) -> Iterator[str] | None:
-    """Each crop's photo, in the order of the records; None for a set that has no table of them.
+    """Return each crop's photo in the order of the records, or None if the set has no table of them.
 
     `crops` is the size of a packed set, which has no manifest.
     """
@@ -94,9 +94,9 @@ def source_paths(folder: Path, crops: int | None = None) -> Iterator[str] | None
     crops, rows = read_manifest(folder).images if crops is None else crops, 0
     for rows, (_, record) in enumerate(table_rows(table, "record"), 1):
         if record != str(rows - 1):
-            raise _changed(table, f"row {rows + 1} is not of record {rows - 1}")
+            raise _edited_table(table, f"row {rows + 1} is not of record {rows - 1}")
     if rows != crops:
-        raise _changed(table, f"it has {rows:,} rows for {crops:,} crops")
+        raise _edited_table(table, f"it has {rows:,} rows for {crops:,} crops")
     return (path for path, _ in table_rows(table, "record"))
 
 
@@ -136,12 +136,12 @@ def table_rows(table: Path, *columns: str) -> Iterator[tuple[str, ...]]:
             for row in csv.DictReader(file, restval=""):
                 yield row["path"].removeprefix("./"), *(row[column] for column in columns)
     except OSError as error:
-        raise _changed(table, error.strerror or "it cannot be read") from error
+        raise _edited_table(table, error.strerror or "it cannot be read") from error
     except (KeyError, csv.Error) as error:
-        raise _changed(table, "its columns differ") from error
+        raise _edited_table(table, "its columns differ") from error
 
 
-def _changed(table: Path, cause: str) -> InputError:
+def _edited_table(table: Path, cause: str) -> InputError:
     return InputError(f"{table}: is not as svface wrote it ({cause}). Restore it, or move it away.")
 
 

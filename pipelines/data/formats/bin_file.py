@@ -26,7 +26,7 @@ REMEDY = "A .bin holds a list of image files and a list of booleans; copy or mak
 
 
 def read_bin(file: Path) -> tuple[list[bytes], np.ndarray]:
-    """The 2P encoded images, and whether each of the P pairs shows one person."""
+    """Return the 2P encoded images, and whether each of the P pairs shows one person."""
     if file.stat().st_size > MAX_BYTES:
         raise InputError(f"{file}: is over the limit of {MAX_BYTES >> 30} GiB for a .bin. Use a pairs list.")
     data = file.read_bytes()
@@ -45,7 +45,7 @@ def read_bin(file: Path) -> tuple[list[bytes], np.ndarray]:
 
 
 def open_bin(file: Path) -> tuple[ImageSet, np.ndarray, np.ndarray]:
-    """Return its distinct images, the [P, 2] indices of each pair's, and whether they show one person."""
+    """Return a .bin's distinct images, each pair's two indices, and whether each pair is one person."""
     with explained_read(file):
         files, same = read_bin(file)
     distinct: dict[bytes, int] = {}
@@ -109,7 +109,7 @@ class _DataUnpickler(pickle.Unpickler):
     def _copy(self, data: str | bytes = b"", *_: object) -> bytes:
         """Make bytes for the pickle, which in protocol 2 spells them as Latin-1 text."""
         copy = data.encode("latin-1") if isinstance(data, str) else _as_bytes(data)
-        self._bytes_left = _charge(self._bytes_left, copy)
+        self._bytes_left = _spend_budget(self._bytes_left, copy)
         return copy
 
     def find_class(self, module: str, name: str) -> Any:
@@ -127,7 +127,7 @@ class _DataUnpickler(pickle.Unpickler):
         raise ValueError(f"it asks for {module}.{name}, which is not data and was not run")
 
 
-def _charge(bytes_left: int, copy: bytes) -> int:
+def _spend_budget(bytes_left: int, copy: bytes) -> int:
     if len(copy) > bytes_left:
         raise ValueError("it unpacks to more than its own size")
     return bytes_left - len(copy)
@@ -143,7 +143,7 @@ def _each_as_bytes(values: Iterable[Any], bytes_left: int) -> Iterator[bytes]:
     for value in values:
         if id(value) not in copies:
             copies[id(value)] = _as_bytes(value)
-            bytes_left = _charge(bytes_left, copies[id(value)])
+            bytes_left = _spend_budget(bytes_left, copies[id(value)])
         yield copies[id(value)]
 
 

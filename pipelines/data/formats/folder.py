@@ -41,12 +41,12 @@ class FileSet(Source):
         self._root = os.fsencode(path if path.is_dir() else reading.images or path.parent)
         self._missing = {os.fsencode(images.store.name(row)) for row in images.missing}
         self._sampled_files = images.sources()
-        self.stamp, self.size = _survey(images)
-        self.index = cached_index(path, self.stamp, partial(self._index, images))
+        self.stamp, self.size = _stamp_and_size(images)
+        self.index = cached_index(path, self.stamp, partial(self._build_index, images))
 
     def survey(self) -> tuple[bytes, int]:
         try:
-            return _survey(list_files(self.path, self._reading))
+            return _stamp_and_size(list_files(self.path, self._reading))
         except InputError:
             return MISSING, 0
 
@@ -91,7 +91,7 @@ class FileSet(Source):
     def _read_original(self, key: bytes) -> bytes:
         return read_image_file(os.path.join(self._root, key), was_there=key not in self._missing)  # noqa: PTH118
 
-    def _index(self, images: ImageSet) -> Index:
+    def _build_index(self, images: ImageSet) -> Index:
         paths, checksums = Strings(map(images.name, range(len(images)))), array("I")
         edges, keys = np.asarray(paths.edges), np.frombuffer(paths.data, np.uint8)
         rows = make_rows(edges[:-1], np.diff(edges), images.labels)
@@ -121,7 +121,7 @@ class FileSet(Source):
                 )
 
 
-def _survey(images: ImageSet) -> tuple[bytes, int]:
+def _stamp_and_size(images: ImageSet) -> tuple[bytes, int]:
     """Return a stamp of the files' names, people and dates, and their size together."""
     stamp, size = hashlib.sha256(images.labels.tobytes() + repr(images.people).encode(errors="replace")), 0
     is_first_rank = log.isEnabledFor(logging.INFO)

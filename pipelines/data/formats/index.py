@@ -39,7 +39,9 @@ class Index(NamedTuple):
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle a cached index as its path, so that another process maps it itself."""
         file = getattr(self.rows.base, "filename", None)
-        return (_map, (Path(file).parent,)) if file and os.access(file, os.R_OK) else (Index, tuple(self))
+        return (
+            (_memory_map, (Path(file).parent,)) if file and os.access(file, os.R_OK) else (Index, tuple(self))
+        )
 
 
 def make_rows(offsets: np.ndarray, sizes: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -69,7 +71,7 @@ def make_index(
 
 
 def cached_index(source: Path, stamp: bytes, build: Callable[[], Index]) -> Index:
-    """The index of `source` in the state `stamp`. One process builds it while the others wait."""
+    """Return the index of `source` in the state `stamp`. One process builds it while the others wait."""
     parent = cache_folder() / f"index-v{VERSION}" / short_hash(os.fsencode(source.resolve()))
     folder = parent / short_hash(stamp)
     if index := _load(folder):
@@ -87,7 +89,7 @@ def cached_index(source: Path, stamp: bytes, build: Callable[[], Index]) -> Inde
             return index
         index = build()
         try:
-            _clear(folder)
+            _remove_stale(folder)
             with atomic(folder) as draft:
                 draft.mkdir()
                 for name, array in index._asdict().items():
@@ -97,7 +99,7 @@ def cached_index(source: Path, stamp: bytes, build: Callable[[], Index]) -> Inde
         return _load(folder) or index
 
 
-def _clear(folder: Path) -> None:
+def _remove_stale(folder: Path) -> None:
     """Remove a damaged index and old ones. Recent ones stay, since a running job may map one."""
     for path in folder, *drafts_of(folder):
         shutil.rmtree(path, ignore_errors=True)
@@ -106,11 +108,11 @@ def _clear(folder: Path) -> None:
 
 def _load(folder: Path) -> Index | None:
     with suppress(OSError, ValueError, EOFError):
-        return _map(folder)
+        return _memory_map(folder)
     return None
 
 
-def _map(folder: Path) -> Index:
+def _memory_map(folder: Path) -> Index:
     return Index(*(np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in Index._fields))
 
 

@@ -1,4 +1,4 @@
-"""What every format of training set offers to the loader, and what the formats that pack records share."""
+"""`Source`, the interface of every format of training set, and the base of those that pack records."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ COPY_BLOCK = 16 << 20
 
 
 class Absent(InputError):
-    """No set is at a path. That is a mistake, unless the set is known to have been there before."""
+    """The error for a path without a set. It is a mistake, unless the set is known to have been there."""
 
 
 def unreadable(file: Path, error: OSError, was_there: bool = False) -> InputError:
@@ -42,38 +42,38 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, row: int, offset: int, size: int, label: int) -> bytes:
-        """The encoded image of one row of the index, or `CorruptImage`."""
+        """Return the encoded image of one row of the index, or raise `CorruptImage`."""
 
     @abstractmethod
     def describe(self, row: int) -> str:
-        """Where the user finds that row."""
+        """Return where the user finds a row, for messages."""
 
     @abstractmethod
     def names(self) -> list[str]:
-        """The name of each class, or nothing if the set has only numeric labels."""
+        """Return the name of each class, or nothing if the set has only numeric labels."""
 
     @abstractmethod
     def survey(self) -> tuple[bytes, int]:
-        """A stamp that changes whenever the set does, and the set's size in bytes."""
+        """Return a stamp that changes whenever the set does, and the set's size in bytes."""
 
     @abstractmethod
     def contents(self, patience: Patience) -> Iterator[bytes]:
-        """The pieces of a staged copy, which is one file."""
+        """Yield the pieces of a staged copy, which is one file."""
 
     @abstractmethod
     def read_from(self, staged: Path) -> bool:
-        """Switch to reading a staged copy, if it is complete."""
+        """Switch to reading a staged copy if it is complete, and return whether it is."""
 
     def sampled_files(self) -> list[Path]:
-        """Its path and a sample of its files, by whose modes an output is kept private."""
+        """Return the set's path and a sample of its files, by whose modes an output is kept private."""
         return [self.path]
 
     def notes(self) -> list[str]:
-        """Problems that belong to no single record."""
+        """Return the problems that belong to no single record."""
         return self.index.notes.tolist()
 
     def key(self, row: int) -> int:
-        """The number by which users know a packed record."""
+        """Return the number by which users know a packed record."""
         return int(self.index.keys[row])
 
     def row_of(self, key: int) -> int:

@@ -18,9 +18,9 @@ class OpenFile:
     """A file that is read at offsets. Threads may share it, as may a process that has its `descriptor`."""
 
     def __init__(self, path: Path, size: int | None = None) -> None:
-        """`size` is what the file is known to have. By default it is what it has now."""
+        """Open the file. `size` is its known length, and by default the length that it has now."""
         self.path = path
-        self._hold(os.open(path, os.O_RDONLY))
+        self._own_descriptor(os.open(path, os.O_RDONLY))
         self.size = os.fstat(self.descriptor).st_size if size is None else size
         self._inode = _inode(self.descriptor)
 
@@ -28,12 +28,12 @@ class OpenFile:
         self.__dict__.update(state)
         with suppress(OSError):
             if _inode(self.descriptor) == self._inode:
-                return self._hold(os.dup(self.descriptor))
-        self._hold(os.open(os.devnull, os.O_RDONLY))
+                return self._own_descriptor(os.dup(self.descriptor))
+        self._own_descriptor(os.open(os.devnull, os.O_RDONLY))
         return self._reopen()
 
     def read(self, size: int, offset: int) -> bytes:
-        """What the file had there when it was opened, or `StorageUnavailable`."""
+        """Return `size` bytes, or fewer where the file ends, or raise `StorageUnavailable`."""
         try:
             data = os.pread(self.descriptor, size, offset)
             while len(data) < min(size, self.size - offset):
@@ -45,7 +45,7 @@ class OpenFile:
             self._reopen()  # a handle stays stale after its storage is back
             raise StorageUnavailable(f"{self.path}: cannot be read now ({error.strerror})") from error
 
-    def _hold(self, descriptor: int) -> None:
+    def _own_descriptor(self, descriptor: int) -> None:
         self.descriptor = descriptor
         weakref.finalize(self, os.close, descriptor)
 
@@ -57,7 +57,7 @@ class OpenFile:
 
 
 class JoinedFiles:
-    """Files taken end to end. Each stays open once it is read, since NFS asks the server at every open.
+    """Several files that are read as one. Each stays open, since NFS asks the server at every open.
 
     Once the process has used half its descriptors, further files are opened for each read.
     """
@@ -75,11 +75,11 @@ class JoinedFiles:
         return self._paths[number], offset - self.starts[number]
 
     def read(self, size: int, offset: int) -> bytes:
-        """Bytes of the one file that holds `offset`, or `StorageUnavailable`."""
+        """Return bytes of the one file that holds `offset`, or raise `StorageUnavailable`."""
         number = bisect.bisect(self.starts, offset) - 1
-        return (self._open.get(number) or self._opened(number)).read(size, offset - self.starts[number])
+        return (self._open.get(number) or self._open_part(number)).read(size, offset - self.starts[number])
 
-    def _opened(self, number: int) -> OpenFile:
+    def _open_part(self, number: int) -> OpenFile:
         path = self._paths[number]
         try:
             file = OpenFile(path, self._sizes[number])

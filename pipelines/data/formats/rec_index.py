@@ -34,25 +34,25 @@ def index_recordio(rec: Path) -> Index:
             offsets = _find_records(rec, file_size, advance)
         keys = np.arange(len(offsets))
     with progress(f"Indexing {rec.name}", len(offsets)) as advance:
-        info = _examine(rec, file_size, offsets, advance)
-    return _index(keys, offsets, info, file_size, idx if has_idx else None)
+        info = _record_info(rec, file_size, offsets, advance)
+    return _assemble_index(keys, offsets, info, file_size, idx if has_idx else None)
 
 
 def index_parts(parts: Sequence[Path], name: str) -> Index:
-    """The index of .rec files that are read as one, end to end."""
+    """Return the index of .rec files that are read as one, end to end."""
     found, start = [], 0
     with progress(f"Indexing {name} (parts)", len(parts)) as advance:
         for part in parts:
             size = part.stat().st_size
             own = _find_records(part, size, lambda _: None)
-            found.append((start + own, _examine(part, size, own, lambda _: None)))
+            found.append((start + own, _record_info(part, size, own, lambda _: None)))
             start += size
             advance(1)
     offsets, info = map(np.concatenate, zip(*found, strict=True))
-    return _index(np.arange(len(offsets)), offsets, info, start, None)
+    return _assemble_index(np.arange(len(offsets)), offsets, info, start, None)
 
 
-def _index(
+def _assemble_index(
     keys: np.ndarray, offsets: np.ndarray, info: np.ndarray, file_size: int, idx: Path | None
 ) -> Index:
     notes = []
@@ -78,7 +78,7 @@ def _is_class(labels: np.ndarray) -> np.ndarray:
 
 @working("Reading the .idx")
 def _read_idx(idx: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Keys and offsets, in the order of the keys."""
+    """Return the keys and offsets of an .idx file, in the order of the keys."""
     try:  # a program's own file, which can have a hundred million rows
         with warnings.catch_warnings(action="ignore"):  # an empty file is reported below
             table = np.loadtxt(idx, np.int64, encoding="utf-8-sig", ndmin=2, comments=None)
@@ -118,14 +118,16 @@ def _find_records(rec: Path, file_size: int, advance: Callable[[int], None]) -> 
     return np.concatenate(found)
 
 
-def _examine(rec: Path, file_size: int, offsets: np.ndarray, advance: Callable[[int], None]) -> np.ndarray:
+def _record_info(
+    rec: Path, file_size: int, offsets: np.ndarray, advance: Callable[[int], None]
+) -> np.ndarray:
     info = np.zeros(len(offsets), RECORD_INFO)
     for members in _windows(offsets, file_size):
         start, last = offsets[members[[0, -1]]].tolist()
         own = offsets[members] - start
         for reach in USUAL_RECORD, MAX_BYTES:
             data = _read(rec, start, min(last + reach, file_size))
-            info[members] = found = _examine_window(data, own)
+            info[members] = found = _window_info(data, own)
             if not (_words(data)[own[found["size"] == 0] // 4] == MAGIC).any():  # none may run on past `data`
                 break
         advance(len(members))
@@ -133,14 +135,14 @@ def _examine(rec: Path, file_size: int, offsets: np.ndarray, advance: Callable[[
 
 
 def _windows(offsets: np.ndarray, file_size: int) -> Iterator[np.ndarray]:
-    """Groups of records that lie close together, in file order, without those that cannot be records."""
+    """Yield groups of records that lie close together, in file order. Impossible offsets are left out."""
     members = np.flatnonzero((offsets % 4 == 0) & (offsets <= file_size - PART.size - HEADER.size))
     members = members[np.argsort(offsets[members], kind="stable")]
     if len(members):
         yield from np.split(members, np.flatnonzero(np.diff(offsets[members] // WINDOW)) + 1)
 
 
-def _examine_window(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+def _window_info(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     words, at = _words(data), offsets // 4
     length, extra_labels = words[at + 1].astype(np.int64), words[at + 2].astype(np.int64)
     image_size = length - HEADER.size - 4 * extra_labels

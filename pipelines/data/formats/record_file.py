@@ -1,4 +1,4 @@
-"""A training set in one RecordIO file."""
+"""Training sets of RecordIO records."""
 
 from functools import partial
 from pathlib import Path
@@ -29,7 +29,7 @@ class RecordSource(PackedSource):
         return image or b""
 
     def _read_corrupt(self, offset: int) -> bytes:
-        """Enough of a corrupt record for the parser to name the cause."""
+        """Read enough of a corrupt record for the parser to name the cause."""
         head = self._bytes(PART.size, offset)
         length = int.from_bytes(head[4:], "little") & LENGTH_MASK
         return self._bytes(PART.size + length, offset) if length < MAX_BYTES else head

@@ -22,7 +22,7 @@ NAMES_FILE, NAMES_VERSION = "identities.json", 1
 
 
 def parse_record(data: bytes | memoryview) -> tuple[float, bytes | None, int]:
-    """The record that `data` starts with: its label, its image (None for metadata) and its size on disk."""
+    """Return the label, the image (None for metadata) and the stored size of the first record in `data`."""
     parts: list[bytes | memoryview] = []
     at, kind = 0, FIRST
     while kind in (FIRST, MIDDLE):
@@ -52,7 +52,7 @@ def parse_record(data: bytes | memoryview) -> tuple[float, bytes | None, int]:
 
 
 def frame(record: bytes) -> bytes:
-    """A record as it is stored: cut into parts wherever the magic stands at a multiple of four."""
+    """Return a record as it is stored: cut into parts wherever the magic stands at a multiple of four."""
     parts, start, at = [], 0, -1
     while (at := record.find(MAGIC_BYTES, at + 1)) >= 0:
         if at % 4 == 0:
@@ -114,7 +114,7 @@ def write_names(path: Path, names: Iterable[str]) -> None:
 
 
 def read_names(path: Path) -> list[str]:
-    """The name of each label, as `write_names` stored them."""
+    """Return the name of each label, as `write_names` stored them."""
     try:
         stored = json.loads(path.read_bytes())
         if stored["version"] > NAMES_VERSION:

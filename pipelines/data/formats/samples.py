@@ -52,9 +52,9 @@ CAUSES = {
 class ShardSample(NamedTuple):
     shard: int
     name: str
-    """Of its member in a tar, or its row in a table."""
+    """The name of its member in a tar, or its row in a table."""
     offset: int
-    """Of the image in a tar, uncompressed."""
+    """Where the image starts in the uncompressed tar."""
     image: bytes
     label: str | None
     fault: Fault = Fault.NONE
@@ -69,8 +69,8 @@ class Labels:
         self.names: dict[str, int] = {}
         self.are_names = are_names
 
-    def of(self, samples: Iterable[ShardSample]) -> Iterator[tuple[ShardSample, int]]:
-        """Each sample with its number, or with a fault and -1."""
+    def numbered(self, samples: Iterable[ShardSample]) -> Iterator[tuple[ShardSample, int]]:
+        """Yield each sample with its label's number, or with a fault and -1."""
         remaining, first, size = iter(samples), [], 0
         for sample in itertools.islice(remaining, DECIDING_SAMPLES):
             first.append(sample)
@@ -78,22 +78,22 @@ class Labels:
                 break
         texts = [sample.label for sample in first if sample.label and not NO_NAME.fullmatch(sample.label)]
         self.are_names |= any(sample.is_named for sample in first)
-        self.are_names |= sum(not 0 <= _number(text) <= MAX_LABEL for text in texts) > len(texts) / 2
+        self.are_names |= sum(not 0 <= _whole_number(text) <= MAX_LABEL for text in texts) > len(texts) / 2
         for sample in itertools.chain(first, remaining):
             if sample.fault or not sample.label:
                 yield sample._replace(fault=sample.fault or Fault.NO_LABEL), -1
-            elif (number := self._numbered(sample.label)) < 0:
+            elif (number := self._number_of(sample.label)) < 0:
                 fault = Fault.BAD_NAME if self.are_names else Fault.BAD_LABEL
                 yield sample._replace(fault=Fault.NOT_UTF8 if NOT_UTF8.search(sample.label) else fault), -1
             else:
                 yield sample, number
 
-    def _numbered(self, label: str) -> int:
+    def _number_of(self, label: str) -> int:
         if not self.are_names:
-            return _number(label)
+            return _whole_number(label)
         is_name = len(label) <= MAX_LABEL_BYTES and not NO_TEXT.search(label) and not NO_NAME.fullmatch(label)
         return self.names.setdefault(label, len(self.names)) if is_name else -1
 
 
-def _number(label: str) -> int:
+def _whole_number(label: str) -> int:
     return int(match[1]) if (match := WHOLE_NUMBER.fullmatch(label)) else -1

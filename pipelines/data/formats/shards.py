@@ -21,7 +21,7 @@ GZIP_START = b"\x1f\x8b"
 
 class Shards(NamedTuple):
     path: Path
-    """As the user gave it."""
+    """The file, folder or pattern that the user gave."""
     files: list[Path]
     notes: list[str]
 
@@ -38,24 +38,24 @@ def holds_shards(path: Path) -> bool:
 def find_shards(path: Path) -> Shards:
     """Return the files of one shard, of a folder, or of a pattern with `*` or `{0..9}` in its last part."""
     if folder := _folder_of_shards(path):
-        names = _without_twins(_shard_names(folder))
-        families = {_family(name): name for name in reversed(names)}
+        names = _without_gzipped_copies(_shard_names(folder))
+        families = {_set_name(name): name for name in reversed(names)}
         if len(families) > 1:
             raise InputError(
                 f"{folder}: holds the shards of several sets ({', '.join(sorted(families.values())[:5])}). "
                 f"Give a pattern in quotes, such as '{folder / _pattern(names[-1])}'."
             )
-        return Shards(path, [folder / name for name in names], _gaps(names))
+        return Shards(path, [folder / name for name in names], _gap_notes(names))
     if os.path.lexists(path):
-        return Shards(path, [path], _siblings(path))
+        return Shards(path, [path], _sibling_notes(path))
     present = _shard_names(path.parent)
     if braces := BRACES.search(path.name):
-        names = _expanded(path, braces)
+        names = _expand_braces(path, braces)
         if missing := sorted(set(names) - set(present)):
             raise Absent(f"{path}: {len(missing):,} of its shards are missing, such as {missing[0]}.")
-    elif not (names := _without_twins(fnmatch.filter(present, path.name))):
+    elif not (names := _without_gzipped_copies(fnmatch.filter(present, path.name))):
         raise Absent(f"{path}: does not exist, or you may not read it. Check the path.")
-    return Shards(path, [path.parent / name for name in names], [] if braces else _gaps(names))
+    return Shards(path, [path.parent / name for name in names], [] if braces else _gap_notes(names))
 
 
 def is_gzipped(file: Path) -> bool:
@@ -83,23 +83,25 @@ def _shard_names(folder: Path) -> list[str]:
     return sorted(names, key=lambda name: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name))
 
 
-def _without_twins(names: list[str]) -> list[str]:
+def _without_gzipped_copies(names: list[str]) -> list[str]:
     """Drop each gzipped shard that is there unpacked too, as after `gunzip --keep`."""
     plain = {_stem(name) for name in names if name.lower().endswith(".tar")}
     return [name for name in names if not (name.lower().endswith("gz") and _stem(name) in plain)]
 
 
-def _expanded(path: Path, braces: re.Match[str]) -> list[str]:
+def _expand_braces(path: Path, braces: re.Match[str]) -> list[str]:
     numbers, (start, end) = range(int(braces[1]), int(braces[2]) + 1), braces.span()
     if not 0 < len(numbers) <= MAX_SHARDS:
         raise InputError(f"{path}: must name from 1 to {MAX_SHARDS:,} shards. Correct the range.")
     return [f"{path.name[:start]}{number:0{len(braces[1])}}{path.name[end:]}" for number in numbers]
 
 
-def _siblings(file: Path) -> list[str]:
+def _sibling_notes(file: Path) -> list[str]:
     """Return a note if a shard is one of several: a shell expands `set-{0..9}.tar`, and the last one wins."""
     others = [
-        name for name in _without_twins(_shard_names(file.parent)) if _family(name) == _family(file.name)
+        name
+        for name in _without_gzipped_copies(_shard_names(file.parent))
+        if _set_name(name) == _set_name(file.name)
     ]
     if len(others) < 2:
         return []
@@ -109,7 +111,7 @@ def _siblings(file: Path) -> list[str]:
     ]
 
 
-def _gaps(names: list[str]) -> list[str]:
+def _gap_notes(names: list[str]) -> list[str]:
     numbered = [match for name in names if (match := NUMBERED.search(_stem(name)))]
     if len(numbered) < len(names):
         return []
@@ -128,9 +130,9 @@ def _is_parquet(name: str) -> bool:
     return name.lower().endswith(".parquet")
 
 
-def _family(name: str) -> tuple[str, bool]:
+def _set_name(name: str) -> tuple[str, bool]:
     return NUMBERED.sub("", _stem(name)), _is_parquet(name)
 
 
 def _pattern(name: str) -> str:
-    return f"{_family(name)[0]}*{name.removeprefix(_stem(name))}"
+    return f"{_set_name(name)[0]}*{name.removeprefix(_stem(name))}"

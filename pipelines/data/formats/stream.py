@@ -32,7 +32,7 @@ class Stream:
         self.labels, self._notes, self._other_endings = Labels(as_names), dict[str, None](), Counter[str]()
 
     def __iter__(self) -> Iterator[tuple[ShardSample, int]]:
-        return self.labels.of(self._samples())
+        return self.labels.numbered(self._samples())
 
     def with_names(self) -> "Stream":
         """Return a new pass over the shards, in which all labels are names."""
@@ -59,10 +59,12 @@ class Stream:
     def _samples(self) -> Iterator[ShardSample]:
         with progress(f"{self._title} (shards)", len(self.shards.files)) as advance:
             for number, file in enumerate(self.shards.files):
-                yield from _through_outages(file, partial(self._of_shard, number, file), self._patience)
+                yield from _resuming_after_outages(
+                    file, partial(self._shard_samples, number, file), self._patience
+                )
                 advance(1)
 
-    def _of_shard(self, number: int, file: Path) -> Iterator[ShardSample]:
+    def _shard_samples(self, number: int, file: Path) -> Iterator[ShardSample]:
         def note(text: str) -> None:
             self._notes[text if file == self.shards.path else f"{file.name}: {text}"] = None
 
@@ -85,7 +87,7 @@ def _bytes_to_decode(encoded: bytes) -> int:
         return len(encoded)
 
 
-def _through_outages(
+def _resuming_after_outages(
     file: Path, begin: Callable[[], Iterator[ShardSample]], patience: Patience
 ) -> Iterator[ShardSample]:
     """Yield a shard's samples. After an outage it is read again, up to where it broke off."""

@@ -27,7 +27,7 @@ class Member(NamedTuple):
     offset: int
     size: int
     data: bytes
-    """Shorter than `size` if the archive is cut, or the member is over the limit."""
+    """The contents. They are shorter than `size` if the archive is cut, or the member is over the limit."""
     is_link: bool
 
 

@@ -22,7 +22,7 @@ def is_one_photo(photos: object) -> bool:
 
 
 def named_pixels(photos: Any) -> Iterator[tuple[str, np.ndarray]]:
-    """The RGB array of one photo or of each of several, and its name for messages."""
+    """Yield a name for messages and the RGB array, for one photo or for each of several."""
     for at, photo in enumerate([photos] if is_one_photo(photos) else photos):
         name = str(photo) if isinstance(photo, str | PathLike) else f"photo {at}"
         try:

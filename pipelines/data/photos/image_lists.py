@@ -40,7 +40,7 @@ class ListedImage(NamedTuple):
     line: int
     path: str
     person: str = ""
-    """Empty for nobody."""
+    """The person's name, or empty for nobody."""
 
 
 class PhotoRow(NamedTuple):
@@ -95,7 +95,7 @@ def path_below(prefix: str, path: str) -> str:
 
 
 def split_at_photo(line: str) -> list[str]:
-    """Split a row with one path, which can hold any separator. The true one is the one that follows it."""
+    """Split a row at the separator that follows its photo's path, since the path can hold any other."""
     line = trimmed(line)
     if found := THEN_SEPARATOR.search(line):
         return split_cells(line, found[1])
@@ -205,10 +205,10 @@ def _with_people(
                 f"{file}, line {line}: a spreadsheet has rounded the person's number to {person}, "
                 "which can merge people. Save the list again from its source, with that column as text."
             )
-        yield ListedImage(line, each.path, _unless_nobody(person))
+        yield ListedImage(line, each.path, _name_or_empty(person))
 
 
-def _unless_nobody(person: str) -> str:
+def _name_or_empty(person: str) -> str:
     return "" if person == "-1" or NO_VALUE.fullmatch(person) else person
 
 
@@ -227,4 +227,4 @@ def _json_rows(file: Path, people: bool) -> Iterator[ListedImage]:
     if not all(isinstance(each, list) and each for each in lists) or len(set(map(len, lists))) > 1:
         raise InputError(f"{file}: lacks a list, or its lists differ in length. {remedy}")
     for number, (path, *person) in enumerate(zip(*lists, strict=True), 1):
-        yield ListedImage(number, str(path), _unless_nobody("".join(map(str, person))))
+        yield ListedImage(number, str(path), _name_or_empty("".join(map(str, person))))

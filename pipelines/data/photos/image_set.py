@@ -1,4 +1,4 @@
-"""`ImageSet`: any folder, list or packed set as one kind of thing."""
+"""`ImageSet`, the one type for the images of a folder, a list or a packed set, and its stores."""
 
 import hashlib
 import itertools
@@ -25,7 +25,7 @@ NAMED_PROBLEMS = 5
 
 
 class ImageStore(ABC):
-    """Where encoded images lie, each in a numbered row. Its methods are safe in threads."""
+    """A store of encoded images, each in a numbered row. Its methods are safe in threads."""
 
     @abstractmethod
     def name(self, row: int) -> str:
@@ -49,7 +49,7 @@ class ImageSet:
     """Images with their names and people. It reads none until asked, and has no object for each."""
 
     path: Path
-    """What the user gave."""
+    """The folder, list or set that the user gave."""
     store: ImageStore
     rows: range | np.ndarray
     """Each image's row in the store."""
@@ -57,9 +57,9 @@ class ImageSet:
     """Each image's index into `people`, if those were asked for. A corrupt record can have `NOBODY`."""
     people: Sequence[str] = ()
     are_crops: bool = False
-    """Whether they are known to be aligned already, which is never known of files."""
+    """Whether the images are known to be aligned already, which is never known of files."""
     landmarks: np.ndarray | None = None
-    """[rows, 5, 2], for a benchmark whose images have yet to be aligned."""
+    """Each row's five points, [rows, 5, 2], for a benchmark whose images have yet to be aligned."""
     lines: Sequence[int] = ()
     """For each row, a line of a pair list that names it."""
     missing: Collection[int] = frozenset()
@@ -67,7 +67,7 @@ class ImageSet:
     without_person: Sequence[str] = ()
     """The images that were left out because they are nobody's."""
     notes: Sequence[str] = ()
-    """What was left out or is odd. Each is to follow the path and a colon."""
+    """Warnings of what was left out or is odd. Each is to follow the path and a colon."""
     patience: Patience = field(default_factory=Patience)
 
     def __len__(self) -> int:
@@ -103,7 +103,7 @@ class ImageSet:
         return hashlib.sha256(b"\0".join(map(self.stamp, block)) + points).hexdigest()
 
     def sources(self) -> list[Path]:
-        """Return its path and a sample of its files, by whose modes an output is kept private."""
+        """Return the set's path and a sample of its files, by whose modes an output is kept private."""
         rows = self.rows[:: max(1, len(self) // SAMPLED_FILES)] if isinstance(self.store, ImageFiles) else ()
         return [self.path, *(Path(self.store.describe(int(row))) for row in rows)]
 

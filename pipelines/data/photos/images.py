@@ -24,7 +24,7 @@ HEIF_PLUGIN = next(filter(find_spec, ("pillow_heif", "pi_heif")), None)
 OPENCV_FORMATS = "PNG", "WEBP", "BMP", "TIFF", "PPM"
 PILLOW_FORMATS = "GIF", "JPEG2000", "AVIF", *(["HEIF"] if HEIF_PLUGIN else [])
 FIRST_SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".pgm", ".ppm"
-"""All that release 0.1.0 read. A run that it began reads only these when it resumes."""
+"""The endings that release 0.1.0 read. A run that it began reads only these when it resumes."""
 BUILT_IN_SUFFIXES = *FIRST_SUFFIXES, ".jpe", ".jpg_large", ".mpo", ".avif", ".gif", ".jp2", ".j2k"
 HEIF_SUFFIXES = ".heic", ".heif"
 SUFFIXES = BUILT_IN_SUFFIXES + (HEIF_SUFFIXES if HEIF_PLUGIN else ())
@@ -45,7 +45,7 @@ class CorruptImage(InputError):
 
 
 def decode_image(encoded: bytes) -> np.ndarray:
-    """An image file's pixels as height x width x 3 uint8 RGB, turned upright by its EXIF orientation."""
+    """Decode an image file to height x width x 3 uint8 RGB, turned upright by its EXIF orientation."""
     check_header(encoded)
     if needs_pillow(encoded):
         return _decode_with_pillow(encoded)
@@ -72,7 +72,7 @@ def _decode_with_pillow(encoded: bytes) -> np.ndarray:
 
 
 def as_rgb(image: np.ndarray | Image.Image) -> np.ndarray:
-    """A caller's array or PIL image, with the pixels that `decode_image` gives for its file."""
+    """Convert a caller's array or PIL image to the pixels that `decode_image` gives for its file."""
     if isinstance(image, Image.Image):
         _require_within_limit(image.height, image.width)  # Pillow has read only the header so far
         if image.mode in ("I", "F"):
@@ -100,7 +100,7 @@ def encode_jpeg(image: np.ndarray) -> bytes:
 
 
 def check_header(encoded: bytes) -> tuple[int, int]:
-    """Refuse what can be seen to be corrupt or too large without decoding; give the stored height, width."""
+    """Return an image's stored height and width. Without decoding, refuse a corrupt or too large one."""
     if not encoded:
         raise CorruptImage("the image is empty")
     height, width = _jpeg_size(encoded) if encoded.startswith(JPEG_START) else _other_size(encoded)
@@ -167,13 +167,13 @@ def resize(image: np.ndarray, side: int, window: np.ndarray | None = None) -> np
 
 
 def halved(image: np.ndarray) -> np.ndarray:
-    """The mean of every 2 x 2 pixels. An odd last row or column is dropped."""
+    """Return the mean of every 2 x 2 pixels. An odd last row or column is dropped."""
     height, width = image.shape[0] // 2, image.shape[1] // 2
     return cv2.resize(image[: 2 * height, : 2 * width], (width, height), interpolation=cv2.INTER_AREA)
 
 
 def shrunk(image: np.ndarray, scale: float) -> np.ndarray:
-    """An image at `scale`, if that is below 1. Halving first lets every pixel count, and is quick."""
+    """Shrink an image by `scale`, if that is below 1. Halving first lets every pixel count, and is quick."""
     if scale >= 1:
         return image
     height, width = (max(round(side * scale), 1) for side in image.shape[:2])
@@ -183,7 +183,7 @@ def shrunk(image: np.ndarray, scale: float) -> np.ndarray:
 
 
 def warped(image: np.ndarray, matrix: np.ndarray, side: int) -> np.ndarray:
-    """The square that a similarity [2, 3] maps an image onto, with black beyond the image.
+    """Return the square that a similarity [2, 3] maps an image onto, with black beyond the image.
 
     Where it shrinks much, bilinear samples would skip pixels. It is then taken at a multiple
     of its size and averaged down.

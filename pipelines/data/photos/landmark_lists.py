@@ -21,17 +21,17 @@ class Marked(NamedTuple):
     line: int
     path: str
     points: list[float]
-    """x1, y1 to x5, y5."""
+    """The coordinates x1, y1 to x5, y5."""
 
 
 def read_landmarks(file: Path) -> Iterator[Marked]:
     """Yield each row's points. Layouts differ only in their order, so the one that gives faces is taken."""
     first, rows = peek(photo_rows(file, Table.read(file, is_no_photo_row, split_at_photo)), JUDGED_ROWS)
-    count = len(_values(first[0]))
+    count = len(_numbers_after_path(first[0]))
     expected = "a photo's path and five landmarks: `path x1 y1 .. x5 y5`"
     if count not in LANDMARKS_FROM:
         raise bad_row(file, first[0].row, expected)
-    table = np.array([values for values in map(_values, first) if len(values) == count])
+    table = np.array([values for values in map(_numbers_after_path, first) if len(values) == count])
     layouts = [start + order for start in LANDMARKS_FROM[count] for order in (INTERLEAVED, PLANAR)]
     fits = [np.median([*filter(None, map(fit, table[:, layout]))] or [1]) for layout in layouts]
     if max(fits) < LEAST_USUAL_FIT:
@@ -41,7 +41,7 @@ def read_landmarks(file: Path) -> Iterator[Marked]:
         )
     layout = layouts[np.argmax(fits)].ravel().tolist()
     for each in rows:
-        if len(values := _values(each)) != count:
+        if len(values := _numbers_after_path(each)) != count:
             raise bad_row(file, each.row, f"{expected}, with {count} numbers as in line {first[0].row.line}")
         yield Marked(each.row.line, each.path, [values[at] for at in layout])
 
@@ -49,8 +49,8 @@ def read_landmarks(file: Path) -> Iterator[Marked]:
 def lists_landmarks(file: Path) -> bool:
     """Whether a file's first path has five points beside it, unlike one in a detector's label file."""
     table = Table.read(file, is_no_photo_row, split_at_photo, comments=False)
-    return len(_values(next(photo_rows(file, table)))) >= 10
+    return len(_numbers_after_path(next(photo_rows(file, table)))) >= 10
 
 
-def _values(photo: PhotoRow) -> list[float]:
+def _numbers_after_path(photo: PhotoRow) -> list[float]:
     return numbers(photo.row.cells[photo.path_at + 1 :])

@@ -29,7 +29,7 @@ class LeftOut:
             self._examples.setdefault(ending, []).append(path)
 
     def notes(self) -> list[str]:
-        """A line for each kind, the commonest first."""
+        """Return a line for each kind, the commonest first."""
         notes, kinds = [], self._counts.most_common(KINDS_NAMED)
         for ending, count in kinds:
             kind = f"ending in {ending}" if ending else "without an image's ending"

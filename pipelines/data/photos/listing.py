@@ -39,7 +39,7 @@ def list_files(path: Path, reading: Reading, *, people: bool = True) -> ImageSet
 
     People are spelled as their folders are, since a training set's fingerprint depends on that.
     """
-    images = (_list_folder if os.path.isdir(path) else _list_listed)(path, reading, people)  # noqa: PTH112
+    images = (_list_folder if os.path.isdir(path) else _list_named_files)(path, reading, people)  # noqa: PTH112
     return replace(without_nobody(images) if people else images, patience=reading.patience)
 
 
@@ -98,7 +98,7 @@ def none_exists(file: Path, example: Path | str) -> InputError:
 
 def _list_folder(folder: Path, reading: Reading, with_people: bool) -> ImageSet:
     suffixes, prefix = reading.suffixes or SUFFIXES, os.path.join(folder, "")  # noqa: PTH118
-    is_one = reading.unlabelled and any(
+    is_one_person = reading.unlabelled and any(
         entry.name.lower().endswith(suffixes) and not is_folder(entry) for entry in visible_entries(folder)
     )
     depth, notes = reading.person_depth or 1, list[str]()
@@ -114,7 +114,7 @@ def _list_folder(folder: Path, reading: Reading, with_people: bool) -> ImageSet:
     def skips(entry: os.DirEntry[str]) -> bool:
         return not reading.as_first_release and (leaves_out_set(entry.path) or is_housekeeping(entry))
 
-    for entry in _counted(folder, walk(folder, skips)):
+    for entry in _with_progress(folder, walk(folder, skips)):
         name, is_dead = entry.path.removeprefix(prefix), is_dead_link(entry)
         if name.lower().endswith(suffixes):
             # Release 0.1 left out a set's own images, but not those in folders below it.
@@ -125,7 +125,7 @@ def _list_folder(folder: Path, reading: Reading, with_people: bool) -> ImageSet:
                 dead_links.add_image(entry.path)
             names.append(name)
             nesting.add(name)
-            person = "." if is_one else person_of(name, depth)
+            person = "." if is_one_person else person_of(name, depth)
             is_named = person if reading.as_first_release else person.strip()
             if is_named and [person] != people[-1:]:
                 people.append(person)
@@ -135,7 +135,7 @@ def _list_folder(folder: Path, reading: Reading, with_people: bool) -> ImageSet:
         else:
             left_out.add(name)
 
-    notes += _unless_away(folder, dead_links.lost_volume(len(people), len(names)), reading)
+    notes += _lost_volume_notes(folder, dead_links.lost_volume(len(people), len(names)), reading)
     if note := dead_links.note():
         log.warning("%s: %s. %s.", folder, note, IF_AWAY)
     if missing:
@@ -143,19 +143,19 @@ def _list_folder(folder: Path, reading: Reading, with_people: bool) -> ImageSet:
     if with_people and not reading.unlabelled:
         notes += _nesting_notes(folder, nesting, reading)
     if with_people and not reading.as_first_release:
-        notes += _twin_notes(people)
+        notes += _same_person_notes(people)
     return ImageSet(
         folder, ImageFiles(folder, names), range(len(names)), np.asarray(labels), people,
         missing=missing, notes=notes + left_out.notes(),
     )  # fmt: skip
 
 
-def _list_listed(file: Path, reading: Reading, with_people: bool) -> ImageSet:
+def _list_named_files(file: Path, reading: Reading, with_people: bool) -> ImageSet:
     root, absent = reading.images or file.parent, set[str]()
 
     def as_found() -> Iterator[ListedImage]:
         rows = read_image_list(file, root, people=with_people, depth=reading.person_depth)
-        for row, path in located(root, _counted(file, rows), lambda row: row.path):
+        for row, path in located(root, _with_progress(file, rows), lambda row: row.path):
             if not path:
                 absent.add(row.path)
             yield row._replace(path=path or row.path)
@@ -168,14 +168,14 @@ def _list_listed(file: Path, reading: Reading, with_people: bool) -> ImageSet:
     dead_links = DeadLinks("paths")
     for name in absent:
         dead_links.add_image(os.path.join(root, name))  # noqa: PTH118
-    notes = _unless_away(file, dead_links.lost_volume(people=0, images=len(images)), reading)
+    notes = _lost_volume_notes(file, dead_links.lost_volume(people=0, images=len(images)), reading)
     _warn_of_missing(file, len(absent), len(images), root / min(absent))
     return replace(
         images, notes=notes, missing={row for row in images.rows if images.store.name(row) in absent}
     )
 
 
-def _counted(path: Path, items: Iterator[T]) -> Iterator[T]:
+def _with_progress(path: Path, items: Iterator[T]) -> Iterator[T]:
     # Every rank lists, and only the first one logs.
     with progress(f"Listing {path}", None, show=log.isEnabledFor(logging.INFO)) as advance:
         for item in items:
@@ -187,7 +187,7 @@ def _warn_of_missing(path: Path, count: int, total: int, example: Path) -> None:
     log.warning("%s: %d of its %d images do not exist, such as %s. %s.", path, count, total, example, IF_AWAY)
 
 
-def _unless_away(path: Path, lost_volume: str | None, reading: Reading) -> list[str]:
+def _lost_volume_notes(path: Path, lost_volume: str | None, reading: Reading) -> list[str]:
     if lost_volume and not reading.allow_dead_links:
         raise StorageUnavailable(f"{path}: {lost_volume}")
     return [lost_volume] if lost_volume else []
@@ -202,7 +202,7 @@ def _nesting_notes(folder: Path, nesting: Nesting, reading: Reading) -> list[str
     return [doubt] if doubt else []
 
 
-def _twin_notes(people: list[str]) -> list[str]:
+def _same_person_notes(people: list[str]) -> list[str]:
     first: dict[str, str] = {}
     twins = [(other, name) for name in people if (other := first.setdefault(plain_name(name), name)) != name]
     if not twins:

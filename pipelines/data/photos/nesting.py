@@ -8,13 +8,13 @@ NESTED_SHARE = 0.25
 
 
 def person_of(path: str, depth: int) -> str:
-    """The first `depth` folders of a relative path, or nothing if the file lies above them."""
+    """Return the first `depth` folders of a relative path, or nothing if the file lies above them."""
     *folders, _ = path.split("/", depth)
     return "/".join(folders) if len(folders) == depth else ""
 
 
 class Nesting:
-    """Notices people whose folders lie deeper. It is given each image of a walk, in constant memory."""
+    """Detects that people's folders lie deeper than assumed. It sees each image, in constant memory."""
 
     def __init__(self, root: Path, depth: int) -> None:
         self._root, self._depth = root, depth

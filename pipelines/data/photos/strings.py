@@ -1,4 +1,4 @@
-"""Millions of names without a Python object for each."""
+"""Containers that hold and search millions of names without a Python object for each."""
 
 import os
 from array import array

@@ -12,14 +12,14 @@ SPREAD = TEMPLATE - CENTRE
 
 
 def fit(landmarks: np.ndarray) -> float:
-    """The share of the template's variance that the points explain: 0.98 from the front, 0.6 in profile."""
+    """Return the share of the template's variance that the points explain: 0.98 frontal, 0.6 in profile."""
     spread = _centred(landmarks)[1]
     norms = np.vdot(spread, spread).real * np.vdot(SPREAD, SPREAD).real
     return float(abs(np.vdot(spread, SPREAD)) ** 2 / norms) if norms > 0 else 0.0
 
 
 def similarity(landmarks: np.ndarray, side: int = TEMPLATE_SIDE) -> np.ndarray:
-    """The least-squares map [2, 3] onto the template, for points with a `fit` above 0."""
+    """Return the least-squares map [2, 3] onto the template, for points with a `fit` above 0."""
     centre, spread = _centred(landmarks)
     turn = np.vdot(spread, SPREAD) / np.vdot(spread, spread).real
     shift = CENTRE - turn * centre

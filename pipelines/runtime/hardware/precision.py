@@ -1,4 +1,4 @@
-"""Which type a device should multiply matrices in."""
+"""Chooses the type in which a device multiplies matrices."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -28,7 +28,7 @@ class BufferBackup:
             torch._foreach_copy_(live, saved.parts)
 
     def save_or_restore(self, save: Tensor) -> None:
-        """Do one or the other, by a flag that stays on the device."""
+        """Save or restore the buffers, by a flag that stays on the device."""
         for live, saved, latest in self._groups:
             torch._foreach_copy_(latest.parts, live)
             torch.where(save, latest.whole, saved.whole, out=saved.whole)

@@ -32,8 +32,9 @@ ZERO_COMMUNICATION = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 class Engine:
-    """Call it like the network. A step is `train.accumulate` calls of `backward`, `clip`, then `step`.
+    """Trains a network on DeepSpeed. Call it like the network.
 
+    A step is `train.accumulate` calls of `backward`, then `clip` and `step`.
     Its flags are tensors on the device. Under ZeRO 0 nothing in a step makes the host wait for them.
     """
 
@@ -71,7 +72,7 @@ class Engine:
 
     @property
     def mode(self) -> Mode:
-        """What really runs, which is known after the first step."""
+        """How the network really runs, which is known after the first step."""
         return self._forward.mode
 
     def __call__(self, *inputs: Any) -> Any:
@@ -84,7 +85,7 @@ class Engine:
         self._forward.sides_to_come = list(sides)
 
     def freeze(self, frozen: bool) -> None:
-        """Between steps. A frozen network is in evaluation mode, and steps change nothing of it."""
+        """Freeze or thaw the network between steps. Frozen, it is in evaluation mode and does not change."""
         if frozen != self._frozen:
             self._frozen = frozen
             self._forward.train(not frozen)
@@ -146,7 +147,7 @@ class Engine:
         self._buffers.restore()
 
     def close(self) -> None:
-        """Leave the network and the allocator as a caller expects them."""
+        """Remove the hooks from the network, and restore the allocator's settings."""
         if self._buckets:
             self._buckets.close()
         self._engine.destroy()
@@ -182,7 +183,7 @@ class Engine:
             self._buffers.restore()
 
     def optimizer_state(self) -> dict[str, Tensor]:
-        """Whole moments by parameter name, whatever the ZeRO stage. All ranks call it; rank 0 gets them."""
+        """Return the whole moments by parameter name on rank 0, at any ZeRO stage. All ranks call it."""
         any_state: dict[str, Tensor] = dict(ChainMap(*self._optimizer.state.values()))
         state = self._scale.state() if self._scale else {}
         if "step" in any_state:
@@ -232,7 +233,7 @@ def _optimizer(parameters: list[nn.Parameter], settings: TrainSettings) -> torch
 def _initialize(
     model: nn.Module, optimizer: torch.optim.Optimizer, settings: TrainSettings, job: Job
 ) -> tuple[Any, Any]:
-    """DeepSpeed's module and its engine."""
+    """Start DeepSpeed, and return its module and its engine."""
     bucket = bucket_bytes(optimizer.param_groups[0]["params"]) // torch.float32.itemsize
     config = {
         "train_batch_size": settings.batch,
@@ -260,7 +261,7 @@ def _initialize(
 
 
 def import_deepspeed(job: Job) -> Any:
-    """Without a process group DeepSpeed would look for MPI, so a single rank gets one of its own."""
+    """Import DeepSpeed. A single rank gets a process group first, or DeepSpeed would look for MPI."""
     if not dist.is_initialized():
         backend = "nccl" if job.device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
@@ -274,7 +275,7 @@ def import_deepspeed(job: Job) -> Any:
 
 @contextmanager
 def own_process_group(job: Job) -> Iterator[None]:
-    """Around training in a caller's process: the group that a single rank is given does not outlive it."""
+    """Destroy after the block the process group that a single rank was given in it."""
     had_group = dist.is_initialized()
     try:
         yield
@@ -287,7 +288,7 @@ def own_process_group(job: Job) -> Iterator[None]:
 
 @contextmanager
 def _deepspeed_environment(job: Job) -> Iterator[None]:
-    """The variables that it reads, and writes, as it starts."""
+    """Set the variables that DeepSpeed reads as it starts, and restore the environment afterwards."""
     before = dict(os.environ)
     os.environ["DS_ACCELERATOR"] = job.device.type
     os.environ["LOCAL_RANK"] = str(job.device.index or 0)  # it takes this for the number of its GPU

@@ -40,7 +40,7 @@ CPU_OPTIONS = {
 
 
 def modes(settings: TrainSettings, job: Job) -> list[Mode]:
-    """The mode that the settings ask for, and then those to fall back to."""
+    """Return the mode that the settings ask for, and then those to fall back to."""
     graphs = settings.cuda_graphs
     if graphs is None:
         images = settings.batch // settings.accumulate // job.world_size
@@ -65,7 +65,9 @@ class ForwardPass(nn.Module):
         self.mode: Mode = "eager"
         """How the latest inputs ran."""
         self.sides_to_come: list[int] = []
-        self._hopeful = modes(settings, job)[:-1]  # a mode that has failed is not tried for a later shape
+        self._modes_to_try = modes(settings, job)[
+            :-1
+        ]  # a mode that has failed is not tried for a later shape
         self._dtype = compute_dtype(settings.precision, job.device)
         self._by_shape: dict[tuple[torch.Size, ...], tuple[Callable[..., Any], Mode]] = {}
         self._frozen_norms = [] if settings.freeze_batch_norm is False else frozen_norms(network)
@@ -82,7 +84,7 @@ class ForwardPass(nn.Module):
         inputs = tuple(x.contiguous(memory_format=self.layout) if x.ndim == 4 else x for x in inputs)
         # At once, also if frozen: later, minutes of compiling would hold up a stop and its save.
         run, self.mode = self._compiled_for(inputs)
-        while self.sides_to_come and self._hopeful:
+        while self.sides_to_come and self._modes_to_try:
             images = F.interpolate(inputs[0], self.sides_to_come.pop(0))
             self._compiled_for((images.contiguous(memory_format=self.layout), *inputs[1:]))
         if not torch.is_grad_enabled():  # a frozen network, which is not worth a second compilation
@@ -91,14 +93,14 @@ class ForwardPass(nn.Module):
 
     def _compiled_for(self, inputs: tuple[Tensor, ...]) -> tuple[Callable[..., Any], Mode]:
         shapes = tuple(x.shape for x in inputs)
-        while shapes not in self._by_shape and self._hopeful:
+        while shapes not in self._by_shape and self._modes_to_try:
             if len(self._by_shape) == MAX_SHAPES:
                 log.warning("train.compile: inputs past the first %d shapes run uncompiled.", MAX_SHAPES)
-                self._hopeful = []
-            elif run := self._try(self._hopeful[0], inputs):
-                self._by_shape[shapes] = run, self._hopeful[0]
+                self._modes_to_try = []
+            elif run := self._try_compiling(self._modes_to_try[0], inputs):
+                self._by_shape[shapes] = run, self._modes_to_try[0]
             else:
-                self._hopeful.pop(0)
+                self._modes_to_try.pop(0)
         return self._by_shape.get(shapes, (self.network, "eager"))
 
     def _call(self, run: Callable[..., Any], mode: Mode, inputs: tuple[Tensor, ...]) -> Any:
@@ -108,7 +110,7 @@ class ForwardPass(nn.Module):
             torch.compiler.cudagraph_mark_step_begin()
             return tree_map_only(Tensor, Tensor.clone, run(*inputs))  # the next replay overwrites them
 
-    def _try(self, mode: Mode, inputs: tuple[Tensor, ...]) -> Callable[..., Any] | None:
+    def _try_compiling(self, mode: Mode, inputs: tuple[Tensor, ...]) -> Callable[..., Any] | None:
         """Compile and rehearse the network, and return it unless that failed on any rank.
 
         All ranks take the mode or none does, since ZeRO needs gradients to arrive in one order.
@@ -155,8 +157,11 @@ class ForwardPass(nn.Module):
         return torch.compile(lambda *inputs: network(*inputs), backend=backend, dynamic=False)
 
     def _warm_up(self, run: Callable[..., Any], mode: Mode, inputs: tuple[Tensor, ...]) -> None:
-        """Whole passes that leave no trace. The backward pass is built only when it first runs, and a failure
-        in a real one, with gradients on their way to other ranks, could not be undone."""
+        """Rehearse whole passes, and leave no trace of them.
+
+        The backward pass is built only when it first runs, and a failure in a real one, with gradients on
+        their way to other ranks, could not be undone.
+        """
         device, buffers = self._job.device, [(live, live.clone()) for live in self.network.buffers()]
         counts = torch._dynamo.utils.counters["inductor"]
         skipped, training = counts["cudagraph_skips"], self.network.training

@@ -22,7 +22,7 @@ ALIGNMENT = 16  # elements; fused kernels are slower on unaligned tensors
 
 
 def bucket_bytes(parameters: Sequence[nn.Parameter]) -> int:
-    """A bucket is closed once it holds this many bytes of float32."""
+    """Return the bytes of float32 at which a bucket is full."""
     return max(MIN_BUCKET_BYTES, sum(parameter.nbytes for parameter in parameters) // BUCKETS)
 
 
@@ -38,7 +38,7 @@ class _Bucket:
 
 
 class GradientBuckets:
-    """Run each backward pass in `collecting`, and then call `wait`. `flat` then holds the ranks' mean."""
+    """Averages gradients over the ranks into `flat`. Run each backward pass in `collecting`, then `wait`."""
 
     def __init__(self, parameters: Sequence[nn.Parameter], reduce_dtype: torch.dtype, job: Job) -> None:
         self._ranks = job.world_size
@@ -68,7 +68,7 @@ class GradientBuckets:
 
     @contextmanager
     def collecting(self, first: bool, last: bool) -> Iterator[None]:
-        """Around the backward pass of one micro-batch of a step."""
+        """Collect the gradients of the backward pass of one micro-batch of a step."""
         self._next, self._adds, self._sends = 0, not first, last and self._ranks > 1
         for bucket in self._buckets:
             bucket.missing = len(bucket.parameters)
@@ -77,7 +77,7 @@ class GradientBuckets:
             self._collect_next()
 
     def wait(self) -> None:
-        """On a GPU the stream waits, and not the host."""
+        """Wait for the exchange of all buckets. On a GPU the stream waits, and not the host."""
         for bucket in self._buckets:
             if bucket.exchange:
                 bucket.exchange.wait()

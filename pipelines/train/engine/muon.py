@@ -17,7 +17,7 @@ ADAMW_STEP_SIZE = 0.2  # root mean square (Liu et al. 2025), so that one learnin
 
 
 class Muon(torch.optim.AdamW):
-    """Vectors and thin matrices are left to AdamW."""
+    """The Muon optimiser for weight matrices. Vectors and thin matrices are left to AdamW."""
 
     found_inf: Tensor | None = None
     """1 on the device if the next step must change nothing, as for torch's fused optimisers."""
