@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .kernels import MASKED, MIN_FACTOR, MIN_NORM, Lag, Running, SgdRule, Targets, Tile, Upstream
+from .kernels import MASKED, MIN_FACTOR, MIN_NORM, Lag, Running, SgdRule, TargetClasses, Tile, Upstream
 from .rounding import MIX_FACTORS, MIX_SHIFTS, NO_KEYS, RoundingKeys
 from .torch_kernels import MIN_EXPONENT, TorchKernels
 
@@ -50,7 +50,7 @@ class CppKernels(TorchKernels):
         )
 
     def exponentiate(
-        self, logits: Tensor, tile: Tile, targets: Targets, running: Running
+        self, logits: Tensor, tile: Tile, targets: TargetClasses, running: Running
     ) -> tuple[Tensor, Tensor]:
         target_slots, target_logit, boost, ceiling = targets
         rescale = torch.empty_like(target_logit)

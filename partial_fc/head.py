@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from . import lazy
 from .cpp_kernels import ELEMENTS, BuildError, CppKernels, worth_building
-from .kernels import Boost, Kernels, KernelSet, Lag, Targets, Tile
+from .kernels import Boost, Kernels, KernelSet, Lag, TargetClasses, Tile
 from .losses import Loss
 from .margin_call import call_margin, state_of, takes_norms
 from .ranks import Ranks
@@ -327,7 +327,7 @@ class PartialFC(nn.Module):
         boost = Boost(0 if loss.fixed else extra, loss.scale * extra) if loss.t != 1 else None
         ceiling = None if loss.filter is None else loss.scale * loss.filter
         context, weight = self._kernel_context(len(unit)), self.weight.detach()
-        targets = Targets(self._sample.target_slots, target_logit, boost, ceiling)
+        targets = TargetClasses(self._sample.target_slots, target_logit, boost, ceiling)
         return Scores(context, weight, self._lag(), self._sample, unit, loss.scale, targets)
 
     def _record_gradient(self, pending: Pending) -> Tensor | None:

@@ -60,7 +60,7 @@ class Boost(NamedTuple):
     offset: float
 
 
-class Targets(NamedTuple):
+class TargetClasses(NamedTuple):
     """A batch's target classes, and the rules for the logits of all other classes."""
 
     slots: Tensor  # each sample's target, as a slot of the sample of classes
@@ -114,7 +114,7 @@ class Kernels(Protocol):
         """Write the tile's rows to `out`, up to date and L2-normalised. The shard is left as it is."""
 
     def exponentiate(
-        self, logits: Tensor, tile: Tile, targets: Targets, running: Running
+        self, logits: Tensor, tile: Tile, targets: TargetClasses, running: Running
     ) -> tuple[Tensor, Tensor]:
         """Add a tile to the online softmax `running`. It skips the targets, and boosts support vectors.
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .kernels import LOWEST_SHIFT, MASKED, Kernels, Lag, Running, Targets, Tile, Upstream
+from .kernels import LOWEST_SHIFT, MASKED, Kernels, Lag, Running, TargetClasses, Tile, Upstream
 from .rounding import working_dtype
 from .sampling import Sample, first_occurrence
 from .workspace import Scratch, Workspace
@@ -53,7 +53,7 @@ class Scores:
         sample: Sample,
         unit: Tensor,
         scale: float,
-        targets: Targets,
+        targets: TargetClasses,
     ) -> None:
         self.context, self.weight, self.lag, self.sample = context, weight, lag, sample
         self.scale, self.targets, self.target_logit, boost = scale, targets, targets.logit, targets.boost

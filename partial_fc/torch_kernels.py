@@ -15,7 +15,7 @@ from .kernels import (
     Lag,
     Running,
     SgdRule,
-    Targets,
+    TargetClasses,
     Tile,
     Upstream,
 )
@@ -43,7 +43,7 @@ class TorchKernels:
         out.copy_(torch.mul(rows, _inverse_norms(rows), out=unit))
 
     def exponentiate(
-        self, logits: Tensor, tile: Tile, targets: Targets, running: Running
+        self, logits: Tensor, tile: Tile, targets: TargetClasses, running: Running
     ) -> tuple[Tensor, Tensor]:
         target_slots, target_logit, boost, ceiling = targets
         z = self._buffer_as(logits, target_logit.dtype, "A").copy_(logits)

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import kernels, rounding
-from .kernels import AdamRule, Lag, Running, SgdRule, Targets, Tile, Upstream
+from .kernels import AdamRule, Lag, Running, SgdRule, TargetClasses, Tile, Upstream
 from .rounding import NO_KEYS, RoundingKeys
 from .torch_kernels import adam_corrections, write
 
@@ -39,7 +39,7 @@ class TritonKernels:
         _launch_per_row(gather, weight, tile, momentum, last, ring, len(ring) if ring is not None else 0, out)
 
     def exponentiate(
-        self, logits: Tensor, tile: Tile, targets: Targets, running: Running
+        self, logits: Tensor, tile: Tile, targets: TargetClasses, running: Running
     ) -> tuple[Tensor, Tensor]:
         target_slots, target_logit, boost, ceiling = targets
         rescale, shift = torch.empty_like(target_logit), torch.empty_like(target_logit)
