@@ -68,7 +68,7 @@ def _as_files(images: ImageSet, positions: range, folder: Path) -> list[Path]:
     folder.mkdir(parents=True)
     for at in positions:
         if isinstance(images.store, ImageFiles):
-            (folder / f"{at}.jpg").symlink_to(Path(images.store.file(images.rows[at])).absolute())
+            (folder / f"{at}.jpg").symlink_to(Path(images.store.describe(images.rows[at])).absolute())
         else:
             with suppress(CorruptImage):
                 (folder / f"{at}.jpg").write_bytes(images.read(at))
