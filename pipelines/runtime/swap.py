@@ -32,8 +32,8 @@ def swapping(folder: Path, obsolete: Iterable[str] = ()) -> Iterator[Path]:
             if not os.path.lexists(new / name):
                 (draft / OBSOLETE / name).parent.mkdir(parents=True, exist_ok=True)
                 (draft / OBSOLETE / name).touch()
-        for name in _files_below(new):
-            copy_access(folder / name, new / name)
+        for file in _files_below(new):
+            copy_access(folder / file, new / file)
         for path in draft.rglob("*"):
             sync(path)
         _require_inside(folder, draft)

@@ -42,7 +42,7 @@ def write_cleaned(images: ImageSet, labelling: Labelling, out: Path, job: Job) -
     def records() -> Iterator[tuple[int, bytes]]:
         last = DROP
         with progress(f"Writing {out}", len(kept)) as advance:
-            for number, file in enumerate(in_tasks(read, kept, READ_THREADS, READS_PER_TASK)):
+            for number, file in enumerate(in_tasks(read, map(int, kept), READ_THREADS, READS_PER_TASK)):
                 if number % READS_PER_TASK == 0:
                     stop_if_asked(job)
                 advance(1)
