@@ -73,6 +73,8 @@ class Disparity(BaseModel):
 
 
 class Groups(BaseModel):
+    """Every group's error rates at one threshold, and the gaps between the groups."""
+
     far: float
     threshold: float
     groups: dict[str, Group]

@@ -95,6 +95,8 @@ class Curves(BaseModel):
 
 
 class Results(BaseModel):
+    """One model's results on one benchmark, as they are stored."""
+
     format: int = FORMAT
     name: str
     inputs: str = ""

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Event:
+    """A logged step, a validation or a complete save."""
+
     kind: Literal["step", "validation", "save"]
     step: int
     metrics: dict[str, Any] = field(default_factory=dict)
@@ -24,7 +26,7 @@ Callback = Callable[[Event], object]
 
 
 class Events:
-    """Rank 0's callbacks get the events in order, in the training thread."""
+    """A queue that gives a run's events to rank 0's callbacks, in order and in the training thread."""
 
     def __init__(self, callbacks: Sequence[Callback], job: "Job") -> None:
         self._callbacks, self._job = callbacks, job

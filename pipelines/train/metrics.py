@@ -36,7 +36,7 @@ SHOWN = {
 
 
 class Metrics:
-    """All ranks call it and rank 0 writes, so a failure to write ends them all with its cause.
+    """A run's log of metrics. All ranks call it and rank 0 writes, so a failed write ends them all.
 
     Opening it drops what an earlier attempt logged after `step`.
     """
@@ -53,7 +53,7 @@ class Metrics:
         self._job.on_main(lambda: self._write(step, finite_or_none(values), time_left))
 
     def flush(self) -> None:
-        """Call before a checkpoint, or a node that dies could leave a gap in the steps before it."""
+        """Put the lines on disk. Call it before a checkpoint, or a node that dies could leave a gap."""
         self._job.on_main(lambda: self._patiently(lambda: sync(self._path)))
 
     def _patiently(self, work: Callable[[], None]) -> None:

@@ -22,7 +22,7 @@ class Stopwatch:
         self._read(leave=MARKS_UNREAD)
 
     def take(self) -> dict[str, float]:
-        """The seconds of each part since the last call."""
+        """Return the seconds of each part since the last call."""
         if self._marks:
             self.switch(self._marks[-1][0])
             self._read(leave=1)

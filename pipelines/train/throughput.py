@@ -25,6 +25,8 @@ class _Window:
 
 
 class Throughput:
+    """Adds up the steps' times, and warns once if too much of them is spent waiting for data."""
+
     def __init__(self, batch: int, remedy: str) -> None:
         self._batch, self._remedy, self._warned = batch, remedy, False
         self._reported = _Window()
@@ -41,7 +43,7 @@ class Throughput:
             self._judged = _Window()
 
     def report(self) -> dict[str, float]:
-        """The figures for the steps since the last report."""
+        """Return the speed and the share of waiting since the last report."""
         window, self._reported = self._reported, _Window()
         return {
             "samples_per_second": window.steps * self._batch / window.seconds,

@@ -34,7 +34,7 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Verifying:
-    """What only `eval verify` has."""
+    """The options that only `eval verify` has."""
 
     people: Path
     detector: DetectorChoice | None = field(default_factory=DetectorChoice)

@@ -47,7 +47,7 @@ class SavedEmbeddings:
         return self._rows[self._find(images, np.arange(len(images)))]
 
     def at_hand(self, images: ImageSet) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rows of the images that it has under their own names, which are poor, and which it has."""
+        """Return the saved rows of the images, which of those rows are poor, and which images have one."""
         paths = set(self._paths or ())
         found = np.array([plain_path(images.name(at)) in paths for at in range(len(images))])
         found |= not found.any()  # under other names, all must be there

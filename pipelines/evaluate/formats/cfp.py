@@ -13,7 +13,7 @@ IMAGES = "../Data/Images/"  # from the protocol folder, as its lists start their
 
 
 def find_split(folder: Path) -> Path:
-    """The folder of the ten folds. A folder above Split/FF and Split/FP stands for FP, the usual one."""
+    """Return the folder of the ten folds. One above Split/FF and Split/FP stands for FP, the usual one."""
     folder = folder.resolve()
     for split in (folder, *(folder / below / "FP" for below in ("", "Split", "Protocol/Split"))):
         if split.name in ("FF", "FP") and split.parent.name == "Split" and split.is_dir():

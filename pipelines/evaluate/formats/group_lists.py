@@ -55,7 +55,7 @@ class _Known:
 
 
 def read_groups(file: Path, names: Sequence[str], people: Sequence[str]) -> list[str]:
-    """Each image's group, or "" if it has none. An image's own row wins over its person's."""
+    """Return each image's group, or "" if it has none. An image's own row wins over its person's."""
     known = _Known(names, people)
     rows = list(Table.read(file, split=lambda line: _split(line, known)).rows)
     key_at = _key_column(rows, known)

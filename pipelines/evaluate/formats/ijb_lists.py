@@ -121,6 +121,6 @@ def _pairs(file: Path, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _is_title(row: Row) -> bool:
-    """Whether a row is a title. A first pair with one corrupt cell is not."""
+    """Return whether a row is a title. A first pair with one corrupt cell is not."""
     words = " ".join(row.cells).split()
     return not numbers(row.cells) and sum(word[0].isdecimal() for word in words) < 2

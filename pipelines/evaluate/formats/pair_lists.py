@@ -60,7 +60,7 @@ def _names_an_image(row: Row) -> bool:
 
 
 def _is_count(row: Row) -> bool:
-    """Whether a row can be the first of LFW's, with the numbers of folds and pairs."""
+    """Return whether a row can be the first of LFW's, with the numbers of folds and pairs."""
     cells = filled(row).cells
     return len(cells) <= 2 and None not in map(whole_number, cells)
 
@@ -102,7 +102,7 @@ def _gather(
 
 
 def _rfw(files: list[Path]) -> PairList:
-    """The lists of all its groups as one. Fold k is fold k of each."""
+    """Join the lists of RFW's groups into one, whose fold k is fold k of each."""
     groups, lists = [file.parent.name for file in files], list(map(read_pair_list, files))
     images = [
         Mention(f"{group}/{image.path}", image.line, group)

@@ -131,7 +131,7 @@ def _titled_columns(titles: Sequence[Row], first: Row) -> dict[str, int]:
 
 
 def _label_column(file: Path, rows: list[Row], fold: int | None) -> int:
-    """The one column that holds labels in the first rows."""
+    """Return the one column that holds labels in the first rows."""
     cells = rows[0].cells
     found = [at for at, cell in enumerate(cells) if at != fold and _label_word(cell) in LABELS]
     if len(found) > 1:

@@ -96,7 +96,7 @@ def _verify(embeddings: np.ndarray, people: np.ndarray, job: Job) -> Curves:
 def _identify(
     embeddings: np.ndarray, people: np.ndarray, trial: BlufrTrial, job: Job
 ) -> tuple[float | None, list[float]]:
-    """The detection and identification rate, and the CMC of the known probes."""
+    """Return the detection and identification rate, and the CMC of the known probes."""
     _, gallery, probes = trial
     place = {person: at for at, person in enumerate(people[gallery].tolist())}
     mates = np.array([place.get(person, -1) for person in people[probes].tolist()])

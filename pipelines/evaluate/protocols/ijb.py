@@ -50,7 +50,7 @@ def score_ijb(
 
 
 def _templates(raw: np.ndarray, weights: np.ndarray, ijb: Ijb) -> np.ndarray:
-    """The sum of each medium's mean, so that a video counts as much as one photo."""
+    """Return each template as the sum of its media's means, so that a video counts as one photo."""
     both = np.column_stack([ijb.templates, ijb.media])
     _, medium, sizes = np.unique(both, axis=0, return_inverse=True, return_counts=True)
     shares = (weights / sizes[medium.ravel()]).astype(np.float32)
@@ -65,6 +65,6 @@ def _templates(raw: np.ndarray, weights: np.ndarray, ijb: Ijb) -> np.ndarray:
 
 
 def _used(templates: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """As np.unique with the inverse, without sorting millions of pairs."""
+    """Return the distinct values and the inverse, as np.unique does, without sorting millions of pairs."""
     used = np.bincount(templates, minlength=count) > 0
     return np.flatnonzero(used), (used.cumsum(dtype=np.int32) - 1)[templates]

@@ -50,7 +50,7 @@ def score_megaface(
 
 
 def _mates(people: np.ndarray) -> np.ndarray:
-    """Every ordered pair of two images of one person."""
+    """Return every ordered pair of two images of one person."""
     order = people.argsort(kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(people[order])) + 1)
     return np.concatenate([group[np.argwhere(~np.eye(len(group), dtype=bool))] for group in groups])

@@ -225,7 +225,7 @@ def _require_enough(file: Path, same: np.ndarray, folds: np.ndarray, count: int)
 
 
 def _distinct(items: Iterable[T], key: Callable[[T], Hashable]) -> tuple[list[T], np.ndarray]:
-    """The first item with each key, and every item's position among those."""
+    """Return the first item with each key, and every item's position among those."""
     first: dict[Hashable, tuple[int, T]] = {}
     positions = [first.setdefault(key(item), (len(first), item))[0] for item in items]
     return [item for _, item in first.values()], np.array(positions)
