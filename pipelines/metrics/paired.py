@@ -25,8 +25,8 @@ class Estimate(NamedTuple):
     @classmethod
     def of(cls, right: np.ndarray, pairs: np.ndarray) -> Self:
         """Rate pairs that each belong to one person, from each person's counts."""
-        rate = right.sum() / pairs.sum()
-        return cls(rate, leave_one_out(rate, right, pairs, pairs.sum()), pairs.sum(), np.count_nonzero(pairs))
+        rate = right.sum() / (total := int(pairs.sum()))
+        return cls(rate, leave_one_out(rate, right, pairs, total), total, int(np.count_nonzero(pairs)))
 
 
 def leave_one_out(rate: float, counts: np.ndarray, pairs: np.ndarray, total: float) -> np.ndarray:

@@ -60,10 +60,13 @@ class TwoModels:
         )
         return (new - old) * bool(self.gain)
 
-    def verify(self, seed, count, far):
-        """All pairs of `count` people with a long tail of photos. A third of the people are a group."""
+    def verify(self, seed, count, far, famous=()):
+        """All pairs of `count` people with a long tail of photos. A third of the people are a group.
+
+        The first people have as many photos as `famous` says.
+        """
         rng = np.random.default_rng(seed)
-        people = np.arange(count).repeat(1 + rng.geometric(0.3, count))
+        people = np.arange(count).repeat([*famous, *(1 + rng.geometric(0.3, count - len(famous)))])
         new, old = (EmbeddedFaces(np.arange(len(people)), rows, rows) for rows in self.embed(rng, people))
         group = {"third": np.flatnonzero(people % 3 == 0)}
         return compare_all_pairs(new, old, people, far, group, unnamed, Job.without_torch())

@@ -108,7 +108,7 @@ def compare_listed_pairs(
         weights = chosen / sizes[fold_of]  # the accuracy is a mean over folds
         rate, own = np.average(is_right, weights=weights), by_person(weights)
         shifts = leave_one_out(rate, by_person(weights * is_right), own, weights.sum())
-        return Estimate(rate, shifts, chosen.sum(), np.count_nonzero(own))
+        return Estimate(rate, shifts, chosen.sum(), int(np.count_nonzero(own)))
 
     def difference(chosen: np.ndarray) -> Difference:
         return Difference.between(*(accuracy(each, chosen) for each in right.T))
