@@ -12,6 +12,7 @@ from support.photos import scene
 from svface import Gallery, InputError, PoorFace, Recognizer
 from svface.pipelines.inference import cropping
 from svface.pipelines.inference.gallery.misfiled import misfiled
+from svface.pipelines.inference.quality import QualityModel, pixel_statistics
 from svface.pipelines.models.files.weights import save_model
 
 PLAIN = "--aligned", "--no-flip"
@@ -162,3 +163,36 @@ def test_a_minority_of_visitors_is_found_among_any_number_of_faces(seed):
         rows = np.where(is_visitor[:, None], 0, rng.normal(size=512)) + 0.7 * rng.normal(size=(count, 512))
         rows /= np.linalg.norm(rows, axis=1, keepdims=True)
         assert misfiled(rows, np.zeros(count, bool)).tolist() == is_visitor.tolist()
+
+
+def thumbnails(crops):
+    """A weak model: blur moves its embeddings little, and all faces are alike to it."""
+    rows = np.float32([cv2.resize(each, (28, 28), interpolation=cv2.INTER_AREA).ravel() for each in crops])
+    return rows - rows.mean(1, keepdims=True)
+
+
+def test_a_weak_model_keeps_sharp_faces_and_refuses_most_blurred_ones(real_data):
+    people = sorted((real_data / "lfw/test").iterdir())[:40]
+    sharp = [cv2.imread(str(min(person.iterdir())))[..., ::-1].copy() for person in people]
+    quality = QualityModel.probe(thumbnails, 112)
+
+    def refused(crops):
+        statistics = np.array(list(map(pixel_statistics, crops)))
+        return (quality.rate(thumbnails(crops), statistics, np.zeros(len(crops), int))["cause"] > 0).mean()
+
+    assert refused(sharp) <= 0.05 and refused([cv2.GaussianBlur(each, (0, 0), 5) for each in sharp]) > 0.5
+
+
+def test_a_model_is_probed_once_and_never_taken_for_another(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def probe(sign):
+        seen = []
+        found = QualityModel.probe(lambda crops: seen.extend(crops) or sign * thumbnails(crops), 112)
+        return len(seen), (sign * found.centres).tolist()
+
+    count, centres = probe(1)
+    assert count > 1 and probe(1) == (1, centres) and probe(-1) == (count, centres)
+    for file in tmp_path.glob("svface/probes/*"):
+        file.write_bytes(file.read_bytes()[:-4])
+    assert probe(1) == (count, centres)
