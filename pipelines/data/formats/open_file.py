@@ -85,6 +85,10 @@ class JoinedFiles:
             file = OpenFile(path, self._sizes[number])
         except OSError as error:  # it was complete and readable at the start
             raise StorageUnavailable(f"{path}: cannot be read now ({error.strerror})") from error
+        if os.fstat(file.descriptor).st_size != file.size:  # its offsets would lead to other people's images
+            raise StorageUnavailable(
+                f"{path}: has changed since the set was opened (if it was updated on purpose, start again)"
+            )
         # Descriptors are handed out lowest first. Reads are random, so evicting one would gain nothing.
         has_room = file.descriptor < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
         return self._open.setdefault(number, file) if has_room else file

@@ -235,8 +235,9 @@ def test_a_shard_is_opened_once_while_the_process_has_descriptors_to_spare(tmp_p
 def test_a_shard_that_was_cut_since_it_was_indexed_is_an_outage(tmp_path):
     dataset = open_dataset([write_shards(tmp_path / "set", face_records(people=2), each=100)])
     whole = (shard := tmp_path / "set" / "faces-0000.tar").read_bytes()
-    shard.write_bytes(b"")
     (record,) = dataset.each_record([0])
+    record.read()
+    shard.write_bytes(b"")
     with pytest.raises(StorageUnavailable, match="become shorter"):
         record.read()
     (draft := tmp_path / "draft").write_bytes(whole)
