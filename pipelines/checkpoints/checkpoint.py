@@ -38,6 +38,8 @@ class Best(BaseModel):
 
     step: int
     val: dict[str, float]
+    inputs: str | None = None
+    """A digest of the validation sets. Earlier releases stored none."""
 
 
 class Unlogged(BaseModel):
@@ -86,25 +88,20 @@ class Progress(BaseModel):
     """What the schedule adds to `samples`, for a run that changed its batch while schedules counted steps."""
     unlogged: Unlogged | None = None
 
-    def record(self, scores: dict[str, float], lags: bool = False) -> bool:
-        """Note a validation, and return whether it is the best. Scores on other sets do not compete.
+    def record(self, scores: dict[str, float], lags: bool = False, inputs: str | None = None) -> bool:
+        """Note a validation, and return whether it is the best. Scores on other `inputs` do not compete.
 
         One that equals the best takes its place, but is stale all the same. One that `lags` is never stale.
         """
-        self.val, rival = scores, self.best.val if self.best else {}
+        self.val, rival = scores, self.best.val if self.best and self.best.inputs == inputs else {}
         gain = sum(scores.values()) - sum(rival.values()) if rival.keys() == scores.keys() else math.inf
         self.stale = 0 if lags or not scores or gain > ROUNDING else self.stale + 1
         if not scores or gain < 0:
             return False
-        if rival.keys() != scores.keys():
-            self.protect_best()
-        self.best = Best(step=self.step, val=scores)
-        return True
-
-    def protect_best(self) -> None:
-        """Keep the best checkpoint so far for good, since later scores will be on other sets."""
-        if self.best:
+        if self.best and rival.keys() != scores.keys():
             self.earlier_bests = sorted({*self.earlier_bests, self.best.step})
+        self.best = Best(step=self.step, val=scores, inputs=inputs)
+        return True
 
 
 class Part(BaseModel):

@@ -57,6 +57,7 @@ class FaceTask(Task):
         loss = build_loss(config.loss, config.train.total_steps(len(dataset)))
         self._patience = Patience(config.data.outage_seconds, job)
         self._validation = open_validation(config, self._patience)
+        self.validation_inputs = " ".join(sorted(each.fingerprint() for each in self._validation.values()))
         self._validating = ValidationNetwork(config.model, config.train.precision, job)
         self._finished = False
         self._validated: dict[str, np.ndarray] = {}

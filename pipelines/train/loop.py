@@ -79,8 +79,9 @@ def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin, sour
         raise
     if resumed:
         run_folder.check_resumable(config, task.fingerprint, task.samples_per_epoch, resumed.manifest)
-        if config.flat().get("data.val") != dotted(resumed.manifest.config).get("data.val"):
-            resumed.progress.protect_best()
+        has_same_paths = config.flat().get("data.val") == dotted(resumed.manifest.config).get("data.val")
+        if (best := resumed.progress.best) and best.inputs is None:  # then only the paths can tell
+            best.inputs = task.validation_inputs if has_same_paths else "other sets"
         log.info("Resuming from step %d.", resumed.manifest.progress.step)
         if told := run_folder.describe_extension(config, task.samples_per_epoch, resumed.manifest):
             log.info("%s", told)

@@ -33,6 +33,8 @@ class Task(Protocol):
     samples_per_epoch: int
     fingerprint: str
     """A digest that changes when the training data or its labels do."""
+    validation_inputs: str = ""
+    """The same for the validation sets, if `fingerprint` does not cover them."""
     max_broken: float
     """The share of corrupt samples past which the run stops."""
 

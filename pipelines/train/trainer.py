@@ -216,9 +216,8 @@ class Trainer:
         The weights are never ahead of a validated step, so the run can end right here.
         """
         progress, schedule = self.progress, self.schedule
-        is_best = progress.record(
-            scores, schedule.position(progress) <= self.config.lagging_steps(schedule.length)
-        )
+        lags = schedule.position(progress) <= self.config.lagging_steps(schedule.length)
+        is_best = progress.record(scores, lags, self.task.validation_inputs)
         # A collapse must end in its own error, which exports nothing.
         may_end = progress.step < self.total_steps and not progress.collapsed
         if may_end and self.config.train.is_out_of_patience(progress.stale):

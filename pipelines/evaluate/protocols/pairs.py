@@ -1,6 +1,7 @@
 """A verification set, from a .bin or a pairs list."""
 
 import base64
+import hashlib
 import logging
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -59,6 +60,11 @@ class PairSet:
     folds_assumed: bool = False
     groups: Sequence[str] = ()
     """Each image's group, or "". It is empty if the list has no groups."""
+
+    def fingerprint(self) -> str:
+        """Return a digest of the pairs and their images' files, which a copy of the set shares."""
+        files = [hashlib.sha256(self.images.read(at)).digest() for at in range(len(self.images))]
+        return digest(files, self.pairs, self.same)
 
 
 def load_pairs(

@@ -177,7 +177,7 @@ class ScoredOnEach(Scored):
 
 
 def test_the_best_checkpoint_stays_when_the_validation_sets_change(faces, pairs, tmp_path):
-    other, namesake = (shutil.copy(pairs, tmp_path / name) for name in ("other.bin", "dev.bin"))
+    other, copy = (shutil.copy(pairs, tmp_path / name) for name in ("other.bin", "dev.bin"))
     settings = "checkpoint.every=2", "checkpoint.keep=1", "log.validate_every=1"
     begun = [configured(faces, tmp_path / name, *settings, f"data.val={pairs}") for name in "ab"]
     run_all(
@@ -185,9 +185,9 @@ def test_the_best_checkpoint_stays_when_the_validation_sets_change(faces, pairs,
         ScoredOnEach(begun[0], stop_at=5),
         ScoredOnEach(configured(faces, tmp_path / "a", *settings, f"data.val=[{pairs},{other}]")),
         ScoredOnEach(begun[1], stop_at=3),  # before step 3 is validated, which beats step 2
-        ScoredOnEach(configured(faces, tmp_path / "b", *settings, f"data.val={namesake}")),
+        ScoredOnEach(configured(faces, tmp_path / "b", *settings, f"data.val={copy}")),
     )
-    assert checkpoints(tmp_path / "a") == [3, 8, 10] and checkpoints(tmp_path / "b") == [2, 3, 10]
+    assert checkpoints(tmp_path / "a") == [3, 8, 10] and checkpoints(tmp_path / "b") == [3, 10]
 
 
 def test_a_step_that_is_damaged_twice_is_kept_twice(tmp_path):

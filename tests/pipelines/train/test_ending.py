@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -19,6 +20,7 @@ from support.training import (
     run_all,
     tensors,
 )
+from svface.pipelines.data.formats.bin_file import read_bin, write_bin
 from svface.pipelines.models.files.paths import run_of
 from svface.pipelines.recognize.run import train_faces
 from svface.pipelines.recognize.task import FaceTask
@@ -95,6 +97,16 @@ def collapsing(config, job):
 def test_patience_does_not_hide_a_collapse(patient):
     (outcome,) = run_all(1, partial(collapsing, patient("run", "train.max_collapsed=9")))
     assert "collapsed" in outcome.error(SvfaceError)
+
+
+def test_scores_compete_across_a_copy_of_the_validation_set_and_not_across_a_swap(patient, pairs, tmp_path):
+    copy = shutil.copy(pairs, tmp_path)
+    run_all(1, *(Scored(patient(name, f"data.val={copy}"), stop_at=5) for name in ("moved", "swapped")))
+    images, same = read_bin(Path(copy))
+    write_bin(Path(copy), images[::-1], same[::-1].tolist())
+    moved, swapped = run_all(1, Scored(patient("moved")), Scored(patient("swapped", f"data.val={copy}")))
+    assert (moved.value.step, moved.value.best.step, moved.value.earlier_bests) == (8, 4, [])
+    assert (swapped.value.step, swapped.value.best.step, swapped.value.earlier_bests) == (14, 10, [4])
 
 
 def test_patience_needs_a_validation_set(faces):
