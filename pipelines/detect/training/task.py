@@ -90,4 +90,10 @@ def open_photos(config: DetectorConfig, job: Job | None = None) -> Photos:
         return config.model.name != "landmarks" or bool(crops.has_landmarks(photo).any())
 
     patience = Patience(config.data.outage_seconds, job)
-    return patience.retry_on_outage(partial(Photos, config.data, usable, was_there=was_there))
+    photos = patience.retry_on_outage(partial(Photos, config.data, usable, was_there=was_there))
+    if config.train.patience and not any(any(map(usable, each)) for each in photos.held_out.values()):
+        raise InputError(
+            "train.patience counts validations, and no photo is held out for them. "
+            "Raise data.holdout, or drop it."
+        )
+    return photos

@@ -156,3 +156,10 @@ def test_an_outage_saves_and_replaces_no_photo(tmp_path):
         file.unlink()
         with pytest.raises(Outage, match=f"{file.name}: cannot be read now"):
             open_photos(cut)
+
+
+def test_patience_needs_held_out_photos(labels):
+    assert len(open_photos(configured(labels, "run", "train.patience=2")).held_out["held_out"]) == 10
+    for holdout in 0, 0.02:  # of 40 photos
+        with pytest.raises(InputError, match="no photo is held out"):
+            open_photos(configured(labels, "run", "train.patience=2", f"data.holdout={holdout}"))
