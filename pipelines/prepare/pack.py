@@ -57,7 +57,8 @@ def pack(
     paths, job = [data] if isinstance(data, Path) else data, job or Job.without_torch()
     reading = reading or Reading()
     job.on_main(lambda: check_packing(paths, out, folders=folders))
-    with scanned(paths, reading, "Packing", job) as scans:
+    # One rank decodes as it writes, which reads each image once.
+    with scanned(paths, reading, "Packing", job, decodes_first=job.world_size > 1) as scans:
         return job.on_main(lambda: _write(scans, out, reading.same_names, folders))
 
 

@@ -50,6 +50,7 @@ class Scan:
         )  # `open_images` refuses those for shards
         shards = None if has_options else reading.patience.retry_on_outage(partial(shards_at, path))
         self.stream = Stream(shards, self._title, reading.patience) if shards else None
+        self._sizes: np.ndarray | None = None
         self.images, self.sources = None, list[Path | None](shards.files if shards else [reading.images])
         if not shards:
             images = open_images(path, reading, people=True, quiet=True)
@@ -109,10 +110,11 @@ class Scan:
         assert images
 
         def attempt(at: int) -> Usable | str:
-            height, width = self._sizes[at].tolist()
+            height, width = (0, 0) if self._sizes is None else self._sizes[at].tolist()
             try:
-                size = f"{width}x{height}" if width else _size_of(images.read(at))  # again, for the cause
-                file = as_jpeg_or_png(images.read(at)) if with_files else b""
+                encoded = images.read(at) if with_files or not width else b""
+                size = f"{width}x{height}" if width else _size_of(encoded)  # or the cause, if it is corrupt
+                file = as_jpeg_or_png(encoded) if with_files else b""
                 return Usable(images.people[images.labels[at]], size, file, at)
             except CorruptImage as cause:
                 return f"{images.describe(at)}: {cause}"
@@ -127,10 +129,13 @@ class Scan:
 
 
 @contextmanager
-def scanned(paths: Sequence[Path], reading: Reading, title: str, job: Job) -> Iterator[list[Scan]]:
+def scanned(
+    paths: Sequence[Path], reading: Reading, title: str, job: Job, *, decodes_first: bool = True
+) -> Iterator[list[Scan]]:
     """Yield a `Scan` of each set, once the ranks have decoded the images of all but streams.
 
-    That work is resumed from svface's cache until the block has succeeded.
+    That work is resumed from svface's cache until the block has succeeded. Without `decodes_first` it is
+    left to `Scan.results`.
     """
 
     @cache
@@ -140,7 +145,7 @@ def scanned(paths: Sequence[Path], reading: Reading, title: str, job: Job) -> It
     job.agreed(lambda: [len(scan.images or ()) for scan in scans()], paths[0])
     with ExitStack() as caches:
         for scan in scans():
-            if scan.images:
+            if scan.images and decodes_first:
                 scan.decode_all(caches.enter_context(cache_until_done(scan.images, "check", lambda: "sizes")))
         yield scans()
 

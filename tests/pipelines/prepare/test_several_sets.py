@@ -86,6 +86,10 @@ def test_ranks_and_a_stop_change_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(passes, "LONG_WORK", 100)
     monkeypatch.setattr(ImageSet, "pixels", lambda images, at: decoded.append(at) or pixels(images, at))
     with pytest.raises(Stopped):
-        pack(several, tmp_path / "out", job=Job(should_stop=lambda: len(decoded) >= 256))
-    assert pack(several, tmp_path / "out") == packed.value and len(decoded) == 302
+        inspect_data(data, job=Job(should_stop=lambda: len(decoded) >= 256))
+    assert inspect_data(data) == found.value and len(decoded) == 300
+
+    reads, read = [], ImageSet.read
+    monkeypatch.setattr(ImageSet, "read", lambda images, at: reads.append(at) or read(images, at))
+    assert pack(several, tmp_path / "out") == packed.value and len(reads) == 302
     assert (tmp_path / "out/train.rec").read_bytes() == (tmp_path / "ranks/train.rec").read_bytes()
