@@ -59,6 +59,9 @@ def enroll(
             help="Move the gallery to another model: svface enroll MODEL [PEOPLE] GALLERY --rebuild.",
         ),
     ] = False,
+    allow_drop: Annotated[
+        bool, typer.Option("--allow-drop", help="Let a rebuild leave more than a fifth of the faces behind.")
+    ] = False,
     images: Images = None,
     person_depth: PersonDepth = None,
     *,
@@ -77,6 +80,8 @@ def enroll(
     asked = [flag for flag, value in actions.items() if value]
     if len(asked) > 1:
         raise InputError(f"{asked[0]} and {asked[1]} do not go together. Run them one after the other.")
+    if allow_drop and not rebuild:
+        raise InputError("--allow-drop: is for a rebuild. Add --rebuild, or drop it.")
     if gallery and (remove or drop or list_faces):
         raise InputError(
             f"{asked[0]}: enrolls nobody. Give the gallery alone: svface enroll GALLERY {asked[0]}"
@@ -95,7 +100,7 @@ def enroll(
         elif people and rebuild:
             work = partial(
                 entry_points.rebuild, flags.model(model), gallery and people, expand_user(gallery or people),
-                root=images,
+                root=images, allow_drop=allow_drop,
             )  # fmt: skip
             done = launch(work, nproc, needs_torch=False)
         elif people and gallery:

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 OUTAGE_SECONDS = 120.0
 PAUSE = 0.25
+MOST_DROPPED = 0.2  # of a set or a gallery unasked, since a missing volume looks like deleted photos
 # What a disk, a network or a mount answers, whichever file is asked for. Some exist on Linux alone.
 STORAGE_ERRORS = {
     "EIO", "ESTALE", "ENOTCONN", "ETIMEDOUT", "ENXIO", "ENODEV", "ENOMEDIUM", "EREMOTEIO", "ENOLINK", "ECOMM",

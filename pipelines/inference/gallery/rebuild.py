@@ -13,6 +13,7 @@ from ...data.open_images import open_photos
 from ...data.photos.image_set import ImageFiles, ImageSet
 from ...runtime.errors import InputError
 from ...runtime.job import Job
+from ...runtime.outages import MOST_DROPPED
 from ...runtime.progress import working
 from ..extraction import Embeddings, examples
 from ..face_pipeline import FacePipeline
@@ -28,7 +29,13 @@ ELSEWHERE = "give the folder that has the photos now: svface enroll MODEL PEOPLE
 
 
 def rebuild(
-    model: ModelChoice, path: Path | None, folder: Path, job: Job, *, root: Path | None = None
+    model: ModelChoice,
+    path: Path | None,
+    folder: Path,
+    job: Job,
+    *,
+    root: Path | None = None,
+    allow_drop: bool = False,
 ) -> Enrolled:
     """Embed the photos that a gallery has recorded, and also those in `path`, and replace its faces.
 
@@ -44,7 +51,7 @@ def rebuild(
         sets.append(replace(given, are_crops=given.are_crops or not pipeline.detector))
     with ExitStack() as caches:
         found = [caches.enter_context(embedded(model, pipeline, images, folder, job)) for images in sets]
-        return job.on_main(partial(_replace_faces, folder, pipeline, found, causes))
+        return job.on_main(partial(_replace_faces, folder, pipeline, found, causes, allow_drop))
 
 
 def _recorded(folder: Path, faces: Sequence[Origin], job: Job, causes: dict[str, str]) -> Iterator[ImageSet]:
@@ -72,7 +79,11 @@ def _recorded(folder: Path, faces: Sequence[Origin], job: Job, causes: dict[str,
 
 
 def _replace_faces(
-    folder: Path, pipeline: FacePipeline, found: Sequence[Embeddings], causes: dict[str, str]
+    folder: Path,
+    pipeline: FacePipeline,
+    found: Sequence[Embeddings],
+    causes: dict[str, str],
+    allow_drop: bool,
 ) -> Enrolled:
     by_digest = dict[str, tuple[Entry, bool]]()
     for each in found:
@@ -96,6 +107,13 @@ def _replace_faces(
             raise InputError(
                 f"{folder}: none of its faces can be carried over ({examples(skipped)}), so it stays as it "
                 f"was. Restore the photos, or {ELSEWHERE}"
+            )
+        lost = len(set(after.waiting).intersection(faces[: len(before.people)]))
+        if lost > MOST_DROPPED * len(before.people) and not allow_drop:
+            raise InputError(
+                f"{folder}: {lost:,} of its {len(before.people):,} faces cannot be carried over "
+                f"({examples(skipped)}), so it stays as it was. To lose their embeddings, add --allow-drop. "
+                f"Otherwise restore the photos, or {ELSEWHERE}"
             )
         save(folder, after)
     left_behind = sorted(before.everybody().difference(after.names))

@@ -15,14 +15,13 @@ from ...data.photos.folders import UNFINISHED
 from ...data.photos.listing import LOOKUP_THREADS, LOOKUPS_AT_ONCE
 from ...runtime.errors import InputError
 from ...runtime.files import atomic, remove_drafts, writing
+from ...runtime.outages import MOST_DROPPED
 from ...runtime.progress import progress
 from ...runtime.swap import swapping
 from ...runtime.threads import batched, in_order
 from .options import AlignOptions
 from .plan import AlignmentPlan, temporary_plan
 from .storage import PhotoStorage
-
-MOST_DROPPED = 0.2
 
 
 def plan_update(options: AlignOptions, storage: PhotoStorage, recipe: dict[str, str]) -> Path | None:

@@ -36,7 +36,11 @@ def test_a_rebuild_names_whom_it_leaves_behind_and_the_next_one_fetches_them(svf
     (people / "person_001").rename("away")
     (people / "person_002/0.jpg").write_bytes(encode(picture(7)))
 
-    done = svface("enroll", "new.onnx", "g", "--rebuild", "--no-flip", "--json").json
+    before = Path("g/gallery.safetensors").read_bytes()
+    with pytest.raises(InputError, match=r"4 of its 9 faces cannot be carried over.*--allow-drop"):
+        svface("enroll", "new.onnx", "g", "--rebuild", "--no-flip")
+    assert Path("g/gallery.safetensors").read_bytes() == before
+    done = svface("enroll", "new.onnx", "g", "--rebuild", "--allow-drop", "--no-flip", "--json").json
     assert (done["people"], done["faces"], done["not_carried_over"]) == (3, 5, ["from pixels", "person_001"])
     assert len(done["skipped"]) == 4 and "person_002/0.jpg: it is no longer the photo" in str(done["skipped"])
     (rows, names), faces = opened().embeddings(), opened().faces()
@@ -84,7 +88,7 @@ def test_photos_and_records_of_a_set_are_each_embedded_as_they_were(svface, tmp_
 
     svface("enroll", "g", "--drop", "packed/person_000/1")
     shutil.rmtree("packed")
-    done = svface("enroll", "old.onnx", "g", "--rebuild", "--json").json
+    done = svface("enroll", "old.onnx", "g", "--rebuild", "--allow-drop", "--json").json
     assert done["not_carried_over"] == ["person_000", "person_001"] and len(done["skipped"]) == 5
 
 
