@@ -56,9 +56,7 @@ Runner = Callable[[Trial, float], Measurement | Failure]
 def changed(config: FaceConfig, changes: Changes) -> FaceConfig:
     """Return a copy of a config with these values, which are not validated."""
     for key, value in changes.items():
-        section, name = key.split(".")
-        updated = getattr(config, section).model_copy(update={name: value})
-        config = config.model_copy(update={section: updated})
+        config = config.with_value(key, value)
     return config
 
 
