@@ -1,6 +1,7 @@
 """Who each class of a run is, as digests, so that a later run or command can find a person's class."""
 
 import hashlib
+import re
 import zipfile
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -14,11 +15,12 @@ from .photos.names import plain_name
 
 FORMAT = 1
 NO_NAME, NO_CLASS = 0, -1
+NUMBER_OR_BLANK = re.compile(r"(\d+([~@].+)?)?")  # also with what `clean` and `pack` add to keep labels apart
 
 
 def name_key(name: str) -> int:
     """Return the 64-bit digest of a person's name, or `NO_NAME` for a number or a blank."""
-    if not (name := plain_name(name)) or name.isdecimal():
+    if NUMBER_OR_BLANK.fullmatch(name := plain_name(name)):
         return NO_NAME
     return int.from_bytes(hashlib.sha256(name.encode(errors="surrogatepass")).digest()[:8])
 
@@ -36,11 +38,11 @@ class ClassKeys(NamedTuple):
     def of(cls, dataset: Dataset) -> Self:
         names, labels = np.zeros((2, dataset.num_classes), np.uint64)
         for each in reversed(dataset.sets):  # a class that joins several has the keys of the first
-            kept = np.flatnonzero(each.classes[:-1] != NO_CLASS)
-            classes, first = np.unique(each.classes[kept], return_index=True)
-            labels[classes] = kept[first].astype(np.uint64) + each.source.index.digest[:8].view(">u8")
-            if len(named := np.fromiter(map(name_key, each.source.names()), np.uint64)):
-                names[classes] = named[kept[first]]
+            kept = np.flatnonzero(each.classes[:-1] != NO_CLASS)[::-1]
+            classes = each.classes[kept]
+            labels[classes] = kept.astype(np.uint64) + each.source.index.digest[:8].view(">u8")
+            if each.source.has_names():
+                names[classes] = np.fromiter(map(name_key, each.source.names()), np.uint64)[kept]
         return cls(dataset.fingerprint, names, labels)
 
     @classmethod

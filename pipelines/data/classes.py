@@ -26,9 +26,8 @@ def first_namesakes(
         joins = np.arange(start, start + len(source.index.identities))
         joins[left_out] = LEFT_OUT
         compares_own, own = not (source.has_stored_labels or reading.as_first_release), dict[str, int]()
-        for label, name in enumerate(
-            map(plain_name, source.names() if compares_own or compares_sets else ())
-        ):
+        names = source.names() if (compares_own or compares_sets) and source.has_names() else ()
+        for label, name in enumerate(map(plain_name, names)):
             if joins[label] == LEFT_OUT:
                 continue
             if compares_sets and name in earlier and not name.isdecimal():

@@ -159,12 +159,9 @@ class AlignedSet(RecordSource):
                 raise Absent(error) from error
             raise
         super().__init__(path, parts)
-        self._file = JoinedFiles(parts, manifest.part_sizes)
+        self._file, self._names_file = JoinedFiles(parts, manifest.part_sizes), path / NAMES_FILE
         self._load_index(partial(index_parts, parts, path.name))
 
     def describe(self, row: int) -> str:
         part, offset = self._file.locate(int(offsets_of(self.index.rows[row])))
         return f"{part} at offset {offset}"
-
-    def names(self) -> list[str]:
-        return self._names_in(self.path / NAMES_FILE)

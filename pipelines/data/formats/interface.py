@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from ...runtime.errors import InputError
 from ...runtime.outages import Patience, StorageUnavailable, raise_if_outage
 from ..photos.image_set import file_stamp
@@ -51,6 +53,11 @@ class Source(ABC):
     @abstractmethod
     def names(self) -> list[str]:
         """Return the name of each class, or nothing if the set has only numeric labels."""
+
+    def has_names(self) -> bool:
+        """Return whether any of `names` is more than a number, without making a string of each."""
+        identities = self.index.identities
+        return identities.dtype.kind == "S" and not np.strings.isdigit(identities).all()
 
     @abstractmethod
     def survey(self) -> tuple[bytes, int]:

@@ -1,8 +1,10 @@
 """The MXNet RecordIO format: one record's bytes, and writing a set."""
 
 import json
+import re
 import struct
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from ...runtime.errors import InputError
@@ -19,6 +21,7 @@ LENGTH_BITS = 29
 LENGTH_MASK = (1 << LENGTH_BITS) - 1
 MAX_LABEL = 1 << 24  # float32 holds every integer up to here
 NAMES_FILE, NAMES_VERSION = "identities.json", 1
+ONLY_NUMBERS = re.compile(rb'\{"version": 1, "names": \[(?:"\d*"(?:, )?)*+\]\}')
 
 
 def parse_record(data: bytes | memoryview) -> tuple[float, bytes | None, int]:
@@ -122,3 +125,10 @@ def read_names(path: Path) -> list[str]:
         return [str(name) for name in stored["names"]]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path}: cannot be read ({error}). Pack the set again.") from error
+
+
+def holds_only_numbers(path: Path) -> bool:
+    """Return whether all that `write_names` stored are numbers. Parsing them would make a string of each."""
+    with suppress(OSError):  # `read_names` explains it
+        return bool(ONLY_NUMBERS.fullmatch(path.read_bytes()))
+    return False
