@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ...data.formats.aligned import SOURCES_FILE
 from ...data.formats.sources import CLEANING
 from ...data.photos.names import NOBODY
 from ...runtime.rows import read_lines
@@ -55,6 +56,15 @@ class CleanedPlace(PackedPlace):
         self.shown = {name.encode(errors="replace").decode() for name in self.their_images()}
         self.page = FIGURE.sub(lambda figure: "" if self._shows_them(figure[0]) else figure[0], page)
         self.traces += [f"pictures in {REVIEW_FILE}"] * (self.page != page)
+        moved = (
+            row for row in self._rows() if row.action == "relabel" and row.image in self.gone
+            and not self.with_aliases.was_filed_as(name_in(row.new_identity), row.image, False)
+        )  # fmt: skip
+        if not (self.path / SOURCES_FILE).exists() and (labels := {row.new_identity for row in moved}):
+            self.beyond_reach.append(
+                f"{self.path}: has no {SOURCES_FILE} to tell which images of {', '.join(sorted(labels))} "
+                "were theirs before the cleaning. Search with --face"
+            )
         if self.has_them:
             self.note_links(self.decisions, self.review)
 

@@ -45,7 +45,10 @@ class Target:
         name = SEPARATED_NAME.sub("", label).removesuffix(f"@{image.partition('/')[0]}")
         is_other_number = name.isdecimal() and "@" in label  # each set has its own numbers
         folder = person_of(image, label.count("/") + 1) if by_folder else ""
-        return (self.is_named(name) and not is_other_number) or self.is_named(folder)
+        is_their_folder = (
+            self.is_named(folder) and not folder.isdecimal()
+        )  # a number can be a joined set's tag
+        return (self.is_named(name) and not is_other_number) or is_their_folder
 
     def select(self, images: ImageSet, *, is_derived: bool = False) -> np.ndarray:
         """Return which images are theirs. In a set that `is_derived` from others, earlier labels count."""

@@ -3,21 +3,20 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...data.class_keys import ClassKeys
 from ...data.photos.names import plain_name
 from ...data.record_images import Records
 from ...inference.gallery.changes import did_you_mean
 from ...inference.options import ModelChoice
 from ...runtime.errors import InputError, Outage
 from ...runtime.progress import working
-from ...runtime.run_files import CLASSES
+from .models import notes_on_models
 from .person import Target
 from .place import ForeignSet, Place
 from .sets import remove
@@ -98,10 +97,11 @@ def forget(options: ForgetOptions) -> Erasure:
     everybody = (name for place in places for name in place.images.people)
     is_known = any(map(_had_them, own))
     beyond_reach = [note for place in places for note in place.beyond_reach] + survey.beyond_reach
+    beyond_reach += notes_on_models(survey, [place.path for place in with_them], names)
     result = Erasure(
         options.erase, sum(int(place.theirs.sum()) for place in found), list(map(_summary, found)),
         [*caches(), *(path for paths in work.values() for path in paths)], list(map(_plain, suspects)),
-        [*beyond_reach, *_runs(survey, with_them, names)], survey.failures,
+        beyond_reach, survey.failures,
         "" if with_them else did_you_mean(options.name, everybody).strip(),
     )  # fmt: skip
     if options.show:
@@ -109,10 +109,8 @@ def forget(options: ForgetOptions) -> Erasure:
     if not options.erase:
         return result
     # Caches go first: after a kill, it is the places that show that there is more to do.
-    if (has_more := is_known or given_caches or work) or result.cannot_erase:
+    if is_known or given_caches or work or result.cannot_erase:
         _remove_all(caches(), result.failures)
-    if not has_more:
-        raise _nobody(options, result)
     for place in own:
         if place in found or place in work:
             with (
@@ -124,6 +122,8 @@ def forget(options: ForgetOptions) -> Erasure:
                     remove(path)
                 if now.has_them:
                     now.erase()
+    if not is_known:  # as for a mistyped name, which must not pass for an erasure
+        raise _nobody(options, result, has_removed=bool(given_caches or work))
     _remove_all(caches(), result.failures)  # opening a set has indexed it again
     return result
 
@@ -168,20 +168,6 @@ def _without_unaffected(
     ]
 
 
-def _runs(survey: Survey, with_them: Sequence[Place], names: set[str]) -> Iterator[str]:
-    theirs = {place.path.resolve() for place in with_them}
-    for run, sets in survey.runs.items():
-        classes = None
-        with suppress(InputError):  # the run is then named all the same
-            classes = ClassKeys.read(run / CLASSES)
-        if classes and any(map(classes.has_name, names)):
-            yield f"{run}: its models were trained on them, and checkpoints hold their centre. Train it anew"
-        elif shared := [path for path in sets if {path.resolve(), path.resolve().parent} & theirs]:
-            yield f"{run}: its models were trained on {shared[0]}, which has or had them. Train it anew"
-        else:
-            yield f"{run}: a run. If its sets had them at that time, train it anew"
-
-
 def _warn_of_unused(options: ForgetOptions, places: Sequence[Place]) -> None:
     """Warn of each confirmation that matches nothing, since it may be mistyped."""
     entries = [("--also", each, [each], list[str]()) for each in options.also]
@@ -209,9 +195,11 @@ def _plain(suspect: Suspect) -> dict[str, Any]:
     return words | {"images": suspect.images, "score": suspect.score}
 
 
-def _nobody(options: ForgetOptions, result: Erasure) -> InputError:
+def _nobody(options: ForgetOptions, result: Erasure, *, has_removed: bool) -> InputError:
     unconfirmed = [
         f"{each['flag']} {each['value']} would confirm {each['why']}" for each in result.to_confirm[:5]
     ]
     first = f"No set or gallery of svface's there has {options.name!r}, so none was changed. {result.hint}"
-    return InputError("\n  ".join([first.strip(), *unconfirmed, *result.failures, *result.cannot_erase[:20]]))
+    removed = ["The caches and the unfinished work there were removed all the same."] * has_removed
+    lines = first.strip(), *removed, *unconfirmed, *result.failures, *result.cannot_erase[:20]
+    return InputError("\n  ".join(lines))

@@ -14,7 +14,9 @@ import numpy as np
 import yaml
 from markupsafe import escape
 
+from ...checkpoints.checkpoint import NETWORK
 from ...data.forgotten import FORGOTTEN
+from ...data.formats.aligned import PARTS, SKIPPED_FILE, SOURCES_FILE
 from ...data.formats.index import short_hash
 from ...data.formats.packed import PACKED
 from ...data.formats.recordio import NAMES_FILE, read_names
@@ -29,6 +31,7 @@ from ...runtime.errors import InputError
 from ...runtime.files import DRAFT, drafts_of, is_abandoned
 from ...runtime.hardware.machine import cache_folder
 from ...runtime.run_files import CHECKPOINTS, CONFIG, METRICS
+from ..clean.manifest import DECISIONS_FILE, REVIEW_FILE
 from ..clean.manifest import MANIFEST as CLEANED
 from .cleaned import CleanedPlace
 from .person import Target
@@ -38,10 +41,12 @@ from .suspects import is_page_of_suspects
 
 TEACHER_CACHE, STAGED = re.compile(r"[0-9a-f]{16}-([0-9a-f]{16})"), re.compile(r"svface-\d+")
 BLOCK_OR_COPY = re.compile(r"\d{6}\.npy|digests|[0-9a-f]{24}(-temporary)?(\.lock)?")
-MODELS, RESULTS = (
-    (".onnx", ".safetensors", ".pt", ".pth"),
-    (".npz", ".json", ".jsonl", ".html", ".csv", ".txt"),
-)
+MODELS = ".onnx", ".safetensors", ".pt", ".pth"
+RESULTS = ".npz", ".json", ".jsonl", ".html", ".csv", ".tsv", ".txt", ".lst", ".log", ".yaml"
+OWN_ENTRIES = {  # of a set or a gallery, which its `Place` sees to
+    GALLERY, CLEANED, ALIGNED, FORGOTTEN, RECORDS, PARTS, NAMES_FILE, SOURCES_FILE, SKIPPED_FILE,
+    DECISIONS_FILE, REVIEW_FILE,
+}  # fmt: skip
 
 
 class Survey:
@@ -51,6 +56,8 @@ class Survey:
         self.places: dict[Path, type[Place]] = {}
         self.runs: dict[Path, list[Path]] = {}
         """Each run's training sets."""
+        self.models: dict[Path, list[Path]] = {}
+        """The files with the weights of each run, and of each model outside one."""
         self.caches: list[Path] = []
         self.beyond_reach: list[str] = []
         self.failures: list[str] = []
@@ -63,28 +70,28 @@ class Survey:
             is_in_a_set = path.is_file() and _kind_of(path.parent) not in (None, ForeignSet)
             self._visit(path.parent if is_in_a_set else path)
 
-    def _visit(self, path: Path, *, in_a_run: bool = False) -> None:
+    def _visit(self, path: Path, run: Path | None = None) -> None:
         try:
             if not path.is_dir():
-                self._visit_file(path, in_a_run)
+                self._visit_file(path, run)
             elif (real := path.resolve()) not in self._seen:
                 self._seen.add(real)
-                self._visit_folder(path, in_a_run)
+                self._visit_folder(path, run)
         except OSError as error:
             self.failures.append(f"{path}: cannot be searched ({error.strerror}). Check its permissions.")
 
-    def _visit_folder(self, folder: Path, in_a_run: bool) -> None:
+    def _visit_folder(self, folder: Path, run: Path | None) -> None:
         if kind := _kind_of(folder):
             self.places[folder] = kind
             if kind is not ForeignSet:
+                self._visit_additions(folder, kind, run)
                 return
         elif _is_cache(folder):
             self.caches.append(folder)
             return
         names = sorted(os.listdir(folder))  # noqa: PTH208 (a Path for each photo is slow)
         if CONFIG in names and (METRICS in names or CHECKPOINTS in names):
-            self._visit_run(folder)
-            in_a_run = True
+            self._visit_run(run := folder)
         folders = "/".join(map(plain_name, folder.absolute().parts))
         if names and any(folders.endswith(f"/{name}") for name in self._target.names):
             self.beyond_reach.append(f"{folder}: may have their photos, which svface never touches")
@@ -92,14 +99,22 @@ class Survey:
             if DRAFT.fullmatch(name):
                 self.caches += filter(is_abandoned, [folder / name])
             elif not (name.startswith(".") or is_photo_name(name) or (kind and name == RECORDS)):
-                self._visit(folder / name, in_a_run=in_a_run)
+                self._visit(folder / name, run)
 
-    def _visit_file(self, file: Path, in_a_run: bool) -> None:
+    def _visit_additions(self, place: Path, kind: type[Place], run: Path | None) -> None:
+        """Visit what was put into a set or a gallery later, such as a copy of its decisions."""
+        for entry in sorted(place.iterdir()):
+            is_person = kind is FoldersPlace and entry.is_dir()
+            if not (entry.name.startswith(".") or entry.name in OWN_ENTRIES or is_person):
+                self._visit(entry, run)
+
+    def _visit_file(self, file: Path, run: Path | None) -> None:
         suffix = file.suffix.lower()
         if suffix == ".rec" or (holds_shards(file) and file.parent not in self.places):
             self.places[file] = ForeignSet
-        elif suffix in MODELS and not in_a_run:
-            self.beyond_reach.append(f"{file}: a model. If it was trained on them, train it again")
+        elif suffix in MODELS:
+            if file.parent.parent.name != CHECKPOINTS or file.stem == NETWORK:
+                self.models.setdefault(run or file, []).append(file)
         elif suffix == ".bin":
             self.beyond_reach.append(f"{file}: may hold their pictures, and has no names")
         elif suffix in RESULTS and file.is_file():
@@ -110,7 +125,7 @@ class Survey:
 
     def _visit_run(self, run: Path) -> None:
         """Note a run's training sets, and its caches wherever they are."""
-        self.runs[run] = []
+        self.runs[run], self.models[run] = [], []
         with suppress(yaml.YAMLError, KeyError, TypeError, AttributeError):  # another program's
             config = yaml.safe_load((run / CONFIG).read_bytes())
             self.runs[run] = list(map(Path, config["data"]["train"]))

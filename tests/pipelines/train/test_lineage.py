@@ -17,6 +17,9 @@ from support.training import Load, Run, configured, folder_at, run_all
 from svface.pipelines.checkpoints import checkpoint
 from svface.pipelines.data.class_keys import ClassKeys, name_key
 from svface.pipelines.data.dataset import open_dataset
+from svface.pipelines.data.formats.folder import FileSet
+from svface.pipelines.data.formats.record_file import RecordSource
+from svface.pipelines.data.formats.recordio import write_recordio
 from svface.pipelines.models.files.card import card_rows
 from svface.pipelines.models.files.digest import read_metadata, weights_digest
 from svface.pipelines.recognize.run import open_task, train_faces
@@ -126,6 +129,36 @@ def test_forget_names_a_run_by_its_classes_though_its_sets_are_not_given(parent,
     run = parent[0] / "run"
     for name, is_known in ("Ann Lee", True), ("Aaron", False):
         assert ("its models were trained on them" in str(svface("forget", name, run))) == is_known
+
+
+def test_forget_follows_parents_teachers_and_exports(parent, tmp_path, svface):
+    first, public = parent[0] / "run", parent[0] / "public"
+    starts = {
+        "child": f"init.model={first}",
+        "student": f"distill.teacher={tmp_path / 'child/model.onnx'}",
+        "unrelated": "seed=3",
+    }
+    configs = (configured(public, tmp_path / name, key, "train.steps=2") for name, key in starts.items())
+    run_all(1, *(partial(train_faces, config) for config in configs))
+    shutil.copy(first / "model.onnx", tmp_path / "shipped.onnx")
+    notes = svface("forget", "Ann Lee", *starts, "shipped.onnx", first, "--json").json["cannot_erase"]
+    assert {note.partition(",")[0] for note in notes} >= {
+        f"child: was trained on from {first}",
+        "student: was distilled from child",
+        f"shipped.onnx: was exported from {first}",
+        "unrelated: a run. If its sets",
+    }
+
+
+def test_numbered_sets_get_their_keys_without_a_string_for_each_identity(tmp_path, monkeypatch):
+    files = [encode(picture(number, side=16)) for number in range(3)]
+    for name, names in ("numbers", ["7", "08", "9"]), ("mixed", ["7", "7~2", "Bob"]):
+        write_recordio(tmp_path / name, enumerate(files), names)
+    assert ClassKeys.of(open_dataset([tmp_path / "mixed"])).names.tolist() == [0, 0, name_key("Bob")]
+    for kind in RecordSource, FileSet:
+        monkeypatch.setattr(kind, "names", None)
+    keys = ClassKeys.of(open_dataset([tmp_path / "numbers", people(tmp_path / "folders", ["7", "12"])]))
+    assert keys.names.tolist() == [0] * 5 and keys.classes_in(keys).tolist() == [0, 1, 2, 3, 4]
 
 
 NAMES = st.lists(st.sampled_from(["a", "b", "c", "d", "1", "2", ""]), max_size=8)

@@ -21,12 +21,14 @@ from support.cleaning import decided, face, people, pooling_model, write_files
 from support.datasets import recordio_set
 from support.photos import TEMPLATE
 from support.processes import run
-from svface import InputError
+from svface import InputError, Outage
 from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.data.open_images import open_images
+from svface.pipelines.data.photos.reading import Reading
 from svface.pipelines.data.stage import stage
 from svface.pipelines.runtime.job import Job
 from svface.pipelines.runtime.lock import locked
+from svface.pipelines.runtime.outages import Patience
 
 NAME, HER = "Zoë O'Hara", 77
 SPELLINGS = [b"Hara", "Hara".encode("utf-32-le")]  # however the rest is escaped
@@ -275,6 +277,52 @@ def test_what_is_not_svfaces_to_change_is_named_and_left(svface, aligned, tmp_pa
     ):
         assert words in said
     assert files_below("out").items() >= kept.items() and not files_below("far")
+
+
+def test_what_lies_within_a_set_is_erased_or_named_too(svface, aligned):
+    svface(*CLEAN)
+    svface("pack", "out/aligned", "out/cleaned/packed")
+    shutil.copy("out/cleaned/decisions.csv", "out/cleaned/decisions-old.csv")
+    Path("out/slurm-1.log").write_text(f"0.jpg: {NAME} (0.912)", "utf-8")
+    named = svface("forget", NAME, "out", "--yes", "--json").json["cannot_erase"]
+    left = ["out/cleaned/decisions-old.csv", "out/slurm-1.log"]
+    assert holders("out", SPELLINGS) == left == [note.split(":")[0] for note in named if "their name" in note]
+
+
+def test_a_mistyped_name_fails_also_where_a_cache_goes(svface, aligned):
+    write_files(Path("out"), {f"teacher/{'a' * 16}-{'b' * 16}/000000.npy": b"rows"})
+    with pytest.raises(InputError, match="Did you mean"):
+        svface("forget", "Zoe OHara", "out", "--yes")
+
+
+def test_a_set_whose_folder_has_their_number_stays(svface, tmp_path):
+    for name, labels in ("first", ["1", "2"]), ("2", ["Al", "Bo"]):
+        write_files(tmp_path / name, {f"{label}/0.jpg": face(at, 0) for at, label in enumerate(labels)})
+    svface("pack", "first", "2", "out/packed")
+    svface("forget", "2", "out/packed", "--yes")
+    assert [person for person, _ in contents("out/packed")] == ["1", "Al", "Bo"]
+
+
+def test_a_cleaned_set_without_its_sources_names_where_their_images_went(svface, aligned):
+    svface(*CLEAN)
+    Path("out/cleaned/sources.csv").unlink()  # as the first release wrote it
+    (note,) = svface("forget", NAME, "out/cleaned", "--json").json["cannot_erase"]
+    assert "which images of p03 were theirs" in note
+
+
+def test_a_reader_never_takes_other_crops_from_a_changed_part(svface, aligned):
+    images = open_images(Path("out/aligned"), Reading(patience=Patience(0)), people=True)
+    svface("forget", "p09", "out/aligned", "--yes")
+    with pytest.raises(Outage, match="has changed since the set was opened"):
+        images.read(list(map(images.person, range(len(images)))).index("p09"))
+
+
+def test_a_stored_mark_tells_that_a_numbered_set_is_svfaces(svface, tmp_path):
+    folder = recordio_set(tmp_path / "set")
+    shutil.copy(Path(__file__).with_name("packed_format_1.json"), folder / ".packed.json")
+    left = [each for each in contents(folder) if each[0] != "2"]
+    assert svface("forget", "2", folder, "--yes", "--json").json["images"] == 3
+    assert contents(folder) == left
 
 
 def test_a_busy_set_fails_the_command_and_not_the_other_places(svface, aligned):
