@@ -80,10 +80,10 @@ def pack(paths: list[Path], out: Path, reading: Reading, folders: bool, job: Job
     return plain(pack(paths, out, _stopping_with(job, reading), job, folders=folders))
 
 
-def pack_pairs(file: Path, out: Path, images: Path | None, job: Job) -> dict[str, Any]:
+def pack_pairs(file: Path, out: Path, images: Path | None, depth: int | None, job: Job) -> dict[str, Any]:
     from ..pipelines.prepare.pack_pairs import pack_pairs
 
-    return job.on_main(lambda: plain(pack_pairs(file, out, images)))
+    return job.on_main(lambda: plain(pack_pairs(file, out, images, depth)))
 
 
 def embed(

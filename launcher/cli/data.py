@@ -45,7 +45,7 @@ def inspect(
 
 
 def pack(
-    folder: Annotated[list[Path], typer.Argument(help=f"{SETS_HELP} For a .bin, a pair list.")],
+    folder: Annotated[list[Path], typer.Argument(help=f"{SETS_HELP} For a .bin, one set or a pair list.")],
     out: Annotated[Path, typer.Argument(help="A new folder for the set, or a new .bin file.")],
     images: Images = None,
     as_json: AsJson = False,
@@ -56,11 +56,13 @@ def pack(
     ] = False,
     nproc: Nproc = 1,
 ) -> None:
-    """Pack aligned crops into one train.rec, train.idx and property, or a list's pairs into a .bin."""
+    """Pack aligned crops into one train.rec, train.idx and property, or into the pairs of a .bin."""
     if out.suffix.lower() == ".bin":
         if len(folder) > 1 or folders:
-            raise InputError(f"{out}: a .bin holds the pairs of one list. Give one, without --folders.")
-        work = partial(entry_points.pack_pairs, folder[0], out, images)
+            raise InputError(
+                f"{out}: a .bin holds the pairs of one list or set. Give one, without --folders."
+            )
+        work = partial(entry_points.pack_pairs, folder[0], out, images, person_depth)
         pairs = launch(work, nproc, needs_torch=False)
         show(pairs, as_json, f"Packed {pairs['pairs']:,} pairs of {pairs['images']:,} images into {out}")
         return

@@ -15,6 +15,7 @@ from ..data.exclusion import can_be_listed
 from ..data.formats.bin_file import write_bin
 from ..data.photos.folders import MANIFEST
 from ..prepare.align.options import AlignOptions
+from ..prepare.pack_pairs import draw_pairs
 from ..recognize.config import FaceConfig
 from ..runtime.config import load_config
 from ..runtime.errors import InputError
@@ -95,11 +96,8 @@ def _write_pairs(alignment: AlignOptions, names_file: Path, pairs_file: Path) ->
     people, crops = rng.choice(repeated, count, replace=False), defaultdict(list)
     for record in dataset.records(np.flatnonzero(np.isin(labels, people))):
         crops[record.label].append(record)
-    same, images = [pair % 2 == 0 for pair in range(PAIRS)], []
-    for genuine in same:
-        one, other = (crops[label] for label in rng.choice(people, 2, replace=False))
-        first, second = rng.choice(len(one), 2, replace=False)
-        images += [one[first].read(), (one[second] if genuine else other[rng.integers(len(other))]).read()]
+    images = [record.read() for record in draw_pairs([crops[label] for label in people], PAIRS, rng)]
+    same = [pair % 2 == 0 for pair in range(PAIRS)]
     listed = "".join(f"{names[label]}\n" for label in people).encode()
     if names_file.exists() and names_file.read_bytes() != listed:  # an interrupted demo left the same list
         raise _not_a_demo(names_file.parent, names_file.name)

@@ -108,7 +108,8 @@ def require_crops(pairs: PairSet, side: int) -> None:
     if not pairs.images.are_crops and seem_photos(pairs.images, side):
         raise InputError(
             f"data.val: the images of {pairs.file} are not 112 or {side} pixels square, so they seem to be "
-            "photos. Run `svface align` on them, and `svface pack LIST val.bin --images ALIGNED`."
+            "photos. Run `svface align` on them, and `svface pack LIST val.bin --images ALIGNED`, or with "
+            "no list `svface pack ALIGNED val.bin`."
         )
 
 

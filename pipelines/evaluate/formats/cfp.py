@@ -12,16 +12,13 @@ from .pair_tables import Mention, Pair
 IMAGES = "../Data/Images/"  # from the protocol folder, as its lists start their paths
 
 
-def find_split(folder: Path) -> Path:
+def find_split(folder: Path) -> Path | None:
     """Return the folder of the ten folds. One above Split/FF and Split/FP stands for FP, the usual one."""
     folder = folder.resolve()
     for split in (folder, *(folder / below / "FP" for below in ("", "Split", "Protocol/Split"))):
         if split.name in ("FF", "FP") and split.parent.name == "Split" and split.is_dir():
             return split
-    raise InputError(
-        f"{folder}: is a folder, and holds no pairs as CFP's Protocol/Split/FP or RFW's txts does. Give a "
-        "pair list or a .bin. To pack a folder of crops for training, do not end the output's name in .bin."
-    )
+    return None
 
 
 def cfp_pairs(split: Path) -> Iterator[Pair]:

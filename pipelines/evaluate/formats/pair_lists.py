@@ -36,12 +36,22 @@ class PairList:
     """The folder that the paths are relative to, unless the user names another."""
 
 
+def names_pairs(path: Path) -> bool:
+    """Return whether `read_pair_list` is the reader for a path: it is not for a folder of people."""
+    return not path.is_dir() or bool(_rfw_lists(path) or cfp.find_split(path))
+
+
 def read_pair_list(file: Path) -> PairList:
     """Read a pair list, whose layout is detected from its first rows, or CFP's or RFW's folder."""
-    if lists := sorted([*file.glob("txts/*/*_pairs.txt"), *file.glob("test/txts/*/*_pairs.txt")]):
+    if lists := _rfw_lists(file):
         return _rfw(lists)
     if file.is_dir():
-        split = cfp.find_split(file)
+        if not (split := cfp.find_split(file)):
+            raise InputError(
+                f"{file}: is a folder, and holds no pairs as CFP's or RFW's does. Give a pair list or a "
+                ".bin. To draw pairs from a folder of people, run `svface align` on it, and then "
+                "`svface pack ALIGNED pairs.bin`."
+            )
         log.info("%s: the pairs are those of CFP-%s.", file, split.name)
         return _gather(file, cfp.cfp_pairs(split), (split.parent.parent / cfp.IMAGES).resolve())
     # A title can look like a row of another layout, so the layouts are tried in the order of their certainty.
@@ -99,6 +109,10 @@ def _gather(
     if not folds:
         log.info("%s: states no folds, so ten are assumed: %s.", file, how)
     return PairList(images, same, folds or FOLDS, fold_of, not folds, folder)
+
+
+def _rfw_lists(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("txts/*/*_pairs.txt"), *folder.glob("test/txts/*/*_pairs.txt")])
 
 
 def _rfw(files: list[Path]) -> PairList:

@@ -213,10 +213,25 @@ def test_cfp_packs_from_aligned_copies_and_names_its_faults(cfp):
     pack_pairs(cfp / "Protocol", cfp / "cfp.bin", aligned)
     assert read_bin(cfp / "cfp.bin")[0][3] == (aligned / "002/profile/01.jpg").read_bytes()
     with pytest.raises(InputError, match="aligned: is a folder"):
-        pack_pairs(aligned, cfp / "crops.bin")
+        read_pair_list(aligned)
     (cfp / "Protocol/Split/FP/04/same.txt").write_text("4,11\n")
     with pytest.raises(InputError, match=r"04/same\.txt, line 1: .* j in Pair_list_P\.txt"):
         read_pair_list(cfp)
+
+
+def test_pairs_are_drawn_from_a_set_of_people(tmp_path):
+    records = face_records(people=5, shots=4)[:-3]  # the last person has one image, and is in no pair
+    person = {image: label for label, image in records}
+    data = write_records(tmp_path / "set", records)
+    assert (
+        pack_pairs(data, tmp_path / "dev.bin").pairs == 60
+    )  # 24 genuine ones exist, rounded up to the folds
+    images, same = read_bin(tmp_path / "dev.bin")
+    pairs = list(zip(images[::2], images[1::2], strict=True))
+    assert [person[a] == person[b] for a, b in pairs] == same.tolist() == [True, False] * 30
+    assert all(a != b for a, b in pairs) and {person[image] for image in images} == {0, 1, 2, 3}
+    with pytest.raises(InputError, match="two people with two images"):
+        pack_pairs(write_records(tmp_path / "few", records[:5]), tmp_path / "few.bin")
 
 
 def test_the_images_may_be_records(tmp_path):
