@@ -92,6 +92,7 @@ def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin, sour
     trainer = Trainer(task, config, job, resumed or begin())
     if not resumed:
         trainer.progress.parent = job.on_main(lambda: parent_digest(config))
+        _warn_of_idle_patience(config, trainer.total_steps)
     if trainer.schedule.batch != config.train.batch:
         log.warning(
             "The schedule follows the samples: its keys count steps of %d, as before train.batch changed. "
@@ -107,6 +108,16 @@ def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin, sour
     job.on_main(prepare_folder)
     task.record_origin(trainer.progress)
     return trainer
+
+
+def _warn_of_idle_patience(config: RunConfig, steps: int) -> None:
+    validations = (steps - 1) // config.log.validate_every
+    if config.train.patience and validations <= config.train.patience:  # the first is always a best
+        log.warning(
+            "train.patience=%d cannot end this run, which validates %d times before the last of its %d "
+            "steps. Lower log.validate_every from %d.",
+            config.train.patience, validations, steps, config.log.validate_every,
+        )  # fmt: skip
 
 
 def _has_work_left(trainer: Trainer) -> bool:

@@ -114,6 +114,11 @@ def test_patience_needs_a_validation_set(faces):
         configured(faces, "run", "train.patience=2")
 
 
+def test_a_patience_that_cannot_run_out_is_warned_of(patient):
+    too_short, enough = run_all(1, *(Scored(patient(f"run{n}", f"train.steps={n}")) for n in (6, 7)))
+    assert "validates 2 times" in too_short.log and "log.validate_every" not in enough.log
+
+
 def test_the_best_model_is_exported_and_archived_when_the_run_goes_on(patient):
     run = patient("run").out
     ended, further = run_all(1, *(partial(exported, patient("run", f"train.patience={n}")) for n in (2, 3)))
