@@ -174,7 +174,8 @@ def _read_file(path: Path) -> Stored:
     require_model(path)
     if path.suffix.lower() == ".onnx":
         raise InputError(
-            f"{path}: is ONNX already. Give its run folder or its {MODEL_FILE}, or add --precision."
+            f"{path}: is ONNX already. Give its run folder or its {MODEL_FILE}, or add --precision. To "
+            "record its --mean and --std in it, give them to `svface eval verify --store-thresholds`."
         )
     if path.name.lower().endswith(torch_files.SUFFIXES):
         return _foreign(torch_files.read_pickled_data(path), path)
