@@ -22,7 +22,9 @@ DECISIONS = {
     "separated": "made an identity of their own",
     "duplicate": "dropped as copies",
     "merged": "in labels that were merged",
+    "not_merged": "in labels that are like another, and were kept apart: review them",
     "overlap": "dropped as in a benchmark",
+    "near_overlap": "like a benchmark's person, and kept: review them",
     "poor": "kept unjudged: too poor to recognise",
     "unreadable": "dropped as unreadable",
 }
