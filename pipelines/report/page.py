@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import yaml
 
 from ..checkpoints.history import folder_of
+from ..models.files.paths import owner_of_best
 from ..runtime.config import dotted
 from ..runtime.errors import OVERWRITE, InputError
 from ..runtime.files import atomic
@@ -51,10 +52,14 @@ class Report:
     """The report of run folders, sweeps' folders or results files."""
 
     def __init__(self, given: Sequence[Path]) -> None:
+        given = [owner_of_best(path) or path for path in given]
         self._given, self._paths = given, [run for path in given for run in runs_in(path)]
         self._runs, self._names = dict(enumerate(map(read_record, self._paths))), _short_names(self._paths)
         trained = {self._names[number]: run for number, run in self._runs.items() if run.config}
-        self.ranking = Ranking.of(trained) if len(trained) > 1 or self._paths != list(given) else None
+        self.ranking = Ranking.of(trained) if len(trained) > 1 or self._paths != given else None
+        data = {str(_settings(run.config).get("data.train")) for run in trained.values()}
+        if self.ranking and not self.ranking.sets and len(data) > 1:  # losses on two sets say nothing
+            self.ranking = None
 
     def write(self, out: Path | None = None, replace: bool = False) -> Path:
         """Write the page and return its path. Without `replace`, no other page is lost."""

@@ -12,13 +12,14 @@ from ...inference.collapse import warn_if_strangers_alike
 from ...inference.embedder import Embedder
 from ...inference.space import share_space, spaces_of
 from ...models.files.card import card_rows
-from ...models.files.paths import is_finished_run
+from ...models.files.paths import is_finished_run, owner_of_best
 from ...models.files.thresholds import read_thresholds
 from ...models.preprocessing import Overrides
 from ...report.results import Comparison, Results
 from ...runtime.errors import OVERWRITE, InputError
 from ...runtime.files import writing
 from ...runtime.job import Job
+from ...runtime.run_files import BEST
 from .model_embeddings import ModelEmbeddings
 from .options import Evaluation
 from .saved_embeddings import SavedEmbeddings
@@ -140,10 +141,14 @@ def finish(
 
     def keep() -> None:
         sources = [evaluation.images, *shown.sources()] if shown else []
+        run, kept = evaluation.model, results
+        if owner := owner_of_best(run):
+            notes = [f"Of the best validation's model, in {BEST}/", *results.notes]
+            run, kept = owner, results.model_copy(update={"name": f"{results.name}-{BEST}", "notes": notes})
         # With other preprocessing they are not the run's scores.
-        if is_finished_run(evaluation.model) and (gallery or not evaluation.overrides):
+        if is_finished_run(run) and (gallery or not evaluation.overrides):
             try:
-                results.keep_in(evaluation.model, sources)
+                kept.keep_in(run, sources)
             except InputError as error:
                 log.warning("The run's report will lack these scores. %s", error)
         if evaluation.save:

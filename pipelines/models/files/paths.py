@@ -35,5 +35,11 @@ def _has_config(folder: Path) -> bool:
     return os.path.exists(folder / CONFIG)  # noqa: PTH110 (Path's can raise)
 
 
+def owner_of_best(folder: Path) -> Path | None:
+    """Return the finished run whose best model a folder is, if it is one."""
+    is_best = folder.name == BEST and not _has_config(folder)
+    return folder.parent if is_best and is_finished_run(folder.parent) else None
+
+
 def is_finished_run(folder: Path) -> bool:
     return all((folder / name).exists() for name in (MODEL_FILE, METRICS))

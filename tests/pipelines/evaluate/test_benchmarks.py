@@ -319,6 +319,18 @@ def test_a_run_keeps_the_scores_of_two_lists_with_one_name(model, lists, tmp_pat
     assert write_report(run).read_text().count("<h2>dev.") == 2
 
 
+def test_a_runs_report_shows_its_best_models_scores_beside_its_last_ones(model, tmp_path):
+    for folder in (run := tmp_path / "run"), run / "best":
+        shutil.copytree(model.parent, folder)
+    for name in "metrics.jsonl", "config.yaml":
+        (run / name).touch()
+    pairs_bin(tmp_path / "dev.bin")
+    for folder in run, run / "best":
+        benchmarks.pairs(Evaluation(folder), CPU, tmp_path / "dev.bin")
+    assert (page := write_report(run / "best")) == run / "report.html"
+    assert "<h2>dev<" in page.read_text() and "<h2>dev-best<" in page.read_text()
+
+
 def test_embeddings_are_not_reused_across_precisions_or_preprocessings(model, tmp_path):
     onnx = export_model(model, tmp_path / "m.onnx").path
     pairs_bin(file := tmp_path / "dev.bin")

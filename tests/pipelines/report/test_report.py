@@ -15,7 +15,7 @@ from support.models import pairs_bin
 from svface.pipelines.evaluate.protocols.megaface import score_megaface
 from svface.pipelines.evaluate.protocols.pairs import load_pairs, pair_results
 from svface.pipelines.report.axes import Axis
-from svface.pipelines.report.page import write_report
+from svface.pipelines.report.page import Report, write_report
 from svface.pipelines.runtime.errors import InputError
 from svface.pipelines.runtime.job import Job
 
@@ -75,6 +75,14 @@ def test_a_sweeps_runs_are_ranked_by_their_best_mean_validation(svface, tmp_path
         ("early", 1), ("late", 2), ("uneven", 1), ("new", None),
     ]  # fmt: skip
     assert "<td>early<td>1<td>0.8500<td>1<td>0.6000" in (tmp_path / "sweep/report.html").read_text()
+
+
+def test_runs_on_different_data_are_not_ranked_by_their_losses(tmp_path):
+    for name, data in ("a", "small"), ("b", "small"), ("c", "large"):
+        (tmp_path / name).mkdir()
+        report(tmp_path / name, [{"step": 1, "loss": 1}], f"data: {{train: [{data}]}}\n")
+    assert Report([tmp_path / "a", tmp_path / "b"]).ranking
+    assert not Report([tmp_path / "a", tmp_path / "c"]).ranking
 
 
 HOSTILE = "<img src=x onerror=\"document.title='ran'\">"
