@@ -1,7 +1,6 @@
 """A verification .bin, from a pair list and its crops or from pairs drawn among a set's people."""
 
 import logging
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -69,16 +68,17 @@ def draw_pairs(people: Sequence[Sequence[T]], count: int, rng: np.random.Generat
 
 
 def _drawn_from(folder: Path, depth: int | None) -> PairSet:
-    """Draw about as many genuine pairs as a set has, and as many impostor pairs, in ten even folds."""
+    """Draw distinct pairs from a set's people, so that ten folds each have as many of both kinds."""
     images = open_images(folder, Reading(depth), people=True)
     order = images.labels.argsort(kind="stable")
     everybody = np.split(order, np.flatnonzero(np.diff(images.labels[order])) + 1)
     people = [own.tolist() for own in everybody if len(own) > 1 and images.person(own[0])]
-    if len(people) < 2:
-        raise InputError(f"{folder}: pairs need at least two people with two images each. Add some.")
-    genuine = sum(math.comb(len(own), 2) for own in people)
-    count = min(2 * FOLDS * math.ceil(genuine / FOLDS), MOST_DRAWN)
-    used, places = np.unique(draw_pairs(people, count, np.random.default_rng(0)), return_inverse=True)
+    drawn = draw_pairs(people, 2 * MOST_DRAWN, np.random.default_rng(0)) if len(people) > 1 else []
+    pairs = list(map(tuple, np.sort(np.reshape(drawn, (-1, 2))).tolist()))
+    by_turns = list(zip(dict.fromkeys(pairs[::2]), dict.fromkeys(pairs[1::2]), strict=False))
+    if not (count := min(len(by_turns) // FOLDS * FOLDS * 2, MOST_DRAWN)):
+        raise InputError(f"{folder}: gives under {FOLDS} pairs of a kind. Add people with several images.")
+    used, places = np.unique(by_turns[: count // 2], return_inverse=True)
     images = images.take(used)
     require_readable(images.unchecked(), Job.without_torch(), "Replace or remove them.")
     return PairSet(folder, images, places.reshape(-1, 2), np.arange(count) % 2 == 0, consecutive_folds(count))

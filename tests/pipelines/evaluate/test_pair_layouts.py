@@ -223,14 +223,13 @@ def test_pairs_are_drawn_from_a_set_of_people(tmp_path):
     records = face_records(people=5, shots=4)[:-3]  # the last person has one image, and is in no pair
     person = {image: label for label, image in records}
     data = write_records(tmp_path / "set", records)
-    assert (
-        pack_pairs(data, tmp_path / "dev.bin").pairs == 60
-    )  # 24 genuine ones exist, rounded up to the folds
+    assert pack_pairs(data, tmp_path / "dev.bin").pairs == 40  # of 24 genuine ones, 20 fill the folds
     images, same = read_bin(tmp_path / "dev.bin")
     pairs = list(zip(images[::2], images[1::2], strict=True))
-    assert [person[a] == person[b] for a, b in pairs] == same.tolist() == [True, False] * 30
+    assert [person[a] == person[b] for a, b in pairs] == same.tolist() == [True, False] * 20
+    assert len(set(map(frozenset, pairs))) == 40
     assert all(a != b for a, b in pairs) and {person[image] for image in images} == {0, 1, 2, 3}
-    with pytest.raises(InputError, match="two people with two images"):
+    with pytest.raises(InputError, match="under 10 pairs of a kind"):
         pack_pairs(write_records(tmp_path / "few", records[:5]), tmp_path / "few.bin")
 
 
