@@ -52,6 +52,10 @@ class Place:
         """Return the names of all their images that the place knows."""
         return set(map(self.images.name, np.flatnonzero(self.theirs).tolist()))
 
+    def origins(self) -> dict[str, str]:
+        """Return each of the joined sets that gave it an image of theirs, with one such image's name."""
+        return {}
+
     def dropped_images(self) -> Iterator[str]:
         """Yield the names of others' images that are not among `images`, and of which it keeps something."""
         return iter(())

@@ -97,6 +97,7 @@ def forget(options: ForgetOptions) -> Erasure:
     everybody = (name for place in places for name in place.images.people)
     is_known = any(map(_had_them, own))
     beyond_reach = [note for place in places for note in place.beyond_reach] + survey.beyond_reach
+    beyond_reach += _notes_on_origins(found, survey)
     beyond_reach += notes_on_models(survey, [place.path for place in with_them], names)
     result = Erasure(
         options.erase, sum(int(place.theirs.sum()) for place in found), list(map(_summary, found)),
@@ -143,6 +144,17 @@ def _remove_all(paths: Sequence[Path], failures: list[str]) -> None:
     for path in paths:
         with _noting(failures, path):
             remove(path)
+
+
+def _notes_on_origins(places: Sequence[Place], survey: Survey) -> list[str]:
+    """Name the sources of joined sets that were not searched, such as a vendor's numbered folders."""
+    searched = {path.resolve() for path in survey.places}
+    return [
+        f"{origin}: gave {place.path} images of theirs, such as {image}. Erase them there too"
+        for place in places
+        for origin, image in place.origins().items()
+        if Path(origin).resolve() not in searched
+    ]
 
 
 def _had_them(place: Place) -> bool:

@@ -1,5 +1,6 @@
 """Erasing from aligned and packed sets. Everybody else keeps their label, and their images byte for byte."""
 
+import itertools
 import os
 import re
 import shutil
@@ -139,6 +140,12 @@ class PackedPlace(OwnSet):
             self.open_records(is_derived=True)
         if self.theirs.any():
             self.note_links(*(self.path / name for name in (RECORDS, NAMES_FILE, SOURCES_FILE)))
+
+    def origins(self) -> dict[str, str]:
+        with suppress(InputError):  # a set with one source has no such column
+            rows = itertools.compress(table_rows(self.path / SOURCES_FILE, "set"), self.theirs)
+            return {origin: image for image, origin in rows}
+        return {}
 
     def rewrite(self, new: Path) -> list[str]:
         if not self.theirs.any():

@@ -20,6 +20,7 @@ from ...inference.passes import run_pass
 from ...inference.recognizer import PoorFace, open_pipeline, poor_among, subjects
 from ...report.rendering import PAGE_START, write_page
 from ...runtime.blocks import Advance
+from ...runtime.errors import InputError
 from ...runtime.files import atomic
 from ...runtime.hardware.device import choose_device
 from ...runtime.job import Job
@@ -69,7 +70,13 @@ class FaceSearch:
         """Return each image's cosine with the most similar photo."""
         images, pipeline = place.images, self._pipeline
         if isinstance(place, GalleryPlace):
-            OpenGallery(place.path, pipeline)  # it refuses another model's
+            try:
+                OpenGallery(place.path, pipeline)
+            except InputError as error:
+                raise InputError(
+                    f"{place.path}: was searched by name alone. To search it by face too, give the model "
+                    "and the preprocessing that it was enrolled with."
+                ) from error
             scores = (place.contents.embeddings @ self._rows.T).max(1) if place.contents.names else []
             return np.append(scores, np.zeros(len(place.contents.waiting)))
         extractor = Extractor(pipeline.embedder, pipeline.detector, pipeline.flip)

@@ -220,6 +220,15 @@ def test_somebody_who_is_found_by_face_alone_stays_until_confirmed(svface, align
     assert np.loadtxt("out/vendor/train.idx")[:, 0].tolist() == [0, 4, 5, 6, 7, 8]
 
 
+def test_another_models_gallery_is_erased_by_name_and_said_to_be_unsearched_by_face(svface, aligned):
+    svface("enroll", "m.onnx", "out/aligned", "out/gallery")
+    Path("her.jpg").write_bytes(face(HER, 40))
+    search = "--face", "her.jpg", "--model", "m.onnx", "--aligned", "--bgr"
+    with pytest.raises(InputError, match="out/gallery: was searched by name alone"):
+        svface("forget", NAME, "out/gallery", *search, "--yes")
+    assert holders("out/gallery", SPELLINGS) == []
+
+
 def test_a_confirmed_image_is_followed_onto_the_review_page_of_a_set_that_dropped_it(svface, aligned):
     svface(*CLEAN, "--relabel-threshold", 2)
     assert decided(Path("out/cleaned"))[STRAY][0] == "drop"
@@ -243,6 +252,9 @@ def test_joined_sets_lose_her_under_both_names_and_keep_a_namesake_number(svface
         )
     join = *CLEAN, "--add", "first", "--add", "second", "--json"
     assert svface(*join).json["identities"] == 24
+    notes = svface("forget", NAME, "out", "--json").json["cannot_erase"]
+    (note,) = (each for each in notes if "gave" in each)  # out/aligned was searched, and second lacks her
+    assert note.startswith(f"{tmp_path / 'first'}: gave out/cleaned images of theirs, such as first/0000/")
     svface("forget", NAME, "out/cleaned", "--yes")
     assert holders("out/cleaned", [*SPELLINGS, b"first/0000"]) == []
     shutil.rmtree("first/0000")
