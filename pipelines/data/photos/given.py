@@ -1,6 +1,7 @@
 """The forms in which a program may hand photos to svface."""
 
 import io
+import os
 from collections.abc import Iterable, Iterator
 from os import PathLike
 from typing import IO, Any
@@ -36,6 +37,8 @@ def _pixels(photo: Any) -> np.ndarray:
     if isinstance(photo, np.ndarray | Image.Image):
         return as_rgb(photo)
     if isinstance(photo, str | PathLike):
+        if os.path.isdir(expand_user(photo)):  # noqa: PTH112 (Path's can raise)
+            raise CorruptImage('is a folder. Give its photos, as in Path(folder).glob("*.jpg")')
         return decode_image(read_image_file(expand_user(photo)))
     if hasattr(photo, "read") and not isinstance(photo, io.TextIOBase):
         photo = photo.read(MAX_BYTES)

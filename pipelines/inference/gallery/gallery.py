@@ -96,8 +96,9 @@ class Gallery:
         self, photo: Photo, *, far: float | None = None, threshold: float | None = None
     ) -> list[Match]:
         """Return every face of a photo, named if its score is above `threshold` or `threshold(far)`."""
-        chosen = self._open.threshold(far, threshold)
-        return self._open.match(self._recognizer.faces(photo), chosen)
+        if not is_one_photo(photo):
+            raise InputError("identify: takes one photo. For a list, call identify_each.")
+        return self.identify_each([photo], far=far, threshold=threshold)[0]
 
     def identify_each(
         self, photos: Sequence[Photo], *, far: float | None = None, threshold: float | None = None

@@ -121,6 +121,13 @@ def test_faces_are_listed_and_dropped_and_follow_photos_that_are_enrolled_again(
     assert [face.id for face in opened().faces()] == [listed[3]["id"]]
 
 
+def test_a_folder_or_a_list_in_place_of_a_photo_is_told_what_to_give(svface, embed, tmp_path):
+    with pytest.raises(InputError, match="Give its photos"):
+        opened().enroll("Anna", tmp_path)
+    with pytest.raises(InputError, match="call identify_each"):
+        opened().identify([picture(0, 0)], threshold=0.5)
+
+
 def test_the_nearest_people_are_those_of_brute_force_also_after_chdir(svface, embed, tmp_path):
     gallery, shots = opened(), [9, 1, 4, 1, 2, 6]
     os.chdir(people_folder(tmp_path / "elsewhere"))
