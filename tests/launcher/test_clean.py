@@ -4,6 +4,8 @@ import pytest
 
 from support.cleaning import face, people, pooling_model, write_files
 from support.processes import BIN, Running, run
+from svface.launcher.cli.clean import DECISIONS
+from svface.pipelines.prepare.clean.decisions import Kind
 from svface.pipelines.prepare.clean.options import CleanOptions
 from svface.pipelines.prepare.clean.run import clean
 
@@ -24,3 +26,7 @@ def test_a_killed_cleaning_is_finished_under_another_launcher(tmp_path):
     clean(CleanOptions(tmp_path / "model.onnx", tmp_path / "data", tmp_path / "alone", flip=False))
     for name in "decisions.csv", "train.rec":
         assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "alone" / name).read_bytes()
+
+
+def test_the_summary_counts_every_kind_of_decision():
+    assert set(DECISIONS) == {kind.name.lower() for kind in Kind if kind}
