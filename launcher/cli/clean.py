@@ -10,7 +10,7 @@ import typer
 from ...pipelines.prepare.clean.options import STEPS, CleanOptions
 from ...pipelines.runtime.settings import expand_user
 from .. import entry_points
-from ..distributed.launch import launch
+from ..distributed.launch import launch, may_have_gpu
 from .early_errors import refuse_missing
 from .model_options import EmbeddingFlags
 from .options import AsJson, Images, Model, Nproc, PersonDepth
@@ -80,7 +80,7 @@ def clean(
     inputs = options.model, *options.sets, *options.against
     refuse_missing(inputs, options.out)
     with stdout_kept_clean():
-        result = launch(partial(entry_points.clean, options), nproc)
+        result = launch(partial(entry_points.clean, options), nproc, needs_torch=may_have_gpu())
     show(result, as_json, *cleaning_lines(result), kept=True)
 
 

@@ -13,7 +13,7 @@ from ...pipelines.models.preprocessing import Overrides
 from ...pipelines.report import wording
 from ...pipelines.runtime.errors import InputError
 from .. import entry_points
-from ..distributed.launch import launch
+from ..distributed.launch import launch, may_have_gpu
 from ..distributed.rank_environment import own_rank
 from .early_errors import refuse_missing
 from .model_options import (
@@ -252,7 +252,9 @@ def _evaluate(protocol: str, evaluation: Evaluation, flags: EvaluationFlags, *ar
     refuse_missing(inputs)
     work = partial(entry_points.evaluate, protocol, evaluation, arguments)
     with stdout_kept_clean():
-        found = launch(work, flags.nproc, needs_torch=not all(map(_is_few_embeddings, models)))
+        found = launch(
+            work, flags.nproc, needs_torch=may_have_gpu() and not all(map(_is_few_embeddings, models))
+        )
     counts = {key: found["curves"][key] for key in ("genuine_pairs", "impostor_pairs")}
     show(
         {**counts, "tar_at_far": found["curves"]["points"], **found["figures"]},

@@ -14,7 +14,7 @@ from ...pipelines.prepare.align.options import MIN_FACE, AlignOptions
 from ...pipelines.runtime.outages import OUTAGE_SECONDS
 from ...pipelines.runtime.settings import expand_user
 from .. import entry_points
-from ..distributed.launch import launch
+from ..distributed.launch import launch, may_have_gpu
 from .early_errors import refuse_missing
 from .model_options import DetectorFlags, Precision
 from .options import AsJson, AsJsonLines, Images, Nproc, PersonDepth
@@ -95,7 +95,7 @@ def align(
     inputs = options.photos, options.images, options.landmarks
     refuse_missing(inputs, options.out)
     with stdout_kept_clean():
-        result = launch(partial(entry_points.align, options), nproc)
+        result = launch(partial(entry_points.align, options), nproc, needs_torch=may_have_gpu())
     show(result, as_json, *alignment_lines(result), kept=True)
 
 

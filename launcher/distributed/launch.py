@@ -3,6 +3,7 @@
 import faulthandler
 import logging
 import os
+import shutil
 import sys
 import threading
 import time
@@ -11,13 +12,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeVar, cast
 
-from ...pipelines.runtime.errors import InputError, SvfaceError
+from ...pipelines.runtime.errors import InputError, Stopped, SvfaceError
 from ...pipelines.runtime.hardware.device import choose_device
 from ...pipelines.runtime.job import Job
 from ...pipelines.runtime.libraries import require_torch
 from .local_ranks import on_local_ranks
 from .rank_environment import RankEnvironment, own_rank, read_rank_environment
-from .signals import INTERRUPTED, STACK_SIGNAL, follow_launcher, on_stop_signal
+from .signals import INTERRUPTED, STACK_SIGNAL, STOPPED_EARLY, follow_launcher, on_stop_signal
 from .timeouts import Timeouts
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
+
+GPU_DEVICE_FILES = "nvidia", "kfd", "dxg"  # NVIDIA's, AMD's and WSL's
 
 
 def launch(work: Callable[[Job], T], nproc: int = 1, *, needs_torch: bool = True) -> T:
@@ -36,8 +39,7 @@ def launch(work: Callable[[Job], T], nproc: int = 1, *, needs_torch: bool = True
     quieten_torch()
     rank_env, stop = environment_for(nproc), threading.Event()
     if not needs_torch and nproc == 1 and rank_env.world_size == 1 and rank_env.launcher == "none":
-        with on_stop_signal(stop.set, _quit):  # torch is then imported only if the work does
-            return work(Job(device=cast("torch.device", choose_device()), should_stop=stop.is_set))
+        return _run_alone(work)
     require_torch("This command")
     if nproc > 1:
         return on_local_ranks(work, nproc)
@@ -48,6 +50,38 @@ def launch(work: Callable[[Job], T], nproc: int = 1, *, needs_torch: bool = True
         from .rank import run_as_rank  # torch takes seconds to load, and a launcher of others never needs it
 
         return run_as_rank(work, rank_env, stop.is_set)
+
+
+def _run_alone(work: Callable[[Job], T]) -> T:
+    """Run `work` in this process, which imports torch only if the work does."""
+    stop, work_can_stop = threading.Event(), threading.Event()
+
+    def should_stop() -> bool:
+        work_can_stop.set()
+        return stop.is_set()
+
+    def ask_to_stop() -> None:
+        stop.set()
+        if not work_can_stop.is_set():
+            with suppress(OSError):
+                print(STOPPED_EARLY, file=sys.stderr, flush=True)
+            os._exit(Stopped.exit_code)
+
+    with on_stop_signal(ask_to_stop, _quit):
+        try:
+            return work(Job(device=cast("torch.device", choose_device()), should_stop=should_stop))
+        except MemoryError as error:
+            raise SvfaceError(f"Out of memory ({error!r}). Check what else holds memory.") from error
+
+
+def may_have_gpu() -> bool:
+    """Return whether this job may have a GPU or expect one, which only torch can then check."""
+    return bool(
+        os.environ.get("SLURM_JOB_ID")
+        or os.environ.get("CUDA_VISIBLE_DEVICES")
+        or shutil.which("nvidia-smi")
+        or any(name.startswith(GPU_DEVICE_FILES) for name in os.listdir("/dev"))  # noqa: PTH208
+    )
 
 
 def environment_for(nproc: int) -> RankEnvironment:

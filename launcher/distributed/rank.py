@@ -23,9 +23,10 @@ from .logs import start_logging
 from .rank_environment import RankEnvironment
 from .rendezvous import rendezvous
 from .shutdown import ExitReason, Shutdown, print_reason
+from .signals import STOPPED_EARLY
 from .timeouts import JOIN, Timeouts
 from .topology import RankInfo, check_devices, idle_gpus, named, neighbours, own_info, thread_share
-from .watchdog import STOPPED_EARLY, Watchdog
+from .watchdog import Watchdog
 
 T = TypeVar("T")
 

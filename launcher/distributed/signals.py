@@ -15,6 +15,7 @@ from ...pipelines.runtime.signals import STOP_SIGNALS
 STACK_SIGNAL = signal.SIGUSR2
 INTERRUPTED = 128 + signal.SIGINT
 SECONDS_TO_SAVE = 120  # for ranks that have lost their launcher
+STOPPED_EARLY = "Stopped while starting, with nothing to save. Run the same command to resume."
 LAUNCHER_PROGRAMS = {"deepspeed", "ds", "deepspeed.launcher.launch", "torchrun", "torch.distributed.run"}
 
 

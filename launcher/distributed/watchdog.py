@@ -17,7 +17,7 @@ from ...pipelines.runtime.errors import Stopped
 from ...pipelines.runtime.heartbeat import Heartbeat
 from .rank_environment import RankEnvironment
 from .shutdown import EXIT_REASON, ExitReason, Shutdown, leave
-from .signals import SECONDS_TO_SAVE
+from .signals import SECONDS_TO_SAVE, STOPPED_EARLY
 from .timeouts import HANG, POLL_SECONDS
 from .topology import named
 
@@ -26,7 +26,6 @@ ROUND = 0.5
 BUSY_SHARE = 0.03  # of one core; the threads of an idle rank take about 1%
 MONITORS = 2  # the second is for when rank 0 is lost
 STACKS_SHOWN = 3
-STOPPED_EARLY = "Stopped while starting, with nothing to save. Run the same command to resume."
 WHY_SILENT = "It was killed, often for lack of memory, or it is frozen, or its node is down."
 
 

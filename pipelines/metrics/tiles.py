@@ -13,6 +13,13 @@ MOST_ROWS_AND_COLUMNS = {"cpu": (1024, 4096), "cuda": (4096, 32768)}
 MOST_SCORES_IN_NUMPY = 1 << 24  # so few take less time than importing torch
 
 
+def arrays_for(scores: int, job: Job) -> Arrays:
+    """Choose where to compute so many scores."""
+    return (
+        Arrays() if job.device.type == "cpu" and scores <= MOST_SCORES_IN_NUMPY else TorchArrays(job.device)
+    )
+
+
 class ScoreTile:
     """The scores of `rows` against `columns`. Masked pairs and any padding are minus infinity."""
 
@@ -79,8 +86,7 @@ class Scorer:
 
     def __init__(self, rows: int, columns: int, job: Job) -> None:
         most_rows, most_columns = MOST_ROWS_AND_COLUMNS[job.device.type]
-        is_small = job.device.type == "cpu" and max(rows, columns) ** 2 <= MOST_SCORES_IN_NUMPY
-        self.job, self.arrays = job, Arrays() if is_small else TorchArrays(job.device)
+        self.job, self.arrays = job, arrays_for(max(rows, columns) ** 2, job)
         self.shape = _even_part(rows, most_rows), _even_part(columns, most_columns)
 
     def tiles(

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from ...metrics.arrays import TorchArrays
 from ...metrics.nearest import NEIGHBOUR, nearest
+from ...metrics.tiles import arrays_for
 from ...runtime.blocks import BlockFolder, BlockTable, ranges
 from .calibration import calibrate_centres, calibrate_images
 from .centres import Clusters, find_clusters
@@ -118,7 +118,8 @@ def _search(
     floor: float,
 ) -> BlockTable:
     """Find the nearest `vectors` to some images, or else to each centre. A floor above 1 finds none."""
-    arrays, floor = TorchArrays(workspace.job.device), max(floor, LOWEST_FLOOR)
+    count = len(centres if positions is None else positions)
+    arrays, floor = arrays_for(count * len(vectors), workspace.job), max(floor, LOWEST_FLOOR)
     gallery, among_themselves = arrays.put(vectors), positions is None and vectors is centres
 
     def in_block(block: range) -> np.ndarray:
@@ -128,7 +129,6 @@ def _search(
         queries = centres[own] if positions is None else table.take(positions[own], "embedding")
         return nearest(queries, gallery, arrays, keep=NEIGHBOURS, floor=floor, diagonal=diagonal)
 
-    count = len(centres if positions is None else positions)
     return workspace.table(name, title, ranges(count, QUERY_BLOCK), in_block)
 
 
