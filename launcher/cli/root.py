@@ -1,5 +1,8 @@
 """The list of commands, and `main`. Each command imports its pipeline late, to keep --help quick."""
 
+import atexit
+import copy
+import gc
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -32,6 +35,8 @@ from . import (
 )
 from .across_ranks import rank_command
 from .options import new_app
+
+CALL_OTHER_COMMANDS = "demo", "submit"
 
 app = new_app("Train face recognition models on millions of identities.")
 
@@ -83,14 +88,26 @@ def _common(
         expire_embeddings()
 
 
+def _app_for(words: list[str]) -> typer.Typer:
+    """Return the app with only the command that `words` name, since Typer builds all that it has."""
+    named = copy.copy(app)
+    named.registered_groups = [each for each in app.registered_groups if each.name in words[:1]]
+    named.registered_commands = [
+        each for each in app.registered_commands if each.callback and each.callback.__name__ in words[:1]
+    ]
+    is_known = named.registered_commands or named.registered_groups
+    return named if is_known and words[0] not in CALL_OTHER_COMMANDS else app
+
+
 def main() -> None:
+    atexit.register(gc.freeze)  # Python's last collections would take a tenth of a short command's time
     # The deepspeed launcher puts --local_rank first, and sets LOCAL_RANK as well.
     sys.argv[1:] = [word for word in sys.argv[1:] if not word.startswith("--local_rank=")]
     if across_ranks := rank_command(sys.argv[1:]):
         hold_stop_signals()
     try:
         with needing_full_install("This command"):
-            sys.exit(app(standalone_mode=own_rank() == 0))
+            sys.exit(_app_for(sys.argv[1:])(standalone_mode=own_rank() == 0))
     except typer.TyperException as error:  # a wrong flag, which rank 0 explains
         leave_rank_0_time()
         sys.exit(error.exit_code)

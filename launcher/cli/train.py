@@ -1,7 +1,5 @@
 """The commands that make and show a run: `svface demo`, `svface train` and `svface report`."""
 
-import atexit
-import gc
 import logging
 import os
 import shlex
@@ -103,7 +101,6 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Write the HTML report of a run, or compare and rank several."""
-    atexit.register(gc.freeze)  # Python's last collections would take a tenth of this command's time
     with stdout_kept_clean():
         from ...pipelines.report.page import Report
 

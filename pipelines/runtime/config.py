@@ -91,7 +91,9 @@ def _validated(
     try:
         return schema.model_validate(nested)
     except ValidationError as error:
-        raise InputError("\n".join(_explain(problem, entries, known) for problem in error.errors())) from None
+        raise InputError(
+            "\n".join(_explain(problem, entries, schema) for problem in error.errors())
+        ) from None
 
 
 def fields(schema: type[Settings], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -240,14 +242,14 @@ def _choices(section: str, known: list[str]) -> str:
     return f"{f'The section {section}' if section else 'A config'} has {', '.join(names)}"
 
 
-def _explain(problem: Any, entries: Mapping[str, tuple[Any, str]], known: Mapping[str, FieldInfo]) -> str:
+def _explain(problem: Any, entries: Mapping[str, tuple[Any, str]], schema: type[Settings]) -> str:
     key = ".".join(part for part in problem["loc"] if isinstance(part, str))
     cause = problem["msg"].removeprefix("Value error, ").rstrip(".")
     if problem["type"] == "missing":
         key = next(
-            name for name, field in known.items() if f"{name}.".startswith(f"{key}.") and field.is_required()
+            name for name, field in fields(schema) if f"{name}.".startswith(f"{key}.") and field.is_required()
         )
-        return f"{key}: is not set. Add {key}=... to the command. {known[key].description}"
+        return f"{key}: is not set. Add {key}=... to the command. {schema.meaning(key)}"
     if key not in entries:
         return f"{cause}."  # a rule between keys, which names them itself
     value, place = entries[key]

@@ -1,11 +1,14 @@
 """The base of every section of a config."""
 
+import ast
+import inspect
 import math
 import os
 import re
 from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, cast
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
@@ -19,13 +22,27 @@ class Settings(BaseModel):
     The docstring under a field is its entry in the manual.
     """
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
     PRESETS: ClassVar[str] = ""  # their folder below configs
     OTHER_KEYS: ClassVar[dict[str, str]] = {}  # advice for those that people know from elsewhere
 
     def adapted(self, preset: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
         """Adjust the values of a preset that its overrides have outdated. Both have dotted keys."""
         return self
+
+    @classmethod
+    def meaning(cls, key: str) -> str:
+        """Return the docstring of a dotted key. pydantic would read all of them, at every start."""
+        name, _, rest = key.partition(".")
+        if rest:
+            return cast(type[Settings], cls.model_fields[name].annotation).meaning(rest)
+        owner = next(base for base in cls.__mro__ if name in inspect.get_annotations(base))
+        body = cast(ast.ClassDef, ast.parse(inspect.getsource(owner)).body[0]).body
+        for pair in pairwise(body):
+            match pair:
+                case ast.AnnAssign(ast.Name(field)), ast.Expr(ast.Constant(str(text))) if field == name:
+                    return inspect.cleandoc(text)
+        return ""
 
 
 def expand_user(path: str | os.PathLike[str]) -> Path:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.io import loadmat
 
 from ...metrics import comparing
 from ...metrics.roc import Impostors, needed_for, operating_point
@@ -37,6 +36,8 @@ class Blufr:
 
 
 def read_blufr(file: Path) -> Blufr:
+    from scipy.io import loadmat  # slow to import, and the other protocols do without it
+
     remedy = "Give BLUFR's blufr_lfw_config.mat."
     try:
         with file.open("rb") as opened:

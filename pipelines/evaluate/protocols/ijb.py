@@ -1,7 +1,6 @@
 """IJB-B and IJB-C (Whitelam et al. 2017, Maze et al. 2018), 1:1: pairs of templates of photos and videos."""
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from ...metrics import comparing
 from ...metrics.roc import Impostors, Rule, operating_point
@@ -51,6 +50,8 @@ def score_ijb(
 
 def _templates(raw: np.ndarray, weights: np.ndarray, ijb: Ijb) -> np.ndarray:
     """Return each template as the sum of its media's means, so that a video counts as one photo."""
+    from scipy.sparse import csr_array  # slow to import, and the other protocols do without it
+
     both = np.column_stack([ijb.templates, ijb.media])
     _, medium, sizes = np.unique(both, axis=0, return_inverse=True, return_counts=True)
     shares = (weights / sizes[medium.ravel()]).astype(np.float32)

@@ -10,8 +10,6 @@ import zlib
 from collections.abc import Callable
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from ...runtime.blocks import BlockFolder, BlockTable, ranges
 from .embeddings import cosines
@@ -124,6 +122,9 @@ def _group(
     for _ in range(ROUNDS):
         if not len(pairs):
             break
+        from scipy.sparse import coo_array  # slow to import, and most commands never get here
+        from scipy.sparse.csgraph import connected_components
+
         images, ends = np.unique(pairs, return_inverse=True)
         graph = coo_array((np.ones(len(pairs), bool), tuple(ends.reshape(-1, 2).T)), (len(images),) * 2)
         components = connected_components(graph, directed=False)[1]
