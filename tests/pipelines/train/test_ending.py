@@ -20,6 +20,7 @@ from support.training import (
     run_all,
     tensors,
 )
+from svface.pipelines.checkpoints.checkpoint import Checkpoint, amend
 from svface.pipelines.data.formats.bin_file import read_bin, write_bin
 from svface.pipelines.models.files.paths import run_of
 from svface.pipelines.recognize.run import train_faces
@@ -107,6 +108,17 @@ def test_scores_compete_across_a_copy_of_the_validation_set_and_not_across_a_swa
     moved, swapped = run_all(1, Scored(patient("moved")), Scored(patient("swapped", f"data.val={copy}")))
     assert (moved.value.step, moved.value.best.step, moved.value.earlier_bests) == (8, 4, [])
     assert (swapped.value.step, swapped.value.best.step, swapped.value.earlier_bests) == (14, 10, [4])
+
+
+def test_a_best_of_an_earlier_release_competes_while_its_paths_stay(patient, pairs, tmp_path):
+    run_all(1, *(Scored(patient(name), stop_at=5) for name in "ab"))
+    for name in "ab":
+        progress = Checkpoint.open(folder := folder_at(tmp_path / name, 5)).manifest.progress
+        progress.best.inputs = None
+        amend(folder, progress)
+    other = f"data.val={shutil.copy(pairs, tmp_path)}"
+    ended = run_all(1, Scored(patient("a")), Scored(patient("b", other)))
+    assert [(each.value.best.step, each.value.earlier_bests) for each in ended] == [(4, []), (10, [4])]
 
 
 def test_patience_needs_a_validation_set(faces):
