@@ -61,9 +61,9 @@ def draw_pairs(people: Sequence[Sequence[T]], count: int, rng: np.random.Generat
     """Return the images of `count` pairs, genuine and impostor by turns. All people are equally likely."""
     images = []
     for pair in range(count):
-        one, other = (people[at] for at in rng.choice(len(people), 2, replace=False))
-        first, second = rng.choice(len(one), 2, replace=False)
-        images += [one[first], other[rng.integers(len(other))] if pair % 2 else one[second]]
+        one, other = (people[at] for at in rng.choice(len(people), 2, replace=False).tolist())
+        first, second = rng.choice(len(one), 2, replace=False).tolist()
+        images += [one[first], other[int(rng.integers(len(other)))] if pair % 2 else one[second]]
     return images
 
 
