@@ -1,18 +1,16 @@
-# SV-AM from scratch on about 30,000 real faces, in ten to twenty minutes on one CPU core.
-# Muon matters most: at equal steps it made a quarter fewer errors than SGD.
-# The settings were chosen on 300 people held out from LFW's development-train split.
+# SV-AM from scratch on about 30,000 real faces, in under half an hour of one CPU core.
+# It is a longer `lfw-cpu`, with a lower learning rate.
 out: runs/lfw-fiw-cpu
 data:
-  augment: {brightness: 0.4, contrast: 0.4, saturation: 0.9}
-model: {name: small, dim: 128}
-loss: {margin: am, m: 0.3, t: 1.2, t_ramp: 0.3, fixed: false, scale: 16}
+  augment: {crop: 0.92, brightness: 0.4, contrast: 0.4, saturation: 0.9, erase: 0.3}
+model: {name: medium, dim: 128}
+loss: {margin: am, m: 0.2, scale: 16}
 train:
   batch: 128
-  steps: 4500
+  steps: 5300
   optimizer: muon
-  zero: 0
-  lr: 0.01
-  weight_decay: 0.1
-  warmup: 0.08
+  lr: 0.012
+  weight_decay: 0.15
+  warmup: 0.04
 checkpoint: {every: 1000}
-log: {every: 50, validate_every: 1500}
+log: {every: 50, validate_every: 2000}

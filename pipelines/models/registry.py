@@ -63,6 +63,7 @@ NETWORKS: dict[str, Recipe] = {
     "vit_h": _vit(1024, 48, drop_path=0.1, masked=0),
     "attention56": ("attention", "attention56", {}),
     "attention_irse": ("attention", "attention_irse", {}),
+    "medium": ("small", "medium", {}),
     "small": ("small", "small", {}),
     "tiny": ("small", "tiny", {}),
 }

@@ -1,8 +1,40 @@
-"""Networks that train on a CPU. Both downsample the image in their first layer, where most work would be."""
+"""Networks that train on a CPU. Each downsamples the image in its first layer, where most work would be."""
 
-from torch import nn
+from torch import Tensor, nn
 
 from .output_map import flatten
+
+
+class Residual(nn.Sequential):
+    """Layers whose output is added to their input."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps + super().forward(maps)
+
+
+def medium(dim: int, side: int, dropout: float) -> nn.Module:
+    """Build a wider `small` with shortcuts, which learns more in the same time.
+
+    Its last map is narrowed, because Muon's cost grows quickly with the output layer's size.
+    """
+    last_side = (side // 4 + 3) // 4
+    return nn.Sequential(
+        nn.Conv2d(3, 24, 6, stride=4, padding=1, bias=False),
+        nn.BatchNorm2d(24),
+        nn.ReLU(inplace=True),
+        *_convolution(24, 48, stride=2),
+        nn.ReLU(inplace=True),
+        Residual(*_convolution(48, 48), nn.ReLU(inplace=True)),
+        *_convolution(48, 96, stride=2),
+        nn.ReLU(inplace=True),
+        Residual(*_convolution(96, 96), nn.ReLU(inplace=True)),
+        nn.Conv2d(96, 48, 1, bias=False),
+        nn.BatchNorm2d(48),
+        flatten(last_side),
+        nn.Dropout(dropout),
+        nn.Linear(48 * last_side**2, dim, bias=False),
+        nn.BatchNorm1d(dim),
+    )
 
 
 def small(dim: int, side: int, dropout: float) -> nn.Module:
