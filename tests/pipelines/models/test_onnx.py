@@ -16,7 +16,7 @@ from svface.pipelines.models.settings import ModelSettings
 from svface.pipelines.runtime.errors import InputError, SvfaceError
 
 
-@pytest.mark.parametrize("name", ["tiny", "small", "mbf", "r18"])
+@pytest.mark.parametrize("name", ["tiny", "small", "medium", "mbf", "r18"])
 def test_the_file_matches_torch_at_any_batch(tmp_path, name, capfd):
     backbone, settings = settled_model(name, dropout=0.5, std=128)
     before, random_state = copy.deepcopy(backbone.state_dict()), torch.get_rng_state()

@@ -61,7 +61,7 @@ def test_the_papers_networks_have_their_size(name, side, parameters):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("side", [112, 120])
-@pytest.mark.parametrize("name", ["r18", "mbf", "vit_t", "small", "tiny"])
+@pytest.mark.parametrize("name", ["r18", "mbf", "vit_t", "medium", "small", "tiny"])
 def test_each_family_works_at_the_usual_sides(name, side):
     backbone = build_backbone(ModelSettings(name=name, dim=8, side=side)).eval()
     assert backbone(torch.zeros(1, 3, side, side)).shape == (1, 8)

@@ -47,7 +47,7 @@ def test_sides_follow_the_schedule_and_a_stopped_run_ends_bit_for_bit_the_same(f
     assert too_long.value[-2:] == [32, 48]
 
 
-@pytest.mark.parametrize("name", ["r18", "ir18", "mbf", "vit_t", "attention56", "small", "tiny"])
+@pytest.mark.parametrize("name", ["r18", "ir18", "mbf", "vit_t", "attention56", "medium", "small", "tiny"])
 def test_every_family_takes_smaller_crops(name):
     with torch.device("meta"):
         network = build_backbone(ModelSettings(name=name, dim=24))
