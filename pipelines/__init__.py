@@ -2,7 +2,7 @@
 
 import os
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # These libraries report to their makers unless told otherwise before they start.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
