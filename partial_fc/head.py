@@ -336,10 +336,9 @@ class PartialFC(nn.Module):
             self._optimizer.record(pending)
             return None
         if self.state_dtype == torch.bfloat16:
-            warnings.warn(
-                "torch's optimisers round to nearest, which loses most updates of bfloat16 centres. "
-                "Use partial_fc.SGD or partial_fc.AdamW.",
-                stacklevel=1,
+            raise TypeError(
+                "torch's optimisers round to nearest, which loses most updates of bfloat16 centres: "
+                "use partial_fc.SGD or partial_fc.AdamW, or leave state_dtype out"
             )
         self.end_step()
         dense, kernels = torch.zeros_like(self.weight), TorchKernels(self.weight.device)

@@ -187,7 +187,7 @@ def test_all_but_the_tables_stays_float32_until_double():
 
 def test_ways_to_lose_updates_are_named():
     batch = torch.randn(2, 8), torch.arange(2)
-    with pytest.warns(UserWarning, match="round to nearest.*partial_fc.SGD"):
+    with pytest.raises(TypeError, match=r"round to nearest.*partial_fc\.SGD"):
         PartialFC(10, 8, state_dtype=NARROW)(*batch).backward()
     for head in PartialFC(10, 8).bfloat16(), PartialFC(10, 8, state_dtype=NARROW).half():
         with pytest.raises(TypeError, match=r"round updates away.*state_dtype=torch\.bfloat16"):
