@@ -30,7 +30,7 @@ class ParallelCheck:
         if self._done:
             return
         self._sum, self._count = self._sum + rows.sum(0, np.float64), self._count + len(rows)
-        if self._count < 2 or not (cosine := _mean_cosine(self._sum, self._count)) > PARALLEL:
+        if self._count < 2 or not (cosine := mean_cosine(self._sum, self._count)) > PARALLEL:
             return
         self._done = True
         if self.confirms(cosine, embed):
@@ -42,7 +42,7 @@ class ParallelCheck:
             raw = embed(stranger_crops(SYNTHETIC_FACES))
             with np.errstate(all="ignore"):
                 total = (raw / np.linalg.norm(raw, axis=1, keepdims=True)).sum(0)
-            self._synthetic = _mean_cosine(total, len(raw))
+            self._synthetic = mean_cosine(total, len(raw))
         return cosine > PARALLEL and (self._synthetic or 0) > PARALLEL
 
 
@@ -50,6 +50,13 @@ def collapse_message(given: Preprocessing) -> str:
     return (
         f"gives different faces nearly the same embedding. Its preprocessing, {given}, is wrong, or it is "
         "hardly trained. Check --mean, --std and --bgr."
+    )
+
+
+def wrong_guess_message(cosine: float, given: Preprocessing) -> str:
+    return (
+        f"gives different people a mean cosine of {cosine:.2f}, where about 0 is usual. So the preprocessing "
+        f"that was assumed, {given}, is probably wrong. State its own with --mean, --std and --bgr."
     )
 
 
@@ -75,6 +82,6 @@ def _warn(cosine: float, given: Preprocessing | None) -> None:
     )
 
 
-def _mean_cosine(total: np.ndarray, count: int) -> float:
+def mean_cosine(total: np.ndarray, count: int) -> float:
     """The mean cosine over all pairs of `count` unit vectors, computed from their sum."""
     return float(total @ total - count) / (count * (count - 1))

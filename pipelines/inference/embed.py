@@ -16,7 +16,9 @@ from ..data.photos.image_set import ImageSet
 from ..runtime.errors import OVERWRITE, InputError
 from ..runtime.files import atomic
 from ..runtime.job import Job
-from .extraction import Extractor, embed_images, examples
+from .collapse import mean_cosine
+from .extraction import ROWS_AT_ONCE, Embeddings, Extractor, embed_images, examples, normalise
+from .face_pipeline import FacePipeline
 from .opening import embedding_key
 from .options import ModelChoice
 from .passes import cache_until_done, require_readable
@@ -71,6 +73,7 @@ def embed(
         found = embed_images(extractor, images, job, cache, main_only=True)
         found.require_some(detected=has_detector)
         if draft:
+            _refuse_collapse(pipeline, found)
             found.warn(embedder)
             paths, ratings = np.array(list(map(images.name, found.found))), found.facts["rating"][found.found]
             with draft.open("wb") as file:
@@ -81,6 +84,13 @@ def embed(
         found.names_with("doubtful"), str(embedder.preprocessing),
         [f"{images.name(at)}: {skip.detail}" for at, skip in found.poor().items()],
     )  # fmt: skip
+
+
+def _refuse_collapse(pipeline: FacePipeline, found: Embeddings) -> None:
+    """Refuse embeddings that are all alike because of the model. Those of one person's photos pass."""
+    rows = normalise(found.raw[found.found[:ROWS_AT_ONCE]])
+    if cause := pipeline.embedder.collapse(mean_cosine(rows.sum(0), len(rows)) if len(rows) > 1 else 1.0):
+        raise InputError(f"{pipeline.model}: {cause}")
 
 
 def _require_photos_at_hand(out: Path, images: ImageSet) -> None:

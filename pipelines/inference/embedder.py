@@ -18,7 +18,7 @@ from ..models.preprocessing import PerChannel, Preprocessing
 from ..models.settings import ModelSettings
 from ..runtime.errors import InputError
 from ..runtime.threads import ahead, batched
-from .collapse import ParallelCheck
+from .collapse import ALIKE_STRANGERS, ParallelCheck, collapse_message, wrong_guess_message
 from .quality import QualityModel
 
 if TYPE_CHECKING:
@@ -52,6 +52,8 @@ class Embedder:
     """How the model was trained, as JSON, if its file says so."""
     stated: Preprocessing | None = None
     """The preprocessing that its file states, which the user may have overridden."""
+    is_assumed: bool = False
+    """Whether its scaling is a guess, which neither its file, its thresholds nor the user has settled."""
     file: Path | None = None
     """The file that its weights were read from."""
     stamp: bytes = b""
@@ -90,9 +92,14 @@ class Embedder:
         self._parallel.see(rows, self.raw, self.preprocessing)
         return rows
 
-    def has_collapsed(self, cosine: float) -> bool:
-        """Whether all faces get nearly the same embedding, given a `cosine` that is typical of strangers."""
-        return self._parallel.confirms(cosine, self.raw)
+    def collapse(self, cosine: float) -> str:
+        """Say that all faces get nearly one embedding, or return "". `cosine` is typical of strangers."""
+        return collapse_message(self.preprocessing) if self._parallel.confirms(cosine, self.raw) else ""
+
+    def wrong_guess(self, cosine: float) -> str:
+        """Say that the mean `cosine` of strangers contradicts an assumed scaling, or return ""."""
+        is_wrong = self.is_assumed and cosine > ALIKE_STRANGERS
+        return wrong_guess_message(cosine, self.preprocessing) if is_wrong else ""
 
     def stacked(self, images: Sequence[np.ndarray]) -> np.ndarray:
         """Resize and stack crops into a batch for `stream`."""

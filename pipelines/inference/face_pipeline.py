@@ -14,7 +14,6 @@ from ..data.photos.template import TEMPLATE, TEMPLATE_SIDE
 from ..detect.detector import Detector
 from ..models.files.thresholds import HOW_TO_MEASURE, Threshold, Thresholds, rate_in_words
 from ..runtime.errors import InputError
-from .collapse import collapse_message
 from .cropping import NO_FACE, Portrait, Skip, crop_all, crop_photos, doubt_about
 from .embedder import Embedder
 from .main_face import MainFace
@@ -115,8 +114,8 @@ class FacePipeline:
 
     def require_no_collapse(self, cosine: float) -> None:
         """Refuse all verdicts of a collapsed model. `cosine` is typical of strangers, or 1 if unknown."""
-        if self.embedder.has_collapsed(cosine):
-            raise NoThreshold(f"{self.model}: {collapse_message(self.embedder.preprocessing)}")
+        if cause := self.embedder.collapse(cosine):
+            raise NoThreshold(f"{self.model}: {cause}")
 
     @cached_property
     def thresholds(self) -> Thresholds | None:

@@ -80,11 +80,14 @@ def onnx_embedder(
         log.warning("--precision has no effect on %s: an ONNX model computes in the types it has.", path)
     stated = settings.preprocessing if settings else None
     provenance = metadata.get(PROVENANCE_KEY, "")
-    used = _preprocessing(network, stated, earlier_guess(provenance), overrides or Overrides())
+    guess, overrides = earlier_guess(provenance), overrides or Overrides()
+    used = _preprocessing(network, stated, guess, overrides)
+    is_assumed = bool(guess or not stated) and not overrides.settles_scaling and network.dtype != "uint8"
     batch = GPU_BATCH if CUDA in session.get_providers() else CPU_BATCH
     return Embedder(
-        network, dim, network.side, used.mean, used.std, batch, used.bgr, provenance=provenance, stated=stated
-    )
+        network, dim, network.side, used.mean, used.std, batch, used.bgr,
+        provenance=provenance, stated=stated, is_assumed=is_assumed,
+    )  # fmt: skip
 
 
 def _preprocessing(

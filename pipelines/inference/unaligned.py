@@ -30,15 +30,20 @@ def is_unaligned(image: np.ndarray) -> bool:
     return bool(np.abs(points @ (1, 1j) - TEMPLATE).mean() > MOST_OFFSET)
 
 
-def require_aligned(images: ImageSet) -> None:
-    """Refuse images that are to be embedded as they are, if most of a sample are whole photos."""
+def are_unaligned(images: ImageSet) -> bool:
+    """Whether most of a sample of the images are whole photos."""
     if images.are_crops or images.landmarks is not None:
-        return
+        return False
     found = []
     for at in range(0, len(images), len(images) // SAMPLED + 1):
         with suppress(CorruptImage):
             found.append(is_unaligned(images.pixels(at)))
-    if sum(found) > len(found) / 2:
+    return sum(found) > len(found) / 2
+
+
+def require_aligned(images: ImageSet) -> None:
+    """Refuse whole photos that are to be embedded as they are."""
+    if are_unaligned(images):
         raise InputError(
             f"{images.path}: its faces are not aligned, so their embeddings would be wrong. Drop --aligned "
             "if you gave it, or else run `svface align` on the photos first."

@@ -17,7 +17,7 @@ from ..checkpoints.task_state import TaskState
 from ..data.class_keys import ClassKeys
 from ..data.dataset import Dataset
 from ..data.loading.loader import Batch, batches, check_decoder
-from ..evaluate.protocols.pairs import pair_results, score_pairs
+from ..evaluate.protocols.pairs import PairSet, pair_results, score_pairs
 from ..inference.embedder import torch_embedder
 from ..models.factories import check_smaller_sides
 from ..models.files.digest import weights_digest
@@ -42,7 +42,7 @@ from .kept_centers import keep_centers
 from .loss import build_loss
 from .resizing import shrink, side_at, sides_from
 from .training_data import open_validation
-from .verify import ValidationNetwork
+from .verify import ValidationNetwork, as_meant
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class FaceTask(Task):
         self.validation_inputs = " ".join(sorted(each.fingerprint() for each in self._validation.values()))
         self._validating = ValidationNetwork(config.model, config.train.precision, job)
         self._finished = False
-        self._validated: dict[str, np.ndarray] = {}
+        self._validated: dict[str, tuple[np.ndarray, PairSet]] = {}
 
         torch.manual_seed(config.seed)
         self.network = build_backbone(config.model).to(job.device)
@@ -190,18 +190,15 @@ class FaceTask(Task):
 
     def validate(self) -> dict[str, float]:
         weights = self.network.state_dict()
-        self._validated = self._validating.embed(weights, self._validation, exact=self._finished)
-        return {
-            name: score_pairs(embeddings, self._validation[name], flip=True).accuracy
-            for name, embeddings in self._validated.items()
+        embedded = self._validating.embed(weights, self._validation, exact=self._finished)
+        self._validated = {
+            name: (rows, as_meant(rows, self._validation[name])) for name, rows in embedded.items()
         }
+        return {name: score_pairs(*each, flip=True).accuracy for name, each in self._validated.items()}
 
     def validation_results(self) -> list[Results]:
         """Return the last validation in full, for the report."""
-        return [
-            pair_results(embeddings, self._validation[name], flip=True)
-            for name, embeddings in self._validated.items()
-        ]
+        return [pair_results(*each, flip=True) for each in self._validated.values()]
 
     def state(self) -> TaskState:
         state = self.classifier.state() if self.classifier else TaskState({}, range(0), {})

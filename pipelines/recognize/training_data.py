@@ -12,9 +12,11 @@ from ..data.dataset import Dataset, checked
 from ..data.formats.interface import Absent
 from ..data.photos.images import BUILT_IN_SUFFIXES, FIRST_SUFFIXES
 from ..data.photos.reading import Reading
+from ..data.record_images import dataset_images
 from ..data.settings import DataSettings
 from ..evaluate.protocols.pairs import PairSet, load_pairs
 from ..inference.extraction import seem_photos
+from ..inference.unaligned import are_unaligned
 from ..runtime.errors import InputError, Outage
 from ..runtime.job import Job
 from ..runtime.outages import Patience, StorageUnavailable
@@ -41,11 +43,25 @@ def open_training_data(config: FaceConfig, job: Job | None = None) -> Dataset:
     if saved := history.newest_manifest(config.out):
         return checked(reading.patience.retry_on_outage(partial(_as_trained_on, saved, data, reading)))
     try:
-        return checked(_without_copies(Dataset(data.train, data.exclude, reading), data))
+        dataset = checked(_without_copies(Dataset(data.train, data.exclude, reading), data))
     except Absent as error:
         if config.distill.teacher and not config.distill.alone:
             raise Absent(f"{error} {WITHOUT_LABELS}") from error
         raise
+    _refuse_photos(dataset, config.model.side, patience)
+    return dataset
+
+
+def _refuse_photos(dataset: Dataset, side: int, patience: Patience) -> None:
+    """Refuse a set of whole photos: a model that has learnt from them is given aligned crops later."""
+    every, start = dataset_images(dataset, patience), 0
+    for each in dataset.sets:
+        images = replace(every, rows=range(start, start := start + each.size))
+        if seem_photos(images, side) and are_unaligned(images):
+            raise InputError(
+                f"data.train: the faces of {each.source.path} are not aligned, so the model would not fit "
+                "the crops that it is given later. Run `svface align` on them, and train on its output."
+            )
 
 
 def _without_copies(dataset: Dataset, data: DataSettings) -> Dataset:

@@ -1,18 +1,22 @@
 """Pair verification of a backbone in training."""
 
+import logging
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..evaluate.protocols.pairs import PairSet, embed_pairs
+from ..evaluate.protocols.pairs import PairSet, are_reversed, embed_pairs, score_pairs
 from ..inference.embedder import torch_embedder
 from ..models.files.weights import inference_copy
 from ..models.settings import ModelSettings
 from ..runtime.errors import InputError
 from ..runtime.hardware.precision import compute_dtype, has_bfloat16
 from ..runtime.job import Job
+
+log = logging.getLogger(__name__)
 
 
 class ValidationNetwork:
@@ -50,6 +54,17 @@ class ValidationNetwork:
                 raise
             # While BatchNorm's statistics are young, a network can overflow in evaluation mode alone.
             return self._embed_set(pairs, "float32")
+
+
+def as_meant(embeddings: np.ndarray, pairs: PairSet) -> PairSet:
+    """Return a validation set, with its labels turned round if the embeddings show that they are reversed.
+
+    That shows only once the network has learnt something, and a refusal would then end a long run.
+    """
+    if not are_reversed(pairs, score_pairs(embeddings, pairs, flip=True).auc):
+        return pairs
+    log.warning("%s: its labels are reversed, so 0 is read as one person. Correct the file.", pairs.file)
+    return replace(pairs, same=~pairs.same)
 
 
 def _fast_precision(training_precision: str, device: torch.device) -> str:

@@ -6,13 +6,27 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from support.datasets import people_folder
+from support.datasets import people_folder, picture
 from support.models import pooling_model
 from support.photos import scene
-from svface import FaceConfig, InputError, NoFace, Recognizer, load_config
+from support.training import configured
+from svface import (
+    FaceConfig,
+    Gallery,
+    InputError,
+    NoFace,
+    NoThreshold,
+    PoorFace,
+    Recognizer,
+    load_config,
+    train,
+)
 from svface.pipelines.evaluate.formats.megaface_lists import read_labelled
 from svface.pipelines.inference.unaligned import is_unaligned
+from svface.pipelines.recognize import training_data
 from svface.pipelines.recognize.training_data import open_training_data
+
+PLAIN = "--aligned", "--no-flip"
 
 
 def test_whole_photos_are_not_embedded_as_crops(svface, tmp_path):
@@ -63,3 +77,72 @@ def test_one_training_set_twice(tmp_path):
         ).num_classes
         == 4
     )
+
+
+def test_a_new_run_refuses_a_set_of_whole_photos_and_a_begun_one_goes_on(tmp_path, monkeypatch):
+    for name in "a/0", "a/1", "b/0", "b/1":
+        (file := tmp_path / f"photos/{name}.png").parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(scene((190, 80, 0.9), width=260)[0]).save(file)
+    crops = people_folder(tmp_path / "crops", side=128)
+    config = configured(f"[{crops},{tmp_path / 'photos'}]", tmp_path / "run", "train.steps=1")
+    with pytest.raises(InputError, match=r"faces of \S+photos are not aligned"):
+        train(config)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(training_data, "are_unaligned", lambda _: False)
+        train(config)
+    assert len(open_training_data(config)) == 16
+
+
+def test_a_validation_set_with_reversed_labels_is_scored_as_it_was_meant(tmp_path, caplog):
+    people = people_folder(tmp_path / "people", side=16)
+    rows = "person_000/0.jpg person_000/0.jpg {}\nperson_000/0.jpg person_001/0.jpg {}\n" * 50
+    (people / "right.txt").write_text(rows.format(*[1, 0] * 50))
+    (people / "wrong.txt").write_text(rows.format(*[0, 1] * 50))
+    both = f"data.val=[{people / 'right.txt'},{people / 'wrong.txt'}]"
+    scores = train(configured(people, tmp_path / "run", both, "train.steps=10")).val
+    assert scores["wrong"] == scores["right"] > 0.9
+    assert "wrong.txt: its labels are reversed" in caplog.text and "right.txt: its" not in caplog.text
+
+
+def test_no_verdict_rests_on_an_assumed_scaling_under_which_strangers_are_alike(svface, tmp_path):
+    pooling_model(tmp_path / "m.onnx")
+    for person, shot in np.ndindex(12, 2):  # all bright, so that about 0.75 of each embedding is shared
+        (file := tmp_path / f"people/{person}/{shot}.png").parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(picture(person, shot) // 2 + 105).save(file)
+    store = "eval", "verify", "m.onnx", "people", *PLAIN, "--far", 0.1, "--store-thresholds"
+    with pytest.raises(InputError, match=r"gets no thresholds.*that was assumed"):
+        svface(*store)
+    svface("enroll", "m.onnx", "people", "g", *PLAIN)
+    with pytest.raises(NoThreshold, match="that was assumed"):
+        Gallery("g", Recognizer("m.onnx", aligned=True, flip=False)).identify(file, threshold=0.4)
+    svface(*store, "--mean", 127.5, "--std", 127.5)
+    (match,) = Gallery("g", Recognizer("m.onnx", aligned=True, flip=False)).identify(file, threshold=0.9)
+    assert match.person == "11"
+
+
+@pytest.mark.parametrize("images", ["people", "people/person_000", "people/person_000/0.jpg"])
+def test_a_collapsed_model_writes_no_embeddings(svface, tmp_path, images):
+    pooling_model(tmp_path / "m.onnx")
+    people_folder(tmp_path / "people")
+    with pytest.raises(InputError, match="nearly the same embedding"):
+        svface("embed", "m.onnx", images, "e.npz", *PLAIN, "--mean", 5000)
+    assert not (tmp_path / "e.npz").exists()
+    svface("embed", "m.onnx", images, "e.npz", *PLAIN)
+    assert (tmp_path / "e.npz").exists()
+
+
+def test_no_photo_is_enrolled_under_two_names(svface, tmp_path):
+    pooling_model(tmp_path / "m.onnx")
+    people = people_folder(tmp_path / "people", people=2, shots=1)
+    for name in "ann", "anne":
+        (people / name).mkdir()
+        Image.fromarray(picture(7)).save(people / name / "0.png")
+    done = svface("enroll", "m.onnx", "people", "g", *PLAIN, "--json").json
+    assert done["without_a_face"] == ["ann", "anne"] and "filed under 'anne' too" in done["skipped"][0]
+    gallery, photo = Gallery("g", Recognizer("m.onnx", aligned=True, flip=False)), people / "person_000/0.jpg"
+    for replace in False, True:
+        with pytest.raises(PoorFace, match="filed under 'person_000' too"):
+            gallery.enroll("ben", photo, replace=replace)
+        assert gallery.enroll("person_000", photo, replace=replace) == []
+    gallery.remove("person_000")
+    assert gallery.enroll("ben", photo) == []

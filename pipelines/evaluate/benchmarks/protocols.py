@@ -25,15 +25,13 @@ from ..protocols.blufr import read_blufr, score_blufr
 from ..protocols.ijb import score_ijb
 from ..protocols.megaface import replace_noise, score_megaface
 from ..protocols.pair_groups import folders_of
-from ..protocols.pairs import INVERTED_AUC, compare_pairs, pair_results, read_pairs
+from ..protocols.pairs import are_reversed, compare_pairs, pair_results, read_pairs
 from ..protocols.trillion import score_trillion
 from .common import add_comparison, finish, open_baseline, open_gallery_source, open_source
 from .model_embeddings import ModelEmbeddings
 from .options import Evaluation
 
 log = logging.getLogger(__name__)
-
-PAIRS_BEYOND_CHANCE = 100
 
 
 def pairs(evaluation: Evaluation, job: Job, file: Path) -> Results:
@@ -51,7 +49,7 @@ def pairs(evaluation: Evaluation, job: Job, file: Path) -> Results:
     results = pair_results(
         rows, listed, flip=evaluation.flip, pictures=has_pixels, far=evaluation.far, gallery=gallery
     )
-    if results.figures["auc"] < INVERTED_AUC and len(listed.same) >= PAIRS_BEYOND_CHANCE:
+    if are_reversed(listed, results.figures["auc"]):
         raise InputError(
             f"{file}: its labels seem to be reversed. Give the label 1 to the pairs of one person."
         )

@@ -14,7 +14,7 @@ from ...data.photos.image_set import ImageSet
 from ...data.record_images import unaligned_photos
 from ...detect.choice import DetectorChoice
 from ...detect.opening import open_detector
-from ...inference.collapse import collapse_message, mean_score
+from ...inference.collapse import mean_score
 from ...inference.cropping import NO_FACE, UNREADABLE, Skip
 from ...inference.extraction import Extractor, embed_images, examples, move_up, normalise
 from ...inference.opening import embedding_key
@@ -119,8 +119,8 @@ def _verify(evaluation: Evaluation, job: Job, asked: Verifying, caches: ExitStac
             detector=choice.name if choice else stored.ALIGNED,
             precision=source.precision,
         )
-        if source.embedder.has_collapsed(mean_score(results.curves.impostor)):
-            cause = collapse_message(source.preprocessing)
+        strangers = mean_score(results.curves.impostor)
+        if cause := source.embedder.collapse(strangers) or source.embedder.wrong_guess(strangers):
             raise InputError(f"{evaluation.model}: gets no thresholds, because it {cause}")
         store = partial(_store, evaluation, results, measured_on, digests)
         results.figures["stored_in"] = job.on_main(store)

@@ -43,7 +43,7 @@ T = TypeVar("T")
 
 WORST, PICTURE_SIDE = 6, 80
 PAIRS_AT_ONCE = 8192
-INVERTED_AUC = 0.25
+INVERTED_AUC, PAIRS_BEYOND_CHANCE = 0.25, 100
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,11 @@ def embed_pairs(embedder: Embedder, pairs: PairSet, job: Job, *, flip: bool = Tr
 
 def score_pairs(embeddings: np.ndarray, pairs: PairSet, *, flip: bool) -> Verification:
     return verify_cosines(_cosines(embeddings, pairs), pairs.same, pairs.folds, flip=flip)
+
+
+def are_reversed(pairs: PairSet, auc: float) -> bool:
+    """Return whether the impostors score so much higher that the label 1 must mean two people."""
+    return auc < INVERTED_AUC and len(pairs.same) >= PAIRS_BEYOND_CHANCE
 
 
 def pair_results(

@@ -64,6 +64,34 @@ def fitting(gallery: Contents, entries: Sequence[Entry]) -> tuple[list[Entry], l
     return kept, [f"{entries[at].name}: {cause(entries[at])}" for at in sorted(refused)]
 
 
+def unshared(gallery: Contents, entries: Sequence[Entry]) -> tuple[list[Entry], list[str]]:
+    """Return the entries whose photo no other person has, here or in `gallery`, and name the rest.
+
+    Two names with one photo would tie in every search for that face.
+    """
+    owners = defaultdict(set)
+    for entry in entries:
+        owners[entry.digest].add(entry.person)
+    given = np.frombuffer(b"".join(owners), np.uint8).reshape(-1, DIGEST_BYTES)
+    enrolled = set()
+    for row in np.flatnonzero(np.isin(_keys(gallery.digests), _keys(given))):
+        digest, person = gallery.digests[row].tobytes(), gallery.names[gallery.people[row]]
+        owners[digest].add(person)
+        enrolled.add((digest, person))
+    kept, shared = [], []
+    for entry in entries:
+        if (others := owners[entry.digest] - {entry.person}) and (entry.digest, entry.person) not in enrolled:
+            shared.append(f"{entry.name}: the same photo is filed under {min(others)!r} too")
+        else:
+            kept.append(entry)
+    return kept, shared
+
+
+def _keys(digests: np.ndarray) -> np.ndarray:
+    """Return the start of each digest as a number, which is quick to sort."""
+    return np.ascontiguousarray(digests).view(np.uint64)[:, 0]
+
+
 def with_faces(gallery: Contents, entries: Sequence[Entry], writer: Writer) -> Contents:
     """Return the contents with these faces added. A photo that its person has only gets its new path."""
     numbers = {name: number for number, name in enumerate(gallery.names)}
@@ -137,7 +165,7 @@ def save(folder: Path, gallery: Contents) -> Contents:
 
 def _warn_of_doubles(gallery: Contents, alike: np.ndarray) -> None:
     """Warn of the pairs of people in `alike`, and of those who share a photo, which a sample can miss."""
-    keys = np.ascontiguousarray(gallery.digests).view(np.uint64)[:, 0]
+    keys = _keys(gallery.digests)
     order = keys.argsort()
     neighbours = np.column_stack([order[:-1], order[1:]])
     sharing = gallery.people[neighbours[np.equal(*keys[neighbours.T])]]

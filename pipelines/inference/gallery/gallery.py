@@ -52,9 +52,9 @@ class Gallery:
     def enroll(self, person: str, photos: Photo | Sequence[Photo], *, replace: bool = False) -> list[str]:
         """Add the main face of each photo. With `replace`, the person's earlier faces are removed.
 
-        A face that is too poor, or does not fit the person's others, is left out. It returns those photos,
-        each with the cause. If that leaves none, it raises `PoorFace`, and if a photo has no face, `NoFace`.
-        Both change nothing.
+        A face that is too poor, does not fit the person's others or is enrolled under another name is left
+        out. It returns those photos, each with the cause. If that leaves none, it raises `PoorFace`, and if a
+        photo has no face, `NoFace`. Both change nothing.
         """
         if not (isinstance(person, str) and person.strip()):
             raise InputError(f"person: {person!r} is no name. Give text.")

@@ -15,9 +15,9 @@ from ...runtime.errors import InputError
 from ...runtime.permissions import Sources
 from ..face_pipeline import Face, FacePipeline, NoThreshold, require_rate
 from ..space import share_space, spaces_of
-from .changes import Entry, existing, fitting, save, with_faces, without
+from .changes import Entry, existing, fitting, save, unshared, with_faces, without
 from .store import Contents, Writer, changing, read_gallery, stamp_of
-from .threshold import USUAL_RATES, SearchThreshold, search_threshold
+from .threshold import USUAL_RATES, SearchThreshold, search_threshold, stranger_cosine
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Change(NamedTuple):
     people: set[str]
     """Those of whom a face was accepted."""
     misfiled: list[str]
-    """Each photo whose face does not fit its person, with the cause."""
+    """Each photo whose face does not fit its person or is another's too, with the cause."""
 
 
 def writer_of(pipeline: FacePipeline, are_crops: bool, spaces: np.ndarray | None = None) -> Writer:
@@ -89,6 +89,8 @@ class OpenGallery:
             if not (before := self.contents() or empty).names:  # it may have had another dimension
                 before = dataclasses.replace(empty, waiting=before.waiting)
             entries, misfiled = fitting(empty if replace else before, entries)
+            others = without(before, {entry.person for entry in entries}) if replace else before
+            entries, shared = unshared(others, entries)
             people = {entry.person for entry in entries}
             kept = without(before, people) if replace else before
             if (after := with_faces(kept, entries, writer)) is not before:
@@ -97,11 +99,13 @@ class OpenGallery:
         if difference := self._difference(after):
             text = "%s: also has faces that were embedded %s, so `identify` will need --threshold. %s"
             log.warning(text, self.folder, difference, REENROLL)
-        return Change(before, after, people, misfiled)
+        return Change(before, after, people, misfiled + shared)
 
     def threshold(self, far: float | None, cosine: float | None) -> SearchThreshold:
         scores = (gallery := self.populated()).impostor_scores
         self.pipeline.require_no_collapse(float(np.median(scores)) if len(scores) else 1.0)
+        if cause := self.pipeline.embedder.wrong_guess(stranger_cosine(gallery)):
+            raise NoThreshold(f"{self.pipeline.model}: {cause} With others, rebuild the gallery.")
         if cosine is None:
             self._require_own_model(gallery, far)
             return search_threshold(self.pipeline, gallery, far)

@@ -7,11 +7,12 @@ import numpy as np
 
 from ...metrics.nearest import nearest
 from ...models.files.thresholds import HOW_TO_MEASURE
+from ..collapse import mean_cosine
 from ..face_pipeline import FacePipeline, NoThreshold, require_rate
 from .store import Contents
 
 USUAL_RATES = 0.01, 0.02, 0.05  # the first that can be resolved is taken
-FEWEST_PEOPLE, MOST_PROBES = 10, 2000
+FEWEST_PEOPLE, MOST_PROBES, SAMPLED_FACES = 10, 2000, 200
 SAME_PHOTO, FALSE_ALARMS = 0.999, 0.01  # a cosine; per gallery
 GUMBEL_MEDIAN, GUMBEL_IQR = 0.367, 1.573
 
@@ -31,6 +32,13 @@ def impostor_scores(embeddings: np.ndarray, people: np.ndarray) -> tuple[np.ndar
     scores, rows = found["score"], found["index"]
     order = np.argsort(-scores)[: np.isfinite(scores).sum()]
     return scores[order], np.column_stack([people[probes], people[rows]])[order]
+
+
+def stranger_cosine(gallery: Contents) -> float:
+    """Return the mean cosine between some of the people, or 0 if they are too few to tell."""
+    step = len(gallery.people) // SAMPLED_FACES + 1
+    rows = gallery.embeddings[::step][np.unique(gallery.people[::step], return_index=True)[1]]
+    return mean_cosine(rows.sum(0), len(rows)) if len(rows) >= FEWEST_PEOPLE else 0.0
 
 
 def most_for_strangers(gallery: Contents) -> float:
