@@ -8,9 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
-from rich.console import Console
-from rich.table import Column, Table
-
 from ...pipelines.runtime.errors import SvfaceError
 from ..distributed.rank_environment import own_rank
 
@@ -64,6 +61,9 @@ def listed(title: str, entries: Sequence[str]) -> list[str]:
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Format a table with names in the first column, and figures aligned to the right."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
     columns = [Column(title, justify="right" if index else "left") for index, title in enumerate(titles)]
     grid = Table(*columns, box=None, pad_edge=False)
     for row in rows:

@@ -103,6 +103,8 @@ def main() -> None:
     atexit.register(gc.freeze)  # Python's last collections would take a tenth of a short command's time
     # The deepspeed launcher puts --local_rank first, and sets LOCAL_RANK as well.
     sys.argv[1:] = [word for word in sys.argv[1:] if not word.startswith("--local_rank=")]
+    if sys.argv[1:2] == ["compare"]:
+        gc.disable()  # it is over before garbage matters, and its imports would start many collections
     if across_ranks := rank_command(sys.argv[1:]):
         hold_stop_signals()
     try:

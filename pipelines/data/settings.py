@@ -17,10 +17,6 @@ def has_dali() -> bool:
     return find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None
 
 
-def decoding_threads(asked: int | None, device_type: str) -> int:
-    return asked or (4 if device_type == "cuda" else 1)
-
-
 def exclusion_entry(entry: Any) -> Any:
     """Return an entry of `data.exclude` as an identity in text, or as the absolute path of a list."""
     if isinstance(entry, Path) or (isinstance(entry, str) and ("/" in entry or entry.endswith(".txt"))):

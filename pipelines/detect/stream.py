@@ -12,9 +12,8 @@ import cv2
 import numpy as np
 
 from ..data.photos.images import CorruptImage, decode_image, read_image_file
-from ..data.settings import decoding_threads
 from ..runtime.hardware.device import AnyDevice, cpu_threads
-from ..runtime.threads import batched, in_order
+from ..runtime.threads import batched, decoding_threads, in_order
 from .detector import Detector
 from .faces import Faces
 

@@ -70,3 +70,7 @@ def _tasks(items: Iterable[tuple[T, int]], most: int, enough: int) -> Iterator[t
             yield task, total
             task, total = [], 0
     yield task, total
+
+
+def decoding_threads(asked: int | None, device_type: str) -> int:
+    return asked or (4 if device_type == "cuda" else 1)

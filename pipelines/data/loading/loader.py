@@ -16,10 +16,10 @@ from ...runtime.errors import InputError, SvfaceError
 from ...runtime.hardware.transfer import upload
 from ...runtime.job import Job
 from ...runtime.outages import Patience
-from ...runtime.threads import ahead
+from ...runtime.threads import ahead, decoding_threads
 from ..dataset import Dataset
 from ..photos.images import CorruptImage, decode_image, encode_jpeg
-from ..settings import DataSettings, decoding_threads, has_dali
+from ..settings import DataSettings, has_dali
 from .augment import Transform, render
 from .opencv_decoder import OpenCvDecoder
 from .reader import BatchPlan, Files, Form, Prepared, Reader

@@ -11,11 +11,10 @@ import numpy as np
 import torch
 
 from ...data.loading.order import uniforms
-from ...data.settings import decoding_threads
 from ...runtime.errors import Outage
 from ...runtime.job import Job
 from ...runtime.outages import Patience
-from ...runtime.threads import in_order
+from ...runtime.threads import decoding_threads, in_order
 from ..networks.layers import network_input
 from .config import DetectorConfig
 from .crops import TrainingCrop, face_square, mosaic

@@ -15,11 +15,12 @@ import numpy as np
 from ...data.dataset import Dataset
 from ...data.loading.loader import Batch, batches
 from ...data.photos.images import CorruptImage
-from ...data.settings import decoding_threads, has_dali
+from ...data.settings import has_dali
 from ...recognize.config import FaceConfig
 from ...recognize.training_data import open_training_data
 from ...runtime.job import Job
 from ...runtime.progress import working
+from ...runtime.threads import decoding_threads
 from .. import meters
 from .interpreter_lock import can_measure, locked_out_seconds, spare_core
 from .slow_storage import LATENCY, with_latency

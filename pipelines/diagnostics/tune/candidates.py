@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from ...data.settings import decoding_threads, has_dali
+from ...data.settings import has_dali
 from ...recognize.advice import allows_zero
 from ...recognize.batch_advice import MIN_IMAGES_PER_GPU
 from ...recognize.config import FaceConfig
 from ...recognize.footprint import MIB, RunFootprint
+from ...runtime.threads import decoding_threads
 from .trial import Changes, Measurement
 
 PLAIN: Changes = {

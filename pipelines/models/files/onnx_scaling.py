@@ -36,7 +36,9 @@ def guess_scaling(path: Path, feed: Feed, shape: tuple[int, ...]) -> tuple[Prepr
         red = stem.run(None, constant(255, 0, 0))[0] - grey[0]
     except Exception:  # neither library's errors share a narrower base
         return CENTRED, "its first operations cannot be examined, and insightface's models take that"
-    scaling, reason = _infer_preprocessing({x: float(np.median(values)) for x, values in grey.items()})
+    # Not np.median, which imports numpy.ma, and so takes longer than all of this.
+    medians = {x: float(np.sort(values, None)[values.size // 2]) for x, values in grey.items()}
+    scaling, reason = _infer_preprocessing(medians)
     # Whether that takes OpenCV's order to an RGB network or the other way round, no graph shows.
     reverses = red.ndim == 4 and red.shape[1] == 3 and red[:, 2].any() and not red[:, 0].any()
     return scaling, reason + ". The graph reverses the channels, so it may well want --bgr" * bool(reverses)
