@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from .output_map import flatten
 
 
-class Residual(nn.Sequential):
+class WithShortcut(nn.Sequential):
     """Layers whose output is added to their input."""
 
     def forward(self, maps: Tensor) -> Tensor:
@@ -24,10 +24,10 @@ def medium(dim: int, side: int, dropout: float) -> nn.Module:
         nn.ReLU(inplace=True),
         *_convolution(24, 48, stride=2),
         nn.ReLU(inplace=True),
-        Residual(*_convolution(48, 48), nn.ReLU(inplace=True)),
+        WithShortcut(*_convolution(48, 48), nn.ReLU(inplace=True)),
         *_convolution(48, 96, stride=2),
         nn.ReLU(inplace=True),
-        Residual(*_convolution(96, 96), nn.ReLU(inplace=True)),
+        WithShortcut(*_convolution(96, 96), nn.ReLU(inplace=True)),
         nn.Conv2d(96, 48, 1, bias=False),
         nn.BatchNorm2d(48),
         flatten(last_side),
