@@ -10,19 +10,23 @@ from pathlib import Path
 
 import numpy as np
 
+from .. import __version__
 from ..data.formats.sources import holds_records
+from ..data.formats.stamps import DIGEST, DigestIndex
 from ..data.open_images import open_photos
 from ..data.photos.image_set import ImageSet
+from ..runtime.blocks import one_by_one
 from ..runtime.errors import OVERWRITE, InputError
 from ..runtime.files import atomic
 from ..runtime.job import Job
 from .collapse import mean_cosine
-from .extraction import ROWS_AT_ONCE, Embeddings, Extractor, embed_images, examples, normalise
+from .extraction import ROWS_AT_ONCE, Embeddings, Extractor, embed_images, examples, move_up, normalise
 from .face_pipeline import FacePipeline
 from .opening import embedding_key
 from .options import ModelChoice
-from .passes import cache_until_done, require_readable
+from .passes import cache_until_done, require_readable, run_pass
 from .recognizer import open_pipeline
+from .reuse import image_digests
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +57,10 @@ def embed(
     job: Job | None = None,
     overwrite: bool = False,
 ) -> Embedded:
-    """Write the arrays `paths`, unit `embeddings` and `quality`. `root` is where a list's paths start."""
+    """Write the arrays `paths`, unit `embeddings`, `quality` and `digests`.
+
+    Unchanged images keep the rows that `out` has. `root` is where a list's paths start.
+    """
     if out.suffix.lower() != ".npz":
         raise InputError(f"{out}: embeddings are written as a NumPy archive. End the name in .npz.")
     job = job or Job.without_torch()
@@ -64,26 +71,70 @@ def embed(
     extractor = Extractor(embedder, pipeline.detector, model.flip, rates=True)
     if images.are_crops and model.detector:
         log.info("%s holds aligned crops, so no detector runs.", path)
-    key = partial(embedding_key, embedder, model.flip, model.detector, pipeline.detector)
-    with cache_until_done(images, "embed", key) as cache, job.failing_together(), ExitStack() as written:
+    key = embedding_key(embedder, model.flip, model.detector, pipeline.detector)
+    cache_of_work = cache_until_done(images, "embed", lambda: key)
+    with cache_of_work as cache, job.failing_together(), ExitStack() as written:
         # The file is opened first: a bad `out` must fail early.
         draft = written.enter_context(atomic(out, [root, *images.sources()])) if job.is_main else None
+        digests = _digests(images, key, job)
+        places = job.on_main(lambda: DigestIndex(_stored(out, "digests").astype(DIGEST)).find(digests))
+        new = images.take(np.flatnonzero(places < 0))
         if not has_detector and os.path.isdir(path) and not holds_records(path):  # noqa: PTH112
-            require_readable(images, job, "Remove or replace them.")  # which a user cannot do to a record
-        found = embed_images(extractor, images, job, cache, main_only=True)
+            require_readable(new, job, "Remove or replace them.")  # which a user cannot do to a record
+        found = embed_images(extractor, new, job, cache, main_only=True)
+        if reuses := len(new) < len(images):
+            found = _with_stored_rows(found, images, places, out if job.is_main else None)
         found.require_some(detected=has_detector)
         if draft:
             _refuse_collapse(pipeline, found)
             found.warn(embedder)
-            paths, ratings = np.array(list(map(images.name, found.found))), found.facts["rating"][found.found]
-            with draft.open("wb") as file:
-                np.savez(file, paths=paths, embeddings=found.unit(), quality=ratings["quality"])
+            # To normalise a stored row again would change its last bit.
+            _write(found, move_up(found.raw, found.found) if reuses else found.unit(), digests, draft)
     skipped = [f"{path / images.name(at)}: {skip}" for at, skip in found.skipped().items()]
     return Embedded(
         out, len(found.found), embedder.dim, skipped, list(images.notes), int(found.facts["turned"].sum()),
         found.names_with("doubtful"), str(embedder.preprocessing),
         [f"{images.name(at)}: {skip.detail}" for at, skip in found.poor().items()],
     )  # fmt: skip
+
+
+def _stored(out: Path, name: str) -> np.ndarray:
+    """Return one array of an earlier archive, or an empty one."""
+    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(out) as archive:
+        return archive[name]
+    return np.empty(0)
+
+
+def _digests(images: ImageSet, key: object, job: Job) -> np.ndarray:
+    """Return for each image a digest of all that its row depends on."""
+    if key is None:
+        return np.zeros(len(images), DIGEST)
+    salt = ascii((key, images.are_crops, __version__)).encode()
+    work = one_by_one(partial(image_digests, images, salt=salt))
+    return np.concatenate([digests for _, digests in run_pass(images, job, "Reading the images", work)])
+
+
+def _with_stored_rows(new: Embeddings, images: ImageSet, places: np.ndarray, out: Path | None) -> Embeddings:
+    """Return the whole set's unit embeddings: those at `places` in `out`, and `new` where a place is -1."""
+    raw, facts = np.zeros((len(images), new.raw.shape[1]), np.float32), np.zeros(len(images), new.facts.dtype)
+    is_kept = places >= 0
+    facts[~is_kept] = new.facts
+    if out:
+        log.info("%s of %s images are unchanged, and keep their embeddings.", is_kept.sum(), len(images))
+        raw[np.flatnonzero(~is_kept)[new.found]] = new.unit()
+        with np.load(out) as archive:
+            raw[is_kept] = archive["embeddings"][places[is_kept]]
+            facts["rating"]["quality"][is_kept] = archive["quality"][places[is_kept]]
+    return Embeddings(images, raw, facts)
+
+
+def _write(found: Embeddings, unit: np.ndarray, digests: np.ndarray, path: Path) -> None:
+    paths, facts = np.array(list(map(found.images.name, found.found))), found.facts[found.found]
+    # An image with a remark gets no digest, so that a later run embeds it again and repeats the remark.
+    has_remark = facts["turned"] | facts["doubtful"] | facts["unusual"] | (facts["rating"]["cause"] != 0)
+    digests, quality = np.where(has_remark, b"", digests[found.found]), facts["rating"]["quality"]
+    with path.open("wb") as file:
+        np.savez(file, paths=paths, embeddings=unit, quality=quality, digests=digests)
 
 
 def _refuse_collapse(pipeline: FacePipeline, found: Embeddings) -> None:
@@ -95,9 +146,7 @@ def _refuse_collapse(pipeline: FacePipeline, found: Embeddings) -> None:
 
 def _require_photos_at_hand(out: Path, images: ImageSet) -> None:
     """Refuse to replace the embeddings of other photos, which may be all that is left of those."""
-    earlier = set[str]()
-    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(out) as archive:
-        earlier = set(archive["paths"].tolist())
+    earlier = set(_stored(out, "paths").tolist())
     if earlier and (lost := earlier.difference(map(images.name, range(len(images))))):
         raise InputError(
             f"{out}: has the embeddings of {len(lost):,} images that are not in {images.path} "

@@ -224,7 +224,7 @@ def embed_images(
     raw = np.zeros((len(images), extractor.embedder.dim), np.float32)
     facts, work = np.empty(len(images), extractor.facts_type), partial(extractor.blocks, images)
     for block, rows in run_pass(images, job, "Embedding", work, cache, show=show):
-        if not block.start and not extractor.detector and rows["facts"]["unusual"].mean() > 0.5:
+        if not block.start and not extractor.detector and rows["facts"]["unusual"].sum() > len(rows) / 2:
             require_aligned(images)
         facts[block.start : block.stop] = rows["facts"]
         if job.is_main or not main_only:

@@ -39,7 +39,9 @@ def embed_what_changed(
     """
     if workspace.is_finished(name, blocks):
         return workspace.streamed(name, title, blocks, partial(embed, images))
-    digests = workspace.table(f"{name}/{DIGESTS}", "Reading the images", blocks, partial(_digests, images))
+    digests = workspace.table(
+        f"{name}/{DIGESTS}", "Reading the images", blocks, partial(image_digests, images)
+    )
     index, known = _open_earlier(earlier)
     if len(known) and workspace.job.is_main:
         count = sum(int((index.find(block) >= 0).sum()) for block in digests.blocks())
@@ -65,10 +67,12 @@ def embed_what_changed(
     return workspace.streamed(name, title, blocks, work)
 
 
-def _digests(images: ImageSet, block: range) -> np.ndarray:
+def image_digests(images: ImageSet, block: range, salt: bytes = b"") -> np.ndarray:
+    """Return the digest of each image's file after `salt`, or an empty one if it cannot be read."""
+
     def digest(at: int) -> bytes:
         try:
-            return short_digest(images.read(at))
+            return short_digest(salt + images.read(at))
         except CorruptImage:
             return b""
 

@@ -8,7 +8,7 @@ import torch
 from support.datasets import encode, picture
 from support.images import embed_crops, embed_photos
 from support.models import settled_model
-from support.photos import portraits
+from support.photos import portraits, scene
 from svface.pipelines.models.files.onnx import export_onnx
 from svface.pipelines.models.files.weights import save_model
 from svface.pipelines.prepare.align.options import AlignOptions
@@ -127,3 +127,30 @@ def test_embedding_needs_no_training_library():
     loaded = "bool({'deepspeed', 'nvidia.dali'} & set(sys.modules))"
     code = f"import sys, svface.pipelines.recognize.verify; sys.exit({loaded})"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_only_new_and_changed_images_are_embedded_again(tmp_path, model):
+    folder, out, fresh = tmp_path / "photos", tmp_path / "out.npz", tmp_path / "fresh.npz"
+    folder.mkdir()
+
+    def put(name, face):
+        (folder / name).write_bytes(encode(scene((56, 56, 1), height=112, width=112, seed=face)[0], "PNG"))
+
+    def arrays(path):
+        with np.load(path) as archive:
+            return dict(archive)
+
+    for face, name in enumerate(["b.png", "c.png", "d.png", "gone.png"]):
+        put(name, face)
+    embed_crops(model, folder, out)
+    marked = arrays(out)
+    np.savez(out, **marked | {"embeddings": -marked["embeddings"]})  # the sign shows which rows are kept
+    put("a.png", 4), put("c.png", 5), (folder / "gone.png").unlink()
+
+    for flip, signs in (True, [1, -1, 1, -1]), (True, [1, -1, 1, -1]), (False, [1, 1, 1, 1]):
+        fresh.unlink(missing_ok=True)
+        embed_crops(model, folder, out, flip), embed_crops(model, folder, fresh, flip)
+        updated, expected = arrays(out), arrays(fresh)
+        assert updated["paths"].tolist() == ["a.png", "b.png", "c.png", "d.png"]
+        np.testing.assert_allclose(updated["embeddings"].T, expected["embeddings"].T * signs, atol=1e-5)
+        np.testing.assert_allclose(updated["quality"], expected["quality"], atol=1e-4)
