@@ -93,7 +93,7 @@ def _is_exported_state(path: Path) -> bool:
 
 def _is_embeddings(path: Path) -> bool:
     with zipfile.ZipFile(path) as archive:
-        return set(archive.namelist()) - {"quality.npy"} == {"paths.npy", "embeddings.npy"}
+        return set(archive.namelist()) - {"quality.npy", "digests.npy"} == {"paths.npy", "embeddings.npy"}
 
 
 def _is_curves(path: Path) -> bool:
