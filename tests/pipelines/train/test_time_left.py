@@ -1,5 +1,6 @@
 """The time left, against a simulated run whose true length is known."""
 
+import os
 import time
 from types import SimpleNamespace
 
@@ -83,10 +84,15 @@ def test_durations_in_words():
     ]
 
 
-def test_a_real_run_logs_it_and_counts_the_allocation_up_to_its_signal(tmp_path, monkeypatch):
-    monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 5 * 3600))
-    monkeypatch.setenv("SVFACE_SIGNAL_SECONDS", str(6 * 3600))
-    (outcome,) = run_all(1, Run(configured(recordio_set(tmp_path / "faces", side=16), tmp_path / "run")))
+def enter_allocation(_job):
+    """A rank has the environment of its fork server, which an earlier test may have started."""
+    os.environ["SLURM_JOB_END_TIME"] = str(int(time.time()) + 5 * 3600)
+    os.environ["SVFACE_SIGNAL_SECONDS"] = str(6 * 3600)
+
+
+def test_a_real_run_logs_it_and_counts_the_allocation_up_to_its_signal(tmp_path):
+    run = Run(configured(recordio_set(tmp_path / "faces", side=16), tmp_path / "run"))
+    _, outcome = run_all(1, enter_allocation, run)
     lines = [line for line in outcome.log.splitlines() if line.startswith("step ")]
     assert [" left, 1 h 0" in line for line in lines] == [False] * 3 + [True] * 6 + [False]
 
