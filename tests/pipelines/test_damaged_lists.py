@@ -33,7 +33,11 @@ LISTS = {
     "retinaface.txt": (f"# a/1.jpg\n4 5 60 70 {FLAGGED} 0.9\n# b/2.jpg\n", read_labels, 2),
     "scrfd.txt": (f"# a/1.jpg 90 99\n4 5 60 70 {FLAGGED}\n4 5 60 70 1\n", read_labels, 1),
     "probes.txt": ("a/1.jpg\na/2.jpg\nb/1.jpg\n", lambda file: read_labelled(file)[0], 3),
-    "probes.json": ('{"path": ["a/1.jpg", "a/2.jpg"], "id": ["a", "a"]}', lambda f: read_labelled(f)[0], 2),
+    "probes.json": (
+        '{"path": ["a/1.jpg", "a/2.jpg", "b/1.jpg"], "id": ["a", "a", "b"]}',
+        lambda f: read_labelled(f)[0],
+        3,
+    ),
     "distractors.txt": ("x/1.jpg\nx/2 b.jpg\n", read_distractors, 2),
     "noise.txt": ("# noise\nx/1.jpg\n", lambda file: read_noise(file, ["x/1.jpg"], 3)[0].nonzero()[0], 1),
     "ijbc_face_tid_mid.txt": ("1.jpg 5 1\n2.jpg 6 2\n", ijb, 2),

@@ -93,7 +93,8 @@ def test_a_new_run_refuses_a_set_of_whole_photos_and_a_begun_one_goes_on(tmp_pat
     assert len(open_training_data(config)) == 16
 
 
-def test_a_validation_set_with_reversed_labels_is_scored_as_it_was_meant(tmp_path, caplog):
+def test_a_validation_set_with_reversed_labels_is_scored_as_it_was_meant(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(caplog.handler, "setLevel", lambda _: None)  # a DeepSpeed engine would raise it
     people = people_folder(tmp_path / "people", side=16)
     rows = "person_000/0.jpg person_000/0.jpg {}\nperson_000/0.jpg person_001/0.jpg {}\n" * 50
     (people / "right.txt").write_text(rows.format(*[1, 0] * 50))

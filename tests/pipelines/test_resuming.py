@@ -113,7 +113,8 @@ def test_a_stopped_command_resumes_and_leaves_nothing_in_the_cache(
         command(folder, tmp_path, Job(should_stop=lambda: bool(blocks())))
     reads.clear()
     assert command(folder, tmp_path, Job()) == expected[command]
-    assert len(reads) == PEOPLE * SHOTS - passes.USUAL_BATCH and not blocks()
+    digested = PEOPLE * SHOTS * (command is embedded)  # to tell which images have changed
+    assert len(reads) == digested + PEOPLE * SHOTS - passes.USUAL_BATCH and not blocks()
 
 
 @pytest.mark.parametrize("command", [*COMMANDS, paired])

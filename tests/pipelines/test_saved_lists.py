@@ -49,9 +49,9 @@ def test_missing_values_are_nobody_and_a_thousand_is_not_one(tmp_path):
     assert [row.person for row in read_image_list(file)] == ["", "", "", "", "Nan", "1", "1.000", "1"]
 
 
-def test_a_remark_that_passes_for_the_person_is_named(tmp_path, caplog):
-    read_labelled(written(tmp_path, "a/1.jpg,checked\nb/1.jpg,checked"))
-    assert "one person, 'checked'" in caplog.text
+def test_a_remark_that_passes_for_the_person_is_refused(tmp_path):
+    with pytest.raises(InputError, match="one person, 'checked'"):
+        read_labelled(written(tmp_path, "a/1.jpg,checked\nb/1.jpg,checked"))
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def test_turned_photos_are_counted_and_doubtful_ones_are_named(model, tmp_path, 
     monkeypatch.setattr(
         cropping, "main_faces", lambda *a: [face._replace(doubtful=True) for face in find(*a)]
     )
-    assert len(embed_photos(model, tmp_path / "photos", tmp_path / "all.npz").doubtful) == 5
+    assert len(embed_photos(model, tmp_path / "photos", tmp_path / "anew.npz").doubtful) == 5
     Recognizer(model).embed(photo)
     assert "5 photo(s) may not be upright" in caplog.text and "0.jpg: may not be upright" in caplog.text
 
