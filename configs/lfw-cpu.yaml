@@ -1,4 +1,4 @@
-# SV-AM from scratch on about 10,000 real faces, in four minutes of one CPU core.
+# SV-AM from scratch on about 10,000 real faces, in five minutes of one CPU core.
 # With so few images, Muon, a low scale, strong weight decay and augmentation matter most.
 # The settings were chosen on 250 people held out from LFW's development-train split.
 out: runs/lfw-cpu

@@ -1,4 +1,4 @@
-# SV-AM from scratch on about 30,000 real faces, in under half an hour of one CPU core.
+# SV-AM from scratch on about 30,000 real faces, in half an hour of one CPU core.
 # It is a longer `lfw-cpu`, with a lower learning rate.
 out: runs/lfw-fiw-cpu
 data:
