@@ -24,6 +24,7 @@ from ..runtime.errors import InputError
 from ..runtime.hardware.device import choose_device
 from ..runtime.job import Job
 from ..runtime.threads import batched
+from .collapse import mean_cosine
 from .cropping import UNREADABLE, Portrait, Skip, crop_photos, doubt_about
 from .embedder import Embedder
 from .passes import run_pass
@@ -239,6 +240,19 @@ def seem_photos(images: ImageSet, side: int) -> bool:
         with suppress(CorruptImage):
             are_photos.append(check_header(images.read(at)) not in (*CROP_SIZES, (side, side)))
     return sum(are_photos) > len(are_photos) / 2
+
+
+def refuse_collapse(embedder: Embedder, crops: ImageSet, subject: object, prefix: str = "--") -> None:
+    """Refuse a model that gives synthetic faces, and a sample of the crops too, nearly one embedding.
+
+    `prefix` stands before the names of the options that set its preprocessing.
+    """
+    if not embedder.collapse(1.0):
+        return
+    sample = crops.take(np.arange(0, len(crops), len(crops) // SAMPLED + 1))
+    rows = embed_images(Extractor(embedder), sample, Job.without_torch(), show=False).unit()
+    if len(rows) > 1 and (cause := embedder.collapse(mean_cosine(rows.sum(0), len(rows)))):
+        raise InputError(f"{subject}: {cause.replace('--', prefix)}")
 
 
 def unit_or_zero(embedder: Embedder, rows: np.ndarray) -> np.ndarray:

@@ -49,6 +49,8 @@ def _check_weights(config: FaceConfig, dataset: Dataset) -> None:
     from .fine_tuning import read_backbone
 
     teacher = Teacher(config, torch.device("cpu")) if config.distill.teacher else None
+    if teacher:
+        teacher.require_no_collapse(dataset, Patience(0))
     if folders := history.saved(config.out):
         with suppress(Damaged):  # the run takes an older one
             (newest := Checkpoint.open(folders[0])).verify(range(0))

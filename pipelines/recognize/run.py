@@ -69,6 +69,7 @@ def train_faces(config: FaceConfig, job: Job | None = None, *, callback: Callbac
     with borrowed_process(job) as job:
         run_folder.require_free(config, job)
         task = open_task(config, job)
+        task.check_teacher()
         sources = task.dataset.sampled_files()
         if config.data.stage == "auto" and _samples_left(task, config, job) > len(task.dataset):
             stage_automatically(task.dataset, job, config.data.outage_seconds)  # or a copy would read more

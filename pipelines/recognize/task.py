@@ -188,6 +188,11 @@ class FaceTask(Task):
     def finish(self) -> None:
         self._finished = True
 
+    def check_teacher(self) -> None:
+        """Refuse a collapsed teacher. A timing skips this, since any teacher will do for it."""
+        if self._distillation:
+            self._distillation.check_teacher()
+
     def validate(self) -> dict[str, float]:
         weights = self.network.state_dict()
         embedded = self._validating.embed(weights, self._validation, exact=self._finished)

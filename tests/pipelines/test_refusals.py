@@ -1,6 +1,7 @@
 """Input that could only give a wrong result is refused."""
 
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from PIL import Image
 from support.datasets import people_folder, picture
 from support.models import pooling_model
 from support.photos import scene
-from support.training import configured
+from support.training import configured, run_all
 from svface import (
     FaceConfig,
     Gallery,
@@ -24,6 +25,8 @@ from svface import (
 from svface.pipelines.evaluate.formats.megaface_lists import read_labelled
 from svface.pipelines.inference.unaligned import is_unaligned
 from svface.pipelines.recognize import training_data
+from svface.pipelines.recognize.preflight import check_run
+from svface.pipelines.recognize.run import train_faces
 from svface.pipelines.recognize.training_data import open_training_data
 
 PLAIN = "--aligned", "--no-flip"
@@ -130,6 +133,28 @@ def test_a_collapsed_model_writes_no_embeddings(svface, tmp_path, images):
     assert not (tmp_path / "e.npz").exists()
     svface("embed", "m.onnx", images, "e.npz", *PLAIN)
     assert (tmp_path / "e.npz").exists()
+
+
+def test_a_collapsed_model_cleans_nothing(svface, tmp_path):
+    pooling_model(tmp_path / "m.onnx")
+    people_folder(tmp_path / "people")
+    with pytest.raises(InputError, match=r"m\.onnx: .*nearly the same embedding.*--mean"):
+        svface("clean", "m.onnx", "people", "out", "--mean", 5000)
+    assert not (tmp_path / "out").exists()
+    svface("clean", "m.onnx", "people", "out")
+    assert (tmp_path / "out/decisions.csv").exists()
+
+
+def test_a_collapsed_model_teaches_nobody(tmp_path):
+    pooling_model(tmp_path / "m.onnx")
+    people_folder(tmp_path / "people")
+    given = tmp_path / "people", tmp_path / "run", f"distill.teacher={tmp_path}/m.onnx"
+    check_run(configured(*given), 1)
+    config = configured(*given, "distill.mean=5000")
+    with pytest.raises(InputError, match=r"distill\.teacher: .*nearly the same embedding.*distill\.mean"):
+        check_run(config, 1)
+    (outcome,) = run_all(1, partial(train_faces, config))
+    assert "nearly the same embedding" in outcome.error(InputError) and not config.out.exists()
 
 
 def test_no_photo_is_enrolled_under_two_names(svface, tmp_path):

@@ -16,6 +16,7 @@ from ...data.formats.sources import CLEANING
 from ...data.photos.image_set import ImageSet
 from ...data.photos.reading import Reading
 from ...inference.embedder import Embedder
+from ...inference.extraction import refuse_collapse
 from ...inference.opening import open_embedder, same_on_all_ranks
 from ...inference.space import model_signature
 from ...runtime.blocks import BlockFolder
@@ -132,7 +133,10 @@ def _open(options: CleanOptions, job: Job) -> _Inputs:
     reading = Reading(options.person_depth, options.images, patience=Patience(job=job))
     if (begun := read_manifest(out)) and not begun.embedding.names and not options.update:
         reading = reading.first_release()
-    return _Inputs(SetsToClean(options.sets, reading, out), Benchmarks(options.against, reading), embedder)
+    inputs = _Inputs(SetsToClean(options.sets, reading, out), Benchmarks(options.against, reading), embedder)
+    if not (begun and begun.decided):  # before `out` is bound to this model
+        refuse_collapse(embedder, inputs.sets.images, options.model)
+    return inputs
 
 
 def _settings(options: CleanOptions, inputs: _Inputs) -> DecisionInputs:

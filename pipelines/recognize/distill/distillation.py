@@ -44,6 +44,9 @@ class Distillation:
                 "To keep a gallery that the teacher embedded, set model.dim=%d.", *dims, dims[0],
             )  # fmt: skip
 
+    def check_teacher(self) -> None:
+        self._job.on_main(lambda: self.teacher.require_no_collapse(self._dataset, self._patience))
+
     def fit_projection(self) -> None:
         """Fit the map between the teacher's dimension and the student's.
 

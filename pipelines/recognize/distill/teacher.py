@@ -8,6 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...data.dataset import Dataset
+from ...data.record_images import dataset_images
+from ...inference.extraction import refuse_collapse
 from ...inference.opening import open_embedder
 from ...inference.space import spaces_of
 from ...inference.torch_network import TorchNetwork
@@ -18,6 +21,7 @@ from ...models.preprocessing import Preprocessing, rgb
 from ...runtime.errors import InputError
 from ...runtime.hardware.precision import compute_dtype
 from ...runtime.hub import local_model
+from ...runtime.outages import Patience
 from ..config import FaceConfig
 
 DIGEST = "teacher/digest"
@@ -50,6 +54,10 @@ class Teacher:
         identity = weights, rgb(given.mean), rgb(given.std), given.bgr, bool(settings.cache)
         self.digest = hashlib.sha256(repr(identity).encode()).digest()
         self._student, self._own = (_Scaling(each, device) for each in (config.model.preprocessing, given))
+
+    def require_no_collapse(self, dataset: Dataset, patience: Patience) -> None:
+        """Refuse a teacher that gives all faces nearly one embedding, which its student would learn."""
+        refuse_collapse(self.embedder, dataset_images(dataset, patience), "distill.teacher", "distill.")
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:

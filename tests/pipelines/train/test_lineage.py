@@ -23,6 +23,7 @@ from svface.pipelines.data.formats.recordio import write_recordio
 from svface.pipelines.models.files.card import card_rows
 from svface.pipelines.models.files.digest import read_metadata, weights_digest
 from svface.pipelines.recognize.run import open_task, train_faces
+from svface.pipelines.recognize.task import FaceTask
 from svface.pipelines.runtime.errors import InputError
 
 OLD = ["7", "Ann Lee", "Bob", "Zo\u00eb", *(f"gone {n}" for n in range(30))]
@@ -54,6 +55,13 @@ def train_in_small_files(config, job):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(checkpoint, "MAX_FILE_BYTES", checkpoint.HEADER_BYTES + 500)
         return train_faces(config, job)
+
+
+def with_any_teacher(work, job):
+    """Models of so few steps give all faces nearly one embedding, and would be refused as teachers."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(FaceTask, "check_teacher", lambda self: None)
+        return work(job)
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +115,8 @@ def test_the_card_names_parent_teacher_and_sets_and_no_path(parent, tmp_path):
     keys = f"init.model={first}", f"distill.teacher={first / 'model.onnx'}", "data.exclude=Bob"
     config = configured(f"[{own},{home / 'public'}]", tmp_path / "run", *keys)
     resumed = configured(f"[{own},{home / 'public'}]", tmp_path / "run", *keys[1:])
-    onnx = run_all(1, Run(config, stop_at=2), partial(train_faces, resumed))[1].value.onnx
+    runs = Run(config, stop_at=2), partial(train_faces, resumed)
+    onnx = run_all(1, *(partial(with_any_teacher, each) for each in runs))[1].value.onnx
 
     text, digest = read_metadata(onnx)["provenance"], weights_digest(first / "model.safetensors")
     stated, sets = json.loads(text), [open_dataset([path]).sources[0] for path in (own, home / "public")]
@@ -139,7 +148,7 @@ def test_forget_follows_parents_teachers_and_exports(parent, tmp_path, svface):
         "unrelated": "seed=3",
     }
     configs = (configured(public, tmp_path / name, key, "train.steps=2") for name, key in starts.items())
-    run_all(1, *(partial(train_faces, config) for config in configs))
+    run_all(1, *(partial(with_any_teacher, partial(train_faces, config)) for config in configs))
     shutil.copy(first / "model.onnx", tmp_path / "shipped.onnx")
     notes = svface("forget", "Ann Lee", *starts, "shipped.onnx", first, "--json").json["cannot_erase"]
     assert {note.partition(",")[0] for note in notes} >= {
