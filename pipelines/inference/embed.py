@@ -77,7 +77,7 @@ def embed(
         # The file is opened first: a bad `out` must fail early.
         draft = written.enter_context(atomic(out, [root, *images.sources()])) if job.is_main else None
         digests = _digests(images, key, job)
-        places = job.on_main(lambda: DigestIndex(_stored(out, "digests").astype(DIGEST)).find(digests))
+        places = job.on_main(lambda: _stored_digests(out, embedder.dim).find(digests))
         new = images.take(np.flatnonzero(places < 0))
         if not has_detector and os.path.isdir(path) and not holds_records(path):  # noqa: PTH112
             require_readable(new, job, "Remove or replace them.")  # which a user cannot do to a record
@@ -103,6 +103,13 @@ def _stored(out: Path, name: str) -> np.ndarray:
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(out) as archive:
         return archive[name]
     return np.empty(0)
+
+
+def _stored_digests(out: Path, dim: int) -> DigestIndex:
+    """Return the digests of an earlier archive, or none if its rows are damaged or no longer fit them."""
+    digests = _stored(out, "digests").astype(DIGEST)
+    shapes = _stored(out, "embeddings").shape, _stored(out, "quality").shape
+    return DigestIndex(digests if shapes == ((len(digests), dim), digests.shape) else digests[:0])
 
 
 def _digests(images: ImageSet, key: object, job: Job) -> np.ndarray:
@@ -131,7 +138,7 @@ def _with_stored_rows(new: Embeddings, images: ImageSet, places: np.ndarray, out
 def _write(found: Embeddings, unit: np.ndarray, digests: np.ndarray, path: Path) -> None:
     paths, facts = np.array(list(map(found.images.name, found.found))), found.facts[found.found]
     # An image with a remark gets no digest, so that a later run embeds it again and repeats the remark.
-    has_remark = facts["turned"] | facts["doubtful"] | facts["unusual"] | (facts["rating"]["cause"] != 0)
+    has_remark = facts["turned"] | facts["doubtful"] | (facts["rating"]["cause"] != 0)
     digests, quality = np.where(has_remark, b"", digests[found.found]), facts["rating"]["quality"]
     with path.open("wb") as file:
         np.savez(file, paths=paths, embeddings=unit, quality=quality, digests=digests)

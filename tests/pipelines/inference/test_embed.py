@@ -154,3 +154,9 @@ def test_only_new_and_changed_images_are_embedded_again(tmp_path, model):
         assert updated["paths"].tolist() == ["a.png", "b.png", "c.png", "d.png"]
         np.testing.assert_allclose(updated["embeddings"].T, expected["embeddings"].T * signs, atol=1e-5)
         np.testing.assert_allclose(updated["quality"], expected["quality"], atol=1e-4)
+
+    np.savez(
+        out, **updated | {"embeddings": updated["embeddings"][1:]}
+    )  # rows that no longer fit the digests
+    embed_crops(model, folder, out, flip=False)
+    np.testing.assert_allclose(arrays(out)["embeddings"], expected["embeddings"], atol=1e-5)
