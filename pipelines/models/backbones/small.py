@@ -19,9 +19,7 @@ def medium(dim: int, side: int, dropout: float) -> nn.Module:
     """
     last_side = (side // 4 + 3) // 4
     return nn.Sequential(
-        nn.Conv2d(3, 24, 6, stride=4, padding=1, bias=False),
-        nn.BatchNorm2d(24),
-        nn.ReLU(inplace=True),
+        *_stem(24),
         *_convolution(24, 48, stride=2),
         nn.ReLU(inplace=True),
         WithShortcut(*_convolution(48, 48), nn.ReLU(inplace=True)),
@@ -41,9 +39,7 @@ def small(dim: int, side: int, dropout: float) -> nn.Module:
     """Build a network of six convolutions, which is enough to learn real faces in minutes."""
     last_side = (side // 4 + 3) // 4
     return nn.Sequential(
-        nn.Conv2d(3, 16, 6, stride=4, padding=1, bias=False),
-        nn.BatchNorm2d(16),
-        nn.ReLU(inplace=True),
+        *_stem(16),
         *_convolution(16, 32, stride=2),
         nn.ReLU(inplace=True),
         *_convolution(32, 32),
@@ -76,6 +72,11 @@ def tiny(dim: int, side: int, dropout: float) -> nn.Module:
         nn.Dropout(dropout),
         nn.Linear(16 * last_side**2, dim),
     )
+
+
+def _stem(width: int) -> list[nn.Module]:
+    convolution = nn.Conv2d(3, width, 6, stride=4, padding=1, bias=False)
+    return [convolution, nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
 
 
 def _convolution(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
