@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from ..runtime.allocation import allocation_end
+
 # Not tmpfs, whose files count against a job's memory.
 LOCAL_DISKS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "overlay", "apfs"}
 SHARE_OF_JOB = 0.1
@@ -20,8 +22,8 @@ class CopyBudget:
     """The time that a job's automatic copies may take together."""
 
     def __init__(self, should_stop: Callable[[], bool]) -> None:
-        end = os.environ.get("SLURM_JOB_END_TIME", "")
-        left = int(end) - time.time() if end.isdecimal() else 0
+        end = allocation_end()
+        left = 0 if end is None else end - time.time()
         self._seconds = SHARE_OF_JOB * left if left > 0 else SECONDS_WITHOUT_LIMIT
         self._deadline, self._should_stop = time.monotonic() + self._seconds, should_stop
 

@@ -18,10 +18,16 @@ def slurm_seconds(text: str) -> int | None:
     return 86400 * int(found[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
+def allocation_end() -> int | None:
+    """Return the Unix time at which this job's allocation ends, which SLURM states from 23.02 on."""
+    end = os.environ.get("SLURM_JOB_END_TIME", "")
+    return int(end) if end.isdecimal() else None
+
+
 def seconds_in_allocation() -> float | None:
     """Return the seconds until SLURM tells this job to stop, or None if no limit is known."""
-    end, notice = (os.environ.get(name, "") for name in ("SLURM_JOB_END_TIME", SIGNAL_VARIABLE))
-    left = int(end) - time.time() if end.isdecimal() else _ask_squeue()  # SLURM sets it from 23.02 on
+    end, notice = allocation_end(), os.environ.get(SIGNAL_VARIABLE, "")
+    left = _ask_squeue() if end is None else end - time.time()
     return None if left is None else left - (int(notice) if notice.isdecimal() else 0)
 
 
