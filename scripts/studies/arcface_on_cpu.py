@@ -19,7 +19,6 @@ from typing import Any
 from unittest.mock import MagicMock
 
 import numpy as np
-import psutil
 import torch
 import torch.distributed as dist
 from narrow_networks import MBF_WIDTHS, narrowed
@@ -63,7 +62,7 @@ class Epochs:
         records = list(dataset.each_record(range(len(dataset))))
         self.crops = np.stack([decode_image(record.read()).transpose(2, 0, 1) for record in records])
         self.labels, self.classes = torch.tensor([record.label for record in records]), dataset.num_classes
-        self.batch, self.out, self.seconds = batch, out, []
+        self.batch, self.out, self.finished = batch, out, 0
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         self.keep_model()
@@ -73,10 +72,10 @@ class Epochs:
             yield crops.float().div_(127.5).sub_(1), self.labels[rows]
 
     def keep_model(self) -> None:
-        """Copy the model that the last epoch saved, and note the seconds since the process began."""
+        """Copy the model that the last epoch saved."""
         if (model := self.out / "model.pt").exists():
-            self.seconds.append(time.time() - psutil.Process().create_time())
-            shutil.copy(model, self.out / f"epoch-{len(self.seconds)}.pt")
+            self.finished += 1
+            shutil.copy(model, self.out / f"epoch-{self.finished}.pt")
 
 
 def train(out: Path, folder: Path, lr: float, seed: int, sets: list[Path]) -> None:
@@ -98,7 +97,7 @@ def train(out: Path, folder: Path, lr: float, seed: int, sets: list[Path]) -> No
     peer.get_config, peer.get_dataloader, peer.get_model = lambda _: recipe, lambda *_: epochs, network
     peer.main(argparse.Namespace(config=None))
     epochs.keep_model()
-    (out / "seconds.json").write_text(json.dumps({"wall": epochs.seconds, "cpu": time.process_time()}))
+    (out / "seconds.json").write_text(json.dumps({"cpu": time.process_time()}))
 
 
 if __name__ == "__main__":
