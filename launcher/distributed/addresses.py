@@ -3,13 +3,13 @@
 import os
 import re
 import socket
-import subprocess
 from contextlib import suppress
 from dataclasses import replace
 
 import psutil
 
 from ...pipelines.runtime.errors import InputError, first_line
+from ...pipelines.runtime.programs import output_of
 from .rank_environment import LOOPBACK, RankEnvironment
 
 
@@ -60,10 +60,8 @@ def _node_address(node: str) -> str:
     with suppress(OSError):
         socket.getaddrinfo(node, None)
         return node
-    with suppress(OSError):
-        shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True).stdout
-        if found := re.search(r"NodeAddr=(\S+)", shown):
-            return found[1]
+    if found := re.search(r"NodeAddr=(\S+)", output_of("scontrol", "show", "node", node)):
+        return found[1]
     raise InputError(f"{node}: this name of the first node does not resolve. Set MASTER_ADDR to its address.")
 
 

@@ -2,8 +2,9 @@
 
 import logging
 import os
-import subprocess
 from collections.abc import Sequence
+
+from ...pipelines.runtime.programs import output_of
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +37,7 @@ def memory_option(needed_bytes: int, partition: str | None) -> str | None:
 def _largest_node_mib(partition: str | None) -> int | None:
     """Return the memory of the partition's largest node, or None if `sinfo` does not say."""
     partition = partition or os.environ.get("SBATCH_PARTITION")
-    command = ["sinfo", "--noheader", "--Node", "--format=%P %m"]
-    try:
-        listed = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=20).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return None
+    listed = output_of("sinfo", "--noheader", "--Node", "--format=%P %m", seconds=20)
     nodes = (line.rpartition(" ")[::2] for line in listed.splitlines())
     return max(
         (

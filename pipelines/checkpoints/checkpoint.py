@@ -20,6 +20,7 @@ from safetensors import safe_open
 from ..runtime.errors import InputError
 from ..runtime.files import atomic, sync
 from ..runtime.job import Job
+from ..runtime.stored import refuse_newer
 from .task_state import TaskState
 
 if TYPE_CHECKING:
@@ -182,11 +183,7 @@ class Checkpoint:
             fields = json.loads(text)
             if fields.pop("crc32") != _fields_crc32(fields):
                 raise Damaged(f"{path} does not match its checksum")
-            if fields["format"] > FORMAT:
-                raise InputError(
-                    f"{folder}: has format {fields['format']}, and this svface reads {FORMAT}. "
-                    "Upgrade svface."
-                )
+            refuse_newer(folder, "checkpoint", fields["format"], FORMAT)
             return cls(folder, Manifest.model_validate(fields))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise Damaged(f"{path} cannot be parsed") from error

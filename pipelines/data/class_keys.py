@@ -10,6 +10,7 @@ import numpy as np
 
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
+from ..runtime.stored import refuse_newer
 from .dataset import Dataset
 from .photos.names import plain_name
 
@@ -50,8 +51,7 @@ class ClassKeys(NamedTuple):
         """Read what `write` stored. Return None if the file is missing or damaged."""
         try:
             with np.load(path) as stored:
-                if stored["format"] > FORMAT:
-                    raise InputError(f"{path}: was written by a newer svface. Upgrade svface.")
+                refuse_newer(path, "class keys", stored["format"], FORMAT)
                 return cls(str(stored["fingerprint"]), stored["names"], stored["labels"])
         except (FileNotFoundError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
             return None

@@ -4,7 +4,6 @@ It holds salted hashes, and so no name or path. Whoever guesses one can check th
 """
 
 import hashlib
-import json
 import logging
 import os
 import secrets
@@ -16,6 +15,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from ..runtime.errors import InputError
+from ..runtime.stored import is_absent, read_stored
 from .photos.image_set import ImageSet
 from .photos.names import NOBODY, composed, plain_name
 
@@ -52,17 +52,10 @@ class Forgotten(BaseModel):
 
 def read_forgotten(folder: Path) -> Forgotten:
     """Return whom a set has forgotten, which may be nobody."""
-    try:
-        stored = json.loads((folder / FORGOTTEN).read_bytes())
-        if stored["version"] > VERSION:
-            raise InputError(f"{folder / FORGOTTEN}: was written by a newer svface. Upgrade svface.")
-        return Forgotten.model_validate(stored)
-    except (FileNotFoundError, NotADirectoryError):
+    if is_absent(file := folder / FORGOTTEN):
         return Forgotten()
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{folder / FORGOTTEN}: is corrupt or cannot be read, so erased people could return. Restore it."
-        ) from error
+    remedy = "Restore it, or erased people could return."
+    return read_stored(file, "erasure record", VERSION, Forgotten.model_validate, remedy)
 
 
 def without_forgotten(images: ImageSet, out: Path) -> ImageSet:

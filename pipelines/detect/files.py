@@ -9,11 +9,12 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
 from ..data.photos.image_set import file_stamp
-from ..models.files.metadata import DETECTOR_VERSION_KEY, refuse_newer
+from ..models.files.metadata import DETECTOR_VERSION_KEY
 from ..runtime.checksum import checksum
 from ..runtime.errors import InputError
 from ..runtime.hub import local_model
 from ..runtime.run_files import MODEL_FILE
+from ..runtime.stored import refuse_newer
 from .choice import DEFAULT, DetectorChoice
 from .networks.architecture import Architecture
 

@@ -1,12 +1,11 @@
 """The crops on which a smaller file is calibrated and checked."""
 
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ..data.open_images import open_images
-from ..detect.stream import read_photo
+from ..data.photos.images import resize
 from ..inference.embedder import Embedder
 from ..inference.extraction import warn_of_sizes
 from ..runtime.errors import InputError
@@ -17,12 +16,11 @@ FEWEST_CROPS = 10
 def real_crops(data: Path, count: int, embedder: Embedder) -> list[np.ndarray]:
     """Return up to `count` readable crops, spread evenly over a folder, a list, a data set or a .bin."""
     images = open_images(data)
-    wanted = np.linspace(0, len(images) - 1, min(count, len(images))).astype(int).tolist()
-    decoded = (read_photo(partial(images.read, at)) for at in wanted)
+    wanted = images.take(np.linspace(0, len(images) - 1, min(count, len(images))).astype(int))
     crops, unusual = [], 0
-    for crop in (each for each in decoded if isinstance(each, np.ndarray)):
+    for crop in wanted.decoded():
         unusual += crop.shape[:2] not in embedder.usual_sizes
-        crops.append(embedder.stacked([crop])[0])
+        crops.append(resize(crop, embedder.side))
     if len(crops) < FEWEST_CROPS:
         raise InputError(
             f"--calibrate {data}: gave {len(crops)} readable crops. Give at least {FEWEST_CROPS}, and "

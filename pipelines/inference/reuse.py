@@ -14,7 +14,7 @@ from ..data.formats.stamps import DIGEST, DigestIndex, short_digest
 from ..data.photos.image_set import ImageSet
 from ..data.photos.images import CorruptImage
 from ..runtime.blocks import Advance, BlockFolder, BlockTable, is_complete
-from ..runtime.threads import in_tasks
+from ..runtime.threads import in_order
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def image_digests(images: ImageSet, block: range, salt: bytes = b"") -> np.ndarr
         except CorruptImage:
             return b""
 
-    return np.fromiter(in_tasks(digest, block, READ_THREADS, READS_PER_TASK), DIGEST)
+    return np.fromiter(in_order(digest, block, READ_THREADS, READS_PER_TASK), DIGEST)
 
 
 def _open_earlier(folders: Iterable[Path]) -> tuple[DigestIndex, BlockTable]:

@@ -1,12 +1,10 @@
 """Telling whole photos from aligned crops of an unusual size, where no detector was asked for."""
 
-from contextlib import suppress
 from functools import cache
 
 import numpy as np
 
 from ..data.photos.image_set import ImageSet
-from ..data.photos.images import CorruptImage
 from ..data.photos.template import TEMPLATE, TEMPLATE_SIDE
 from ..detect.detector import Detector
 from ..detect.opening import open_detector
@@ -34,10 +32,7 @@ def are_unaligned(images: ImageSet) -> bool:
     """Whether most of a sample of the images are whole photos."""
     if images.are_crops or images.landmarks is not None:
         return False
-    found = []
-    for at in range(0, len(images), len(images) // SAMPLED + 1):
-        with suppress(CorruptImage):
-            found.append(is_unaligned(images.pixels(at)))
+    found = list(map(is_unaligned, images.sample(SAMPLED).decoded()))
     return sum(found) > len(found) / 2
 
 

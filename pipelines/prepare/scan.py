@@ -21,7 +21,7 @@ from ..inference.passes import cache_until_done, run_pass
 from ..runtime.blocks import one_by_one, stop_if_asked
 from ..runtime.job import Job
 from ..runtime.progress import progress
-from ..runtime.threads import in_tasks
+from ..runtime.threads import in_order
 from .several_sets import readings_of
 
 IMAGES_PER_TASK = 8
@@ -70,7 +70,7 @@ class Scan:
                 return 0, 0
 
         def sizes(block: range) -> np.ndarray:
-            return np.array(list(in_tasks(size, block, DECODERS, IMAGES_PER_TASK)), np.uint32)
+            return np.array(list(in_order(size, block, DECODERS, IMAGES_PER_TASK)), np.uint32)
 
         blocks = run_pass(images, self._job, f"Checking {self.path}", one_by_one(sizes), cache_folder)
         self._sizes = np.concatenate([rows for _, rows in blocks])
@@ -123,7 +123,7 @@ class Scan:
             yield from map(attempt, range(len(images)))
             return
         with progress(self._title, len(images)) as advance:
-            for result in in_tasks(attempt, range(len(images)), DECODERS, IMAGES_PER_TASK):
+            for result in in_order(attempt, range(len(images)), DECODERS, IMAGES_PER_TASK):
                 advance(1)
                 yield result
 

@@ -18,6 +18,7 @@ from ..metrics.roc import Impostors, OperatingPoint, histogram
 from ..runtime.errors import InputError
 from ..runtime.files import atomic
 from ..runtime.permissions import Sources
+from ..runtime.stored import file_size, read_stored
 
 FORMAT = 1
 FOLDER, SUFFIX = "scores", ".scores.json"  # in a run folder
@@ -143,17 +144,9 @@ class Results(BaseModel):
     @classmethod
     def read(cls, path: Path) -> Self:
         remedy = "Give a file that `svface eval --save` wrote."
-        try:
-            if path.stat().st_size > MAX_BYTES:
-                raise InputError(f"{path}: is over the limit of {MAX_BYTES >> 20} MiB for scores. {remedy}")
-            fields = json.loads(path.read_bytes())
-            if fields["format"] > FORMAT:
-                raise InputError(f"{path}: has format {fields['format']}, past {FORMAT}. Upgrade svface.")
-            return cls.model_validate(fields)
-        except OSError as error:
-            raise InputError(f"{path}: cannot be read ({error.strerror}). {remedy}") from error
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise InputError(f"{path}: holds no scores of svface's, or is damaged. {remedy}") from error
+        if file_size(path) > MAX_BYTES:
+            raise InputError(f"{path}: is over the limit of {MAX_BYTES >> 20} MiB for scores. {remedy}")
+        return read_stored(path, "scores", FORMAT, cls.model_validate, remedy, key="format")
 
 
 def digest(*parts: Sequence[str] | Sequence[bytes] | np.ndarray) -> str:

@@ -2,8 +2,9 @@
 
 import os
 import re
-import subprocess
 import time
+
+from .programs import output_of
 
 SIGNAL_VARIABLE = "SVFACE_SIGNAL_SECONDS"  # the script of `svface submit` sets it
 SQUEUE_SECONDS = 10
@@ -34,10 +35,6 @@ def seconds_in_allocation() -> float | None:
 def _ask_squeue() -> int | None:
     if not (job := os.environ.get("SLURM_JOB_ID")):
         return None
-    command = ["squeue", "--noheader", f"--jobs={job}", "--format=%A %L"]
-    try:
-        listed = subprocess.run(command, capture_output=True, text=True, timeout=SQUEUE_SECONDS).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return None
+    listed = output_of("squeue", "--noheader", f"--jobs={job}", "--format=%A %L", seconds=SQUEUE_SECONDS)
     left = dict(line.partition(" ")[::2] for line in listed.splitlines())  # an array's id lists all members
     return slurm_seconds(left.get(job, ""))

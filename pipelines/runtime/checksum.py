@@ -17,5 +17,9 @@ def checksum(path: Path) -> str:
     with explained_read(path):
         if not stat.S_ISREG(path.stat().st_mode):  # it is read twice
             raise InputError(f"{path}: is not a regular file. Save the list in one.")
-        with path.open("rb") as file:
-            return f"a file with SHA-256 {hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
+        return f"a file with SHA-256 {sha256_of(path)[:16]}"
+
+
+def sha256_of(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()

@@ -1,12 +1,12 @@
 """Removing what has lain in svface's cache for too long."""
 
 import os
-import shutil
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from .files import remove
 from .hardware.machine import cache_folder
 
 KEPT_SECONDS = 30 * 86400
@@ -18,7 +18,7 @@ def remove_old(paths: Iterable[Path]) -> None:
         for path in list(paths):
             with suppress(OSError):
                 if time.time() - path.stat().st_mtime > KEPT_SECONDS:
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+                    remove(path)
 
 
 def expire_embeddings() -> None:

@@ -52,7 +52,7 @@ def atomic(target: Path, sources: Sources = (), check: Check | None = None) -> I
         for earlier in drafts_of(target):
             with suppress(OSError):  # another user's, or one that has just been published
                 if is_abandoned(earlier):
-                    _remove(earlier)
+                    remove(earlier)
         try:
             folder.mkdir(PRIVATE_FOLDER)
             yield draft
@@ -66,7 +66,7 @@ def atomic(target: Path, sources: Sources = (), check: Check | None = None) -> I
                 settle_access(draft, given, sources)
                 publish(draft, target)
         finally:
-            _remove(folder)
+            remove(folder)
 
 
 def settle_access(draft: Path, target: Path, sources: Sources) -> None:
@@ -126,7 +126,7 @@ def remove_drafts(drafts: Iterable[Path]) -> None:
     for path in drafts:
         if DRAFT.fullmatch(path.name):
             with suppress(PermissionError):  # another user's
-                _remove(path)
+                remove(path)
 
 
 def numbered_names(path: Path) -> Iterator[Path]:
@@ -182,8 +182,9 @@ def _host() -> str:
     return f"{zlib.crc32(name.encode()):08x}"
 
 
-def _remove(draft: Path) -> None:
-    if draft.is_dir():
-        shutil.rmtree(draft)
+def remove(path: Path) -> None:
+    """Remove a file, a link or a whole folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
     else:
-        draft.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)

@@ -3,9 +3,7 @@
 import logging
 import os
 import re
-import subprocess
 import warnings
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +12,7 @@ import torch
 
 from .errors import InputError
 from .job import Job
+from .programs import output_of
 
 log = logging.getLogger(__name__)
 
@@ -115,12 +114,8 @@ def _has_nvidia_gpu() -> bool:
         files = [file for file in files if os.access(file, os.R_OK)]
     if files or torch.cuda.device_count():
         return True
-    with suppress(OSError, subprocess.TimeoutExpired):
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=30)
-        return (
-            listing.returncode == 0 and bool(listing.stdout.strip()) and b"No devices" not in listing.stdout
-        )
-    return False
+    listing = output_of("nvidia-smi", "-L")
+    return bool(listing.strip()) and "No devices" not in listing
 
 
 def _why_torch_sees_none() -> str:

@@ -10,23 +10,21 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def in_order(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
-    """Yield `work` of each item in order, from threads.
+def in_order(
+    work: Callable[[T], R], items: Iterable[T], threads: int, per_task: int = 1
+) -> Generator[R, None, None]:
+    """Yield `work` of each item in order, from threads that take `per_task` at once where each is quick.
 
     Unlike `Executor.map`, it takes in few items at once.
     """
     pool = ThreadPoolExecutor(threads, "svface-work")
     try:
-        for pending in ahead((pool.submit(work, item) for item in items), 2 * threads):
-            yield pending.result()
+        for pending in ahead(
+            (pool.submit(list, map(work, task)) for task in batched(items, per_task)), 2 * threads
+        ):
+            yield from pending.result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def in_tasks(work: Callable[[T], R], items: Iterable[T], threads: int, per_task: int) -> Iterator[R]:
-    """Yield `work` of each item in order, from threads that take `per_task` at once, since each is quick."""
-    for results in in_order(lambda task: list(map(work, task)), batched(items, per_task), threads):
-        yield from results
 
 
 def ahead(items: Iterator[T], depth: int) -> Iterator[T]:

@@ -4,7 +4,6 @@ docs/alignment.md describes its layout. Every later release must open what this 
 """
 
 import csv
-import json
 import os
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from pydantic import BaseModel
 
 from ...runtime.errors import InputError
 from ...runtime.files import atomic
+from ...runtime.stored import read_stored
 from ..photos.folders import MANIFEST
 from ..photos.image_set import MISSING, file_stamp
 from .index import offsets_of
@@ -66,15 +66,8 @@ def whole_parts(folder: Path, manifest: AlignedManifest) -> list[Path]:
 def read_manifest(folder: Path) -> AlignedManifest:
     if not os.path.lexists(folder / MANIFEST):
         raise InputError(f"{folder}: its alignment has not finished. Run the same `svface align` again.")
-    try:
-        stored = json.loads((folder / MANIFEST).read_bytes())
-        if stored["version"] > VERSION:
-            raise InputError(f"{folder}: was aligned by a newer svface. Upgrade svface.")
-        return AlignedManifest.model_validate(stored)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{folder / MANIFEST}: is corrupt or cannot be read. Restore it, or align again."
-        ) from error
+    remedy = "Restore it, or align again."
+    return read_stored(folder / MANIFEST, "aligned set", VERSION, AlignedManifest.model_validate, remedy)
 
 
 def path_cell(path: str) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...runtime.errors import InputError
 from ...runtime.outages import Patience, StorageUnavailable, raise_if_outage
+from ...runtime.stored import file_size
 from ..photos.image_set import file_stamp
 from .index import Index, cached_index
 from .open_file import JoinedFiles, OpenFile
@@ -145,10 +146,3 @@ class PackedSource(Source):
     def _require_unchanged(self) -> None:
         if self.survey()[0] != self.stamp:
             raise StorageUnavailable(f"{self.path}: changed, or was away, while it was being indexed")
-
-
-def file_size(file: Path) -> int:
-    try:
-        return file.stat().st_size
-    except OSError:
-        return 0

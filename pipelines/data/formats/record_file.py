@@ -4,10 +4,11 @@ from functools import partial
 from pathlib import Path
 
 from ...runtime.errors import InputError
+from ...runtime.stored import file_size
 from ..photos.image_set import file_stamp
 from ..photos.images import MAX_BYTES, CorruptImage
 from .index import offsets_of
-from .interface import PackedSource, file_size, unreadable
+from .interface import PackedSource, unreadable
 from .open_file import OpenFile
 from .rec_index import index_recordio
 from .recordio import LENGTH_MASK, NAMES_FILE, PART, holds_only_numbers, parse_record, read_names

@@ -10,6 +10,7 @@ from pathlib import Path
 from ...runtime.errors import InputError
 from ...runtime.files import atomic, require_unused
 from ...runtime.permissions import Sources
+from ...runtime.stored import read_stored
 from ..photos.images import MAX_BYTES, CorruptImage, check_header
 
 MAGIC = 0xCED7230A
@@ -118,13 +119,10 @@ def write_names(path: Path, names: Iterable[str]) -> None:
 
 def read_names(path: Path) -> list[str]:
     """Return the name of each label, as `write_names` stored them."""
-    try:
-        stored = json.loads(path.read_bytes())
-        if stored["version"] > NAMES_VERSION:
-            raise InputError(f"{path}: was written by a newer svface. Upgrade svface.")
-        return [str(name) for name in stored["names"]]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path}: cannot be read ({error}). Pack the set again.") from error
+    names = read_stored(
+        path, "name list", NAMES_VERSION, lambda fields: [*fields["names"]], "Pack the set again."
+    )
+    return list(map(str, names))
 
 
 def holds_only_numbers(path: Path) -> bool:

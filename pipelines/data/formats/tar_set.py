@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from ...runtime.outages import Patience, StorageUnavailable
+from ...runtime.stored import file_size
 from .index import Index, dense_labels, make_index, make_rows, offsets_of
-from .interface import PackedSource, file_size
+from .interface import PackedSource
 from .open_file import JoinedFiles
 from .samples import Fault
 from .shards import Shards

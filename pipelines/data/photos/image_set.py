@@ -6,7 +6,8 @@ import os
 import sys
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ import numpy as np
 
 from ...runtime.errors import InputError
 from ...runtime.outages import Patience, raise_if_outage
-from .images import decode_image, is_photo_name, read_image_file
+from .images import CorruptImage, decode_image, is_photo_name, read_image_file
 from .names import plain_name
 
 SAMPLED_FILES = 32
@@ -115,6 +116,16 @@ class ImageSet:
         """Return the set of these images, in this order."""
         rows = positions + self.rows.start if isinstance(self.rows, range) else self.rows[positions]
         return replace(self, rows=rows, labels=self.labels[positions] if len(self.labels) else self.labels)
+
+    def sample(self, most: int) -> Self:
+        """Return at most so many of the images, spread evenly."""
+        return self.take(np.arange(0, len(self), len(self) // most + 1))
+
+    def decoded(self) -> Iterator[np.ndarray]:
+        """Yield the pixels of each image that is not corrupt."""
+        for at in range(len(self)):
+            with suppress(CorruptImage):
+                yield self.pixels(at)
 
     def refuse(self, problems: Sequence[str], what: str) -> None:
         """If there are problems, raise an error that counts them and names a few."""

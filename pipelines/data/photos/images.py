@@ -1,5 +1,6 @@
 """Reading, decoding and resizing image files, one way for the whole project."""
 
+import base64
 import io
 import math
 import os
@@ -97,6 +98,11 @@ def encode_jpeg(image: np.ndarray) -> bytes:
     """Encode an RGB image as a JPEG of the quality of insightface's sets."""
     _, encoded = cv2.imencode(".jpg", cv2.cvtColor(image, cv2.COLOR_RGB2BGR), [cv2.IMWRITE_JPEG_QUALITY, 95])
     return encoded.tobytes()
+
+
+def inline_jpeg(image: np.ndarray) -> str:
+    """Return an RGB image as a JPEG in base64, for a page or a results file."""
+    return base64.b64encode(encode_jpeg(image)).decode()
 
 
 def check_header(encoded: bytes) -> tuple[int, int]:

@@ -14,7 +14,7 @@ import numpy as np
 from ...runtime.errors import InputError
 from ...runtime.outages import StorageUnavailable
 from ...runtime.progress import progress
-from ...runtime.threads import batched, in_order
+from ...runtime.threads import in_order
 from .dead_links import DeadLinks, is_dead_link
 from .folders import is_aligned_set, is_folder, is_housekeeping, visible_entries, walk
 from .image_lists import ListedImage, read_image_list
@@ -82,11 +82,7 @@ def without_nobody(images: ImageSet) -> ImageSet:
 def located(root: Path, rows: Iterable[T], path_of: Callable[[T], str]) -> Iterator[tuple[T, str | None]]:
     """Yield each row of a list with the path of its file, or with None if there is none."""
 
-    def look_up(some: list[T]) -> list[tuple[T, str | None]]:
-        return [(row, locate(root, path_of(row))) for row in some]
-
-    for some in in_order(look_up, batched(rows, LOOKUPS_AT_ONCE), LOOKUP_THREADS):
-        yield from some
+    return in_order(lambda row: (row, locate(root, path_of(row))), rows, LOOKUP_THREADS, LOOKUPS_AT_ONCE)
 
 
 def none_exists(file: Path, example: Path | str) -> InputError:

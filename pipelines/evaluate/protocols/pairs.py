@@ -1,6 +1,5 @@
 """A verification set, from a .bin or a pairs list."""
 
-import base64
 import hashlib
 import logging
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -14,7 +13,7 @@ import numpy as np
 from ...data.formats.bin_file import open_bin
 from ...data.open_images import images_named
 from ...data.photos.image_set import ImageSet
-from ...data.photos.images import encode_jpeg, resize, shrunk
+from ...data.photos.images import inline_jpeg, resize, shrunk
 from ...data.photos.reading import Reading
 from ...inference.embedder import Embedder
 from ...inference.extraction import Extractor, embed_images
@@ -29,7 +28,7 @@ from ...metrics.verification import (
     verify_cosines,
 )
 from ...report.results import Comparison, Curves, Results, WorstPair, digest
-from ...runtime.errors import InputError
+from ...runtime.errors import InputError, explained_read
 from ...runtime.job import Job
 from ...runtime.outages import Patience, require_still_there
 from ...runtime.progress import working
@@ -89,12 +88,8 @@ def load_pairs(
 def read_pairs(file: Path, images: Path | None = None, patience: Patience | None = None) -> PairSet:
     """Read a set without its images."""
     reading = Reading(images=images, patience=patience or Patience())
-    try:
+    with explained_read(file, "Give a .bin or a pairs list."):
         return _from_bin(file) if file.suffix.lower() == ".bin" else _from_list(file, reading)
-    except OSError as error:
-        raise InputError(
-            f"{file}: cannot be read ({error.strerror}). Give a .bin or a pairs list."
-        ) from error
 
 
 def embed_pairs(embedder: Embedder, pairs: PairSet, job: Job, *, flip: bool = True) -> np.ndarray:
@@ -177,7 +172,7 @@ def thumbnail(images: ImageSet, at: int) -> str:
     pixels = images.pixels(at)
     is_square = pixels.shape[0] == pixels.shape[1]
     small = resize(pixels, PICTURE_SIDE) if is_square else shrunk(pixels, PICTURE_SIDE / pixels.shape[1])
-    return base64.b64encode(encode_jpeg(small)).decode()
+    return inline_jpeg(small)
 
 
 def _cosines(embeddings: np.ndarray, pairs: PairSet, gallery: np.ndarray | None = None) -> np.ndarray:

@@ -17,12 +17,12 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from ...models.files.metadata import refuse_newer
 from ...models.files.thresholds import ALIGNED
 from ...runtime.errors import InputError
 from ...runtime.files import DRAFT, atomic, drafts_of, make_folder, remove_drafts, writing
 from ...runtime.lock import require_own_lock
 from ...runtime.permissions import Sources
+from ...runtime.stored import refuse_newer
 
 VERSION_KEY, VERSION = "svface_gallery_format", 3
 FILE, LOCK = "gallery.safetensors", ".lock"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from ... import __version__
+from ...runtime.checksum import sha256_of
 from ...runtime.errors import InputError
+from ...runtime.stored import refuse_newer
 from ..preprocessing import as_text, rgb
 from ..settings import ModelSettings
 
@@ -99,8 +100,7 @@ def trained_in(checkpoint: Checkpoint) -> str:
 
 
 def imported_from(path: Path, trainer: str) -> str:
-    with path.open("rb") as file:
-        return json.dumps({"imported": trainer, "sha256": hashlib.file_digest(file, "sha256").hexdigest()})
+    return json.dumps({"imported": trainer, "sha256": sha256_of(path)})
 
 
 def earlier_guess(provenance: str) -> str:
@@ -121,13 +121,6 @@ def parse_provenance(provenance: str) -> dict[str, Any]:
     with suppress(ValueError, TypeError, RecursionError):
         return dict(json.loads(provenance))
     return {}
-
-
-def refuse_newer(name: str | Path, kind: str, version: str, known: int) -> None:
-    if version.isdecimal() and int(version) > known:
-        raise InputError(
-            f"{name}: has {kind} format {version}, and this svface reads up to {known}. Upgrade svface."
-        )
 
 
 def refuse_detector(metadata: Mapping[str, str], path: Path) -> None:

@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field
 from ...runtime.errors import InputError
 from ...runtime.files import atomic
 from ...runtime.run_files import MODEL_FILE, MODELS
+from ...runtime.stored import refuse_newer
 from ..preprocessing import Overrides, Preprocessing
 from .digest import load_graph, read_header, read_metadata, weights_digest
 from .metadata import PROVENANCE_KEY, VERSION_KEY, read_settings
@@ -124,11 +125,7 @@ def read_thresholds(model: Path) -> Thresholds | None:
         return None
     try:
         fields = json.loads(text)
-        if fields["format"] > FORMAT:
-            raise InputError(
-                f"{file}: has thresholds of format {fields['format']}, and this svface reads up to {FORMAT}. "
-                "Upgrade svface."
-            )
+        refuse_newer(file, "thresholds", int(fields["format"]), FORMAT)
         thresholds, digest = Thresholds.model_validate(fields), fields["weights"]
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(

@@ -2,8 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from ...runtime.errors import InputError
+from ...runtime.errors import InputError, explained_read
 from ...runtime.files import Check, atomic
 from ...runtime.permissions import Sources
 from ...runtime.run_files import CHECKPOINTS, MODEL_FILE, ONNX_FILE
@@ -130,14 +129,14 @@ def save_model(
 
 
 def read_model(path: Path) -> Stored:
-    with _reading(path):
+    with explained_read(path, "Check the path and its access."):
         path = locate_weights(path)
         return _read_checkpoint(path) if path.is_dir() else _read_file(path)
 
 
 def locate_weights(path: Path) -> Path:
     """Return the file or the checkpoint that holds a model's newest weights."""
-    with _reading(path):
+    with explained_read(path, "Check the path and its access."):
         if (path / MODEL_FILE).exists():
             return path / MODEL_FILE
         if (path / "model.pt").exists() and not (path / CHECKPOINTS).exists():
@@ -147,16 +146,6 @@ def locate_weights(path: Path) -> Path:
         from ...checkpoints.history import checkpoint_in  # a finished model needs none of the training code
 
         return checkpoint_in(path).folder
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"{path}: cannot be read ({error.strerror}). Check the path and its access."
-        ) from error
 
 
 def inference_copy(state: Mapping[str, Tensor], settings: ModelSettings) -> nn.Module:

@@ -16,7 +16,7 @@ from ...runtime.errors import InputError
 from ...runtime.job import Job
 from ...runtime.progress import progress
 from ...runtime.swap import swapping
-from ...runtime.threads import in_tasks
+from ...runtime.threads import in_order
 from ..scan import as_jpeg_or_png
 from ..several_sets import JoinedImages
 from .decisions_file import DROP, Labelling
@@ -42,7 +42,7 @@ def write_cleaned(images: ImageSet, labelling: Labelling, out: Path, job: Job) -
     def records() -> Iterator[tuple[int, bytes]]:
         last = DROP
         with progress(f"Writing {out}", len(kept)) as advance:
-            for number, file in enumerate(in_tasks(read, map(int, kept), READ_THREADS, READS_PER_TASK)):
+            for number, file in enumerate(in_order(read, map(int, kept), READ_THREADS, READS_PER_TASK)):
                 if number % READS_PER_TASK == 0:
                     stop_if_asked(job)
                 advance(1)

@@ -1,7 +1,6 @@
 """cleaned.json: what a cleaning was given, what it decided, and which decisions its set was written from."""
 
 import hashlib
-import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,8 +9,10 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel
 
-from ...runtime.errors import InputError
+from ...runtime.checksum import sha256_of
+from ...runtime.errors import explained_read
 from ...runtime.files import atomic
+from ...runtime.stored import is_absent, read_stored
 
 VERSION = 1
 MANIFEST, DECISIONS_FILE, REVIEW_FILE = "cleaned.json", "decisions.csv", "review.html"
@@ -93,17 +94,11 @@ class CleanedManifest(BaseModel):
 
 
 def read_manifest(out: Path) -> CleanedManifest | None:
-    try:
-        stored = json.loads((out / MANIFEST).read_bytes())
-        if stored["version"] > VERSION:
-            raise InputError(f"{out}: was cleaned by a newer svface. Upgrade svface.")
-        return CleanedManifest.model_validate(stored)
-    except FileNotFoundError:
+    if is_absent(file := out / MANIFEST):
         return None
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{out / MANIFEST}: is corrupt or cannot be read. Clean into a new folder."
-        ) from error
+    return read_stored(
+        file, "cleaned set", VERSION, CleanedManifest.model_validate, "Clean into a new folder."
+    )
 
 
 def keys_digest(keys: Iterable[str]) -> str:
@@ -112,10 +107,5 @@ def keys_digest(keys: Iterable[str]) -> str:
 
 
 def digest_of(file: Path) -> str | None:
-    try:
-        with file.open("rb") as opened:
-            return hashlib.file_digest(opened, "sha256").hexdigest()
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise InputError(f"{file}: cannot be read ({error.strerror}). Check its permissions.") from error
+    with explained_read(file, "Check its permissions."):
+        return None if is_absent(file) else sha256_of(file)

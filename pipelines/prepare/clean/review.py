@@ -1,13 +1,12 @@
 """review.html: the thresholds on their score distributions, and pictures of each kind of decision."""
 
-import base64
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ...data.photos.image_set import ImageSet
-from ...data.photos.images import CorruptImage, decode_image, encode_jpeg, resize
+from ...data.photos.images import CorruptImage, decode_image, inline_jpeg, resize
 from ...report.rendering import write_page
 from .decisions import MATCH_IS_IN_BENCHMARK, OF_WHOLE_LABELS, Decisions, Kind
 from .images import Benchmarks
@@ -119,7 +118,6 @@ def _example(position: int, decisions: Decisions, images: ImageSet, benchmarks: 
 
 def _picture(images: ImageSet | Benchmarks, index: int, name: str) -> _Picture:
     try:
-        jpeg = encode_jpeg(resize(decode_image(images.read(index)), SIDE))
+        return _Picture(name, inline_jpeg(resize(decode_image(images.read(index)), SIDE)))
     except CorruptImage as cause:
         return _Picture(name, fault=str(cause))
-    return _Picture(name, base64.b64encode(jpeg).decode())

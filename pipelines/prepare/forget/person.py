@@ -69,7 +69,7 @@ def labelled(images: ImageSet) -> Iterator[tuple[str, str]]:
 
 def has_a_folder_each(images: ImageSet) -> bool:
     """Whether most of the images' names have their person as a folder."""
-    sample = images.take(np.arange(0, len(images), len(images) // 1000 + 1))
+    sample = images.sample(1000)
     return 2 * sum(Target(frozenset([who])).is_in_path(name) for who, name in labelled(sample)) > len(sample)
 
 

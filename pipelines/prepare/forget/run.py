@@ -15,11 +15,11 @@ from ...data.record_images import Records
 from ...inference.gallery.changes import did_you_mean
 from ...inference.options import ModelChoice
 from ...runtime.errors import InputError, Outage
+from ...runtime.files import remove
 from ...runtime.progress import working
 from .models import notes_on_models
 from .person import Target
 from .place import ForeignSet, Place
-from .sets import remove
 from .survey import TEACHER_CACHE, Survey, user_caches
 from .suspects import FaceSearch, Suspect, find_suspects, is_page_of_suspects, write_pictures
 

@@ -39,7 +39,7 @@ from ...data.photos.names import NOBODY, composed, join_spellings
 from ...data.photos.nesting import person_of
 from ...data.record_images import Records
 from ...runtime.errors import InputError
-from ...runtime.files import DRAFT, atomic
+from ...runtime.files import DRAFT, atomic, remove
 from ...runtime.job import Job
 from ...runtime.lock import locked
 from ...runtime.permissions import inherit_privacy
@@ -282,13 +282,6 @@ class FoldersPlace(OwnSet):
         rows = np.flatnonzero(self.theirs).tolist()
         copy_sources(self.path, new, set(rows), FOLDER_SOURCES)
         return [self.files[row] for row in rows]
-
-
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
 
 
 def _spread(images: ImageSet) -> Iterator[tuple[str, bytes]]:

@@ -1,9 +1,7 @@
 """People and images that may be the target too. They are only shown, until the user confirms them."""
 
-import base64
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -11,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from ...data.photos.given import named_pixels
-from ...data.photos.images import CorruptImage, encode_jpeg, resize
+from ...data.photos.images import inline_jpeg, resize
 from ...data.photos.names import NOBODY, letters_of
 from ...inference.extraction import Extractor, unit_or_zero
 from ...inference.gallery.open_gallery import OpenGallery
@@ -157,24 +155,21 @@ def write_pictures(
 ) -> None:
     """Write a page that shows what is theirs above each suspect."""
 
-    def pictures(place: Place, positions: Sequence[int]) -> Iterator[np.ndarray]:
-        for at in positions[:: len(positions) // PICTURES + 1]:
-            with suppress(CorruptImage):
-                yield place.images.pixels(at)
+    def pictures(place: Place, positions: Sequence[int] | np.ndarray) -> Iterator[np.ndarray]:
+        return place.images.take(np.array(positions, int)).sample(PICTURES).decoded()
 
-    rows = [("The photos that you gave", "", [face.crop for face in search.faces])] if search else []
+    rows = [("The photos that you gave", "", iter([face.crop for face in search.faces]))] if search else []
     rows += [
-        (f"Theirs in {place.path}", "", list(pictures(place, np.flatnonzero(place.theirs).tolist())))
+        (f"Theirs in {place.path}", "", pictures(place, np.flatnonzero(place.theirs)))
         for place in places
         if place.theirs.any()
     ]
     rows += [
-        (f"{each.flag} {each.value}", each.describe(), list(pictures(each.place, each.positions)))
+        (f"{each.flag} {each.value}", each.describe(), pictures(each.place, each.positions))
         for each in suspects
     ]
     encoded = [
-        (title, text, [base64.b64encode(encode_jpeg(resize(crop, SIDE))).decode() for crop in crops])
-        for title, text, crops in rows
+        (title, text, [inline_jpeg(resize(crop, SIDE)) for crop in crops]) for title, text, crops in rows
     ]
     with atomic(file) as draft:
         write_page(draft, Path(__file__).with_suffix(".html"), rows=encoded)

@@ -68,5 +68,5 @@ def test_a_refusal_leaves_nothing_written(tmp_path):
 def test_names_from_a_newer_release_are_refused(tmp_path):
     write_recordio(tmp_path, face_records())
     (tmp_path / "identities.json").write_text(json.dumps({"version": 2}))
-    with pytest.raises(InputError, match="newer svface"):
+    with pytest.raises(InputError, match="Upgrade svface"):
         open_dataset([tmp_path], ["Ann"])

@@ -86,7 +86,7 @@ def test_a_run_with_no_checkpoint_that_it_can_use_is_left_alone(faces, runs, tmp
 
     first, second = run_all(2, *(Run(configured(faces, run, *SETTINGS)) for run in (damaged, newer)))
     assert "has no valid checkpoint" in first.error(InputError)
-    assert "has format 2" in second.error(InputError)
+    assert "has checkpoint format 2" in second.error(InputError)
     assert checkpoints(damaged) == checkpoints(newer) == [2, 4]
 
 
