@@ -29,7 +29,7 @@ def read_stored(
     except OSError as error:
         raise InputError(f"{file}: cannot be read ({error.strerror}). {remedy}") from error
     except (ValueError, KeyError, TypeError, ArithmeticError, RecursionError) as error:
-        raise InputError(f"{file}: is corrupt, or holds no {kind} of svface's. {remedy}") from error
+        raise InputError(f"{file}: is damaged, or holds no {kind} of svface's. {remedy}") from error
 
 
 def is_absent(file: Path) -> bool:
