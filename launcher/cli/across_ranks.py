@@ -6,9 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...pipelines.runtime.config import dotted
+from ...pipelines.runtime.files import expand_user
 from ...pipelines.runtime.permissions import GROUP, OTHERS, denied_bits
-from ...pipelines.runtime.settings import Settings, expand_user
 from .clean import clean_options
 from .early_errors import require_existing
 from .options import detector_config, face_config
@@ -42,7 +41,9 @@ def denied_to_log(arguments: Arguments, inputs: Sequence[Path], log: Path) -> in
     return denied_bits([*inputs, *_paths(arguments, ["gallery"])], log)
 
 
-def _training_inputs(load: Callable[..., Settings], arguments: Arguments) -> list[Path]:
+def _training_inputs(load: Callable[..., Any], arguments: Arguments) -> list[Path]:
+    from ...pipelines.runtime.config import dotted
+
     config = load(arguments["config"], arguments["overrides"])
     return [*_paths(arguments), *_paths(dotted(config.model_dump()), INPUT_KEYS)]
 

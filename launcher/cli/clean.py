@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ...pipelines.prepare.clean.options import STEPS, CleanOptions
-from ...pipelines.runtime.settings import expand_user
+from ...pipelines.runtime.files import expand_user
 from .. import entry_points
 from ..distributed.launch import launch, may_have_gpu
 from .early_errors import refuse_missing

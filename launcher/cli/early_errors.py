@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ...pipelines.runtime.errors import InputError
-from ...pipelines.runtime.settings import expand_user
+from ...pipelines.runtime.files import expand_user
 from ..distributed.rank_environment import read_rank_environment
 from ..distributed.signals import release_stop_signals
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ...pipelines.runtime.errors import InputError
-from ...pipelines.runtime.settings import expand_user
+from ...pipelines.runtime.files import expand_user
 from .. import entry_points
 from .model_options import RecognizerFlags
 from .options import MODEL_HELP, AsJson, downloaded

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from ...pipelines.runtime.errors import InputError
-from ...pipelines.runtime.settings import expand_user
+from ...pipelines.runtime.files import expand_user
 from .. import entry_points
 from ..distributed.launch import launch
 from ..distributed.signals import release_stop_signals

@@ -10,7 +10,7 @@ from ...pipelines.detect.choice import DEFAULT, MIN_SCORE, SIDE, DetectorChoice
 from ...pipelines.inference.options import ModelChoice
 from ...pipelines.models.preprocessing import Overrides
 from ...pipelines.runtime.errors import InputError
-from ...pipelines.runtime.settings import expand_user
+from ...pipelines.runtime.files import expand_user
 from .option_groups import OptionGroup
 
 if TYPE_CHECKING:

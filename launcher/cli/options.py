@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ...pipelines.data.photos.nesting import MAX_PERSON_DEPTH
-from ...pipelines.runtime.config import fields, load_config, presets
 from ...pipelines.runtime.hub import is_on_hub, local_model
 from ..distributed.launch import one_rank_per_gpu
 from .typer_app import App, PlainGroup
@@ -28,10 +27,14 @@ def _schema(context: typer.Context) -> type[Settings]:
 
 
 def _presets(context: typer.Context) -> list[str]:
+    from ...pipelines.runtime.config import presets
+
     return list(presets(_schema(context).PRESETS))
 
 
 def _keys(context: typer.Context, incomplete: str) -> list[str]:
+    from ...pipelines.runtime.config import fields
+
     keys = [f"{key}=" for key, _ in fields(_schema(context)) if key.startswith(incomplete)]
     return [*keys, f"{keys[0]}..."] if len(keys) == 1 else keys  # a shell puts a space after a lone choice
 
@@ -88,9 +91,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JS
 AsJsonLines = Annotated[bool, typer.Option("--json", help="Print one JSON object per photo.")]
 
 
-def new_app(description: str) -> typer.Typer:
+def new_app(description: str, group: type[PlainGroup] = PlainGroup) -> typer.Typer:
     return App(
-        cls=PlainGroup,
+        cls=group,
         help=description,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -100,11 +103,13 @@ def new_app(description: str) -> typer.Typer:
 
 def detector_config(source: str, overrides: list[str] | None) -> DetectorConfig:
     from ...pipelines.detect.training.config import DetectorConfig
+    from ...pipelines.runtime.config import load_config
 
     return load_config(DetectorConfig, source, overrides or [])
 
 
 def face_config(source: str, overrides: list[str] | None) -> FaceConfig:
     from ...pipelines.recognize.config import FaceConfig
+    from ...pipelines.runtime.config import load_config
 
     return load_config(FaceConfig, source, overrides or [])

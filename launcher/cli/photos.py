@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from ...pipelines.prepare.align.options import MIN_FACE, AlignOptions
+from ...pipelines.runtime.files import expand_user
 from ...pipelines.runtime.outages import OUTAGE_SECONDS
-from ...pipelines.runtime.settings import expand_user
 from .. import entry_points
 from ..distributed.launch import launch, may_have_gpu
 from .early_errors import refuse_missing

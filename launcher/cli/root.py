@@ -1,13 +1,15 @@
-"""The list of commands, and `main`. Each command imports its pipeline late, to keep --help quick."""
+"""The list of commands, and `main`. A command is imported when it is used, and its pipeline later still."""
 
 import atexit
-import copy
 import gc
 import sys
-from collections.abc import Callable
-from typing import Annotated
+from collections import UserDict
+from functools import cache
+from importlib import import_module
+from typing import Annotated, Any
 
 import typer
+from typer.main import get_group
 
 from ...pipelines import __version__
 from ...pipelines.runtime.errors import SvfaceError
@@ -17,58 +19,58 @@ from ..distributed.launch import exit_with, leave_rank_0_time
 from ..distributed.logs import start_logging
 from ..distributed.rank_environment import own_rank
 from ..distributed.signals import hold_stop_signals
-from . import (
-    advice,
-    bench,
-    clean,
-    data,
-    detector,
-    evaluation,
-    export,
-    forget,
-    gallery,
-    model,
-    photos,
-    submit,
-    train,
-    tune,
-)
 from .across_ranks import rank_command
 from .options import new_app
+from .typer_app import PlainGroup
 
-CALL_OTHER_COMMANDS = "demo", "submit"
+# The module of each command or group, by the sections of --help.
+SECTIONS = {
+    "Train": {"demo": "train", "train": "train", "submit": "submit", "report": "train"},
+    "Data": {
+        "align": "photos",
+        "inspect": "data",
+        "clean": "clean",
+        "pack": "data",
+        "forget": "forget",
+        "detect": "photos",
+        "detector": "detector",
+    },
+    "Use a model": {
+        "compare": "model",
+        "embed": "model",
+        "enroll": "gallery",
+        "identify": "gallery",
+        "export": "export",
+        "eval": "evaluation",
+    },
+    "Measure": {"plan": "advice", "doctor": "advice", "tune": "tune", "bench": "bench"},
+}
 
-app = new_app("Train face recognition models on millions of identities.")
+
+class _Commands(UserDict[str, Any]):
+    """The commands by name. It stores each one's section, and imports and builds a command when asked."""
+
+    def __getitem__(self, name: str) -> Any:
+        return _built(name, self.data[name])
 
 
-def _section(title: str, *commands: Callable[..., None], **groups: typer.Typer) -> None:
-    for command in commands:
-        app.command(rich_help_panel=title)(command)
-    for name, group in groups.items():
-        app.add_typer(group, name=name, rich_help_panel=title)
+@cache
+def _built(name: str, section: str) -> Any:
+    module, holder = import_module(f".{SECTIONS[section][name]}", __package__), new_app("")
+    if group := getattr(module, "app", None):
+        holder.add_typer(group, name=name, rich_help_panel=section)
+    else:
+        holder.command(rich_help_panel=section)(getattr(module, name))
+    return get_group(holder).commands[name]
 
 
-_section("Train", train.demo, train.train, submit.submit, train.report)
-_section(
-    "Data",
-    photos.align,
-    data.inspect,
-    clean.clean,
-    data.pack,
-    forget.forget,
-    photos.detect,
-    detector=detector.app,
-)
-_section(
-    "Use a model",
-    model.compare,
-    model.embed,
-    gallery.enroll,
-    gallery.identify,
-    export.export,
-    eval=evaluation.app,
-)
-_section("Measure", advice.plan, advice.doctor, tune.tune, bench=bench.app)
+class _Root(PlainGroup):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.commands = _Commands({name: section for section, names in SECTIONS.items() for name in names})
+
+
+app = new_app("Train face recognition models on millions of identities.", _Root)
 
 
 def _print_version(asked: bool) -> None:
@@ -88,17 +90,6 @@ def _common(
         expire_embeddings()
 
 
-def _app_for(words: list[str]) -> typer.Typer:
-    """Return the app with only the command that `words` name, since Typer builds all that it has."""
-    named = copy.copy(app)
-    named.registered_groups = [each for each in app.registered_groups if each.name in words[:1]]
-    named.registered_commands = [
-        each for each in app.registered_commands if each.callback and each.callback.__name__ in words[:1]
-    ]
-    is_known = named.registered_commands or named.registered_groups
-    return named if is_known and words[0] not in CALL_OTHER_COMMANDS else app
-
-
 def main() -> None:
     atexit.register(gc.freeze)  # Python's last collections would take a tenth of a short command's time
     # The deepspeed launcher puts --local_rank first, and sets LOCAL_RANK as well.
@@ -109,7 +100,7 @@ def main() -> None:
         hold_stop_signals()
     try:
         with needing_full_install("This command"):
-            sys.exit(_app_for(sys.argv[1:])(standalone_mode=own_rank() == 0))
+            sys.exit(app(standalone_mode=own_rank() == 0))
     except typer.TyperException as error:  # a wrong flag, which rank 0 explains
         leave_rank_0_time()
         sys.exit(error.exit_code)

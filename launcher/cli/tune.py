@@ -7,9 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-import yaml
 
-from ...pipelines.runtime.config import dotted
 from .. import entry_points
 from ..distributed.launch import quieten_torch
 from ..entry_points import plain
@@ -31,7 +29,9 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Find the fastest settings for this machine. Keys that you give stay, and nothing is written."""
-    settings, given = tuned_config(config, overrides), given_keys(overrides or [])
+    from ...pipelines.runtime.config import overridden
+
+    settings, given = tuned_config(config, overrides), set(dict(overridden(overrides or [])))
     with stdout_kept_clean():
         quieten_torch()
         from ...pipelines.diagnostics.tune.search import tune
@@ -47,14 +47,6 @@ def tune(
 def tuned_config(source: str, overrides: list[str] | None) -> FaceConfig:
     """Load the config to tune, which needs no `out`."""
     return face_config(source, ["out=.", *(overrides or [])])
-
-
-def given_keys(overrides: list[str]) -> set[str]:
-    """Return the dotted keys that the overrides set. One can hold a whole section: train={compile: false}."""
-    keys: set[str] = set()
-    for key, _, text in (override.partition("=") for override in overrides):
-        keys.update(dotted({key.strip(): yaml.load(text, yaml.BaseLoader) if text.startswith("{") else text}))
-    return keys
 
 
 def _lines(result: Tuned) -> Iterator[str]:

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from ..runtime.files import expand_user
 from ..runtime.outages import OUTAGE_SECONDS
-from ..runtime.settings import OneOrMany, Settings, UserPath, UserPaths, expand_user
+from ..runtime.settings import OneOrMany, Settings, UserPath, UserPaths
 from .photos.nesting import MAX_PERSON_DEPTH
 
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -19,8 +19,7 @@ from ..prepare.pack_pairs import draw_pairs
 from ..recognize.config import FaceConfig
 from ..runtime.config import load_config
 from ..runtime.errors import InputError
-from ..runtime.files import atomic
-from ..runtime.settings import expand_user
+from ..runtime.files import atomic, expand_user
 from .deployment import deployment_commands
 from .synthetic_sets import write_photos
 

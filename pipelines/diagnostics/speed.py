@@ -18,7 +18,7 @@ from ..recognize.resizing import sides_from
 from ..report.run_record import read_record
 from ..runtime.config import dotted, with_overrides
 from ..runtime.errors import InputError
-from ..runtime.settings import expand_user
+from ..runtime.files import expand_user
 from ..train.duration import Pace, Sides, work_at
 from ..train.time_left import STEP_PARTS
 

@@ -12,10 +12,10 @@ from ..models.files.exported import Exported
 from ..models.files.paths import require_model
 from ..models.preprocessing import Numbers, Overrides
 from ..runtime.errors import InputError
+from ..runtime.files import expand_user
 from ..runtime.hub import local_model
 from ..runtime.libraries import needing_full_install
 from ..runtime.progress import working
-from ..runtime.settings import expand_user
 
 log = logging.getLogger(__name__)
 

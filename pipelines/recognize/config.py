@@ -10,8 +10,7 @@ from pydantic import Field, model_validator
 from ..data.settings import DataSettings
 from ..models.settings import Mean, ModelSettings, Std
 from ..runtime.config import dotted
-from ..runtime.hub import ModelPath
-from ..runtime.settings import AnyCase, OneOrMany, Settings, UserPath
+from ..runtime.settings import AnyCase, ModelPath, OneOrMany, Settings, UserPath
 from ..train.settings import RunConfig, Span, TrainSettings, in_steps
 from .head_settings import HeadSettings, LossSettings
 

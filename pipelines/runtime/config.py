@@ -13,7 +13,8 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from .errors import InputError
-from .settings import Settings, expand_user
+from .files import expand_user
+from .settings import Settings
 
 S = TypeVar("S", bound=Settings)
 

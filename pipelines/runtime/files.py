@@ -104,6 +104,11 @@ def make_folder(folder: Path, sources: Sources) -> int:
     return denied
 
 
+def expand_user(path: str | os.PathLike[str]) -> Path:
+    """Expand a leading ~. As in a shell, a name such as ~old stays as it is where there is no such user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises)
+
+
 def require_unused(folder: Path) -> None:
     with writing(folder):
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

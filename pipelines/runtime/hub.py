@@ -3,13 +3,10 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated
-
-from pydantic import AfterValidator
 
 from .errors import InputError
+from .files import expand_user
 from .libraries import is_installed
-from .settings import expand_user
 
 PREFIX = "hf:/"  # a Path has lost the second slash
 ADDRESS = re.compile(r"hf://?(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.*[^/])")
@@ -17,12 +14,6 @@ ADDRESS = re.compile(r"hf://?(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?
 
 def is_on_hub(name: str | os.PathLike[str]) -> bool:
     return os.fspath(name).startswith(PREFIX)
-
-
-ModelPath = Annotated[
-    Path, AfterValidator(lambda path: path if is_on_hub(path) else expand_user(path).absolute())
-]
-"""A config key's model. A hub address stays as it is until `local_model` is called."""
 
 
 def local_model(name: str | os.PathLike[str]) -> Path:

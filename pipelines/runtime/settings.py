@@ -3,7 +3,6 @@
 import ast
 import inspect
 import math
-import os
 import re
 from collections.abc import Mapping
 from itertools import pairwise
@@ -11,6 +10,9 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, cast
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+
+from .files import expand_user
+from .hub import is_on_hub
 
 INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*)")
 DECIMAL = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=e))(e[-+]?[0-9]+)?", re.IGNORECASE)
@@ -45,11 +47,6 @@ class Settings(BaseModel):
         return ""
 
 
-def expand_user(path: str | os.PathLike[str]) -> Path:
-    """Expand a leading ~. As in a shell, a name such as ~old stays as it is where there is no such user."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises)
-
-
 def is_import_path(name: str) -> bool:
     """Return whether a name has the form `package.module:name`."""
     module, _, attribute = name.partition(":")
@@ -82,6 +79,10 @@ def _as_list(value: Any) -> Any:
 
 OneOrMany = BeforeValidator(_as_list)
 UserPath = Annotated[Path, AfterValidator(lambda path: expand_user(path).absolute())]
+ModelPath = Annotated[
+    Path, AfterValidator(lambda path: path if is_on_hub(path) else expand_user(path).absolute())
+]
+"""A config key's model. A hub address stays as it is until `local_model` is called."""
 UserPaths = Annotated[list[UserPath], OneOrMany]
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Options = Annotated[dict[str, Any], BeforeValidator(lambda options: _as_json_types(options or {}))]

@@ -9,7 +9,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
-from ...runtime.settings import expand_user
+from ...runtime.files import expand_user
 from .images import MAX_BYTES, CorruptImage, as_rgb, decode_image, read_image_file
 
 Photo = str | PathLike[str] | bytes | IO[bytes] | np.ndarray | Image.Image

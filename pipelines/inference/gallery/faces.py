@@ -9,7 +9,7 @@ from pathlib import Path
 from ...data.photos.image_set import ImageFiles, ImageSet
 from ...data.record_images import ListedRecords, Records
 from ...runtime.errors import InputError
-from ...runtime.settings import expand_user
+from ...runtime.files import expand_user
 from .changes import shrink, without_faces
 from .store import Contents, Origin
 

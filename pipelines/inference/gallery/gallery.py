@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from ...data.photos.given import Photo, is_one_photo, named_pixels
 from ...data.photos.names import plain_name
 from ...runtime.errors import InputError
-from ...runtime.settings import expand_user
+from ...runtime.files import expand_user
 from ..recognizer import PoorFace, Recognizer, pipeline_of, poor_among, subjects
 from .changes import Entry, photo_digest, remove_people
 from .faces import EnrolledFace, drop_faces, list_faces

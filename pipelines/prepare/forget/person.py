@@ -11,7 +11,7 @@ import numpy as np
 from ...data.photos.image_set import ImageSet
 from ...data.photos.names import composed, plain_name
 from ...data.photos.nesting import person_of
-from ...runtime.settings import expand_user
+from ...runtime.files import expand_user
 from ..clean.decisions import SEPARATED_NAME
 
 

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 from support.footprints import face_config
-from svface.launcher.cli.tune import given_keys
 from svface.pipelines.diagnostics.plan import GIB, Cluster
 from svface.pipelines.diagnostics.tune.gradients import Gradients
 from svface.pipelines.diagnostics.tune.search import tune
 from svface.pipelines.diagnostics.tune.trial import Failure, Machine, Measurement, as_overrides, changed
-from svface.pipelines.runtime.config import dotted
+from svface.pipelines.runtime.config import dotted, overridden
 from svface.pipelines.runtime.errors import InputError, Stopped, SvfaceError
 
 TRIAL_SECONDS = 10
@@ -85,7 +84,7 @@ def test_it_tries_no_settings_that_exclude_each_other(start):
 def test_keys_that_were_given_are_never_timed_with_another_value():
     given = ["train={compile: false, precision: auto}", " data.threads =4"]
     machine = Simulated(GAINS, *given)
-    result = machine.tune(given_keys(given))
+    result = machine.tune(set(dict(overridden(given))))
     assert result.overrides == ["train.reduce_dtype=float16", "head.workspace_mb=0"]
     timed = {key for trial in machine.trials if trial.timed for key in trial.changes}
     assert timed.isdisjoint({"train.compile", "train.precision", "train.cuda_graphs", "data.threads"})
