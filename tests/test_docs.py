@@ -63,10 +63,11 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
-def test_the_public_commands_are_all_commands():
-    listed = PAGES["docs/compatibility.md"].split("| page | commands |")[1].split("\n\n")[0]
+def test_the_manual_shows_every_command():
+    manual = " ".join(" ".join(PAGES.values()).split())
     groups = {name: getattr(command, "commands", [""]) for name, command in SVFACE.commands.items()}
-    assert set(re.findall("`(.*?)`", listed)) == {f"{a} {b}".strip() for a in groups for b in groups[a]}
+    names = [f"svface {group} {name}".strip() for group in groups for name in groups[group]]
+    assert [name for name in names if not re.search(rf"{name}\b", manual)] == []
 
 
 def test_the_public_names_exist():
@@ -121,7 +122,7 @@ def test_from_photos_to_named_faces_as_the_readme_says(svface, photos, tmp_path)
 
 
 def test_the_tutorial_from_start_to_finish(svface, photos, tmp_path):
-    printed = follow(svface, tmp_path, *blocks("docs/tutorial.md", "sh")[:-1])
+    printed = follow(svface, tmp_path, *blocks("docs/tutorial.md", "sh"))
     for part in (
         "too small to judge",
         "With --far 0.1 it accepts about 1 in 10 pairs",

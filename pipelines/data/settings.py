@@ -79,10 +79,9 @@ class DataSettings(Settings):
     threads: int | None = Field(default=None, ge=1, le=256)
     """Decoding threads on each rank. By default 4 beside a GPU, and 1 where the CPU also trains."""
     stage: Literal["auto"] | UserPath | None = None
-    """A folder on each node's own disk. The training sets are copied there once, and read from there. `auto`,
-    which `submit` sets, copies sets from network storage to a node's temporary disk while the job runs."""
+    """A folder on each node's own disk to [copy the training sets to](data.md#slow-storage), or `auto`."""
     max_broken: Share = 0.01
-    """Stop when more than this share of the samples had to be replaced because they are corrupt."""
+    """Stop when more than this share of the samples were corrupt."""
     outage_seconds: float = Field(default=OUTAGE_SECONDS, ge=0)
     """How long to wait for the storage of the data or of `out`. The run then saves and exits with 75."""
     augment: AugmentSettings = AugmentSettings()

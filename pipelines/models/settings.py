@@ -24,7 +24,7 @@ class ModelSettings(Settings):
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """The dropout probability before the last linear layer."""
     side: int = Field(default=112, ge=16, le=1024)
-    """The input size: the side of the square input image, in pixels. Crops of another size are resized."""
+    """The side of the square input image, in pixels. Crops of another size are resized."""
     mean: Mean = 127.5
     """Input normalisation: the network gets (x - mean) / std for x from 0 to 255. One number, or R,G,B."""
     std: Std = 127.5

@@ -99,8 +99,8 @@ class HeadSettings(Settings):
     sample_rate: float = Field(default=1.0, gt=0, le=1)
     """Partial FC: the fraction of each rank's classes that a step uses. The batch's classes always count."""
     state_dtype: Annotated[Literal["float32", "bfloat16"], AnyCase] = "float32"
-    """The type in which the class centres and their optimiser's tables are stored. `bfloat16` halves their
-    memory, [with stochastic rounding](head.md#centres-in-bfloat16). A checkpoint loads into either type."""
+    """The type of the class centres and their optimiser's tables. `bfloat16` halves their memory,
+    [with stochastic rounding](head.md#centres-in-bfloat16). A checkpoint loads into either type."""
     workspace_mb: float | None = Field(default=None, ge=0)
     """MiB per rank for logits kept between passes; the rest are recomputed. The default follows the free
     memory."""

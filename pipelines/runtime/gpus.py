@@ -21,7 +21,7 @@ HIDING = ("", "-1", "NoDevFiles")  # the last is SLURM's, for a job with no GPU
 ON_PURPOSE = "To run on the CPU on purpose, set CUDA_VISIBLE_DEVICES= (empty)."
 CUDA_12 = (
     "`pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126`, "
-    "and DALI for CUDA 12 as the manual's page on clusters says"
+    "and DALI for CUDA 12 as docs/install.md says"
 )
 
 

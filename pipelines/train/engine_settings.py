@@ -17,7 +17,7 @@ class EngineSettings(Settings):
     zero: int = Field(default=0, ge=0, le=2)
     """DeepSpeed's ZeRO stage: 1 shards the backbone's optimiser state, and 2 its gradients too."""
     channels_last: bool = True
-    """Keep images and convolution weights in NHWC order, which cuDNN and oneDNN are fastest in."""
+    """Keep images and convolution weights in NHWC order, the fastest for cuDNN and oneDNN."""
     compile: bool = False
     """Fuse the network's operations with `torch.compile`. It makes the first step slow."""
     cuda_graphs: bool | None = None

@@ -33,7 +33,7 @@ def in_steps(span: float, total: int) -> int:
 class TrainSettings(EngineSettings):
     batch: int = Field(default=512, ge=1, le=1 << 20)
     """The global batch size: the samples in one optimiser step, whatever the world size and the gradient
-    accumulation. If a resumed run changes it, the schedule follows the samples consumed."""
+    accumulation."""
     accumulate: int = Field(default=1, ge=1)
     """Gradient accumulation: each step is split into this many micro-batches, which saves memory."""
     epochs: float = Field(default=20, gt=0, le=LONGEST)
@@ -46,7 +46,7 @@ class TrainSettings(EngineSettings):
     optimizer: Annotated[Literal["sgd", "adamw", "muon"], AnyCase] = "sgd"
     """The optimiser of the backbone and the head. `muon` uses AdamW for the head, vectors and thin layers."""
     lr: float = Field(default=0.1, ge=0, le=LARGEST)
-    """The peak learning rate, which is reached at the end of the warm-up."""
+    """The peak learning rate, reached after the warm-up."""
     momentum: float = Field(default=0.9, ge=0, lt=1)
     """SGD's momentum, or the first beta of AdamW and Muon."""
     weight_decay: float = Field(default=5e-4, ge=0, le=LARGEST)
@@ -61,7 +61,7 @@ class TrainSettings(EngineSettings):
     milestones: Annotated[list[Span], OneOrMany] = Field(default_factory=list)
     """Where the `step` schedule lowers the learning rate, in steps or, below 1, as shares of the run."""
     gamma: float = Field(default=0.1, gt=0)
-    """The factor by which the `step` schedule multiplies the learning rate at each milestone."""
+    """The factor on the learning rate at each milestone."""
     clip: float = Field(default=5.0, ge=0, le=LARGEST)
     """Gradient clipping: the largest L2 norm of the backbone's gradient. 0 turns it off."""
     max_skipped: int = Field(default=10, ge=1)
@@ -123,9 +123,9 @@ class TrainSettings(EngineSettings):
 
 class CheckpointSettings(Settings):
     every: int = Field(default=2000, ge=1)
-    """Steps between checkpoints. One is also saved at the end and when the run is told to stop."""
+    """Steps between checkpoints. One is also saved at a best validation, a stop and the end."""
     minutes: float | None = Field(default=30, gt=0)
-    """Also save when this many minutes have passed since the last checkpoint. `null` turns it off."""
+    """Also save this many minutes after the last checkpoint. `null` turns it off."""
     keep: int = Field(default=3, ge=1)
     """How many of the newest checkpoints are kept. The one with the best validation is kept too."""
     allow: Annotated[list[str], OneOrMany] = Field(default_factory=list)
