@@ -21,7 +21,6 @@ from .settings import exclusion_entry
 
 log = logging.getLogger(__name__)
 
-RECORDS_AT_ONCE = 4096
 NOTES_LOGGED = 5
 
 
@@ -99,13 +98,19 @@ class Dataset:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
+    def __iter__(self) -> Iterator[Record]:
+        return map(self.record, range(len(self)))
+
     def descriptors(self) -> list[int]:
         """Return the open files, which a process must inherit to read a pickled data set."""
         return [file.descriptor for source in self.sources for file in source.open_files()]
 
     def sampled_files(self) -> list[Path]:
         """Return the sets' paths and a sample of their files, by whose modes an output is kept private."""
-        return [*self.paths, *(file for source in self.sources for file in source.sampled_files())]
+        return [
+            *self.paths,
+            *(file for source in self.sources for file in (source.path, *source.sampled_files)),
+        ]
 
     def labels(self) -> np.ndarray:
         """Return each image's class, or -1 for a record that is known to be corrupt."""
@@ -135,11 +140,6 @@ class Dataset:
             for owner in set(owners.tolist())
         }
         return [next(found[owner]) for owner in owners.tolist()]
-
-    def each_record(self, indices: np.ndarray | range) -> Iterator[Record]:
-        """Yield any number of records, in bounded memory."""
-        for start in range(0, len(indices), RECORDS_AT_ONCE):
-            yield from self.records(np.asarray(indices[start : start + RECORDS_AT_ONCE]))
 
     def some_of_each(self, classes: range, most: int) -> np.ndarray:
         """Return the indices of the first `most` images of each of these classes, class by class."""

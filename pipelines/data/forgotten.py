@@ -66,7 +66,7 @@ def without_forgotten(images: ImageSet, out: Path) -> ImageSet:
     # The extra last entry serves the label NOBODY.
     stays = np.array([not forgotten.has_person(name) for name in images.people] + [True])
     kept = stays[images.labels]
-    kept &= ~np.fromiter((forgotten.has_image(images.name(at)) for at in range(len(images))), bool, len(kept))
+    kept &= ~np.fromiter(map(forgotten.has_image, images.names()), bool, len(kept))
     strays = [name for name in images.without_person if not forgotten.has_image(name)]
     if kept.all() and len(strays) == len(images.without_person):
         return images

@@ -35,11 +35,16 @@ class Records(ImageStore):
     """A data set's records. A crop that svface made is named by its photo, any other as `identity/key`."""
 
     dataset: Dataset
+    by_photo: bool = True
+    """False names all by their keys, by which an alignment's plan finds them again."""
+    by_key_alone: bool = False
+    """Leave the identity out of a name, as decisions.csv does. This needs a whole, single set."""
 
     def name(self, row: int) -> str:
-        return self.photos[row] if self.photos else self.keyed_name(row)
-
-    def keyed_name(self, row: int) -> str:
+        if self.by_photo and self.photos:
+            return self.photos[row]
+        if self.by_key_alone:
+            return str(self.dataset.sources[0].key(row))
         record = self.dataset.record(row)
         key = record.source.key(record.row)
         return f"{self.people[record.label]}/{key}" if record.label >= 0 else str(key)
@@ -139,7 +144,7 @@ def unaligned_photos(images: ImageSet) -> list[SkippedPhoto]:
 
 
 def _first_size(dataset: Dataset) -> tuple[int, int] | None:
-    for record in dataset.each_record(range(len(dataset))):
+    for record in dataset:
         with suppress(CorruptImage):
             return check_header(record.read())
     return None

@@ -3,9 +3,6 @@
 Positions are in pixels of the 112x112 alignment template, with x counted from the face's midline.
 """
 
-from dataclasses import dataclass
-from typing import Self
-
 import cv2
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,62 +16,35 @@ ARCH = 1 - SPAN**2
 EYE_DEPTH, NOSE_DEPTH, MOUTH_DEPTH = 14.0, 24.0, 16.0
 
 
-@dataclass(frozen=True)
 class Person:
-    """A synthetic person: the features that all their images share. Colours are RGB."""
+    """A synthetic person, invented at random: the features that all their images share. Colours are RGB."""
 
-    skin: np.ndarray
-    hair: np.ndarray
-    iris: np.ndarray
-    lips: np.ndarray
-    face_width: float
-    chin_y: float
-    jaw_taper: float
-    hairline_y: float
-    parting: float
-    hair_length: float
-    eye_x: float
-    eye_size: np.ndarray
-    eye_slant: float
-    brow_height: float
-    brow_weight: float
-    brow_slant: float
-    nose_width: float
-    mouth_width: float
-    lip_height: float
-    beard: bool
-    moustache: bool
-    moles: np.ndarray
-
-    @classmethod
-    def invent(cls, rng: np.random.Generator) -> Self:
+    def __init__(self, rng: np.random.Generator) -> None:
         between = rng.uniform
-        skin = _mix((245, 208, 182), (124, 84, 62), between()) + rng.normal(0, 5, 3)
-        hair = _mix((32, 26, 24), rng.choice([(205, 170, 100), (170, 80, 40), (190, 190, 190)]), between())
-        return cls(
-            skin=skin,
-            hair=hair,
-            iris=_mix((50, 30, 20), rng.choice([(70, 130, 200), (80, 150, 90), (150, 100, 40)]), between()),
-            lips=skin * _mix((0.85, 0.72, 0.72), (0.88, 0.4, 0.52), between()),
-            face_width=between(34, 45),
-            chin_y=between(106, 117),
-            jaw_taper=between(-0.1, 0.35),
-            hairline_y=between(12, 33),
-            parting=between(-0.3, 0.3),
-            hair_length=between(40, 85),
-            eye_x=between(15.5, 19.7),
-            eye_size=between((6, 2.6), (9.5, 5.2)),
-            eye_slant=between(-0.2, 0.2),
-            brow_height=between(7, 13),
-            brow_weight=between(1.2, 5),
-            brow_slant=between(-0.3, 0.3),
-            nose_width=between(5, 11.5),
-            mouth_width=between(12, 17),
-            lip_height=between(1.8, 4.8),
-            beard=rng.random() < 0.2,
-            moustache=rng.random() < 0.25,
-            moles=between((-26, 62), (26, 84), (rng.integers(3), 2)),
+        self.skin = _mix((245, 208, 182), (124, 84, 62), between()) + rng.normal(0, 5, 3)
+        self.hair = _mix(
+            (32, 26, 24), rng.choice([(205, 170, 100), (170, 80, 40), (190, 190, 190)]), between()
         )
+        self.iris = _mix((50, 30, 20), rng.choice([(70, 130, 200), (80, 150, 90), (150, 100, 40)]), between())
+        self.lips = self.skin * _mix((0.85, 0.72, 0.72), (0.88, 0.4, 0.52), between())
+        self.face_width = between(34, 45)
+        self.chin_y = between(106, 117)
+        self.jaw_taper = between(-0.1, 0.35)
+        self.hairline_y = between(12, 33)
+        self.parting = between(-0.3, 0.3)
+        self.hair_length = between(40, 85)
+        self.eye_x = between(15.5, 19.7)
+        self.eye_size = between((6, 2.6), (9.5, 5.2))
+        self.eye_slant = between(-0.2, 0.2)
+        self.brow_height = between(7, 13)
+        self.brow_weight = between(1.2, 5)
+        self.brow_slant = between(-0.3, 0.3)
+        self.nose_width = between(5, 11.5)
+        self.mouth_width = between(12, 17)
+        self.lip_height = between(1.8, 4.8)
+        self.beard = rng.random() < 0.2
+        self.moustache = rng.random() < 0.25
+        self.moles = between((-26, 62), (26, 84), (rng.integers(3), 2))
 
 
 class _Brush:

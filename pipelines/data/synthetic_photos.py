@@ -29,7 +29,7 @@ def render_crop(person: Person, rng: np.random.Generator) -> tuple[np.ndarray, n
 def stranger_crops(count: int) -> list[np.ndarray]:
     """Return a crop each of so many people, who are the same in every call."""
     rng = np.random.default_rng(0)
-    return [render_crop(Person.invent(rng), rng)[0] for _ in range(count)]
+    return [render_crop(Person(rng), rng)[0] for _ in range(count)]
 
 
 def backdrop(height: int, width: int, rng: np.random.Generator) -> np.ndarray:

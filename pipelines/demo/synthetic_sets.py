@@ -7,25 +7,23 @@ import numpy as np
 from ..data.photos.images import encode_jpeg
 from ..data.synthetic_faces import Person
 from ..data.synthetic_photos import render_photo
-from ..runtime.progress import progress
+from ..runtime.progress import tracked
 
 MIDDLE_TONE = 150
 
 
 def write_photos(out: Path, *, people: int, photos_each: int) -> None:
     """Write one folder per identity, of photos that still need aligning."""
-    with progress("Rendering synthetic photos", people) as advance:
-        for label in range(people):
-            person, folder = Person.invent(rng := _generator(label)), out / f"person_{label:04}"
-            folder.mkdir(parents=True)
-            for shot in range(photos_each):
-                (folder / f"{shot}.jpg").write_bytes(encode_jpeg(render_photo(person, rng)[0]))
-            advance(1)
+    for label in tracked(range(people), "Rendering synthetic photos", people):
+        person, folder = Person(rng := _generator(label)), out / f"person_{label:04}"
+        folder.mkdir(parents=True)
+        for shot in range(photos_each):
+            (folder / f"{shot}.jpg").write_bytes(encode_jpeg(render_photo(person, rng)[0]))
 
 
 def skin_tone(name: str) -> float:
     """Return the mean of R, G and B of the skin of the person in a folder that `write_photos` made."""
-    return float(Person.invent(_generator(int(name.removeprefix("person_")))).skin.mean())
+    return float(Person(_generator(int(name.removeprefix("person_")))).skin.mean())
 
 
 def _generator(label: int) -> np.random.Generator:

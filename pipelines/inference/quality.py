@@ -78,7 +78,7 @@ class QualityModel:
     def probe(cls, embed: Embed, side: int) -> Self:
         """Measure a model that takes crops of `side`."""
         rng = np.random.default_rng(0)
-        crops = [render_crop(Person.invent(rng), rng)[0] for _ in range(PROBES)]
+        crops = [render_crop(Person(rng), rng)[0] for _ in range(PROBES)]
         rows = _unit(_embed_cached(embed, [each for crop in crops for each in (crop, *_degraded(crop))]))
         rows = rows.reshape(PROBES, -1, rows.shape[1])
         sharp, poor = rows[:, 0], rows[:, 1:]

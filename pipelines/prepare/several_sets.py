@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..data.formats.recordio import RECORDS
 from ..data.formats.sources import holds_records, is_list
 from ..data.photos.image_set import ImageSet, ImageStore
 from ..data.photos.names import NOBODY, plain_name
@@ -41,10 +42,10 @@ class JointNames:
 
     def __init__(self, paths: Sequence[Path], first: ImageSet | None) -> None:
         self._paths, self._tags, self._owners = paths, [""], dict[str, tuple[int, str]]()
-        names = map(first.name, range(len(first))) if first and len(paths) > 1 else ()
+        names = first.names() if first and len(paths) > 1 else ()
         taken = {name.partition("/")[0] for name in names if "/" in name}
         for path in map(Path, map(os.path.abspath, paths[1:])):
-            own = path.parent.name if path.name == "train.rec" else path.name
+            own = path.parent.name if path.name == RECORDS else path.name
             tags = (each.name for each in numbered_names(Path(own or "set")))
             self._tags.append(next(tag for tag in tags if tag not in taken and tag not in self._tags))
 

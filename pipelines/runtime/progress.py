@@ -3,14 +3,17 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 console = Console(stderr=True)
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 SECONDS_BETWEEN_LINES = 30
 
@@ -46,6 +49,14 @@ def progress(
             log.info("%s: %s%s", title, f"{so_far:,.0f}", "" if total is None else f" of {total:,}")
 
     yield advance
+
+
+def tracked(items: Iterable[T], title: str, total: int | None = None, *, show: bool = True) -> Iterator[T]:
+    """Yield the items, and show the progress through them."""
+    with progress(title, total, show=show) as advance:
+        for item in items:
+            yield item
+            advance(1)
 
 
 @contextmanager

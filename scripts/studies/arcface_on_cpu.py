@@ -59,7 +59,7 @@ class Epochs:
 
     def __init__(self, sets: list[Path], batch: int, out: Path) -> None:
         dataset = open_dataset(sets)
-        records = list(dataset.each_record(range(len(dataset))))
+        records = list(dataset)
         self.crops = np.stack([decode_image(record.read()).transpose(2, 0, 1) for record in records])
         self.labels, self.classes = torch.tensor([record.label for record in records]), dataset.num_classes
         self.batch, self.out, self.finished = batch, out, 0

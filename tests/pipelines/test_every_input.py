@@ -135,7 +135,7 @@ def test_align_and_train_find_the_same(svface, given, tmp_path):
             open_training_data(load_config(FaceConfig, "smoke", keys))
         return
     dataset = open_training_data(load_config(FaceConfig, "smoke", keys))
-    classes = {record.read(): record.label for record in dataset.each_record(range(len(dataset)))}
+    classes = {record.read(): record.label for record in dataset}
     assert len(dataset) == len(PEOPLE) and classes.keys() == PEOPLE.keys()
     assert (
         dataset.num_classes

@@ -42,7 +42,7 @@ def test_inspect_and_pack(people, tmp_path):
     for path in people, tmp_path / "packed":
         dataset = open_dataset([path])
         assert dataset.sources[0].names() == NAMES
-        assert [r.read() for r in dataset.each_record(range(5))] == [
+        assert [r.read() for r in map(dataset.record, range(5))] == [
             (people / p).read_bytes() for p in PHOTOS
         ]
 

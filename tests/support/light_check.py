@@ -18,7 +18,7 @@ photos = []
 for seed, name in enumerate(["first.png", "second.png"]):
     rng = np.random.default_rng(seed)
     pixels = backdrop(160, 160, rng)
-    landmarks = draw_face(pixels, Person.invent(rng), np.array([[1.0, 0, 24], [0, 1, 20]]), rng)
+    landmarks = draw_face(pixels, Person(rng), np.array([[1.0, 0, 24], [0, 1, 20]]), rng)
     photos.append(Image.fromarray(pixels))
     photos[-1].save(name)
     (faces,) = svface.open_detector().detect(photos[-1:])

@@ -19,9 +19,7 @@ def scene(*faces, height=160, width=160, seed=0):
     photo, boxes, landmarks = backdrop(height, width, rng), [], []
     for x, y, scale in faces:
         shift = np.array([x - 56 * scale, y - 63 * scale])
-        landmarks.append(
-            draw_face(photo, Person.invent(rng), np.column_stack([scale * np.eye(2), shift]), rng)
-        )
+        landmarks.append(draw_face(photo, Person(rng), np.column_stack([scale * np.eye(2), shift]), rng))
         boxes.append(HEAD * scale + np.tile(shift, 2))
     return photo, np.reshape(boxes, (-1, 4)), np.reshape(landmarks, (-1, 5, 2))
 

@@ -16,11 +16,11 @@ def write_synthetic(out, *, people, images_each, pairs, seed=0):
     def shoot(person):
         return encode_jpeg(render_crop(person, rng)[0])
 
-    trained = enumerate(Person.invent(rng) for _ in range(people))
+    trained = enumerate(Person(rng) for _ in range(people))
     write_recordio(out / "train", ((label, shoot(who)) for label, who in trained for _ in range(images_each)))
     images = []
     for genuine in same:
-        person = Person.invent(rng)
-        images += [shoot(person), shoot(person if genuine else Person.invent(rng))]
+        person = Person(rng)
+        images += [shoot(person), shoot(person if genuine else Person(rng))]
     write_bin(out / "synthetic.bin", images, same)
     return out / "train", out / "synthetic.bin"

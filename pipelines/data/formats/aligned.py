@@ -56,7 +56,8 @@ def whole_parts(folder: Path, manifest: AlignedManifest) -> list[Path]:
     parts = [part_file(folder, part) for part in range(len(manifest.part_sizes))]
     for part, size in zip(parts, manifest.part_sizes, strict=True):
         if not os.access(part, os.R_OK) or part.stat().st_size != size:
-            raise InputError(
+            kind = Absent if MISSING in map(file_stamp, parts) else InputError
+            raise kind(
                 f"{part}: is missing, unreadable or not of its {size:,} bytes. "
                 "Copy the set again, or align into a new folder."
             )
@@ -145,12 +146,7 @@ class AlignedSet(RecordSource):
 
     def __init__(self, path: Path) -> None:
         manifest = read_manifest(path)
-        try:
-            parts = whole_parts(path, manifest)
-        except InputError as error:
-            if MISSING in (file_stamp(part_file(path, part)) for part in range(len(manifest.part_sizes))):
-                raise Absent(error) from error
-            raise
+        parts = whole_parts(path, manifest)
         super().__init__(path, parts)
         self._file, self._names_file = JoinedFiles(parts, manifest.part_sizes), path / NAMES_FILE
         self._load_index(partial(index_parts, parts, path.name))

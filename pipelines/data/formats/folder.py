@@ -17,7 +17,7 @@ import numpy as np
 
 from ...runtime.errors import InputError
 from ...runtime.outages import Patience, StorageUnavailable
-from ...runtime.progress import progress
+from ...runtime.progress import tracked
 from ..photos.image_set import MISSING, ImageSet, file_stamp
 from ..photos.images import MAX_BYTES, CorruptImage, read_image_file
 from ..photos.listing import list_files
@@ -40,7 +40,7 @@ class FileSet(Source):
         self.path, self._reading, self._notes = path, replace(reading, patience=Patience()), images.notes
         self._root = os.fsencode(path if path.is_dir() else reading.images or path.parent)
         self._missing = {os.fsencode(images.store.name(row)) for row in images.missing}
-        self._sampled_files = images.sources()
+        self.sampled_files = images.sources()
         self.stamp, self.size = _stamp_and_size(images)
         self.index = cached_index(path, self.stamp, partial(self._build_index, images))
 
@@ -49,9 +49,6 @@ class FileSet(Source):
             return _stamp_and_size(list_files(self.path, self._reading))
         except InputError:
             return MISSING, 0
-
-    def sampled_files(self) -> list[Path]:
-        return [self.path, *self._sampled_files]
 
     def notes(self) -> list[str]:
         return list(self._notes)
@@ -92,15 +89,13 @@ class FileSet(Source):
         return read_image_file(os.path.join(self._root, key), was_there=key not in self._missing)  # noqa: PTH118
 
     def _build_index(self, images: ImageSet) -> Index:
-        paths, checksums = Strings(map(images.name, range(len(images)))), array("I")
+        paths = Strings(images.names())
         edges, keys = np.asarray(paths.edges), np.frombuffer(paths.data, np.uint8)
         rows = make_rows(edges[:-1], np.diff(edges), images.labels)
-        with progress(f"Indexing {self.path}", len(rows)) as advance:
-            for file in self._read_all(keys, rows, images.patience):
-                checksums.append(zlib.crc32(file))
-                advance(1)
+        files = tracked(self._read_all(keys, rows, images.patience), f"Indexing {self.path}", len(rows))
+        checksums = np.fromiter(map(zlib.crc32, files), np.uint32)
         people = np.array(list(map(os.fsencode, images.people)), bytes)
-        return make_index(rows, keys, people, np.asarray(checksums), [])
+        return make_index(rows, keys, people, checksums, [])
 
     def _read_all(self, keys: np.ndarray, rows: np.ndarray, patience: Patience) -> Iterator[bytes]:
         """Yield each row's file, or no bytes if it cannot be read. Threads hide the storage's latency."""
@@ -124,11 +119,9 @@ class FileSet(Source):
 def _stamp_and_size(images: ImageSet) -> tuple[bytes, int]:
     """Return a stamp of the files' names, people and dates, and their size together."""
     stamp, size = hashlib.sha256(images.labels.tobytes() + repr(images.people).encode(errors="replace")), 0
-    is_first_rank = log.isEnabledFor(logging.INFO)
-    with progress(f"Checking the dates in {images.path}", len(images), show=is_first_rank) as advance:
-        for at in range(len(images)):
-            state = file_stamp(images.describe(at))
-            stamp.update(os.fsencode(images.name(at)) + b"\0" + state)
-            size += 0 if state == MISSING else int(state.partition(b",")[0])
-            advance(1)
+    title, is_first_rank = f"Checking the dates in {images.path}", log.isEnabledFor(logging.INFO)
+    for at in tracked(range(len(images)), title, len(images), show=is_first_rank):
+        state = file_stamp(images.describe(at))
+        stamp.update(os.fsencode(images.name(at)) + b"\0" + state)
+        size += 0 if state == MISSING else int(state.partition(b",")[0])
     return stamp.digest(), size

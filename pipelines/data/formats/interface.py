@@ -1,8 +1,9 @@
 """`Source`, the interface of every format of training set, and the base of those that pack records."""
 
+import bisect
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -39,6 +40,8 @@ class Source(ABC):
     index: Index
     stamp: bytes
     size: int
+    sampled_files: Sequence[Path] = ()
+    """Some of its files besides `path`, by whose modes an output is kept private."""
     has_stored_labels = False
     """Whether its labels stand for their names as svface stored them, however alike those print."""
     _copy: OpenFile | None = None
@@ -72,10 +75,6 @@ class Source(ABC):
     def read_from(self, staged: Path) -> bool:
         """Switch to reading a staged copy if it is complete, and return whether it is."""
 
-    def sampled_files(self) -> list[Path]:
-        """Return the set's path and a sample of its files, by whose modes an output is kept private."""
-        return [self.path]
-
     def notes(self) -> list[str]:
         """Return the problems that belong to no single record."""
         return self.index.notes.tolist()
@@ -85,7 +84,7 @@ class Source(ABC):
         return int(self.index.keys[row])
 
     def row_of(self, key: int) -> int:
-        return int(self.index.keys.searchsorted(key))
+        return bisect.bisect_left(range(len(self.index.rows)), key, key=self.key)
 
     @property
     def is_staged(self) -> bool:

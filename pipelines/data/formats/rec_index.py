@@ -10,7 +10,7 @@ import numpy as np
 
 from ...runtime.errors import InputError
 from ...runtime.outages import StorageUnavailable
-from ...runtime.progress import progress, working
+from ...runtime.progress import progress, tracked, working
 from ...runtime.rows import Table, bad_row
 from ..photos.images import MAX_BYTES, CorruptImage
 from .index import Index, dense_labels, make_index, make_rows
@@ -41,13 +41,11 @@ def index_recordio(rec: Path) -> Index:
 def index_parts(parts: Sequence[Path], name: str) -> Index:
     """Return the index of .rec files that are read as one, end to end."""
     found, start = [], 0
-    with progress(f"Indexing {name} (parts)", len(parts)) as advance:
-        for part in parts:
-            size = part.stat().st_size
-            own = _find_records(part, size, lambda _: None)
-            found.append((start + own, _record_info(part, size, own, lambda _: None)))
-            start += size
-            advance(1)
+    for part in tracked(parts, f"Indexing {name} (parts)", len(parts)):
+        size = part.stat().st_size
+        own = _find_records(part, size, lambda _: None)
+        found.append((start + own, _record_info(part, size, own, lambda _: None)))
+        start += size
     offsets, info = map(np.concatenate, zip(*found, strict=True))
     return _assemble_index(np.arange(len(offsets)), offsets, info, start, None)
 

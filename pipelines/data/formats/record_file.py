@@ -11,7 +11,7 @@ from .index import offsets_of
 from .interface import PackedSource, unreadable
 from .open_file import OpenFile
 from .rec_index import index_recordio
-from .recordio import LENGTH_MASK, NAMES_FILE, PART, holds_only_numbers, parse_record, read_names
+from .recordio import LENGTH_MASK, NAMES_FILE, PART, RECORDS, holds_only_numbers, parse_record, read_names
 
 
 class RecordSource(PackedSource):
@@ -57,7 +57,7 @@ class RecordFile(RecordSource):
             raise unreadable(path, error) from error
         self._load_index(partial(index_recordio, path))
         names = path.with_name(NAMES_FILE)
-        self._names_file = names if path.name == "train.rec" and names.exists() else None
+        self._names_file = names if path.name == RECORDS and names.exists() else None
 
     def survey(self) -> tuple[bytes, int]:
         return file_stamp(self.path) + file_stamp(self.path.with_suffix(".idx")), file_size(self.path)

@@ -21,6 +21,7 @@ WHOLE, FIRST, MIDDLE, LAST = range(4)
 LENGTH_BITS = 29
 LENGTH_MASK = (1 << LENGTH_BITS) - 1
 MAX_LABEL = 1 << 24  # float32 holds every integer up to here
+RECORDS, INDEX = "train.rec", "train.idx"
 NAMES_FILE, NAMES_VERSION = "identities.json", 1
 ONLY_NUMBERS = re.compile(rb'\{"version": 1, "names": \[(?:"\d*"(?:, )?)*+\]\}')
 
@@ -87,7 +88,7 @@ def write_recordio(
     with atomic(out, sources) as draft:
         draft.mkdir()
         count = classes = 0
-        with (draft / "train.rec").open("wb") as rec, (draft / "train.idx").open("w") as idx:
+        with (draft / RECORDS).open("wb") as rec, (draft / INDEX).open("w") as idx:
             for label, image in records:
                 if not 0 <= label <= MAX_LABEL:
                     raise InputError(

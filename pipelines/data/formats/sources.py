@@ -14,9 +14,8 @@ from .aligned import AlignedSet
 from .folder import FileSet
 from .interface import Absent, Source
 from .record_file import RecordFile
-from .recordio import MAX_LABEL
-from .shards import Shards, find_shards, holds_shards
-from .stream import needs_streaming
+from .recordio import MAX_LABEL, RECORDS
+from .shards import Shards, find_shards, holds_shards, is_gzipped
 from .tar_set import TarSet
 
 CLEANING = ".cleaning"  # the workspace of `svface clean`
@@ -30,7 +29,7 @@ def open_source(path: Path, reading: Reading) -> Source:
     )
     source: Source
     if _has_train_rec(path):
-        source = RecordFile(path / "train.rec")
+        source = RecordFile(path / RECORDS)
     elif os.path.lexists(path / CLEANING):
         raise InputError(f"{path}: its cleaning has not finished. Run the same `svface clean` again.")
     elif is_aligned_set(path):
@@ -74,7 +73,7 @@ def holds_records(path: Path) -> bool:
     """Whether a path is a set of packed records, and not a folder of image files."""
     _finish_swap(path)
     is_rec_file = path.suffix.lower() == ".rec" and not os.path.isdir(path)  # noqa: PTH112 (Path's can raise)
-    is_marked = any(os.path.lexists(path / name) for name in ("train.rec", CLEANING))
+    is_marked = any(os.path.lexists(path / name) for name in (RECORDS, CLEANING))
     return is_rec_file or is_marked or is_aligned_set(path) or holds_shards(path)
 
 
@@ -90,7 +89,7 @@ def shards_at(path: Path) -> Shards | None:
 
 
 def _finish_swap(path: Path) -> None:
-    finish_swap(path.parent if path.name == "train.rec" else path)
+    finish_swap(path.parent if path.name == RECORDS else path)
 
 
 def _refuse_rounded_labels(source: Source) -> None:
@@ -104,11 +103,11 @@ def _refuse_rounded_labels(source: Source) -> None:
 
 
 def _has_train_rec(path: Path) -> bool:
-    return file_stamp(path / "train.rec") != MISSING or os.path.lexists(path / "train.rec")
+    return file_stamp(path / RECORDS) != MISSING or os.path.lexists(path / RECORDS)
 
 
 def _open_tars(shards: Shards, reading: Reading) -> TarSet:
-    if needs_streaming(shards):
+    if shards.are_parquet or any(map(is_gzipped, shards.files)):
         kind, also = ("Parquet", "") if shards.are_parquet else ("gzipped", ", or gunzip the shards")
         raise InputError(
             f"{shards.path}: is {kind}, which cannot be read in a shuffled order. "

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from ...runtime.outages import Patience
-from ...runtime.progress import progress
+from ...runtime.progress import tracked
 from ...runtime.threads import in_order_within
 from ..photos.images import DECODERS, CorruptImage, check_header
 from .interface import unreadable
 from .parquet import parquet_samples
 from .samples import Labels, ShardSample
-from .shards import Shards, is_gzipped
+from .shards import Shards
 from .webdataset import tar_samples
 
 T = TypeVar("T")
@@ -57,12 +57,10 @@ class Stream:
         ]
 
     def _samples(self) -> Iterator[ShardSample]:
-        with progress(f"{self._title} (shards)", len(self.shards.files)) as advance:
-            for number, file in enumerate(self.shards.files):
-                yield from _resuming_after_outages(
-                    file, partial(self._shard_samples, number, file), self._patience
-                )
-                advance(1)
+        files = self.shards.files
+        for number, file in tracked(enumerate(files), f"{self._title} (shards)", len(files)):
+            begin = partial(self._shard_samples, number, file)
+            yield from _resuming_after_outages(file, begin, self._patience)
 
     def _shard_samples(self, number: int, file: Path) -> Iterator[ShardSample]:
         def note(text: str) -> None:
@@ -73,10 +71,6 @@ class Stream:
         else:
             yield from tar_samples(file, number, note, others := Counter[str]())
             self._other_endings += others
-
-
-def needs_streaming(shards: Shards) -> bool:
-    return shards.are_parquet or any(map(is_gzipped, shards.files))
 
 
 def _bytes_to_decode(encoded: bytes) -> int:

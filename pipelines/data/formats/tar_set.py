@@ -4,7 +4,6 @@ import zlib
 from array import array
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -27,6 +26,7 @@ class TarSet(PackedSource):
     def __init__(self, shards: Shards, patience: Patience) -> None:
         super().__init__(shards.path, shards.files)
         self._shards, self._file = shards, JoinedFiles(shards.files, list(map(file_size, shards.files)))
+        self.sampled_files = shards.files
         self._load_index(partial(self._index, patience))
 
     def read(self, row: int, offset: int, size: int, label: int) -> bytes:
@@ -45,17 +45,11 @@ class TarSet(PackedSource):
         identities = self.index.identities
         return [name.decode() for name in identities.tolist()] if identities.dtype.kind == "S" else []
 
-    def sampled_files(self) -> list[Path]:
-        return [self.path, *self._shards.files]
-
     def notes(self) -> list[str]:
         return [*self._shards.notes, *super().notes()]
 
     def key(self, row: int) -> int:
         return row
-
-    def row_of(self, key: int) -> int:
-        return key
 
     def _index(self, patience: Patience) -> Index:
         stream = Stream(self._shards, f"Indexing {self.path.name}", patience)

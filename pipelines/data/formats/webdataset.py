@@ -80,13 +80,9 @@ def _sample(shard: int, image: Member, label: Member | None) -> ShardSample:
 
 
 def _members(file: Path, note: Callable[[str], None]) -> Iterator[Member]:
-    if not is_gzipped(file):
-        with file.open("rb", buffering=BUFFER) as plain:
-            yield from members(plain.read, MAX_BYTES, note)
-        return
-    with gzip.open(file) as unzipped:
+    with gzip.open(file) if is_gzipped(file) else file.open("rb", buffering=BUFFER) as archive:
         try:
-            yield from members(unzipped.read, MAX_BYTES, note)
+            yield from members(archive.read, MAX_BYTES, note)
         except EOFError:
             note("is cut short, and the samples after the cut are lost")
         except (gzip.BadGzipFile, zlib.error) as error:

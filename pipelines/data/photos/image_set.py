@@ -77,6 +77,9 @@ class ImageSet:
     def name(self, at: int) -> str:
         return self.store.name(int(self.rows[at]))
 
+    def names(self) -> Iterator[str]:
+        return map(self.name, range(len(self)))
+
     def describe(self, at: int) -> str:
         row = int(self.rows[at])
         place = self.store.describe(row)

@@ -15,9 +15,6 @@ class LeftOut:
         self._counts = Counter[str]()
         self._examples: dict[str, list[str]] = {}
 
-    def __len__(self) -> int:
-        return self._counts.total()
-
     def add(self, path: str) -> None:
         if path.endswith(SYSTEM_FILES):
             return
@@ -38,6 +35,6 @@ class LeftOut:
                 f"left out {count:,} file(s) {kind}, which svface does not read"
                 f"{REMEDIES.get(ending, '')}: {examples}"
             )
-        if rest := len(self) - sum(count for _, count in kinds):
+        if rest := self._counts.total() - sum(count for _, count in kinds):
             notes.append(f"left out {rest:,} file(s) of other kinds")
         return notes

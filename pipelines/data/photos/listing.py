@@ -12,17 +12,16 @@ from typing import TypeVar
 import numpy as np
 
 from ...runtime.errors import InputError
-from ...runtime.outages import StorageUnavailable
-from ...runtime.progress import progress
+from ...runtime.progress import tracked
 from ...runtime.threads import in_order
-from .dead_links import DeadLinks, is_dead_link
+from .dead_links import is_dead_link, missing_notes
 from .folders import is_aligned_set, is_folder, is_housekeeping, visible_entries, walk
 from .image_lists import ListedImage, read_image_list
 from .image_set import ImageFiles, ImageSet, locate
 from .images import SUFFIXES
 from .left_out import LeftOut
 from .names import NOBODY, plain_name
-from .nesting import Nesting, person_of
+from .nesting import doubt_of_depth, person_of
 from .reading import Reading
 from .strings import StringIndex, Strings
 
@@ -31,7 +30,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 LOOKUP_THREADS, LOOKUPS_AT_ONCE = 32, 256  # threads hide the storage's latency
-IF_AWAY = "If their storage is away, start anew once it is back"
 
 
 def list_files(path: Path, reading: Reading, *, people: bool = True) -> ImageSet:
@@ -81,7 +79,6 @@ def without_nobody(images: ImageSet) -> ImageSet:
 
 def located(root: Path, rows: Iterable[T], path_of: Callable[[T], str]) -> Iterator[tuple[T, str | None]]:
     """Yield each row of a list with the path of its file, or with None if there is none."""
-
     return in_order(lambda row: (row, locate(root, path_of(row))), rows, LOOKUP_THREADS, LOOKUPS_AT_ONCE)
 
 
@@ -99,7 +96,7 @@ def _list_folder(folder: Path, reading: Reading, with_people: bool) -> ImageSet:
     )
     depth, notes = reading.person_depth or 1, list[str]()
     names, labels, people, missing = Strings(), array("i"), list[str](), set[int]()
-    left_out, dead_links, nesting = LeftOut(), DeadLinks(), Nesting(folder, depth)
+    left_out, dead_links = LeftOut(), Strings()
 
     @lru_cache
     def leaves_out_set(path: str) -> bool:
@@ -118,32 +115,30 @@ def _list_folder(folder: Path, reading: Reading, with_people: bool) -> ImageSet:
                 continue
             if is_dead:  # it stays, to be named as unreadable
                 missing.add(len(names))
-                dead_links.add_image(entry.path)
             names.append(name)
-            nesting.add(name)
             person = "." if is_one_person else person_of(name, depth)
             is_named = person if reading.as_first_release else person.strip()
             if is_named and [person] != people[-1:]:
                 people.append(person)
             labels.append(len(people) - 1 if is_named else NOBODY)
         elif is_dead:
-            dead_links.add_other(entry.path, name)
+            dead_links.append(entry.path)
         else:
             left_out.add(name)
 
-    notes += _lost_volume_notes(folder, dead_links.lost_volume(len(people), len(names)), reading)
-    if note := dead_links.note():
-        log.warning("%s: %s. %s.", folder, note, IF_AWAY)
-    if missing:
-        _warn_of_missing(folder, len(missing), len(names), folder / names[min(missing)])
-    if with_people and not reading.unlabelled:
-        notes += _nesting_notes(folder, nesting, reading)
+    files = ImageFiles(folder, names)
+    images = ImageSet(folder, files, range(len(names)), np.asarray(labels), people, missing=missing)
+    notes += missing_notes(images, reading, dead_links)
+    if with_people and not reading.unlabelled and (doubt := doubt_of_depth(folder, names, depth)):
+        if not (reading.person_depth or reading.as_first_release):
+            raise InputError(
+                f"{folder}: {doubt}. If they are one person's videos or sessions, say so with "
+                "--person-depth 1."
+            )
+        notes.append(doubt)
     if with_people and not reading.as_first_release:
         notes += _same_person_notes(people)
-    return ImageSet(
-        folder, ImageFiles(folder, names), range(len(names)), np.asarray(labels), people,
-        missing=missing, notes=notes + left_out.notes(),
-    )  # fmt: skip
+    return replace(images, notes=notes + left_out.notes())
 
 
 def _list_named_files(file: Path, reading: Reading, with_people: bool) -> ImageSet:
@@ -161,41 +156,13 @@ def _list_named_files(file: Path, reading: Reading, with_people: bool) -> ImageS
         return images
     if len(absent) == len(images):
         raise none_exists(file, root / min(absent))
-    dead_links = DeadLinks("paths")
-    for name in absent:
-        dead_links.add_image(os.path.join(root, name))  # noqa: PTH118
-    notes = _lost_volume_notes(file, dead_links.lost_volume(people=0, images=len(images)), reading)
-    _warn_of_missing(file, len(absent), len(images), root / min(absent))
-    return replace(
-        images, notes=notes, missing={row for row in images.rows if images.store.name(row) in absent}
-    )
+    images = replace(images, missing={row for row in images.rows if images.store.name(row) in absent})
+    return replace(images, notes=missing_notes(images, reading))
 
 
 def _with_progress(path: Path, items: Iterator[T]) -> Iterator[T]:
     # Every rank lists, and only the first one logs.
-    with progress(f"Listing {path}", None, show=log.isEnabledFor(logging.INFO)) as advance:
-        for item in items:
-            advance(1)
-            yield item
-
-
-def _warn_of_missing(path: Path, count: int, total: int, example: Path) -> None:
-    log.warning("%s: %d of its %d images do not exist, such as %s. %s.", path, count, total, example, IF_AWAY)
-
-
-def _lost_volume_notes(path: Path, lost_volume: str | None, reading: Reading) -> list[str]:
-    if lost_volume and not reading.allow_dead_links:
-        raise StorageUnavailable(f"{path}: {lost_volume}")
-    return [lost_volume] if lost_volume else []
-
-
-def _nesting_notes(folder: Path, nesting: Nesting, reading: Reading) -> list[str]:
-    """Refuse a folder that seems to be a level too high, unless the user has stated the level."""
-    if (doubt := nesting.doubt()) and not (reading.person_depth or reading.as_first_release):
-        raise InputError(
-            f"{folder}: {doubt}. If they are one person's videos or sessions, say so with --person-depth 1."
-        )
-    return [doubt] if doubt else []
+    return tracked(items, f"Listing {path}", show=log.isEnabledFor(logging.INFO))
 
 
 def _same_person_notes(people: list[str]) -> list[str]:

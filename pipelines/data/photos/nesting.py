@@ -1,6 +1,8 @@
 """Which folders of a path name the identity, and whether that looks like the wrong level."""
 
 from collections import Counter
+from collections.abc import Iterable
+from itertools import groupby
 from pathlib import Path
 
 MAX_PERSON_DEPTH = 16
@@ -13,42 +15,26 @@ def person_of(path: str, depth: int) -> str:
     return "/".join(folders) if len(folders) == depth else ""
 
 
-class Nesting:
-    """Detects that people's folders lie deeper than assumed. It sees each image, in constant memory."""
+def doubt_of_depth(root: Path, paths: Iterable[str], depth: int) -> str | None:
+    """Return why people's folders seem to lie deeper than `depth`, if they do, to follow `root` and a colon.
 
-    def __init__(self, root: Path, depth: int) -> None:
-        self._root, self._depth = root, depth
-        self._images_by_depth = Counter[int]()
-        self._folder = self._person = ""
-        self._people = self._subfolders = 0
-        self._most_divided = 0, ""
-
-    def add(self, path: str) -> None:
-        """Count an image by its path below the root."""
-        if (depth := path.count("/")) < self._depth:
-            return
-        self._images_by_depth[depth] += 1
-        if (folder := path.rpartition("/")[0]) == self._folder:
-            return
-        if (person := person_of(path, self._depth)) != self._person:
-            self._person, self._people, self._subfolders = person, self._people + 1, 0
-        self._folder = folder
-        self._subfolders += depth > self._depth
-        if self._subfolders > self._most_divided[0]:
-            self._most_divided = self._subfolders, folder
-
-    def doubt(self) -> str | None:
-        """Return why the level looks wrong, if it does. The text is to follow the root's name and a colon."""
-        deeper = self._images_by_depth.copy()
-        del deeper[self._depth]
-        subfolders, example = self._most_divided
-        if subfolders < 2 or deeper.total() < NESTED_SHARE * self._images_by_depth.total():
-            return None
-        ((depth, _),) = deeper.most_common(1)
-        folder = self._root / example
-        return (
-            f"is read as {self._people:,} identities, but {deeper.total():,} of its "
-            f"{self._images_by_depth.total():,} images lie in folders further down, such as {folder}. "
-            f"If each of those is one identity, give {folder.parent} instead, or take them all with "
-            f"--person-depth {depth} (in a config, data.person_depth={depth})"
-        )
+    `paths` are those of the images below `root`, in the order of a walk. They are read in constant memory.
+    """
+    deeper, images, people, most_subfolders, example = Counter[int](), 0, 0, 0, root
+    folders = groupby(path.rpartition("/")[0] for path in paths if path.count("/") >= depth)
+    for _, own in groupby(folders, lambda run: run[0].split("/")[:depth]):
+        people, subfolders = people + 1, 0
+        for folder, files in own:
+            images += (count := sum(1 for _ in files))
+            if (level := folder.count("/") + 1) > depth:
+                deeper[level] += count
+                if (subfolders := subfolders + 1) > most_subfolders:
+                    most_subfolders, example = subfolders, root / folder
+    if most_subfolders < 2 or deeper.total() < NESTED_SHARE * images:
+        return None
+    ((level, _),) = deeper.most_common(1)
+    return (
+        f"is read as {people:,} identities, but {deeper.total():,} of its {images:,} images lie in folders "
+        f"further down, such as {example}. If each of those is one identity, give {example.parent} instead, "
+        f"or take them all with --person-depth {level} (in a config, data.person_depth={level})"
+    )

@@ -25,13 +25,6 @@ from .options import AlignOptions
 from .outcomes import Photo
 
 
-class KeyedRecords(Records):
-    """Records that are always named `identity/key`, since a plan finds them again by the key."""
-
-    def name(self, row: int) -> str:
-        return self.keyed_name(row)
-
-
 class PhotoStorage:
     """Reads the photos by the paths in a plan. Files are listed only to make one, and on one rank."""
 
@@ -51,7 +44,7 @@ class PhotoStorage:
             images = open_images(photos, self._reading, people=True)  # it explains anything that is no set
             assert isinstance(images.store, Records)
             self.dataset = images.store.dataset
-            self._set = replace(images, store=KeyedRecords(self.dataset))
+            self._set = replace(images, store=Records(self.dataset, by_photo=False))
 
     def list(self, *, as_first_release: bool = False) -> ImageSet:
         """Return the photos as they are now, but for those that were erased from the set."""

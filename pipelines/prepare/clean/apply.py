@@ -24,7 +24,6 @@ from .decisions_file import DROP, Labelling
 log = logging.getLogger(__name__)
 
 READS_PER_TASK = 64
-RECORDS = "train.rec"
 
 
 def write_cleaned(images: ImageSet, labelling: Labelling, out: Path, job: Job) -> tuple[int, int]:

@@ -23,13 +23,6 @@ from ..several_sets import JoinedImages, joined, readings_of
 ADDED_ENDING = re.compile(r"@.*|~[0-9]+$")  # as joining sets and separating images add to a name
 
 
-class NumberedRecords(Records):
-    """Records as decisions.csv names them: by their photos, or else by their keys alone."""
-
-    def keyed_name(self, row: int) -> str:
-        return str(self.dataset.sources[0].key(row))
-
-
 class SetsToClean:
     """One set or several as `images`, in the order of their labels. An index there is a *position*."""
 
@@ -61,8 +54,8 @@ def naming_precedence(images: ImageSet) -> np.ndarray | None:
 def names_digest(images: ImageSet) -> str:
     """Return a digest of what decisions.csv calls the images and their people."""
     digest = hashlib.sha256(ascii(list(images.people)).encode() + images.labels.tobytes())
-    for at in range(len(images)):
-        digest.update(os.fsencode(images.name(at)) + b"\0")
+    for name in images.names():
+        digest.update(os.fsencode(name) + b"\0")
     return digest.hexdigest()
 
 
@@ -97,7 +90,7 @@ def _fingerprint(images: ImageSet, reading: Reading) -> str:
 
 def _with_numbered_records(images: ImageSet) -> ImageSet:
     store = images.store
-    return replace(images, store=NumberedRecords(store.dataset)) if isinstance(store, Records) else images
+    return replace(images, store=replace(store, by_key_alone=True)) if isinstance(store, Records) else images
 
 
 def _by_label(images: ImageSet) -> ImageSet:

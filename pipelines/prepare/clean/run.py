@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from ...data.formats.index import short_hash
+from ...data.formats.recordio import RECORDS
 from ...data.formats.sources import CLEANING
 from ...data.photos.image_set import ImageSet
 from ...data.photos.reading import Reading
@@ -25,7 +26,7 @@ from ...runtime.files import atomic, numbered_names, writing
 from ...runtime.job import Job
 from ...runtime.lock import is_unused, locked
 from ...runtime.outages import Patience
-from .apply import RECORDS, write_cleaned
+from .apply import write_cleaned
 from .decide import decide
 from .decisions import Decisions, Kind
 from .decisions_file import image_key, read_decisions, write_decisions
@@ -152,7 +153,7 @@ def _prepare(options: CleanOptions, inputs: _Inputs, settings: DecisionInputs) -
     then = manifest.embedding
     if found := now.differences_in_model(then):
         raise InputError(f"{out}: holds a cleaning with {found}. Choose a new folder.")
-    keys = map(image_key, map(inputs.sets.images.name, range(len(inputs.sets.images))))
+    keys = map(image_key, inputs.sets.images.names())
     if (
         manifest.left_after_erasing
         and not options.update

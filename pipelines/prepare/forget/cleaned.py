@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from ...data.formats.aligned import SOURCES_FILE
+from ...data.formats.recordio import RECORDS
 from ...data.formats.sources import CLEANING
 from ...data.photos.names import NOBODY
 from ...runtime.rows import read_lines
@@ -19,7 +20,7 @@ from ..clean.embeddings import COPIES, IMAGES
 from ..clean.manifest import DECISIONS_FILE, MANIFEST, REVIEW_FILE, digest_of, keys_digest, read_manifest
 from ..clean.run import EMBEDDINGS
 from .person import Target, has_a_folder_each
-from .sets import RECORDS, PackedPlace
+from .sets import PackedPlace
 
 FIGURE = re.compile(r"<figure>.*?</figure>\n?", re.DOTALL)
 CAPTION = re.compile(r"<small>(.*?)</small>", re.DOTALL)
@@ -109,7 +110,7 @@ class CleanedPlace(PackedPlace):
         return super().rewrite(new)
 
     def _keys(self) -> Iterator[str]:
-        return map(image_key, map(self.images.name, range(len(self.images))))
+        return map(image_key, self.images.names())
 
     def _rows(self) -> Iterator[DecisionRow]:
         return decision_rows(self.decisions) if self.decisions.exists() else iter(())

@@ -30,7 +30,7 @@ from ...data.formats.aligned import (
 from ...data.formats.index import offsets_of
 from ...data.formats.interface import COPY_BLOCK, Source
 from ...data.formats.packed import FOLDER_SOURCES
-from ...data.formats.recordio import NAMES_FILE, read_names, write_names
+from ...data.formats.recordio import INDEX, NAMES_FILE, RECORDS, read_names, write_names
 from ...data.formats.stamps import STAMPS_FILE, copy_stamps, path_digests, read_stamps
 from ...data.photos.folders import MANIFEST, UNFINISHED
 from ...data.photos.image_set import ImageFiles, ImageSet
@@ -49,8 +49,6 @@ from ..align.plan import AlignmentPlan
 from ..align.run import PLAN
 from ..align.summary import contact_sheet
 from .place import Place, open_set
-
-RECORDS, INDEX = "train.rec", "train.idx"
 
 
 class OwnSet(Place):

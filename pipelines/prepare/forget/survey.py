@@ -19,7 +19,7 @@ from ...data.forgotten import FORGOTTEN
 from ...data.formats.aligned import PARTS, SKIPPED_FILE, SOURCES_FILE
 from ...data.formats.index import short_hash
 from ...data.formats.packed import PACKED
-from ...data.formats.recordio import NAMES_FILE, read_names
+from ...data.formats.recordio import INDEX, NAMES_FILE, RECORDS, read_names
 from ...data.formats.shards import holds_shards
 from ...data.formats.sources import why_missing
 from ...data.photos.folders import MANIFEST as ALIGNED
@@ -36,7 +36,7 @@ from ..clean.manifest import MANIFEST as CLEANED
 from .cleaned import CleanedPlace
 from .person import Target
 from .place import ForeignSet, GalleryPlace, Place
-from .sets import INDEX, RECORDS, AlignedPlace, FoldersPlace, PackedPlace, UnfinishedAlignment
+from .sets import AlignedPlace, FoldersPlace, PackedPlace, UnfinishedAlignment
 from .suspects import is_page_of_suspects
 
 TEACHER_CACHE, STAGED = re.compile(r"[0-9a-f]{16}-([0-9a-f]{16})"), re.compile(r"svface-\d+")

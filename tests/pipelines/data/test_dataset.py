@@ -305,7 +305,7 @@ def test_more_images_than_a_float32_counts(tmp_path):
             records["f3"], records["f6"] = numbers % 1000, numbers
             records.tofile(rec)
     dataset = open_dataset([tmp_path])
-    last = [(record.label, record.read()) for record in dataset.each_record(range(count - 4, count))]
+    last = [(record.label, record.read()) for record in map(dataset.record, range(count - 4, count))]
     (tmp_path / "train.rec").unlink()
     assert (len(dataset), dataset.num_classes) == (count, 1000)
     assert last == [(number % 1000, number.to_bytes(4, "little")) for number in range(count - 4, count)]

@@ -35,7 +35,7 @@ every_kind = pytest.mark.parametrize("ending", [".tar", ".tar.gz", ".parquet"])
 
 def contents(path, exclude=()):
     dataset = open_dataset([path], exclude)
-    return [(record.label, record.read()) for record in dataset.each_record(range(len(dataset)))]
+    return [(record.label, record.read()) for record in dataset]
 
 
 def figures(path):
@@ -222,7 +222,7 @@ def test_a_shard_is_opened_once_while_the_process_has_descriptors_to_spare(tmp_p
 
     def opens_in_an_epoch(dataset):
         opened.clear()
-        assert [(each.label, each.read()) for each in dataset.each_record(range(len(dataset)))] == records
+        assert [(each.label, each.read()) for each in dataset] == records
         return len(opened)
 
     assert [opens_in_an_epoch(roomy), opens_in_an_epoch(roomy)] == [shards, 0]
@@ -235,7 +235,7 @@ def test_a_shard_is_opened_once_while_the_process_has_descriptors_to_spare(tmp_p
 def test_a_shard_that_was_cut_since_it_was_indexed_is_an_outage(tmp_path):
     dataset = open_dataset([write_shards(tmp_path / "set", face_records(people=2), each=100)])
     whole = (shard := tmp_path / "set" / "faces-0000.tar").read_bytes()
-    (record,) = dataset.each_record([0])
+    record = dataset.record(0)
     record.read()
     shard.write_bytes(b"")
     with pytest.raises(StorageUnavailable, match="become shorter"):

@@ -39,7 +39,7 @@ def test_the_files_follow_from_the_seed(tmp_path):
 @pytest.mark.quick
 def test_crops_are_aligned_to_the_template():
     rng = np.random.default_rng(0)
-    landmarks = [render_crop(Person.invent(rng), rng)[1] for _ in range(100)]
+    landmarks = [render_crop(Person(rng), rng)[1] for _ in range(100)]
     np.testing.assert_allclose(np.mean(landmarks, axis=0), TEMPLATE, atol=1.2)
 
 
@@ -47,7 +47,7 @@ def test_crops_are_aligned_to_the_template():
 def test_landmarks_follow_a_face_into_a_scene():
     rng = np.random.default_rng(0)
     scene = np.full((500, 600, 3), 255, np.uint8)
-    landmarks = draw_face(scene, Person.invent(rng), np.array([[0, -2.5, 480], [2.5, 0, 90]]), rng)
+    landmarks = draw_face(scene, Person(rng), np.array([[0, -2.5, 480], [2.5, 0, 90]]), rng)
     for x, y in landmarks[:2].round().astype(int):
         assert scene[y - 5 : y + 6, x - 1 : x + 2].max(axis=2).min() < 20  # a pupil, wherever it looks
 
@@ -55,7 +55,7 @@ def test_landmarks_follow_a_face_into_a_scene():
 def test_identity_has_to_be_learnt_and_can_be():
     rng = np.random.default_rng(0)
     torch.manual_seed(0)
-    people = [Person.invent(rng) for _ in range(160)]
+    people = [Person(rng) for _ in range(160)]
     pixels = np.stack([render_crop(person, rng)[0] for person in people for _ in range(6)])
     images = nn.functional.avg_pool2d(torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1, 4)
     labels, seen = torch.arange(len(images)) // 6, 720

@@ -34,7 +34,7 @@ def sets(tmp_path):
 
 def people_of_files(folder):
     dataset = open_dataset([folder])
-    return {each.read(): dataset.names()[each.label] for each in dataset.each_record(range(len(dataset)))}
+    return {each.read(): dataset.names()[each.label] for each in dataset}
 
 
 @pytest.mark.quick

@@ -42,7 +42,7 @@ def identities_in(out):
     """Each image's identity, after checking that it is its source's file."""
     dataset, found = open_dataset([out]), {}
     names = dataset.sources[0].names()
-    for name, record in zip(names_in(out), dataset.each_record(range(len(dataset))), strict=True):
+    for name, record in zip(names_in(out), dataset, strict=True):
         assert record.read() == FILES[name]
         found[name] = names[record.label]
     return found
