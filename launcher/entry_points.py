@@ -1,38 +1,53 @@
-"""The functions that commands run on their ranks. Each imports its pipeline late, in the rank."""
+"""What commands run on their ranks. Training is imported late, in the rank, since that loads torch."""
 
 from __future__ import annotations
 
-import dataclasses
 import json
+from collections.abc import Callable, Generator
 from contextlib import closing
+from dataclasses import asdict, is_dataclass, replace
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ..pipelines.data.photos.reading import Reading
 from ..pipelines.runtime.hardware.device import Device
 from ..pipelines.runtime.outages import Patience
+from .distributed.launch import launch
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Generator
-    from pathlib import Path
-
-    from ..pipelines.data.photos.reading import Reading
     from ..pipelines.detect.training.config import DetectorConfig
     from ..pipelines.diagnostics.tune.trial import Measurement, Trial
     from ..pipelines.evaluate.benchmarks.options import Evaluation
-    from ..pipelines.inference.options import ModelChoice
-    from ..pipelines.inference.photo_reports import Report
-    from ..pipelines.prepare.align.options import AlignOptions
-    from ..pipelines.prepare.clean.options import CleanOptions
     from ..pipelines.recognize.config import FaceConfig
     from ..pipelines.runtime.job import Job
 
 
-def plain(result: Any) -> dict[str, Any]:
-    """Convert a dataclass to JSON's types, which another process can read without importing its module."""
-    return json.loads(json.dumps(dataclasses.asdict(result), default=str))
+def plain(result: object) -> Any:
+    """Convert a result to JSON's types, which another process can read without importing its module."""
+
+    def convert(value: Any) -> object:
+        return asdict(value) if is_dataclass(value) and not isinstance(value, type) else str(value)
+
+    return json.loads(json.dumps(result, default=convert))
 
 
-def _on_gpus(job: Job, trains: bool = True) -> Job:
+def on_ranks(
+    work: Callable[..., Any],
+    nproc: int,
+    *,
+    needs_torch: bool = False,
+    trains: bool = False,
+) -> Any:
+    """Call `work(job=...)` on each rank, after checking its GPU, and return the `plain` result."""
+    return launch(partial(_on_rank, work, trains), nproc, needs_torch=needs_torch or trains)
+
+
+def _on_rank(work: Callable[..., Any], trains: bool, job: Job) -> Any:
+    return plain(work(job=_on_gpus(job, trains)))
+
+
+def _on_gpus(job: Job, trains: bool) -> Job:
     if isinstance(job.device, Device):  # the job runs without torch
         return job
     from ..pipelines.runtime.gpus import require_gpus
@@ -40,114 +55,56 @@ def _on_gpus(job: Job, trains: bool = True) -> Job:
     return require_gpus(job, trains=trains)
 
 
-def train(config: FaceConfig, job: Job) -> dict[str, Any]:
-    from ..pipelines.recognize.run import train_faces
-
-    return plain(train_faces(config, _on_gpus(job)))
-
-
-def train_detector(config: DetectorConfig, job: Job) -> dict[str, Any]:
-    from ..pipelines.detect.training.run import train_detector
-
-    return plain(train_detector(config, _on_gpus(job)))
-
-
-def align(options: AlignOptions, job: Job) -> dict[str, Any]:
-    from ..pipelines.prepare.align.run import align
-
-    return plain(align(options, _on_gpus(job, trains=False)))
-
-
-def clean(options: CleanOptions, job: Job) -> dict[str, Any]:
-    from ..pipelines.prepare.clean.run import clean
-
-    return plain(clean(options, _on_gpus(job, trains=False)))
-
-
-def _stopping_with(job: Job, reading: Reading) -> Reading:
-    return dataclasses.replace(reading, patience=Patience(job=job))
-
-
-def inspect(paths: list[Path], reading: Reading, job: Job) -> dict[str, Any]:
-    from ..pipelines.prepare.inspect import inspect_data
-
-    return plain(inspect_data(paths, _stopping_with(job, reading), job))
-
-
-def pack(paths: list[Path], out: Path, reading: Reading, folders: bool, job: Job) -> dict[str, Any]:
-    from ..pipelines.prepare.pack import pack
-
-    return plain(pack(paths, out, _stopping_with(job, reading), job, folders=folders))
-
-
-def pack_pairs(file: Path, out: Path, images: Path | None, depth: int | None, job: Job) -> dict[str, Any]:
-    from ..pipelines.prepare.pack_pairs import pack_pairs
-
-    return job.on_main(lambda: plain(pack_pairs(file, out, images, depth)))
-
-
-def embed(
-    model: ModelChoice, path: Path, out: Path, root: Path | None, overwrite: bool, job: Job
-) -> dict[str, Any]:
-    from ..pipelines.inference.embed import embed
-
-    return plain(embed(model, path, out, root, _on_gpus(job, trains=False), overwrite))
-
-
-def enroll(model: ModelChoice, path: Path, gallery: Path, job: Job, **options: Any) -> dict[str, Any]:
-    from ..pipelines.inference.gallery.enroll import enroll
-
-    return plain(enroll(model, path, gallery, _on_gpus(job, trains=False), **options))
-
-
-def rebuild(model: ModelChoice, path: Path | None, gallery: Path, job: Job, **options: Any) -> dict[str, Any]:
-    from ..pipelines.inference.gallery.rebuild import rebuild
-
-    return plain(rebuild(model, path, gallery, _on_gpus(job, trains=False), **options))
-
-
-def detect(show: Callable[[Report], None], path: Path, job: Job, **options: Any) -> None:
-    from ..pipelines.inference.find import find_faces
-
-    _show_each(show, find_faces(path, job=_on_gpus(job, trains=False), **options), job)
-
-
-def identify(
-    show: Callable[[Report], None], model: ModelChoice, gallery: Path, path: Path, job: Job, **options: Any
+def show_each(
+    show: Callable[[Any], None], reports: Callable[..., Generator[Any, None, None]], job: Job
 ) -> None:
-    from ..pipelines.inference.gallery.identify import identify
-
-    _show_each(show, identify(model, gallery, path, _on_gpus(job, trains=False), **options), job)
-
-
-def _show_each(show: Callable[[Report], None], reports: Generator[Report, None, None], job: Job) -> None:
-    with closing(reports):
-        for report in reports:
+    """Show each photo's report on rank 0, as it comes."""
+    with closing(reports(job=job)) as each:
+        for report in each:
             if job.is_main:
                 show(report)
 
 
-def evaluate(
-    protocol: str, evaluation: Evaluation, arguments: tuple[object, ...], job: Job
-) -> dict[str, Any]:
+def scan(work: Callable[[Reading, Job], object], reading: Reading, job: Job) -> Any:
+    """Run `inspect` or `pack`, which need no GPU, and stop waiting for storage when the job must stop."""
+    return plain(work(replace(reading, patience=Patience(job=job)), job))
+
+
+def on_main(work: Callable[[], object], job: Job) -> Any:
+    return plain(job.on_main(work))
+
+
+def evaluate(protocol: str, evaluation: Evaluation, arguments: tuple[object, ...], job: Job) -> object:
     name = "verify" if protocol == "verify" else "protocols"
     run = getattr(import_module(f"..pipelines.evaluate.benchmarks.{name}", __package__), protocol)
-    return run(evaluation, _on_gpus(job, trains=False), *arguments).model_dump()
+    return run(evaluation, job, *arguments).model_dump()
 
 
-def bench_train(config: FaceConfig, steps: int, job: Job, **options: Any) -> dict[str, Any]:
+def train(config: FaceConfig, job: Job) -> object:
+    from ..pipelines.recognize.run import train_faces
+
+    return train_faces(config, job)
+
+
+def train_detector(config: DetectorConfig, job: Job) -> object:
+    from ..pipelines.detect.training.run import train_detector
+
+    return train_detector(config, job)
+
+
+def bench_train(config: FaceConfig, steps: int, job: Job, **options: Any) -> object:
     from ..pipelines.diagnostics.bench.train import bench_train
 
-    return plain(bench_train(config, steps, _on_gpus(job), **options))
+    return bench_train(config, steps, job, **options)
 
 
 def trial(config: FaceConfig, trial: Trial, job: Job) -> Measurement:
     from ..pipelines.diagnostics.tune.measure import measure
 
-    return measure(config, trial, _on_gpus(job))
+    return measure(config, trial, _on_gpus(job, trains=True))
 
 
 def doctor(job: Job) -> list[dict[str, Any]]:
     from ..pipelines.diagnostics.doctor import examine
 
-    return [plain(result) for result in examine(job)]
+    return plain(examine(job))

@@ -13,9 +13,8 @@ from ...pipelines.runtime.errors import InputError, Stopped, SvfaceError
 from .. import entry_points
 from ..distributed.launch import launch, quieten_torch
 from ..distributed.rank_environment import read_rank_environment
-from ..entry_points import plain
-from .options import AsJson, Config, Overrides, face_config, nproc_option
-from .output import show, stdout_kept_clean, table
+from .options import Config, Overrides, face_config, nproc_option
+from .output import Printout, table
 
 if TYPE_CHECKING:
     from ...pipelines.diagnostics.plan import Plan
@@ -42,8 +41,7 @@ def plan(
         ),
     ] = None,
     cpu: Annotated[bool, typer.Option("--cpu", help="Plan for CPU ranks in place of GPUs.")] = False,
-    as_json: AsJson = False,
-) -> None:
+) -> Printout:
     """Predict a run's memory, traffic, steps and hours, and say what to change if it would not fit."""
     unused = ["out=.", *(["data.train=."] if identities else [])]
     try:
@@ -51,33 +49,28 @@ def plan(
     except InputError:
         face_config(config, ["out=.", "data.train=.", *(overrides or [])])  # raises any other mistake
         raise InputError("data.train: is not set. Add data.train=..., or give --identities.") from None
-    with stdout_kept_clean():
-        from ...pipelines.diagnostics.plan import Cluster, plan
-        from ...pipelines.diagnostics.speed import read_speed
-        from ...pipelines.recognize.training_data import open_training_data
+    from ...pipelines.diagnostics.plan import Cluster, plan
+    from ...pipelines.diagnostics.speed import read_speed
+    from ...pipelines.recognize.training_data import open_training_data
 
-        measured = None if speed is None else read_speed(speed, settings, gpus)
-        if not identities:
-            dataset = open_training_data(settings)
-            identities, samples = dataset.num_classes, samples or len(dataset)
-        cluster = Cluster(gpus, int(gpu_memory * GIB), cpu)
-        result = plan(settings, identities, cluster, samples, measured)
+    measured = None if speed is None else read_speed(speed, settings, gpus)
+    if not identities:
+        dataset = open_training_data(settings)
+        identities, samples = dataset.num_classes, samples or len(dataset)
+    cluster = Cluster(gpus, int(gpu_memory * GIB), cpu)
+    result = plan(settings, identities, cluster, samples, measured)
     lines = *_plan_lines(result, cluster.unit), *_cost_lines(result, cluster.unit, settings.checkpoint.keep)
-    show(plain(result), as_json, *lines)
+    return Printout(result, *lines)
 
 
 def doctor(
     nproc: Annotated[int | None, nproc_option("By default that, or two on a CPU.")] = None,
-    as_json: AsJson = False,
-) -> None:
+) -> Printout:
     """Check the devices, libraries, decoding, a collective and the kernels. Exits 1 if one fails."""
-    with stdout_kept_clean():
-        checks = _run_checks(nproc)
+    checks = _run_checks(nproc)
     healthy = all(check["status"] != "failed" for check in checks)
-    show({"ok": healthy, "checks": checks}, as_json, *map(_check_lines, checks))
-    # If another rank failed first, a launcher would kill rank 0 before it has printed.
-    if not healthy and read_rank_environment(os.environ).rank == 0:
-        raise typer.Exit(1)
+    failure = None if healthy else typer.Exit(1)
+    return Printout({"ok": healthy, "checks": checks}, *map(_check_lines, checks), failure=failure)
 
 
 def _plan_lines(result: Plan, unit: str) -> Iterator[str]:

@@ -12,11 +12,10 @@ import typer
 
 from ...pipelines.detect.choice import DEFAULT, SIDE, DetectorChoice
 from .. import entry_points
-from ..distributed.launch import launch
-from ..entry_points import plain
+from ..entry_points import on_ranks
 from .model_options import Detector, DetectSide, LandmarkCnn
-from .options import AsJson, Config, Nproc, Overrides, face_config, new_app
-from .output import show, stdout_kept_clean, table
+from .options import Config, Nproc, Overrides, face_config, new_app
+from .output import Printout, table
 
 if TYPE_CHECKING:
     from ...pipelines.diagnostics.bench.head import HeadBench, HeadTiming
@@ -43,17 +42,15 @@ def head(
     peer: Annotated[
         Path | None, typer.Option(help="Also run the head of this arcface_torch checkout.")
     ] = None,
-    as_json: AsJson = False,
-) -> None:
+) -> Printout:
     """Time the head's forward, backward and SGD step, with its peak memory and the machine's floor."""
-    with stdout_kept_clean():
-        from ...pipelines.diagnostics.bench.head import Case, bench_head
-        from ...pipelines.runtime.progress import working
+    from ...pipelines.diagnostics.bench.head import Case, bench_head
+    from ...pipelines.runtime.progress import working
 
-        case = Case(classes, sample_rate, batch, dim, t, workspace_mb, nproc, threads, steps, state_dtype)
-        with working("Timing each head in a process of its own"):
-            result = bench_head(case, baseline=baseline, peer=peer, bfloat16=bfloat16)
-    show(plain(result), as_json, *_head_lines(result))
+    case = Case(classes, sample_rate, batch, dim, t, workspace_mb, nproc, threads, steps, state_dtype)
+    with working("Timing each head in a process of its own"):
+        result = bench_head(case, baseline=baseline, peer=peer, bfloat16=bfloat16)
+    return Printout(result, *_head_lines(result))
 
 
 @app.command()
@@ -61,21 +58,19 @@ def loader(
     config: Config,
     overrides: Overrides = None,
     images: Annotated[int, typer.Option(min=1, help="Images for each loader in a round.")] = 10_000,
-    as_json: AsJson = False,
-) -> None:
+) -> Printout:
     """Time DALI, the torch loader and bare decoding on a config's data and augmentation."""
     settings = face_config(config, overrides)
-    with stdout_kept_clean():
-        from ...pipelines.diagnostics.bench.loader import bench_loader
+    from ...pipelines.diagnostics.bench.loader import bench_loader
 
-        result = bench_loader(settings, images)
+    result = bench_loader(settings, images)
     locked = {
         name: "needs two idle cores" if ms is None else f"{ms:.2f}"
         for name, ms in result.interpreter_ms.items()
     }
     rows = [(name, f"{rate:,.0f}", locked.get(name, "")) for name, rate in result.images_per_second.items()]
     columns = ["loader", "images/s", "interpreter ms for 128 images"]
-    show(plain(result), as_json, f"Decoding threads: {result.threads}", table(columns, rows))
+    return Printout(result, f"Decoding threads: {result.threads}", table(columns, rows))
 
 
 @app.command()
@@ -93,14 +88,11 @@ def train(
     baseline: Annotated[
         bool, typer.Option("--baseline", help="With no checkout, time a plain torch loop of the same form.")
     ] = False,
-    as_json: AsJson = False,
-) -> None:
+) -> Printout:
     """Time a config's whole training step and its parts, beside arcface_torch's. Nothing is written."""
     options: dict[str, Any] = {"peer": peer, "baseline": baseline, "classes": classes}
-    with stdout_kept_clean():
-        result = launch(
-            partial(entry_points.bench_train, face_config(config, overrides), steps, **options), nproc
-        )
+    work = partial(entry_points.bench_train, face_config(config, overrides), steps, **options)
+    result = on_ranks(work, nproc, trains=True)
     whole = sum(result["seconds"].values())
     rows = [
         (part, f"{1000 * spent:,.1f}", f"{spent / whole:.0%}") for part, spent in result["seconds"].items()
@@ -115,7 +107,7 @@ def train(
             f"{other['speedup']:.2f}x the {other['samples_per_second']:,.1f} samples/s of {other['name']} "
             f"(rounds: {min(other['speedups']):.2f}x to {max(other['speedups']):.2f}x)"
         )
-    show(result, as_json, *lines, table(["part", "ms/step", "share"], rows))
+    return Printout(result, *lines, table(["part", "ms/step", "share"], rows))
 
 
 @app.command()
@@ -126,19 +118,17 @@ def detect(
     detector: Detector = DEFAULT,
     landmark_cnn: LandmarkCnn = None,
     detect_side: DetectSide = SIDE,
-    as_json: AsJson = False,
-) -> None:
+) -> Printout:
     """Time detection and the whole of alignment beside YuNet, on the same photos and threads."""
-    with stdout_kept_clean():
-        logging.getLogger("svface.pipelines.prepare.align").setLevel(logging.WARNING)
-        from ...pipelines.diagnostics.bench.detect import bench_detect
+    logging.getLogger("svface.pipelines.prepare.align").setLevel(logging.WARNING)
+    from ...pipelines.diagnostics.bench.detect import bench_detect
 
-        result = bench_detect(images, DetectorChoice(detector, landmark_cnn, detect_side), yunet, photos)
+    result = bench_detect(images, DetectorChoice(detector, landmark_cnn, detect_side), yunet, photos)
     own = result.photos_per_second["svface"]
     rows = [(name, f"{rate:,.1f}", f"{own / rate:.2f}x") for name, rate in result.photos_per_second.items()]
     lines = [f"{result.photos:,} photos on {result.device}; threads: {result.threads}"]
     lines.append(table(["", "photos/s", "time over svface's"], rows))
-    show(plain(result), as_json, *lines, *["To compare with YuNet, give --yunet."] * (not yunet))
+    return Printout(result, *lines, *["To compare with YuNet, give --yunet."] * (not yunet))
 
 
 def _head_lines(result: HeadBench) -> Iterable[str]:

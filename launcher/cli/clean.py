@@ -9,12 +9,12 @@ import typer
 
 from ...pipelines.prepare.clean.options import STEPS, CleanOptions
 from ...pipelines.runtime.files import expand_user
-from .. import entry_points
-from ..distributed.launch import launch, may_have_gpu
+from ..distributed.launch import may_have_gpu
+from ..entry_points import on_ranks
 from .early_errors import refuse_missing
 from .model_options import EmbeddingFlags
-from .options import AsJson, Images, Model, Nproc, PersonDepth
-from .output import show, stdout_kept_clean, table
+from .options import Images, Model, Nproc, PersonDepth
+from .output import Printout, table
 
 DECISIONS = {
     "outlier": "dropped as outliers",
@@ -73,15 +73,15 @@ def clean(
     *,
     flags: EmbeddingFlags,
     nproc: Nproc = 1,
-    as_json: AsJson = False,
-) -> None:
+) -> Printout:
     """Mend wrong labels, drop copies, merge split people and remove benchmark overlap, into a new set."""
     options = clean_options(context.params)
     inputs = options.model, *options.sets, *options.against
     refuse_missing(inputs, options.out)
-    with stdout_kept_clean():
-        result = launch(partial(entry_points.clean, options), nproc, needs_torch=may_have_gpu())
-    show(result, as_json, *cleaning_lines(result), kept=True)
+    from ...pipelines.prepare.clean.run import clean
+
+    result = on_ranks(partial(clean, options), nproc, needs_torch=may_have_gpu())
+    return Printout(result, *cleaning_lines(result), kept=True)
 
 
 def clean_options(arguments: Mapping[str, Any]) -> CleanOptions:
@@ -95,7 +95,7 @@ def clean_options(arguments: Mapping[str, Any]) -> CleanOptions:
         thresholds={step: value for step, value in given.items() if value is not None},
         person_depth=arguments["person_depth"],
         images=arguments["images"] and expand_user(arguments["images"]),
-        flip=not flags.no_flip,
+        flip=flags.flip,
         overrides=flags.overrides,
         precision=flags.precision,
         add=tuple(map(expand_user, arguments["add"] or ())),

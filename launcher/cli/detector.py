@@ -8,11 +8,9 @@ import typer
 
 from ...pipelines.detect.choice import MIN_SCORE, SIDE, DetectorChoice
 from .. import entry_points
-from ..distributed.launch import launch
-from ..entry_points import plain
+from ..entry_points import on_ranks
 from .model_options import DETECTOR_HELP, DetectSide, LandmarkCnn, MinScore
 from .options import (
-    AsJson,
     Config,
     Images,
     Nproc,
@@ -21,24 +19,20 @@ from .options import (
     detector_config,
     new_app,
 )
-from .output import show, stdout_kept_clean
+from .output import Printout
 
 app = new_app("Train, score and export a face detector.")
 
 
 @app.command()
-def train(config: Config, overrides: Overrides = None, nproc: Nproc = 1, as_json: AsJson = False) -> None:
+def train(config: Config, overrides: Overrides = None, nproc: Nproc = 1) -> Printout:
     """Train a detector or a landmark CNN, or resume the run in the config's `out`."""
-    with stdout_kept_clean():
-        result = launch(partial(entry_points.train_detector, detector_config(config, overrides)), nproc)
+    result = on_ranks(
+        partial(entry_points.train_detector, detector_config(config, overrides)), nproc, trains=True
+    )
     scores = [f"{name}: {score:.4f}" for name, score in result["val"].items()]
-    show(
-        result,
-        as_json,
-        f"Finished at step {result['step']}",
-        *scores,
-        f"Weights: {result['model']}",
-        kept=True,
+    return Printout(
+        result, f"Finished at step {result['step']}", *scores, f"Weights: {result['model']}", kept=True
     )
 
 
@@ -54,17 +48,15 @@ def evaluate(
     detect_side: DetectSide = SIDE,
     min_score: MinScore = MIN_SCORE,
     overwrite: Overwrite = False,
-    as_json: AsJson = False,
-) -> None:
+) -> Printout:
     """Score a detector: its average precision by the WIDER FACE protocol, and its landmark error."""
-    with stdout_kept_clean():
-        from ...pipelines.detect.scoring import score_detector
-        from ...pipelines.models.files import replacing
+    from ...pipelines.detect.scoring import score_detector
+    from ...pipelines.models.files import replacing
 
-        if curves and not overwrite:
-            replacing.require_free(curves, replacing.CURVES)
-        choice = DetectorChoice(detector, landmark_cnn, detect_side, min_score)
-        scores = score_detector(choice, labels, images, curves)
+    if curves and not overwrite:
+        replacing.require_free(curves, replacing.CURVES)
+    choice = DetectorChoice(detector, landmark_cnn, detect_side, min_score)
+    scores = score_detector(choice, labels, images, curves)
     lines = [f"{scores.photos:,} photos, at a longer side of at most {scores.side}"]
     lines += [f"AP {name}: {value:.4f}" for name, value in scores.ap.items()]
     if scores.found is not None:
@@ -75,7 +67,7 @@ def evaluate(
             f"mean {error.mean:.2%}, above 10% in {error.failures:.1%} of the faces",
             f"{error.faces:,} faces; left out: {error.missed:,} missed, {error.unlabelled:,} unlabelled",
         ]
-    show(plain(scores), as_json, *lines)
+    return Printout(scores, *lines)
 
 
 @app.command()
@@ -84,16 +76,14 @@ def export(
     out: Annotated[Path, typer.Argument(help="The .onnx or .safetensors file to write.")],
     half: Annotated[bool, typer.Option("--half", help="Store a .safetensors file in float16.")] = False,
     overwrite: Overwrite = False,
-    as_json: AsJson = False,
-) -> None:
+) -> Printout:
     """Export a detector as ONNX that insightface's package loads, checked against torch."""
-    with stdout_kept_clean():
-        from ...pipelines.detect.export import export_detector
-        from ...pipelines.detect.weights import locate
-        from ...pipelines.models.files import replacing
+    from ...pipelines.detect.export import export_detector
+    from ...pipelines.detect.weights import locate
+    from ...pipelines.models.files import replacing
 
-        if not overwrite:
-            replacing.require_free(out, replacing.DETECTORS, locate(detector))
-        check = None if overwrite else partial(replacing.require_same_model, out)
-        exported = export_detector(detector, out, half=half, check=check)
-    show(plain(exported), as_json, f"Wrote {exported.path}; largest error {exported.max_error:.1e}")
+    if not overwrite:
+        replacing.require_free(out, replacing.DETECTORS, locate(detector))
+    check = None if overwrite else partial(replacing.require_same_model, out)
+    exported = export_detector(detector, out, half=half, check=check)
+    return Printout(exported, f"Wrote {exported.path}; largest error {exported.max_error:.1e}")

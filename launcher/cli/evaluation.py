@@ -1,10 +1,10 @@
 """The `svface eval` commands."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal
 
 import typer
 
@@ -12,17 +12,16 @@ from ...pipelines.evaluate.benchmarks.options import Evaluation, Verifying
 from ...pipelines.models.preprocessing import Overrides
 from ...pipelines.report import wording
 from ...pipelines.runtime.errors import InputError
-from .. import entry_points
-from ..distributed.launch import launch, may_have_gpu
-from ..distributed.rank_environment import own_rank
+from ..distributed.launch import may_have_gpu
+from ..entry_points import evaluate, on_ranks
 from .early_errors import refuse_missing
 from .model_options import (
     EmbeddingFlags,
     RecognizerFlags,
     far_option,
 )
-from .options import AsJson, Images, Nproc, Overwrite, PersonDepth, downloaded, new_app
-from .output import show, stdout_kept_clean, table
+from .options import Images, Nproc, Overwrite, PersonDepth, downloaded, new_app
+from .output import Printout, table
 
 FEW_EMBEDDINGS_BYTES = 16 << 20
 
@@ -40,17 +39,6 @@ Crops = Annotated[
 ]
 Distractors = Annotated[Path, typer.Argument(help="The distractors: MegaFace's JSON, or one path per row.")]
 DistractorCrops = Annotated[Path | None, typer.Option(help="The distractors' folder, if it is another.")]
-Far = Annotated[
-    float | None,
-    far_option("The false-accept rate to report at. By default 1e-3, or the lowest that the pairs resolve."),
-]
-Groups = Annotated[Path | None, typer.Option(help="A list of people or paths, each with its group.")]
-GalleryModel = Annotated[
-    Path | None,
-    typer.Option(
-        callback=downloaded, help="Embed each pair's second image with this model, such as a teacher."
-    ),
-]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,19 +50,14 @@ class EvaluationFlags(EmbeddingFlags):
     ] = None
     overwrite: Overwrite = False
     nproc: Nproc = 1
-    as_json: AsJson = False
 
-    def evaluation(self, model: Path, images: Path | None, **more: Any) -> Evaluation:
-        return Evaluation(
-            model,
-            images,
-            not self.no_flip,
-            save=self.save,
-            overwrite=self.overwrite,
-            overrides=self.overrides,
-            precision=self.precision,
-            **more,
-        )
+    def evaluation(self, model: Path, images: Path | None) -> Evaluation:
+        """Return the options, of which these flags give those that have the same name."""
+        given = {
+            each.name: getattr(self, each.name) for each in fields(Evaluation) if hasattr(self, each.name)
+        }
+        given.update(model=model, images=images)
+        return Evaluation(**given)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,14 +68,26 @@ class BenchmarkFlags(EvaluationFlags):
         bool, typer.Option(help="Cache the embeddings for the next evaluation of this model.")
     ] = True
 
-    def evaluation(self, model: Path, images: Path | None, **more: Any) -> Evaluation:
-        return super().evaluation(model, images, cache=self.cache, **more)
-
 
 @dataclass(frozen=True, kw_only=True)
 class ComparisonFlags(EvaluationFlags):
-    """The options of a protocol that can compare its model with an older one."""
+    """The options of a protocol that can compare groups, and its model with an older one."""
 
+    far: Annotated[
+        float | None,
+        far_option(
+            "The false-accept rate to report at. By default 1e-3, or the lowest that the pairs resolve."
+        ),
+    ] = None
+    groups: Annotated[Path | None, typer.Option(help="A list of people or paths, each with its group.")] = (
+        None
+    )
+    gallery_model: Annotated[
+        Path | None,
+        typer.Option(
+            callback=downloaded, help="Embed each pair's second image with this model, such as a teacher."
+        ),
+    ] = None
     baseline: Annotated[
         Path | None, typer.Option(callback=downloaded, help="An older model to compare with, pair by pair.")
     ] = None
@@ -109,21 +104,15 @@ class ComparisonFlags(EvaluationFlags):
         typer.Option("--pictures", help="Keep pictures of the worst pairs, and of those that got worse."),
     ] = False
 
-    def evaluation(self, model: Path, images: Path | None, **more: Any) -> Evaluation:
+    @property
+    def baseline_overrides(self) -> Overrides:
         try:
             overrides = Overrides.parse(self.baseline_mean, self.baseline_std, self.baseline_bgr)
         except InputError as error:
             raise InputError(f"--baseline{str(error)[1:]}") from None
         if not self.baseline and (overrides or self.fail_if):
             raise InputError("--baseline: is not given, but a flag for it is. Name the older model.")
-        return super().evaluation(
-            model,
-            images,
-            baseline=self.baseline,
-            baseline_overrides=overrides,
-            pictures=self.pictures,
-            **more,
-        )
+        return overrides
 
     def fails(self, figures: Mapping[str, Any]) -> bool:
         failing = {None: (), "worse": ("worse",), "not-better": ("worse", "same")}[self.fail_if]
@@ -139,6 +128,8 @@ class PairFlags(ComparisonFlags, BenchmarkFlags):
 class VerifyFlags(ComparisonFlags, RecognizerFlags):
     """The options of `eval verify`, which also takes photos."""
 
+    cache: ClassVar = False
+
 
 @app.command()
 def verify(
@@ -146,20 +137,17 @@ def verify(
     people: Annotated[
         Path, typer.Argument(help="One folder per person, a data set, or a list of paths and people.")
     ],
-    far: Far = None,
-    groups: Groups = None,
     store_thresholds: Annotated[
         bool, typer.Option("--store-thresholds", help="Write the thresholds into the model's file.")
     ] = False,
-    gallery_model: GalleryModel = None,
     images: Images = None,
     person_depth: PersonDepth = None,
     *,
     flags: VerifyFlags,
-) -> None:
+) -> Printout:
     """Thresholds and error rates by group, from all pairs of your own labelled photos or crops."""
-    asked = flags.evaluation(model, images, cache=False, gallery_model=gallery_model, groups=groups, far=far)
-    _evaluate("verify", asked, flags, Verifying(people, flags.finder, person_depth, store_thresholds))
+    asked = Verifying(people, flags.finder, person_depth, store_thresholds)
+    return _evaluate("verify", model, images, flags, asked)
 
 
 @app.command()
@@ -167,15 +155,11 @@ def pairs(
     model: Model,
     file: Annotated[Path, typer.Argument(help="A verification .bin, a pair list, or CFP's or RFW's folder.")],
     images: Crops = None,
-    far: Far = None,
-    groups: Groups = None,
-    gallery_model: GalleryModel = None,
     *,
     flags: PairFlags,
-) -> None:
+) -> Printout:
     """Pair accuracy over folds, as on LFW, CFP, AgeDB, CALFW, CPLFW, RFW and BFW."""
-    asked = flags.evaluation(model, images, gallery_model=gallery_model, groups=groups, far=far)
-    _evaluate("pairs", asked, flags, file)
+    return _evaluate("pairs", model, images, flags, file)
 
 
 @app.command()
@@ -185,9 +169,9 @@ def blufr(
     images: Crops = None,
     *,
     flags: BenchmarkFlags,
-) -> None:
+) -> Printout:
     """Verification and open-set identification over all of LFW, in BLUFR's ten trials."""
-    _evaluate("blufr", flags.evaluation(model, images), flags, file)
+    return _evaluate("blufr", model, images, flags, file)
 
 
 @app.command()
@@ -201,10 +185,10 @@ def megaface(
     distractor_noise: Annotated[Path | None, typer.Option(help="A list of distractors to leave out.")] = None,
     *,
     flags: BenchmarkFlags,
-) -> None:
+) -> Printout:
     """Rank-k identification among distractors, and TAR at FAR 1e-6."""
     lists = probes, distractors, distractor_images, probe_noise, distractor_noise
-    _evaluate("megaface", flags.evaluation(model, images), flags, *lists)
+    return _evaluate("megaface", model, images, flags, *lists)
 
 
 @app.command()
@@ -218,10 +202,10 @@ def trillion(
     distractor_images: DistractorCrops = None,
     *,
     flags: BenchmarkFlags,
-) -> None:
+) -> Printout:
     """Identification at FAR 1e-3 and verification at 1e-9, in the style of Trillion Pairs, on your lists."""
     lists = labelled, distractors, distractor_images
-    _evaluate("trillion", flags.evaluation(model, images), flags, *lists)
+    return _evaluate("trillion", model, images, flags, *lists)
 
 
 @app.command()
@@ -237,33 +221,26 @@ def ijb(
     ] = "nearest",
     *,
     flags: BenchmarkFlags,
-) -> None:
+) -> Printout:
     """1:1 verification of templates on IJB-B or IJB-C."""
     choices = folder, lengths, detector_score, rule
-    _evaluate("ijb", flags.evaluation(model, images), flags, *choices)
+    return _evaluate("ijb", model, images, flags, *choices)
 
 
-def _evaluate(protocol: str, evaluation: Evaluation, flags: EvaluationFlags, *arguments: object) -> None:
-    models = [model for model in (evaluation.model, evaluation.gallery_model, evaluation.baseline) if model]
-    inputs = [
-        *models,
-        arguments[0].people if isinstance(arguments[0], Verifying) else cast(Path, arguments[0]),
-    ]
-    refuse_missing(inputs)
-    work = partial(entry_points.evaluate, protocol, evaluation, arguments)
-    with stdout_kept_clean():
-        found = launch(
-            work, flags.nproc, needs_torch=may_have_gpu() and not all(map(_is_few_embeddings, models))
-        )
-    counts = {key: found["curves"][key] for key in ("genuine_pairs", "impostor_pairs")}
-    show(
-        {**counts, "tar_at_far": found["curves"]["points"], **found["figures"]},
-        flags.as_json,
-        *result_lines(found),
+def _evaluate(
+    protocol: str, model: Path, images: Path | None, flags: EvaluationFlags, *arguments: Any
+) -> Printout:
+    evaluation, first = flags.evaluation(model, images), arguments[0]
+    models = list(filter(None, [model, evaluation.gallery_model, evaluation.baseline]))
+    refuse_missing([*models, first.people if isinstance(first, Verifying) else first])
+    work = partial(evaluate, protocol, evaluation, arguments)
+    found = on_ranks(
+        work, flags.nproc, needs_torch=may_have_gpu() and not all(map(_is_few_embeddings, models))
     )
-    # If another rank failed first, a launcher would kill rank 0 before it has printed.
-    if isinstance(flags, ComparisonFlags) and flags.fails(found["figures"]) and own_rank() == 0:
-        raise typer.Exit(1)
+    counts = {key: found["curves"][key] for key in ("genuine_pairs", "impostor_pairs")}
+    result = {**counts, "tar_at_far": found["curves"]["points"], **found["figures"]}
+    fails = isinstance(flags, ComparisonFlags) and flags.fails(found["figures"])
+    return Printout(result, *result_lines(found), failure=typer.Exit(1) if fails else None)
 
 
 def _is_few_embeddings(model: Path) -> bool:

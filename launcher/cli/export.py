@@ -7,10 +7,9 @@ from typing import Annotated, Literal
 import typer
 
 from ...pipelines.models.files.exported import Reduced
-from ..entry_points import plain
 from .model_options import PreprocessingFlags
-from .options import AsJson, Model, Overwrite
-from .output import show, stdout_kept_clean
+from .options import Model, Overwrite
+from .output import Printout
 
 
 def export(
@@ -26,19 +25,17 @@ def export(
     *,
     flags: PreprocessingFlags,
     overwrite: Overwrite = False,
-    as_json: AsJson = False,
-) -> None:
+) -> Printout:
     """Export a model, also in float16 or int8. An ONNX file is checked before it appears."""
-    with stdout_kept_clean():
-        from ...pipelines.export.run import export
+    from ...pipelines.export.run import export
 
-        exported = export(
-            model, out, precision=precision, calibrate=calibrate, val=val,
-            mean=flags.mean, std=flags.std, bgr=flags.bgr, overwrite=overwrite,
-        )  # fmt: skip
+    exported = export(
+        model, out, precision=precision, calibrate=calibrate, val=val,
+        mean=flags.mean, std=flags.std, bgr=flags.bgr, overwrite=overwrite,
+    )  # fmt: skip
     checked = f"; largest error against torch {exported.max_error:.1e}" * (out.suffix.lower() == ".onnx")
     lines = reduced_lines(exported) if isinstance(exported, Reduced) else [f"Wrote {exported.path}{checked}"]
-    show(plain(exported), as_json, *lines)
+    return Printout(exported, *lines)
 
 
 def reduced_lines(file: Reduced) -> Iterator[str]:

@@ -9,10 +9,10 @@ import typer
 
 from ...pipelines.runtime.errors import InputError
 from ...pipelines.runtime.files import expand_user
-from .. import entry_points
+from ..entry_points import plain
 from .model_options import RecognizerFlags
-from .options import MODEL_HELP, AsJson, downloaded
-from .output import listed, show, stdout_kept_clean
+from .options import MODEL_HELP, downloaded
+from .output import Printout, listed
 
 
 def forget(
@@ -44,22 +44,17 @@ def forget(
     ] = None,
     *,
     flags: RecognizerFlags,
-    as_json: AsJson = False,
-) -> None:
+) -> Printout:
     """List where a person is in sets, galleries and caches. With --yes, erase them there."""
-    with stdout_kept_clean():
-        from ...pipelines.prepare.forget.run import ForgetOptions, forget
+    from ...pipelines.prepare.forget.run import ForgetOptions, forget
 
-        options = ForgetOptions(
-            name, list(map(expand_user, places)), also or (), image or (), yes, face or (),
-            flags.model(model) if model else None, threshold, pictures and expand_user(pictures),
-        )  # fmt: skip
-        done = entry_points.plain(forget(options))
-    show(done, as_json, *_lines(name, done))
-    if failures := done["failures"]:
-        raise InputError(
-            "\n  ".join(["They may still be in these places. Mend each, and run this again:", *failures])
-        )
+    options = ForgetOptions(
+        name, list(map(expand_user, places)), also or (), image or (), yes, face or (),
+        flags.model(model) if model else None, threshold, pictures and expand_user(pictures),
+    )  # fmt: skip
+    done = plain(forget(options))
+    lines = "They may still be in these places. Mend each, and run this again:", *done["failures"]
+    return Printout(done, *_lines(name, done), failure=InputError("\n  ".join(lines)) if lines[1:] else None)
 
 
 def _lines(name: str, done: Mapping[str, Any]) -> Iterator[str]:

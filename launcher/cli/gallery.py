@@ -12,12 +12,11 @@ import typer
 
 from ...pipelines.runtime.errors import InputError
 from ...pipelines.runtime.files import expand_user
-from .. import entry_points
-from ..distributed.launch import launch
 from ..distributed.signals import release_stop_signals
+from ..entry_points import on_ranks, plain, show_each
 from .model_options import RecognizerFlags, far_option
-from .options import AsJson, AsJsonLines, Images, Model, Nproc, PersonDepth
-from .output import listed, show, stdout_kept_clean
+from .options import AsJsonLines, Images, Model, Nproc, PersonDepth
+from .output import Printout, listed
 from .photos import PHOTOS_HELP, show_report
 
 LISTS = {
@@ -67,8 +66,7 @@ def enroll(
     *,
     flags: RecognizerFlags,
     nproc: Nproc = 1,
-    as_json: AsJson = False,
-) -> None:
+) -> Printout:
     """Add people to a gallery, list or remove them, or move the gallery to another model."""
     actions = {
         "--remove": remove,
@@ -88,36 +86,30 @@ def enroll(
         )
     if list_faces:
         release_stop_signals()
-        _list(expand_user(people or model), as_json)
-        return
-    with stdout_kept_clean():
-        if remove or drop:
-            from ...pipelines.inference.gallery import enroll as enrolment
+        return _list(expand_user(people or model))
+    from ...pipelines.inference.gallery import enroll as enrolment
+    from ...pipelines.inference.gallery.rebuild import rebuild as rebuilt
 
-            release_stop_signals()
-            take_out = enrolment.unenroll if remove else enrolment.drop
-            done = entry_points.plain(take_out(expand_user(people or model), remove or drop or []))
-        elif people and rebuild:
-            work = partial(
-                entry_points.rebuild, flags.model(model), gallery and people, expand_user(gallery or people),
-                root=images, allow_drop=allow_drop,
-            )  # fmt: skip
-            done = launch(work, nproc, needs_torch=False)
-        elif people and gallery:
-            work = partial(
-                entry_points.enroll, flags.model(model), people, expand_user(gallery),
-                root=images, person_depth=person_depth, replace=replace,
-            )  # fmt: skip
-            done = launch(work, nproc, needs_torch=False)
-        else:
-            raise InputError(
-                "Give MODEL PEOPLE GALLERY to enroll, MODEL GALLERY --rebuild, or GALLERY with --list, "
-                "--remove NAME or --drop FACE."
-            )
-    show(done, as_json, *enrolment_lines(done), kept=True)
+    if remove or drop:
+        release_stop_signals()
+        take_out = enrolment.unenroll if remove else enrolment.drop
+        done = plain(take_out(expand_user(people or model), remove or drop or []))
+    elif people and rebuild:
+        places = gallery and people, expand_user(gallery or people)
+        work = partial(rebuilt, flags.model(model), *places, root=images, allow_drop=allow_drop)
+        done = on_ranks(work, nproc)
+    elif people and gallery:
+        work = partial(enrolment.enroll, flags.model(model), people, expand_user(gallery))
+        done = on_ranks(partial(work, root=images, person_depth=person_depth, replace=replace), nproc)
+    else:
+        raise InputError(
+            "Give MODEL PEOPLE GALLERY to enroll, MODEL GALLERY --rebuild, or GALLERY with --list, "
+            "--remove NAME or --drop FACE."
+        )
+    return Printout(done, *enrolment_lines(done), kept=True)
 
 
-def _list(folder: Path, as_json: bool) -> None:
+def _list(folder: Path) -> Printout:
     from ...pipelines.inference.gallery.changes import existing
     from ...pipelines.inference.gallery.faces import list_faces
     from ...pipelines.inference.gallery.store import read_gallery
@@ -130,7 +122,7 @@ def _list(folder: Path, as_json: bool) -> None:
             waits = " (not carried over)" * face["waiting"]
             lines.append(f"  {face['id']}  {face['photo'] or 'its photo was not recorded'}{waits}")
     done = {"gallery": str(folder), "people": len(contents.names), "faces": len(contents.people)}
-    show(done | {"listed": faces}, as_json, *lines, _size(done))
+    return Printout(done | {"listed": faces}, *lines, _size(done))
 
 
 def _size(done: Mapping[str, Any]) -> str:
@@ -167,12 +159,14 @@ def identify(
     as_json: AsJsonLines = False,
 ) -> None:
     """Name every face in photos, or say that it is unknown."""
-    work = partial(
-        entry_points.identify, partial(show_report, photos, None if as_json else _names_of_faces),
-        flags.model(model), expand_user(gallery), photos,
+    from ...pipelines.inference.gallery.identify import identify
+
+    reports = partial(
+        identify, flags.model(model), expand_user(gallery), photos,
         root=images, far=far, cosine=threshold, draw=draw, show_progress=not sys.stdout.isatty(),
     )  # fmt: skip
-    launch(work, nproc, needs_torch=False)
+    show = partial(show_report, photos, None if as_json else _names_of_faces)
+    on_ranks(partial(show_each, show, reports), nproc)
 
 
 def _names_of_faces(report: Mapping[str, Any]) -> str:

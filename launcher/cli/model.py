@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from .. import entry_points
-from ..distributed.launch import launch
+from ...pipelines.runtime.job import Job
+from ..entry_points import on_ranks
 from .model_options import RecognizerFlags, far_option
-from .options import AsJson, Images, Model, Nproc, Overwrite
-from .output import listed, show, stdout_kept_clean
+from .options import Images, Model, Nproc, Overwrite
+from .output import Printout, listed
 
 
 def embed(
@@ -22,24 +22,19 @@ def embed(
     flags: RecognizerFlags,
     nproc: Nproc = 1,
     overwrite: Overwrite = False,
-    as_json: AsJson = False,
-) -> None:
+) -> Printout:
     """Write the L2-normalised embedding of the main face of every photo, or of every aligned crop."""
-    with stdout_kept_clean():
-        from ...pipelines.models.files import replacing
+    from ...pipelines.inference.embed import embed
+    from ...pipelines.models.files import replacing
 
-        if not overwrite:
-            replacing.require_free(out, replacing.EMBEDDINGS)
-        done = launch(
-            partial(entry_points.embed, flags.model(model), images, out, root, overwrite),
-            nproc,
-            needs_torch=False,
-        )
+    if not overwrite:
+        replacing.require_free(out, replacing.EMBEDDINGS)
+    done = on_ranks(partial(embed, flags.model(model), images, out, root, overwrite=overwrite), nproc)
     lines = [f"Wrote {done['images']:,} embeddings of dimension {done['dim']} to {out}"]
     lines += [f"Turned upright: {done['turned']:,}"] if done["turned"] else []
     for key, title in ("skipped", "Skipped"), ("poor", "Embedded, but too poor for a verdict"):
         lines += listed(title, done[key]) if done[key] else []
-    show(done, as_json, *lines)
+    return Printout(done, *lines)
 
 
 def compare(
@@ -51,23 +46,21 @@ def compare(
     ] = None,
     *,
     flags: RecognizerFlags,
-    as_json: AsJson = False,
-) -> None:
+) -> Printout:
     """The cosine of two photos' main faces and, by the model's stored threshold, if they are one person."""
-    with stdout_kept_clean():
-        from ...pipelines.data.photos.given import named_pixels
-        from ...pipelines.inference.face_pipeline import NoThreshold
-        from ...pipelines.inference.recognizer import pipeline_of, poor_among, subjects
-        from ...pipelines.models.files.thresholds import rate_in_words
+    from ...pipelines.data.photos.given import named_pixels
+    from ...pipelines.inference.face_pipeline import NoThreshold
+    from ...pipelines.inference.recognizer import open_pipeline, poor_among, subjects
+    from ...pipelines.models.files.thresholds import rate_in_words
 
-        pipeline, point, causes = pipeline_of(flags.open_recognizer(model)), None, []
-        try:
-            point = pipeline.operating_point(far)
-        except NoThreshold as error:
-            if far:
-                raise
-            causes.append(str(error))
-        pair = subjects(pipeline, named_pixels([first, second]))
+    pipeline, point, causes = open_pipeline(flags.model(model), Job.alone()), None, []
+    try:
+        point = pipeline.operating_point(far)
+    except NoThreshold as error:
+        if far:
+            raise
+        causes.append(str(error))
+    pair = subjects(pipeline, named_pixels([first, second]))
     cosine = float(pair[0].face.embedding @ pair[1].face.embedding)
     photos = [
         {
@@ -94,7 +87,7 @@ def compare(
     quality = [each.face.quality for each in pair]
     result |= {"quality": quality, "photos": photos, "preprocessing": str(pipeline.embedder.preprocessing)}
     scores = f"Cosine: {cosine:.4f}", f"Quality: {quality[0]:.2f} and {quality[1]:.2f}"
-    show(result, as_json, *scores, *map(_taken, photos), verdict)
+    return Printout(result, *scores, *map(_taken, photos), verdict)
 
 
 def _taken(photo: dict[str, Any]) -> str:

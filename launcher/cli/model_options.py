@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -12,9 +12,6 @@ from ...pipelines.models.preprocessing import Overrides
 from ...pipelines.runtime.errors import InputError
 from ...pipelines.runtime.files import expand_user
 from .option_groups import OptionGroup
-
-if TYPE_CHECKING:
-    from ...pipelines.inference.recognizer import Recognizer
 
 DETECTOR_HELP = (
     "A detector's run folder or .safetensors file, an SCRFD or YuNet .onnx file, hf://OWNER/REPO/FILE, "
@@ -62,6 +59,10 @@ class EmbeddingFlags(PreprocessingFlags):
     ] = False
     precision: Precision = "float32"
 
+    @property
+    def flip(self) -> bool:
+        return not self.no_flip
+
 
 @dataclass(frozen=True, kw_only=True)
 class DetectorFlags(OptionGroup):
@@ -93,15 +94,7 @@ class RecognizerFlags(DetectorFlags, EmbeddingFlags):
         return None if self.aligned else self.choice(self.precision)
 
     def model(self, path: Path) -> ModelChoice:
-        return ModelChoice(path, self.finder, not self.no_flip, self.overrides, self.precision)
-
-    def open_recognizer(self, model: Path) -> "Recognizer":
-        from ...pipelines.inference.recognizer import Recognizer
-
-        return Recognizer(
-            model, aligned=self.aligned, flip=not self.no_flip, detector=self.choice(),
-            mean=self.mean, std=self.std, bgr=self.bgr, precision=self.precision,
-        )  # fmt: skip
+        return ModelChoice(path, self.finder, self.flip, self.overrides, self.precision)
 
 
 def far_option(text: str) -> Any:

@@ -87,7 +87,6 @@ PersonDepth = Annotated[
     ),
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what svface could not make again.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 AsJsonLines = Annotated[bool, typer.Option("--json", help="Print one JSON object per photo.")]
 
 

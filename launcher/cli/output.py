@@ -6,10 +6,10 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
-from typing import Any
 
 from ...pipelines.runtime.errors import SvfaceError
 from ..distributed.rank_environment import own_rank
+from ..entry_points import plain
 
 MOST_LISTED = 20
 
@@ -30,22 +30,34 @@ def stdout_kept_clean() -> Iterator[None]:
         os.close(original)
 
 
-def show(result: dict[str, Any], as_json: bool, *lines: str, kept: bool = False) -> None:
-    """Print the result once, however many ranks another launcher has started.
+class Printout:
+    """What a command returns: its result for --json, and the same in `lines`.
 
-    `kept` lines only sum up what is in files, so the command has succeeded even if they cannot be printed.
+    Args:
+        kept: the lines only sum up what is in files, so the command has succeeded even if they are lost.
+        failure: is raised once the result is printed.
     """
-    if own_rank() != 0:
-        return
-    try:
-        say(json.dumps(result) if as_json else "\n".join(lines))
-        sys.stdout.flush()
-    except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits
-        if error.errno != errno.EPIPE and (as_json or not kept):
-            raise SvfaceError(
-                f"The result cannot be written to standard output ({error.strerror}). Send it elsewhere."
-            ) from error
+
+    def __init__(
+        self, result: object, *lines: str, kept: bool = False, failure: Exception | None = None
+    ) -> None:
+        self.result, self.lines, self.kept, self.failure = result, lines, kept, failure
+
+    def show(self, as_json: bool) -> None:
+        """Print it once, however many ranks another launcher has started."""
+        try:
+            if own_rank() == 0:
+                say(json.dumps(plain(self.result)) if as_json else "\n".join(self.lines))
+                sys.stdout.flush()
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits
+            if error.errno != errno.EPIPE and (as_json or not self.kept):
+                raise SvfaceError(
+                    f"The result cannot be written to standard output ({error.strerror}). Send it elsewhere."
+                ) from error
+        # If another rank exited first, a launcher would kill rank 0 before it has printed.
+        if self.failure and (own_rank() == 0 or isinstance(self.failure, SvfaceError)):
+            raise self.failure
 
 
 def say(text: str) -> None:

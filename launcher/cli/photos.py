@@ -13,12 +13,12 @@ import typer
 from ...pipelines.prepare.align.options import MIN_FACE, AlignOptions
 from ...pipelines.runtime.files import expand_user
 from ...pipelines.runtime.outages import OUTAGE_SECONDS
-from .. import entry_points
-from ..distributed.launch import launch, may_have_gpu
+from ..distributed.launch import may_have_gpu
+from ..entry_points import on_ranks, show_each
 from .early_errors import refuse_missing
 from .model_options import DetectorFlags, Precision
-from .options import AsJson, AsJsonLines, Images, Nproc, PersonDepth
-from .output import say, show, stdout_kept_clean
+from .options import AsJsonLines, Images, Nproc, PersonDepth
+from .output import Printout, say
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +36,13 @@ def detect(
     precision: Precision = "float32",
 ) -> None:
     """Find faces, each with a box, a score and five landmarks."""
-    work = partial(
-        entry_points.detect, partial(show_report, images, None if as_json else _count_of_faces), images,
-        choice=flags.choice(precision), draw=draw, root=root, show_progress=not sys.stdout.isatty(),
-    )  # fmt: skip
-    launch(work, nproc, needs_torch=False)
+    from ...pipelines.inference.find import find_faces
+
+    reports = partial(
+        find_faces, images, flags.choice(precision), draw, root, show_progress=not sys.stdout.isatty()
+    )
+    show = partial(show_report, images, None if as_json else _count_of_faces)
+    on_ranks(partial(show_each, show, reports), nproc)
 
 
 def show_report(
@@ -74,7 +76,6 @@ def align(
     *,
     flags: DetectorFlags,
     nproc: Nproc = 1,
-    as_json: AsJson = False,
     precision: Precision = "float32",
     person_depth: PersonDepth = None,
     outage_seconds: Annotated[
@@ -89,14 +90,15 @@ def align(
     allow_drop: Annotated[
         bool, typer.Option("--allow-drop", help="Let an update drop more than a fifth of the set.")
     ] = False,
-) -> None:
+) -> Printout:
     """Turn photos into a data set of aligned crops, which `train` and `pack` read."""
     options = align_options(context.params)
     inputs = options.photos, options.images, options.landmarks
     refuse_missing(inputs, options.out)
-    with stdout_kept_clean():
-        result = launch(partial(entry_points.align, options), nproc, needs_torch=may_have_gpu())
-    show(result, as_json, *alignment_lines(result), kept=True)
+    from ...pipelines.prepare.align.run import align
+
+    result = on_ranks(partial(align, options), nproc, needs_torch=may_have_gpu())
+    return Printout(result, *alignment_lines(result), kept=True)
 
 
 def align_options(arguments: Mapping[str, Any]) -> AlignOptions:

@@ -11,13 +11,15 @@ from typing import Annotated, Any
 import typer
 
 from ...pipelines.runtime.errors import InputError
+from ...pipelines.runtime.files import expand_user
 from ...pipelines.runtime.run_files import CONFIG
 from ..distributed.timeouts import Timeouts
 from ..slurm import memory, sbatch
 from ..slurm.sweep import combinations, folder_name
-from .across_ranks import ACROSS_RANKS, Arguments, RankCommand, denied_to_log, rank_command, rank_memory
-from .options import AsJson, presets_and_keys
-from .output import show, stdout_kept_clean
+from .across_ranks import ACROSS_RANKS, Arguments, QueuedRun, RankCommand, rank_command
+from .option_groups import AsJson
+from .options import presets_and_keys
+from .output import Printout, stdout_kept_clean
 
 log = logging.getLogger(__name__)
 
@@ -75,55 +77,64 @@ def submit(
     Timeouts.from_environment()  # the job inherits them
     words = words if rank_command(words) else ["train", *words]
     command, arguments = ACROSS_RANKS[rank_command(words)], _parse(context, words)
-    folder, runs = _sweep(command, arguments, sweep) if sweep else (command.folder(arguments), [arguments])
-    members = [_member(command, run, len(arguments["overrides"] or ())) for run in runs] if sweep else []
-    logs = Path(os.path.expanduser(logs)).absolute() if logs else folder  # noqa: PTH111
+    runs = _sweep(command, arguments, sweep) if sweep else [QueuedRun(command, arguments)]
+    members = [_member(run, len(arguments["overrides"] or ())) for run in runs] if sweep else []
+    folder = members[0].run.parent if members else runs[0].folder
     request = sbatch.Request(
-        words if sweep else [*words, *command.overrides(arguments)], logs, nodes, gpus_per_node,
-        ranks_per_node, cpus_per_rank, partition, account, time, signal_seconds, name, extra or (),
-        setup or (), folder if command.resumes else None,
-        list(dict.fromkeys(path for run in runs for path in command.inputs(run))), members=members,
+        words if sweep else [*words, *runs[0].staging], expand_user(logs or folder or ".").absolute(), nodes,
+        gpus_per_node, ranks_per_node, cpus_per_rank, partition, account, time, signal_seconds, name,
+        extra or (), setup or (), folder, list(dict.fromkeys(path for run in runs for path in run.inputs)),
+        members=members,
     )  # fmt: skip
     sbatch.script(request)  # a bad flag is refused before the data is read
-    request = replace(request, denied=denied_to_log(arguments, request.inputs, request.log(0)))
+    request = replace(request, denied=runs[0].denied_to_log(request.inputs, request.log(0)))
     ranks = nodes * request.tasks_per_node
     on_gpus = bool(gpus_per_node) or any("gpu" in option for option in request.sbatch)
     if check_data:
+        from ...pipelines.recognize.host_memory import host_memory
+
         with stdout_kept_clean():
-            counted = [(run, command.check_data(run, ranks)) for run in runs]
-        needs = [rank_memory(run, identities, ranks, on_gpus) for run, identities in counted if identities]
+            counted = [(run.settings, command.check_data(run.settings, ranks)) for run in runs]
+        needs = [
+            host_memory(config, identities, ranks, on_gpus) for config, identities in counted if identities
+        ]
         if needs and not memory.is_chosen(request.sbatch):
             request = replace(
                 request, memory=memory.memory_option(request.tasks_per_node * max(needs), partition)
             )
-    if on_gpus:
-        for line in dict.fromkeys(line for run in runs for line in command.advise(run, ranks)):
-            log.warning(line)
-    else:
+    if not on_gpus:
         log.warning("The job asks for no GPU. To use some, add --gpus-per-node.")
+    elif runs[0].trains_faces:
+        from ...pipelines.recognize.batch_advice import small_batch_advice
+
+        for line in dict.fromkeys(line for run in runs for line in small_batch_advice(run.settings, ranks)):
+            log.warning(line)
     if dry_run and not as_json:
         sys.stdout.buffer.write(os.fsencode(sbatch.script(request)))  # as it is, whatever bytes a path has
     else:
         _show_job(request, None if dry_run else sbatch.submit(request), as_json)
 
 
-def _sweep(command: RankCommand, arguments: Arguments, sweeps: list[str]) -> tuple[Path, list[Arguments]]:
-    """Return a sweep's folder, and the arguments of each member, which has its own folder in there."""
+def _sweep(command: RankCommand, arguments: Arguments, sweeps: list[str]) -> list[QueuedRun]:
+    """Return a sweep's members, each with its own folder in the config's `out`."""
     if not (command.resumes and "overrides" in arguments):
         raise InputError("--sweep: is for `train` and `detector train`. Drop it.")
     given = arguments["overrides"] or ()
+
+    def run_with(*own: str) -> QueuedRun:
+        return QueuedRun(command, {**arguments, "overrides": [*given, *own]})
+
     members = combinations(sweeps, given)
-    folder = command.folder({**arguments, "overrides": [*given, *members[0]]})
-    if os.path.lexists(folder / CONFIG):
+    if os.path.lexists((folder := run_with(*members[0]).settings.out) / CONFIG):
         raise InputError(f"{folder}: holds a run, and a sweep needs a folder of its own. Set another out.")
-    overrides = ([*given, *own, f"out={folder / folder_name(own)}"] for own in members)
-    return folder, [{**arguments, "overrides": each} for each in overrides]
+    return [run_with(*own, f"out={folder / folder_name(own)}") for own in members]
 
 
-def _member(command: RankCommand, run: Arguments, shared: int) -> sbatch.SweepMember:
+def _member(run: QueuedRun, shared: int) -> sbatch.SweepMember:
     """Describe a member, whose first `shared` overrides are those of all."""
-    own = [*run["overrides"][shared:], *command.overrides(run)]
-    return sbatch.SweepMember(own, command.folder(run), command.inputs(run))
+    return sbatch.SweepMember(
+        [*run.arguments["overrides"][shared:], *run.staging], run.settings.out, run.inputs
+    )
 
 
 def _show_job(request: sbatch.Request, job_id: int | None, as_json: bool) -> None:
@@ -136,7 +147,7 @@ def _show_job(request: sbatch.Request, job_id: int | None, as_json: bool) -> Non
         result["members"] = [{"out": str(each.run), "log": log_of(number)} for number, each in members]
         lines = [f"  {job_id}_{number}: {each.run.name}" for number, each in members]
         lines += [f"Logs: {request.logs}", f"To rank the runs: svface report {shlex.quote(str(request.run))}"]
-    show(result, as_json, f"Submitted job {job_id}", *lines)
+    Printout(result, f"Submitted job {job_id}", *lines).show(as_json)
 
 
 def _parse(context: typer.Context, words: list[str]) -> dict[str, Any]:

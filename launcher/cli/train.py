@@ -11,10 +11,10 @@ import typer
 
 from ...pipelines.runtime.errors import Stopped, SvfaceError
 from .. import entry_points
-from ..distributed.launch import launch
+from ..entry_points import on_ranks
 from .early_errors import refuse_missing
-from .options import AsJson, Config, Nproc, Overrides, Overwrite, face_config
-from .output import show, stdout_kept_clean, table
+from .options import Config, Nproc, Overrides, Overwrite, face_config
+from .output import Printout, table
 from .photos import alignment_lines
 
 if TYPE_CHECKING:
@@ -32,28 +32,25 @@ def demo(
         Path | None, typer.Option(help="Your own photos, with one folder per identity.")
     ] = None,
     overrides: Overrides = None,
-    as_json: AsJson = False,
-) -> None:
+) -> Printout:
     """From photos to named faces: align, train, clean, verify by group, export in int8, enroll, identify."""
-    with stdout_kept_clean():
-        from ...pipelines.demo.prepare import prepare_demo
-        from ...pipelines.runtime.gpus import hide_unusable_gpus
+    from ...pipelines.demo.prepare import prepare_demo
+    from ...pipelines.prepare.align.run import align
+    from ...pipelines.runtime.gpus import hide_unusable_gpus
 
-        hide_unusable_gpus()
-        steps = prepare_demo(
-            out or Path("runs/demo-photos" if photos else "runs/demo"), overrides or [], photos
-        )
-        if steps.alignment:
-            aligned = launch(partial(entry_points.align, steps.alignment), steps.nproc)
-            print(*alignment_lines(aligned), sep="\n", flush=True)
-            steps.hold_out()
-        result = launch(partial(entry_points.train, steps.config), steps.nproc)
-        for words in steps.after_training():
-            _show_and_run(context, [os.path.relpath(w) if isinstance(w, Path) else str(w) for w in words])
-        print(flush=True)
+    hide_unusable_gpus()
+    steps = prepare_demo(out or Path("runs/demo-photos" if photos else "runs/demo"), overrides or [], photos)
+    if steps.alignment:
+        aligned = on_ranks(partial(align, steps.alignment), steps.nproc, needs_torch=True)
+        print(*alignment_lines(aligned), sep="\n", flush=True)
+        steps.hold_out()
+    result = on_ranks(partial(entry_points.train, steps.config), steps.nproc, trains=True)
+    for words in steps.after_training():
+        _show_and_run(context, [os.path.relpath(w) if isinstance(w, Path) else str(w) for w in words])
+    print(flush=True)
     faces = "faces" if photos else "synthetic faces"
     scores = [f"Accuracy on {faces} of unseen people: {score:.4f}" for score in result["val"].values()]
-    show(result, as_json, *scores, f"ONNX model: {result['onnx']}", kept=True)
+    return Printout(result, *scores, f"ONNX model: {result['onnx']}", kept=True)
 
 
 def _show_and_run(context: typer.Context, words: list[str]) -> None:
@@ -67,20 +64,14 @@ def _show_and_run(context: typer.Context, words: list[str]) -> None:
         log.warning("The demo leaves this stage out. %s", error)
 
 
-def train(config: Config, overrides: Overrides = None, nproc: Nproc = 1, as_json: AsJson = False) -> None:
+def train(config: Config, overrides: Overrides = None, nproc: Nproc = 1) -> Printout:
     """Train a model, or resume the run in the config's `out`."""
     settings = face_config(config, overrides)
     refuse_missing(settings.data.train, settings.out, partial(_open_training_data, settings))
-    with stdout_kept_clean():
-        result = launch(partial(entry_points.train, settings), nproc)
+    result = on_ranks(partial(entry_points.train, settings), nproc, trains=True)
     scores = [f"Accuracy on {name}: {score:.4f}" for name, score in result["val"].items()]
-    show(
-        result,
-        as_json,
-        f"Finished at step {result['step']}",
-        *scores,
-        f"ONNX model: {result['onnx']}",
-        kept=True,
+    return Printout(
+        result, f"Finished at step {result['step']}", *scores, f"ONNX model: {result['onnx']}", kept=True
     )
 
 
@@ -98,15 +89,12 @@ def report(
         Path | None, typer.Option(help="By default the run's report.html, or comparison.html here.")
     ] = None,
     overwrite: Overwrite = False,
-    as_json: AsJson = False,
-) -> None:
+) -> Printout:
     """Write the HTML report of a run, or compare and rank several."""
-    with stdout_kept_clean():
-        from ...pipelines.report.page import Report
+    from ...pipelines.report.page import Report
 
-        page = (found := Report(runs)).write(out, overwrite)
+    page = (found := Report(runs)).write(out, overwrite)
     if not (ranking := found.ranking):
-        show({"report": str(page), "ranking": []}, as_json, f"Wrote {page}")
-        return
-    result = {"report": str(page), "ranking": list(map(vars, ranking.standings))}
-    show(result, as_json, ranking.basis, table(ranking.TITLES, ranking.rows()), f"Wrote {page}")
+        return Printout({"report": str(page), "ranking": []}, f"Wrote {page}")
+    result = {"report": str(page), "ranking": ranking.standings}
+    return Printout(result, ranking.basis, table(ranking.TITLES, ranking.rows()), f"Wrote {page}")

@@ -10,9 +10,8 @@ import typer
 
 from .. import entry_points
 from ..distributed.launch import quieten_torch
-from ..entry_points import plain
-from .options import AsJson, Config, Nproc, Overrides, face_config
-from .output import show, stdout_kept_clean, table
+from .options import Config, Nproc, Overrides, face_config
+from .output import Printout, table
 
 if TYPE_CHECKING:
     from ...pipelines.diagnostics.tune.search import TrialRow, Tuned
@@ -26,22 +25,19 @@ def tune(
     overrides: Overrides = None,
     nproc: Nproc = 1,
     minutes: Annotated[float, typer.Option(min=0, max=10_000, help="The time for all trials together.")] = 20,
-    as_json: AsJson = False,
-) -> None:
+) -> Printout:
     """Find the fastest settings for this machine. Keys that you give stay, and nothing is written."""
     from ...pipelines.runtime.config import overridden
 
-    settings, given = tuned_config(config, overrides), set(dict(overridden(overrides or [])))
-    with stdout_kept_clean():
-        quieten_torch()
-        from ...pipelines.diagnostics.tune.search import tune
-        from ..distributed.trials import with_trials
+    settings, given = tuned_config(config, overrides), {key for key, _ in overridden(overrides or [])}
+    quieten_torch()
+    from ...pipelines.diagnostics.tune.search import tune
+    from ..distributed.trials import with_trials
 
-        result = with_trials(
-            partial(entry_points.trial, settings), partial(tune, settings, given, 60 * minutes), nproc
-        )
-    if result:
-        show(plain(result), as_json, *_lines(result))
+    result = with_trials(
+        partial(entry_points.trial, settings), partial(tune, settings, given, 60 * minutes), nproc
+    )
+    return Printout(result, *_lines(result) if result else ())  # only rank 0 has one
 
 
 def tuned_config(source: str, overrides: list[str] | None) -> FaceConfig:

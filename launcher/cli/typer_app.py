@@ -6,7 +6,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from .option_groups import with_groups_expanded
+from .option_groups import as_typer_command
 
 
 class _PlainFlags:
@@ -30,8 +30,8 @@ class App(typer.Typer):
     def command(self, name: str | None = None, **options: Any) -> Any:
         register = super().command(name, cls=PlainCommand, **options)
 
-        def decorate(command: Callable[..., None]) -> Callable[..., None]:
-            register(with_groups_expanded(command))
+        def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+            register(as_typer_command(command))
             return command
 
         return decorate

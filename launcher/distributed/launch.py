@@ -9,11 +9,11 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from ...pipelines.runtime.errors import InputError, Stopped, SvfaceError
-from ...pipelines.runtime.hardware.device import choose_device
 from ...pipelines.runtime.job import Job
 from ...pipelines.runtime.libraries import require_torch
 from .local_ranks import on_local_ranks
@@ -22,7 +22,7 @@ from .signals import INTERRUPTED, STACK_SIGNAL, STOPPED_EARLY, follow_launcher, 
 from .timeouts import Timeouts
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ def _run_alone(work: Callable[[Job], T]) -> T:
 
     with on_stop_signal(ask_to_stop, _quit):
         try:
-            return work(Job(device=cast("torch.device", choose_device()), should_stop=should_stop))
+            return work(replace(Job.alone(), should_stop=should_stop))
         except MemoryError as error:
             raise SvfaceError(f"Out of memory ({error!r}). Check what else holds memory.") from error
 

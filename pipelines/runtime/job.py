@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from .errors import FailedElsewhere, InputError, SvfaceError
-from .hardware.device import Device
+from .hardware.device import Device, choose_device
 from .heartbeat import Heartbeat
 
 if TYPE_CHECKING:
@@ -48,6 +48,11 @@ class Job:
     def without_torch(cls) -> Job:
         """Return a job of one rank on the CPU, for work that need not import torch."""
         return cls(device=cast("torch.device", Device("cpu")))
+
+    @classmethod
+    def alone(cls) -> Job:
+        """Return a job of one rank, on a GPU if there is one. It imports torch only to look for that."""
+        return cls(device=cast("torch.device", choose_device()))
 
     @property
     def is_main(self) -> bool:

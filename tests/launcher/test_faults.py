@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full
 
 SPEAKER = """
 import logging, sys
-from svface.launcher.cli.output import show, stdout_kept_clean
+from svface.launcher.cli.output import Printout, stdout_kept_clean
 from svface.launcher.distributed.logs import start_logging
 from svface.pipelines.runtime.progress import console
 start_logging()
@@ -23,7 +23,7 @@ with stdout_kept_clean():
         logging.getLogger("svface").info("x" * 999)
         console.print("a bar")
         print("a library", flush=True)
-show({}, False, "done", kept=sys.argv[1] == "kept")
+Printout({}, "done", kept=sys.argv[1] == "kept").show(False)
 """
 
 

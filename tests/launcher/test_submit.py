@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from support.datasets import recordio_set
 from support.processes import run
-from svface.launcher.cli.across_ranks import rank_memory
+from svface.launcher.cli.options import face_config
 from svface.launcher.slurm.sbatch import Request, SweepMember, script
 from svface.launcher.slurm.sweep import combinations, folder_name
+from svface.pipelines.recognize.host_memory import host_memory
 from svface.pipelines.runtime.errors import InputError
 
 
@@ -190,8 +191,8 @@ def test_a_run_asks_for_memory_and_staging_unless_the_user_has_chosen(svface, tm
 
 
 def test_the_memory_asked_for_holds_a_copy_of_a_ranks_part_of_the_head():
-    arguments = {"config": "webface42m-r100", "overrides": ["data.train=faces"]}
-    few, many = (rank_memory(arguments, identities, 8, on_gpus=True) for identities in (8, 80_000_008))
+    config = face_config("webface42m-r100", ["data.train=faces"])
+    few, many = (host_memory(config, identities, 8, on_gpus=True) for identities in (8, 80_000_008))
     assert many - few == pytest.approx(10_000_000 * 512 * 4 * 2, rel=0.01)  # centres and momentum
 
 

@@ -5,7 +5,6 @@ A plot is `steps`, or an event and the rank that it happens to, as in `raise:1`.
 """
 
 import ctypes
-import json
 import os
 import signal
 import sys
@@ -14,7 +13,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from svface.launcher.cli.output import show
+from svface.launcher.cli.output import Printout
 from svface.launcher.distributed.launch import exit_with, launch
 from svface.pipelines.runtime.errors import InputError, Stopped, SvfaceError
 
@@ -93,7 +92,7 @@ def main(plot, nproc="1"):
         result = launch(partial(work, plot), int(nproc))
     except SvfaceError as error:
         exit_with(error)
-    show(json.loads(json.dumps(result)), True)
+    Printout(result).show(True)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
 
@@ -20,7 +19,6 @@ from ...report.rendering import PAGE_START, write_page
 from ...runtime.blocks import Advance
 from ...runtime.errors import InputError
 from ...runtime.files import atomic
-from ...runtime.hardware.device import choose_device
 from ...runtime.job import Job
 from .person import Target, labelled
 from .place import GalleryPlace, Place
@@ -54,7 +52,7 @@ class FaceSearch:
     """Compares every face of a place with a few photos of the target."""
 
     def __init__(self, model: ModelChoice, photos: Sequence[Path], threshold: float | None) -> None:
-        self._job = Job(device=cast(Any, choose_device()))
+        self._job = Job.alone()
         self._pipeline = open_pipeline(model, self._job)
         found = subjects(self._pipeline, named_pixels(photos))
         if all(each.face.poor for each in found):
