@@ -95,11 +95,11 @@ def _check_faces(config: "FaceConfig", ranks: int) -> int:
 
 def _check_tuning(config: "FaceConfig", ranks: int) -> None:
     """Check the batch and the data of a run to tune. What is in `out` does not matter to tuning."""
-    from ...pipelines.recognize.preflight import check_batch, check_identities
+    from ...pipelines.recognize.preflight import check_batch, check_data
     from ...pipelines.recognize.training_data import open_training_data
 
     check_batch(config, ranks)
-    check_identities(config, open_training_data(config))
+    check_data(config, open_training_data(config))
 
 
 def _check_detector(config: "DetectorConfig", ranks: int) -> None:

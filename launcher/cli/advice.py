@@ -49,8 +49,9 @@ def plan(
     except InputError:
         face_config(config, ["out=.", "data.train=.", *(overrides or [])])  # raises any other mistake
         raise InputError("data.train: is not set. Add data.train=..., or give --identities.") from None
-    from ...pipelines.diagnostics.plan import Cluster, plan
+    from ...pipelines.diagnostics.plan import plan
     from ...pipelines.diagnostics.speed import read_speed
+    from ...pipelines.recognize.footprint import Cluster
     from ...pipelines.recognize.training_data import open_training_data
 
     measured = None if speed is None else read_speed(speed, settings, gpus)

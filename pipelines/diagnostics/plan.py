@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from ..recognize.advice import memory_advice, uneven_batch_advice
 from ..recognize.batch_advice import small_batch_advice
 from ..recognize.config import FaceConfig
-from ..recognize.footprint import GIB, Cluster, RunFootprint
+from ..recognize.footprint import Cluster, RunFootprint
 from ..train.duration import work_from
-from .speed import Speed, sides_of
-
-__all__ = ["GIB", "Cluster", "Plan", "plan"]
+from .speed import Speed
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def plan(
 
 def _hours(config: FaceConfig, steps: int, speed: Speed) -> tuple[float, str]:
     pace, basis = speed
-    work = work_from(config, sides_of(config), steps, 0)
+    work = work_from(config, steps, 0)
     if len(pace.steps) == 1 and work.keys() != pace.steps.keys():
         basis += (
             f". Small crops and freezing speed up the network, taken as {pace.network_share:.0%} of a step"

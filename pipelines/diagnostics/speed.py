@@ -14,12 +14,11 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from ..checkpoints import history
 from ..recognize.config import FaceConfig
-from ..recognize.resizing import sides_from
 from ..report.run_record import read_record
 from ..runtime.config import dotted, with_overrides
 from ..runtime.errors import InputError
 from ..runtime.files import expand_user
-from ..train.duration import Pace, Sides, work_at
+from ..train.duration import Pace, work_at
 from ..train.time_left import STEP_PARTS
 
 REMEDY = "Give samples per second, a run folder, or a file with the output of `svface tune --json`."
@@ -56,10 +55,6 @@ def read_speed(source: str, config: FaceConfig, ranks: int) -> Speed:
     return Speed(Pace({1: config.train.batch / rate}), f"{rate:,g} samples/s at the full side, as given")
 
 
-def sides_of(config: FaceConfig) -> Sides:
-    return lambda length, position: sides_from(config, position, length)
-
-
 def _of_tuning(file: Path, config: FaceConfig, ranks: int) -> Speed:
     try:
         with file.open("rb") as opened:
@@ -89,7 +84,7 @@ def _of_run(run: Path, config: FaceConfig, ranks: int) -> Speed:
     batch = manifest.progress.schedule_batch or earlier.train.batch
     last, epochs = record.metrics["epoch"][-1]
     length = earlier.train.model_copy(update={"batch": batch}).total_steps(round(samples[last] / epochs))
-    work = partial(work_at, earlier, sides_of(earlier), length)
+    work = partial(work_at, earlier, length)
     parts = defaultdict(dict, {part: dict(points) for part, points in record.seconds.items()})
 
     lines = defaultdict(list)  # by the work of their steps, or None where that changed

@@ -1,9 +1,10 @@
 """What to change in a run that does not fit its GPUs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from ..runtime.config import as_override
 from .config import FaceConfig
 from .footprint import GIB, RunFootprint
 
@@ -41,31 +42,21 @@ def memory_remedies(run: RunFootprint) -> list[str]:
     def works(other: RunFootprint) -> bool:
         return other.fits() and (other.splits() or not run.splits())
 
-    remedies: list[dict[str, RunFootprint]] = [
-        {"Set head.workspace_mb=null, to size it by the free memory": run.changed("head", workspace_mb=None)},
-        {"Set train.precision=auto": run.changed("train", precision="auto")},
-        {"Set head.state_dtype=bfloat16": run.changed("head", state_dtype="bfloat16")},
-        {"Set train.recompute=true": run.changed("train", recompute=True)},
-        {
-            f"Set train.zero={stage}": run.changed("train", zero=stage)
-            for stage in (1, 2)
-            if allows_zero(run.config)
-        },
-        {
-            f"Set train.accumulate={parts}": run.changed("train", accumulate=parts)
-            for parts in (train.accumulate * factor for factor in doublings)
-        },
-        {
-            f"Use {count:,} {run.cluster.unit}s{', each with as much memory' * run.cluster.on_cpu}": replace(
-                run, cluster=replace(run.cluster, gpus=count)
-            )
-            for count in (gpus * factor for factor in doublings)
-        },
-        {
-            f"Set model.dim={dim}, at some cost in accuracy": run.changed("model", dim=dim)
-            for dim in (256, 128)
-            if dim < run.config.model.dim
-        },
+    def setting(key: str, values: Iterable[object], note: str = "") -> dict[str, RunFootprint]:
+        return {f"Set {as_override(key, value)}{note}": run.changed({key: value}) for value in values}
+
+    unit = "CPU ranks, each with as much memory" if run.cluster.on_cpu else "GPUs"
+    clusters = (replace(run.cluster, gpus=gpus * factor) for factor in doublings)
+    smaller_dims = (dim for dim in (256, 128) if dim < run.config.model.dim)
+    remedies = [
+        setting("head.workspace_mb", [None], ", to size it by the free memory"),
+        setting("train.precision", ["auto"]),
+        setting("head.state_dtype", ["bfloat16"]),
+        setting("train.recompute", [True]),
+        setting("train.zero", [1, 2] if allows_zero(run.config) else []),
+        setting("train.accumulate", (train.accumulate * factor for factor in doublings)),
+        {f"Use {cluster.gpus:,} {unit}": replace(run, cluster=cluster) for cluster in clusters},
+        setting("model.dim", smaller_dims, ", at some cost in accuracy"),
     ]
     found = [next((text for text, other in options.items() if works(other)), None) for options in remedies]
     return [f"{text}." for text in found if text]

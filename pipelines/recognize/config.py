@@ -126,9 +126,6 @@ class FaceConfig(RunConfig):
     init: InitSettings = InitSettings()
     distill: DistillSettings = DistillSettings()
 
-    def outage_seconds(self) -> float:
-        return self.data.outage_seconds
-
     @model_validator(mode="after")
     def _validation_sets_have_their_own_names(self) -> Self:
         if len({path.stem for path in self.data.val}) < len(self.data.val):
@@ -174,7 +171,7 @@ class FaceConfig(RunConfig):
         elif max(growth, 1 / growth) > HARMLESS_GROWTH and not self.init.checkpoints:
             rate = recipe.rate_for(self.train.batch)
             _note_scaled_rate(recipe.lr, recipe.batch, rate)
-        return self.with_value("train.lr", rate)
+        return self.with_values({"train.lr": rate})
 
     def first_values(self) -> dict[str, Any]:
         is_arc = self.loss.margin in ("arc", "adaface")
@@ -188,7 +185,15 @@ class FaceConfig(RunConfig):
             and dotted(saved).get(key) is None
             and {"loss", key}.isdisjoint(self.checkpoint.allow)
         )
-        return config.with_value(key, None) if is_unasked else config
+        return config.with_values({key: None}) if is_unasked else config
+
+    def sides_from(self, position: float, length: int) -> list[int]:
+        sides, until = self.resize.sides, self.resize.steps(length)
+        return [*(sides[int(position * len(sides) / until) :] if position < until else ()), self.model.side]
+
+    def side_at(self, position: float, length: int) -> int:
+        """Return the crops' side. The first step has the full one, so too large a batch fails at once."""
+        return self.sides_from(position, length)[0] if position > 0 else self.model.side
 
     def inherits_weights(self) -> bool:
         return bool(self.init.model) or self.model.options.get("pretrained") is True

@@ -148,10 +148,9 @@ class RunFootprint:
         head = 0 if self.config.distill.alone else self.head.sent
         return {"backbone": network.parameters * each * (gpus - 1) // gpus, "head": head}
 
-    def changed(self, section: str, **values: Any) -> "RunFootprint":
-        """Return the footprint with these keys of one config section replaced."""
-        settings = getattr(self.config, section).model_copy(update=values)
-        return replace(self, config=self.config.model_copy(update={section: settings}))
+    def changed(self, values: dict[str, Any]) -> "RunFootprint":
+        """Return the footprint of the config with these values for dotted keys."""
+        return replace(self, config=self.config.with_values(values))
 
 
 class _NetworkSize(NamedTuple):

@@ -11,7 +11,6 @@ from ..data.dataset import Dataset
 from ..runtime.errors import InputError
 from ..runtime.outages import Patience
 from ..train import run_folder
-from ..train.batch_size import check_batch_against, micro_batch
 from .batch_advice import has_batch_norm
 from .config import FaceConfig
 from .head_settings import LossSettings
@@ -22,8 +21,7 @@ def check_run(config: FaceConfig, ranks: int) -> int:
     """Raise the `InputError` that the run would, or return its identities. The data's index stays cached."""
     check_batch(config, ranks)
     dataset = open_training_data(config)
-    check_identities(config, dataset)
-    check_batch_against(len(dataset), config.train)
+    check_data(config, dataset)
     if not is_usual(config.loss):
         from .loss import build_loss
 
@@ -63,14 +61,14 @@ def _check_weights(config: FaceConfig, dataset: Dataset) -> None:
 
 
 def check_batch(config: FaceConfig, ranks: int) -> None:
-    if micro_batch(config.train, ranks) <= ranks and has_batch_norm(config.model):
+    if config.train.micro_batch(ranks) <= ranks and has_batch_norm(config.model):
         raise InputError(
             "train.batch: leaves one sample per rank in a micro-batch, and BatchNorm needs two. Raise it."
         )
 
 
-def check_identities(config: FaceConfig, dataset: Dataset) -> None:
-    """Refuse data with too few identities, or with none left in a set that has a share."""
+def check_data(config: FaceConfig, dataset: Dataset) -> None:
+    """Refuse data with too few identities, an empty set that has a share, or far less than a batch."""
     if dataset.num_classes < 2 and not config.distill.alone:
         raise InputError(
             "data.train: has one identity, so there is nothing to tell apart. Give at least two. "
@@ -81,3 +79,4 @@ def check_identities(config: FaceConfig, dataset: Dataset) -> None:
             f"data.shares: gives a share to {empty[0]}, of which data.exclude leaves no image. "
             "Take that set and its weight out."
         )
+    config.train.check_batch_against(len(dataset))

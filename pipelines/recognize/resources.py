@@ -82,7 +82,7 @@ def _advice(run: RunFootprint) -> str:
         title = f"{sizes} {cluster.unit}. The largest part is {USES[largest]}. Do one of these:"
         return _listed(title, [*memory_advice(run)])
     # Kept logits follow the free memory, so they would shrink to meet any target.
-    lean = run.changed("head", workspace_mb=0)
+    lean = run.changed({"head.workspace_mb": 0})
     memory = lean.memory()
     target = sum(memory.values()) - int(WANTED_SAVING * (sum(memory.values()) - memory["runtime"]))
     remedies = memory_remedies(replace(lean, cluster=replace(cluster, gpu_bytes=target)))

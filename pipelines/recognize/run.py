@@ -23,13 +23,12 @@ from ..runtime.progress import working
 from ..runtime.run_files import BEST, MODEL_FILE, ONNX_FILE
 from ..train import run_folder
 from ..train.agreement import require_same_config, require_same_data
-from ..train.batch_size import check_batch_against
 from ..train.caller import borrowed_process
 from ..train.events import Callback
 from ..train.loop import train
 from ..train.schedule import Schedule
 from .config import FaceConfig
-from .preflight import check_batch, check_identities
+from .preflight import check_batch, check_data
 from .resources import check_resources, explaining_memory
 from .task import FaceTask
 from .training_data import open_training_data
@@ -74,7 +73,7 @@ def train_faces(config: FaceConfig, job: Job | None = None, *, callback: Callbac
         if config.data.stage == "auto" and _samples_left(task, config, job) > len(task.dataset):
             stage_automatically(task.dataset, job, config.data.outage_seconds)  # or a copy would read more
         with run_folder.claim(config.out, job), explaining_memory(config, task.dataset.num_classes, job):
-            progress = train(task, config, job, task.begin, callback, sources)
+            progress = train(task, config, job, callback, sources)
             best = job.on_main(partial(history.best_checkpoint, config.out, progress))
             exported = best if best and job.on_main(partial(history.owns_best, config.out)) else None
             run_folder.write_results(
@@ -95,8 +94,7 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
     opened = cache(lambda: open_training_data(config, job))
     require_same_data(lambda: opened().fingerprint, job)
     dataset = opened()
-    check_identities(config, dataset)
-    check_batch_against(len(dataset), config.train)
+    check_data(config, dataset)
     check_resources(config, dataset.num_classes, job)
     with explaining_memory(config, dataset.num_classes, job):
         task = FaceTask(config, dataset, job)

@@ -16,7 +16,7 @@ from ..checkpoints.checkpoint import Progress, Saved, SetSummary
 from ..checkpoints.task_state import TaskState
 from ..data.class_keys import ClassKeys
 from ..data.dataset import Dataset
-from ..data.loading.loader import Batch, batches, check_decoder
+from ..data.loading.loader import Batch, batches, check_decoder, resized
 from ..evaluate.protocols.pairs import PairSet, pair_results, score_pairs
 from ..inference.embedder import torch_embedder
 from ..models.factories import check_smaller_sides
@@ -26,7 +26,6 @@ from ..models.files.onnx import warn_unless_traceable
 from ..models.registry import NETWORKS, build_backbone, load_pretrained
 from ..report.results import Results
 from ..runtime.job import Job
-from ..runtime.outages import Patience
 from ..runtime.run_files import CLASSES
 from ..runtime.signals import children_shielded
 from ..train.run_folder import write_results
@@ -40,7 +39,6 @@ from .distill.teacher import require_same_teacher
 from .fine_tuning import center_on_means, read_backbone
 from .kept_centers import keep_centers
 from .loss import build_loss
-from .resizing import shrink, side_at, sides_from
 from .training_data import open_validation
 from .verify import ValidationNetwork, as_meant
 
@@ -53,13 +51,11 @@ class FaceTask(Task):
     def __init__(self, config: FaceConfig, dataset: Dataset, job: Job) -> None:
         self._config, self.dataset, self._job = config, dataset, job
         self.samples_per_epoch, self.fingerprint = len(dataset), dataset.fingerprint
-        self.max_broken = config.data.max_broken
         loss = build_loss(config.loss, config.train.total_steps(len(dataset)))
-        self._patience = Patience(config.data.outage_seconds, job)
+        self._patience = config.storage_patience(job)
         self._validation = open_validation(config, self._patience)
         self.validation_inputs = " ".join(sorted(each.fingerprint() for each in self._validation.values()))
         self._validating = ValidationNetwork(config.model, config.train.precision, job)
-        self._finished = False
         self._validated: dict[str, tuple[np.ndarray, PairSet]] = {}
 
         torch.manual_seed(config.seed)
@@ -69,7 +65,7 @@ class FaceTask(Task):
         self._side = config.model.side
         self.classifier = None if config.distill.alone else Classifier(config, dataset, loss, job)
         self.optimizers = [self.classifier.optimizer] if self.classifier else []
-        self._distillation = Distillation(config, dataset, job) if config.distill.teacher else None
+        self.distillation = Distillation(config, dataset, job) if config.distill.teacher else None
 
     @property
     def head(self) -> partial_fc.PartialFC:
@@ -81,11 +77,8 @@ class FaceTask(Task):
         if self.classifier:
             self.classifier.adopt(config)
 
-    def sides_from(self, length: int, position: float) -> list[int]:
-        return sides_from(self._config, position, length)
-
     def follow_schedule(self, length: int, position: float, step: int) -> None:
-        self._side = side_at(self._config, position, length)
+        self._side = self._config.side_at(position, length)
         if self.classifier:
             self.classifier.follow_schedule(length, position - step)
 
@@ -103,8 +96,8 @@ class FaceTask(Task):
             job.agreed(self._start_from_model, "init.model")
         else:
             job.on_all(lambda: load_pretrained(self.network))
-        if self._distillation:
-            self._distillation.fit_projection()
+        if self.distillation:
+            self.distillation.fit_projection()
         return None
 
     def _start_from_model(self) -> int:
@@ -133,8 +126,8 @@ class FaceTask(Task):
             )
             for each in dataset.sets
         ]
-        if self._distillation and not progress.teacher:
-            teacher = self._distillation.teacher.embedder
+        if self.distillation and not progress.teacher:
+            teacher = self.distillation.teacher.embedder
             assert teacher.file
             progress.teacher = parse_provenance(teacher.provenance).get(WEIGHTS_KEY) or job.on_main(
                 partial(weights_digest, teacher.file)
@@ -156,46 +149,28 @@ class FaceTask(Task):
             self.classifier.check_device()
         job.on_all(lambda: check_decoder(self.dataset, config.data, job, side=config.model.side))
 
-    def fill_teacher_cache(self) -> None:
-        """Fill the teacher's cache, on all ranks. It may take long, so it is not done at construction."""
-        if self._distillation:
-            self._distillation.fill_cache()
-
     def batches(self, size: int, start: int) -> Generator[Batch, None, None]:
-        config, model = self._config, self._config.model
-        self.fill_teacher_cache()
-        return batches(
-            self.dataset,
-            config.data,
-            self._job,
-            side=model.side,
-            mean=model.mean,
-            std=model.std,
-            bgr=model.bgr,
-            seed=config.seed,
-            batch=size,
-            start=start,
-        )
+        if self.distillation:  # it may take long, so it is not done at construction
+            self.distillation.fill_cache()
+        return training_batches(self._config, self.dataset, self._job, size, start)
 
     def loss(self, network: Callable[[Tensor], Tensor], batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        embeddings = network(shrink(batch.images, self._side))
+        embeddings = network(resized(batch.images, self._side))
         losses = [self.classifier.loss(embeddings, batch.labels)] if self.classifier else []
-        losses += [self._distillation.loss(embeddings, batch)] if self._distillation else []
+        losses += [self.distillation.loss(embeddings, batch)] if self.distillation else []
         terms, measures = zip(*losses, strict=True)
         spread = {STRANGER_COSINE: stranger_cosine(embeddings, batch.labels)}
         return reduce(operator.add, terms), reduce(operator.or_, measures) | spread
 
-    def finish(self) -> None:
-        self._finished = True
-
     def check_teacher(self) -> None:
         """Refuse a collapsed teacher. A timing skips this, since any teacher will do for it."""
-        if self._distillation:
-            self._distillation.check_teacher()
+        if self.distillation:
+            teacher = self.distillation.teacher
+            self._job.on_main(lambda: teacher.require_no_collapse(self.dataset, self._patience))
 
-    def validate(self) -> dict[str, float]:
+    def validate(self, final: bool) -> dict[str, float]:
         weights = self.network.state_dict()
-        embedded = self._validating.embed(weights, self._validation, exact=self._finished)
+        embedded = self._validating.embed(weights, self._validation, exact=final)
         self._validated = {
             name: (rows, as_meant(rows, self._validation[name])) for name, rows in embedded.items()
         }
@@ -207,16 +182,22 @@ class FaceTask(Task):
 
     def state(self) -> TaskState:
         state = self.classifier.state() if self.classifier else TaskState({}, range(0), {})
-        return (
-            state._replace(shared=state.shared | self._distillation.state()) if self._distillation else state
-        )
+        return state._replace(shared=state.shared | self.distillation.state()) if self.distillation else state
 
     def restore(self, shared: dict[str, Tensor], resharded: bool) -> None:
-        require_same_teacher(self._config, self._distillation.teacher if self._distillation else None, shared)
+        require_same_teacher(self._config, self.distillation.teacher if self.distillation else None, shared)
         if self.classifier:
             self.classifier.restore(shared, resharded)
-        if self._distillation:
-            self._distillation.restore(shared)
+        if self.distillation:
+            self.distillation.restore(shared)
+
+
+def training_batches(
+    config: FaceConfig, dataset: Dataset, job: Job, size: int, start: int
+) -> Generator[Batch, None, None]:
+    """Yield this rank's part of the batches that a config's network trains on, from sample `start` on."""
+    model_input = {"side": config.model.side, **vars(config.model.preprocessing)}
+    return batches(dataset, config.data, job, **model_input, seed=config.seed, batch=size, start=start)
 
 
 @torch.no_grad()

@@ -36,7 +36,7 @@ def open_training_data(config: FaceConfig, job: Job | None = None) -> Dataset:
             f"data.shares: has {len(data.shares)} weight(s), and data.train has {len(data.train)} set(s). "
             "Give one for each set, in the same order."
         )
-    patience = Patience(data.outage_seconds, job)
+    patience = config.storage_patience(job)
     reading = Reading(
         data.person_depth, data.images, data.same_names, patience=patience, unlabelled=config.distill.alone
     )

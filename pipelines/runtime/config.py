@@ -116,6 +116,11 @@ def dotted(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def as_override(key: str, value: object) -> str:
+    """Return the text that sets a key to a number, a flag, null or a word in lower case."""
+    return f"{key}={'null' if value is None else str(value).lower()}"
+
+
 def overridden(overrides: Sequence[str] | Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yield the dotted key and the value of each override."""
     if isinstance(overrides, Mapping):

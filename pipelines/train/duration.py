@@ -1,7 +1,7 @@
 """How long a run's steps, validations and saves take together, from what some of them took."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,21 +12,18 @@ FROZEN_WORK = 1 / 3  # a frozen network has no backward pass, which is two third
 USUAL_NETWORK_SHARE = 0.8
 POSITIONS = 500  # at which the schedule is sampled
 
-Sides = Callable[[int, float], Sequence[int]]
-"""Gives the sides that the images will have, for a schedule's length and a position in it."""
 
-
-def work_at(config: RunConfig, sides: Sides, length: int, position: float) -> float:
+def work_at(config: RunConfig, length: int, position: float) -> float:
     """Return the network's arithmetic in a step, as a share of that in an unfrozen step at the full side."""
-    coming = sides(length, position) or [1]
+    coming = config.sides_from(position, length) or [1]
     is_frozen = position < in_steps(config.frozen_span(), length)
     return (coming[0] / coming[-1]) ** 2 * (FROZEN_WORK if is_frozen else 1)
 
 
-def work_from(config: RunConfig, sides: Sides, length: int, start: float) -> dict[float, float]:
+def work_from(config: RunConfig, length: int, start: float) -> dict[float, float]:
     """Return each amount of work that the steps from `start` on have, with its share of those steps."""
     positions = start + (length - start) * (np.arange(POSITIONS) + 0.5) / POSITIONS
-    counts = Counter(work_at(config, sides, length, int(position)) for position in positions)
+    counts = Counter(work_at(config, length, int(position)) for position in positions)
     return {work: count / POSITIONS for work, count in counts.items()}
 
 

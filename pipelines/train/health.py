@@ -24,10 +24,8 @@ COLLAPSED_COSINE = 0.95  # between strangers, for whom a network that learns giv
 class Health:
     """Counts a run's corrupt samples and bad steps against the config's limits."""
 
-    def __init__(
-        self, config: RunConfig, max_broken: float, schedule: Schedule, job: Job, start: Progress
-    ) -> None:
-        self._max_broken, self._settings, self._job = max_broken, config.train, job
+    def __init__(self, config: RunConfig, schedule: Schedule, job: Job, start: Progress) -> None:
+        self._max_broken, self._settings, self._job = config.data.max_broken, config.train, job
         self._list_file, self._schedule = config.out / CORRUPT_LIST, schedule
         self._skipped_in_a_row, self._has_collapsed, self._start = 0, False, start.model_copy()
         self._listed: set[str] = set()

@@ -1,20 +1,17 @@
 """The training loop: it resumes, steps, logs, validates and saves."""
 
 import logging
-from collections.abc import Callable
 from contextlib import closing, suppress
 
 from ..checkpoints import history
-from ..checkpoints.checkpoint import Progress, Saved, Unlogged
+from ..checkpoints.checkpoint import Progress, Unlogged
 from ..runtime.allocation import seconds_in_allocation
 from ..runtime.config import dotted
 from ..runtime.errors import InputError, Outage, Stopped, SvfaceError
 from ..runtime.job import Job
-from ..runtime.outages import Patience
 from ..runtime.permissions import Sources
 from ..runtime.progress import progress as progress_bar
 from . import run_folder
-from .batch_size import micro_batch
 from .events import Callback, Event, Events
 from .health import Health
 from .metrics import Metrics, finite_or_none
@@ -28,26 +25,18 @@ from .trainer import Step, Trainer
 
 log = logging.getLogger(__name__)
 
-Begin = Callable[[], Saved | None]
-
 
 def train(
-    task: Task,
-    config: RunConfig,
-    job: Job,
-    begin: Begin = lambda: None,
-    callback: Callback | None = None,
-    sources: Sources = (),
+    task: Task, config: RunConfig, job: Job, callback: Callback | None = None, sources: Sources = ()
 ) -> Progress:
     """Train to the end, from the newest checkpoint in `config.out` if there is one.
 
-    If there is none, all ranks call `begin`, which may set the task's weights or give a state to resume from.
     The caller holds `run_folder.claim`. When `job.should_stop`, all ranks save and raise `Stopped`.
     They save before any other error too, where they all raise it and the weights are healthy.
     The run is kept as private as `sources`, a sample of the data's files.
     """
     job.on_main(lambda: require_trackers(config))
-    trainer = _resume_or_start(task, config, job, begin, sources)
+    trainer = _resume_or_start(task, config, job, sources)
     progress = trainer.progress
     with closing(trainer):
         if trains := _has_work_left(trainer):
@@ -70,7 +59,7 @@ def train(
     return progress
 
 
-def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin, sources: Sources) -> Trainer:
+def _resume_or_start(task: Task, config: RunConfig, job: Job, sources: Sources) -> Trainer:
     """Build the trainer from the newest valid checkpoint or from the start, and prepare the run folder."""
     try:
         resumed, damaged = history.newest_valid(config.out, task.state().rows, job)
@@ -89,7 +78,7 @@ def _resume_or_start(task: Task, config: RunConfig, job: Job, begin: Begin, sour
         job.on_main(lambda: run_folder.check_no_results(config.out))
     config = config.settled(resumed.manifest.config if resumed else None)
     task.adopt(config)
-    trainer = Trainer(task, config, job, resumed or begin())
+    trainer = Trainer(task, config, job, resumed or task.begin())
     if not resumed:
         trainer.progress.parent = job.on_main(lambda: parent_digest(config))
         _warn_of_idle_patience(config, trainer.total_steps)
@@ -130,13 +119,12 @@ class _Loop:
     def __init__(self, trainer: Trainer, events: Events) -> None:
         config, job, progress = trainer.config, trainer.job, trainer.progress
         self._trainer, self._config, self._job, self._progress = trainer, config, job, progress
-        self._health = Health(config, trainer.task.max_broken, trainer.schedule, job, progress)
+        self._health = Health(config, trainer.schedule, job, progress)
         self._throughput = Throughput(config.train.batch, config.IF_DATA_IS_SLOW)
         allocation = seconds_in_allocation() if job.is_main else None
-        self._left = TimeLeft(config, trainer.schedule, trainer.task.sides_from, progress, allocation)
+        self._left = TimeLeft(config, trainer.schedule, progress, allocation)
         logged = progress.step - (progress.unlogged is not None)
-        patience = Patience(config.outage_seconds(), job)
-        self._metrics = Metrics(config.out, logged, trainer.total_steps, job, patience)
+        self._metrics = Metrics(config, logged, trainer.total_steps, job)
         self._events = events
         # What earlier steps have asked for, while the weights were already a step further.
         self._failure: SvfaceError | None = None
@@ -145,7 +133,7 @@ class _Loop:
 
     def run(self) -> None:
         trainer, job, progress, total = self._trainer, self._job, self._progress, self._trainer.total_steps
-        size = micro_batch(self._config.train, job.world_size)
+        size = self._config.train.micro_batch(job.world_size)
         with (
             closing(trainer.task.batches(size, progress.samples)) as batches,
             progress_bar(

@@ -18,8 +18,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from ..runtime.config import dotted
 from ..runtime.files import sync, writing
 from ..runtime.job import Job
-from ..runtime.outages import Patience
 from ..runtime.run_files import METRICS, TENSORBOARD
+from .settings import RunConfig
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +41,11 @@ class Metrics:
     Opening it drops what an earlier attempt logged after `step`.
     """
 
-    def __init__(self, run: Path, step: int, total: int, job: Job, patience: Patience | None = None) -> None:
-        self._run, self._total, self._job = run, total, job
-        self._patience = patience or Patience(job=job)
-        self._path = run / METRICS
-        self._board = run / TENSORBOARD / f"events.out.tfevents.{time.time():.6f}"
+    def __init__(self, config: RunConfig, step: int, total: int, job: Job) -> None:
+        self._run, self._total, self._job = config.out, total, job
+        self._patience = config.storage_patience(job)
+        self._path = config.out / METRICS
+        self._board = config.out / TENSORBOARD / f"events.out.tfevents.{time.time():.6f}"
         job.on_main(lambda: self._open(step))
 
     def write(self, step: int, values: dict[str, Any], time_left: str = "") -> None:

@@ -15,7 +15,7 @@ from ..runtime.errors import InputError
 from ..runtime.files import atomic, drafts_of, guarded_by, remove_drafts, writing
 from ..runtime.job import Job
 from ..runtime.lock import is_bookkeeping, locked
-from ..runtime.outages import Patience, require_still_there
+from ..runtime.outages import require_still_there
 from ..runtime.permissions import Sources, denied_bits, inherit_privacy, restrict
 from ..runtime.requeueing import wait_for_folder
 from ..runtime.run_files import (
@@ -54,7 +54,7 @@ def require_free(config: RunConfig, job: Job) -> None:
     It makes no folder.
     """
     run = config.out
-    job.on_all(lambda: wait_for_folder(run, Patience(config.outage_seconds(), job)))
+    job.on_all(lambda: wait_for_folder(run, config.storage_patience(job)))
     if job.on_main(lambda: os.path.lexists(run / LOCK)):
         with claim(run, job):
             pass
@@ -100,7 +100,7 @@ def write_results(config: RunConfig, job: Job, write: Callable[[], None], source
             require_still_there([config.out / CONFIG])
             _keep_private(config.out, denied)
 
-    job.on_main(lambda: Patience(config.outage_seconds(), job).retry_write_on_outage(config.out, attempt))
+    job.on_main(lambda: config.storage_patience(job).retry_write_on_outage(config.out, attempt))
 
 
 def check_usable(config: RunConfig, fingerprint: str, samples_per_epoch: int) -> Progress:

@@ -13,7 +13,6 @@ from ..checkpoints.snapshot import Snapshots
 from ..checkpoints.writer import CheckpointWriter
 from ..runtime.errors import SvfaceError
 from ..runtime.job import Job
-from ..runtime.outages import Patience
 from .settings import RunConfig
 
 log = logging.getLogger(__name__)
@@ -24,7 +23,7 @@ class Saver:
 
     def __init__(self, config: RunConfig, progress: Progress, job: Job) -> None:
         self._config, self._progress, self._job = config, progress, job
-        retrying = partial(Patience(config.outage_seconds(), job).retry_write_on_outage, config.out)
+        retrying = partial(config.storage_patience(job).retry_write_on_outage, config.out)
         self._writer, self._snapshots = CheckpointWriter(job, retrying), Snapshots(job)
         self._step, self._time = progress.step, monotonic()
         self._save_failed = self._told_of_memory = False

@@ -7,13 +7,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from ..runtime.config import dotted
-from ..runtime.outages import OUTAGE_SECONDS
+from ..runtime.errors import InputError
+from ..runtime.job import Job
+from ..runtime.outages import Patience
 from ..runtime.settings import AnyCase, OneOrMany, Settings, UserPath
-from .engine_settings import EngineSettings
 
 # Far beyond any use: a count of steps that a float holds exactly, and a factor that float32 holds.
 LONGEST, LARGEST = 10**15, 1e30
 USUAL_WARMUP = 100  # with none, the first steps can collapse the embeddings for good
+MAX_EPOCHS_PER_STEP, LARGE_BATCH = 10, 8192
 
 
 def _check_span(span: float) -> float:
@@ -28,6 +30,35 @@ Span = Annotated[float, Field(ge=0, le=LONGEST), AfterValidator(_check_span)]
 def in_steps(span: float, total: int) -> int:
     """Convert a span to steps. One below 1 is a share of the `total`."""
     return round(span * total if span < 1 else span)
+
+
+class EngineSettings(Settings):
+    """The `train` keys that change a step's speed and memory, and its result only by rounding."""
+
+    precision: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
+    """Mixed precision: the type of matrix products, while weights stay float32. `float16` uses loss scaling.
+    `auto` is bfloat16 where the device has it, float16 on other GPUs, and float32 on other CPUs."""
+    reduce_dtype: Annotated[Literal["float32", "bfloat16", "float16"], AnyCase] = "float32"
+    """The type in which gradients are all-reduced between ranks. 16 bits halve the traffic, and `float16`
+    uses loss scaling."""
+    zero: int = Field(default=0, ge=0, le=2)
+    """DeepSpeed's ZeRO stage: 1 shards the backbone's optimiser state, and 2 its gradients too."""
+    channels_last: bool = True
+    """Keep images and convolution weights in NHWC order, the fastest for cuDNN and oneDNN."""
+    compile: bool = False
+    """Fuse the network's operations with `torch.compile`. It makes the first step slow."""
+    cuda_graphs: bool | None = None
+    """On a GPU, compile the network and replay it as CUDA graphs. It needs `train.zero=0`. By default it is
+    on with `train.compile`, where a rank has at most 64 images in a micro-batch."""
+    recompute: bool = False
+    """Activation (gradient) checkpointing: keep each block's input, and recompute the rest in backward."""
+
+    @model_validator(mode="after")
+    def _graphs_need_own_buckets(self) -> Self:
+        """ZeRO keeps gradients where they arrive, and the next replay would overwrite them there."""
+        if self.cuda_graphs and self.zero:
+            raise ValueError("train.cuda_graphs does not work with ZeRO 1 or 2. Set train.zero=0, or drop it")
+        return self
 
 
 class TrainSettings(EngineSettings):
@@ -90,6 +121,24 @@ class TrainSettings(EngineSettings):
         if self.optimizer == "muon" and self.zero:
             raise ValueError("train.optimizer=muon needs whole matrices, which ZeRO splits. Set train.zero=0")
         return self
+
+    def micro_batch(self, world_size: int) -> int:
+        """Return the global size of one micro-batch, and refuse a batch that does not split evenly."""
+        parts = self.accumulate * world_size
+        if self.batch % parts:
+            raise InputError(
+                f"train.batch: {self.batch} samples do not split evenly over {world_size} ranks and "
+                f"{self.accumulate} micro-batches. Use a multiple of {parts}, or another world size."
+            )
+        return self.batch // self.accumulate
+
+    def check_batch_against(self, images: int) -> None:
+        """Refuse a huge batch that repeats the data many times. A usual one may exceed a small trial set."""
+        if self.batch > max(MAX_EPOCHS_PER_STEP * images, LARGE_BATCH):
+            raise InputError(
+                f"train.batch: {self.batch:,} would show each of the {images:,} images of data.train "
+                f"{self.batch // images:,} times in one step. Lower it, or give more data."
+            )
 
     def is_out_of_patience(self, stale: int) -> bool:
         return self.patience is not None and stale >= self.patience
@@ -167,6 +216,8 @@ class RunConfig(Settings):
     train: TrainSettings = TrainSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: LogSettings = LogSettings()
+    data: Any
+    """Each kind of run has its own section here. The loop reads its `max_broken` and `outage_seconds`."""
 
     def flat(self) -> dict[str, Any]:
         """Return every dotted key with its value, as a checkpoint stores it."""
@@ -174,27 +225,33 @@ class RunConfig(Settings):
 
     def settled(self, saved: Mapping[str, Any] | None) -> Self:
         """Resolve the keys of `AS_BEGUN`. `saved` is the config in the run's checkpoint, if it has one."""
-        config, begun = self, self.first_values() if saved is None else self.AS_BEGUN | dotted(saved)
-        for key in self.AS_BEGUN:
-            if self.flat()[key] is None:
-                config = config.with_value(key, begun.get(key))
-        return config
+        now, begun = self.flat(), self.first_values() if saved is None else self.AS_BEGUN | dotted(saved)
+        return self.with_values({key: begun.get(key) for key in self.AS_BEGUN if now[key] is None})
 
     def first_values(self) -> dict[str, Any]:
         """Return what a new run takes for keys of `AS_BEGUN`. The others stay unset."""
         return {}
 
-    def with_value(self, key: str, value: Any) -> Self:
-        section, name = key.split(".")
-        return self.model_copy(update={section: getattr(self, section).model_copy(update={name: value})})
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """Return a copy with new values, which are not validated, for keys such as train.lr or sections."""
+        sections: dict[str, Any] = {}
+        for key, value in values.items():
+            section, _, name = key.partition(".")
+            before = sections.get(section, getattr(self, section))
+            sections[section] = before.model_copy(update={name: value}) if name else value
+        return self.model_copy(update=sections)
 
     def spans(self) -> list[float]:
         """Return the value of every setting that can be a share of the run."""
         return [self.train.warmup or 0, *self.train.milestones, self.frozen_span()]
 
-    def outage_seconds(self) -> float:
-        """Return how long to wait for the run folder's storage."""
-        return OUTAGE_SECONDS
+    def storage_patience(self, job: Job | None) -> Patience:
+        """Return what waits out an outage of the data's or the run folder's storage."""
+        return Patience(self.data.outage_seconds, job)
+
+    def sides_from(self, position: float, length: int) -> list[int]:
+        """Return the sides that the images have from `position` of `length` steps on, if they may change."""
+        return []
 
     def inherits_weights(self) -> bool:
         return False

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from ..checkpoints.checkpoint import Progress
+from ..checkpoints.checkpoint import Progress, Saved
 from ..checkpoints.task_state import TaskState
 from .settings import RunConfig
 
@@ -35,20 +35,18 @@ class Task(Protocol):
     """A digest that changes when the training data or its labels do."""
     validation_inputs: str = ""
     """The same for the validation sets, if `fingerprint` does not cover them."""
-    max_broken: float
-    """The share of corrupt samples past which the run stops."""
 
     def adopt(self, config: RunConfig) -> None:
         """Take over the config as `RunConfig.settled` resolved it, before the first step."""
         return
 
+    def begin(self) -> Saved | None:
+        """On all ranks, in a run with no checkpoint: set the first weights, or give a state to resume."""
+        return None
+
     def record_origin(self, progress: Progress) -> None:
         """On all ranks, at each start: note in `progress` and in the run folder what the run learns from."""
         return
-
-    def sides_from(self, length: int, position: float) -> list[int]:
-        """Return the sides that the network's images will have from this position on, if they may change."""
-        return []
 
     def follow_schedule(self, length: int, position: float, step: int) -> None:
         """Apply the schedule before a step, which is at `position` of `length` steps.
@@ -66,13 +64,10 @@ class Task(Protocol):
     def loss(self, network: Callable[..., Any], batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
         """Return a batch's loss and other measures. The loop averages them over ranks and micro-batches."""
 
-    def finish(self) -> None:
-        """Note that the last step is taken. Validation may use mixed precision only until then."""
-        return
-
-    def validate(self) -> dict[str, float]:
+    def validate(self, final: bool) -> dict[str, float]:
         """Return a score for each validation set. All ranks call it, and it changes no training state.
 
+        It may use mixed precision, unless the weights are the `final` ones.
         Its only collectives are `Job.gather` and `Job.on_all`. A long one raises `Stopped` when it should.
         """
 

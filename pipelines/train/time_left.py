@@ -1,13 +1,13 @@
 """The time that a run has left, and whether that fits its SLURM allocation."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from statistics import fmean, median
 from time import monotonic
 
 from ..checkpoints.checkpoint import Progress
-from .duration import USUAL_NETWORK_SHARE, Pace, Sides, in_words, work_at, work_from
+from .duration import USUAL_NETWORK_SHARE, Pace, in_words, work_at, work_from
 from .schedule import Schedule
 from .settings import RunConfig
 
@@ -21,29 +21,22 @@ class TimeLeft:
     """Times the steps, validations and saves of one attempt, and projects them over the rest of the run."""
 
     def __init__(
-        self,
-        config: RunConfig,
-        schedule: Schedule,
-        sides: Sides,
-        progress: Progress,
-        allocation: float | None,
-        clock: Callable[[], float] = monotonic,
+        self, config: RunConfig, schedule: Schedule, progress: Progress, allocation: float | None
     ) -> None:
         """`allocation` has the seconds that SLURM still allows, and the caller advances `progress`."""
-        self._config, self._schedule, self._sides, self._progress = config, schedule, sides, progress
-        self._clock, self._last = clock, clock()
+        self._config, self._schedule, self._progress = config, schedule, progress
+        self._last = self._described = monotonic()
         self._deadline = None if allocation is None else self._last + allocation
         self._steps: dict[float, deque[float]] = defaultdict(lambda: deque(maxlen=RECENT_STEPS))
         self._work, self._steps_at_work = self._coming_work(), 0
         self._pauses = {"validation": 0.0, "save": 0.0}
         self._network_share, self._is_warm = USUAL_NETWORK_SHARE, False
-        self._described = self._last
         self.text = ""
         """The latest estimate in words, which any thread may read. It is empty until there is one."""
 
     def step(self) -> None:
         """Note that a step has ended."""
-        before, self._last = self._last, self._clock()
+        before, self._last = self._last, monotonic()
         self._steps_at_work += 1
         if self._steps_at_work > WARM_UP_STEPS:
             self._steps[self._work].append(self._last - before)
@@ -55,9 +48,9 @@ class TimeLeft:
     @contextmanager
     def pause(self, kind: str) -> Iterator[None]:
         """Time a `validation` or a `save`, apart from the steps. The latest stands for those to come."""
-        started = self._clock()
+        started = monotonic()
         yield
-        self._pauses[kind] = self._clock() - started
+        self._pauses[kind] = monotonic() - started
         self._last += self._pauses[kind]
 
     def note_parts(self, seconds: Mapping[str, float]) -> None:
@@ -73,13 +66,13 @@ class TimeLeft:
         if not self._steps or left <= 0:
             return None
         steps = {work: _usual(seconds) for work, seconds in self._steps.items()}
-        work = work_from(self._config, self._sides, schedule.length, schedule.position(progress))
+        work = work_from(self._config, schedule.length, schedule.position(progress))
         pace = Pace(steps, self._network_share, **self._pauses)
         return pace.seconds(self._config, range(progress.step, progress.step + left), work)
 
     def describe(self) -> str:
         """Bring `text` up to date, and return it."""
-        self._described, left = self._clock(), self.seconds()
+        self._described, left = monotonic(), self.seconds()
         text = "" if left is None else f"{in_words(left)} left"
         if left is not None and self._deadline is not None:
             over = self._described + left - self._deadline
@@ -88,9 +81,7 @@ class TimeLeft:
         return text
 
     def _coming_work(self) -> float:
-        return work_at(
-            self._config, self._sides, self._schedule.length, self._schedule.position(self._progress)
-        )
+        return work_at(self._config, self._schedule.length, self._schedule.position(self._progress))
 
 
 def _usual(seconds: deque[float]) -> float:

@@ -81,8 +81,8 @@ class Trainer:
             task.network.load_state_dict(resumed.read(NETWORK))
             resumed.fill(task.state())
             task.restore(resumed.read(SHARED), resumed.world_size != job.world_size)
-        self.engine = Engine(task.network.train(), config.train, job)
-        self.engine.expect_sides(task.sides_from(self.schedule.length, self.schedule.position(self.progress)))
+        sides = config.sides_from(self.schedule.position(self.progress), self.schedule.length)
+        self.engine = Engine(task.network.train(), config.train, job, sides)
         if resumed:
             self.engine.load_optimizer_state(resumed.read(OPTIMIZER))
         self.saver = Saver(config, self.progress, job)
@@ -205,10 +205,8 @@ class Trainer:
 
     def validate(self) -> dict[str, float]:
         self.watch.switch("validation")
-        if self.progress.step >= self.total_steps:
-            self.task.finish()
         with self.engine.main_statistics(), self.job.failing_together():
-            return self.task.validate()
+            return self.task.validate(self.progress.step >= self.total_steps)
 
     def record(self, scores: dict[str, float]) -> bool:
         """Note a validation, end the run if it is out of patience, and return whether to save this step.

@@ -18,8 +18,9 @@ from svface.launcher.distributed.rank import run_as_rank
 from svface.launcher.distributed.rank_environment import RankEnvironment
 from svface.launcher.distributed.topology import RankInfo, check_devices, idle_gpus
 from svface.launcher.slurm.sbatch import Request, script
-from svface.pipelines.diagnostics.plan import GIB, Cluster, plan
+from svface.pipelines.diagnostics.plan import plan
 from svface.pipelines.recognize import resources
+from svface.pipelines.recognize.footprint import GIB, Cluster
 from svface.pipelines.recognize.run import train_faces
 from svface.pipelines.recognize.task import FaceTask
 from svface.pipelines.runtime import gpus

@@ -9,9 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import partial_fc
-from svface.pipelines.diagnostics.plan import Cluster, plan
+from svface.pipelines.diagnostics.plan import plan
 from svface.pipelines.models.registry import build_backbone
 from svface.pipelines.recognize.config import FaceConfig
+from svface.pipelines.recognize.footprint import Cluster
 from svface.pipelines.runtime.config import load_config
 from svface.pipelines.runtime.job import Job
 from svface.pipelines.train.engine.deepspeed_engine import Engine

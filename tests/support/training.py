@@ -55,7 +55,7 @@ class Run:
         task = open_task(self.config, self.job)
         self.meddle(task)
         with run_folder.claim(self.config.out, self.job):
-            return train(task, self.config, self.job, task.begin)
+            return train(task, self.config, self.job)
 
     def meddle(self, task):
         pass

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from ...runtime.errors import InputError, SvfaceError
 from ...runtime.hardware.transfer import upload
@@ -89,6 +90,13 @@ def batches(
         for images, prepared in prefetcher:
             labels = upload(torch.from_numpy(prepared.labels), job.device)
             yield Batch(decoder.hand_over(images), labels, prepared.replaced, prepared.indices)
+
+
+def resized(images: torch.Tensor, side: int) -> torch.Tensor:
+    """Return a batch of square images at `side`, without aliasing."""
+    if images.shape[-1] == side:
+        return images
+    return F.interpolate(images, side, mode="bilinear", antialias=True)
 
 
 class _Prefetcher:

@@ -84,9 +84,6 @@ class DetectorConfig(RunConfig):
     model: DetectorNetworkSettings = DetectorNetworkSettings()
     loss: DetectorLossSettings = DetectorLossSettings()
 
-    def outage_seconds(self) -> float:
-        return self.data.outage_seconds
-
     @model_validator(mode="after")
     def _dfl_needs_its_head(self) -> Self:
         if self.loss.box == "dfl" and self.model.name != "compact":

@@ -14,7 +14,6 @@ from ...runtime.job import Job
 from ...runtime.run_files import BEST, MODEL_FILE
 from ...train import run_folder
 from ...train.agreement import require_same_config, require_same_data
-from ...train.batch_size import check_batch_against, micro_batch
 from ...train.caller import borrowed_process
 from ...train.loop import train
 from ..weights import inference_copy, save_network
@@ -45,10 +44,10 @@ def train_detector(config: DetectorConfig, job: Job | None = None) -> TrainedDet
     with borrowed_process(job) as job:
         run_folder.require_free(config, job)
         require_same_config(config, LOCAL_KEYS, job)
-        micro_batch(config.train, job.world_size)
+        config.train.micro_batch(job.world_size)
         photos = cache(lambda: open_photos(config, job))
         require_same_data(lambda: photos().fingerprint, job)
-        check_batch_against(len(photos().training), config.train)
+        config.train.check_batch_against(len(photos().training))
         task = DetectorTask(config, photos(), job)
         if (init := config.model.init) and not job.on_main(lambda: history.saved(config.out)):
             job.on_all(lambda: task.start_from(init))
@@ -68,9 +67,9 @@ def train_detector(config: DetectorConfig, job: Job | None = None) -> TrainedDet
 
 def check_run(config: DetectorConfig, ranks: int) -> None:
     """Check a config and its photos without training, and raise the `InputError` that the run would."""
-    micro_batch(config.train, ranks)
+    config.train.micro_batch(ranks)
     photos = open_photos(config)
-    check_batch_against(len(photos.training), config.train)
+    config.train.check_batch_against(len(photos.training))
     run_folder.check_usable(config, photos.fingerprint, len(photos.training))
 
 

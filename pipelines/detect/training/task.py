@@ -10,7 +10,6 @@ from ...checkpoints import history
 from ...checkpoints.task_state import TaskState
 from ...runtime.errors import InputError
 from ...runtime.job import Job
-from ...runtime.outages import Patience
 from ...train.task import Task
 from ..labels import LabelledPhoto
 from ..networks import landmark_cnn
@@ -30,7 +29,6 @@ class DetectorTask(Task):
     def __init__(self, config: DetectorConfig, photos: Photos, job: Job) -> None:
         self._config, self._photos, self._job = config, photos, job
         self.samples_per_epoch, self.fingerprint = len(photos.training), photos.fingerprint
-        self.max_broken = config.data.max_broken
         self._boxes = BoxObjective(config.loss, job)
         torch.manual_seed(config.seed)
         self.network = build_network(config.architecture()).to(job.device)
@@ -62,9 +60,9 @@ class DetectorTask(Task):
         loss = score + weights.box_weight * box + weights.landmark_weight * landmark
         return loss, {"score_loss": score, "box_loss": box, "landmark_loss": landmark, **measures}
 
-    def validate(self) -> dict[str, float]:
+    def validate(self, final: bool) -> dict[str, float]:
         network = inference_copy(self.network.state_dict(), self._config.architecture())
-        patience = Patience(self._config.data.outage_seconds, self._job)
+        patience = self._config.storage_patience(self._job)
         return {
             f"{name}_{measure}": value
             for name, photos in self._photos.held_out.items()
@@ -89,7 +87,7 @@ def open_photos(config: DetectorConfig, job: Job | None = None) -> Photos:
     def usable(photo: LabelledPhoto) -> bool:
         return config.model.name != "landmarks" or bool(crops.has_landmarks(photo).any())
 
-    patience = Patience(config.data.outage_seconds, job)
+    patience = config.storage_patience(job)
     photos = patience.retry_on_outage(partial(Photos, config.data, usable, was_there=was_there))
     if config.train.patience and not any(any(map(usable, each)) for each in photos.held_out.values()):
         raise InputError(

@@ -13,10 +13,11 @@ import cv2
 import numpy as np
 
 from ...data.dataset import Dataset
-from ...data.loading.loader import Batch, batches
+from ...data.loading.loader import Batch
 from ...data.photos.images import CorruptImage
 from ...data.settings import has_dali
 from ...recognize.config import FaceConfig
+from ...recognize.task import training_batches
 from ...recognize.training_data import open_training_data
 from ...runtime.job import Job
 from ...runtime.progress import working
@@ -63,12 +64,8 @@ def bench_loader(config: FaceConfig, images: int = 10_000) -> LoaderBench:
 
 @contextmanager
 def _warm_loader(name: str, dataset: Dataset, config: FaceConfig, job: Job) -> Iterator[Iterator[Batch]]:
-    settings, model = config.data.model_copy(update={"loader": name}), config.model
-    stream = batches(
-        dataset, settings, job, side=model.side, mean=model.mean, std=model.std, bgr=model.bgr,
-        seed=0, batch=BATCH, start=0,
-    )  # fmt: skip
-    with closing(stream):
+    config = config.with_values({"data.loader": name})
+    with closing(training_batches(config, dataset, job, BATCH, 0)) as stream:
         for _ in range(WARM_UP_BATCHES):
             next(stream)
         yield stream

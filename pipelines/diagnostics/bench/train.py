@@ -17,11 +17,9 @@ from ...runtime.errors import InputError
 from ...runtime.hardware.precision import compute_dtype
 from ...runtime.job import Job
 from ...runtime.progress import progress
-from ...train.batch_size import micro_batch
 from ...train.stopwatch import Stopwatch
 from ...train.trainer import Trainer
 from .. import meters
-from ..tune.trial import changed
 from . import baselines
 from .peer_step import check_peer, peer_steps
 
@@ -64,7 +62,7 @@ def bench_train(
     classes: int | None = None,
 ) -> TrainBench:
     """Time real training steps, and write nothing. `classes` gives the head more than the data has."""
-    size, warm_up = micro_batch(config.train, job.world_size), WARM_UP_STEPS[job.device.type]
+    size, warm_up = config.train.micro_batch(job.world_size), WARM_UP_STEPS[job.device.type]
     if peer:
         peer = baselines.find_peer(peer)
     if peer or baseline:
@@ -75,8 +73,8 @@ def bench_train(
     dataset.num_classes = classes or dataset.num_classes
     total = 1 + warm_up + 2 * steps
     # A run's last steps launch and fetch nothing ahead, so none of the timed ones may be those.
-    config = changed(config, {"train.steps": total + 3, "resize.sides": []})  # the peer has the full side too
-    config = config.model_copy(update={"init": InitSettings()})
+    config = config.with_values({"train.steps": total + 3, "init": InitSettings()})
+    config = config.with_values({"resize.sides": []})  # the peer has the full side too
 
     with ExitStack() as held:
         peers = []

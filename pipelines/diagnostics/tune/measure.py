@@ -11,19 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...data.loading.loader import Batch, batches, check_decoder
+from ...data.loading.loader import Batch, check_decoder
 from ...recognize.config import FaceConfig, InitSettings
 from ...recognize.resources import cluster_of, explaining_memory
 from ...recognize.run import open_task
-from ...recognize.task import FaceTask
+from ...recognize.task import FaceTask, training_batches
 from ...runtime.errors import Stopped, SvfaceError
 from ...runtime.hardware.precision import compute_dtype, has_bfloat16
 from ...runtime.job import Job
-from ...train.batch_size import micro_batch
 from ...train.trainer import Step, Trainer
 from .. import meters
 from .gradients import Gradients
-from .trial import Machine, Measurement, Trial, changed
+from .trial import Machine, Measurement, Trial
 
 FIRST_STEPS = 2  # they compile, and let cuDNN choose its kernels
 WARM_UP_SECONDS = 1.0  # the loader's queue, which those steps let fill, runs down
@@ -36,7 +35,7 @@ FIRST_MOMENTS = "momentum_buffer", "exp_avg"
 
 
 def measure(config: FaceConfig, trial: Trial, job: Job) -> Measurement:
-    config = _with_frozen_weights(changed(config, trial.changes))
+    config = _with_frozen_weights(config.with_values(trial.changes))
     cluster = cluster_of(job)
     task = open_task(config, job)
     with explaining_memory(config, task.dataset.num_classes, job):
@@ -46,7 +45,8 @@ def measure(config: FaceConfig, trial: Trial, job: Job) -> Measurement:
             _keep_random_masks(task.network, config.model.side, job.device)
         if job.device.type == "cpu":  # open_task has done it on a GPU
             job.on_all(lambda: check_decoder(task.dataset, config.data, job, side=config.model.side))
-        task.fill_teacher_cache()
+        if task.distillation:
+            task.distillation.fill_cache()
         trainer = Trainer(task, config, job)
         known = itertools.cycle(_known_batches(task, config, job))
         rates, waiting = _time_steps(trainer, trial.number) if trial.timed else ([], 0.0)
@@ -75,14 +75,15 @@ def _with_frozen_weights(config: FaceConfig) -> FaceConfig:
         "model.dropout": 0.0,  # on a GPU its mask depends on the type
         "data.val": [],
         "resize.sides": [],  # memory and time peak at the full side
+        "init": InitSettings(),
     }
-    return changed(config, changes).model_copy(update={"init": InitSettings()})
+    return config.with_values(changes)
 
 
 def _time_steps(trainer: Trainer, number: int) -> tuple[list[float], float]:
     train, job = trainer.config.train, trainer.job
     start = number * STEPS_BETWEEN_TRIALS * train.batch
-    with closing(trainer.task.batches(micro_batch(train, job.world_size), start)) as stream:
+    with closing(trainer.task.batches(train.micro_batch(job.world_size), start)) as stream:
 
         def stretch(steps: int) -> tuple[float, float]:
             """Return the seconds of some steps, the same on all ranks, and those spent waiting for data."""
@@ -111,12 +112,8 @@ def _step(trainer: Trainer, stream: Iterator[Batch], look_ahead: bool = False) -
 
 def _known_batches(task: FaceTask, config: FaceConfig, job: Job) -> list[Batch]:
     """Return one step's batches, decoded by OpenCV in every trial: decoders differ by more than rounding."""
-    model, settings = config.model, config.data.model_copy(update={"loader": "torch"})
-    stream = batches(
-        task.dataset, settings, job, side=model.side, mean=model.mean, std=model.std,
-        seed=config.seed, batch=micro_batch(config.train, job.world_size), start=0,
-    )  # fmt: skip
-    with closing(stream):
+    config, size = config.with_values({"data.loader": "torch"}), config.train.micro_batch(job.world_size)
+    with closing(training_batches(config, task.dataset, job, size, 0)) as stream:
         return [next(stream) for _ in range(config.train.accumulate)]
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
@@ -14,7 +14,7 @@ from ...runtime.config import dotted
 from ...runtime.errors import InputError, Stopped, SvfaceError
 from .candidates import LEAN, PLAIN, footprint, keys_to_try, own_threads, values_to_try, ways_to_fit
 from .gradients import KEPT_BITS, KEPT_BITS_IN_CPU_FLOAT32, Gradients, departure
-from .trial import Changes, Failure, Measurement, Runner, Trial, as_overrides, changed
+from .trial import Changes, Failure, Measurement, Runner, Trial, as_overrides
 
 log = logging.getLogger(__name__)
 
@@ -48,19 +48,12 @@ class Tuned:
     trials: list[TrialRow]
 
 
-def tune(
-    config: FaceConfig,
-    given: Collection[str],
-    seconds: float,
-    ranks: int,
-    run: Runner,
-    clock: Callable[[], float] = monotonic,
-) -> Tuned:
+def tune(config: FaceConfig, given: Collection[str], seconds: float, ranks: int, run: Runner) -> Tuned:
     """Search for the fastest settings.
 
     The keys in `given` stay. The config as it is gets measured, however few the `seconds`.
     """
-    return _Search(config, given, _Budget(run, seconds, clock)).run(ranks)
+    return _Search(config, given, _Budget(run, seconds)).run(ranks)
 
 
 @dataclass
@@ -95,19 +88,19 @@ class _OutOfTime(Exception):
 class _Budget:
     """Runs trials for as long as there is time."""
 
-    def __init__(self, run: Runner, seconds: float, clock: Callable[[], float]) -> None:
-        self._run, self._seconds, self._clock, self._end = run, seconds, clock, clock() + seconds
+    def __init__(self, run: Runner, seconds: float) -> None:
+        self._run, self._seconds, self._end = run, seconds, monotonic() + seconds
         self._took: list[float] = []
         self._count = 0
         self._stopped = False
 
     def run(self, trial: Trial, compiles: bool = False) -> Measurement | Failure:
-        limit = left = self._end - self._clock() if self._count else math.inf
+        limit = left = self._end - monotonic() if self._count else math.inf
         if self._stopped or left < min(self._took, default=1):
             raise _OutOfTime
         if self._took and trial.timed:  # the plain path, which is not timed, may be many times slower
             limit = max(PATIENCE * max(self._took) + SPARE_SECONDS, compiles * self._seconds / 2)
-        began, self._count = self._clock(), self._count + 1
+        began, self._count = monotonic(), self._count + 1
         try:
             outcome = self._run(trial._replace(number=self._count - 1), min(limit, left))
         except Stopped:
@@ -116,7 +109,7 @@ class _Budget:
             self._stopped = True
             raise _OutOfTime from None
         if isinstance(outcome, Measurement):
-            self._took.append(self._clock() - began)
+            self._took.append(monotonic() - began)
         elif outcome.kind == "timed out" and left <= limit:
             raise _OutOfTime
         return outcome
@@ -182,7 +175,7 @@ class _Search:
         )
 
     def _variations(self, key: str, best: _Candidate) -> Iterator[Changes]:
-        values = values_to_try(key, changed(self._config, best.changes), best.runs[0])
+        values = values_to_try(key, self._config.with_values(best.changes), best.runs[0])
         return ({key: value} for value in values)
 
     def _next_untried(self, best: _Candidate, options: Iterator[Changes]) -> _Candidate | None:
@@ -249,12 +242,12 @@ class _Search:
         A node that runs out of memory may kill other processes than the trial's.
         """
         new, old = (
-            footprint(changed(self._config, each.changes), best.runs[0]) for each in (candidate, best)
+            footprint(self._config.with_values(each.changes), best.runs[0]) for each in (candidate, best)
         )
         return not new.fits() and sum(new.memory().values()) > sum(old.memory().values())
 
     def _time(self, candidate: _Candidate) -> Failure | None:
-        train, row = changed(self._config, candidate.changes).train, candidate.row
+        train, row = self._config.with_values(candidate.changes).train, candidate.row
         outcome = self._budget.run(Trial(candidate.changes), train.compile or bool(train.cuda_graphs))
         if isinstance(outcome, Failure):
             row.verdict, row.detail = outcome.kind, outcome.message.partition("\n")[0]
@@ -276,7 +269,7 @@ class _Search:
         Both have the same micro-batches, since those change BatchNorm's statistics.
         """
         last, row = candidate.runs[-1], candidate.row
-        parts = changed(self._config, candidate.changes).train.accumulate
+        parts = self._config.with_values(candidate.changes).train.accumulate
         exact = last.machine.cluster.on_cpu and last.precision == "float32"
         plain = rounded = self._plain_gradients(parts, None)
         if isinstance(plain, Gradients) and departure(last.gradients, plain):

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from ...recognize.config import FaceConfig
 from ...recognize.footprint import Cluster
+from ...runtime.config import as_override
 from .gradients import Gradients
 
 Changes = Mapping[str, Any]
@@ -53,12 +53,5 @@ Runner = Callable[[Trial, float], Measurement | Failure]
 """Runs a trial on all ranks, for at most so many seconds."""
 
 
-def changed(config: FaceConfig, changes: Changes) -> FaceConfig:
-    """Return a copy of a config with these values, which are not validated."""
-    for key, value in changes.items():
-        config = config.with_value(key, value)
-    return config
-
-
 def as_overrides(changes: Changes) -> list[str]:
-    return [f"{key}={'null' if value is None else str(value).lower()}" for key, value in changes.items()]
+    return [as_override(key, value) for key, value in changes.items()]

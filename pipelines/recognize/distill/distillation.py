@@ -12,9 +12,8 @@ from ...data.loading.loader import Batch
 from ...data.record_images import dataset_images
 from ...inference.extraction import Extractor, embed_images
 from ...models.files.metadata import TEACHER_SPACES
-from ...runtime.errors import InputError
+from ...runtime.hardware.transfer import upload
 from ...runtime.job import Job
-from ...runtime.outages import Patience
 from ..config import FaceConfig
 from .cache import TeacherCache
 from .teacher import DIGEST, Teacher
@@ -30,12 +29,11 @@ class Distillation:
 
     def __init__(self, config: FaceConfig, dataset: Dataset, job: Job) -> None:
         self._settings, self._dataset, self._job = config.distill, dataset, job
-        self._patience = Patience(config.data.outage_seconds, job)
+        self._patience = config.storage_patience(job)
         self._cache: TeacherCache | None = None
         with job.failing_together():
             self.teacher = Teacher(config, job.device)
-        if len(set(job.gather(self.teacher.digest))) > 1:
-            raise job.shared(InputError("distill.teacher: differs between ranks. Give all nodes the same."))
+        job.agreed(lambda: self.teacher.digest, "distill.teacher")
         dims = self.teacher.embedder.dim, config.model.dim
         self._projection = None if dims[0] == dims[1] else torch.eye(*dims, device=job.device)
         if self._projection is not None:
@@ -43,9 +41,6 @@ class Distillation:
                 "The teacher has %d dimensions and the student %d, so their embeddings cannot be compared. "
                 "To keep a gallery that the teacher embedded, set model.dim=%d.", *dims, dims[0],
             )  # fmt: skip
-
-    def check_teacher(self) -> None:
-        self._job.on_main(lambda: self.teacher.require_no_collapse(self._dataset, self._patience))
 
     def fit_projection(self) -> None:
         """Fit the map between the teacher's dimension and the student's.
@@ -60,7 +55,10 @@ class Distillation:
             self._cache = TeacherCache(folder, self.teacher, self._dataset, self._job, self._patience)
 
     def loss(self, embeddings: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        targets = self._cached(batch) if self._cache else self.teacher(batch.images)
+        if self._cache:
+            targets = upload(torch.from_numpy(self._cache[batch.indices.tolist()]), self._job.device).float()
+        else:
+            targets = self.teacher(batch.images)
         if self._projection is not None:
             targets = targets @ self._projection
         cosine = F.cosine_similarity(embeddings.float(), targets).mean()
@@ -75,11 +73,6 @@ class Distillation:
     def restore(self, shared: dict[str, Tensor]) -> None:
         if self._projection is not None:
             self._projection.copy_(shared[PROJECTION])
-
-    def _cached(self, batch: Batch) -> Tensor:
-        assert self._cache
-        rows, device = torch.from_numpy(self._cache[batch.indices.tolist()]), self._job.device
-        return (rows.pin_memory() if device.type == "cuda" else rows).to(device, non_blocking=True).float()
 
     def _principal_axes(self) -> np.ndarray:
         """Return the teacher's principal axes as columns, the strongest first.

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...data.dataset import Dataset
+from ...data.loading.loader import resized
 from ...data.record_images import dataset_images
 from ...inference.extraction import refuse_collapse
 from ...inference.opening import open_embedder
@@ -62,9 +62,7 @@ class Teacher:
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
         """Return the raw embeddings of a batch that is normalised for the student."""
-        pixels, side, network = self._student.undo(images), self.embedder.side, self.embedder.network
-        if pixels.shape[-1] != side:
-            pixels = F.interpolate(pixels, side, mode="bilinear", antialias=True)
+        pixels, network = resized(self._student.undo(images), self.embedder.side), self.embedder.network
         images = self._own.apply(pixels.round_().clamp_(0, 255))
         if isinstance(network, TorchNetwork):
             return network.forward(images).clone()  # autograd cannot save an inference tensor

@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -38,13 +38,16 @@ class Engine:
     Its flags are tensors on the device. Under ZeRO 0 nothing in a step makes the host wait for them.
     """
 
-    def __init__(self, network: nn.Module, settings: TrainSettings, job: Job) -> None:
+    def __init__(
+        self, network: nn.Module, settings: TrainSettings, job: Job, sides: Sequence[int] = ()
+    ) -> None:
+        """The first call also compiles for images of the other `sides` that are to come."""
         self._settings, self._job, self._frozen = settings, job, False
         self.overflowed = self._flag(False)
         """The last step was skipped only because the loss scale was too high. The same on all ranks."""
         if settings.recompute and not recompute_blocks(network):
             log.warning("train.recompute: this network has no blocks to recompute, so it has no effect.")
-        self._forward = ForwardPass(network, settings, job)
+        self._forward = ForwardPass(network, settings, job, sides)
         self._parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
         parameters = list(self._parameters.values())
         self._optimizer = _optimizer(parameters, settings)
@@ -79,10 +82,6 @@ class Engine:
         with torch.set_grad_enabled(not self._frozen):
             outputs = self._engine(*inputs)
         return self._scale.attach(outputs) if self._scale else outputs
-
-    def expect_sides(self, sides: list[int]) -> None:
-        """Have the first call compile for images of these sides too."""
-        self._forward.sides_to_come = list(sides)
 
     def freeze(self, frozen: bool) -> None:
         """Freeze or thaw the network between steps. Frozen, it is in evaluation mode and does not change."""

@@ -5,7 +5,7 @@ The network itself stays plain, so validation and export compile nothing.
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -53,7 +53,9 @@ def modes(settings: TrainSettings, job: Job) -> list[Mode]:
 class ForwardPass(nn.Module):
     """Calls the network. Each new shape of inputs is compiled for, so all ranks must meet it in one step."""
 
-    def __init__(self, network: nn.Module, settings: TrainSettings, job: Job) -> None:
+    def __init__(
+        self, network: nn.Module, settings: TrainSettings, job: Job, sides: Sequence[int] = ()
+    ) -> None:
         super().__init__()
         self.network, self._job = network, job
         self.layout = layout_of(network, settings.channels_last)
@@ -64,10 +66,8 @@ class ForwardPass(nn.Module):
             )
         self.mode: Mode = "eager"
         """How the latest inputs ran."""
-        self.sides_to_come: list[int] = []
-        self._modes_to_try = modes(settings, job)[
-            :-1
-        ]  # a mode that has failed is not tried for a later shape
+        self._sides_to_come = list(sides)
+        *self._modes_to_try, _ = modes(settings, job)  # one that fails is not tried for a later shape
         self._dtype = compute_dtype(settings.precision, job.device)
         self._by_shape: dict[tuple[torch.Size, ...], tuple[Callable[..., Any], Mode]] = {}
         self._frozen_norms = [] if settings.freeze_batch_norm is False else frozen_norms(network)
@@ -84,8 +84,8 @@ class ForwardPass(nn.Module):
         inputs = tuple(x.contiguous(memory_format=self.layout) if x.ndim == 4 else x for x in inputs)
         # At once, also if frozen: later, minutes of compiling would hold up a stop and its save.
         run, self.mode = self._compiled_for(inputs)
-        while self.sides_to_come and self._modes_to_try:
-            images = F.interpolate(inputs[0], self.sides_to_come.pop(0))
+        while self._sides_to_come and self._modes_to_try:
+            images = F.interpolate(inputs[0], self._sides_to_come.pop(0))
             self._compiled_for((images.contiguous(memory_format=self.layout), *inputs[1:]))
         if not torch.is_grad_enabled():  # a frozen network, which is not worth a second compilation
             return self._call(self.network, "eager", inputs)

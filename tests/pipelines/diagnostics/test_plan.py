@@ -10,9 +10,10 @@ from support.footprints import Meter, face_config, sends_as_planned, step_head
 from support.ranks import on_ranks
 from support.training import Run, configured, run_all
 from svface import InputError
-from svface.pipelines.diagnostics.plan import GIB, Cluster, plan
+from svface.pipelines.diagnostics.plan import plan
 from svface.pipelines.diagnostics.speed import read_speed
 from svface.pipelines.models.registry import build_backbone
+from svface.pipelines.recognize.footprint import GIB, Cluster
 
 R100 = "model.name=r100", "model.dim=512", "train.precision=auto"
 

@@ -1,15 +1,16 @@
 """The search, on a simulated machine whose speeds, faults and clock the test sets."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from support.footprints import face_config
-from svface.pipelines.diagnostics.plan import GIB, Cluster
 from svface.pipelines.diagnostics.tune.gradients import Gradients
 from svface.pipelines.diagnostics.tune.search import tune
-from svface.pipelines.diagnostics.tune.trial import Failure, Machine, Measurement, as_overrides, changed
+from svface.pipelines.diagnostics.tune.trial import Failure, Machine, Measurement, as_overrides
+from svface.pipelines.recognize.footprint import GIB, Cluster
 from svface.pipelines.runtime.config import dotted, overridden
 from svface.pipelines.runtime.errors import InputError, Stopped, SvfaceError
 
@@ -26,13 +27,14 @@ class Simulated:
         self.random, self.now, self.trials = np.random.default_rng(seed), 0.0, []
 
     def tune(self, given=(), seconds=3600):
-        result = tune(self.config, given, seconds, 8, self.run, lambda: self.now)
+        with mock.patch("svface.pipelines.diagnostics.tune.search.monotonic", lambda: self.now):
+            result = tune(self.config, given, seconds, 8, self.run)
         self.verdicts = {" ".join(row.change): row.verdict for row in result.trials}
         return result
 
     def run(self, trial, seconds):
         self.trials.append(trial)
-        config = changed(self.config, trial.changes)
+        config = self.config.with_values(trial.changes)
         settings = {f"{key}={value}".lower() for key, value in dotted(config.model_dump()).items()}
         effects = [effect for setting, effect in self.effects.items() if setting in settings]
         if "hangs" in effects or seconds < TRIAL_SECONDS:

@@ -31,7 +31,7 @@ from svface.pipelines.train import health, trainer
 SCORES = {2: 0.5, 4: 0.8, 6: 0.7, 8: 0.6, 10: 0.9}
 
 
-def scored(task):
+def scored(task, final):
     return {"dev": SCORES.get(task.head.steps, 0.1)}
 
 

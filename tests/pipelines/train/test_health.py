@@ -130,7 +130,9 @@ def test_a_stored_count_of_corrupt_records_stops_no_resume_by_itself(faces, tmp_
     """The first release stored an outage in that way."""
     one_corrupt = Step({}, True, False, False, True, ["a.jpg: is empty"], seconds=1, seconds_waiting=0)
     progress = Progress(step=100, samples=10_000, broken=5_000)
-    health = Health(configured(faces, tmp_path), 0.01, Schedule(100, 1000, 100_000), Job(), progress)
+    health = Health(
+        configured(faces, tmp_path, "data.max_broken=0.01"), Schedule(100, 1000, 100_000), Job(), progress
+    )
     failures = [health.count(one_corrupt, progress) for _ in range(101)]
     assert failures[:100] == [None] * 100 and "data.max_broken" in str(failures[100])
 

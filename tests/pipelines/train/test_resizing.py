@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 
 from support.training import NOISY, Run, assert_identical, configured, run_all
+from svface.pipelines.data.loading.loader import resized
 from svface.pipelines.models.registry import build_backbone
 from svface.pipelines.models.settings import ModelSettings
-from svface.pipelines.recognize.resizing import shrink
 from svface.pipelines.runtime.errors import InputError, Stopped
 
 RESIZED = "model.side=48", "resize.sides=[16,32]", "resize.until=0.6"
@@ -58,7 +58,7 @@ def test_every_family_takes_smaller_crops(name):
 def test_shrinking_is_pillows():
     image = np.random.default_rng(0).random((112, 112), np.float32)
     expected = np.asarray(Image.fromarray(image).resize((64, 64), Image.Resampling.BILINEAR))
-    np.testing.assert_allclose(shrink(torch.from_numpy(image)[None, None], 64)[0, 0], expected, atol=1e-5)
+    np.testing.assert_allclose(resized(torch.from_numpy(image)[None, None], 64)[0, 0], expected, atol=1e-5)
 
 
 def test_sides_that_cannot_work_are_refused_before_training(faces, tmp_path):

@@ -3,14 +3,13 @@
 import os
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from support.datasets import recordio_set
 from support.training import Run, configured, run_all
 from svface.pipelines.checkpoints.checkpoint import Progress
-from svface.pipelines.diagnostics.speed import sides_of
-from svface.pipelines.recognize.resizing import side_at
 from svface.pipelines.runtime import progress as bars
 from svface.pipelines.train.duration import in_words
 from svface.pipelines.train.schedule import Schedule
@@ -20,6 +19,11 @@ STEPS = 2000
 
 
 def simulate(*overrides, allocation=None, start=0):
+    with mock.patch("svface.pipelines.train.time_left.monotonic") as clock:
+        return simulate_on(clock, overrides, allocation, start)
+
+
+def simulate_on(clock, overrides, allocation, start):
     """Return by step the estimate, its words and the true time left. Starts and new sides are very slow."""
     config = configured(
         "data", "run", f"train.steps={STEPS}", "model.side=112", "log.validate_every=100",
@@ -27,12 +31,10 @@ def simulate(*overrides, allocation=None, start=0):
     )  # fmt: skip
     progress, now, seen = Progress(step=start, samples=12 * start), SimpleNamespace(seconds=0), {}
     schedule = Schedule.of(config.train, 1000, progress)
-    left, last_side = (
-        TimeLeft(config, schedule, sides_of(config), progress, allocation, lambda: now.seconds),
-        0,
-    )
+    clock.side_effect = lambda: now.seconds
+    left, last_side = TimeLeft(config, schedule, progress, allocation), 0
     for step in range(start + 1, STEPS + 1):
-        side = side_at(config, step - 1, STEPS)
+        side = config.side_at(step - 1, STEPS)
         network = 0.002 * (side / 112) ** 2 / (3 if step <= config.init.freeze else 1)
         now.seconds += (
             network + 0.002 + 5 * (side != last_side) * (step < start + 3) + 9 * (step == start + 30)
