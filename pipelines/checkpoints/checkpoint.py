@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from pydantic import BaseModel, model_validator
 from safetensors import safe_open
@@ -21,7 +21,6 @@ from ..runtime.errors import InputError
 from ..runtime.files import atomic, sync
 from ..runtime.job import Job
 from ..runtime.stored import refuse_newer
-from .task_state import TaskState
 
 if TYPE_CHECKING:
     import numpy as np
@@ -133,10 +132,8 @@ class Manifest(BaseModel):
         """Fill in `schedule_batch` where it is missing: such a run counted steps of its saved batch."""
         progress, batch = self.progress, self.config.get("train", {}).get("batch")
         if batch and progress.schedule_batch is None:
-            progress.schedule_batch, progress.schedule_offset = (
-                batch,
-                progress.step * batch - progress.samples,
-            )
+            progress.schedule_batch = batch
+            progress.schedule_offset = progress.step * batch - progress.samples
         return self
 
 
@@ -144,18 +141,15 @@ class Damaged(InputError):
     """A checkpoint's files are not what was written."""
 
 
-class Saved(Protocol):
-    """What a run can resume from: a checkpoint, or another trainer's."""
+class TaskState(NamedTuple):
+    """What a checkpoint holds besides the network and its optimiser."""
 
-    @property
-    def progress(self) -> Progress: ...
-
-    @property
-    def world_size(self) -> int: ...
-
-    def read(self, name: str) -> dict[str, Tensor]: ...
-
-    def fill(self, state: TaskState) -> None: ...
+    shared: dict[str, Tensor]
+    """The same on every rank."""
+    rows: range
+    """This rank's part of the tables in `sharded`."""
+    sharded: dict[str, Tensor]
+    """The live tensors, with an entry for each of `rows`. Loading fills them in place."""
 
 
 @dataclass(frozen=True)
@@ -164,14 +158,6 @@ class Checkpoint:
 
     folder: Path
     manifest: Manifest
-
-    @property
-    def progress(self) -> Progress:
-        return self.manifest.progress
-
-    @property
-    def world_size(self) -> int:
-        return self.manifest.world_size
 
     @classmethod
     def open(cls, folder: Path) -> Checkpoint:
@@ -187,6 +173,13 @@ class Checkpoint:
             return cls(folder, Manifest.model_validate(fields))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise Damaged(f"{path} cannot be parsed") from error
+
+    @classmethod
+    def open_verified(cls, folder: Path) -> Checkpoint:
+        """Open a checkpoint, and check all its files but the head's rows."""
+        checkpoint = cls.open(folder)
+        checkpoint.verify(range(0))
+        return checkpoint
 
     def verify(self, rows: range) -> None:
         """Check every file that a rank with these rows reads, and that they hold each of the rows once."""
@@ -219,9 +212,6 @@ class Checkpoint:
 
         return load_file(self.file(name))
 
-    def shared(self) -> dict[str, Tensor]:
-        return self.read(SHARED)
-
     def fill(self, state: TaskState) -> None:
         """Load this rank's rows in place, one file at a time, converted to each table's type."""
         for part in self.manifest.parts:
@@ -237,13 +227,12 @@ class Checkpoint:
 
         It checks and reads one file at a time, and only those that hold such a row.
         """
-        ring = self.shared().get("ring")
+        ring = self.read(SHARED).get("ring")
         for part in self.manifest.parts:
-            if not part.rows or not len(
-                ours := ((rows >= part.rows[0]) & (rows < part.rows[1])).nonzero()[0]
-            ):
+            start, stop = part.rows or (0, 0)
+            if not len(ours := ((rows >= start) & (rows < stop)).nonzero()[0]):
                 continue
-            theirs = rows[ours] - part.rows[0]
+            theirs = rows[ours] - start
             with safe_open(self._checked_file(part), "pt") as file:
                 found = file.get_tensor("weight")[theirs].float()
                 if ring is not None:

@@ -26,7 +26,7 @@ def best_checkpoint(run: Path, progress: Progress) -> Checkpoint | None:
     if not progress.best:
         return None
     try:
-        (best := Checkpoint.open(folder_of(run, progress.best.step))).verify(range(0))
+        best = Checkpoint.open_verified(folder_of(run, progress.best.step))
     except Damaged as cause:
         log.warning("The best model, of step %d, is not exported: %s.", progress.best.step, cause)
         return None
@@ -99,18 +99,13 @@ def prune_checkpoints(run: Path, keep: int, progress: Progress) -> None:
 
 def checkpoint_in(path: Path) -> Checkpoint:
     """Open a checkpoint, or a run's newest valid one, for reading its network."""
-    checkpoint: Checkpoint | None
     if (path / MANIFEST).exists():
         try:
-            checkpoint = Checkpoint.open(path)
-            checkpoint.verify(range(0))
+            return Checkpoint.open_verified(path)
         except Damaged as cause:
             raise InputError(f"{path}: is damaged ({cause}). Give another checkpoint.") from cause
-    else:
-        checkpoint, _ = newest_valid(path, range(0), Job.without_torch())
-        if checkpoint is None:
-            raise InputError(
-                f"{path}: holds no model and no checkpoint. Give a run folder or an exported model."
-            )
-        log.warning("%s has not finished: using its checkpoint %s.", path, checkpoint.folder.name)
+    checkpoint, _ = newest_valid(path, range(0), Job.without_torch())
+    if checkpoint is None:
+        raise InputError(f"{path}: holds no model and no checkpoint. Give a run folder or an exported model.")
+    log.warning("%s has not finished: using its checkpoint %s.", path, checkpoint.folder.name)
     return checkpoint

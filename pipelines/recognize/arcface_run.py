@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..checkpoints.checkpoint import NETWORK, OPTIMIZER, SHARED, Progress
-from ..checkpoints.task_state import TaskState
+from ..checkpoints.checkpoint import NETWORK, OPTIMIZER, SHARED, Checkpoint, Manifest, Progress, TaskState
 from ..data.dataset import Dataset
 from ..models.files.torch_files import read_pickled_data
 from ..models.files.weights import read_model
@@ -26,7 +25,7 @@ log = logging.getLogger(__name__)
 ROWS_AT_ONCE = 1 << 16
 
 
-class ArcfaceRun:
+class ArcfaceRun(Checkpoint):
     """An arcface_torch run to resume from.
 
     Training resumes after the completed epochs, whatever batch size arcface_torch used.
@@ -53,8 +52,9 @@ class ArcfaceRun:
         step = epochs * len(dataset) // config.train.batch
         if step >= config.train.total_steps(len(dataset)):
             raise InputError(f"{self._folder}: has had {epochs} epochs already. Set train.epochs to more.")
-        self.progress = Progress(step=step, samples=step * config.train.batch, inherited=True)
-        self.world_size = len(files)
+        progress = Progress(step=step, samples=step * config.train.batch, inherited=True)
+        manifest = Manifest(progress=progress, config={}, fingerprint="", world_size=len(files))
+        super().__init__(self._folder, manifest)
         self._whole = {NETWORK: backbone.state, OPTIMIZER: moments, SHARED: {"steps": torch.tensor(step)}}
 
     def read(self, name: str) -> dict[str, Tensor]:

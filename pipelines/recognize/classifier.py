@@ -10,7 +10,7 @@ import partial_fc
 from partial_fc.check import check_kernels
 from partial_fc.margin_call import state_of
 
-from ..checkpoints.task_state import TaskState
+from ..checkpoints.checkpoint import TaskState
 from ..data.dataset import Dataset
 from ..runtime.errors import SvfaceError
 from ..runtime.hardware.precision import compute_dtype

@@ -54,8 +54,8 @@ def keep_centers(head: PartialFC, dataset: Dataset, parent: Stored) -> np.ndarra
 def _checkpoint_of(model: Stored, run: Path) -> Checkpoint | None:
     """Return the checkpoint in a model's run that holds exactly its weights."""
     with suppress(Damaged, ValueError, KeyError, TypeError):  # or the provenance is another tool's
-        checkpoint = Checkpoint.open(history.folder_of(run, int(parse_provenance(model.provenance)["step"])))
-        checkpoint.verify(range(0))
+        step = int(parse_provenance(model.provenance)["step"])
+        checkpoint = Checkpoint.open_verified(history.folder_of(run, step))
         saved = checkpoint.read(NETWORK)
         if all(torch.equal(value, saved[name].to(value.dtype)) for name, value in model.state.items()):
             return checkpoint

@@ -6,7 +6,7 @@ Only those that build or read a network import torch.
 from contextlib import suppress
 
 from ..checkpoints import history
-from ..checkpoints.checkpoint import Checkpoint, Damaged
+from ..checkpoints.checkpoint import SHARED, Checkpoint, Damaged
 from ..data.dataset import Dataset
 from ..runtime.errors import InputError
 from ..runtime.outages import Patience
@@ -51,8 +51,7 @@ def _check_weights(config: FaceConfig, dataset: Dataset) -> None:
         teacher.require_no_collapse(dataset, Patience(0))
     if folders := history.saved(config.out):
         with suppress(Damaged):  # the run takes an older one
-            (newest := Checkpoint.open(folders[0])).verify(range(0))
-            require_same_teacher(config, teacher, newest.shared())
+            require_same_teacher(config, teacher, Checkpoint.open_verified(folders[0]).read(SHARED))
     else:
         if config.init.model:
             read_backbone(config)

@@ -12,8 +12,7 @@ from torch import Tensor
 
 import partial_fc
 
-from ..checkpoints.checkpoint import Progress, Saved, SetSummary
-from ..checkpoints.task_state import TaskState
+from ..checkpoints.checkpoint import Checkpoint, Progress, SetSummary, TaskState
 from ..data.class_keys import ClassKeys
 from ..data.dataset import Dataset
 from ..data.loading.loader import Batch, batches, check_decoder, resized
@@ -82,14 +81,14 @@ class FaceTask(Task):
         if self.classifier:
             self.classifier.follow_schedule(length, position - step)
 
-    def begin(self) -> Saved | None:
+    def begin(self) -> Checkpoint | None:
         """Start a run that has no checkpoint as `init` asks, and return a state to resume if there is one."""
         config, job = self._config, self._job
         if config.model.name not in NETWORKS:
             job.on_main(lambda: warn_unless_traceable(self.network, config.model))
         if config.init.checkpoints:
             opened = cache(lambda: ArcfaceRun(config, self.dataset))
-            step = job.on_all(lambda: opened().progress.step)[0]
+            step = job.on_all(lambda: opened().manifest.progress.step)[0]
             log.info("Resuming from %s, which is step %d here.", config.init.checkpoints, step)
             return opened()
         if config.init.model:

@@ -67,13 +67,14 @@ def _resume_or_start(task: Task, config: RunConfig, job: Job, sources: Sources) 
         job.on_main(lambda: run_folder.check_usable(config, task.fingerprint, task.samples_per_epoch))
         raise
     if resumed:
-        run_folder.check_resumable(config, task.fingerprint, task.samples_per_epoch, resumed.manifest)
-        has_same_paths = config.flat().get("data.val") == dotted(resumed.manifest.config).get("data.val")
-        if (best := resumed.progress.best) and best.inputs is None:  # then only the paths can tell
+        saved = resumed.manifest
+        extension = run_folder.check_resumable(config, task.fingerprint, task.samples_per_epoch, saved)
+        has_same_paths = config.flat().get("data.val") == dotted(saved.config).get("data.val")
+        if (best := saved.progress.best) and best.inputs is None:  # then only the paths can tell
             best.inputs = task.validation_inputs if has_same_paths else "other sets"
-        log.info("Resuming from step %d.", resumed.manifest.progress.step)
-        if told := run_folder.describe_extension(config, task.samples_per_epoch, resumed.manifest):
-            log.info("%s", told)
+        log.info("Resuming from step %d.", saved.progress.step)
+        if extension:
+            log.info("%s", extension)
     else:
         job.on_main(lambda: run_folder.check_no_results(config.out))
     config = config.settled(resumed.manifest.config if resumed else None)

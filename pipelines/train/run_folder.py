@@ -34,7 +34,7 @@ from ..runtime.run_files import (
 from .archive import archive_results, predecessor
 from .parent import require_same_parent
 from .schedule import Schedule
-from .settings import RunConfig
+from .settings import RunConfig, TrainSettings
 from .trackers import require_trackers
 
 HEADER = "# The resolved config of an svface run."
@@ -128,8 +128,8 @@ def check_no_results(run: Path) -> None:
         )
 
 
-def check_resumable(config: RunConfig, fingerprint: str, samples_per_epoch: int, saved: Manifest) -> None:
-    """Refuse, naming the cause, to resume from a checkpoint of another experiment."""
+def check_resumable(config: RunConfig, fingerprint: str, samples_per_epoch: int, saved: Manifest) -> str:
+    """Refuse to resume from a checkpoint of another experiment. Return `_describe_extension`'s words."""
     config, remedy = config.settled(saved.config), "To start a new run, set another out."
     try:
         earlier = type(config).model_validate(saved.config)
@@ -148,6 +148,7 @@ def check_resumable(config: RunConfig, fingerprint: str, samples_per_epoch: int,
     schedule, earlier_schedule = (
         Schedule.of(each.train, samples_per_epoch, saved.progress) for each in (config, earlier)
     )
+    extension = _describe_extension(earlier.train, config.train, samples_per_epoch, saved.progress)
     free = list(config.HARMLESS)
     if schedule.length == earlier_schedule.length or not config.depends_on_length():
         free += ["train.steps", "train.epochs"]
@@ -163,19 +164,20 @@ def check_resumable(config: RunConfig, fingerprint: str, samples_per_epoch: int,
         remedy += f" To resume it as it was, give {config.out / CONFIG} as the config."
         if not binding:
             remedy += f" To resume with the change, add 'checkpoint.allow=[{','.join(changed)}]'."
-            remedy += f" {describe_extension(config, samples_per_epoch, saved)}".rstrip()
+            remedy += f" {extension}".rstrip()
         raise InputError(f"{config.out}: holds a run with another config: {changes}. {remedy}")
     if (left := schedule.steps_left(saved.progress, earlier.train.batch)) < 0:
         raise InputError(
             f"{config.out}: is at step {saved.progress.step}, past the {saved.progress.step + left} "
             f"that train.steps or train.epochs now asks for. {remedy}"
         )
+    return extension
 
 
-def describe_extension(config: RunConfig, samples_per_epoch: int, saved: Manifest) -> str:
-    """Say what happens to the learning rate if `config` takes a saved run past its end, or else return ""."""
-    progress, now = saved.progress, config.settled(saved.config).train
-    before = type(config).model_validate(saved.config).train
+def _describe_extension(
+    before: TrainSettings, now: TrainSettings, samples_per_epoch: int, progress: Progress
+) -> str:
+    """Say what happens to the learning rate if `now` takes a run past its end, or else return ""."""
     old, new = (Schedule.of(each, samples_per_epoch, progress) for each in (before, now))
     if new.samples <= old.samples or (left := new.steps_left(progress, now.batch)) <= 0:
         return ""

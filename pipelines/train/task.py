@@ -5,8 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from ..checkpoints.checkpoint import Progress, Saved
-from ..checkpoints.task_state import TaskState
+from ..checkpoints.checkpoint import Checkpoint, Progress, TaskState
 from .settings import RunConfig
 
 STRANGER_COSINE = "stranger_cosine"
@@ -40,7 +39,7 @@ class Task(Protocol):
         """Take over the config as `RunConfig.settled` resolved it, before the first step."""
         return
 
-    def begin(self) -> Saved | None:
+    def begin(self) -> Checkpoint | None:
         """On all ranks, in a run with no checkpoint: set the first weights, or give a state to resume."""
         return None
 

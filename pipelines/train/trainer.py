@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..checkpoints.checkpoint import NETWORK, OPTIMIZER, SHARED, Progress, Saved, own_files
+from ..checkpoints.checkpoint import NETWORK, OPTIMIZER, SHARED, Checkpoint, Progress, own_files
 from ..runtime.hardware.transfer import download, upload
 from ..runtime.job import Job
 from ..runtime.signals import children_shielded
@@ -64,11 +64,10 @@ def reads_late(settings: TrainSettings, job: Job) -> bool:
 class Trainer:
     """Holds a task with its engine, schedule and progress, and takes, validates and saves its steps."""
 
-    def __init__(self, task: Task, config: RunConfig, job: Job, resumed: Saved | None = None) -> None:
+    def __init__(self, task: Task, config: RunConfig, job: Job, resumed: Checkpoint | None = None) -> None:
         self.task, self.config, self.job = task, config, job
-        self.progress = (
-            resumed.progress.model_copy() if resumed else Progress(inherited=config.inherits_weights())
-        )
+        start = resumed.manifest.progress if resumed else Progress(inherited=config.inherits_weights())
+        self.progress = start.model_copy()
         self.schedule = Schedule.of(config.train, task.samples_per_epoch, self.progress)
         self.progress.schedule_batch = self.schedule.batch
         steps_left = self.schedule.steps_left(self.progress, config.train.batch)
@@ -80,7 +79,7 @@ class Trainer:
         if resumed:  # before the engine, which under ZeRO takes its own copy of the weights
             task.network.load_state_dict(resumed.read(NETWORK))
             resumed.fill(task.state())
-            task.restore(resumed.read(SHARED), resumed.world_size != job.world_size)
+            task.restore(resumed.read(SHARED), resumed.manifest.world_size != job.world_size)
         sides = config.sides_from(self.schedule.position(self.progress), self.schedule.length)
         self.engine = Engine(task.network.train(), config.train, job, sides)
         if resumed:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...checkpoints import history
-from ...checkpoints.task_state import TaskState
+from ...checkpoints.checkpoint import TaskState
 from ...runtime.errors import InputError
 from ...runtime.job import Job
 from ...train.task import Task

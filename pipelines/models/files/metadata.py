@@ -70,7 +70,7 @@ def _without_text(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def trained_in(checkpoint: Checkpoint) -> str:
     """Return a model's provenance as JSON. Models get shared, so it holds no path and no person's name."""
-    from ...checkpoints.checkpoint import NETWORK  # a finished model needs none of the training code
+    from ...checkpoints.checkpoint import NETWORK, SHARED  # a finished model needs no training code
     from .digest import weights_digest
 
     run, distill = checkpoint.manifest, checkpoint.manifest.config.get("distill", {})
@@ -78,7 +78,7 @@ def trained_in(checkpoint: Checkpoint) -> str:
     if options := (loss := run.config.get("loss", {})).get("options"):
         recipe["loss"] = loss | {"options": _without_text(options)}
     if distill.get("teacher"):
-        spaces = checkpoint.shared().get(TEACHER_SPACES)
+        spaces = checkpoint.read(SHARED).get(TEACHER_SPACES)
         student = {
             "distill": {key: distill[key] for key in ("weight", "alone")},
             SPACES_KEY: [] if spaces is None else spaces.double().round(decimals=5).tolist(),

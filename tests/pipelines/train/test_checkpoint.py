@@ -24,8 +24,7 @@ from support.training import (
     tensors,
 )
 from svface.pipelines.checkpoints import checkpoint, history
-from svface.pipelines.checkpoints.checkpoint import Checkpoint, Damaged, Manifest, Progress
-from svface.pipelines.checkpoints.task_state import TaskState
+from svface.pipelines.checkpoints.checkpoint import Checkpoint, Damaged, Manifest, Progress, TaskState
 from svface.pipelines.checkpoints.writer import CheckpointWriter
 from svface.pipelines.diagnostics.meters import memory
 from svface.pipelines.report.page import write_report
