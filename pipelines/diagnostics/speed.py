@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt
+from pydantic import TypeAdapter
 
 from ..checkpoints import history
 from ..recognize.config import FaceConfig
@@ -19,7 +19,9 @@ from ..runtime.config import dotted, with_overrides
 from ..runtime.errors import InputError
 from ..runtime.files import expand_user
 from ..train.duration import Pace, work_at
+from ..train.schedule import Schedule
 from ..train.time_left import STEP_PARTS
+from .tune.search import Tuned
 
 REMEDY = "Give samples per second, a run folder, or a file with the output of `svface tune --json`."
 MAX_BYTES = 1 << 20
@@ -30,14 +32,6 @@ class Speed(NamedTuple):
     pace: Pace
     basis: str
     """Where it is from, and what it assumes."""
-
-
-class _Tuned(BaseModel):
-    overrides: list[str]
-    samples_per_second: PositiveFloat
-    untuned_samples_per_second: PositiveFloat | None
-    device: str
-    ranks: PositiveInt
 
 
 def read_speed(source: str, config: FaceConfig, ranks: int) -> Speed:
@@ -58,7 +52,7 @@ def read_speed(source: str, config: FaceConfig, ranks: int) -> Speed:
 def _of_tuning(file: Path, config: FaceConfig, ranks: int) -> Speed:
     try:
         with file.open("rb") as opened:
-            tuned = _Tuned.model_validate(json.loads(opened.read(MAX_BYTES)))
+            tuned = TypeAdapter(Tuned).validate_python(json.loads(opened.read(MAX_BYTES)))
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"--speed: {file} holds no result of `svface tune`. {REMEDY}") from error
     rate, settings = tuned.samples_per_second, " ".join(tuned.overrides)
@@ -81,10 +75,9 @@ def _of_run(run: Path, config: FaceConfig, ranks: int) -> Speed:
         earlier = FaceConfig.model_validate(manifest.config)
     except ValueError as error:
         raise InputError(f"--speed: {run} is no run of `svface train`. {REMEDY}") from error
-    batch = manifest.progress.schedule_batch or earlier.train.batch
     last, epochs = record.metrics["epoch"][-1]
-    length = earlier.train.model_copy(update={"batch": batch}).total_steps(round(samples[last] / epochs))
-    work = partial(work_at, earlier, length)
+    schedule = Schedule.of(earlier.train, round(samples[last] / epochs), manifest.progress)
+    work, batch = partial(work_at, earlier, schedule.length), schedule.batch
     parts = defaultdict(dict, {part: dict(points) for part, points in record.seconds.items()})
 
     lines = defaultdict(list)  # by the work of their steps, or None where that changed

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..models.preprocessing import Preprocessing, rgb
 from ..runtime.hardware.layout import layout_of
-from ..runtime.hardware.precision import full_precision, has_bfloat16
+from ..runtime.hardware.precision import full_precision, is_emulated
 from ..runtime.hardware.transfer import download, upload
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 class TorchNetwork:
     def __init__(self, backbone: nn.Module, device: torch.device, precision: str) -> None:
         on_gpu = device.type == "cuda"
-        if precision != "float32" and not (has_bfloat16(device) if precision == "bfloat16" else on_gpu):
+        if is_emulated(precision, device):
             text = "--precision %s is likely to be slower than float32 on this %s."
             log.warning(text, precision, device.type)
         self.device, self._dtype = device, getattr(torch, precision)

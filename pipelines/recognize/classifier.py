@@ -67,18 +67,15 @@ class Classifier:
             self.head.loss = replace(self.head.loss, t_ramp=ramp)
 
     def check_device(self) -> None:
-        """On all ranks, compare the head's kernels with the reference."""
-        config, job, failure = self._config, self._job, None
+        """Compare the head's kernels on this rank's device with the reference."""
+        kernels, job = self._config.head.kernels, self._job
         try:
-            check_kernels(job.device, self._dtype, config.head.kernels, self.head.state_dtype)
+            check_kernels(job.device, self._dtype, kernels, self.head.state_dtype)
         except Exception as error:  # also a kernel that does not compile on this machine
-            plain = config.head.kernels == "torch"
-            remedy = (
-                "Check the GPU and its driver." if plain else "Set head.kernels=torch to use the plain path."
-            )
-            failure = f"The head failed its check on rank {job.rank}: {error}. {remedy}"
-        if failures := [text for text in job.gather(failure) if text]:
-            raise SvfaceError(failures[0])
+            remedy = "Set head.kernels=torch to use the plain path."
+            if kernels == "torch":
+                remedy = "Check the GPU and its driver."
+            raise SvfaceError(f"The head failed its check on rank {job.rank}: {error}. {remedy}") from error
 
     def loss(self, embeddings: Tensor, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         loss = self.head(embeddings, labels)

@@ -195,9 +195,6 @@ class FaceConfig(RunConfig):
         """Return the crops' side. The first step has the full one, so too large a batch fails at once."""
         return self.sides_from(position, length)[0] if position > 0 else self.model.side
 
-    def inherits_weights(self) -> bool:
-        return bool(self.init.model) or self.model.options.get("pretrained") is True
-
     def frozen_span(self) -> float:
         return self.init.freeze
 

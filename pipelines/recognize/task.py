@@ -119,6 +119,8 @@ class FaceTask(Task):
 
     def record_origin(self, progress: Progress) -> None:
         config, job, dataset = self._config, self._job, self.dataset
+        if not progress.step and (config.init.model or config.model.options.get("pretrained") is True):
+            progress.inherited = True
         progress.sets = [
             SetSummary(
                 digest=each.source.index.digest.tobytes().hex(), images=each.size, identities=each.people
@@ -145,7 +147,7 @@ class FaceTask(Task):
         """On all ranks, compare the head's kernels with the reference, and a DALI batch with the CPU's."""
         config, job = self._config, self._job
         if self.classifier:
-            self.classifier.check_device()
+            job.on_all(self.classifier.check_device)
         job.on_all(lambda: check_decoder(self.dataset, config.data, job, side=config.model.side))
 
     def batches(self, size: int, start: int) -> Generator[Batch, None, None]:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from ..evaluate.protocols.pairs import PairSet, are_reversed, embed_pairs, score_pairs
@@ -13,7 +12,7 @@ from ..inference.embedder import torch_embedder
 from ..models.files.weights import inference_copy
 from ..models.settings import ModelSettings
 from ..runtime.errors import InputError
-from ..runtime.hardware.precision import compute_dtype, has_bfloat16
+from ..runtime.hardware.precision import is_emulated, resolve_precision
 from ..runtime.job import Job
 
 log = logging.getLogger(__name__)
@@ -24,7 +23,8 @@ class ValidationNetwork:
 
     def __init__(self, settings: ModelSettings, precision: str, job: Job) -> None:
         self._settings, self._job = settings, job
-        self._precision = _fast_precision(precision, job.device)
+        precision = resolve_precision(precision, job.device)
+        self._precision = "float32" if is_emulated(precision, job.device) else precision
         self._copy: nn.Module | None = None
 
     def embed(
@@ -65,10 +65,3 @@ def as_meant(embeddings: np.ndarray, pairs: PairSet) -> PairSet:
         return pairs
     log.warning("%s: its labels are reversed, so 0 is read as one person. Correct the file.", pairs.file)
     return replace(pairs, same=~pairs.same)
-
-
-def _fast_precision(training_precision: str, device: torch.device) -> str:
-    """Return the training precision by name, or float32 where the device would only emulate that."""
-    dtype = compute_dtype(training_precision, device)
-    is_native = has_bfloat16(device) if dtype == torch.bfloat16 else device.type == "cuda"
-    return str(dtype).removeprefix("torch.") if is_native else "float32"

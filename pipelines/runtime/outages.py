@@ -69,6 +69,10 @@ class Patience:
         self._seconds, self._job = seconds, job
         self._quiet_until = 0.0
 
+    def give_up(self) -> None:
+        """From any thread, end all waiting now and from now on."""
+        self._seconds = 0
+
     def retry_on_outage(self, work: Callable[[], T]) -> T:
         """Repeat `work` on `StorageUnavailable`. Raise `Outage` when time is up or the job must stop."""
         since = None

@@ -15,11 +15,11 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from ..runtime.config import dotted
 from ..runtime.files import sync, writing
 from ..runtime.job import Job
 from ..runtime.run_files import METRICS, TENSORBOARD
 from .settings import RunConfig
+from .trackers import tagged
 
 log = logging.getLogger(__name__)
 
@@ -79,11 +79,7 @@ class Metrics:
 
     def _write(self, step: int, values: dict[str, Any], time_left: str) -> None:
         self._append(self._path, json.dumps({"step": step, **values}).encode() + b"\n")
-        scalars = [
-            Summary.Value(tag=name.replace(".", "/", 1), simple_value=value)
-            for name, value in dotted(values).items()
-            if value is not None
-        ]
+        scalars = [Summary.Value(tag=tag, simple_value=value) for tag, value in tagged(values).items()]
         self._add_event(step=step, summary=Summary(value=scalars))
 
         shown = [text.format(values[name]) for name, text in SHOWN.items() if values.get(name) is not None]

@@ -64,12 +64,14 @@ class Saver:
         copies = self._snapshots.take(files) if background else None
         stall = "" if copies is None else f" Training waited for {monotonic() - started:.1f} s of them."
         folder = history.folder_of(self._config.out, progress.step)
+
+        def conclude() -> None:
+            self._prune(progress)
+            self.on_saved(progress.step, folder)
+            log.info("Saved step %d in %.1f s.%s", progress.step, monotonic() - started, stall)
+
         self._writer.start(folder, manifest, copies or files)
-        self._prune_afterwards(progress)
-        self._writer.then(lambda: self.on_saved(progress.step, folder))
-        self._writer.then(
-            lambda: log.info("Saved step %d in %.1f s.%s", progress.step, monotonic() - started, stall)
-        )
+        self._writer.then(conclude)
         self._step, self._save_failed = progress.step, False
         if not background:
             self.wait()
@@ -84,11 +86,9 @@ class Saver:
 
     def amend(self) -> None:
         """Give the present step's checkpoint the validation that has followed it."""
-        progress = self._progress.model_copy()
-        self._writer.then(
-            lambda: checkpoint.amend(history.folder_of(self._config.out, progress.step), progress)
-        )
-        self._prune_afterwards(progress)
+        progress, folder = self._progress.model_copy(), history.folder_of(self._config.out, self._step)
+        self._writer.then(partial(checkpoint.amend, folder, progress))
+        self._writer.then(partial(self._prune, progress))
 
     def wait(self) -> None:
         """Block until the checkpoint that is being written is on disk."""
@@ -103,7 +103,5 @@ class Saver:
         self._writer.close()
         self._snapshots.release()
 
-    def _prune_afterwards(self, progress: Progress) -> None:
-        self._writer.then(
-            lambda: history.prune_checkpoints(self._config.out, self._config.checkpoint.keep, progress)
-        )
+    def _prune(self, progress: Progress) -> None:
+        history.prune_checkpoints(self._config.out, self._config.checkpoint.keep, progress)

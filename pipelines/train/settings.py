@@ -253,9 +253,6 @@ class RunConfig(Settings):
         """Return the sides that the images have from `position` of `length` steps on, if they may change."""
         return []
 
-    def inherits_weights(self) -> bool:
-        return False
-
     def frozen_span(self) -> float:
         """Return for how long at the start the network is frozen, while the task's other parameters train."""
         return 0

@@ -6,10 +6,10 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
 from ..runtime.config import dotted
 from ..runtime.errors import InputError, Stopped, first_line
@@ -25,17 +25,9 @@ log = logging.getLogger(__name__)
 SECONDS_TO_FINISH = 30
 
 
-class Tracker(Protocol):
-    """A tracked run in an experiment tracking service."""
-
-    run_id: str
-
-    def log(self, step: int, values: dict[str, float]) -> None: ...
-
-    def finish(self, error: BaseException | None) -> None: ...
-
-
 class WeightsAndBiases:
+    """A tracked run in Weights & Biases."""
+
     def __init__(self, config: RunConfig, run_id: str | None) -> None:
         import wandb
 
@@ -61,6 +53,8 @@ class WeightsAndBiases:
 
 
 class MLflow:
+    """A tracked run in MLflow."""
+
     def __init__(self, config: RunConfig, run_id: str | None) -> None:
         from mlflow import MlflowClient
         from mlflow.entities import Param
@@ -87,10 +81,8 @@ class MLflow:
         self._client.set_terminated(self.run_id, status)
 
 
-TRACKERS: dict[str, Callable[[RunConfig, str | None], Tracker]] = {
-    "wandb": WeightsAndBiases,
-    "mlflow": MLflow,
-}
+Tracker = WeightsAndBiases | MLflow
+TRACKERS: dict[str, type[Tracker]] = {"wandb": WeightsAndBiases, "mlflow": MLflow}
 
 
 def require_trackers(config: RunConfig) -> None:
@@ -174,11 +166,15 @@ def _in_background(name: str, tracker: Tracker) -> Iterator[Callback]:
 
 
 def _scalars_of(event: Event) -> dict[str, float]:
-    """Return an event's values under the names that TensorBoard shows."""
+    """Return what a tracker is sent of an event."""
     if event.kind == "save":
         return {"checkpoint": event.step}
-    values = dotted({"val": event.metrics} if event.kind == "validation" else event.metrics)
-    return {name.replace(".", "/", 1): value for name, value in values.items() if value is not None}
+    return tagged({"val": event.metrics} if event.kind == "validation" else event.metrics)
+
+
+def tagged(metrics: dict[str, Any]) -> dict[str, float]:
+    """Return nested metrics under the names that TensorBoard and the trackers show, such as val/lfw."""
+    return {name.replace(".", "/", 1): value for name, value in dotted(metrics).items() if value is not None}
 
 
 def _run_ids(path: Path) -> dict[str, str]:

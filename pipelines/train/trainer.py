@@ -66,8 +66,7 @@ class Trainer:
 
     def __init__(self, task: Task, config: RunConfig, job: Job, resumed: Checkpoint | None = None) -> None:
         self.task, self.config, self.job = task, config, job
-        start = resumed.manifest.progress if resumed else Progress(inherited=config.inherits_weights())
-        self.progress = start.model_copy()
+        self.progress = resumed.manifest.progress.model_copy() if resumed else Progress()
         self.schedule = Schedule.of(config.train, task.samples_per_epoch, self.progress)
         self.progress.schedule_batch = self.schedule.batch
         steps_left = self.schedule.steps_left(self.progress, config.train.batch)

@@ -22,18 +22,10 @@ class Transform(NamedTuple):
     augment: AugmentSettings
     side: int
     mean: tuple[float, ...]
-    """Of red, green and blue, as is `std`."""
+    """In the order of the output's channels, as is `std`."""
     std: tuple[float, ...]
     bgr: bool
-    """Whether the channels are reversed at the very end."""
-
-    @property
-    def mean_as_output(self) -> tuple[float, ...]:
-        return self.mean[::-1] if self.bgr else self.mean
-
-    @property
-    def std_as_output(self) -> tuple[float, ...]:
-        return self.std[::-1] if self.bgr else self.std
+    """Whether the channels are reversed before they are normalised."""
 
 
 class Draws(NamedTuple):

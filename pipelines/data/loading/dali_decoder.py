@@ -28,9 +28,8 @@ class DaliDecoder:
         files, draws = batch.images, batch.draws
         assert isinstance(files, Files)
         augment, side = self.transform.augment, self.transform.side
-        resizes = augment.crop < 1 or files.sizes != {
-            (side, side)
-        }  # DALI charges for a resize to the same size
+        # DALI charges for a resize to the same size.
+        resizes = augment.crop < 1 or files.sizes != {(side, side)}
         # Each sample is a view of all the files, which the graph cuts up. A list would cost Python for each.
         views = TensorListCPU.broadcast(TensorCPU(files.data), len(batch.labels))  # type: ignore[attr-defined]
         inputs = {
@@ -91,12 +90,10 @@ class DaliDecoder:
                 )
             if transform.bgr:
                 images = fn.color_space_conversion(images, image_type=types.RGB, output_type=types.BGR)
-            mean, std = transform.mean_as_output, transform.std_as_output
-            pipeline.set_outputs(
-                fn.crop_mirror_normalize(
-                    images, mirror=given["flip"], mean=mean, std=std, output_layout="HWC"
-                )
+            images = fn.crop_mirror_normalize(
+                images, mirror=given["flip"], mean=transform.mean, std=transform.std, output_layout="HWC"
             )
+            pipeline.set_outputs(images)
         return pipeline
 
 

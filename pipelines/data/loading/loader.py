@@ -2,11 +2,9 @@
 
 import itertools
 import logging
-import threading
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -80,13 +78,15 @@ def batches(
     It raises `Outage` if the storage stays away for `settings.outage_seconds`, or until `job.should_stop`.
     """
     mean, std = (tuple(np.broadcast_to(each, 3).astype(float).tolist()) for each in (mean, std))
+    if bgr:
+        mean, std = mean[::-1], std[::-1]
     transform, local = Transform(settings.augment, side, mean, std, bgr), batch // job.world_size
     threads = decoding_threads(settings.threads, job.device.type)
     decoder = _decoder(settings.loader, transform, job.device, threads)
     plan = BatchPlan(
         dataset, transform, seed, start + job.rank * local, batch, local, threads, settings.shares
     )
-    with closing(_Prefetcher(plan, decoder, settings.outage_seconds, job)) as prefetcher:
+    with closing(_Prefetcher(plan, decoder, Patience(settings.outage_seconds, job))) as prefetcher:
         for images, prepared in prefetcher:
             labels = upload(torch.from_numpy(prepared.labels), job.device)
             yield Batch(decoder.hand_over(images), labels, prepared.replaced, prepared.indices)
@@ -102,20 +102,18 @@ def resized(images: torch.Tensor, side: int) -> torch.Tensor:
 class _Prefetcher:
     """One thread that fetches each batch from a reader and decodes it."""
 
-    def __init__(self, plan: BatchPlan, decoder: Decoder, outage_seconds: float, job: Job) -> None:
+    def __init__(self, plan: BatchPlan, decoder: Decoder, patience: Patience) -> None:
         self._decoder, self._form, self._failures = decoder, decoder.form, 0
         self._early_batches = max(1, EARLY_SAMPLES // plan.size)
         self._early, self._process = Reader(plan, self._early_batches), ReaderProcess(plan)
-        self._thread, self._closed = ThreadPoolExecutor(1, "svface-prefetch"), threading.Event()
-        job = replace(job, should_stop=lambda asked=job.should_stop: self._closed.is_set() or asked())  # type: ignore[misc]
-        self._patience = Patience(outage_seconds, job)
+        self._thread, self._patience = ThreadPoolExecutor(1, "svface-prefetch"), patience
 
     def __iter__(self) -> Generator[tuple[Any, Prepared], None, None]:
         for pending in ahead((self._thread.submit(self._make, n) for n in itertools.count()), BATCHES_READY):
             yield pending.result()
 
     def close(self) -> None:
-        self._closed.set()
+        self._patience.give_up()
         self._process.interrupt()
         self._thread.shutdown(cancel_futures=True)
         self._process.close()

@@ -14,9 +14,7 @@ class OpenCvDecoder:
 
     def __init__(self, transform: Transform, device: torch.device) -> None:
         self.device = device
-        self._mean, self._std = torch.tensor(
-            [transform.mean_as_output, transform.std_as_output], device=device
-        ).float()
+        self._mean, self._std = torch.tensor([transform.mean, transform.std], device=device).float()
         self._table = (
             ((torch.arange(256, device=device)[None, :, None] - self._mean) / self._std).cpu().numpy()
         )

@@ -1,9 +1,7 @@
 """A detector's training batches, prefetched in threads. Each depends only on the seed and its position."""
 
 import itertools
-import threading
 from collections.abc import Generator
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +11,6 @@ import torch
 from ...data.loading.order import uniforms
 from ...runtime.errors import Outage
 from ...runtime.job import Job
-from ...runtime.outages import Patience
 from ...runtime.threads import decoding_threads, in_order
 from ..networks.layers import network_input
 from .config import DetectorConfig
@@ -35,15 +32,13 @@ def batches(
     """Yield this rank's slice of every global batch of `batch` crops, from crop `start` on, without end."""
     data, local = config.data, batch // job.world_size
     make = face_square if config.model.name == "landmarks" else partial(mosaic, settings=data)
-    closed = threading.Event()  # then no thread waits for the storage any longer
-    waiting_job = replace(job, should_stop=lambda: closed.is_set() or job.should_stop())
-    patience = Patience(data.outage_seconds, waiting_job)
+    patience = config.storage_patience(job)
 
     def crop(numbers: np.ndarray) -> TrainingCrop:
         try:
             return patience.retry_on_outage(lambda: make(photos, Rng(numbers)))
         except Outage:
-            closed.set()
+            patience.give_up()
             raise
 
     def crops_from(first: int) -> list[TrainingCrop]:
@@ -62,5 +57,5 @@ def batches(
             images = network_input(torch.from_numpy(np.stack(pixels)).to(job.device))
             yield DetectorBatch(images, targets, list(itertools.chain(*broken)))
     finally:
-        closed.set()
+        patience.give_up()
         made.close()

@@ -14,10 +14,11 @@ from ...recognize.config import FaceConfig, InitSettings
 from ...recognize.task import FaceTask
 from ...recognize.training_data import open_training_data
 from ...runtime.errors import InputError
-from ...runtime.hardware.precision import compute_dtype
+from ...runtime.hardware.precision import resolve_precision
 from ...runtime.job import Job
 from ...runtime.progress import progress
 from ...train.stopwatch import Stopwatch
+from ...train.time_left import STEP_PARTS
 from ...train.trainer import Trainer
 from .. import meters
 from . import baselines
@@ -25,7 +26,6 @@ from .peer_step import check_peer, peer_steps
 
 WARM_UP_STEPS = {"cpu": 2, "cuda": 5}
 ROUNDS = 5
-PARTS = "data", "backbone", "head", "waiting"
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def bench_train(
         ratios = [slow / fast for slow, fast in zip(seconds, own, strict=True)]
         name = "arcface_torch" if peer else "baseline"
         result = PeerResult(name, config.train.batch / median(seconds), median(ratios), ratios)
-    precision = str(compute_dtype(config.train.precision, job.device)).removeprefix("torch.")
+    precision = resolve_precision(config.train.precision, job.device)
     pace, skipped = config.train.batch / median(own), applied.count(False) / len(applied)
     return TrainBench(pace, parts, precision, trainer.engine.mode, first, skipped, result)
 
@@ -135,4 +135,4 @@ def _time_parts(
         for _ in range(steps):
             step()
     spent = trainer.job.gather(watch.take())
-    return {part: sum(own[part] for own in spent) / len(spent) / steps for part in PARTS}
+    return {part: sum(own[part] for own in spent) / len(spent) / steps for part in STEP_PARTS}

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -17,7 +16,8 @@ from ...recognize.resources import cluster_of, explaining_memory
 from ...recognize.run import open_task
 from ...recognize.task import FaceTask, training_batches
 from ...runtime.errors import Stopped, SvfaceError
-from ...runtime.hardware.precision import compute_dtype, has_bfloat16
+from ...runtime.hardware.device import usable_cores
+from ...runtime.hardware.precision import has_bfloat16, resolve_precision
 from ...runtime.job import Job
 from ...train.trainer import Step, Trainer
 from .. import meters
@@ -55,9 +55,8 @@ def measure(config: FaceConfig, trial: Trial, job: Job) -> Measurement:
             _step(trainer, known)  # it uses up the batches of the timed steps
         gradients = _gradients(trainer, task, known)
     name = torch.cuda.get_device_name(job.device) if job.device.type == "cuda" else "CPU"
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    machine = Machine(cluster, name, has_bfloat16(job.device), cores, task.dataset.num_classes)
-    precision = str(compute_dtype(config.train.precision, job.device)).removeprefix("torch.")
+    machine = Machine(cluster, name, has_bfloat16(job.device), usable_cores(), task.dataset.num_classes)
+    precision = resolve_precision(config.train.precision, job.device)
     return Measurement(machine, rates, waiting, peak, precision, trainer.engine.mode, gradients)
 
 

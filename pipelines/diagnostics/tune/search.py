@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 
 import numpy as np
+from pydantic import PositiveFloat, PositiveInt
 
 from ...recognize.config import FaceConfig
 from ...runtime.config import dotted
@@ -39,13 +40,15 @@ class TrialRow:
 
 @dataclass(frozen=True)
 class Tuned:
+    """The result of a search, which `svface plan --speed` reads back."""
+
     overrides: list[str]
-    samples_per_second: float
-    untuned_samples_per_second: float | None
+    samples_per_second: PositiveFloat
+    untuned_samples_per_second: PositiveFloat | None
     """The speed of the config as it is, or None if that does not run."""
     device: str
-    ranks: int
-    trials: list[TrialRow]
+    ranks: PositiveInt
+    trials: list[TrialRow] = field(default_factory=list)
 
 
 def tune(config: FaceConfig, given: Collection[str], seconds: float, ranks: int, run: Runner) -> Tuned:

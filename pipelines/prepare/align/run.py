@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import shutil
-import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -231,8 +230,7 @@ def _plan_digests(options: AlignOptions, storage: PhotoStorage) -> Iterator[str]
 
 def _write_parts(out: Path, plan: AlignmentPlan, cropper: Cropper, outage_seconds: float, job: Job) -> int:
     """Write the parts that are left to do. Return the number of photos that were aligned for them."""
-    parts, storage, ended = part_ranges(plan.size), cropper.storage, threading.Event()
-    patience = Patience(outage_seconds, replace(job, should_stop=lambda: ended.is_set() or job.should_stop()))
+    parts, storage, patience = part_ranges(plan.size), cropper.storage, Patience(outage_seconds, job)
     cropper = replace(cropper, patience=patience)
     done = job.on_main(lambda: {part for part in range(len(parts)) if is_done(out, part, plan, storage)})
     if done:
@@ -253,7 +251,7 @@ def _write_parts(out: Path, plan: AlignmentPlan, cropper: Cropper, outage_second
                 for numbers in own:
                     yield write_part(out, numbers.start // len(parts[0]), counted(numbers), plan.size)
             finally:
-                ended.set()  # threads that read ahead may still wait for the storage
+                patience.give_up()  # threads that read ahead may still wait for the storage
 
     return sum(aligned for _, aligned in run_blocks(job, "Aligning", parts, write, done))
 

@@ -19,7 +19,7 @@ from ...models.files.session import is_onnx
 from ...models.files.weights import locate_weights
 from ...models.preprocessing import Preprocessing, rgb
 from ...runtime.errors import InputError
-from ...runtime.hardware.precision import compute_dtype
+from ...runtime.hardware.precision import resolve_precision
 from ...runtime.hub import local_model
 from ...runtime.outages import Patience
 from ..config import FaceConfig
@@ -40,11 +40,10 @@ class Teacher:
             path = locate_weights(path)
             # A cache is shared between runs, so their precision must not enter it.
             is_mixed = not (is_onnx(path) or settings.cache)
-            dtype = compute_dtype(config.train.precision, device) if is_mixed else torch.float32
+            precision = resolve_precision(config.train.precision, device) if is_mixed else "float32"
             self.embedder = open_embedder(
-                path, device, mean=settings.mean, std=settings.std, bgr=settings.bgr,
-                precision=str(dtype).removeprefix("torch."),
-            )  # fmt: skip
+                path, device, mean=settings.mean, std=settings.std, bgr=settings.bgr, precision=precision
+            )
             assert self.embedder.file
             weights = weights_digest(self.embedder.file)
             self.spaces = spaces_of(self.embedder)

@@ -7,22 +7,31 @@ import torch
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Return whether a device has bfloat16 instructions.
-
-    Emulated, it is several times slower than float32.
-    """
+    """Return whether a device has bfloat16 instructions."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     features = torch.cpu.get_capabilities()
     return any(features.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
 
 
-def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+def resolve_precision(precision: str, device: torch.device) -> str:
+    """Return the name of the type that a precision, which may be `auto`, comes to on a device."""
     if precision != "auto":
-        return getattr(torch, precision)
+        return precision
     if has_bfloat16(device):
-        return torch.bfloat16
-    return torch.float16 if device.type == "cuda" else torch.float32
+        return "bfloat16"
+    return "float16" if device.type == "cuda" else "float32"
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    return getattr(torch, resolve_precision(precision, device))
+
+
+def is_emulated(precision: str, device: torch.device) -> bool:
+    """Return whether a device lacks instructions for a type, which is then slower than float32."""
+    if precision == "bfloat16":
+        return not has_bfloat16(device)
+    return precision == "float16" and device.type != "cuda"
 
 
 @contextmanager

@@ -42,6 +42,8 @@ class Engine:
         self, network: nn.Module, settings: TrainSettings, job: Job, sides: Sequence[int] = ()
     ) -> None:
         """The first call also compiles for images of the other `sides` that are to come."""
+        if job.world_size == 1:  # it exchanges nothing
+            settings = settings.model_copy(update={"reduce_dtype": "float32"})
         self._settings, self._job, self._frozen = settings, job, False
         self.overflowed = self._flag(False)
         """The last step was skipped only because the loss scale was too high. The same on all ranks."""
@@ -53,7 +55,7 @@ class Engine:
         self._optimizer = _optimizer(parameters, settings)
         self._deepspeed, self._engine = _initialize(self._forward, self._optimizer, settings, job)
 
-        reduce_dtype = getattr(torch, settings.reduce_dtype) if job.world_size > 1 else torch.float32
+        reduce_dtype = getattr(torch, settings.reduce_dtype)
         scaled = torch.float16 in (reduce_dtype, compute_dtype(settings.precision, job.device))
         self._scale = LossScale(job.device) if scaled else None
         self._buckets = None
@@ -243,9 +245,7 @@ def _initialize(
             "reduce_bucket_size": bucket,
             "overlap_comm": job.world_size > 1,
         },
-        "communication_data_type": ZERO_COMMUNICATION[
-            settings.reduce_dtype if job.world_size > 1 else "float32"
-        ],
+        "communication_data_type": ZERO_COMMUNICATION[settings.reduce_dtype],
         "zero_allow_untested_optimizer": True,
         "timers": {"throughput": {"enabled": False}},  # it waits for the GPU twice in every micro-batch
         "log_level": "error",

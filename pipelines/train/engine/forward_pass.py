@@ -20,6 +20,7 @@ from ...runtime.hardware.precision import compute_dtype
 from ...runtime.job import Job
 from ...runtime.progress import working
 from ..settings import TrainSettings
+from .buffer_backup import BufferBackup
 from .frozen_norms import frozen_norms
 from .gradient_buckets import bucket_bytes
 from .pieces import in_pieces
@@ -162,7 +163,7 @@ class ForwardPass(nn.Module):
         The backward pass is built only when it first runs, and a failure in a real one, with gradients on
         their way to other ranks, could not be undone.
         """
-        device, buffers = self._job.device, [(live, live.clone()) for live in self.network.buffers()]
+        device, buffers = self._job.device, BufferBackup(list(self.network.buffers()))
         counts = torch._dynamo.utils.counters["inductor"]
         skipped, training = counts["cudagraph_skips"], self.network.training
         self.train()
@@ -173,8 +174,7 @@ class ForwardPass(nn.Module):
                     torch.autograd.grad(torch.stack(means).sum(), self._trained(), allow_unused=True)
         finally:
             self.train(training)
-            for live, saved in buffers:
-                live.copy_(saved)
+            buffers.restore()
         if counts["cudagraph_skips"] > skipped:
             raise RuntimeError("Inductor cannot record this network (TORCH_LOGS=cudagraphs says why)")
 

@@ -75,7 +75,7 @@ def test_a_run_builds_one_copy_and_validates_in_its_own_precision_but_for_the_la
         return network
 
     monkeypatch.setattr(verify, "inference_copy", watched_copy)
-    monkeypatch.setattr(verify, "has_bfloat16", lambda _: True)
+    monkeypatch.setattr(verify, "is_emulated", lambda *_: False)
     monkeypatch.setattr(run, "export_onnx", lambda *_: None)
     trained = run.train_faces(config, Job(device=CPU))
     assert len(copies) == 1
@@ -89,7 +89,8 @@ def test_a_validation_that_overflows_float16_is_made_again_in_float32(tmp_path, 
     pairs_bin(tmp_path / "set.bin")
     (backbone, settings), sets = settled_model(), {"set": load_pairs(tmp_path / "set.bin")}
     next(backbone.parameters()).data.mul_(1e6)
-    monkeypatch.setattr(verify, "_fast_precision", lambda *_: "float16")
+    monkeypatch.setattr(verify, "resolve_precision", lambda *_: "float16")
+    monkeypatch.setattr(verify, "is_emulated", lambda *_: False)
     network = ValidationNetwork(settings, "float16", Job(device=CPU))
     quick, exact = (network.embed(backbone.state_dict(), sets, exact=flag)["set"] for flag in (False, True))
     assert np.array_equal(quick, exact)
