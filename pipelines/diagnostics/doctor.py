@@ -121,8 +121,8 @@ def _deepspeed(job: Job) -> str:
 
 
 def _onnx(_: Job) -> str:
+    from ..models.factories import build_backbone
     from ..models.files.onnx import export_onnx
-    from ..models.registry import build_backbone
     from ..models.settings import ModelSettings
 
     model = ModelSettings(name="tiny", dim=8)

@@ -1,17 +1,9 @@
-"""The backbones by name. Torch is imported only when one is built, so checking a config stays quick."""
+"""The backbones by name. It does not import torch, so checking a config stays quick."""
 
-from __future__ import annotations
-
-import warnings
 from collections.abc import Callable
-from contextlib import suppress
-from copy import deepcopy
-from functools import partial
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING
 
 from ..runtime.errors import InputError
-from .preprocessing import Preprocessing
 
 if TYPE_CHECKING:
     from torch import nn
@@ -21,19 +13,6 @@ Recipe = tuple[str, str, dict[str, object]]
 Factory = Callable[..., "nn.Module"]
 
 TIMM = "timm:"
-
-
-class NetworkSettings(Protocol):
-    """What the registry reads of a config's `model` section."""
-
-    name: str
-    dim: int
-    side: int
-    dropout: float
-    options: dict[str, Any]
-
-    @property
-    def preprocessing(self) -> Preprocessing: ...
 
 
 def _vit(width: int, depth: int, drop_path: float, masked: float) -> Recipe:
@@ -92,41 +71,3 @@ def registered_backbones() -> dict[str, Factory]:
 def is_known(name: str) -> bool:
     """Return whether the network can be built without importing a module that its name chooses."""
     return name in NETWORKS or name in _registered or name.startswith(TIMM)
-
-
-def build_backbone(settings: NetworkSettings) -> nn.Module:
-    """Build a randomly initialised backbone, which maps normalised NCHW images to raw [N, dim] embeddings.
-
-    It imports a name of the form `module:factory`, so check first a name that comes from a model file.
-    """
-    name, options = settings.name, deepcopy(settings.options)
-    common = {"dim": settings.dim, "side": settings.side, "dropout": settings.dropout}
-    if name in NETWORKS:
-        module, function, arguments = NETWORKS[name]
-        return getattr(import_module(f".backbones.{module}", __package__), function)(**common, **arguments)
-    from ..runtime.user_code import import_named
-    from .backbones.timm_network import TimmNetwork
-    from .factories import build_checked
-
-    if name.startswith(TIMM):
-        network = partial(TimmNetwork, name.removeprefix(TIMM), settings.preprocessing, options)
-        return build_checked(name, network, common)
-    return build_checked(name, _registered.get(name) or import_named("model.name", name), common | options)
-
-
-def skeleton(settings: NetworkSettings) -> nn.Module:
-    """Return the backbone on the meta device, for its shapes, or on the CPU if its code needs real values."""
-    import torch
-
-    with suppress(InputError), warnings.catch_warnings(action="ignore"), torch.device("meta"):
-        return build_backbone(settings)
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        return build_backbone(settings)
-
-
-def load_pretrained(network: nn.Module) -> None:
-    """At a run's first step, load the weights that `model.options.pretrained` asks timm for."""
-    from .backbones.timm_network import TimmNetwork
-
-    if isinstance(network, TimmNetwork) and network.arguments.get("pretrained"):
-        network.load_pretrained()

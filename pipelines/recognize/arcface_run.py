@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ..checkpoints.checkpoint import NETWORK, OPTIMIZER, SHARED, Checkpoint, Manifest, Progress, TaskState
 from ..data.dataset import Dataset
+from ..models.factories import build_backbone
 from ..models.files.torch_files import read_pickled_data
 from ..models.files.weights import read_model
-from ..models.registry import build_backbone
 from ..runtime.errors import InputError
 from ..train.engine.deepspeed_engine import MOMENTS
 from .config import FaceConfig

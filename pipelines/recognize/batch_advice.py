@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from ..models.registry import skeleton
 from ..models.settings import ModelSettings
 from .config import FaceConfig
 
@@ -11,6 +10,8 @@ MIN_IMAGES_PER_GPU, USUAL_IMAGES_PER_GPU = 64, 128
 
 
 def has_batch_norm(model: ModelSettings) -> bool:
+    from ..models.factories import skeleton  # it loads torch
+
     return any(name.endswith("running_mean") for name, _ in skeleton(model).named_buffers())
 
 

@@ -12,7 +12,8 @@ from partial_fc.footprint import FLOAT, Footprint
 from partial_fc.workspace import default_workspace
 
 from ..models.backbones.block import blocks_of
-from ..models.registry import Factory, build_backbone, registered_backbones, skeleton
+from ..models.factories import build_backbone, skeleton
+from ..models.registry import Factory, registered_backbones
 from ..models.settings import ModelSettings
 from ..runtime.hardware.precision import compute_dtype
 from ..train.engine.muon import is_orthogonalised

@@ -18,11 +18,12 @@ from ..data.dataset import Dataset
 from ..data.loading.loader import Batch, batches, check_decoder, resized
 from ..evaluate.protocols.pairs import PairSet, pair_results, score_pairs
 from ..inference.embedder import torch_embedder
-from ..models.factories import check_smaller_sides
+from ..models.backbones.timm_network import load_pretrained
+from ..models.factories import build_backbone, check_smaller_sides
 from ..models.files.digest import weights_digest
 from ..models.files.metadata import WEIGHTS_KEY, parse_provenance
 from ..models.files.onnx import warn_unless_traceable
-from ..models.registry import NETWORKS, build_backbone, load_pretrained
+from ..models.registry import NETWORKS
 from ..report.results import Results
 from ..runtime.job import Job
 from ..runtime.run_files import CLASSES

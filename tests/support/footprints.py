@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import partial_fc
 from svface.pipelines.diagnostics.plan import plan
-from svface.pipelines.models.registry import build_backbone
+from svface.pipelines.models.factories import build_backbone
 from svface.pipelines.recognize.config import FaceConfig
 from svface.pipelines.recognize.footprint import Cluster
 from svface.pipelines.runtime.config import load_config

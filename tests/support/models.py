@@ -8,9 +8,9 @@ import torch
 from onnx import helper
 
 from support.datasets import encode, picture
+from svface.pipelines.models.factories import build_backbone
 from svface.pipelines.models.files.thresholds import MeasuredOn, Threshold, Thresholds
 from svface.pipelines.models.files.weights import read_model
-from svface.pipelines.models.registry import build_backbone
 from svface.pipelines.models.settings import ModelSettings
 
 COUNTS = {"people": 50, "images": 200, "genuine_pairs": 300, "impostor_pairs": 19_600}

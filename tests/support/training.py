@@ -20,7 +20,7 @@ from support.ranks import on_ranks
 from svface.pipelines.checkpoints import history
 from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.data.loading.loader import batches
-from svface.pipelines.models.registry import build_backbone
+from svface.pipelines.models.factories import build_backbone
 from svface.pipelines.recognize.config import FaceConfig
 from svface.pipelines.recognize.run import open_task
 from svface.pipelines.runtime.config import load_config

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
-from ...models.registry import build_backbone
+from ...models.factories import build_backbone
 from ...models.settings import ModelSettings
 from ...recognize.config import FaceConfig
 from ...runtime.errors import InputError

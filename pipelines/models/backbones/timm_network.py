@@ -1,6 +1,7 @@
 """Any of timm's networks, with an embedding layer in place of its classifier."""
 
 import logging
+from copy import deepcopy
 from difflib import get_close_matches
 from typing import Any
 
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ...runtime.errors import InputError, first_line
-from ..preprocessing import Preprocessing, rgb
+from ..preprocessing import rgb
+from ..registry import TIMM
+from ..settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
@@ -28,17 +31,10 @@ class TimmNetwork(nn.Module):
     scale: Tensor
     shift: Tensor
 
-    def __init__(
-        self,
-        name: str,
-        preprocessing: Preprocessing,
-        options: dict[str, Any],
-        dim: int,
-        side: int,
-        dropout: float,
-    ) -> None:
+    def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
-        self.name, self.bgr = name, preprocessing.bgr
+        name, options, side = settings.name.removeprefix(TIMM), deepcopy(settings.options), settings.side
+        self.name, self.bgr = name, settings.bgr
         if reserved := [key for key in RESERVED if key in options]:
             raise InputError(f"model.options.{reserved[0]}: svface does not pass this to timm. Remove it.")
         if not isinstance(options.get("pretrained", False), bool):
@@ -48,12 +44,13 @@ class TimmNetwork(nn.Module):
         self.arguments = {**size, **options, "num_classes": 0}
         self.trunk = _timm().create_model(name, **self.arguments | {"pretrained": False})
 
-        mean, std = (torch.tensor(rgb(each)) for each in (preprocessing.mean, preprocessing.std))
+        mean, std = (torch.tensor(rgb(each)) for each in (settings.mean, settings.std))
         their_mean, their_std = 255 * torch.tensor(stated.mean), 255 * torch.tensor(stated.std)
         self.register_buffer("scale", (std / their_std).view(3, 1, 1))
         self.register_buffer("shift", ((mean - their_mean) / their_std).view(3, 1, 1))
         with torch.no_grad():
             features = self.trunk.eval()(torch.zeros(1, 3, side, side)).numel()
+        dim, dropout = settings.dim, settings.dropout
         self.embedding = nn.Sequential(
             nn.Flatten(), nn.Dropout(dropout), nn.Linear(features, dim, bias=False), nn.BatchNorm1d(dim)
         )
@@ -62,24 +59,30 @@ class TimmNetwork(nn.Module):
         images = images.flip(1) if self.bgr else images
         return self.embedding(self.trunk(images * self.scale + self.shift))
 
-    def load_pretrained(self) -> None:
-        """Download the trunk's weights, or take them from the Hugging Face cache."""
-        if not _pretrained_config(self.name).has_weights:
-            raise InputError(
-                f"model.options.pretrained: timm has no pretrained weights for {self.name}. "
-                "Choose one of timm.list_pretrained(), or remove the option."
-            )
-        try:
-            with torch.random.fork_rng(devices=[]):
-                pretrained = _timm().create_model(self.name, **self.arguments | {"pretrained": True})
-        except Exception as error:  # timm, huggingface_hub and its HTTP client share no narrower base
-            raise InputError(
-                f"model.options.pretrained: the weights of {self.name} cannot be loaded "
-                f"({first_line(error)}). On a node without internet access, download them first to a "
-                "shared HF_HOME."
-            ) from error
-        self.trunk.load_state_dict(pretrained.state_dict())
-        log.info("Starting from timm's pretrained %s. The embedding layer and the head are new.", self.name)
+
+def load_pretrained(network: nn.Module) -> None:
+    """At a run's first step, load the weights that `model.options.pretrained` asks timm for.
+
+    They are downloaded, or taken from the Hugging Face cache.
+    """
+    if not (isinstance(network, TimmNetwork) and network.arguments.get("pretrained")):
+        return
+    if not _pretrained_config(network.name).has_weights:
+        raise InputError(
+            f"model.options.pretrained: timm has no pretrained weights for {network.name}. "
+            "Choose one of timm.list_pretrained(), or remove the option."
+        )
+    try:
+        with torch.random.fork_rng(devices=[]):
+            pretrained = _timm().create_model(network.name, **network.arguments)
+    except Exception as error:  # timm, huggingface_hub and its HTTP client share no narrower base
+        raise InputError(
+            f"model.options.pretrained: the weights of {network.name} cannot be loaded "
+            f"({first_line(error)}). On a node without internet access, download them first to a "
+            "shared HF_HOME."
+        ) from error
+    network.trunk.load_state_dict(pretrained.state_dict())
+    log.info("Starting from timm's pretrained %s. The embedding layer and the head are new.", network.name)
 
 
 def _timm() -> Any:

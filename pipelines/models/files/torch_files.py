@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from ...runtime.errors import InputError
+from ..factories import skeleton
 from ..preprocessing import Preprocessing
-from ..registry import NETWORKS, skeleton
+from ..registry import NETWORKS
 from ..settings import ModelSettings
 
 SUFFIXES = ".pt", ".pth", ".ckpt", ".pth.tar", ".pt.tar"

@@ -16,8 +16,9 @@ from ...runtime.files import Check, atomic
 from ...runtime.permissions import Sources
 from ...runtime.run_files import CHECKPOINTS, MODEL_FILE, ONNX_FILE
 from ...runtime.settings import is_import_path
+from ..factories import build_backbone
 from ..preprocessing import Overrides
-from ..registry import NETWORKS, build_backbone, is_known
+from ..registry import NETWORKS, is_known
 from ..settings import ModelSettings
 from . import torch_files
 from .metadata import (

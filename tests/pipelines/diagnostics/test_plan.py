@@ -12,7 +12,7 @@ from support.training import Run, configured, run_all
 from svface import InputError
 from svface.pipelines.diagnostics.plan import plan
 from svface.pipelines.diagnostics.speed import read_speed
-from svface.pipelines.models.registry import build_backbone
+from svface.pipelines.models.factories import build_backbone
 from svface.pipelines.recognize.footprint import GIB, Cluster
 
 R100 = "model.name=r100", "model.dim=512", "train.precision=auto"

@@ -14,10 +14,10 @@ from support.photos import scene
 from svface.pipelines.data.photos.images import warped
 from svface.pipelines.data.photos.template import similarity
 from svface.pipelines.inference.opening import open_embedder
+from svface.pipelines.models.factories import build_backbone
 from svface.pipelines.models.files import onnx as onnx_export
 from svface.pipelines.models.files.onnx import export_model, export_onnx
 from svface.pipelines.models.files.weights import save_model
-from svface.pipelines.models.registry import build_backbone
 from svface.pipelines.models.settings import ModelSettings
 from svface.pipelines.runtime.errors import InputError
 

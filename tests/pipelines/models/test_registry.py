@@ -6,8 +6,9 @@ import torch
 from pydantic import ValidationError
 
 from support.models import settled_model
+from svface.pipelines.models.factories import build_backbone
 from svface.pipelines.models.files.onnx import export_onnx
-from svface.pipelines.models.registry import NETWORKS, build_backbone
+from svface.pipelines.models.registry import NETWORKS
 from svface.pipelines.models.settings import ModelSettings
 
 # arcface_torch's tensors and parameters at dim 512, and one of its deepest keys.

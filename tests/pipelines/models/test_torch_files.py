@@ -14,11 +14,11 @@ import torch
 
 from support.arcface import named_weights
 from svface import open_embedder
+from svface.pipelines.models.factories import build_backbone
 from svface.pipelines.models.files.onnx import export_model
 from svface.pipelines.models.files.torch_files import find_backbone
 from svface.pipelines.models.files.weights import Stored, read_model
 from svface.pipelines.models.preprocessing import Overrides, Preprocessing
-from svface.pipelines.models.registry import build_backbone
 from svface.pipelines.models.settings import ModelSettings
 from svface.pipelines.recognize.config import FaceConfig
 from svface.pipelines.recognize.fine_tuning import read_backbone

@@ -20,10 +20,10 @@ from svface.pipelines.data.photos.images import decode_image
 from svface.pipelines.inference.extraction import Extractor
 from svface.pipelines.inference.opening import open_embedder
 from svface.pipelines.inference.space import share_space, spaces_of
+from svface.pipelines.models.factories import build_backbone
 from svface.pipelines.models.files.card import card_rows
 from svface.pipelines.models.files.onnx import export_onnx
 from svface.pipelines.models.files.weights import save_model
-from svface.pipelines.models.registry import build_backbone
 from svface.pipelines.recognize.distill.cache import TeacherCache
 from svface.pipelines.recognize.distill.teacher import Teacher
 from svface.pipelines.recognize.preflight import check_run

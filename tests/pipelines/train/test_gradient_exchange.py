@@ -10,7 +10,7 @@ from torch import nn
 
 from support.overlap import early_share, traffic
 from support.training import NOISY, Run, assert_identical, configured, run_all
-from svface.pipelines.models.registry import build_backbone
+from svface.pipelines.models.factories import build_backbone
 from svface.pipelines.models.settings import ModelSettings
 from svface.pipelines.runtime.job import Job
 from svface.pipelines.train.engine.deepspeed_engine import Engine

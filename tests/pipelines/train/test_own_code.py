@@ -14,7 +14,8 @@ from support.datasets import picture
 from support.processes import run
 from support.training import BASE, Run, assert_identical, configured, losses, run_all, tensors
 from svface.pipelines.models.backbones.block import blocks_of
-from svface.pipelines.models.registry import build_backbone, load_pretrained
+from svface.pipelines.models.backbones.timm_network import load_pretrained
+from svface.pipelines.models.factories import build_backbone
 from svface.pipelines.models.settings import ModelSettings
 from svface.pipelines.recognize.loss import build_loss
 from svface.pipelines.runtime.errors import InputError, Stopped

@@ -11,7 +11,7 @@ from PIL import Image
 
 from support.training import NOISY, Run, assert_identical, configured, run_all
 from svface.pipelines.data.loading.loader import resized
-from svface.pipelines.models.registry import build_backbone
+from svface.pipelines.models.factories import build_backbone
 from svface.pipelines.models.settings import ModelSettings
 from svface.pipelines.runtime.errors import InputError, Stopped
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from support.training import NOISY, Run, assert_identical, configured, losses, run_all, tensors
 from svface.pipelines.models.backbones.block import recompute_blocks
-from svface.pipelines.models.registry import build_backbone
+from svface.pipelines.models.factories import build_backbone
 from svface.pipelines.models.settings import ModelSettings
 from svface.pipelines.runtime.job import Job
 from svface.pipelines.train.engine.deepspeed_engine import Engine

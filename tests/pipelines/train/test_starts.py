@@ -20,8 +20,8 @@ from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.data.loading.loader import batches
 from svface.pipelines.data.photos.images import decode_image
 from svface.pipelines.inference.opening import open_embedder
+from svface.pipelines.models.factories import build_backbone
 from svface.pipelines.models.files.weights import read_model, save_model
-from svface.pipelines.models.registry import build_backbone
 from svface.pipelines.recognize.run import open_task
 from svface.pipelines.runtime.errors import InputError, Stopped
 from svface.pipelines.runtime.job import Job

@@ -11,8 +11,8 @@ import pytest
 from support.datasets import people_folder
 from support.training import CPU, Run, assert_identical, checkpoints, configured, run_all
 from svface.pipelines.checkpoints import writer
+from svface.pipelines.models.factories import build_backbone
 from svface.pipelines.models.files.weights import save_model
-from svface.pipelines.models.registry import build_backbone
 from svface.pipelines.recognize import run
 from svface.pipelines.recognize.run import open_task, train_faces
 from svface.pipelines.runtime import outages
