@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...models.backbones.layers import unit
 from ..boxes.losses import expected_distances
 from .architecture import STRIDES
-from .layers import LARGEST_LOG_SIZE, by_anchor, cell_corners, corners, unit
+from .layers import LARGEST_LOG_SIZE, by_anchor, cell_corners, corners
 
 WIDTHS = 48, 64, 96
 FIRST_SCORE, FIRST_SIZE = 0.01, 3.0  # before training; the size is in strides

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .layers import LARGEST_LOG_SIZE, by_anchor, cell_corners, corners, unit
+from ...models.backbones.layers import unit
+from .layers import LARGEST_LOG_SIZE, by_anchor, cell_corners, corners
 
 # For each stride: the side of its square anchors, and their centres along a cell.
 ANCHORS: dict[int, dict[int, tuple[float, ...]]] = {

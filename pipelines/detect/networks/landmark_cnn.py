@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from .layers import unit
+from ...models.backbones.layers import unit
 
 SIDE = 48
 CONTEXT = 1.25

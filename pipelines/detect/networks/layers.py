@@ -1,7 +1,7 @@
 """What the detectors' networks have in common."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .architecture import MEAN, STD
 
@@ -14,11 +14,6 @@ def network_input(pixels: Tensor) -> Tensor:
     In memory the channels stay last, where convolutions are faster.
     """
     return pixels.permute(0, 3, 1, 2).float().sub_(MEAN).div_(STD)
-
-
-def unit(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, relu: bool = True) -> nn.Sequential:
-    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), *[nn.ReLU(inplace=True)] * relu)
 
 
 def by_anchor(maps: Tensor, numbers: int) -> Tensor:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .block import Block
-from .output_map import flatten
+from .layers import conv, ir_branch, output_layers, unit
 
 MakeBlock = Callable[[int, int], nn.Module]
 
@@ -22,11 +22,11 @@ class PreActBottleneck(Block):
         inner = outputs // 4
         self.activate = nn.Sequential(*_activated(inputs))
         self.branch = nn.Sequential(
-            _conv(inputs, inner, 1), *_activated(inner),
-            _conv(inner, inner, 3, stride), *_activated(inner),
-            _conv(inner, outputs, 1),
+            conv(inputs, inner, 1), *_activated(inner),
+            conv(inner, inner, 3, stride), *_activated(inner),
+            conv(inner, outputs, 1),
         )  # fmt: skip
-        self.project = _conv(inputs, outputs, 1, stride) if stride > 1 or inputs != outputs else None
+        self.project = conv(inputs, outputs, 1, stride) if stride > 1 or inputs != outputs else None
 
     def forward(self, maps: Tensor) -> Tensor:
         active = self.activate(maps)
@@ -38,18 +38,14 @@ class IRSEBlock(Block):
 
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         super().__init__()
-        self.branch = nn.Sequential(
-            nn.BatchNorm2d(inputs),
-            _conv(inputs, outputs, 3), nn.BatchNorm2d(outputs), nn.PReLU(outputs),
-            _conv(outputs, outputs, 3, stride), nn.BatchNorm2d(outputs),
-        )  # fmt: skip
+        self.branch = ir_branch(inputs, outputs, stride)
         self.excite = nn.Sequential(
             nn.Linear(outputs, outputs // 16, bias=False), nn.ReLU(inplace=True),
             nn.Linear(outputs // 16, outputs, bias=False), nn.Sigmoid(),
         )  # fmt: skip
         self.shortcut: nn.Module = nn.Identity()
         if stride > 1 or inputs != outputs:
-            self.shortcut = nn.Sequential(_conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
+            self.shortcut = unit(inputs, outputs, 1, stride, relu=False)
 
     def forward(self, maps: Tensor) -> Tensor:
         branch = self.branch(maps)
@@ -85,8 +81,8 @@ class AttentionModule(nn.Module):
         self.trunk = nn.Sequential(block(width, width), block(width, width))
         self.hourglass = Hourglass(block, width, depth)
         self.gate = nn.Sequential(
-            *_activated(width), _conv(width, width, 1),
-            *_activated(width), _conv(width, width, 1), nn.Sigmoid(),
+            *_activated(width), conv(width, width, 1),
+            *_activated(width), conv(width, width, 1), nn.Sigmoid(),
         )  # fmt: skip
         self.last = block(width, width)
 
@@ -97,7 +93,7 @@ class AttentionModule(nn.Module):
 
 
 def attention56(dim: int, side: int, dropout: float) -> nn.Module:
-    stem = nn.Sequential(_conv(3, 64, 7, stride=2), *_activated(64), PreActBottleneck(64, 256))
+    stem = nn.Sequential(*unit(3, 64, 7, stride=2), PreActBottleneck(64, 256))
     return _network(stem, PreActBottleneck, 256, (1, 1, 1), nn.Identity(), dim, side, dropout)
 
 
@@ -106,7 +102,7 @@ def attention_irse(dim: int, side: int, dropout: float) -> nn.Module:
 
     The paper gives only the kind of block and the counts of modules. The rest follows IResNet.
     """
-    stem = nn.Sequential(_conv(3, 64, 3), nn.BatchNorm2d(64), nn.PReLU(64), IRSEBlock(64, 64, stride=2))
+    stem = nn.Sequential(conv(3, 64, 3), nn.BatchNorm2d(64), nn.PReLU(64), IRSEBlock(64, 64, stride=2))
     return _network(stem, IRSEBlock, 64, (3, 6, 2), nn.BatchNorm2d(512), dim, side, dropout)
 
 
@@ -129,19 +125,10 @@ def _network(
         attending = (AttentionModule(block, width, depth=4 - stage) for _ in range(count))
         layers[f"stage{stage}"] = nn.Sequential(*attending, block(width, 2 * width, stride=2))
         width *= 2
-    layers.update(
-        tail=nn.Sequential(block(width, width), block(width, width), norm),
-        flatten=flatten(last_side),
-        dropout=nn.Dropout(dropout),
-        fc=nn.Linear(width * last_side**2, dim, bias=False),
-        features=nn.BatchNorm1d(dim),
-    )
+    layers["tail"] = nn.Sequential(block(width, width), block(width, width), norm)
+    layers.update(output_layers(width, last_side, dim, dropout, bias=False))
     return nn.Sequential(layers)
 
 
 def _activated(width: int) -> tuple[nn.Module, nn.Module]:
     return nn.BatchNorm2d(width), nn.ReLU(inplace=True)
-
-
-def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)

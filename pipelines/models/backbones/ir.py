@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .block import Block
 from .iresnet import WIDTHS
-from .output_map import flatten
+from .layers import conv, flatten, ir_branch
 
 
 class IRBlock(Block):
@@ -19,11 +19,7 @@ class IRBlock(Block):
         self.shortcut_layer: nn.Module = nn.MaxPool2d(1, stride) if stride > 1 else nn.Identity()
         if inputs != width:
             self.shortcut_layer = nn.Sequential(_conv(inputs, width, 1, stride), nn.BatchNorm2d(width))
-        self.res_layer = nn.Sequential(
-            nn.BatchNorm2d(inputs),
-            _conv(inputs, width, 3), nn.BatchNorm2d(width), nn.PReLU(width),
-            _conv(width, width, 3, stride), nn.BatchNorm2d(width),
-        )  # fmt: skip
+        self.res_layer = ir_branch(inputs, width, stride, _conv)
 
     def forward(self, maps: Tensor) -> Tensor:
         return self.res_layer(maps) + self.shortcut_layer(maps)
@@ -49,6 +45,6 @@ def ir(dim: int, side: int, dropout: float, depths: tuple[int, ...]) -> nn.Modul
 
 
 def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
-    nn.init.kaiming_normal_(conv.weight, mode="fan_out")
-    return conv
+    layer = conv(inputs, outputs, kernel, stride)
+    nn.init.kaiming_normal_(layer.weight, mode="fan_out")
+    return layer

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 from .block import Block
-from .output_map import flatten
+from .layers import conv, output_layers
 
 WIDTHS = (64, 128, 256, 512)
 
@@ -42,20 +42,14 @@ def iresnet(dim: int, side: int, dropout: float, depths: tuple[int, ...]) -> nn.
         first = Residual(inputs, width, stride=2)
         layers[f"layer{stage}"] = nn.Sequential(first, *(Residual(width, width, 1) for _ in range(depth - 1)))
         inputs = width
-    layers.update(
-        bn2=nn.BatchNorm2d(inputs),
-        flatten=flatten(last_side),
-        dropout=nn.Dropout(dropout),
-        fc=nn.Linear(inputs * last_side**2, dim),
-        features=nn.BatchNorm1d(dim),
-    )
+    layers.update(bn2=nn.BatchNorm2d(inputs), **output_layers(inputs, last_side, dim, dropout, bias=True))
     network = nn.Sequential(layers)
     network.get_parameter("features.weight").requires_grad_(False)  # the published recipe holds it at 1
     return network
 
 
 def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+    layer = conv(inputs, outputs, kernel, stride)
     # Before BatchNorm, a weight's scale sets its effective learning rate. Published recipes assume this one.
-    nn.init.normal_(conv.weight, std=0.1)
-    return conv
+    nn.init.normal_(layer.weight, std=0.1)
+    return layer

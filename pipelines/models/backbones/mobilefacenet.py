@@ -6,18 +6,7 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 from .block import Block
-from .output_map import ResizeMap
-
-
-class Chain(nn.Module):
-    """An `nn.Sequential` under the attribute `layers`, which arcface_torch's state-dict keys require."""
-
-    def __init__(self, *layers: nn.Module) -> None:
-        super().__init__()
-        self.layers = nn.Sequential(*layers)
-
-    def forward(self, maps: Tensor) -> Tensor:
-        return self.layers(maps)
+from .layers import ResizeMap, conv
 
 
 class Bottleneck(Block):
@@ -25,8 +14,8 @@ class Bottleneck(Block):
         super().__init__()
         self.layers = nn.Sequential(
             _unit(inputs, inner, 1),
-            _unit(inner, inner, 3, stride=stride, padding=1, groups=inner),
-            _unit(inner, outputs, 1, linear=True),
+            _unit(inner, inner, 3, stride, groups=inner),
+            _chain(conv(inner, outputs, 1), nn.BatchNorm2d(outputs)),
         )
         self.shortcut = stride == 1
 
@@ -41,8 +30,8 @@ def mobilefacenet(dim: int, side: int, dropout: float, width: int, depths: tuple
     """
     wide, last_side = 2 * width, math.ceil(side / 16)
     body = nn.Sequential(
-        _unit(3, width, 3, stride=2, padding=1),
-        _stage(width, 128, depths[0]) if depths[0] else _unit(width, width, 3, padding=1, groups=64),
+        _unit(3, width, 3, stride=2),
+        _stage(width, 128, depths[0]) if depths[0] else _unit(width, width, 3, groups=64),
         Bottleneck(width, 128, width, stride=2),
         _stage(width, 128, depths[1]),
         Bottleneck(width, 256, wide, stride=2),
@@ -50,8 +39,8 @@ def mobilefacenet(dim: int, side: int, dropout: float, width: int, depths: tuple
         Bottleneck(wide, 512, wide, stride=2),
         _stage(wide, 256, depths[3]),
     )
-    features = Chain(
-        _unit(512, 512, last_side, groups=512, linear=True),
+    features = _chain(
+        _chain(nn.Conv2d(512, 512, last_side, groups=512, bias=False), nn.BatchNorm2d(512)),
         nn.Sequential(nn.Flatten(), nn.Dropout(dropout)),  # one slot, so that the next keys keep their number
         nn.Linear(512, dim, bias=False),
         nn.BatchNorm1d(dim),
@@ -65,19 +54,14 @@ def mobilefacenet(dim: int, side: int, dropout: float, width: int, depths: tuple
     return network
 
 
-def _stage(width: int, inner: int, depth: int) -> Chain:
-    return Chain(*(Bottleneck(width, inner, width, stride=1) for _ in range(depth)))
+def _stage(width: int, inner: int, depth: int) -> nn.Module:
+    return _chain(*(Bottleneck(width, inner, width, stride=1) for _ in range(depth)))
 
 
-def _unit(
-    inputs: int,
-    outputs: int,
-    kernel: int,
-    *,
-    stride: int = 1,
-    padding: int = 0,
-    groups: int = 1,
-    linear: bool = False,
-) -> Chain:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, padding, groups=groups, bias=False)
-    return Chain(conv, nn.BatchNorm2d(outputs), nn.Identity() if linear else nn.PReLU(outputs))
+def _unit(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Module:
+    return _chain(conv(inputs, outputs, kernel, stride, groups), nn.BatchNorm2d(outputs), nn.PReLU(outputs))
+
+
+def _chain(*layers: nn.Module) -> nn.Module:
+    """Return layers in sequence under the name `layers`, which arcface_torch's state-dict keys require."""
+    return nn.Sequential(OrderedDict(layers=nn.Sequential(*layers)))

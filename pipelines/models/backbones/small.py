@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from .output_map import flatten
+from .layers import conv, flatten, output_layers, unit
 
 
 class WithShortcut(nn.Sequential):
@@ -17,42 +17,27 @@ def medium(dim: int, side: int, dropout: float) -> nn.Module:
 
     Its last map is narrowed, because Muon's cost grows quickly with the output layer's size.
     """
-    last_side = (side // 4 + 3) // 4
     return nn.Sequential(
         *_stem(24),
-        *_convolution(24, 48, stride=2),
-        nn.ReLU(inplace=True),
-        WithShortcut(*_convolution(48, 48), nn.ReLU(inplace=True)),
-        *_convolution(48, 96, stride=2),
-        nn.ReLU(inplace=True),
-        WithShortcut(*_convolution(96, 96), nn.ReLU(inplace=True)),
-        nn.Conv2d(96, 48, 1, bias=False),
-        nn.BatchNorm2d(48),
-        flatten(last_side),
-        nn.Dropout(dropout),
-        nn.Linear(48 * last_side**2, dim, bias=False),
-        nn.BatchNorm1d(dim),
+        *unit(24, 48, stride=2),
+        WithShortcut(*unit(48, 48)),
+        *unit(48, 96, stride=2),
+        WithShortcut(*unit(96, 96)),
+        *unit(96, 48, 1, relu=False),
+        *output_layers(48, (side // 4 + 3) // 4, dim, dropout, bias=False).values(),
     )
 
 
 def small(dim: int, side: int, dropout: float) -> nn.Module:
     """Build a network of six convolutions, which is enough to learn real faces in minutes."""
-    last_side = (side // 4 + 3) // 4
     return nn.Sequential(
         *_stem(16),
-        *_convolution(16, 32, stride=2),
-        nn.ReLU(inplace=True),
-        *_convolution(32, 32),
-        nn.ReLU(inplace=True),
-        *_convolution(32, 64, stride=2),
-        nn.ReLU(inplace=True),
-        *_convolution(64, 64),
-        nn.ReLU(inplace=True),
-        *_convolution(64, 64),
-        flatten(last_side),
-        nn.Dropout(dropout),
-        nn.Linear(64 * last_side**2, dim, bias=False),
-        nn.BatchNorm1d(dim),
+        *unit(16, 32, stride=2),
+        *unit(32, 32),
+        *unit(32, 64, stride=2),
+        *unit(64, 64),
+        *unit(64, 64, relu=False),
+        *output_layers(64, (side // 4 + 3) // 4, dim, dropout, bias=False).values(),
     )
 
 
@@ -66,7 +51,7 @@ def tiny(dim: int, side: int, dropout: float) -> nn.Module:
         nn.Conv2d(3, 16, 8, stride=8, bias=False),
         nn.GroupNorm(4, 16),
         nn.ReLU(),
-        nn.Conv2d(16, 16, 3, stride=2, padding=1, bias=False),
+        conv(16, 16, 3, stride=2),
         nn.GroupNorm(4, 16),
         flatten(last_side),
         nn.Dropout(dropout),
@@ -77,7 +62,3 @@ def tiny(dim: int, side: int, dropout: float) -> nn.Module:
 def _stem(width: int) -> list[nn.Module]:
     convolution = nn.Conv2d(3, width, 6, stride=4, padding=1, bias=False)
     return [convolution, nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
-
-
-def _convolution(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
-    return [nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), nn.BatchNorm2d(outputs)]

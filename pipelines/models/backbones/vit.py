@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .block import Block
-from .output_map import resized
+from .layers import resized
 
 PATCH, HEADS = 9, 8
 
