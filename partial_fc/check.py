@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -29,8 +29,7 @@ BATCH, STEPS = 19, 3
 # Classes, dimension and rows in a tile. Triton compiles other code for odd sizes than for the usual ones.
 SHAPES = [(203, 45, 75), (4608, 512, 2560)]
 # The fused optimiser, torch's own, the sample rate and the options.
-OptimizerCase = tuple[Any, Any, float, dict[str, float]]
-OPTIMIZERS: list[OptimizerCase] = [
+OPTIMIZERS: list[tuple[Any, Any, float, dict[str, float]]] = [
     (SGD, torch.optim.SGD, 0.5, {"lr": 0.5, "momentum": 0.9, "weight_decay": 0.005}),
     # A large eps keeps Adam from magnifying the rounding of gradients near zero.
     (AdamW, torch.optim.AdamW, 1.0, {"lr": 0.1, "eps": 0.1, "weight_decay": 0.02}),
@@ -47,11 +46,7 @@ def check_kernels(
 
     A `state_dtype` of bfloat16 adds `check_rounding`. With a process group, call it on all ranks.
     """
-    errors = []
-    for make_head, (fused, plain, _, options) in _cases(device, compute_dtype, kernels):
-        head = make_head(torch.float32)
-        centers = head.centers().to("cpu", torch.float64).requires_grad_()
-        errors += _errors_from_reference(head, fused(head, **options), centers, plain([centers], **options))
+    errors = [error for case in _cases(device, compute_dtype, kernels) for error in _reference_errors(case)]
     if state_dtype == torch.bfloat16:
         check_rounding(device, compute_dtype, kernels)
 
@@ -65,19 +60,14 @@ def check_kernels(
 
 
 def check_rounding(
-    device: torch.device | str,
-    compute_dtype: torch.dtype = torch.float32,
-    kernels: KernelSet = "auto",
+    device: torch.device | str, compute_dtype: torch.dtype, kernels: KernelSet = "auto"
 ) -> float:
     """Check that each step of a bfloat16 head is that of a float32 head, rounded stochastically.
 
     Return the largest share of a table's values that differ, and raise above MISROUNDED. `check_kernels`
     vouches for the float32 head. With a process group, call it on all ranks.
     """
-    shares: list[float] = []
-    for make_head, (fused, _, _, options) in _cases(device, compute_dtype, kernels):
-        narrow, wide = make_head(torch.bfloat16), make_head(torch.float32)
-        shares += _misrounded_shares(narrow, fused(narrow, **options), wide, fused(wide, **options))
+    shares = [share for case in _cases(device, compute_dtype, kernels) for share in _misrounded_shares(case)]
     if not (share := max(shares)) <= MISROUNDED:
         raise ArithmeticError(
             f"the head's kernels on {device} store {share:.0%} of a bfloat16 table otherwise than the "
@@ -86,41 +76,64 @@ def check_rounding(
     return share
 
 
-def _cases(
-    device: torch.device | str, compute_dtype: torch.dtype, kernels: KernelSet
-) -> Iterator[tuple[Callable[[torch.dtype], PartialFC], OptimizerCase]]:
-    """Yield each shape with each optimiser. The function builds a one-rank head, given its `state_dtype`."""
-    alone = dist.new_subgroups(1)[0] if dist.is_initialized() and dist.get_world_size() > 1 else None
+class _Case(NamedTuple):
+    """The makers of a small head on one rank, of its fused optimiser, and of torch's own."""
 
-    def make_head(shape: tuple[int, int, int], sample_rate: float, state_dtype: torch.dtype) -> PartialFC:
-        classes, dim, tile_rows = shape
-        head = PartialFC(
-            classes, dim, Loss(AM(0.35), t=1.2, scale=16.0), sample_rate, compute_dtype=compute_dtype,
-            state_dtype=state_dtype, device=device, group=alone, kernels=kernels,
+    head: Callable[..., PartialFC]
+    fused: Callable[[PartialFC], FusedOptimizer]
+    plain: Callable[[list[Tensor]], torch.optim.Optimizer]
+
+    def build(self, state_dtype: torch.dtype) -> tuple[PartialFC, FusedOptimizer]:
+        head = self.head(state_dtype=state_dtype)
+        head.load_centers(F.normalize(head.centers()) * 1.3)
+        return head, self.fused(head)
+
+
+def _cases(device: torch.device | str, compute_dtype: torch.dtype, kernels: KernelSet) -> Iterator[_Case]:
+    """Yield each shape with each optimiser."""
+    alone = dist.new_subgroups(1)[0] if dist.is_initialized() and dist.get_world_size() > 1 else None
+    for (classes, dim, tile_rows), (fused, plain, sample_rate, options) in product(SHAPES, OPTIMIZERS):
+        head = partial(
+            PartialFC, classes, dim, Loss(AM(0.35), t=1.2, scale=16.0), sample_rate,
+            compute_dtype=compute_dtype, device=device, group=alone, kernels=kernels,
             tile_rows=tile_rows, workspace_mb=0.005,  # some tiles are kept, and some recomputed
         )  # fmt: skip
-        head.load_centers(F.normalize(head.centers()) * 1.3)
-        return head
-
-    for shape, optimizer in product(SHAPES, OPTIMIZERS):
-        yield partial(make_head, shape, optimizer[2]), optimizer
+        yield _Case(head, partial(fused, **options), partial(plain, **options))
     if alone:
         dist.destroy_process_group(alone)
 
 
-def _misrounded_shares(
-    narrow: PartialFC, narrow_optimizer: FusedOptimizer, wide: PartialFC, wide_optimizer: FusedOptimizer
-) -> Iterator[float]:
-    """Step both heads from the bfloat16 one's state, and yield for each table the share that differs."""
-    generator, device = torch.Generator().manual_seed(0), narrow.weight.device
+def _reference_errors(case: _Case) -> Iterator[Tensor]:
+    """Train a head beside the reference, and yield the errors of its losses, gradients and centres."""
+    (head, fused), generator = case.build(torch.float32), torch.Generator().manual_seed(0)
+    start = head.centers().to("cpu", torch.float64)
+    centers = start.clone().requires_grad_()
+    plain = case.plain([centers])
+    for _ in range(STEPS):
+        exact, labels = _draw_batch(centers.detach(), generator)
+        embeddings = exact.float().requires_grad_()
+        exact.requires_grad_()
+        loss = _step(head, fused, embeddings, labels)
+        expected = reference.loss(exact, centers, labels, head.loss, sampled=head.sampled.cpu())
+        expected.backward()
+        plain.step()
+        plain.zero_grad()
+        yield from (_relative_error(loss, expected), _relative_error(embeddings.grad, exact.grad))
+    _check_skipping(head, fused, generator)
+    yield _relative_error(head.centers().cpu() - start, centers - start)
+
+
+def _misrounded_shares(case: _Case) -> Iterator[float]:
+    """Step a bfloat16 and a float32 head from one state, and yield for each table the share that differs."""
+    (narrow, narrow_optimizer), (wide, wide_optimizer) = case.build(torch.bfloat16), case.build(torch.float32)
+    generator = torch.Generator().manual_seed(0)
     rows, scratch = torch.arange(narrow.num_classes), Scratch(torch.device("cpu"))
     for _ in range(STEPS):
         wide_optimizer.load_state_dict(narrow_optimizer.state_dict())
         wide.load_state_dict(narrow.state_dict())
-        embeddings, labels = _draw_batch(narrow.weight.detach().cpu().float(), generator)
-        for head, optimizer in (narrow, narrow_optimizer), (wide, wide_optimizer):
-            head(embeddings.to(device), labels.to(device)).backward()
-            optimizer.step(skip=_flag(False, device))
+        batch = _draw_batch(narrow.weight.detach().cpu().float(), generator)
+        _step(narrow, narrow_optimizer, *batch)
+        _step(wide, wide_optimizer, *batch)
         keys = narrow.rounding_keys(narrow.steps)
         for stored, exact, key in zip(narrow_optimizer.tables(), wide_optimizer.tables(), keys, strict=False):
             expected = round_stochastically(exact.to("cpu", copy=True), rows, key, scratch)
@@ -128,20 +141,27 @@ def _misrounded_shares(
     _check_skipping(narrow, narrow_optimizer, generator)
 
 
-def _flag(skip: bool, device: torch.device) -> Tensor:
-    """Return `skip` as a trainer passes it. On a GPU, the kernels then decide whether to write."""
-    return torch.tensor(skip, device=device)
-
-
 def _check_skipping(head: PartialFC, optimizer: FusedOptimizer, generator: torch.Generator) -> None:
     """Raise unless a step that is flagged to be skipped leaves the weights and the state as they are."""
     device, tensors = head.weight.device, [head.weight.detach(), *optimizer.state[head.weight].values()]
     before = [tensor.clone() for tensor in tensors]
-    embeddings, labels = _draw_batch(head.weight.detach().cpu().float(), generator)
-    head(embeddings.to(device), labels.to(device)).backward()
-    optimizer.step(skip=_flag(True, device))
+    _step(head, optimizer, *_draw_batch(head.weight.detach().cpu().float(), generator), skip=True)
     if not all(map(torch.equal, tensors, before)):
         raise ArithmeticError(f"the head's kernels on {device} change it in a step that is to be skipped")
+
+
+def _step(head: PartialFC, fused: FusedOptimizer, x: Tensor, labels: Tensor, skip: bool = False) -> Tensor:
+    """Train on a batch from the CPU, and return its loss."""
+    device = head.weight.device
+    loss = head(x.to(device), labels.to(device))
+    loss.backward()
+    fused.step(skip=_flag(skip, device))
+    return loss
+
+
+def _flag(skip: bool, device: torch.device) -> Tensor:
+    """Return `skip` as a trainer passes it. On a GPU, the kernels then decide whether to write."""
+    return torch.tensor(skip, device=device)
 
 
 def _draw_batch(centers: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -151,30 +171,6 @@ def _draw_batch(centers: Tensor, generator: torch.Generator) -> tuple[Tensor, Te
     side = torch.where(torch.arange(BATCH) % 3 == 0, 1.0, -1.0)[:, None]
     noise = 0.03 * torch.randn(BATCH, centers.shape[1], generator=generator)
     return side * F.normalize(centers[labels]) + noise, labels
-
-
-def _errors_from_reference(
-    head: PartialFC, fused: FusedOptimizer, centers: Tensor, plain: torch.optim.Optimizer
-) -> list[Tensor]:
-    """Train the head beside the reference, and return the errors of its losses, gradients and centres."""
-    generator, device, start = torch.Generator().manual_seed(0), head.weight.device, centers.detach().clone()
-    errors = []
-    for _ in range(STEPS):
-        exact, labels = _draw_batch(centers.detach(), generator)
-        exact.requires_grad_()
-        embeddings = exact.detach().to(device, torch.float32).requires_grad_()
-
-        loss = head(embeddings, labels.to(device))
-        expected = reference.loss(exact, centers, labels, head.loss, sampled=head.sampled.cpu())
-        loss.backward()
-        fused.step(skip=_flag(False, device))
-        fused.zero_grad()
-        expected.backward()
-        plain.step()
-        plain.zero_grad()
-        errors += [_relative_error(loss, expected), _relative_error(embeddings.grad, exact.grad)]
-    _check_skipping(head, fused, generator)
-    return [*errors, _relative_error(head.centers().cpu() - start, centers - start)]
 
 
 def _relative_error(actual: Tensor | None, expected: Tensor | None) -> Tensor:

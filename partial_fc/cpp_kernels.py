@@ -17,8 +17,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .kernels import MASKED, MIN_FACTOR, MIN_NORM, Lag, Running, SgdRule, TargetClasses, Tile, Upstream
-from .rounding import MIX_FACTORS, MIX_SHIFTS, NO_KEYS, RoundingKeys
+from . import kernels
+from .kernels import Lag, Running, SgdStep, TargetClasses, Tile, Upstream, ring_arguments
+from .rounding import MIX_FACTORS, MIX_SHIFTS
 from .torch_kernels import MIN_EXPONENT, TorchKernels
 
 ELEMENTS = {torch.float32: "float", torch.bfloat16: "Bfloat16"}
@@ -43,11 +44,8 @@ class CppKernels(TorchKernels):
         self._library = _build(ELEMENTS[dtype], ELEMENTS[state_dtype])
 
     def gather(self, weight: Tensor, lag: Lag | None, tile: Tile, out: Tensor) -> None:
-        self._call(
-            "gather",
-            _rows_struct(weight, lag.momentum if lag else None, lag, tile),
-            *_bfloat16_or_float32(out),
-        )
+        rows = _rows_struct(weight, lag.momentum if lag else None, lag, tile)
+        self._call("gather", rows, *_bfloat16_or_float32(out))
 
     def exponentiate(
         self, logits: Tensor, tile: Tile, targets: TargetClasses, running: Running
@@ -61,39 +59,12 @@ class CppKernels(TorchKernels):
         )  # fmt: skip
         return rescale, running.maximum.clone()
 
-    def apply_upstream(
-        self,
-        logit_grads: Tensor,
-        shift: Tensor,
-        tile: Tile,
-        target_slots: Tensor,
-        up: Upstream,
-        x: Tensor,
-        out: Tensor,
-    ) -> None:
-        self._call(
-            "apply_upstream",
-            *_logit_arguments(logit_grads, tile),
-            shift,
-            target_slots,
-            *up,
-            x,
-            x.shape[1],
-            out,
-        )
+    def apply_upstream(self, grads: Tensor, shift: Tensor, tile: Tile, up: Upstream, out: Tensor) -> None:
+        self._call("apply_upstream", *_logit_arguments(grads, tile), shift, *up, up.x.shape[1], out)
 
-    def sgd(
-        self,
-        weight: Tensor,
-        momentum: Tensor,
-        lag: Lag | None,
-        tile: Tile,
-        unit_grad: Tensor,
-        rule: SgdRule,
-        keys: RoundingKeys = NO_KEYS,
-    ) -> None:
-        rows = _rows_struct(weight, momentum, lag, tile)
-        self._call("sgd", rows, tile.active, *_bfloat16_or_float32(unit_grad), *map(float, rule), *keys[:2])
+    def sgd(self, step: SgdStep, tile: Tile, unit_grad: Tensor) -> None:
+        rows = _rows_struct(step.weight, step.momentum_buffer, step.lag, tile)
+        self._call("sgd", rows, tile.active, *_bfloat16_or_float32(unit_grad), *step.scalars)
 
     def store_rows(self, table: Tensor, tile: Tile, values: Tensor, key: int) -> None:
         if table.dtype == torch.bfloat16:
@@ -118,8 +89,7 @@ class _Rows(ctypes.Structure):
 
 def _rows_struct(weight: Tensor, momentum: Tensor | None, lag: Lag | None, tile: Tile) -> object:
     """Return a pointer to the `Rows` that describes a tile of these tables."""
-    catch_up = (lag.last, lag.ring, len(lag.ring)) if lag else (None, None, 0)
-    fields = weight, momentum, weight.shape[1], tile.start, tile.size, tile.ids, *catch_up
+    fields = weight, momentum, weight.shape[1], tile.start, tile.size, tile.ids, *ring_arguments(lag)
     return ctypes.byref(_Rows(*map(_to_c, fields)))
 
 
@@ -151,9 +121,9 @@ def _build(element: str, stored: str) -> ctypes.CDLL:
     Each process does so, because a cached library might be loaded on another kind of CPU.
     """
     constants = {
-        "MASKED": MASKED,
-        "MIN_NORM": MIN_NORM,
-        "MIN_FACTOR": MIN_FACTOR,
+        "MASKED": kernels.MASKED,
+        "MIN_NORM": kernels.MIN_NORM,
+        "MIN_FACTOR": kernels.MIN_FACTOR,
         "MIN_EXPONENT": MIN_EXPONENT[torch.float32],
     }
     command = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS.split()]

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from . import lazy
 from .cpp_kernels import ELEMENTS, BuildError, CppKernels, worth_building
 from .kernels import Boost, Kernels, KernelSet, Lag, TargetClasses, Tile
-from .losses import Loss
+from .losses import Loss, require
 from .margin_call import call_margin, state_of, takes_norms
 from .ranks import Ranks
 from .rounding import RoundingKeys, rounding_keys, working_dtype
@@ -112,19 +112,16 @@ class PartialFC(nn.Module):
             raise ValueError(
                 f"num_classes, dim and tile_rows must be positive: {num_classes}, {dim}, {tile_rows}"
             )
-        if not 0 < sample_rate <= 1:
-            raise ValueError(f"sample_rate must be above 0 and at most 1, not {sample_rate}")
-        if compute_dtype not in (None, *HALF_TYPES, torch.float32, torch.float64):
-            raise ValueError(f"compute_dtype must be float16, bfloat16 or float32, not {compute_dtype}")
+        require(0 < sample_rate <= 1, "sample_rate must be above 0 and at most 1", sample_rate)
+        known = None, *HALF_TYPES, torch.float32, torch.float64
+        require(compute_dtype in known, "compute_dtype must be float16, bfloat16 or float32", compute_dtype)
         like = torch.empty(0, device=device, dtype=dtype)  # fills in torch's defaults
-        if state_dtype not in (None, torch.bfloat16, torch.float32, working_dtype(like)):
-            raise ValueError(f"state_dtype must be bfloat16 or float32, not {state_dtype!r}")
+        storable = None, torch.bfloat16, torch.float32, working_dtype(like)
+        require(state_dtype in storable, "state_dtype must be bfloat16 or float32", state_dtype)
         if state_dtype and dtype not in (None, torch.promote_types(state_dtype, torch.float32)):
             raise ValueError(f"dtype={dtype} does not go with state_dtype={state_dtype}: leave dtype out")
-        if workspace_mb is not None and not workspace_mb >= 0:
-            raise ValueError(f"workspace_mb must be 0 or more, not {workspace_mb}")
-        if kernels not in get_args(KernelSet):
-            raise ValueError(f"kernels must be one of {get_args(KernelSet)}, not {kernels!r}")
+        require(workspace_mb is None or workspace_mb >= 0, "workspace_mb must be 0 or more", workspace_mb)
+        require(kernels in get_args(KernelSet), f"kernels must be one of {get_args(KernelSet)}", kernels)
 
         self._ranks = Ranks(group)
         self.num_classes, self.dim, self.seed = num_classes, dim, int(seed)
@@ -250,7 +247,7 @@ class PartialFC(nn.Module):
         losses = gap + torch.log1p(total + torch.expm1(-gap))
         if per_sample:
             return PerSample(*self._ranks.own_rows(torch.stack([losses, cosine], dim=1)).unbind(1))
-        return self.loss._mean(losses)
+        return self.loss.mining(losses) if self.loss.mining else losses.mean()
 
     def _check_call(self, embeddings: Tensor, labels: Tensor) -> None:
         """Refuse a wrapped head, a malformed batch, or weights that were cast to 16 bits."""
@@ -481,9 +478,8 @@ class _Softmax(torch.autograd.Function):
 
         maximum = maximum.clone()
         ctx.mark_non_differentiable(maximum)
-        ctx.save_for_backward(
-            weight, maximum, target_centers, embedding_grad, rescale
-        )  # autograd notices a changed weight
+        # The weight is saved so that autograd notices a change to it.
+        ctx.save_for_backward(weight, maximum, target_centers, embedding_grad, rescale)
         total = total.to(cosine.dtype, copy=True)
         ctx.head, ctx.scores, ctx.total = head, scores, total.detach()
         if training and margin_state:

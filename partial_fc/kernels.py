@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .rounding import NO_KEYS, RoundingKeys
+from .rounding import RoundingKeys
 
 KernelSet = Literal["auto", "torch", "triton", "cpp"]
 
@@ -51,6 +51,12 @@ class Lag(NamedTuple):
     momentum: Tensor
     last: Tensor
     ring: Tensor
+    clock: Tensor  # the steps that were applied
+
+
+def ring_arguments(lag: Lag | None) -> tuple[Tensor | None, Tensor | None, int]:
+    """Return `last`, `ring` and the ring's size, as a compiled kernel takes them."""
+    return (lag.last, lag.ring, len(lag.ring)) if lag else (None, None, 0)
 
 
 class Boost(NamedTuple):
@@ -79,27 +85,40 @@ class Running(NamedTuple):
 
 
 class Upstream(NamedTuple):
-    """What the backward pass gives the update for each sample.
+    """What the forward and backward passes give the update for each sample."""
 
-    That is its maximum over all ranks, and the loss's gradients by its total and by its target logit.
-    """
+    target_slots: Tensor
+    maximum: Tensor  # over all ranks
+    total_grad: Tensor  # the loss's gradient by the sample's total
+    target_grad: Tensor  # and by its target logit
+    x: Tensor  # its embedding, normalised and scaled
 
-    maximum: Tensor
-    total_grad: Tensor
-    target_grad: Tensor
 
+class SgdStep(NamedTuple):
+    """One SGD step: the tables that it changes, and its hyperparameters."""
 
-class SgdRule(NamedTuple):
-    """The hyperparameters of one SGD step."""
-
+    weight: Tensor
+    momentum_buffer: Tensor
+    lag: Lag | None
+    keys: RoundingKeys
     lr: float
     momentum: float
     weight_decay: float
 
+    @property
+    def scalars(self) -> tuple[float, ...]:
+        """The last arguments of a compiled kernel."""
+        return float(self.lr), float(self.momentum), float(self.weight_decay), *self.keys[:2]
 
-class AdamRule(NamedTuple):
-    """The hyperparameters of one AdamW step."""
 
+class AdamStep(NamedTuple):
+    """One AdamW step: the tables that it changes, and its hyperparameters."""
+
+    weight: Tensor
+    mean: Tensor
+    square: Tensor
+    row_steps: Tensor  # each row's step count, which the caller increments
+    keys: RoundingKeys
     lr: float
     beta1: float
     beta2: float
@@ -126,48 +145,20 @@ class Kernels(Protocol):
         maximum, and the shift.
         """
 
-    def apply_upstream(
-        self,
-        logit_grads: Tensor,
-        shift: Tensor,
-        tile: Tile,
-        target_slots: Tensor,
-        up: Upstream,
-        x: Tensor,
-        out: Tensor,
-    ) -> None:
-        """Make logit_gradsᵀ out the gradient of the tile's normalised rows, with no pass over the tile.
+    def apply_upstream(self, grads: Tensor, shift: Tensor, tile: Tile, up: Upstream, out: Tensor) -> None:
+        """Make gradsᵀ out the gradient of the tile's normalised rows, with no pass over the tile.
 
-        A sample's true logit gradients are the stored ones, which refer to `shift`, times one factor. So
-        `out` gets its embedding `x` times that factor, and its target's entry gets the target logit's
+        A sample's true logit gradients are those in `grads`, which refer to `shift`, times one factor. So
+        `out` gets its embedding times that factor, and its target's entry gets the target logit's
         gradient divided by it. In float16, if that quotient would exceed MAX_TARGET_GRAD, the sample's shift
         is first raised in place.
         """
 
-    def sgd(
-        self,
-        weight: Tensor,
-        momentum: Tensor,
-        lag: Lag | None,
-        tile: Tile,
-        unit_grad: Tensor,
-        rule: SgdRule,
-        keys: RoundingKeys = NO_KEYS,
-    ) -> None:
+    def sgd(self, step: SgdStep, tile: Tile, unit_grad: Tensor) -> None:
         """Bring the tile's rows up to date and step them, given the gradient of the normalised rows."""
 
-    def adamw(
-        self,
-        weight: Tensor,
-        mean: Tensor,
-        square: Tensor,
-        steps: Tensor,
-        tile: Tile,
-        unit_grad: Tensor,
-        rule: AdamRule,
-        keys: RoundingKeys = NO_KEYS,
-    ) -> None:
-        """Step the tile's rows. `steps` holds each row's step count, which the caller increments."""
+    def adamw(self, step: AdamStep, tile: Tile, unit_grad: Tensor) -> None:
+        """Step the tile's rows, given the gradient of the normalised rows."""
 
     def store_rows(self, table: Tensor, tile: Tile, values: Tensor, key: int) -> None:
         """Store the tile's active rows, with stochastic rounding in bfloat16. It may overwrite `values`."""

@@ -8,7 +8,7 @@ products would need inverses, which do not exist in floating point after a few h
 import torch
 from torch import Tensor
 
-from .kernels import Kernels, Lag, SgdRule, Tile
+from .kernels import Kernels, Lag, SgdStep, Tile
 from .rounding import RoundingKeys
 from .torch_kernels import TorchKernels, catch_up_matrices, write
 
@@ -21,37 +21,34 @@ def identity_ring(device: torch.device) -> Tensor:
     return torch.eye(2, dtype=torch.float64, device=device).repeat(RING_SIZE, 1, 1)
 
 
-def advance_ring(lag: Lag, clock: Tensor, rule: SgdRule, applied: Tensor | None) -> None:
+def advance_ring(lag: Lag, step: SgdStep, applied: Tensor | None) -> None:
     """Add a step to the ring and the clock, unless `applied` is false.
 
     The step's sampled rows must already have `last` = `clock` + 1.
     """
     ring = lag.ring.clone()
-    ring[:, 1].mul_(rule.momentum).add_(ring[:, 0], alpha=rule.weight_decay)
-    ring[:, 0].add_(ring[:, 1], alpha=-rule.lr)
+    ring[:, 1].mul_(step.momentum).add_(ring[:, 0], alpha=step.weight_decay)
+    ring[:, 0].add_(ring[:, 1], alpha=-step.lr)
     # The oldest matrix makes way for the newest step's.
-    ring.index_copy_(
-        0, ((clock + 1) % len(ring)).view(1), torch.eye(2, dtype=ring.dtype, device=ring.device)[None]
-    )
+    identity = torch.eye(2, dtype=ring.dtype, device=ring.device)
+    ring.index_copy_(0, ((lag.clock + 1) % len(ring)).view(1), identity[None])
     lag.ring.copy_(ring if applied is None else torch.where(applied, ring, lag.ring))
-    clock.add_(1 if applied is None else applied)
+    lag.clock.add_(1 if applied is None else applied)
 
 
-def sweep(
-    kernels: Kernels, weight: Tensor, lag: Lag, clock: Tensor, keys: RoundingKeys, applied: Tensor | None
-) -> None:
+def sweep(kernels: Kernels, weight: Tensor, lag: Lag, keys: RoundingKeys, applied: Tensor | None) -> None:
     """Bring the next few rows up to date, so that each is reached before its matrix leaves the ring."""
     if count := -(-len(weight) // (len(lag.ring) - 1)):
-        ids = (clock * count + torch.arange(count, device=weight.device)) % len(weight)
+        ids = (lag.clock * count + torch.arange(count, device=weight.device)) % len(weight)
         tile = Tile(0, count, ids, None if applied is None else applied.repeat(count))
-        _catch_up_tile(kernels, weight, lag, clock, tile, keys)
+        _catch_up_tile(kernels, weight, lag, tile, keys)
 
 
-def catch_up_all(weight: Tensor, lag: Lag, clock: Tensor, keys: RoundingKeys) -> None:
+def catch_up_all(weight: Tensor, lag: Lag, keys: RoundingKeys) -> None:
     """Bring every row of the weights and the momentum up to date in place."""
     kernels = TorchKernels(weight.device)
     for tile in _all_tiles(weight):
-        _catch_up_tile(kernels, weight, lag, clock, tile, keys)
+        _catch_up_tile(kernels, weight, lag, tile, keys)
 
 
 def current_weight(weight: Tensor, lag: Lag, keys: RoundingKeys) -> Tensor:
@@ -62,14 +59,12 @@ def current_weight(weight: Tensor, lag: Lag, keys: RoundingKeys) -> Tensor:
     return current
 
 
-def _catch_up_tile(
-    kernels: Kernels, weight: Tensor, lag: Lag, clock: Tensor, tile: Tile, keys: RoundingKeys
-) -> None:
+def _catch_up_tile(kernels: Kernels, weight: Tensor, lag: Lag, tile: Tile, keys: RoundingKeys) -> None:
     """Apply the deferred updates of a tile's rows in place, and note them as up to date."""
     rows, velocity = _current_rows(weight, lag, tile)
     kernels.store_rows(weight, tile, rows, keys.weight)
     kernels.store_rows(lag.momentum, tile, velocity, keys.momentum)
-    write(lag.last, tile, clock.to(lag.last.dtype).expand(tile.size))
+    write(lag.last, tile, lag.clock.to(lag.last.dtype).expand(tile.size))
 
 
 def _current_rows(weight: Tensor, lag: Lag, tile: Tile) -> tuple[Tensor, Tensor]:

@@ -18,7 +18,8 @@ COSINE_LIMIT = 1 - 1e-7
 ADAFACE_EPS, ADAFACE_MAX_NORM, ADAFACE_AVERAGING = 1e-3, 100.0, 0.01
 
 
-def _require(condition: bool, rule: str, value: object) -> None:
+def require(condition: bool, rule: str, value: object) -> None:
+    """Refuse an argument that breaks a rule."""
     if not condition:
         raise ValueError(f"{rule}, not {value!r}")
 
@@ -34,7 +35,7 @@ class AM:
     m: float = 0.35
 
     def __post_init__(self) -> None:
-        _require(0 <= self.m <= 2, "AM's m must be from 0 to 2", self.m)
+        require(0 <= self.m <= 2, "AM's m must be from 0 to 2", self.m)
 
     def __call__(self, cosine: Tensor, steps: float) -> Tensor:
         return cosine - self.m
@@ -52,7 +53,7 @@ class Arc:
     straight_through: bool = False
 
     def __post_init__(self) -> None:
-        _require(0 <= self.m <= math.pi / 2, "Arc's m must be from 0 to pi/2 radians", self.m)
+        require(0 <= self.m <= math.pi / 2, "Arc's m must be from 0 to pi/2 radians", self.m)
 
     def __call__(self, cosine: Tensor, steps: float) -> Tensor:
         if self.straight_through:
@@ -70,9 +71,9 @@ class Combined:
     m3: float = 0.3
 
     def __post_init__(self) -> None:
-        _require(0 < self.m1 < math.inf, "Combined's m1 must be positive", self.m1)
-        _require(0 <= self.m2 <= 2, "Combined's m2 must be from 0 to 2", self.m2)
-        _require(0 <= self.m3 <= math.pi / 2, "Combined's m3 must be from 0 to pi/2 radians", self.m3)
+        require(0 < self.m1 < math.inf, "Combined's m1 must be positive", self.m1)
+        require(0 <= self.m2 <= 2, "Combined's m2 must be from 0 to 2", self.m2)
+        require(0 <= self.m3 <= math.pi / 2, "Combined's m3 must be from 0 to pi/2 radians", self.m3)
 
     def __call__(self, cosine: Tensor, steps: float) -> Tensor:
         angle = self.m1 * _angle(cosine) + self.m3
@@ -94,9 +95,9 @@ class Sphere:
     decay: float = 1e-4
 
     def __post_init__(self) -> None:
-        _require(self.m in range(1, 17), "Sphere's m must be a whole number from 1 to 16", self.m)
+        require(self.m in range(1, 17), "Sphere's m must be a whole number from 1 to 16", self.m)
         annealing = self.lambda_start, self.lambda_min, self.decay
-        _require(all(0 <= x < math.inf for x in annealing), "Sphere's annealing must be 0 or more", annealing)
+        require(all(0 <= x < math.inf for x in annealing), "Sphere's annealing must be 0 or more", annealing)
 
     def __call__(self, cosine: Tensor, steps: float) -> Tensor:
         # Chebyshev's recurrence gives cos(m θ) with a finite derivative everywhere.
@@ -121,8 +122,8 @@ class AdaFace(nn.Module):
 
     def __init__(self, m: float = 0.4, h: float = 0.333, straight_through: bool = False) -> None:
         super().__init__()
-        _require(0 <= m <= 1, "AdaFace's m must be from 0 to 1", m)
-        _require(0 <= h < math.inf, "AdaFace's h must be 0 or more", h)
+        require(0 <= m <= 1, "AdaFace's m must be from 0 to 1", m)
+        require(0 <= h < math.inf, "AdaFace's h must be 0 or more", h)
         self.m, self.h, self.straight_through = m, h, straight_through
         self.register_buffer("norm_mean", torch.tensor(20.0))
         self.register_buffer("norm_std", torch.tensor(100.0))
@@ -149,7 +150,7 @@ class Focal:
     gamma: float = 2.0
 
     def __post_init__(self) -> None:
-        _require(0 <= self.gamma < math.inf, "Focal's gamma must be 0 or more", self.gamma)
+        require(0 <= self.gamma < math.inf, "Focal's gamma must be 0 or more", self.gamma)
 
     def __call__(self, losses: Tensor) -> Tensor:
         # The power's derivative is infinite at 0 for gamma below 1.
@@ -164,7 +165,7 @@ class Hard:
     keep: float = 0.9
 
     def __post_init__(self) -> None:
-        _require(0 < self.keep <= 1, "Hard's keep must be above 0 and at most 1", self.keep)
+        require(0 < self.keep <= 1, "Hard's keep must be above 0 and at most 1", self.keep)
 
     def __call__(self, losses: Tensor) -> Tensor:
         count = max(1, int(Fraction(str(self.keep)) * len(losses)))  # 0.29 * 100 is 28.99... in floats
@@ -200,20 +201,17 @@ class Loss:
 
     def __post_init__(self) -> None:
         rule = "margin must be like AM(0.35), a callable of (cosine, steps), or None"
-        _require(self.margin is None or is_margin(self.margin), rule, self.margin)
+        require(self.margin is None or is_margin(self.margin), rule, self.margin)
         if isinstance(self.margin, nn.Module):
             learnt = [name for name, value in self.margin.named_parameters() if value.requires_grad]
-            _require(not learnt, "no optimiser trains a margin, so its state must be buffers", learnt)
-        _require(isinstance(self.mining, Mining | None), "mining must be like Focal(2), or None", self.mining)
-        _require(1 <= self.t < math.inf, "t must be 1 or more (MV-Softmax's 0.2 is 1.2 here)", self.t)
-        _require(0 < self.scale < math.inf, "scale must be positive", self.scale)
-        _require(self.t_ramp >= 0, "t_ramp must be 0 or more", self.t_ramp)
+            require(not learnt, "no optimiser trains a margin, so its state must be buffers", learnt)
+        require(isinstance(self.mining, Mining | None), "mining must be like Focal(2), or None", self.mining)
+        require(1 <= self.t < math.inf, "t must be 1 or more (MV-Softmax's 0.2 is 1.2 here)", self.t)
+        require(0 < self.scale < math.inf, "scale must be positive", self.scale)
+        require(self.t_ramp >= 0, "t_ramp must be 0 or more", self.t_ramp)
         rule = "filter must be a cosine between 0 and 1, or None for no filter"
-        _require(self.filter is None or 0 < self.filter < 1, rule, self.filter)
+        require(self.filter is None or 0 < self.filter < 1, rule, self.filter)
 
     def t_after(self, steps: float) -> float:
         """The t in force after `steps` optimiser steps."""
         return 1 + (self.t - 1) * steps / self.t_ramp if steps < self.t_ramp else self.t
-
-    def _mean(self, losses: Tensor) -> Tensor:
-        return self.mining(losses) if self.mining else losses.mean()

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from . import lazy
 from .head import PartialFC
-from .kernels import AdamRule, Kernels, Lag, SgdRule, Tile
+from .kernels import AdamStep, Kernels, Lag, SgdStep, Tile
+from .losses import require
 from .rounding import RoundingKeys
 from .tiles import Pending, weight_gradients
 from .torch_kernels import write
@@ -27,8 +28,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if not isinstance(head, PartialFC):
             raise TypeError(f"pass the PartialFC head itself, not {type(head).__name__}")
         for name, value in defaults.items():
-            if name != "betas" and not value >= 0:
-                raise ValueError(f"{name} must be 0 or more, not {value}")
+            require(name == "betas" or value >= 0, f"{name} must be 0 or more", value)
         super().__init__([head.weight], defaults)
         self._head = head
         self._pending: list[Pending] = []
@@ -171,26 +171,28 @@ class SGD(FusedOptimizer):
     def catch_up(self) -> None:
         super().catch_up()
         if lag := self.lag():
-            head = self._head
-            lazy.catch_up_all(head.weight, lag, self._state["clock"], head.rounding_keys(head.steps))
+            lazy.catch_up_all(self._head.weight, lag, self._head.rounding_keys(self._head.steps))
 
     def lag(self) -> Lag | None:
         state = self._state
-        return Lag(state["momentum_buffer"], state["last"], state["ring"]) if "ring" in state else None
+        if "ring" not in state:
+            return None
+        return Lag(state["momentum_buffer"], state["last"], state["ring"], state["clock"])
 
     def _update(
         self, kernels: Kernels, gradients: Gradients, keys: RoundingKeys, applied: Tensor | None
     ) -> None:
         group, weight, lag = self.param_groups[0], self._head.weight.detach(), self.lag()
-        rule = SgdRule(float(group["lr"]), group["momentum"], group["weight_decay"])
-        stamp = (self._state["clock"] + 1).int() if lag else None
+        options = float(group["lr"]), group["momentum"], group["weight_decay"]
+        step = SgdStep(weight, self._state["momentum_buffer"], lag, keys, *options)
+        stamp = (lag.clock + 1).int() if lag else None
         for tile, unit_grad in gradients:
-            kernels.sgd(weight, self._state["momentum_buffer"], lag, tile, unit_grad, rule, keys)
+            kernels.sgd(step, tile, unit_grad)
             if lag and stamp is not None:
                 write(lag.last, tile, stamp.expand(tile.size))
         if lag:
-            lazy.advance_ring(lag, self._state["clock"], rule, applied)
-            lazy.sweep(kernels, weight, lag, self._state["clock"], keys, applied)
+            lazy.advance_ring(lag, step, applied)
+            lazy.sweep(kernels, weight, lag, keys, applied)
 
 
 class AdamW(FusedOptimizer):
@@ -208,8 +210,7 @@ class AdamW(FusedOptimizer):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
     ) -> None:
-        if not all(0 <= beta < 1 for beta in betas):
-            raise ValueError(f"betas must be from 0 to below 1, not {betas}")
+        require(all(0 <= beta < 1 for beta in betas), "betas must be from 0 to below 1", betas)
         super().__init__(head, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
         self._state.update(
             exp_avg=self._new_table(),
@@ -221,12 +222,11 @@ class AdamW(FusedOptimizer):
         self, kernels: Kernels, gradients: Gradients, keys: RoundingKeys, applied: Tensor | None
     ) -> None:
         group, weight, state = self.param_groups[0], self._head.weight.detach(), self._state
-        beta1, beta2 = group["betas"]
-        rule = AdamRule(float(group["lr"]), beta1, beta2, group["eps"], group["weight_decay"])
-        steps = state["row_steps"]
+        options = float(group["lr"]), *group["betas"], group["eps"], group["weight_decay"]
+        step = AdamStep(weight, state["exp_avg"], state["exp_avg_sq"], state["row_steps"], keys, *options)
         for tile, unit_grad in gradients:
-            kernels.adamw(weight, state["exp_avg"], state["exp_avg_sq"], steps, tile, unit_grad, rule, keys)
-            write(steps, tile, steps[tile.rows] + 1)
+            kernels.adamw(step, tile, unit_grad)
+            write(step.row_steps, tile, step.row_steps[tile.rows] + 1)
 
 
 def _masked_unless(applied: Tensor, gradients: Gradients) -> Gradients:

@@ -30,9 +30,6 @@ class RoundingKeys(NamedTuple):
     square: int
 
 
-NO_KEYS = RoundingKeys(0, 0, 0)
-
-
 def rounding_keys(seed: int, steps: int, first_class: int) -> RoundingKeys:
     """Return the keys for storing a shard's rows as they are after `steps` optimiser steps."""
     digest = hashlib.blake2b(repr(("rounding", seed, steps)).encode(), digest_size=12).digest()

@@ -98,7 +98,7 @@ class Scores:
         """
         if self._float16:
             shrink = self._gradient_bound(total, up) / FLOAT16_LIMIT
-            up = Upstream(up.maximum, up.total_grad / shrink, up.target_grad / shrink)
+            up = up._replace(total_grad=up.total_grad / shrink, target_grad=up.target_grad / shrink)
         running, shift, weighted = None, self.target_logit, torch.empty_like(self.scaled)
         for tile in self.tiles:
             if tile.start in self.kept:
@@ -108,9 +108,7 @@ class Scores:
                 running, logit_grads = running or self._empty_softmax(), self._scratch_logits(tile)
                 running.maximum.copy_(shift)
                 shift = self._score_tile(tile, running, logit_grads)[2]
-            self.context.kernels.apply_upstream(
-                logit_grads, shift, tile, self.sample.target_slots, up, self.exact, weighted
-            )
+            self.context.kernels.apply_upstream(logit_grads, shift, tile, up, weighted)
             product = torch.mm(logit_grads.T, weighted, out=self._scratch_rows(tile))
             if self._float16:
                 wide = self.context.scratch("wide", product.shape, shrink.dtype)
@@ -166,10 +164,11 @@ class Pending(NamedTuple):
 
     def gradients(self, grad_scale: Tensor | float) -> Iterator[Tensor]:
         """Yield the gradient of each tile's normalised rows, divided by `grad_scale`."""
-        grads = self.total_grad / grad_scale, self.cosine_grad / (grad_scale * self.scores.scale)
-        return self.scores.gradients(
-            self.total, Upstream(self.maximum, *(g.to(self.maximum.dtype) for g in grads))
-        )
+        scores, dtype = self.scores, self.maximum.dtype
+        total_grad = (self.total_grad / grad_scale).to(dtype)
+        target_grad = (self.cosine_grad / (grad_scale * scores.scale)).to(dtype)
+        up = Upstream(scores.sample.target_slots, self.maximum, total_grad, target_grad, scores.exact)
+        return scores.gradients(self.total, up)
 
 
 def weight_gradients(

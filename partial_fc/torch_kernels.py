@@ -11,15 +11,15 @@ from .kernels import (
     MAX_TARGET_GRAD,
     MIN_FACTOR,
     MIN_NORM,
-    AdamRule,
+    AdamStep,
     Lag,
     Running,
-    SgdRule,
+    SgdStep,
     TargetClasses,
     Tile,
     Upstream,
 )
-from .rounding import NO_KEYS, RoundingKeys, round_stochastically, working_dtype
+from .rounding import round_stochastically, working_dtype
 from .workspace import Scratch
 
 # Subnormal numbers slow a CPU's exp and matrix products a hundredfold, so exponents stop here. Each term
@@ -81,82 +81,52 @@ class TorchKernels:
         logits.copy_(_apply_gain(z, mask, boost.gain) if boost else z)
         return rescale, shift
 
-    def apply_upstream(
-        self,
-        logit_grads: Tensor,
-        shift: Tensor,
-        tile: Tile,
-        target_slots: Tensor,
-        up: Upstream,
-        x: Tensor,
-        out: Tensor,
-    ) -> None:
-        columns = target_slots - tile.start
+    def apply_upstream(self, grads: Tensor, shift: Tensor, tile: Tile, up: Upstream, out: Tensor) -> None:
+        columns = up.target_slots - tile.start
         here = (columns >= 0) & (columns < tile.size)
-        if logit_grads.dtype == torch.float16:
+        if grads.dtype == torch.float16:
             wanted = up.maximum + (up.target_grad / up.total_grad / MAX_TARGET_GRAD).abs_().log_()
             raised = torch.where(here & (wanted > shift), wanted, shift)
             shrink = (shift - raised).exp_()[:, None]
-            logit_grads.copy_(self._buffer_as(logit_grads, x.dtype, "A").copy_(logit_grads).mul_(shrink))
+            grads.copy_(self._buffer_as(grads, up.x.dtype, "A").copy_(grads).mul_(shrink))
             shift.copy_(raised)
         factor = (shift - up.maximum).exp_().mul_(up.total_grad)
         min_factor = up.target_grad.abs() * MIN_FACTOR
         factor = torch.where(here & (factor.abs() < min_factor), min_factor, factor)
-        _set_in_each_row(
-            logit_grads, columns, torch.where(factor == 0, 0, up.target_grad / factor).to(logit_grads.dtype)
-        )
-        out.copy_(torch.mul(x, factor[:, None], out=self._buffer_as(out, x.dtype, "A")))
+        _set_in_each_row(grads, columns, torch.where(factor == 0, 0, up.target_grad / factor).to(grads.dtype))
+        out.copy_(torch.mul(up.x, factor[:, None], out=self._buffer_as(out, up.x.dtype, "A")))
 
-    def sgd(
-        self,
-        weight: Tensor,
-        momentum: Tensor,
-        lag: Lag | None,
-        tile: Tile,
-        unit_grad: Tensor,
-        rule: SgdRule,
-        keys: RoundingKeys = NO_KEYS,
-    ) -> None:
-        rows, velocity = self._read_rows(weight, tile, "A"), self._read_rows(momentum, tile, "B")
-        if lag:
-            catch_up = catch_up_matrices(lag, tile)
+    def sgd(self, step: SgdStep, tile: Tile, unit_grad: Tensor) -> None:
+        rows = self._read_rows(step.weight, tile, "A")
+        velocity = self._read_rows(step.momentum_buffer, tile, "B")
+        if step.lag:
+            catch_up = catch_up_matrices(step.lag, tile)
             stale, rows = rows, torch.mul(rows, catch_up[:, 0, 0], out=self._buffer_like(rows, "C"))
             rows.addcmul_(velocity, catch_up[:, 0, 1])
-            velocity.mul_(catch_up[:, 1, 1] * rule.momentum).addcmul_(
-                stale, catch_up[:, 1, 0], value=rule.momentum
+            velocity.mul_(catch_up[:, 1, 1] * step.momentum).addcmul_(
+                stale, catch_up[:, 1, 0], value=step.momentum
             )
         else:
-            velocity.mul_(rule.momentum)
-        grad, inv_norm, radial = self._normalize_backward(rows, unit_grad, spare="A" if lag else "C")
-        velocity.addcmul_(grad, inv_norm).addcmul_(rows, radial + rule.weight_decay)
-        rows.add_(velocity, alpha=-rule.lr)
-        self.store_rows(weight, tile, rows, keys.weight)
-        self.store_rows(momentum, tile, velocity, keys.momentum)
+            velocity.mul_(step.momentum)
+        grad, inv_norm, radial = self._normalize_backward(rows, unit_grad, spare="A" if step.lag else "C")
+        velocity.addcmul_(grad, inv_norm).addcmul_(rows, radial + step.weight_decay)
+        rows.add_(velocity, alpha=-step.lr)
+        self.store_rows(step.weight, tile, rows, step.keys.weight)
+        self.store_rows(step.momentum_buffer, tile, velocity, step.keys.momentum)
 
-    def adamw(
-        self,
-        weight: Tensor,
-        mean: Tensor,
-        square: Tensor,
-        steps: Tensor,
-        tile: Tile,
-        unit_grad: Tensor,
-        rule: AdamRule,
-        keys: RoundingKeys = NO_KEYS,
-    ) -> None:
-        rows, grad = self.row_gradient(weight, tile, unit_grad)
-        first = self._read_rows(mean, tile, "B").lerp_(grad, 1 - rule.beta1)
-        second = (
-            self._read_rows(square, tile, "C").mul_(rule.beta2).addcmul_(grad, grad, value=1 - rule.beta2)
-        )
-        lr, unbias = adam_corrections(steps, tile, rule, rows.dtype)
-        denominator = torch.sqrt(second, out=grad).mul_(unbias[:, None]).add_(rule.eps)
-        rows.mul_(1 - rule.lr * rule.weight_decay).addcmul_(
+    def adamw(self, step: AdamStep, tile: Tile, unit_grad: Tensor) -> None:
+        rows, grad = self.row_gradient(step.weight, tile, unit_grad)
+        first = self._read_rows(step.mean, tile, "B").lerp_(grad, 1 - step.beta1)
+        second = self._read_rows(step.square, tile, "C").mul_(step.beta2)
+        second.addcmul_(grad, grad, value=1 - step.beta2)
+        lr, unbias = adam_corrections(step, tile, rows.dtype)
+        denominator = torch.sqrt(second, out=grad).mul_(unbias[:, None]).add_(step.eps)
+        rows.mul_(1 - step.lr * step.weight_decay).addcmul_(
             torch.div(first, denominator, out=denominator), -lr[:, None]
         )
-        self.store_rows(weight, tile, rows, keys.weight)
-        self.store_rows(mean, tile, first, keys.momentum)
-        self.store_rows(square, tile, second, keys.square)
+        self.store_rows(step.weight, tile, rows, step.keys.weight)
+        self.store_rows(step.mean, tile, first, step.keys.momentum)
+        self.store_rows(step.square, tile, second, step.keys.square)
 
     def store_rows(self, table: Tensor, tile: Tile, values: Tensor, key: int) -> None:
         if table.dtype == torch.bfloat16:
@@ -203,10 +173,10 @@ def catch_up_matrices(lag: Lag, tile: Tile) -> Tensor:
     return matrices.to(working_dtype(lag.momentum))[..., None]
 
 
-def adam_corrections(steps: Tensor, tile: Tile, rule: AdamRule, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def adam_corrections(step: AdamStep, tile: Tile, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Return each row's bias-corrected learning rate, and the factor on its root mean square."""
-    count = steps[tile.rows].double() + 1
-    return (rule.lr / (1 - rule.beta1**count)).to(dtype), (1 - rule.beta2**count).rsqrt().to(dtype)
+    count = step.row_steps[tile.rows].double() + 1
+    return (step.lr / (1 - step.beta1**count)).to(dtype), (1 - step.beta2**count).rsqrt().to(dtype)
 
 
 def write(table: Tensor, tile: Tile, values: Tensor) -> None:

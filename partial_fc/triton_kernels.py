@@ -16,8 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import kernels, rounding
-from .kernels import AdamRule, Lag, Running, SgdRule, TargetClasses, Tile, Upstream
-from .rounding import NO_KEYS, RoundingKeys
+from .kernels import AdamStep, Lag, Running, SgdStep, TargetClasses, Tile, Upstream, ring_arguments
 from .torch_kernels import adam_corrections, write
 
 MASKED = tl.constexpr(kernels.MASKED)
@@ -35,8 +34,7 @@ class TritonKernels:
     """The kernels as Triton launches, one for each pass."""
 
     def gather(self, weight: Tensor, lag: Lag | None, tile: Tile, out: Tensor) -> None:
-        momentum, last, ring = lag or (None, None, None)
-        _launch_per_row(gather, weight, tile, momentum, last, ring, len(ring) if ring is not None else 0, out)
+        _launch_per_row(gather, weight, tile, lag.momentum if lag else None, *ring_arguments(lag), out)
 
     def exponentiate(
         self, logits: Tensor, tile: Tile, targets: TargetClasses, running: Running
@@ -53,54 +51,22 @@ class TritonKernels:
             )  # fmt: skip
         return rescale, shift
 
-    def apply_upstream(
-        self,
-        logit_grads: Tensor,
-        shift: Tensor,
-        tile: Tile,
-        target_slots: Tensor,
-        up: Upstream,
-        x: Tensor,
-        out: Tensor,
-    ) -> None:
-        with _on_device(logit_grads):
-            apply_upstream[len(logit_grads),](
-                logit_grads, logit_grads.stride(0), tile.start, tile.size, shift, target_slots, *up,
-                x, out, x.shape[1], **_row_layout(x.shape[1]),
-            )  # fmt: skip
+    def apply_upstream(self, grads: Tensor, shift: Tensor, tile: Tile, up: Upstream, out: Tensor) -> None:
+        dim = up.x.shape[1]
+        with _on_device(grads):
+            apply_upstream[len(grads),](
+                grads, grads.stride(0), tile.start, tile.size, shift, *up, out, dim, **_row_layout(dim)
+            )
 
-    def sgd(
-        self,
-        weight: Tensor,
-        momentum: Tensor,
-        lag: Lag | None,
-        tile: Tile,
-        unit_grad: Tensor,
-        rule: SgdRule,
-        keys: RoundingKeys = NO_KEYS,
-    ) -> None:
-        _, last, ring = lag or (None, None, None)
-        ring_size = len(ring) if ring is not None else 0
-        scalars = *map(float, rule), keys.weight, keys.momentum
-        _launch_per_row(sgd, weight, tile, tile.active, momentum, last, ring, ring_size, unit_grad, *scalars)
+    def sgd(self, step: SgdStep, tile: Tile, unit_grad: Tensor) -> None:
+        state = step.momentum_buffer, *ring_arguments(step.lag)
+        _launch_per_row(sgd, step.weight, tile, tile.active, *state, unit_grad, *step.scalars)
 
-    def adamw(
-        self,
-        weight: Tensor,
-        mean: Tensor,
-        square: Tensor,
-        steps: Tensor,
-        tile: Tile,
-        unit_grad: Tensor,
-        rule: AdamRule,
-        keys: RoundingKeys = NO_KEYS,
-    ) -> None:
-        lr, unbias = adam_corrections(steps, tile, rule, torch.float32)
+    def adamw(self, step: AdamStep, tile: Tile, unit_grad: Tensor) -> None:
+        state = step.mean, step.square, *adam_corrections(step, tile, torch.float32)
         # Scalars arrive as float32, so the differences from 1 are taken here.
-        scalars = 1 - rule.beta1, 1 - rule.beta2, rule.eps, rule.lr * rule.weight_decay
-        _launch_per_row(
-            adamw, weight, tile, tile.active, mean, square, lr, unbias, unit_grad, *map(float, scalars), *keys
-        )
+        scalars = map(float, (1 - step.beta1, 1 - step.beta2, step.eps, step.lr * step.weight_decay))
+        _launch_per_row(adamw, step.weight, tile, tile.active, *state, unit_grad, *scalars, *step.keys)
 
     def store_rows(self, table: Tensor, tile: Tile, values: Tensor, key: int) -> None:
         if table.dtype == torch.bfloat16:

@@ -37,7 +37,9 @@ def test_interpreted_kernels(check):
 def test_the_self_check_passes_correct_kernels_and_fails_others(monkeypatch, dtype):
     assert 0 < check_kernels("cpu", dtype, "torch") < 0.04
     correct = TorchKernels.sgd
-    monkeypatch.setattr(TorchKernels, "sgd", lambda self, w, v, lag, *rest: correct(self, w, v, None, *rest))
+    monkeypatch.setattr(
+        TorchKernels, "sgd", lambda self, step, *rest: correct(self, step._replace(lag=None), *rest)
+    )
     with pytest.raises(ArithmeticError, match="differ from the reference"):
         check_kernels("cpu", dtype, "torch")
 

@@ -3,7 +3,8 @@
 import torch
 
 from partial_fc import AM, Arc, Loss, check, triton_kernels
-from partial_fc.kernels import SgdRule, Tile
+from partial_fc.kernels import SgdStep, Tile
+from partial_fc.rounding import RoundingKeys
 from support import extremes, rounding
 from support.heads import Case, adaface, follows_reference
 
@@ -64,7 +65,8 @@ def reach_rows_past_32_bits(device="cpu"):
         torch.testing.assert_close(out, torch.full_like(out, dim**-0.5))
         momentum = torch.empty_like(weight)
         momentum[-1] = 1.0
-        kernels.sgd(weight, momentum, None, tile, torch.zeros_like(out), SgdRule(1.0, 0.5, 0.0))
+        step = SgdStep(weight, momentum, None, RoundingKeys(0, 0, 0), 1.0, 0.5, 0.0)
+        kernels.sgd(step, tile, torch.zeros_like(out))
         assert (weight[-1] == 1.5).all() and (momentum[-1] == 0.5).all()
     del weight, momentum
     rounding.reaches_rows_past_32_bits(kernels, device)

@@ -5,7 +5,7 @@ import struct
 
 import torch
 
-from partial_fc.kernels import SgdRule, Tile
+from partial_fc.kernels import SgdStep, Tile
 from partial_fc.rounding import RoundingKeys
 
 
@@ -55,7 +55,7 @@ def reaches_rows_past_32_bits(kernels, device="cpu"):
         weight[-1], momentum[-1] = 2.0, 1.0
         kernels.gather(weight, None, tile, out)
         torch.testing.assert_close(out, torch.full_like(out, dim**-0.5))
-        kernels.sgd(weight, momentum, None, tile, torch.zeros_like(out), SgdRule(2**-8, 0.5, 0.0), keys)
+        kernels.sgd(SgdStep(weight, momentum, None, keys, 2**-8, 0.5, 0.0), tile, torch.zeros_like(out))
         assert_rounded(weight[-1], torch.full([dim], 2 - 2**-9), keys.weight, last)
         assert (momentum[-1] == 0.5).all()
         kernels.store_rows(momentum, tile, torch.full_like(out, 0.3), keys.momentum)
