@@ -2,7 +2,9 @@
 
 import atexit
 import gc
+import os
 import sys
+import threading
 from collections import UserDict
 from functools import cache
 from importlib import import_module
@@ -90,14 +92,22 @@ def _common(
         expire_embeddings()
 
 
+def _collect_garbage_late() -> None:
+    """Skip the collections of the first second, which goes to imports, and those at the exit."""
+    gc.disable()
+    timer = threading.Timer(1, gc.enable)
+    timer.daemon = True
+    timer.start()
+    atexit.register(gc.freeze)
+
+
 def main() -> None:
-    atexit.register(gc.freeze)  # Python's last collections would take a tenth of a short command's time
     # The deepspeed launcher puts --local_rank first, and sets LOCAL_RANK as well.
     sys.argv[1:] = [word for word in sys.argv[1:] if not word.startswith("--local_rank=")]
-    if sys.argv[1:2] == ["compare"]:
-        gc.disable()  # it is over before garbage matters, and its imports would start many collections
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # it would search every installed package
     if across_ranks := rank_command(sys.argv[1:]):
         hold_stop_signals()
+    _collect_garbage_late()
     try:
         with needing_full_install("This command"):
             sys.exit(app(standalone_mode=own_rank() == 0))

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 from ...pipelines.runtime.errors import InputError, Stopped, SvfaceError
 from ...pipelines.runtime.job import Job
 from ...pipelines.runtime.libraries import require_torch
-from .local_ranks import on_local_ranks
 from .rank_environment import RankEnvironment, own_rank, read_rank_environment
 from .signals import INTERRUPTED, STACK_SIGNAL, STOPPED_EARLY, follow_launcher, on_stop_signal
 from .timeouts import Timeouts
@@ -42,6 +41,8 @@ def launch(work: Callable[[Job], T], nproc: int = 1, *, needs_torch: bool = True
         return _run_alone(work)
     require_torch("This command")
     if nproc > 1:
+        from .local_ranks import on_local_ranks
+
         return on_local_ranks(work, nproc)
     if rank_env.launcher in ("deepspeed", "torchrun"):
         follow_launcher(stop.set)

@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import psutil
-
 from ...pipelines.runtime.errors import InputError
 
 Environment = Mapping[str, str]
@@ -109,8 +107,11 @@ def _typed_in_srun_shell(env: Environment) -> bool:
 
     Jobs and steps that are started from that shell inherit its variable, but not its terminal.
     """
-    first_task = "SLURM_PTY_PORT" in env and env.get("SLURM_PROCID") == "0"
-    return first_task and os.getsid(0) != os.getpid() and psutil.Process().terminal() is not None
+    if "SLURM_PTY_PORT" not in env or env.get("SLURM_PROCID") != "0":
+        return False
+    import psutil
+
+    return os.getsid(0) != os.getpid() and psutil.Process().terminal() is not None
 
 
 def _from_srun(env: Environment) -> RankEnvironment:

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
 from ...pipelines.runtime.signals import STOP_SIGNALS
 
 STACK_SIGNAL = signal.SIGUSR2
@@ -73,6 +71,8 @@ def follow_launcher(ask_to_stop: Callable[[], None]) -> None:
 
     Some signals kill them without being passed on.
     """
+    import psutil
+
     launchers = []
     for process in psutil.Process().parents():
         with suppress(psutil.Error):

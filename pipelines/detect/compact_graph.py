@@ -6,9 +6,9 @@ The package ships the network's graph with no weights: each is an input, named a
 
 from pathlib import Path
 
-import numpy as np
 from safetensors import safe_open
 
+from ..models.files.digest import load_graph
 from .files import reading_weights
 from .networks.architecture import Architecture
 
@@ -19,15 +19,14 @@ WEIGHT_PREFIX = "network."
 
 def graph_with_weights(weights: Path) -> bytes:
     """Return the shipped graph as a serialised model, with the weights of a safetensors file."""
-    import onnx
-
-    model = onnx.load(GRAPH)
+    model = load_graph(GRAPH)
     inputs = model.graph.input[1:]
     with reading_weights(weights), safe_open(weights, "numpy") as file:
         for entry in inputs:
-            value = file.get_tensor(entry.name.removeprefix(WEIGHT_PREFIX)).astype(np.float32)
+            value = file.get_tensor(entry.name.removeprefix(WEIGHT_PREFIX)).astype("<f4")
             if value.shape != tuple(axis.dim_value for axis in entry.type.tensor_type.shape.dim):
                 raise RuntimeError(f"{entry.name} has the shape {value.shape}")
-            model.graph.initializer.append(onnx.numpy_helper.from_array(value, entry.name))
+            tensor = model.graph.initializer.add(name=entry.name, dims=value.shape, raw_data=value.tobytes())
+            tensor.data_type = tensor.FLOAT
     del model.graph.input[1:]
     return model.SerializeToString()

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..data.synthetic_photos import stranger_crops
 from ..models.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
@@ -39,6 +38,8 @@ class ParallelCheck:
     def confirms(self, cosine: float, embed: Callable[[Sequence[np.ndarray]], np.ndarray]) -> bool:
         """Whether the model has collapsed, given a `cosine` that is typical of real faces."""
         if cosine > PARALLEL and self._synthetic is None:
+            from ..data.synthetic_photos import stranger_crops
+
             raw = embed(stranger_crops(SYNTHETIC_FACES))
             with np.errstate(all="ignore"):
                 total = (raw / np.linalg.norm(raw, axis=1, keepdims=True)).sum(0)

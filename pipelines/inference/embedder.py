@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import Image
 
 from ..data.photos.images import as_rgb, resize
 from ..models.files.model_input import scaled
@@ -23,6 +22,7 @@ from .quality import QualityModel
 
 if TYPE_CHECKING:
     import torch
+    from PIL import Image
     from torch import nn
 
     from ..models.files.thresholds import Thresholds
@@ -77,7 +77,7 @@ class Embedder:
 
     def __call__(self, images: Sequence[np.ndarray | Image.Image], *, flip: bool = True) -> np.ndarray:
         """L2-normalised embeddings. A row whose raw embedding is zero or not finite holds NaN."""
-        arrays = (as_rgb(image) if isinstance(image, Image.Image) else image for image in images)
+        arrays = (image if hasattr(image, "shape") else as_rgb(image) for image in images)
         return self.unit(self.raw(arrays, flip=flip))
 
     def raw(self, images: Iterable[np.ndarray], *, flip: bool = True) -> np.ndarray:

@@ -20,6 +20,7 @@ from ..runtime.job import Job
 from ..runtime.libraries import require_torch
 from ..runtime.run_files import MODEL_FILE
 from .embedder import Embedder, require_precision, torch_embedder
+from .onnx_embedder import onnx_embedder
 
 if TYPE_CHECKING:
     import torch
@@ -63,8 +64,6 @@ def _state_of(model: Path) -> bytes:
 
 def _open(path: Path, device: Device, overrides: Overrides, precision: str) -> Embedder:
     if is_onnx(path):
-        from .onnx_embedder import onnx_embedder  # it imports onnx, which other models do not need
-
         return replace(onnx_embedder(path, device, overrides, precision), file=path)
     require_model(path)
     require_torch(str(path), "Or give an .onnx file, which every finished run has.")

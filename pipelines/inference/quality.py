@@ -15,9 +15,9 @@ from typing import Self
 import cv2
 import numpy as np
 
+from .. import __version__
 from ..data.photos.images import resize
-from ..data.synthetic_faces import Person
-from ..data.synthetic_photos import SIDE, render_crop
+from ..data.photos.template import TEMPLATE_SIDE
 from ..runtime.errors import InputError
 from ..runtime.expiry import remove_old
 from ..runtime.files import atomic
@@ -54,7 +54,7 @@ SIGMAS, HIGHEST_LIMIT = 3, 1.1
 
 def pixel_statistics(crop: np.ndarray) -> tuple[float, float, float]:
     """Return a crop's fine detail relative to its coarse one, its contrast, and its share of flat pixels."""
-    grey = cv2.cvtColor(resize(crop, SIDE), cv2.COLOR_RGB2GRAY)
+    grey = cv2.cvtColor(resize(crop, TEMPLATE_SIDE), cv2.COLOR_RGB2GRAY)
     half = cv2.pyrDown(grey[FACE].astype(np.float32))  # without most of a camera's noise
     soft = cv2.GaussianBlur(half, (5, 5), 1)
     detail = cv2.norm(half, soft) / (cv2.norm(soft, cv2.GaussianBlur(soft, (9, 9), 2)) + 1e-3)
@@ -77,19 +77,15 @@ class QualityModel:
     @classmethod
     def probe(cls, embed: Embed, side: int) -> Self:
         """Measure a model that takes crops of `side`."""
-        rng = np.random.default_rng(0)
-        crops = [render_crop(Person(rng), rng)[0] for _ in range(PROBES)]
-        rows = _unit(_embed_cached(embed, [each for crop in crops for each in (crop, *_degraded(crop))]))
-        rows = rows.reshape(PROBES, -1, rows.shape[1])
+        rows, kept = _cached_probes(embed, side)
+        rows = _unit(rows).reshape(PROBES, -1, rows.shape[1])
         sharp, poor = rows[:, 0], rows[:, 1:]
         centres = _unit(poor.mean(0))
         harms = (1 - np.einsum("pd,pkd->k", sharp, poor) / PROBES).clip(0, 1)
         nearness = sharp @ centres.T
         limits = np.clip(nearness.mean(0) + SIGMAS * nearness.std(0), LIMIT, HIGHEST_LIMIT)
         harms[0] = min(harms[0] / FULL_HARM_OF_BLUR, 1) * limits[0] / LIMIT  # a high limit excuses no blur
-        # A small input loses some detail of every face.
-        kept = np.mean([pixel_statistics(resize(c, side))[0] / pixel_statistics(c)[0] for c in crops])
-        return cls(centres, harms * DEFECT_WEIGHTS, limits, SHARP_DETAIL * float(kept))
+        return cls(centres, harms * DEFECT_WEIGHTS, limits, SHARP_DETAIL * kept)
 
     def rate(self, embeddings: np.ndarray, statistics: np.ndarray, doubts: np.ndarray) -> np.ndarray:
         """Return a `RATING` for each face, from its `pixel_statistics` and the detector's doubt, a cause."""
@@ -104,19 +100,29 @@ class QualityModel:
         return ratings
 
 
-def _embed_cached(embed: Embed, crops: list[np.ndarray]) -> np.ndarray:
-    """Embed crops once for each model, which is known by the exact embedding of the first."""
-    first = embed(crops[:1])
-    file = cache_folder() / "probes" / hashlib.sha256(first.tobytes() + np.stack(crops).tobytes()).hexdigest()
-    with suppress(OSError, ValueError):
-        rows = np.fromfile(file, first.dtype).reshape(len(crops), first.shape[1])
-        if rows.any(1).all():  # a crash can leave zeros
-            return rows
-    rows = np.concatenate([first, embed(crops[1:])])
+def _probes(embed: Embed, side: int) -> tuple[np.ndarray, float]:
+    """Return embeddings of drawn faces, sharp and degraded, and the share of detail that `side` keeps."""
+    from ..data.synthetic_photos import stranger_crops
+
+    crops = stranger_crops(PROBES)
+    kept = np.mean([pixel_statistics(resize(crop, side))[0] / pixel_statistics(crop)[0] for crop in crops])
+    return embed([each for crop in crops for each in (crop, *_degraded(crop))]), float(kept)
+
+
+def _cached_probes(embed: Embed, side: int) -> tuple[np.ndarray, float]:
+    """Run `_probes` once for each model, which is known by its exact embedding of a fixed pattern."""
+    known_by = embed([np.resize(np.arange(251, dtype=np.uint8), (TEMPLATE_SIDE, TEMPLATE_SIDE, 3))]).tobytes()
+    file = cache_folder() / "probes" / hashlib.sha256(known_by + f"{side} {__version__}".encode()).hexdigest()
+    with suppress(OSError, ValueError, EOFError), file.open("rb") as opened:
+        rows, kept = np.load(opened), float(np.load(opened))
+        if kept and rows.any(1).all():  # a crash can leave zeros
+            return rows, kept
+    probes = _probes(embed, side)
     remove_old(file.parent.glob("*"))
-    with suppress(InputError), atomic(file) as draft:
-        rows.tofile(draft)
-    return rows
+    with suppress(InputError), atomic(file) as draft, draft.open("wb") as new:
+        for each in probes:
+            np.save(new, each)
+    return probes
 
 
 def _degraded(crop: np.ndarray) -> list[np.ndarray]:

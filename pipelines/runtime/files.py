@@ -13,8 +13,6 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
-import psutil
-
 from .errors import InputError
 from .permissions import PRIVATE_FOLDER, Sources, copy_access, denied_bits, restrict
 from .signals import signals_postponed
@@ -172,6 +170,8 @@ def writing(target: Path) -> Iterator[None]:
 
 def is_abandoned(draft: Path) -> bool:
     """Whether a draft's process has ended. On another host, a long idle time stands in for that."""
+    import psutil
+
     match = DRAFT.fullmatch(draft.name)
     assert match
     if match["host"] in (_host(), None):

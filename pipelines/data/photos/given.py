@@ -2,17 +2,20 @@
 
 import io
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from os import PathLike
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any, Union
 
 import numpy as np
-from PIL import Image
 
 from ...runtime.files import expand_user
 from .images import MAX_BYTES, CorruptImage, as_rgb, decode_image, read_image_file
 
-Photo = str | PathLike[str] | bytes | IO[bytes] | np.ndarray | Image.Image
+if TYPE_CHECKING:
+    from PIL import Image
+
+Photo = Union[str, PathLike[str], bytes, IO[bytes], np.ndarray, "Image.Image"]
 
 
 def is_one_photo(photos: object) -> bool:
@@ -34,7 +37,8 @@ def named_pixels(photos: Any) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def _pixels(photo: Any) -> np.ndarray:
-    if isinstance(photo, np.ndarray | Image.Image):
+    pillow = sys.modules.get("PIL.Image")  # whoever has such an image has imported it
+    if isinstance(photo, np.ndarray) or (pillow and isinstance(photo, pillow.Image)):
         return as_rgb(photo)
     if isinstance(photo, str | PathLike):
         if os.path.isdir(expand_user(photo)):  # noqa: PTH112 (Path's can raise)

@@ -1,5 +1,7 @@
 """Reading, decoding and resizing image files, one way for the whole project."""
 
+from __future__ import annotations
+
 import base64
 import io
 import math
@@ -9,13 +11,16 @@ from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
-from PIL import Image, ImageOps
 
 from ...runtime.errors import InputError
 from ...runtime.outages import raise_if_outage
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 MAX_PIXELS = 128_000_000
 MAX_BYTES = 256 << 20
@@ -36,9 +41,6 @@ PHOTO_SUFFIXES = (
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 JPEG_OR_PNG = JPEG_START, b"\x89PNG"
 JPEG_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-
-if HEIF_PLUGIN:
-    import_module(HEIF_PLUGIN).register_heif_opener()
 
 
 class CorruptImage(InputError):
@@ -64,9 +66,20 @@ def needs_pillow(encoded: bytes) -> bool:
     return encoded.startswith((b"GIF8", b"\xff\x4f\xff\x51")) or encoded[4:8] in (b"jP  ", b"ftyp")
 
 
+def _open_with_pillow(encoded: bytes) -> Image.Image:
+    """Read an image's header. Pillow is imported late throughout, since JPEGs do not need it."""
+    from PIL import Image
+
+    if HEIF_PLUGIN and needs_pillow(encoded):
+        import_module(HEIF_PLUGIN).register_heif_opener()
+    return Image.open(
+        io.BytesIO(encoded), formats=PILLOW_FORMATS if needs_pillow(encoded) else OPENCV_FORMATS
+    )
+
+
 def _decode_with_pillow(encoded: bytes) -> np.ndarray:
     try:
-        with Image.open(io.BytesIO(encoded), formats=PILLOW_FORMATS) as image:
+        with _open_with_pillow(encoded) as image:
             return as_rgb(image)
     except Exception as error:  # each plugin has errors of its own
         raise CorruptImage("the image is corrupt or cut short") from error
@@ -74,7 +87,9 @@ def _decode_with_pillow(encoded: bytes) -> np.ndarray:
 
 def as_rgb(image: np.ndarray | Image.Image) -> np.ndarray:
     """Convert a caller's array or PIL image to the pixels that `decode_image` gives for its file."""
-    if isinstance(image, Image.Image):
+    if not isinstance(image, np.ndarray):
+        from PIL import Image, ImageOps
+
         _require_within_limit(image.height, image.width)  # Pillow has read only the header so far
         if image.mode in ("I", "F"):
             raise CorruptImage(f"the image's mode, {image.mode}, has no known range. Convert it to RGB")
@@ -134,9 +149,10 @@ def _jpeg_size(encoded: bytes) -> tuple[int, int]:
 
 
 def _other_size(encoded: bytes) -> tuple[int, int]:
-    formats = PILLOW_FORMATS if needs_pillow(encoded) else OPENCV_FORMATS
+    from PIL import Image
+
     try:
-        with Image.open(io.BytesIO(encoded), formats=formats) as image:
+        with _open_with_pillow(encoded) as image:
             return image.height, image.width
     except Image.DecompressionBombError as error:
         raise CorruptImage(f"the image is over the limit of {MAX_PIXELS:,} pixels") from error
@@ -169,6 +185,8 @@ def resize(image: np.ndarray, side: int, window: np.ndarray | None = None) -> np
         return image
     top, left, bottom, right = (0, 0, 1, 1) if window is None else window.tolist()
     box = left * width, top * height, right * width, bottom * height
+    from PIL import Image
+
     return np.array(Image.fromarray(image).resize((side, side), Image.Resampling.BILINEAR, box))
 
 

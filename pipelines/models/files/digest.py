@@ -6,8 +6,11 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from safetensors import SafetensorError, safe_open
@@ -58,10 +61,17 @@ def read_header(safetensors: BinaryIO) -> dict[str, Any]:
 
 def load_graph(file: Path) -> onnx.ModelProto:
     """Load an ONNX file without any weights that lie in other files."""
-    import onnx  # it takes longer to import than all the rest of a short command
-
     require_onnx_size(file)
-    return onnx.load(file, format="protobuf", load_external_data=False)
+    return _model_message().FromString(file.read_bytes())
+
+
+@cache
+def _model_message() -> type[onnx.ModelProto]:
+    """Return `onnx.ModelProto` from its own module, since all of onnx takes three times as long to import."""
+    spec = PathFinder.find_spec("onnx_ml_pb2", cast(ModuleSpec, find_spec("onnx")).submodule_search_locations)
+    assert spec and spec.loader
+    spec.loader.exec_module(module := module_from_spec(spec))
+    return module.ModelProto
 
 
 @contextmanager

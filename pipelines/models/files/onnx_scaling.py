@@ -5,14 +5,16 @@ That part of the graph is run on constant images, so it may be built from any op
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import onnx
-import onnx.inliner
-from onnx import helper
 
 from ..preprocessing import Preprocessing
+from .digest import load_graph
 from .session import open_session
+
+if TYPE_CHECKING:
+    import onnx
 
 LAYERS = "Conv", "MatMul", "Gemm", "Einsum"  # as parts of names, for their fused and quantised forms
 QUANTISERS = "QuantizeLinear", "DynamicQuantizeLinear"
@@ -68,10 +70,12 @@ def _infer_preprocessing(grey: dict[float, float]) -> tuple[Preprocessing, str]:
 
 def _stem(path: Path, input_name: str) -> bytes:
     """Return the model up to the tensor in which the image reaches its first layer."""
-    model = onnx.load(path, load_external_data=False)
+    model = load_graph(path)
     if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
-    graph, nodes, image, last = model.graph, list[onnx.NodeProto](), {input_name}, input_name
+        from onnx.inliner import inline_local_functions
+
+        model = inline_local_functions(model)
+    graph, nodes, image, last = model.graph, list["onnx.NodeProto"](), {input_name}, input_name
     stored = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if taken := [name for name in node.input if name in image]:
@@ -84,20 +88,19 @@ def _stem(path: Path, input_name: str) -> bytes:
     # Quantised values no longer have the scale that the layer works in.
     last = next((node.input[0] for node in nodes if node.op_type in QUANTISERS and last in node.output), last)
     constants = [stored[name] for name in {name for node in nodes for name in node.input} & stored.keys()]
-    for tensor in filter(onnx.external_data_helper.uses_external_data, constants):
-        onnx.external_data_helper.load_external_data_for_tensor(tensor, str(path.absolute().parent))
-    stem = helper.make_graph(
-        [*nodes, helper.make_node("Identity", [last], ["svface.stem"])],
-        "stem",
-        [entry for entry in graph.input if entry.name == input_name],
-        [helper.make_empty_tensor_value_info("svface.stem")],
-        constants,
-    )
+    for tensor in constants:
+        if tensor.data_location == tensor.EXTERNAL:
+            from onnx.external_data_helper import load_external_data_for_tensor
+
+            load_external_data_for_tensor(tensor, str(path.absolute().parent))
+    inputs = [entry for entry in graph.input if entry.name == input_name]
+    stem = type(graph)(name="stem", node=nodes, input=inputs, initializer=constants)
+    stem.node.add(op_type="Identity", input=[last], output=[stem.output.add(name="svface.stem").name])
     version = max(model.ir_version, 4)  # before that, every constant had to be an input too
-    return helper.make_model(stem, opset_imports=model.opset_import, ir_version=version).SerializeToString()
+    return type(model)(graph=stem, opset_import=model.opset_import, ir_version=version).SerializeToString()
 
 
-def _is_layer(node: onnx.NodeProto, stored: dict[str, onnx.TensorProto]) -> bool:
+def _is_layer(node: "onnx.NodeProto", stored: "dict[str, onnx.TensorProto]") -> bool:
     """Return whether a node is a layer, and not a convolution that only scales a pixel's three values."""
     weights = [list(stored[name].dims) for name in node.input[1:2] if name in stored]
     return any(kind in node.op_type for kind in LAYERS) and weights not in ([[3, 1, 1, 1]], [[3, 3, 1, 1]])

@@ -262,7 +262,7 @@ def _copy_safetensors(file: Path, draft: Path, text: str) -> None:
 
 
 def _surely_has_none(file: Path) -> bool:
-    """Whether an ONNX file lacks the key's bytes. That is much quicker than importing its parser."""
+    """Whether an ONNX file lacks the key's bytes. That is much quicker than parsing it."""
     with suppress(OSError, ValueError), file.open("rb") as opened:
         if is_onnx(file) and 0 < file.stat().st_size < MAX_ONNX_BYTES:
             with mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as contents:

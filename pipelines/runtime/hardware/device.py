@@ -8,8 +8,6 @@ import re
 import sys
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-import psutil
-
 from ..errors import InputError
 from ..libraries import is_installed
 
@@ -47,6 +45,10 @@ def cpu_threads() -> int:
         return torch.get_num_threads()
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
         return int(asked)
+    if usable_cores() == 1:
+        return 1
+    import psutil
+
     return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
 
 

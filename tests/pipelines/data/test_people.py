@@ -84,7 +84,7 @@ def test_every_file_is_read_or_counted(tmp_path, caplog):
 @pytest.mark.parametrize("format", ["AVIF", "HEIF"])
 def test_phone_formats_come_out_upright(format):
     if format == "HEIF":
-        pytest.importorskip("pillow_heif")
+        pytest.importorskip("pillow_heif").register_heif_opener()  # to write it
     exif, upright = Image.Exif(), picture(0, side=64)[:48]
     exif[0x0112] = 6
     stored = encode(np.rot90(upright).copy(), format, exif=exif.tobytes(), quality=95)
