@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 import threading
+import time
 from collections import UserDict
 from functools import cache
 from importlib import import_module
@@ -93,11 +94,16 @@ def _common(
 
 
 def _collect_garbage_late() -> None:
-    """Skip the collections of the first second, which goes to imports, and those at the exit."""
+    """Skip the collections at the start and the exit, which would take a fifth of the time of the imports."""
+
+    def enable_after_imports() -> None:
+        modules = 0
+        while modules < (modules := len(sys.modules)):
+            time.sleep(1)
+        gc.enable()
+
     gc.disable()
-    timer = threading.Timer(1, gc.enable)
-    timer.daemon = True
-    timer.start()
+    threading.Thread(target=enable_after_imports, daemon=True).start()
     atexit.register(gc.freeze)
 
 

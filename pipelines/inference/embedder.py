@@ -77,7 +77,7 @@ class Embedder:
 
     def __call__(self, images: Sequence[np.ndarray | Image.Image], *, flip: bool = True) -> np.ndarray:
         """L2-normalised embeddings. A row whose raw embedding is zero or not finite holds NaN."""
-        arrays = (image if hasattr(image, "shape") else as_rgb(image) for image in images)
+        arrays = (image if isinstance(image, np.ndarray) else as_rgb(image) for image in images)
         return self.unit(self.raw(arrays, flip=flip))
 
     def raw(self, images: Iterable[np.ndarray], *, flip: bool = True) -> np.ndarray:
