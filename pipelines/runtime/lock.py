@@ -31,11 +31,11 @@ SECONDS_FOR_A_NODE = 120  # NFS 4 keeps a dead node's locks for a lease of 90 s
 SECONDS_TO_APPEAR = 70  # an NFS client may remember for a minute that a file is missing
 
 
-def is_unused(folder: Path) -> bool:
-    """Whether it holds no more than a job leaves before its first result."""
-    with writing(folder):
-        entries = folder.iterdir() if folder.exists() else ()
-        return all(map(is_bookkeeping, entries))
+def refuse_foreign(out: Path, kind: str, *, is_own: bool) -> None:
+    """Refuse a folder that is not of a job's own `kind`, unless it holds only a job's bookkeeping."""
+    with writing(out):
+        if not is_own and out.exists() and not all(map(is_bookkeeping, out.iterdir())):
+            raise InputError(f"{out}: already exists, and is not {kind}. Choose a new or empty folder.")
 
 
 def is_bookkeeping(entry: Path) -> bool:

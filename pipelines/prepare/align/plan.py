@@ -20,8 +20,7 @@ from ...data.photos.listing import located
 from ...data.photos.names import composed
 from ...runtime.errors import InputError
 from ...runtime.files import atomic
-from ...runtime.progress import progress, working
-from .options import AlignOptions
+from ...runtime.progress import tracked, working
 from .outcomes import Photo
 from .storage import PhotoStorage
 
@@ -74,8 +73,9 @@ class AlignmentPlan:
         return digest.hexdigest()
 
 
-def write_plan(options: AlignOptions, images: ImageSet, root: Path, file: Path) -> None:
-    """Store the photos in the order of their people and paths. `root` is where the landmarks' paths start."""
+def write_plan(storage: PhotoStorage, file: Path, *, as_first_release: bool = False) -> None:
+    """List the photos, and store them in the order of their people and paths."""
+    options, root, images = storage.options, storage.root, storage.list(as_first_release=as_first_release)
     if len(images.people) > MAX_LABEL:
         raise InputError(
             f"{options.photos}: has {len(images.people):,} identities, and a RecordIO label holds "
@@ -96,24 +96,22 @@ def write_plan(options: AlignOptions, images: ImageSet, root: Path, file: Path) 
 
 
 @contextmanager
-def temporary_plan(
-    options: AlignOptions, storage: PhotoStorage, *, as_first_release: bool = False
-) -> Iterator[AlignmentPlan]:
+def temporary_plan(storage: PhotoStorage, *, as_first_release: bool = False) -> Iterator[AlignmentPlan]:
     """Yield the plan of the photos as they are now."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "plan")
-        write_plan(options, storage.list(as_first_release=as_first_release), storage.root, file)
+        write_plan(storage, file, as_first_release=as_first_release)
         with closing(AlignmentPlan(file)) as plan:
             yield plan
 
 
-def upgrade_plan(options: AlignOptions, storage: PhotoStorage, file: Path) -> None:
+def upgrade_plan(storage: PhotoStorage, file: Path) -> None:
     """Add which photos are missing to a plan of the first release, which does not say."""
     with closing(_readable(file)) as db:
         if db.execute("SELECT 1 FROM sqlite_master WHERE name = 'missing'").fetchone():
             return
     images = storage.list(as_first_release=True)
-    with atomic(file) as draft, _writable(shutil.copyfile(file, draft), options.out) as db:
+    with atomic(file) as draft, _writable(shutil.copyfile(file, draft), storage.options.out) as db:
         _note_missing(db, images)
 
 
@@ -144,17 +142,16 @@ def _digits(name: bytes) -> int:
 
 def _listed(images: ImageSet) -> Iterator[tuple[bytes, ...]]:
     people = (images.people[label] if label >= 0 else "" for label in images.labels)
-    labelled = zip(map(images.name, range(len(images))), people, strict=True)
+    labelled = zip(images.names(), people, strict=True)
     for path, person in itertools.chain(labelled, ((path, "") for path in images.without_person)):
         yield tuple(map(os.fsencode, (path, composed(path), person)))
 
 
 def _marked(file: Path, root: Path) -> Iterator[tuple[bytes, bytes, int]]:
     below = partial(path_below, os.path.join(os.path.abspath(root), ""))  # noqa: PTH100, PTH118
-    with progress("Reading landmarks", None) as advance:
-        for row, path in located(root, read_landmarks(file), lambda row: below(row.path)):
-            yield os.fsencode(composed(path or below(row.path))), POINTS.pack(*row.points), row.line
-            advance(1)
+    rows = tracked(read_landmarks(file), "Reading landmarks")
+    for row, path in located(root, rows, lambda row: below(row.path)):
+        yield os.fsencode(composed(path or below(row.path))), POINTS.pack(*row.points), row.line
 
 
 def _check_landmarks(db: sqlite3.Connection, file: Path, root: Path) -> None:

@@ -8,7 +8,6 @@ from ...data.photos.folders import MANIFEST
 from ...detect.files import SHIPPED, detector_checksums
 from ...runtime.checksum import checksum
 from ...runtime.errors import InputError
-from .options import AlignOptions
 from .storage import PhotoStorage
 
 log = logging.getLogger(__name__)
@@ -18,9 +17,9 @@ EARLIER_DEFAULTS = {"a file with SHA-256 241d3977cecf2f6b"}  # the detectors tha
 INPUTS = "PHOTOS", "--images", "--landmarks"  # an update takes changes in these
 
 
-def recipe_of(options: AlignOptions, storage: PhotoStorage) -> dict[str, str]:
+def recipe_of(storage: PhotoStorage) -> dict[str, str]:
     """Return everything that determines the crops, keyed by its command-line name."""
-    choice, images = options.detector, None
+    options, images = storage.options, None
     if storage.dataset:
         photos = f"records with the fingerprint {storage.dataset.fingerprint[:16]}"
     elif options.photos.is_dir():
@@ -31,9 +30,9 @@ def recipe_of(options: AlignOptions, storage: PhotoStorage) -> dict[str, str]:
         "PHOTOS": photos,
         "--images": images,
         "--landmarks": options.landmarks and checksum(options.landmarks),
-        **detector_checksums(choice, detects=not options.landmarks),
-        "--detect-side": choice.side,
-        "--min-score": choice.min_score,
+        **detector_checksums(options.detector, detects=not options.landmarks),
+        "--detect-side": options.detector.side,
+        "--min-score": options.detector.min_score,
         "--side": options.side,
         "--min-face": options.min_face,
         "--person-depth": options.person_depth or 1,

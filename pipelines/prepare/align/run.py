@@ -5,12 +5,11 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from ...data.formats.aligned import (
     PARTS,
@@ -31,7 +30,7 @@ from ...runtime.blocks import Advance, run_blocks
 from ...runtime.errors import InputError
 from ...runtime.files import atomic, remove_drafts, writing
 from ...runtime.job import Job
-from ...runtime.lock import is_unused, locked
+from ...runtime.lock import locked, refuse_foreign
 from ...runtime.outages import Patience, StorageUnavailable
 from ...runtime.run_files import LOCK
 from ...runtime.swap import finish_swap
@@ -47,9 +46,8 @@ from .update import commit_update, plan_update
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 PLAN, RECIPE = f"{UNFINISHED}/plan.sqlite", f"{UNFINISHED}/recipe.json"
+KIND = "an aligned set"
 TERMS = (
     "The shipped detector was trained on data for non-commercial use only. To use your own, give --detector."
 )
@@ -87,42 +85,35 @@ class Aligned:
 def align(options: AlignOptions, job: Job | None = None) -> Aligned:
     job, out = job or Job(), options.out
     patience = Patience(options.outage_seconds, job)
-    storage, detector = cache(partial(_reach, options, patience)), cache(partial(_detector, options, job))
-
-    def set_up() -> dict[str, str]:
-        patience.retry_on_outage(storage)
-        detector()
-        return recipe_of(options, storage())
-
-    recipe = job.agreed(set_up, out)
-    job.on_main(lambda: _refuse_foreign(out))
-    sources = options.photos, storage().root
-    changes = None
+    with job.failing_together():
+        storage = patience.retry_on_outage(partial(_reach, options, patience))
+        detector = _detector(options, job)
+        recipe = job.agreed(partial(recipe_of, storage), out)
+    job.on_main(lambda: refuse_foreign(out, KIND, is_own=is_aligned_set(out)))
 
     def fill(folder: Path, plan_file: Path, earlier: EarlierCrops | None = None) -> int:
-        if detector() and str(options.detector.detector) == DEFAULT:
+        if detector and str(options.detector.detector) == DEFAULT:
             log.info(TERMS)
-        cropper = Cropper(storage(), patience, detector(), options.side, options.min_face, earlier)
+        cropper = Cropper(storage, patience, detector, options.side, options.min_face, earlier)
         with closing(AlignmentPlan(plan_file)) as plan:
-            aligned = _write_parts(folder, plan, cropper, options.outage_seconds, job)
+            aligned = _write_parts(folder, plan, cropper, job)
         job.on_main(lambda: _finish(folder, plan_file, recipe))
         return aligned
 
-    def on_main(step: Callable[[AlignOptions, PhotoStorage, dict[str, str]], T]) -> T:
-        return job.on_main(lambda: patience.retry_on_outage(partial(step, options, storage(), recipe)))
+    def update() -> Changes:
+        plan_file = job.on_main(lambda: patience.retry_on_outage(partial(plan_update, storage, recipe)))
+        if not plan_file:
+            return Changes()
+        with job.failing_together():
+            earlier = EarlierCrops(out, patience)
+        return Changes(fill(out / UPDATING, plan_file, earlier), job.on_main(partial(commit_update, options)))
 
+    sources = options.photos, storage.root
     with _removed_if_unused(out, job), locked(out, job, "aligning", sources, options.outage_seconds):
         was_begun = job.on_main(lambda: is_aligned_set(out))
-        if not on_main(_prepare):
+        if not job.on_main(lambda: patience.retry_on_outage(partial(_prepare, storage, recipe))):
             fill(out, out / PLAN)
-        if options.update and was_begun:
-            changes = Changes()
-            if plan_file := on_main(plan_update):
-                earlier = cache(partial(EarlierCrops, out, patience))
-                job.on_all(lambda: bool(earlier()))
-                changes = Changes(
-                    fill(out / UPDATING, plan_file, earlier()), job.on_main(partial(commit_update, options))
-                )
+        changes = update() if options.update and was_begun else None
         done = job.on_main(lambda: read_manifest(out))
     return Aligned(
         done.images, done.identities, sum(done.skipped.values()), done.skipped, out / SKIPPED_FILE,
@@ -135,8 +126,8 @@ def check_alignment(options: AlignOptions) -> None:
     """Raise the errors that can be found quickly, such as before the job is queued."""
     storage = PhotoStorage(options, Patience())
     _detector(options, Job())
-    recipe_of(options, storage)
-    _refuse_foreign(options.out)
+    recipe_of(storage)
+    refuse_foreign(options.out, KIND, is_own=is_aligned_set(options.out))
 
 
 def _reach(options: AlignOptions, patience: Patience) -> PhotoStorage:
@@ -151,11 +142,6 @@ def _reach(options: AlignOptions, patience: Patience) -> PhotoStorage:
 
 def _detector(options: AlignOptions, job: Job) -> Detector | None:
     return None if options.landmarks else open_detector(options.detector, job.device, landmarks=True)
-
-
-def _refuse_foreign(out: Path) -> None:
-    if not is_aligned_set(out) and not is_unused(out):
-        raise InputError(f"{out}: already exists, and is not an aligned set. Choose a new or empty folder.")
 
 
 @contextmanager
@@ -173,9 +159,9 @@ def _removed_if_unused(out: Path, job: Job) -> Iterator[None]:
         raise
 
 
-def _prepare(options: AlignOptions, storage: PhotoStorage, recipe: dict[str, str]) -> bool:
+def _prepare(storage: PhotoStorage, recipe: dict[str, str]) -> bool:
     """Make the plan, unless an earlier attempt has. Return whether that attempt also finished."""
-    out = options.out
+    options, out = storage.options, storage.options.out
     finish_swap(out)
     with writing(out):
         for folder in out, out / PARTS, out / UNFINISHED:
@@ -184,34 +170,35 @@ def _prepare(options: AlignOptions, storage: PhotoStorage, recipe: dict[str, str
             finished = read_manifest(out)
             require_same(out, finished.recipe, recipe, but=INPUTS if options.update else ())
             if not options.update:
-                _require_same_photos(options, storage, finished)
+                _require_same_photos(storage, finished)
             shutil.rmtree(out / UNFINISHED, ignore_errors=True)
             return True
         if (out / PLAN).exists():
             require_same(out, json.loads((out / RECIPE).read_bytes()), recipe)
-            upgrade_plan(options, storage, out / PLAN)
+            upgrade_plan(storage, out / PLAN)
             return False
         try:
             with atomic(out / RECIPE) as draft:
                 draft.write_text(json.dumps(recipe))
             with atomic(out / PLAN) as draft:
-                write_plan(options, storage.list(), storage.root, draft)
+                write_plan(storage, draft)
         except InputError:
             shutil.rmtree(out / UNFINISHED, ignore_errors=True)
             raise
     return False
 
 
-def _require_same_photos(options: AlignOptions, storage: PhotoStorage, finished: AlignedManifest) -> None:
+def _require_same_photos(storage: PhotoStorage, finished: AlignedManifest) -> None:
+    options = storage.options
     whole_parts(options.out, finished)
-    if path := storage.repaired_in(options.out):
+    if path := storage.repaired_photo():
         raise InputError(
             f"{options.out}: was finished without photos that could not be read then and can now, "
             f"such as {path}. To include them, add --update."
         )
     # The recipe has settled a list or a set. A folder may have been listed by the first release's rules.
     is_folder = options.photos.is_dir() and not storage.dataset
-    if is_folder and finished.plan not in _plan_digests(options, storage):
+    if is_folder and finished.plan not in _plan_digests(storage):
         raise InputError(
             f"{options.out}: was aligned before photos were added to {options.photos} or removed. "
             "Add --update, or choose a new folder."
@@ -219,19 +206,16 @@ def _require_same_photos(options: AlignOptions, storage: PhotoStorage, finished:
     log.info("%s is finished already. If photos have been edited since, add --update.", options.out)
 
 
-def _plan_digests(options: AlignOptions, storage: PhotoStorage) -> Iterator[str]:
+def _plan_digests(storage: PhotoStorage) -> Iterator[str]:
     for as_first_release in False, True:
-        with (
-            suppress(InputError),
-            temporary_plan(options, storage, as_first_release=as_first_release) as plan,
-        ):
+        with suppress(InputError), temporary_plan(storage, as_first_release=as_first_release) as plan:
             yield plan.digest()
 
 
-def _write_parts(out: Path, plan: AlignmentPlan, cropper: Cropper, outage_seconds: float, job: Job) -> int:
+def _write_parts(out: Path, plan: AlignmentPlan, cropper: Cropper, job: Job) -> int:
     """Write the parts that are left to do. Return the number of photos that were aligned for them."""
-    parts, storage, patience = part_ranges(plan.size), cropper.storage, Patience(outage_seconds, job)
-    cropper = replace(cropper, patience=patience)
+    parts, storage = part_ranges(plan.size), cropper.storage
+    cropper = replace(cropper, patience=Patience(storage.options.outage_seconds, job))
     done = job.on_main(lambda: {part for part in range(len(parts)) if is_done(out, part, plan, storage)})
     if done:
         count = sum(len(parts[part]) for part in done)
@@ -251,7 +235,7 @@ def _write_parts(out: Path, plan: AlignmentPlan, cropper: Cropper, outage_second
                 for numbers in own:
                     yield write_part(out, numbers.start // len(parts[0]), counted(numbers), plan.size)
             finally:
-                patience.give_up()  # threads that read ahead may still wait for the storage
+                cropper.patience.give_up()  # threads that read ahead may still wait for the storage
 
     return sum(aligned for _, aligned in run_blocks(job, "Aligning", parts, write, done))
 

@@ -29,7 +29,7 @@ class PhotoStorage:
     """Reads the photos by the paths in a plan. Files are listed only to make one, and on one rank."""
 
     def __init__(self, options: AlignOptions, patience: Patience) -> None:
-        self._options, photos = options, options.photos
+        self.options, photos = options, options.photos
         self._reading = Reading(
             options.person_depth, options.images, suffixes=PHOTO_SUFFIXES, patience=patience,
             allow_dead_links=options.skip_missing,
@@ -49,16 +49,16 @@ class PhotoStorage:
     def list(self, *, as_first_release: bool = False) -> ImageSet:
         """Return the photos as they are now, but for those that were erased from the set."""
         reading = self._reading.first_release() if as_first_release else self._reading
-        images = self._set or open_images(self._options.photos, reading, people=True, quiet=as_first_release)
-        return without_forgotten(images, self._options.out)
+        images = self._set or open_images(self.options.photos, reading, people=True, quiet=as_first_release)
+        return without_forgotten(images, self.options.out)
 
     def refuse_erased(self, path: bytes, digest: bytes) -> None:
         """Refuse a photo that was erased from the set under another path, as after its folder was renamed."""
         if self._forgotten.has_file(digest):
             raise InputError(
                 f"{Path(self.root, os.fsdecode(path))}: is a photo that `svface forget` erased from "
-                f"{self._options.out}. Delete all photos of that person. If they have agreed again, delete "
-                f"{self._options.out / FORGOTTEN} instead."
+                f"{self.options.out}. Delete all photos of that person. If they have agreed again, delete "
+                f"{self.options.out / FORGOTTEN} instead."
             )
 
     def read(self, path: bytes, was_there: bool) -> bytes:
@@ -66,7 +66,7 @@ class PhotoStorage:
             return self.dataset.record(self.dataset.sources[0].row_of(int(path.rpartition(b"/")[2]))).read()
         file = Path(self.root, os.fsdecode(path))
         try:
-            return read_image_file(file, was_there=was_there and not self._options.skip_missing)
+            return read_image_file(file, was_there=was_there and not self.options.skip_missing)
         except StorageUnavailable as away:
             if not isinstance(away.__cause__, FileNotFoundError | NotADirectoryError):
                 raise
@@ -85,9 +85,9 @@ class PhotoStorage:
             rows.append((short_digest(path), stamp, b"", short_digest(points) if points else b""))
         return np.array(rows, PHOTO_STAMP)
 
-    def repaired_in(self, aligned: Path) -> str | None:
-        """Return a photo that a set has skipped as unreadable and that decodes now, if there is one."""
-        unread = (path for path, reason in skipped_photos(aligned) if reason == UNREADABLE)
+    def repaired_photo(self) -> str | None:
+        """Return a photo that the set has skipped as unreadable and that decodes now, if there is one."""
+        unread = (path for path, reason in skipped_photos(self.options.out) if reason == UNREADABLE)
         return next((path for path in unread if self.is_back(os.fsencode(path))), None)
 
     def is_back(self, path: bytes) -> bool:

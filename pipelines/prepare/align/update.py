@@ -14,7 +14,7 @@ from ...data.formats.stamps import path_digests, read_stamps
 from ...data.photos.folders import UNFINISHED
 from ...data.photos.listing import LOOKUP_THREADS, LOOKUPS_AT_ONCE
 from ...runtime.errors import InputError
-from ...runtime.files import atomic, remove_drafts, writing
+from ...runtime.files import atomic, remove, remove_drafts, writing
 from ...runtime.outages import MOST_DROPPED
 from ...runtime.progress import progress
 from ...runtime.swap import swapping
@@ -24,24 +24,25 @@ from .plan import AlignmentPlan, temporary_plan
 from .storage import PhotoStorage
 
 
-def plan_update(options: AlignOptions, storage: PhotoStorage, recipe: dict[str, str]) -> Path | None:
+def plan_update(storage: PhotoStorage, recipe: dict[str, str]) -> Path | None:
     """Return the plan of the set's next state, or None if it is level with its photos.
 
     The work of a stopped update is kept if no photo has changed since.
     """
-    out, work = options.out, options.out / UPDATING
+    options, out = storage.options, storage.options.out
     whole_parts(out, manifest := read_manifest(out))
-    with temporary_plan(options, storage) as plan, writing(out):
+    with temporary_plan(storage) as plan, writing(out):
         digest, stamps = plan.digest(), _stamps_now(plan, storage)
         is_same = (manifest.plan, manifest.recipe) == (digest, recipe)
-        if is_same and np.array_equal(read_stamps(out)["stamp"], stamps) and not storage.repaired_in(out):
-            discard_update(out)
+        if is_same and np.array_equal(read_stamps(out)["stamp"], stamps) and not storage.repaired_photo():
+            remove(out / UPDATING)
             return None
         photos = plan.photos(range(plan.size))
         _count_dropped(options, (os.fsdecode(photo.path) for photo in photos if photo.was_there))
-        file = work / UNFINISHED / f"{hashlib.sha256(digest.encode() + stamps.tobytes()).hexdigest()}.sqlite"
+        state = hashlib.sha256(digest.encode() + stamps.tobytes()).hexdigest()
+        file = out / UPDATING / UNFINISHED / f"{state}.sqlite"
         if not file.exists():
-            discard_update(out)
+            remove(out / UPDATING)
             with atomic(file) as draft:
                 shutil.copyfile(plan.file, draft)
     return file
@@ -56,12 +57,6 @@ def commit_update(options: AlignOptions) -> int:
         remove_drafts([*work.glob(".*"), *(work / PARTS).glob(".*")])
         work.replace(new)
     return dropped
-
-
-def discard_update(out: Path) -> None:
-    if os.path.lexists(out / UPDATING):
-        with writing(out):
-            shutil.rmtree(out / UPDATING)
 
 
 def _stamps_now(plan: AlignmentPlan, storage: PhotoStorage) -> np.ndarray:
@@ -83,7 +78,8 @@ def _count_dropped(options: AlignOptions, remaining: Iterable[str]) -> int:
         if dropped := int(is_gone.sum()):
             example = f", such as that of {next(itertools.compress(source_paths(out) or (), is_gone))}"
     if dropped > MOST_DROPPED * crops and not options.allow_drop:
-        discard_update(out)
+        with writing(out):
+            remove(out / UPDATING)
         raise InputError(
             f"{out}: the update would drop {dropped:,} of its {crops:,} crops{example}. Those photos are "
             f"gone, renamed or unusable, so nothing was changed. Check that all of {options.photos} is "

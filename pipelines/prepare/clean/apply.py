@@ -11,6 +11,7 @@ from ...data.formats.interface import READ_THREADS
 from ...data.formats.recordio import write_recordio
 from ...data.photos.image_set import ImageSet
 from ...data.photos.images import CorruptImage
+from ...inference.reuse import READS_PER_TASK
 from ...runtime.blocks import stop_if_asked
 from ...runtime.errors import InputError
 from ...runtime.job import Job
@@ -22,8 +23,6 @@ from ..several_sets import JoinedImages
 from .decisions_file import DROP, Labelling
 
 log = logging.getLogger(__name__)
-
-READS_PER_TASK = 64
 
 
 def write_cleaned(images: ImageSet, labelling: Labelling, out: Path, job: Job) -> tuple[int, int]:

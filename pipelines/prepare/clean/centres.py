@@ -1,7 +1,7 @@
 """The dominant cluster within each label, how well each image fits it, and its centre."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -42,24 +42,21 @@ def find_clusters(
     edges = np.unique(np.concatenate([[0], labels[::BLOCK], [len(counts)]]))
     blocks = list(itertools.starmap(slice, itertools.pairwise(edges.tolist())))
 
-    def by_size(block: slice, work: Callable[[np.ndarray, np.ndarray, np.ndarray], None]) -> None:
-        """Call `work` with the numbers, positions and embeddings of all labels of each size."""
+    def by_size(block: slice) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield the numbers, positions and embeddings of all labels of each size."""
         first = starts[block.start]
         embeddings = table.take(range(first, starts[block.stop]), "embedding")
         for count in np.unique(counts[block][counts[block] > 0]):
             batch = block.start + np.flatnonzero(counts[block] == count)
             positions = starts[batch, None] + np.arange(count)
-            work(batch, positions, embeddings[positions - first].astype(np.float32))
+            yield batch, positions, embeddings[positions - first].astype(np.float32)
 
     def fit(block: slice) -> np.ndarray:
         rows = np.empty(counts[block].sum(), FIT)
-
-        def work(_: np.ndarray, positions: np.ndarray, embeddings: np.ndarray) -> None:
+        for _, positions, embeddings in by_size(block):
             own = positions - starts[block.start]
             found = dominant_cluster(embeddings, votes[positions], threshold, link(positions.shape[1]))
             rows["score"][own], rows["is_member"][own] = found
-
-        by_size(block, work)
         return rows
 
     fitted = workspace.table("fit-blocks", "Finding outliers", blocks, fit)
@@ -67,14 +64,10 @@ def find_clusters(
 
     def centre(block: slice) -> np.ndarray:
         rows = np.zeros((block.stop - block.start, table.take(range(0), "embedding").shape[1]), np.float16)
-
-        def work(batch: np.ndarray, positions: np.ndarray, embeddings: np.ndarray) -> None:
+        for batch, positions, embeddings in by_size(block):
             totals = _sums(embeddings, fits["is_member"][positions])
-            rows[batch - block.start] = totals / np.maximum(
-                np.linalg.norm(totals, axis=1, keepdims=True), 1e-6
-            )
-
-        by_size(block, work)
+            lengths = np.linalg.norm(totals, axis=1, keepdims=True)
+            rows[batch - block.start] = totals / np.maximum(lengths, 1e-6)
         return rows
 
     averaged = workspace.table("centre-blocks", "Averaging identities", blocks, centre)

@@ -15,7 +15,7 @@ from ...data.photos.image_set import ImageSet
 from ...data.photos.names import composed, plain_name
 from ...data.photos.strings import StringIndex
 from ...runtime.errors import InputError
-from ...runtime.progress import progress
+from ...runtime.progress import tracked
 from ...runtime.rows import SEPARATORS, Row, Table, split_columns
 from .decisions import ACTIONS_AND_REASONS, MATCH_IS_IN_BENCHMARK, SEPARATED_NAME, Decisions
 from .images import Benchmarks
@@ -47,25 +47,14 @@ class DecisionRow(NamedTuple):
     """Where `cells` has each column, or -1."""
     separator: str
 
-    @property
-    def is_kept_under_a_wrong_label(self) -> bool:
-        return (
-            self.action == "keep"
-            and bool(self.new_identity.strip())
-            and self.reason in ("duplicate", "overlap")
-        )
-
 
 def write_decisions(file: Path, decisions: Decisions, images: ImageSet, benchmarks: Benchmarks) -> int:
     """Return the number of rows."""
     positions = np.flatnonzero(decisions.rows["kind"])
-    with (
-        file.open("w", encoding="utf-8", newline="") as text,
-        progress("Writing the decisions", len(positions)) as advance,
-    ):
+    with file.open("w", encoding="utf-8", newline="") as text:
         table = csv.writer(text, lineterminator="\n")
         table.writerow(COLUMNS)
-        for position in map(int, positions):
+        for position in tracked(map(int, positions), "Writing the decisions", len(positions)):
             kind, _, match, score = decisions.rows[position].item()
             identity, (action, reason) = images.people[images.labels[position]], ACTIONS_AND_REASONS[kind]
             evidence = benchmarks if kind in MATCH_IS_IN_BENCHMARK else images
@@ -75,20 +64,22 @@ def write_decisions(file: Path, decisions: Decisions, images: ImageSet, benchmar
                 "" if np.isnan(score) else f"{score:.4f}",
                 _image_cell(evidence.name(match)) if match >= 0 else "",
             ])  # fmt: skip
-            advance(1)
     return len(positions)
 
 
 def read_decisions(file: Path, images: ImageSet, rows_written: int) -> Labelling:
     """Return each image's label under the decisions. An image with no row keeps its own."""
-    identities, finder = _Identities(images.people), _Finder(images)
+    identities = _Identities(images.people)
+    index = StringIndex(len(images), lambda at: image_key(images.name(at)))
     labels, lines, count = images.labels.astype(np.int32), np.zeros(len(images), np.uint32), 0
     unmoved: list[int] = []
     for decision in decision_rows(file):
         count += 1
-        unmoved += [decision.line] * decision.is_kept_under_a_wrong_label
+        has_wrong_label = decision.new_identity.strip() and decision.reason in ("duplicate", "overlap")
+        if has_wrong_label and decision.action == "keep":
+            unmoved.append(decision.line)
         try:
-            position = finder.position(decision, identities, lines)
+            position = min(_positions(decision, images, index, identities), key=lines.__getitem__)
             label = _label(decision, int(images.labels[position]), identities)
             if lines[position] and labels[position] != label:
                 raise ValueError(f"line {lines[position]} decides otherwise about this image. Keep one")
@@ -110,6 +101,18 @@ def read_decisions(file: Path, images: ImageSet, rows_written: int) -> Labelling
             "%s: makes %d new identities, such as %r. Check that none is mistyped.", file, len(new), new[0]
         )
     return Labelling(labels, identities.names)
+
+
+def _positions(row: DecisionRow, images: ImageSet, index: StringIndex, people: "_Identities") -> list[int]:
+    """Return the positions of the images that a row can mean."""
+    found = index.find(row.image)
+    if len(found) > 1:  # a list gave `align` one photo twice
+        own = people.known(row.identity)
+        found = [at for at in found if images.labels[at] == own]
+    if not found:
+        example = image_key(images.name(0))
+        raise ValueError(f"{images.path} has no image {row.image!r}. Its names look like {example!r}")
+    return found
 
 
 def _label(decision: DecisionRow, own: int, identities: "_Identities") -> int:
@@ -179,28 +182,6 @@ def name_in(cell: str) -> str:
 def _name_cell(name: str) -> str:
     """Return a name as a cell that no spreadsheet runs as a formula."""
     return "'" * name.lstrip().startswith(FORMULA_STARTS) + _printable(name)
-
-
-class _Finder:
-    """Finds an image's position by its name."""
-
-    def __init__(self, images: ImageSet) -> None:
-        self._images = images
-        self._index = StringIndex(len(images), self._key)
-
-    def position(self, decision: DecisionRow, identities: "_Identities", lines: np.ndarray) -> int:
-        found = self._index.find(decision.image)
-        if len(found) > 1:  # a list gave `align` one photo twice
-            own = identities.known(decision.identity)
-            found = [at for at in found if self._images.labels[at] == own]
-        if not found:
-            raise ValueError(
-                f"{self._images.path} has no image {decision.image!r}. Its names look like {self._key(0)!r}"
-            )
-        return min(found, key=lambda at: lines[at])
-
-    def _key(self, position: int) -> str:
-        return image_key(self._images.name(position))
 
 
 class _Identities:

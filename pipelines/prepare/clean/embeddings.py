@@ -62,37 +62,27 @@ def embed_sets(
     """
     measure = Measure(("u1", (THUMBNAIL, THUMBNAIL)), thumbnail)
     extractor = Extractor(embedder, flip=flip, measure=measure, rates=True)
-
-    def embed_all(name: str, each: ImageSet, is_benchmark: bool) -> BlockTable:
-        used = extractor
-        if is_benchmark and not each.are_crops and seem_photos(each, embedder.side):
-            log.info("--against %s: holds photos, so their faces are found first.", each.path)
-            name, used = f"{name}-photos", replace(used, detector=open_detector(None, workspace.job.device))
-        elif not each.are_crops and seem_photos(each, embedder.side):
-            require_aligned(each)
-        blocks = even_blocks(len(each), SMALLEST_BLOCK)
-        if is_benchmark:
-            table = workspace.streamed(name, "Embedding", blocks, partial(embed, used, each))
-        else:
-            table = embed_what_changed(
-                workspace, name, "Embedding", each, blocks, partial(embed, used), earlier
-            )
-        workspace.job.on_main(
-            partial(_check_crops, table, f"{'--against ' * is_benchmark}{each.path}", is_benchmark)
-        )
-        return table
-
-    against = [np.empty((0, embedder.dim), np.float16)]
+    job, against = workspace.job, [np.empty((0, embedder.dim), np.float16)]
     for each, fingerprint in zip(benchmarks.sets, benchmarks.fingerprints, strict=True):
-        against.append(
-            embed_all(f"against-{fingerprint[:16]}", each, True).take(range(len(each)), "embedding")
-        )
-    table = embed_all(IMAGES, images, False)
+        name, used = f"against-{fingerprint[:16]}", extractor
+        if not each.are_crops and seem_photos(each, embedder.side):
+            log.info("--against %s: holds photos, so their faces are found first.", each.path)
+            name, used = f"{name}-photos", replace(used, detector=open_detector(None, job.device))
+        blocks = even_blocks(len(each), SMALLEST_BLOCK)
+        table = workspace.streamed(name, "Embedding", blocks, partial(embed, used, each))
+        job.on_main(partial(_check_crops, table, f"--against {each.path}", "their people are missed"))
+        against.append(table.take(range(len(each)), "embedding"))
+
+    if not images.are_crops and seem_photos(images, embedder.side):
+        require_aligned(images)
+    blocks, work = even_blocks(len(images), SMALLEST_BLOCK), partial(embed, extractor)
+    table = embed_what_changed(workspace, IMAGES, "Embedding", images, blocks, work, earlier)
+    job.on_main(partial(_check_crops, table, str(images.path), "it decides badly"))
     copies = workspace.array(COPIES, "Embedding test copies", partial(_copy_cosines, extractor, images))
     return EmbeddedSets(table, images.labels, copies, np.concatenate(against))
 
 
-def _check_crops(table: BlockTable, subject: str, is_benchmark: bool) -> None:
+def _check_crops(table: BlockTable, subject: str, harm: str) -> None:
     unusual = sum(int(block["unusual"].sum()) for block in table.blocks())
     unreadable = sum(int((block["bytes"] == 0).sum()) for block in table.blocks())
     if unreadable == len(table):
@@ -110,7 +100,7 @@ def _check_crops(table: BlockTable, subject: str, is_benchmark: bool) -> None:
         log.warning(
             "%s: %d of %d images have an unusual size and were resized. If they are photos and not aligned "
             "crops, %s. Run `svface align` on them first.",
-            subject, unusual, len(table), "their people are missed" if is_benchmark else "it decides badly",
+            subject, unusual, len(table), harm,
         )  # fmt: skip
 
 

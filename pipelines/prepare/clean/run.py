@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -16,15 +15,14 @@ from ...data.formats.recordio import RECORDS
 from ...data.formats.sources import CLEANING
 from ...data.photos.image_set import ImageSet
 from ...data.photos.reading import Reading
-from ...inference.embedder import Embedder
 from ...inference.extraction import refuse_collapse
 from ...inference.opening import open_embedder, same_on_all_ranks
 from ...inference.space import model_signature
 from ...runtime.blocks import BlockFolder
 from ...runtime.errors import InputError
-from ...runtime.files import atomic, numbered_names, writing
+from ...runtime.files import atomic, numbered_names, remove, writing
 from ...runtime.job import Job
-from ...runtime.lock import is_unused, locked
+from ...runtime.lock import locked, refuse_foreign
 from ...runtime.outages import Patience
 from .apply import write_cleaned
 from .decide import decide
@@ -74,36 +72,46 @@ class Cleaned:
     review: Path
 
 
-@dataclass(frozen=True)
 class _Inputs:
-    sets: SetsToClean
-    benchmarks: Benchmarks
-    embedder: Embedder
+    """The model, the sets and the benchmarks of a cleaning, opened and checked."""
+
+    def __init__(self, options: CleanOptions, job: Job) -> None:
+        out = options.out
+        for source in *options.sets, *options.against:
+            if out.resolve().is_relative_to(source.resolve()):
+                raise InputError(f"{out}: lies in {source}, which must stay as it is. Choose another folder.")
+        refuse_foreign(out, "a cleaned set", is_own=os.path.lexists(out / MANIFEST))
+        self.embedder = open_embedder(
+            options.model, job.device, **vars(options.overrides), precision=options.precision
+        )
+        reading = Reading(options.person_depth, options.images, patience=Patience(job=job))
+        if (begun := read_manifest(out)) and not begun.embedding.names and not options.update:
+            reading = reading.first_release()
+        self.sets = SetsToClean(options.sets, reading, out)
+        self.benchmarks = Benchmarks(options.against, reading)
+        self.settings = DecisionInputs(against=self.benchmarks.fingerprints, thresholds=options.thresholds)
+        if not (begun and begun.decided):  # before `out` is bound to this model
+            refuse_collapse(self.embedder, self.sets.images, options.model)
 
 
 def clean(options: CleanOptions, job: Job | None = None) -> Cleaned:
     job, out = job or Job(), options.out
     options = replace(options, model=same_on_all_ranks(options.model, job))
-    inputs = cache(partial(_open, options, job))
-    settings = job.agreed(lambda: _settings(options, inputs()), out)
-    images, benchmarks = inputs().sets.images, inputs().benchmarks
-    with locked(out, job, "cleaning", [options.images, *inputs().sets.sources, *options.against]):
-        manifest = job.on_main(lambda: _prepare(options, inputs(), settings))
+    with job.failing_together():
+        inputs = _Inputs(options, job)
+        settings = job.agreed(lambda: inputs.settings, out)
+    images = inputs.sets.images
+    with locked(out, job, "cleaning", [options.images, *inputs.sets.sources, *options.against]):
+        manifest = job.on_main(lambda: _prepare(options, inputs))
         if not manifest.decided:
             earlier = job.on_main(lambda: list(_earlier_embeddings(options, manifest.embedding)))
+            embeddings = BlockFolder(out / EMBEDDINGS, job)
             embedded = embed_sets(
-                BlockFolder(out / EMBEDDINGS, job),
-                inputs().embedder,
-                images,
-                benchmarks,
-                options.flip,
-                earlier,
+                embeddings, inputs.embedder, images, inputs.benchmarks, options.flip, earlier
             )
             workspace = BlockFolder(out / DECIDING / short_hash(settings.model_dump_json().encode()), job)
             decisions = decide(workspace, embedded, options.thresholds, naming_precedence(images))
-            job.on_main(
-                lambda: _write_down(out, manifest, settings, decisions, inputs()) if decisions else None
-            )
+            job.on_main(lambda: _write_down(out, manifest, decisions, inputs) if decisions else None)
         manifest = job.on_main(lambda: _apply(out, manifest, images, job))
     assert manifest.decided and manifest.applied
     decided, applied = manifest.decided, manifest.applied
@@ -118,33 +126,10 @@ def clean(options: CleanOptions, job: Job | None = None) -> Cleaned:
 
 def check_cleaning(options: CleanOptions) -> None:
     """Raise the errors that can be found before the job is queued."""
-    _open(options, Job())
+    _Inputs(options, Job())
 
 
-def _open(options: CleanOptions, job: Job) -> _Inputs:
-    out = options.out
-    for source in *options.sets, *options.against:
-        if out.resolve().is_relative_to(source.resolve()):
-            raise InputError(f"{out}: lies in {source}, which must stay as it is. Choose another folder.")
-    if not os.path.lexists(out / MANIFEST) and not is_unused(out):
-        raise InputError(f"{out}: already exists, and is not a cleaned set. Choose a new or empty folder.")
-    embedder = open_embedder(
-        options.model, job.device, **vars(options.overrides), precision=options.precision
-    )
-    reading = Reading(options.person_depth, options.images, patience=Patience(job=job))
-    if (begun := read_manifest(out)) and not begun.embedding.names and not options.update:
-        reading = reading.first_release()
-    inputs = _Inputs(SetsToClean(options.sets, reading, out), Benchmarks(options.against, reading), embedder)
-    if not (begun and begun.decided):  # before `out` is bound to this model
-        refuse_collapse(embedder, inputs.sets.images, options.model)
-    return inputs
-
-
-def _settings(options: CleanOptions, inputs: _Inputs) -> DecisionInputs:
-    return DecisionInputs(against=inputs.benchmarks.fingerprints, thresholds=options.thresholds)
-
-
-def _prepare(options: CleanOptions, inputs: _Inputs, settings: DecisionInputs) -> CleanedManifest:
+def _prepare(options: CleanOptions, inputs: _Inputs) -> CleanedManifest:
     """Return the manifest, which has `decided` if decisions.csv belongs to these images and settings."""
     out, model = options.out, model_signature(inputs.embedder).tolist()
     names = names_digest(inputs.sets.images)
@@ -167,7 +152,7 @@ def _prepare(options: CleanOptions, inputs: _Inputs, settings: DecisionInputs) -
 
     digest, decided = digest_of(out / DECISIONS_FILE), manifest.decided
     has_changed = options.update and (then.data, then.names) != (now.data, now.names)
-    if digest and decided and decided.settings == settings and not has_changed:
+    if digest and decided and decided.settings == inputs.settings and not has_changed:
         return manifest
     if digest and (not decided or digest != decided.digest):
         raise InputError(
@@ -188,8 +173,7 @@ def _prepare(options: CleanOptions, inputs: _Inputs, settings: DecisionInputs) -
 def _set_embeddings_aside(out: Path) -> None:
     """Clear away all that goes by the images' positions, and keep the embeddings to be found by digest."""
     for folder in out / DECIDING, out / EMBEDDINGS / COPIES:
-        if folder.exists():
-            shutil.rmtree(folder)
+        remove(folder)
     if (table := out / EMBEDDINGS / IMAGES).exists():
         table.replace(next(free for free in numbered_names(out / EARLIER) if not free.exists()))
 
@@ -203,9 +187,7 @@ def _earlier_embeddings(options: CleanOptions, now: Embedding) -> Iterator[Path]
                 yield path / EMBEDDINGS / IMAGES
 
 
-def _write_down(
-    out: Path, manifest: CleanedManifest, settings: DecisionInputs, decisions: Decisions, inputs: _Inputs
-) -> None:
+def _write_down(out: Path, manifest: CleanedManifest, decisions: Decisions, inputs: _Inputs) -> None:
     """Write the review page and decisions.csv, which appears last and marks this stage as done."""
     with atomic(out / REVIEW_FILE) as draft:
         write_review(draft, decisions, inputs.sets.images, inputs.benchmarks)
@@ -213,7 +195,7 @@ def _write_down(
     with atomic(out / DECISIONS_FILE) as draft:
         rows = write_decisions(draft, decisions, inputs.sets.images, inputs.benchmarks)
         manifest.decided = Decided(
-            settings=settings,
+            settings=inputs.settings,
             digest=str(digest_of(draft)),
             rows=rows,
             counts={kind.name.lower(): int(counts[kind]) for kind in Kind if kind},

@@ -89,10 +89,7 @@ class GalleryPlace(Place):
         self.images = _faces_of(self.path, self.contents)
         self.theirs = self.target.select(self.images)
         if self.has_them:
-            self.note_links(self.path / FILE)
-
-    def note_links(self, *files: Path) -> None:
-        super().note_links(*(file.resolve() for file in files))  # a gallery is written through a link
+            self.note_links((self.path / FILE).resolve())  # a gallery is written through a link
 
     def unfinished_work(self) -> list[Path]:
         return list(filter(is_abandoned, drafts_of(self.path / FILE)))
