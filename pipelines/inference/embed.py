@@ -154,7 +154,7 @@ def _refuse_collapse(pipeline: FacePipeline, found: Embeddings) -> None:
 def _require_photos_at_hand(out: Path, images: ImageSet) -> None:
     """Refuse to replace the embeddings of other photos, which may be all that is left of those."""
     earlier = set(_stored(out, "paths").tolist())
-    if earlier and (lost := earlier.difference(map(images.name, range(len(images))))):
+    if earlier and (lost := earlier.difference(images.names())):
         raise InputError(
             f"{out}: has the embeddings of {len(lost):,} images that are not in {images.path} "
             f"({examples(sorted(lost))}). They would be lost. {OVERWRITE}"

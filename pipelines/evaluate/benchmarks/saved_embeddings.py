@@ -49,7 +49,7 @@ class SavedEmbeddings:
     def at_hand(self, images: ImageSet) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the saved rows of the images, which of those rows are poor, and which images have one."""
         paths = set(self._paths or ())
-        found = np.array([plain_path(images.name(at)) in paths for at in range(len(images))])
+        found = np.array([plain_path(name) in paths for name in images.names()])
         found |= not found.any()  # under other names, all must be there
         rows = self._find(images, np.flatnonzero(found))
         return self._rows[rows], self._is_poor[rows], found
