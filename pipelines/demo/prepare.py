@@ -61,9 +61,7 @@ def prepare_demo(out: Path, overrides: Sequence[str] = (), photos: Path | None =
     def config(*places: str) -> FaceConfig:
         return load_config(FaceConfig, "demo", [f"out={out}", *length, *places, *overrides])
 
-    if (
-        not photos and (faces := out / "synthetic-faces").exists()
-    ):  # an older demo's run, which began with crops
+    if not photos and (faces := out / "synthetic-faces").exists():  # an older demo began with crops
         pairs = faces / "synthetic.bin"
         return Demo(config(f"data.train={faces}/train", f"data.val={pairs}"), nproc, pairs, None)
     pairs = out / ("held-out.bin" if photos else "synthetic.bin")

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 from ..checkpoints import history
@@ -91,9 +91,9 @@ def open_task(config: FaceConfig, job: Job) -> FaceTask:
     """On all ranks, check the config against the data and the devices. Nothing is written to `config.out`."""
     require_same_config(config, LOCAL_KEYS, job, {"data.val": [path.name for path in config.data.val]})
     check_batch(config, job.world_size)
-    opened = cache(lambda: open_training_data(config, job))
-    require_same_data(lambda: opened().fingerprint, job)
-    dataset = opened()
+    with job.failing_together():
+        dataset = open_training_data(config, job)
+    require_same_data(dataset.fingerprint, job)
     check_data(config, dataset)
     check_resources(config, dataset.num_classes, job)
     with explaining_memory(config, dataset.num_classes, job):

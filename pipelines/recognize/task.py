@@ -3,7 +3,7 @@
 import logging
 import operator
 from collections.abc import Callable, Generator
-from functools import cache, partial, reduce
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -88,10 +88,10 @@ class FaceTask(Task):
         if config.model.name not in NETWORKS:
             job.on_main(lambda: warn_unless_traceable(self.network, config.model))
         if config.init.checkpoints:
-            opened = cache(lambda: ArcfaceRun(config, self.dataset))
-            step = job.on_all(lambda: opened().manifest.progress.step)[0]
-            log.info("Resuming from %s, which is step %d here.", config.init.checkpoints, step)
-            return opened()
+            with job.failing_together():
+                theirs = ArcfaceRun(config, self.dataset)
+            log.info("Resuming from %s, which is step %d here.", theirs.folder, theirs.manifest.progress.step)
+            return theirs
         if config.init.model:
             job.agreed(self._start_from_model, "init.model")
         else:

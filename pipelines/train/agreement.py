@@ -1,6 +1,6 @@
 """Checks that all ranks have the same config and data. Under torchrun, each node has its own command line."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..runtime.errors import InputError
@@ -25,9 +25,9 @@ def require_same_config(
             )
 
 
-def require_same_data(fingerprint: Callable[[], str], job: Job) -> None:
-    """Refuse ranks whose data differ. A path can be missing on one node, or lead to other data there."""
-    fingerprints = job.on_all(fingerprint)
+def require_same_data(fingerprint: str, job: Job) -> None:
+    """Refuse ranks whose data differ, since one path can lead to other data on each node."""
+    fingerprints = job.gather(fingerprint)
     if others := [rank for rank, each in enumerate(fingerprints) if each != fingerprints[0]]:
         raise InputError(
             f"data.train: rank {others[0]} finds other images or labels there than rank 0. "

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 from ...checkpoints import history
@@ -45,10 +45,11 @@ def train_detector(config: DetectorConfig, job: Job | None = None) -> TrainedDet
         run_folder.require_free(config, job)
         require_same_config(config, LOCAL_KEYS, job)
         config.train.micro_batch(job.world_size)
-        photos = cache(lambda: open_photos(config, job))
-        require_same_data(lambda: photos().fingerprint, job)
-        config.train.check_batch_against(len(photos().training))
-        task = DetectorTask(config, photos(), job)
+        with job.failing_together():
+            photos = open_photos(config, job)
+        require_same_data(photos.fingerprint, job)
+        config.train.check_batch_against(len(photos.training))
+        task = DetectorTask(config, photos, job)
         if (init := config.model.init) and not job.on_main(lambda: history.saved(config.out)):
             job.on_all(lambda: task.start_from(init))
         log.info(
@@ -56,7 +57,7 @@ def train_detector(config: DetectorConfig, job: Job | None = None) -> TrainedDet
             config.model.name, f"{task.samples_per_epoch:,}", job.world_size, job.device.type,
         )  # fmt: skip
         sources = [
-            photo.path for photo in photos().training[:: max(1, task.samples_per_epoch // SAMPLED_FILES)]
+            photo.path for photo in photos.training[:: max(1, task.samples_per_epoch // SAMPLED_FILES)]
         ]
         with run_folder.claim(config.out, job):
             progress = train(task, config, job, sources=sources)

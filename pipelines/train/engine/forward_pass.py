@@ -21,7 +21,6 @@ from ...runtime.job import Job
 from ...runtime.progress import working
 from ..settings import TrainSettings
 from .buffer_backup import BufferBackup
-from .frozen_norms import frozen_norms
 from .gradient_buckets import bucket_bytes
 from .pieces import in_pieces
 
@@ -71,7 +70,7 @@ class ForwardPass(nn.Module):
         *self._modes_to_try, _ = modes(settings, job)  # one that fails is not tried for a later shape
         self._dtype = compute_dtype(settings.precision, job.device)
         self._by_shape: dict[tuple[torch.Size, ...], tuple[Callable[..., Any], Mode]] = {}
-        self._frozen_norms = [] if settings.freeze_batch_norm is False else frozen_norms(network)
+        self._frozen_norms = [] if settings.freeze_batch_norm is False else _frozen_norms(network)
         self.train(network.training)
 
     def train(self, mode: bool = True) -> Self:
@@ -183,3 +182,21 @@ class ForwardPass(nn.Module):
 
     def _trained(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.network.parameters() if parameter.requires_grad]
+
+
+def _frozen_norms(network: nn.Module) -> list[nn.Module]:
+    """Return the layers with running statistics whose parameters all have `requires_grad=False`.
+
+    torch would go on changing those statistics. A layer with no parameters is frozen if its holder is.
+    """
+    return [
+        layer
+        for holder in network.modules()
+        for layer in holder.children()
+        if getattr(layer, "track_running_stats", False)
+        and _is_frozen(layer if list(layer.parameters()) else holder)
+    ]
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    return {parameter.requires_grad for parameter in module.parameters()} == {False}

@@ -159,7 +159,7 @@ class Scored(Run):
     SCORES = (0.5, 0.6, 0.9, 0.7, 0.8, 0.6, 0.5, 0.8, 0.7, 0.6)
 
     def meddle(self, task):
-        task.validate = lambda: {"dev": self.SCORES[task.head.steps - 1]}
+        task.validate = lambda _: {"dev": self.SCORES[task.head.steps - 1]}
 
 
 def test_the_newest_few_and_the_best_stay_also_across_a_resume(faces, tmp_path):
@@ -172,7 +172,9 @@ def test_the_newest_few_and_the_best_stay_also_across_a_resume(faces, tmp_path):
 
 class ScoredOnEach(Scored):
     def meddle(self, task):
-        task.validate = lambda: {path.stem: self.SCORES[task.head.steps - 1] for path in self.config.data.val}
+        task.validate = lambda _: {
+            path.stem: self.SCORES[task.head.steps - 1] for path in self.config.data.val
+        }
 
 
 def test_the_best_checkpoint_stays_when_the_validation_sets_change(faces, pairs, tmp_path):

@@ -81,7 +81,7 @@ def test_patience_ends_at_one_step_through_stops_and_late_flags(patient):
 
 class Level(Run):
     def meddle(self, task):
-        task.validate = lambda: {"dev": 0.7}
+        task.validate = lambda _: {"dev": 0.7}
 
 
 def test_validations_that_lag_do_not_count_and_a_tie_does(patient):

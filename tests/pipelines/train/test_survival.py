@@ -107,12 +107,12 @@ class WaitingForItsCheckpoint(Run):
     def meddle(self, task):
         validate = task.validate
 
-        def validate_once_saved():
+        def validate_once_saved(final):
             deadline = time.monotonic() + 60
             while not folder_at(self.config.out, task.head.steps).exists():
                 assert time.monotonic() < deadline
                 time.sleep(0.01)
-            return validate()
+            return validate(final)
 
         task.validate = validate_once_saved
 
