@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .block import Block
 from .layers import conv, ir_branch, output_layers, unit
 
-MakeBlock = Callable[[int, int], nn.Module]
+MakeBlock = Callable[..., Block]
 
 
 class PreActBottleneck(Block):
@@ -94,7 +94,8 @@ class AttentionModule(nn.Module):
 
 def attention56(dim: int, side: int, dropout: float) -> nn.Module:
     stem = nn.Sequential(*unit(3, 64, 7, stride=2), PreActBottleneck(64, 256))
-    return _network(stem, PreActBottleneck, 256, (1, 1, 1), nn.Identity(), dim, side, dropout)
+    body = _body(stem, PreActBottleneck, 256, (1, 1, 1), nn.Identity())
+    return nn.Sequential(body | output_layers(2048, math.ceil(side / 16), dim, dropout, bias=False))
 
 
 def attention_irse(dim: int, side: int, dropout: float) -> nn.Module:
@@ -103,31 +104,24 @@ def attention_irse(dim: int, side: int, dropout: float) -> nn.Module:
     The paper gives only the kind of block and the counts of modules. The rest follows IResNet.
     """
     stem = nn.Sequential(conv(3, 64, 3), nn.BatchNorm2d(64), nn.PReLU(64), IRSEBlock(64, 64, stride=2))
-    return _network(stem, IRSEBlock, 64, (3, 6, 2), nn.BatchNorm2d(512), dim, side, dropout)
+    body = _body(stem, IRSEBlock, 64, (3, 6, 2), nn.BatchNorm2d(512))
+    return nn.Sequential(body | output_layers(512, math.ceil(side / 16), dim, dropout, bias=False))
 
 
-def _network(
-    stem: nn.Module,
-    block: type[PreActBottleneck | IRSEBlock],
-    width: int,
-    modules: tuple[int, int, int],
-    norm: nn.Module,
-    dim: int,
-    side: int,
-    dropout: float,
-) -> nn.Module:
-    """Build a residual attention network.
+def _body(
+    stem: nn.Module, block: MakeBlock, width: int, modules: tuple[int, ...], norm: nn.Module
+) -> OrderedDict[str, nn.Module]:
+    """Return the layers up to the last feature map.
 
     Each stage is its attention modules, then a block that halves the side and doubles the width.
     """
-    layers, last_side = OrderedDict(stem=stem), math.ceil(side / 16)
+    layers = OrderedDict(stem=stem)
     for stage, count in enumerate(modules, start=1):
         attending = (AttentionModule(block, width, depth=4 - stage) for _ in range(count))
         layers[f"stage{stage}"] = nn.Sequential(*attending, block(width, 2 * width, stride=2))
         width *= 2
     layers["tail"] = nn.Sequential(block(width, width), block(width, width), norm)
-    layers.update(output_layers(width, last_side, dim, dropout, bias=False))
-    return nn.Sequential(layers)
+    return layers
 
 
 def _activated(width: int) -> tuple[nn.Module, nn.Module]:

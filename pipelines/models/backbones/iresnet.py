@@ -6,7 +6,7 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 from .block import Block
-from .layers import conv, output_layers
+from .layers import conv, ir_branch, output_layers
 
 WIDTHS = (64, 128, 256, 512)
 
@@ -14,12 +14,8 @@ WIDTHS = (64, 128, 256, 512)
 class Residual(Block):
     def __init__(self, inputs: int, width: int, stride: int) -> None:
         super().__init__()
-        self.bn1 = nn.BatchNorm2d(inputs)
-        self.conv1 = _conv(inputs, width, 3)
-        self.bn2 = nn.BatchNorm2d(width)
-        self.prelu = nn.PReLU(width)
-        self.conv2 = _conv(width, width, 3, stride)
-        self.bn3 = nn.BatchNorm2d(width)
+        branch = ir_branch(inputs, width, stride, _conv)
+        self.bn1, self.conv1, self.bn2, self.prelu, self.conv2, self.bn3 = branch
         self.downsample: nn.Module = nn.Identity()
         if stride > 1:
             self.downsample = nn.Sequential(_conv(inputs, width, 1, stride), nn.BatchNorm2d(width))
