@@ -50,12 +50,20 @@ def find_peer(checkout: Path) -> Path:
     raise InputError(f"{checkout}: has no partial_fc_v2.py and losses.py. Give a checkout of arcface_torch.")
 
 
-def peer_head(folder: Path, classes: int, dim: int, sample_rate: float, device: torch.device) -> nn.Module:
-    """Build a checkout's PartialFC_V2 with CosFace. That patches torch, so use a process of its own."""
+def other_head(
+    peer: Path | None, classes: int, dim: int, sample_rate: float, dtype: torch.dtype, device: torch.device
+) -> nn.Module:
+    """Build a checkout's PartialFC_V2 with CosFace, or `Published` if there is no checkout.
+
+    The former patches torch, so use a process of its own.
+    """
+    if not peer:
+        with torch.device(device):
+            return Published(classes, dim, sample_rate, dtype)
     if device.type == "cpu":
         torch.Tensor.cuda = lambda self, *_: self  # type: ignore[method-assign]
-    margin = peer_module(folder, "losses").CombinedMarginLoss(SCALE, 1.0, 0.0, MARGIN)
-    return peer_module(folder, "partial_fc_v2").PartialFC_V2(margin, dim, classes, sample_rate)
+    margin = peer_module(peer, "losses").CombinedMarginLoss(SCALE, 1.0, 0.0, MARGIN)
+    return peer_module(peer, "partial_fc_v2").PartialFC_V2(margin, dim, classes, sample_rate).to(device)
 
 
 def peer_module(folder: Path, name: str) -> ModuleType:

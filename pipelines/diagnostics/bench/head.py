@@ -172,12 +172,9 @@ class _Stepper:
             )  # fmt: skip
             self._optimizer = partial_fc.SGD(self._head, **options)
         else:
-            if peer and row.head == "arcface_torch":
-                self._head = baselines.peer_head(peer, case.classes, case.dim, case.sample_rate, device)
-            else:
-                with torch.device(device):
-                    self._head = baselines.Published(case.classes, case.dim, case.sample_rate, dtype)
-            self._optimizer = torch.optim.SGD(self._head.to(device).parameters(), **options)  # type: ignore[arg-type]
+            peer = peer if row.head == "arcface_torch" else None
+            self._head = baselines.other_head(peer, case.classes, case.dim, case.sample_rate, dtype, device)
+            self._optimizer = torch.optim.SGD(self._head.parameters(), **options)  # type: ignore[arg-type]
         (self.weight,) = self._head.parameters()
 
     def step(self) -> None:

@@ -69,18 +69,13 @@ class _PeerLoop:
         self.classes, self.accumulate, self.device = classes, train.accumulate, device
         half = device.type == "cuda" and compute_dtype(train.precision, device) != torch.float32
         self.autocasts = half and not peer  # its networks enter autocast themselves
-        self.head: nn.Module
-        if peer:
-            network = _their_network(peer, model, half)
-            self.head = baselines.peer_head(peer, classes, model.dim, rate, device)
-        else:
-            network = build_backbone(model)
-            self.head = baselines.Published(classes, model.dim, rate, torch.float32)
+        network = _their_network(peer, model, half) if peer else build_backbone(model)
+        self.head = baselines.other_head(peer, classes, model.dim, rate, torch.float32, device)
         self.network = nn.parallel.DistributedDataParallel(
             network.to(device), broadcast_buffers=False, bucket_cap_mb=16, static_graph=train.accumulate == 1
         )
         self.network.register_comm_hook(None, fp16_compress_hook)
-        parameters = [*network.parameters(), *self.head.to(device).parameters()]
+        parameters = [*network.parameters(), *self.head.parameters()]
         options: dict[str, Any] = {"momentum": 0.9} if train.optimizer == "sgd" else {}
         kind = torch.optim.SGD if train.optimizer == "sgd" else torch.optim.AdamW
         self.optimizer = kind(parameters, train.lr, weight_decay=train.weight_decay, **options)
