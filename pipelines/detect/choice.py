@@ -27,10 +27,14 @@ class DetectorChoice:
     """The type in which torch runs the network. ONNX files keep their own."""
 
     def __post_init__(self) -> None:
-        if self.precision not in PRECISIONS:
-            raise InputError(f"precision: is {self.precision!r}. Give one of {', '.join(PRECISIONS)}.")
+        require_precision(self.precision)
 
     @property
     def name(self) -> str:
         """The detector's name without its folder, since it is stored in files that get passed on."""
         return PurePath(self.detector).name
+
+
+def require_precision(precision: str) -> None:
+    if precision not in PRECISIONS:
+        raise InputError(f"precision: {precision!r} will not do. Give one of {', '.join(PRECISIONS)}.")

@@ -10,7 +10,7 @@ from ..models.files.exported import Exported
 from ..models.files.onnx import kind_to_write, require_finite, traced
 from ..runtime.errors import InputError, SvfaceError
 from ..runtime.files import Check, atomic
-from .files import SHIPPED, VERSION, VERSION_KEY, locate, weights_in
+from .files import SHIPPED, VERSION, VERSION_KEY, locate
 from .networks.architecture import MEAN, STD, STRIDES
 from .networks.compact import Compact
 from .onnx_backend import open_onnx
@@ -66,7 +66,7 @@ def export_detector(
     kind = kind_to_write(out)
     network, architecture = load_network(model)
     require_finite(network, out)
-    sources = {weights_in(locate(model))} - {SHIPPED}  # which is public, wherever it is installed
+    sources = {locate(model)} - {SHIPPED}  # which is public, wherever it is installed
     if kind == ".safetensors":
         save_network(network, architecture, out, half, check, sources)
         return Exported(out, _weight_gap(network, out))

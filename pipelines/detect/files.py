@@ -23,11 +23,8 @@ VERSION_KEY, VERSION = DETECTOR_VERSION_KEY, 1
 
 
 def locate(name: str | os.PathLike[str]) -> Path:
-    return SHIPPED if os.fspath(name) == DEFAULT else local_model(name)
-
-
-def weights_in(path: Path) -> Path:
-    """Return a finished run's model file, and any other path as it is."""
+    """Return a detector's file. For a run that has not finished, that is its folder."""
+    path = SHIPPED if os.fspath(name) == DEFAULT else local_model(name)
     return path / MODEL_FILE if os.path.isfile(path / MODEL_FILE) else path  # noqa: PTH113 (Path's can raise)
 
 
@@ -42,7 +39,7 @@ def detector_checksums(choice: DetectorChoice, *, detects: bool = True) -> dict[
 def detector_stamp(choice: DetectorChoice) -> bytes:
     """Return what changes when one of a choice's files is replaced."""
     names = filter(None, [choice.detector, choice.landmark_cnn])
-    return b"".join(file_stamp(weights_in(locate(name))) for name in names)
+    return b"".join(file_stamp(locate(name)) for name in names)
 
 
 def require_known_version(metadata: Mapping[str, str], name: str | Path) -> None:

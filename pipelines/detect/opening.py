@@ -13,7 +13,7 @@ from ..runtime.libraries import is_installed, require_torch
 from . import compact_graph
 from .choice import DetectorChoice
 from .detector import Detector, Landmarker, Proposer
-from .files import detector_stamp, locate, read_architecture, weights_in
+from .files import detector_stamp, locate, read_architecture
 from .onnx_backend import open_onnx
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def open_detector(
 
 
 def _proposer(name: str, device: Device, precision: str) -> Proposer:
-    path = weights_in(locate(name))
+    path = locate(name)
     if is_onnx(path):
         if precision != "float32":
             log.warning(

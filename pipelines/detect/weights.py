@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..runtime.files import Check, atomic
 from ..runtime.permissions import Sources
-from .files import VERSION, VERSION_KEY, locate, read_architecture, reading_weights, weights_in
+from .files import VERSION, VERSION_KEY, locate, read_architecture, reading_weights
 from .networks.architecture import Architecture, architecture_for
 from .networks.compact import Compact
 from .networks.faceboxes import FaceBoxes
@@ -53,7 +53,7 @@ def save_network(
 
 def load_network(name: str | os.PathLike[str]) -> tuple[Network, Architecture]:
     """Load a run folder, a safetensors file, or `default`."""
-    path = weights_in(locate(name))
+    path = locate(name)
     with reading_weights(path):
         if os.path.isdir(path):  # noqa: PTH112 (Path's can raise)
             from ..checkpoints.checkpoint import NETWORK

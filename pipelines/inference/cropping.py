@@ -1,6 +1,7 @@
 """A photo's aligned crop, or the reason why it has none."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -52,25 +53,16 @@ def crop_photos(
     detector: Detector, photos: Sequence[np.ndarray], side: int, min_face: float = 0
 ) -> list[Portrait | Skip]:
     """Return the upright crop of each photo's main face, or why it has none."""
-
-    def portrait(photo: np.ndarray, face: MainFace | str) -> Portrait | Skip:
-        if isinstance(face, str):
-            return Skip(NO_FACE, face)
-        crop = crop_at(photo, face.landmarks, side, min_face)
-        return crop if isinstance(crop, Skip) else Portrait(crop, face)
-
-    return list(map(portrait, photos, main_faces(detector, photos)))
+    return list(map(partial(_portrait, side=side, min_face=min_face), photos, main_faces(detector, photos)))
 
 
 def crop_all(detector: Detector, photo: np.ndarray, side: int) -> list[Portrait] | Skip:
     """Return the upright crop of every face of a photo, the main one first."""
     if isinstance(faces := all_faces(detector, photo), str):
         return Skip(NO_FACE, faces)
-    crops = [crop_at(photo, face.landmarks, side, 0) for face in faces]
-    portraits = [
-        Portrait(crop, face) for crop, face in zip(crops, faces, strict=True) if not isinstance(crop, Skip)
-    ]
-    return crops[0] if not portraits and isinstance(crops[0], Skip) else portraits
+    found = [_portrait(photo, face, side, 0) for face in faces]
+    portraits = [each for each in found if isinstance(each, Portrait)]
+    return found[0] if not portraits and isinstance(found[0], Skip) else portraits
 
 
 def crop_files(
@@ -78,3 +70,10 @@ def crop_files(
 ) -> Iterator[Portrait | Skip]:
     for found in each_photo(lambda photos: crop_photos(detector, photos, side, min_face), files):
         yield Skip(UNREADABLE, str(found)) if isinstance(found, CorruptImage) else found
+
+
+def _portrait(photo: np.ndarray, face: MainFace | str, side: int, min_face: float) -> Portrait | Skip:
+    if isinstance(face, str):
+        return Skip(NO_FACE, face)
+    crop = crop_at(photo, face.landmarks, side, min_face)
+    return crop if isinstance(crop, Skip) else Portrait(crop, face)

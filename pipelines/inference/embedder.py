@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 
 CPU_BATCH, GPU_BATCH = 32, 128
 USUAL_SIDE = 112
-PRECISIONS = "float32", "float16", "bfloat16"
 
 Pending = Callable[[], np.ndarray]
 """Waits for a batch's raw embeddings."""
@@ -153,8 +152,3 @@ def torch_embedder(
     return _TorchEmbedder(
         network, settings.dim, settings.side, settings.mean, settings.std, batch, settings.bgr, precision
     )
-
-
-def require_precision(precision: str) -> None:
-    if precision not in PRECISIONS:
-        raise InputError(f"precision: {precision!r} will not do. Give one of {', '.join(PRECISIONS)}.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..data.photos.image_set import file_stamp
-from ..detect.choice import DetectorChoice
+from ..detect.choice import DetectorChoice, require_precision
 from ..detect.files import detector_checksums, detector_stamp
 from ..models.files.paths import require_model
 from ..models.files.session import is_onnx
@@ -19,7 +19,7 @@ from ..runtime.hub import local_model
 from ..runtime.job import Job
 from ..runtime.libraries import require_torch
 from ..runtime.run_files import MODEL_FILE
-from .embedder import Embedder, require_precision, torch_embedder
+from .embedder import Embedder, torch_embedder
 from .onnx_embedder import onnx_embedder
 
 if TYPE_CHECKING:

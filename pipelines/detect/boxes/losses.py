@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 EPSILON = 1e-7
 
@@ -46,15 +45,6 @@ def iou(boxes: Tensor, others: Tensor) -> Tensor:
     """Return the IoU alone, which is cheaper than `overlap`. The two arguments broadcast."""
     shared, union = _intersection_and_union(boxes, others)
     return shared / (union + EPSILON)
-
-
-def box_loss(name: str, predicted: Tensor, true: Tensor) -> Tensor:
-    """Return the loss of each pair. `name` is `l1`, `smooth_l1`, `iou`, `giou`, `diou`, `ciou` or `eiou`."""
-    if name == "l1":
-        return (_upcast(predicted) - _upcast(true)).abs().sum(-1)
-    if name == "smooth_l1":
-        return functional.smooth_l1_loss(_upcast(predicted), _upcast(true), reduction="none").sum(-1)
-    return 1 - getattr(overlap(predicted, true), name)
 
 
 def distribution_focal_loss(logits: Tensor, distances: Tensor) -> Tensor:

@@ -5,15 +5,17 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ...runtime.job import Job
-from ..boxes.losses import box_loss, distribution_focal_loss, overlap
+from ..boxes.losses import distribution_focal_loss, overlap
 from .config import DetectorLossSettings
 from .matching import Matches, mean
 
 log = logging.getLogger(__name__)
 
 LOGGED = "iou", "giou", "diou", "ciou", "alpha"
+DISTANCES = {"l1": functional.l1_loss, "smooth_l1": functional.smooth_l1_loss}
 DFL_WEIGHT = 0.125  # beside CIoU, as in Li et al. 2020
 SPIKE_FACTOR, EMA_DECAY = 2.0, 0.98
 
@@ -28,8 +30,8 @@ class BoxObjective:
     def __call__(self, matches: Matches) -> tuple[Tensor, dict[str, Tensor]]:
         name, measures = self._settings.box, overlap(matches.boxes, matches.true_boxes)
         logged = {key: mean(getattr(measures, key)).detach() for key in LOGGED}
-        if name in ("l1", "smooth_l1"):
-            return mean(box_loss(name, matches.encoded, matches.true_encoded)), logged
+        if distance := DISTANCES.get(name):
+            return mean(distance(matches.encoded, matches.true_encoded, reduction="none").sum(-1)), logged
         kind = "ciou" if name == "dfl" else name
         if kind == "ciou" and self._settings.fallback and self._falls_back(1 - measures.ciou.detach()):
             kind = "diou"

@@ -9,12 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision import ops
 
-from svface.pipelines.detect.boxes.losses import (
-    box_loss,
-    distribution_focal_loss,
-    expected_distances,
-    overlap,
-)
+from svface.pipelines.detect.boxes.losses import distribution_focal_loss, expected_distances, overlap
 from svface.pipelines.detect.training.box_objective import BoxObjective
 from svface.pipelines.detect.training.config import DetectorLossSettings
 from svface.pipelines.detect.training.matching import Matches
@@ -40,6 +35,14 @@ AWKWARD = [
 ]
 
 
+def box_loss(name, predicted, true):
+    """Each pair's loss by overlap, or the mean of the others as training takes it."""
+    if name in BY_OVERLAP:
+        return 1 - getattr(overlap(predicted, true), name)
+    objective = BoxObjective(DetectorLossSettings(box=name), Job(device=torch.device("cpu")))
+    return objective(Matches(predicted, true, predicted, true, None, None))[0]
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize(("predicted", "true", "losses", "alpha"), WORKED)
 def test_worked_values(predicted, true, losses, alpha):
@@ -50,7 +53,7 @@ def test_worked_values(predicted, true, losses, alpha):
 
 @pytest.mark.quick
 def test_l1_smooth_l1_and_dfl():
-    predicted, true = torch.tensor([[0, 0.5, 4, 2], [1, 1, 4, 5]])
+    predicted, true = torch.tensor([[[0, 0.5, 4, 2]], [[1, 1, 4, 5]]])
     assert (box_loss("l1", predicted, true), box_loss("smooth_l1", predicted, true)) == (
         4.5,
         0.5 + 0.125 + 2.5,
