@@ -87,19 +87,18 @@ def enroll(
     if list_faces:
         release_stop_signals()
         return _list(expand_user(people or model))
-    from ...pipelines.inference.gallery import enroll as enrolment
+    from ...pipelines.inference.gallery.enroll import enroll, take_out
     from ...pipelines.inference.gallery.rebuild import rebuild as rebuilt
 
     if remove or drop:
         release_stop_signals()
-        take_out = enrolment.unenroll if remove else enrolment.drop
-        done = plain(take_out(expand_user(people or model), remove or drop or []))
+        done = plain(take_out(expand_user(people or model), remove or [], drop or []))
     elif people and rebuild:
         places = gallery and people, expand_user(gallery or people)
         work = partial(rebuilt, flags.model(model), *places, root=images, allow_drop=allow_drop)
         done = on_ranks(work, nproc)
     elif people and gallery:
-        work = partial(enrolment.enroll, flags.model(model), people, expand_user(gallery))
+        work = partial(enroll, flags.model(model), people, expand_user(gallery))
         done = on_ranks(partial(work, root=images, person_depth=person_depth, replace=replace), nproc)
     else:
         raise InputError(

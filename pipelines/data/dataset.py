@@ -165,7 +165,8 @@ def checked(dataset: Dataset) -> Dataset:
     seen = set()
     for source in dataset.sources:
         if (digest := source.index.digest.tobytes()) in seen:
-            log.warning("%s: is in data.train twice, so each identity in it is two classes", source.path)
+            text = "%s: is in data.train twice, so each identity is two classes unless names join them"
+            log.warning(text, source.path)
         seen.add(digest)
         if not len(source.index.identities):
             hint = f" ({source.notes()[0]})" if source.notes() else ""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ..data.photos.image_set import file_stamp
 from ..detect.choice import DetectorChoice, require_precision
 from ..detect.files import detector_checksums, detector_stamp
-from ..models.files.paths import require_model
+from ..models.files.paths import model_file, require_model
 from ..models.files.session import is_onnx
 from ..models.files.thresholds import with_measured_preprocessing
 from ..models.preprocessing import Numbers, Overrides
@@ -18,7 +18,6 @@ from ..runtime.hardware.device import Device, choose_device
 from ..runtime.hub import local_model
 from ..runtime.job import Job
 from ..runtime.libraries import require_torch
-from ..runtime.run_files import MODEL_FILE
 from .embedder import Embedder, torch_embedder
 from .onnx_embedder import onnx_embedder
 
@@ -50,16 +49,12 @@ def open_embedder(
     device = choose_device(device)
     require_precision(precision)
     while True:  # until the thresholds and the weights are of one state of the file
-        before = _state_of(path)
+        before = file_stamp(model_file(path))
         completed, thresholds = with_measured_preprocessing(path, overrides)
         embedder = _open(path, device, completed, precision)
         stamp = file_stamp(embedder.file or path)
-        if _state_of(path) == before:
+        if file_stamp(model_file(path)) == before:
             return replace(embedder, thresholds=thresholds, stamp=stamp)
-
-
-def _state_of(model: Path) -> bytes:
-    return file_stamp(model / MODEL_FILE if os.path.isdir(model) else model)  # noqa: PTH112 (Path's can raise)
 
 
 def _open(path: Path, device: Device, overrides: Overrides, precision: str) -> Embedder:

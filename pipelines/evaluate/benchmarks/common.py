@@ -81,7 +81,7 @@ def add_comparison(
     new, old = evaluation.model.resolve(), evaluation.baseline.resolve()
     found.model = f"{old.parent.name}/{old.name}" if old.name == new.name else old.name
     if isinstance(baseline, ModelEmbeddings):
-        found.notes.append(f"The baseline's input: {baseline.preprocessing}")
+        found.notes.append(f"The baseline's input: {baseline.embedder.preprocessing}")
     results.baseline, results.figures["baseline"] = found, found.figures
 
 
@@ -123,19 +123,19 @@ def finish(
     results.name += "" if evaluation.flip else "-no-flip"
     if evaluation.gallery_model:
         results.name += f"-against-{evaluation.gallery_model.stem}"
-        fed = f", from {gallery.preprocessing}" if isinstance(gallery, ModelEmbeddings) else ""
+        fed = f", from {gallery.embedder.preprocessing}" if isinstance(gallery, ModelEmbeddings) else ""
         results.notes.append(f"Each pair's second image is embedded by {evaluation.gallery_model.name}{fed}")
     if evaluation.groups:  # so that each grouping is kept
         results.name += f"-by-{evaluation.groups.stem}"
     results.notes.append(source.note)
-    results.figures["flip"] = evaluation.flip if isinstance(source, ModelEmbeddings) else None
-    given = source.preprocessing if isinstance(source, ModelEmbeddings) else None
+    results.figures["flip"], given = None, None
     if isinstance(source, ModelEmbeddings):
+        given, precision = source.embedder.preprocessing, source.embedder.precision
         results.notes.append(f"Input: {given}")
-        if source.precision != "float32":
-            results.name += f"-{source.precision}"
-            results.notes.append(f"Computed in {source.precision}")
-        results.figures |= {"preprocessing": str(given), "precision": source.precision}
+        if precision != "float32":
+            results.name += f"-{precision}"
+            results.notes.append(f"Computed in {precision}")
+        results.figures |= {"flip": evaluation.flip, "preprocessing": str(given), "precision": precision}
         results.model = job.on_main(partial(_card, source.embedder, evaluation.model))
     warn_if_strangers_alike(results.curves.impostor, given)
 

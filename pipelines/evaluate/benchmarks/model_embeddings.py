@@ -18,13 +18,10 @@ class ModelEmbeddings:
 
     def __init__(self, evaluation: Evaluation, job: Job) -> None:
         model, flip = same_on_all_ranks(evaluation.model, job), evaluation.flip
-        options = vars(evaluation.overrides)
-        self.embedder = embedder = open_embedder(model, job.device, precision=evaluation.precision, **options)
-        self.dim, self.preprocessing, self.precision = (
-            embedder.dim,
-            embedder.preprocessing,
-            embedder.precision,
+        self.embedder = open_embedder(
+            model, job.device, precision=evaluation.precision, **vars(evaluation.overrides)
         )
+        self.dim = self.embedder.dim
         self.note = f"{'With' if flip else 'Without'} flip fusion"
         self._job, self._extractor = job, Extractor(self.embedder, flip=flip)
         self._cache = lasting_cache(embedding_key(self.embedder, flip)) if evaluation.cache else None

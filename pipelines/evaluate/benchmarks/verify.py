@@ -114,10 +114,10 @@ def _verify(evaluation: Evaluation, job: Job, asked: Verifying, caches: ExitStac
             images=len(kept),
             genuine_pairs=results.curves.genuine_pairs,
             impostor_pairs=results.curves.impostor_pairs,
-            preprocessing=str(source.preprocessing),
+            preprocessing=str(source.embedder.preprocessing),
             flip=evaluation.flip,
             detector=choice.name if choice else stored.ALIGNED,
-            precision=source.precision,
+            precision=source.embedder.precision,
         )
         strangers = mean_score(results.curves.impostor)
         if cause := source.embedder.collapse(strangers) or source.embedder.wrong_guess(strangers):

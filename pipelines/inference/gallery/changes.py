@@ -177,7 +177,7 @@ def _warn_of_doubles(gallery: Contents, alike: np.ndarray) -> None:
         )  # fmt: skip
 
 
-def remove_people(folder: Path, people: Iterable[str]) -> Contents:
+def remove_people(folder: Path, people: Iterable[str]) -> tuple[Contents, Contents]:
     """Remove people from a gallery, without a model. Nobody is removed unless all of them are enrolled."""
     names = set(map(plain_name, people))
 
@@ -187,7 +187,7 @@ def remove_people(folder: Path, people: Iterable[str]) -> Contents:
             raise InputError(f"{folder}: has nobody named {unknown[0]!r}, so nobody was removed.{hint}")
         return without(gallery, names)
 
-    return shrink(folder, without_them)[1]
+    return shrink(folder, without_them)
 
 
 def shrink(folder: Path, smaller: Callable[[Contents], Contents]) -> tuple[Contents, Contents]:

@@ -126,17 +126,13 @@ def _add(gallery: OpenGallery, found: Embeddings, replace: bool, sources: Source
     )
 
 
-def unenroll(folder: Path, people: Sequence[str]) -> Enrolled:
-    with working("Writing the gallery"):
-        after = remove_people(folder, people)
-    return Enrolled(folder, len(after.names), len(after.people), removed=sorted(set(people)))
-
-
-def drop(folder: Path, faces: Sequence[str]) -> Enrolled:
-    with working("Writing the gallery"):
-        before, after = drop_faces(folder, faces)
-    removed = sorted(before.everybody() - after.everybody())
-    return Enrolled(folder, len(after.names), len(after.people), removed=removed)
+@working("Writing the gallery")
+def take_out(folder: Path, people: Sequence[str], faces: Sequence[str]) -> Enrolled:
+    """Remove some people, or else single faces."""
+    before, after = remove_people(folder, people) if people else drop_faces(folder, faces)
+    return Enrolled(
+        folder, len(after.names), len(after.people), removed=sorted(before.everybody() - after.everybody())
+    )
 
 
 def _warn_of_similar_names(new: set[str], known: set[str]) -> None:

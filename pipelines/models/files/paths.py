@@ -43,3 +43,8 @@ def owner_of_best(folder: Path) -> Path | None:
 
 def is_finished_run(folder: Path) -> bool:
     return all((folder / name).exists() for name in (MODEL_FILE, METRICS))
+
+
+def model_file(model: Path) -> Path:
+    """Return a run folder's model file, and any other path as it is."""
+    return model / MODEL_FILE if os.path.isdir(model) else model  # noqa: PTH112 (Path's can raise)

@@ -15,11 +15,12 @@ from pydantic import BaseModel, Field
 
 from ...runtime.errors import InputError
 from ...runtime.files import atomic
-from ...runtime.run_files import MODEL_FILE, MODELS
+from ...runtime.run_files import MODELS
 from ...runtime.stored import refuse_newer
 from ..preprocessing import Overrides, Preprocessing
 from .digest import load_graph, read_header, read_metadata, weights_digest
 from .metadata import PROVENANCE_KEY, VERSION_KEY, read_settings
+from .paths import model_file
 from .session import MAX_ONNX_BYTES, is_onnx
 
 log = logging.getLogger(__name__)
@@ -110,13 +111,13 @@ def with_measured_preprocessing(
 
 
 def _stated_preprocessing(model: Path) -> Preprocessing | None:
-    metadata = read_metadata(file := _file_in(model))
+    metadata = read_metadata(file := model_file(model))
     return read_settings(metadata, file).preprocessing if VERSION_KEY in metadata else None
 
 
 def read_thresholds(model: Path) -> Thresholds | None:
     """Return the thresholds of a model file or a finished run, or None if none belong to its weights."""
-    file = _file_in(model)
+    file = model_file(model)
     if (
         not _has_metadata(file)
         or _surely_has_none(file)
@@ -268,10 +269,6 @@ def _surely_has_none(file: Path) -> bool:
             with mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as contents:
                 return contents.rfind(THRESHOLDS_KEY.encode()) < 0
     return False
-
-
-def _file_in(model: Path) -> Path:
-    return model / MODEL_FILE if os.path.isdir(model) else model  # noqa: PTH112 (Path's can raise)
 
 
 def _has_metadata(file: Path) -> bool:

@@ -16,7 +16,7 @@ from svface.pipelines.detect.files import SHIPPED, detector_stamp
 from svface.pipelines.detect.opening import open_detector
 from svface.pipelines.inference import passes
 from svface.pipelines.inference.find import find_faces
-from svface.pipelines.inference.gallery.enroll import enroll, unenroll
+from svface.pipelines.inference.gallery.enroll import enroll, take_out
 from svface.pipelines.inference.gallery.identify import identify
 from svface.pipelines.inference.opening import detector_key, embedding_key, open_embedder
 from svface.pipelines.inference.options import ModelChoice
@@ -75,7 +75,7 @@ def test_names_of_an_earlier_attempt_leave_the_cache(tmp_path, monkeypatch, endi
         next(reports)
     assert list(tmp_path.glob("cache/**/*.npy"))
     if ending == "removal":
-        unenroll(gallery, ["person_000"])
+        take_out(gallery, ["person_000"], [])
     else:
         list(identify(model, gallery, photos, Job(), cosine=0.8))
     assert not list(tmp_path.glob("cache/**/*.npy"))
