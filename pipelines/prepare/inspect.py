@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ..data.photos.reading import Reading
 from ..runtime.job import Job
-from .scan import Scan, scanned
+from .scan import Scan, scan_sets
 from .several_sets import JointNames
 
 MAX_PROBLEMS = 1000
@@ -41,8 +42,8 @@ def inspect_data(
     """Decode every image of one set or several. Their people count apart, unless `same_names` joins them."""
     paths, job = [data] if isinstance(data, Path) else data, job or Job.without_torch()
     reading = replace(reading or Reading(), allow_dead_links=True)
-    with scanned(paths, reading, "Checking", job) as scans:
-        return job.on_main(lambda: _sum_up(scans, reading.same_names or "separate"))
+    sum_up = partial(_sum_up, same_names=reading.same_names or "separate")
+    return scan_sets(paths, reading, job, sum_up, with_files=False)
 
 
 def _sum_up(scans: list[Scan], same_names: str) -> Inspection:
@@ -50,7 +51,7 @@ def _sum_up(scans: list[Scan], same_names: str) -> Inspection:
     names, sets = JointNames([scan.path for scan in scans], None), dict[str, int]()
     for number, scan in enumerate(scans):
         own = Counter[str | int]()
-        for image in scan.results(with_files=False):
+        for image in scan.results():
             if not isinstance(image, str):
                 own[image.person] += 1
                 sizes[image.size] += 1

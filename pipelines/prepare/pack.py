@@ -27,7 +27,7 @@ from ..data.photos.strings import Strings
 from ..runtime.errors import InputError
 from ..runtime.files import atomic, require_unused
 from ..runtime.job import Job
-from .scan import Scan, scanned
+from .scan import Scan, scan_sets
 from .several_sets import JointNames
 
 log = logging.getLogger(__name__)
@@ -57,9 +57,9 @@ def pack(
     paths, job = [data] if isinstance(data, Path) else data, job or Job.without_torch()
     reading = reading or Reading()
     job.on_main(lambda: check_packing(paths, out, folders=folders))
-    # One rank decodes as it writes, which reads each image once.
-    with scanned(paths, reading, "Packing", job, decodes_first=job.world_size > 1) as scans:
-        return job.on_main(lambda: _write(scans, out, reading.same_names, folders))
+    return scan_sets(
+        paths, reading, job, lambda scans: _write(scans, out, reading.same_names, folders), with_files=True
+    )
 
 
 def check_packing(paths: Sequence[Path], out: Path, *, folders: bool) -> None:
@@ -151,7 +151,7 @@ class _Packing:
                     names.person(number, name, self._same_names)
         for number, scan in enumerate(scans):
             before, skipped_before = len(self), len(self.skipped)
-            for image in scan.results(with_files=True):
+            for image in scan.results():
                 if isinstance(image, str):
                     self.skipped[len(self) + len(self.skipped)] = image
                     continue

@@ -1,10 +1,11 @@
 """A pass over every image of some sets, also of those that can only be read from start to end."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import cv2
 import numpy as np
@@ -17,14 +18,19 @@ from ..data.photos.images import DECODERS, JPEG_OR_PNG, CorruptImage, check_head
 from ..data.photos.names import plain_name
 from ..data.photos.reading import Reading
 from ..data.record_images import Records
-from ..inference.passes import cache_until_done, run_pass
-from ..runtime.blocks import one_by_one, stop_if_asked
+from ..inference.passes import cache_until_done, cached_in
+from ..runtime.blocks import Advance, one_by_one, ranges, run_blocks, stop_if_asked
 from ..runtime.job import Job
-from ..runtime.progress import progress
 from ..runtime.threads import in_order
 from .several_sets import readings_of
 
-IMAGES_PER_TASK = 8
+T = TypeVar("T")
+
+FILES_PER_TASK, SIZES_PER_TASK, IMAGES_PER_BLOCK = 8, 64, 1024
+LARGEST_SENT = 32 << 10  # bytes. Rank 0 reads a larger file again, so that a block stays small
+
+Decoded = tuple[int, list[int], bytes]
+"""An image's position, its height and width or zeros if it is corrupt, and its file if that is at hand."""
 
 
 class Usable(NamedTuple):
@@ -43,14 +49,15 @@ class Usable(NamedTuple):
 class Scan:
     """A pass over one set. Shards are streamed, and anything else is opened by `open_images`."""
 
-    def __init__(self, path: Path, reading: Reading, title: str, job: Job) -> None:
-        self.path, self._title, self._job = path, f"{title} {path}", job
+    def __init__(self, path: Path, reading: Reading, job: Job, with_files: bool) -> None:
+        self.path, self._job, self._with_files = path, job, with_files
+        self._title = f"{'Packing' if with_files else 'Checking'} {path}"
         has_options = (
             reading.images or (reading.person_depth or 1) > 1
         )  # `open_images` refuses those for shards
         shards = None if has_options else reading.patience.retry_on_outage(partial(shards_at, path))
         self.stream = Stream(shards, self._title, reading.patience) if shards else None
-        self._sizes: np.ndarray | None = None
+        self.cache: Path | None = None
         self.images, self.sources = None, list[Path | None](shards.files if shards else [reading.images])
         if not shards:
             images = open_images(path, reading, people=True, quiet=True)
@@ -58,28 +65,35 @@ class Scan:
             self.images = images if is_in_order else images.take(images.labels.argsort(kind="stable"))
             self.sources += images.sources()
 
-    def decode_all(self, cache_folder: Path | None) -> None:
-        """Note the size of each of the `images`, or zeros if it does not decode. All ranks call it."""
-        images = self.images
-        assert images
+    def decoded(self) -> Iterator[Decoded]:
+        """Decode the `images` across the ranks, which all call it, except for the blocks in `cache`."""
+        images, files = self.images, dict[int, bytes]()
+        if not images:
+            return
 
         def size(at: int) -> tuple[int, ...]:
             try:
-                return images.pixels(at).shape[:2]
+                if len(file := images.read(at)) <= LARGEST_SENT and self._with_files:
+                    files[at] = file
+                return decode_image(file).shape[:2]
             except CorruptImage:
                 return 0, 0
 
         def sizes(block: range) -> np.ndarray:
-            return np.array(list(in_order(size, block, DECODERS, IMAGES_PER_TASK)), np.uint32)
+            return np.array(list(in_order(size, block, DECODERS, SIZES_PER_TASK)), np.uint32)
 
-        blocks = run_pass(images, self._job, f"Checking {self.path}", one_by_one(sizes), cache_folder)
-        self._sizes = np.concatenate([rows for _, rows in blocks])
+        def work(own: Sequence[range], advance: Advance) -> Generator[list[Decoded], None, None]:
+            for block, rows in zip(
+                own, cached_in(self.cache, images, one_by_one(sizes))(own, advance), strict=True
+            ):
+                yield [(at, row, files.pop(at, b"")) for at, row in zip(block, rows.tolist(), strict=True)]
 
-    def results(self, *, with_files: bool) -> Iterator[Usable | str]:
-        """Yield each usable image, and for any other its place and the cause. One rank calls it."""
-        for result in (
-            self._of_stream(self.stream, with_files) if self.stream else self._of_images(with_files)
-        ):
+        for _, some in run_blocks(self._job, self._title, ranges(len(images), IMAGES_PER_BLOCK), work):
+            yield from some
+
+    def results(self) -> Iterator[Usable | str]:
+        """Yield each usable image, and for any other its place and the cause. Rank 0 calls it."""
+        for result in self._of_stream(self.stream) if self.stream else self._of_images():
             stop_if_asked(self._job)
             yield result
 
@@ -93,61 +107,56 @@ class Scan:
         assert self.images
         return [f"{self.images.path}: {note}" for note in self.images.notes]
 
-    def _of_stream(self, stream: Stream, with_files: bool) -> Iterator[Usable | str]:
+    def _of_stream(self, stream: Stream) -> Iterator[Usable | str]:
         def attempt(sample: ShardSample, number: int) -> Usable | str:
             try:
                 sample.fault.raise_if_any()
                 person = plain_name(sample.label or "") if stream.labels.are_names else number
                 size, name = _size_of(sample.image), f"{stream.shards.files[sample.shard].name}/{sample.name}"
-                return Usable(person, size, as_jpeg_or_png(sample.image) if with_files else b"", name)
+                return Usable(person, size, as_jpeg_or_png(sample.image) if self._with_files else b"", name)
             except CorruptImage as cause:
                 return f"{stream.describe(sample)}: {cause}"
 
         return stream.decoded(attempt)
 
-    def _of_images(self, with_files: bool) -> Iterator[Usable | str]:
+    def _of_images(self) -> Iterator[Usable | str]:
         images = self.images
         assert images
 
-        def attempt(at: int) -> Usable | str:
-            height, width = (0, 0) if self._sizes is None else self._sizes[at].tolist()
+        def attempt(decoded: Decoded) -> Usable | str:
+            at, (height, width), encoded = decoded
             try:
-                encoded = images.read(at) if with_files or not width else b""
+                encoded = encoded or (images.read(at) if self._with_files or not width else b"")
                 size = f"{width}x{height}" if width else _size_of(encoded)  # or the cause, if it is corrupt
-                file = as_jpeg_or_png(encoded) if with_files else b""
+                file = as_jpeg_or_png(encoded) if self._with_files else b""
                 return Usable(images.people[images.labels[at]], size, file, at)
             except CorruptImage as cause:
                 return f"{images.describe(at)}: {cause}"
 
-        if not with_files:
-            yield from map(attempt, range(len(images)))
-            return
-        with progress(self._title, len(images)) as advance:
-            for result in in_order(attempt, range(len(images)), DECODERS, IMAGES_PER_TASK):
-                advance(1)
-                yield result
+        return in_order(attempt, self.decoded(), DECODERS, FILES_PER_TASK)
 
 
-@contextmanager
-def scanned(
-    paths: Sequence[Path], reading: Reading, title: str, job: Job, *, decodes_first: bool = True
-) -> Iterator[list[Scan]]:
-    """Yield a `Scan` of each set, once the ranks have decoded the images of all but streams.
+def scan_sets(
+    paths: Sequence[Path], reading: Reading, job: Job, use: Callable[[list[Scan]], T], *, with_files: bool
+) -> T:
+    """Call `use` on rank 0, which takes the `results` of each set in turn, and return its value on all ranks.
 
-    That work is resumed from svface's cache until the block has succeeded. Without `decodes_first` it is
-    left to `Scan.results`.
+    Decoding resumes from svface's cache until that has succeeded.
     """
 
     @cache
     def scans() -> list[Scan]:
-        return [Scan(*each, title, job) for each in zip(paths, readings_of(paths, reading), strict=True)]
+        return [Scan(*each, job, with_files) for each in zip(paths, readings_of(paths, reading), strict=True)]
 
     job.agreed(lambda: [len(scan.images or ()) for scan in scans()], paths[0])
-    with ExitStack() as caches:
+    with ExitStack() as caches, job.failing_together():
         for scan in scans():
-            if scan.images and decodes_first:
-                scan.decode_all(caches.enter_context(cache_until_done(scan.images, "check", lambda: "sizes")))
-        yield scans()
+            if scan.images:
+                scan.cache = caches.enter_context(cache_until_done(scan.images, "check", lambda: "sizes"))
+            if not job.is_main:
+                deque(scan.decoded(), maxlen=0)
+        value = [use(scans())] if job.is_main else []
+        return job.on_main(value.pop)
 
 
 def as_jpeg_or_png(encoded: bytes) -> bytes:

@@ -87,7 +87,7 @@ def write_recordio(
     require_unused(out)
     with atomic(out, sources) as draft:
         draft.mkdir()
-        count = classes = 0
+        count = classes = offset = 0
         with (draft / RECORDS).open("wb") as rec, (draft / INDEX).open("w") as idx:
             for label, image in records:
                 if not 0 <= label <= MAX_LABEL:
@@ -98,8 +98,8 @@ def write_recordio(
                 if not count:
                     height, width = check_header(image)
                 # No metadata records: arcface_torch then takes every key, and so does DALI's own reader.
-                idx.write(f"{count}\t{rec.tell()}\n")
-                rec.write(frame(HEADER.pack(0, label, count, 0) + image))
+                idx.write(f"{count}\t{offset}\n")
+                offset += rec.write(frame(HEADER.pack(0, label, count, 0) + image))
                 count, classes = count + 1, max(classes, label + 1)
         if not count:
             raise InputError(f"{out}: there is no image to write. Give at least one.")

@@ -2,7 +2,10 @@
 
 import csv
 import json
+import signal
+import sys
 from functools import partial
+from unittest import mock
 from urllib.parse import unquote
 
 import pytest
@@ -10,11 +13,14 @@ import pytest
 from support.cleaning import write_files
 from support.datasets import encode, picture, write_records
 from support.images import names_in
+from support.processes import run
 from support.training import run_all
 from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.data.formats.recordio import write_recordio
 from svface.pipelines.data.photos.image_set import ImageSet
+from svface.pipelines.data.photos.images import decode_image
 from svface.pipelines.inference import passes
+from svface.pipelines.prepare import scan
 from svface.pipelines.prepare.inspect import inspect_data
 from svface.pipelines.prepare.pack import pack
 from svface.pipelines.runtime.errors import InputError, Stopped
@@ -76,7 +82,7 @@ def test_any_name_becomes_one_folder_within_the_output(tmp_path):
 
 def test_ranks_and_a_stop_change_nothing(tmp_path, monkeypatch):
     records = [(number % 9, b"junk" if number == 200 else FILES[number % 6]) for number in range(300)]
-    data, decoded, pixels = write_records(tmp_path / "set", records), [], ImageSet.pixels
+    data, decoded = write_records(tmp_path / "set", records), []
     several = [data, write_records(tmp_path / "more", records[:2])]
     packed, found = run_all(
         2, partial(pack, several, tmp_path / "ranks", None), partial(inspect_data, data, None)
@@ -84,12 +90,51 @@ def test_ranks_and_a_stop_change_nothing(tmp_path, monkeypatch):
     assert found.value == inspect_data(data) and (found.value.images, found.value.broken) == (299, 1)
 
     monkeypatch.setattr(passes, "LONG_WORK", 100)
-    monkeypatch.setattr(ImageSet, "pixels", lambda images, at: decoded.append(at) or pixels(images, at))
+    monkeypatch.setattr(scan, "IMAGES_PER_BLOCK", 128)
+    monkeypatch.setattr(scan, "decode_image", lambda file: decoded.append(file) or decode_image(file))
     with pytest.raises(Stopped):
         inspect_data(data, job=Job(should_stop=lambda: len(decoded) >= 256))
-    assert inspect_data(data) == found.value and len(decoded) == 300
+    assert inspect_data(data) == found.value and len(decoded) == 301  # the junk again, for its cause
 
     reads, read = [], ImageSet.read
     monkeypatch.setattr(ImageSet, "read", lambda images, at: reads.append(at) or read(images, at))
     assert pack(several, tmp_path / "out") == packed.value and len(reads) == 302
     assert (tmp_path / "out/train.rec").read_bytes() == (tmp_path / "ranks/train.rec").read_bytes()
+
+
+KILLED_PACK = """
+import itertools, os, signal
+from svface.launcher.cli import main
+from svface.pipelines.prepare import scan
+decode, count = scan.decode_image, itertools.count()
+scan.decode_image = lambda file: decode(file) if next(count) < 1100 else os.kill(os.getpid(), signal.SIGKILL)
+main()
+"""
+
+
+def pack_counting(data, out, job):
+    """Return the result, and how many images the ranks have read and decoded together."""
+    with (
+        mock.patch.object(ImageSet, "read", autospec=True, side_effect=ImageSet.read) as read,
+        mock.patch.object(scan, "decode_image", wraps=decode_image) as decode,
+    ):
+        packed = pack(data, out, None, job)
+    return packed, *map(sum, zip(*job.gather((len(read.mock_calls), len(decode.mock_calls))), strict=True))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_killed_pack_resumes_on_any_ranks_and_reads_each_image_once(tmp_path, ranks):
+    files = {f"{number // 100:02}/{number:04}.jpg": FILES[number % 6] for number in range(2100)}
+    data, out = write_files(tmp_path / "set", files), tmp_path / "out"
+    killed = run([sys.executable, "-c", KILLED_PACK, "pack", data, out], tmp_path)
+    assert killed.returncode == -signal.SIGKILL and not out.exists()
+
+    resumed, fresh = run_all(ranks, *(partial(pack_counting, data, each) for each in (out, tmp_path / "new")))
+    assert resumed.value[1:] == (2100, 2100 - scan.IMAGES_PER_BLOCK) and fresh.value[1:] == (2100, 2100)
+    assert [each.read() for each in open_dataset([out])] == list(files.values())
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["new", "out", "set"]
+
+
+def test_an_error_in_writing_ends_all_ranks(sets, tmp_path):
+    (outcome,) = run_all(2, partial(pack, sets, tmp_path / "out", None))
+    assert "--same-names" in str(outcome.error) and not (tmp_path / "out").exists()
