@@ -54,7 +54,7 @@ class AllPairs:
         arrays, xp = self._arrays, self._arrays.xp
         upper, genuine = self._counts(HALF), self._counts(BINS)
         for tile, _, scores in self._tiles():
-            upper += xp.bincount(_upper_bits(tile).flatten(), minlength=HALF)
+            upper += xp.bincount(_upper_bits(tile).ravel(), minlength=HALF)
             arrays.count(genuine, arrays.put((scores + 1) * (BINS / 2), xp.int64).clip(0, BINS - 1))
         counts, middles = self._summed(upper), _floats_from_bits(np.arange(HALF), HALF // 2)
         places = [_locate(rank, counts, middles) for rank in ranks]

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from functools import cached_property
 
+import numpy as np
+
 from ..runtime.job import Job
 from ..runtime.progress import progress
 from .arrays import Array, Arrays, TorchArrays
@@ -87,6 +89,8 @@ class Scorer:
     def __init__(self, rows: int, columns: int, job: Job) -> None:
         most_rows, most_columns = MOST_ROWS_AND_COLUMNS[job.device.type]
         self.job, self.arrays = job, arrays_for(max(rows, columns) ** 2, job)
+        if self.arrays.xp is np:  # square tiles leave out most of what lies below the diagonal
+            most_columns = min(most_rows, most_columns)
         self.shape = _even_part(rows, most_rows), _even_part(columns, most_columns)
 
     def tiles(
