@@ -19,9 +19,7 @@ from ..runtime.blocks import one_by_one
 from ..runtime.errors import OVERWRITE, InputError
 from ..runtime.files import atomic
 from ..runtime.job import Job
-from .collapse import mean_cosine
-from .extraction import ROWS_AT_ONCE, Embeddings, Extractor, embed_images, examples, move_up, normalise
-from .face_pipeline import FacePipeline
+from .extraction import Embeddings, Extractor, embed_images, examples, move_up, refuse_collapse
 from .opening import embedding_key
 from .options import ModelChoice
 from .passes import cache_until_done, require_readable, run_pass
@@ -77,16 +75,17 @@ def embed(
         # The file is opened first: a bad `out` must fail early.
         draft = written.enter_context(atomic(out, [root, *images.sources()])) if job.is_main else None
         digests = _digests(images, key, job)
-        places = job.on_main(lambda: _stored_digests(out, embedder.dim).find(digests))
-        new = images.take(np.flatnonzero(places < 0))
+        is_kept, stored = _unchanged(out, digests, embedder.dim) if job.is_main else (np.empty(0, bool), [])
+        is_kept = job.on_main(lambda: is_kept)
+        new = images.take(np.flatnonzero(~is_kept))
         if not has_detector and os.path.isdir(path) and not holds_records(path):  # noqa: PTH112
             require_readable(new, job, "Remove or replace them.")  # which a user cannot do to a record
         found = embed_images(extractor, new, job, cache, main_only=True)
         if reuses := len(new) < len(images):
-            found = _with_stored_rows(found, images, places, out if job.is_main else None)
+            found = _joined(found, images, is_kept, stored)
         found.require_some(detected=has_detector)
         if draft:
-            _refuse_collapse(pipeline, found)
+            refuse_collapse(embedder, found, pipeline.model)
             found.warn(embedder)
             # To normalise a stored row again would change its last bit.
             _write(found, move_up(found.raw, found.found) if reuses else found.unit(), digests, draft)
@@ -105,11 +104,15 @@ def _stored(out: Path, name: str) -> np.ndarray:
     return np.empty(0)
 
 
-def _stored_digests(out: Path, dim: int) -> DigestIndex:
-    """Return the digests of an earlier archive, or none if its rows are damaged or no longer fit them."""
-    digests = _stored(out, "digests").astype(DIGEST)
-    shapes = _stored(out, "embeddings").shape, _stored(out, "quality").shape
-    return DigestIndex(digests if shapes == ((len(digests), dim), digests.shape) else digests[:0])
+def _unchanged(out: Path, digests: np.ndarray, dim: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Return which images have an undamaged row in an earlier archive, and their embeddings and quality."""
+    known, arrays = (
+        _stored(out, "digests").astype(DIGEST),
+        [_stored(out, "embeddings"), _stored(out, "quality")],
+    )
+    fits = [each.shape for each in arrays] == [(len(known), dim), known.shape]
+    places = DigestIndex(known if fits else known[:0]).find(digests)
+    return places >= 0, [each[places[places >= 0]] for each in arrays if fits]
 
 
 def _digests(images: ImageSet, key: object, job: Job) -> np.ndarray:
@@ -121,17 +124,14 @@ def _digests(images: ImageSet, key: object, job: Job) -> np.ndarray:
     return np.concatenate([digests for _, digests in run_pass(images, job, "Reading the images", work)])
 
 
-def _with_stored_rows(new: Embeddings, images: ImageSet, places: np.ndarray, out: Path | None) -> Embeddings:
-    """Return the whole set's unit embeddings: those at `places` in `out`, and `new` where a place is -1."""
+def _joined(new: Embeddings, images: ImageSet, is_kept: np.ndarray, stored: list[np.ndarray]) -> Embeddings:
+    """Return the whole set's unit embeddings. Only rank 0 has the `stored` ones, and gives them up."""
     raw, facts = np.zeros((len(images), new.raw.shape[1]), np.float32), np.zeros(len(images), new.facts.dtype)
-    is_kept = places >= 0
     facts[~is_kept] = new.facts
-    if out:
+    if stored:
         log.info("%s of %s images are unchanged, and keep their embeddings.", is_kept.sum(), len(images))
         raw[np.flatnonzero(~is_kept)[new.found]] = new.unit()
-        with np.load(out) as archive:
-            raw[is_kept] = archive["embeddings"][places[is_kept]]
-            facts["rating"]["quality"][is_kept] = archive["quality"][places[is_kept]]
+        facts["rating"]["quality"][is_kept], raw[is_kept] = stored.pop(), stored.pop()
     return Embeddings(images, raw, facts)
 
 
@@ -142,13 +142,6 @@ def _write(found: Embeddings, unit: np.ndarray, digests: np.ndarray, path: Path)
     digests, quality = np.where(has_remark, b"", digests[found.found]), facts["rating"]["quality"]
     with path.open("wb") as file:
         np.savez(file, paths=paths, embeddings=unit, quality=quality, digests=digests)
-
-
-def _refuse_collapse(pipeline: FacePipeline, found: Embeddings) -> None:
-    """Refuse embeddings that are all alike because of the model. Those of one person's photos pass."""
-    rows = normalise(found.raw[found.found[:ROWS_AT_ONCE]])
-    if cause := pipeline.embedder.collapse(mean_cosine(rows.sum(0), len(rows)) if len(rows) > 1 else 1.0):
-        raise InputError(f"{pipeline.model}: {cause}")
 
 
 def _require_photos_at_hand(out: Path, images: ImageSet) -> None:

@@ -242,16 +242,20 @@ def seem_photos(images: ImageSet, side: int) -> bool:
     return sum(are_photos) > len(are_photos) / 2
 
 
-def refuse_collapse(embedder: Embedder, crops: ImageSet, subject: object, prefix: str = "--") -> None:
-    """Refuse a model that gives synthetic faces, and a sample of the crops too, nearly one embedding.
+def refuse_collapse(
+    embedder: Embedder, faces: ImageSet | Embeddings, subject: object, prefix: str = "--"
+) -> None:
+    """Refuse a model that gives synthetic faces, and a sample of `faces` too, nearly one embedding.
 
     `prefix` stands before the names of the options that set its preprocessing.
     """
-    if not embedder.collapse(1.0):
-        return
-    sample = crops.take(np.arange(0, len(crops), len(crops) // SAMPLED + 1))
-    rows = embed_images(Extractor(embedder), sample, Job.without_torch(), show=False).unit()
-    if len(rows) > 1 and (cause := embedder.collapse(mean_cosine(rows.sum(0), len(rows)))):
+    if isinstance(faces, ImageSet):
+        if not embedder.collapse(1.0):
+            return
+        sample = faces.take(np.arange(0, len(faces), len(faces) // SAMPLED + 1))
+        faces = embed_images(Extractor(embedder), sample, Job.without_torch(), show=False)
+    rows = normalise(faces.raw[faces.found[:ROWS_AT_ONCE]])
+    if cause := embedder.collapse(mean_cosine(rows.sum(0), len(rows)) if len(rows) > 1 else 1.0):
         raise InputError(f"{subject}: {cause.replace('--', prefix)}")
 
 

@@ -12,7 +12,7 @@ from support.datasets import encode, people_folder, picture
 from support.models import pooling_model
 from support.photos import portraits
 from svface import Gallery, InputError, Recognizer
-from svface.pipelines.inference.gallery import rebuild
+from svface.pipelines.inference.gallery import open_gallery, rebuild
 
 PLAIN = "--aligned", "--no-flip"
 
@@ -128,7 +128,8 @@ def test_a_folder_or_a_list_in_place_of_a_photo_is_told_what_to_give(svface, emb
         opened().identify([picture(0, 0)], threshold=0.5)
 
 
-def test_the_nearest_people_are_those_of_brute_force_also_after_chdir(svface, embed, tmp_path):
+def test_the_nearest_people_are_those_of_brute_force_also_after_chdir(svface, embed, tmp_path, monkeypatch):
+    monkeypatch.setattr(open_gallery, "FEW_NEIGHBOURS", 1)  # so that person 0 fills a first search
     gallery, shots = opened(), [9, 1, 4, 1, 2, 6]
     os.chdir(people_folder(tmp_path / "elsewhere"))
     faces = [[picture(who, shot) for shot in range(count)] for who, count in enumerate(shots)]
