@@ -26,40 +26,25 @@ from .across_ranks import rank_command
 from .options import new_app
 from .typer_app import PlainGroup
 
-# The module of each command or group, by the sections of --help.
+# The commands and groups by the sections of --help. Each is NAME, or MODULE.NAME where the two differ.
 SECTIONS = {
-    "Train": {"demo": "train", "train": "train", "submit": "submit", "report": "train"},
-    "Data": {
-        "align": "photos",
-        "inspect": "data",
-        "clean": "clean",
-        "pack": "data",
-        "forget": "forget",
-        "detect": "photos",
-        "detector": "detector",
-    },
-    "Use a model": {
-        "compare": "model",
-        "embed": "model",
-        "enroll": "gallery",
-        "identify": "gallery",
-        "export": "export",
-        "eval": "evaluation",
-    },
-    "Measure": {"plan": "advice", "doctor": "advice", "tune": "tune", "bench": "bench"},
+    "Train": "train.demo train submit train.report",
+    "Data": "photos.align data.inspect clean data.pack forget photos.detect detector",
+    "Use a model": "model.compare model.embed gallery.enroll gallery.identify export evaluation.eval",
+    "Measure": "advice.plan advice.doctor tune bench",
 }
 
 
 class _Commands(UserDict[str, Any]):
-    """The commands by name. It stores each one's section, and imports and builds a command when asked."""
+    """The commands by name. It stores each one's module and section, and builds a command when asked."""
 
     def __getitem__(self, name: str) -> Any:
-        return _built(name, self.data[name])
+        return _built(name, *self.data[name])
 
 
 @cache
-def _built(name: str, section: str) -> Any:
-    module, holder = import_module(f".{SECTIONS[section][name]}", __package__), new_app("")
+def _built(name: str, module_name: str, section: str) -> Any:
+    module, holder = import_module(f".{module_name}", __package__), new_app("")
     if group := getattr(module, "app", None):
         holder.add_typer(group, name=name, rich_help_panel=section)
     else:
@@ -70,7 +55,8 @@ def _built(name: str, section: str) -> Any:
 class _Root(PlainGroup):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.commands = _Commands({name: section for section, names in SECTIONS.items() for name in names})
+        places = ((each.split("."), section) for section, some in SECTIONS.items() for each in some.split())
+        self.commands = _Commands({parts[-1]: (parts[0], section) for parts, section in places})
 
 
 app = new_app("Train face recognition models on millions of identities.", _Root)

@@ -106,12 +106,9 @@ def _stored(out: Path, name: str) -> np.ndarray:
 
 def _unchanged(out: Path, digests: np.ndarray, dim: int) -> tuple[np.ndarray, list[np.ndarray]]:
     """Return which images have an undamaged row in an earlier archive, and their embeddings and quality."""
-    known, arrays = (
-        _stored(out, "digests").astype(DIGEST),
-        [_stored(out, "embeddings"), _stored(out, "quality")],
-    )
+    known, *arrays = (_stored(out, name) for name in ("digests", "embeddings", "quality"))
     fits = [each.shape for each in arrays] == [(len(known), dim), known.shape]
-    places = DigestIndex(known if fits else known[:0]).find(digests)
+    places = DigestIndex((known if fits else known[:0]).astype(DIGEST)).find(digests)
     return places >= 0, [each[places[places >= 0]] for each in arrays if fits]
 
 

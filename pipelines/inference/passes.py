@@ -37,13 +37,8 @@ def run_pass(
     *,
     show: bool = True,
 ) -> Generator[tuple[range, np.ndarray], None, None]:
-    """Yield each block with its result on every rank."""
-    return run_blocks(job, title, blocks_of(images), cached_in(cache, images, work), show=show)
-
-
-def cached_in(cache: Path | None, images: ImageSet, work: Work[range, np.ndarray]) -> Work[range, np.ndarray]:
-    """Return `work` with its results kept in `cache`. A block's is reused if no image in it has changed."""
-    return cached(work, lambda block: cache / f"{images.fingerprint(block)[:24]}.npy") if cache else work
+    """Yield each block with its result on every rank. One in `cache` is reused if no image has changed."""
+    return run_blocks(job, title, blocks_of(images), cached(work, cache, images.fingerprint), show=show)
 
 
 def lasting_cache(key: object, parent: str = "") -> Path | None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
+from zipfile import BadZipFile
 
 import cv2
 import numpy as np
@@ -77,7 +78,7 @@ class QualityModel:
     @classmethod
     def probe(cls, embed: Embed, side: int) -> Self:
         """Measure a model that takes crops of `side`."""
-        rows, kept = _cached_probes(embed, side)
+        rows, kept = _probes(embed, side)
         rows = _unit(rows).reshape(PROBES, -1, rows.shape[1])
         sharp, poor = rows[:, 0], rows[:, 1:]
         centres = _unit(poor.mean(0))
@@ -101,28 +102,23 @@ class QualityModel:
 
 
 def _probes(embed: Embed, side: int) -> tuple[np.ndarray, float]:
-    """Return embeddings of drawn faces, sharp and degraded, and the share of detail that `side` keeps."""
+    """Return embeddings of drawn faces, sharp and degraded, and the share of their detail that `side` keeps.
+
+    They are cached for each model, which is known by its exact embedding of a fixed pattern.
+    """
+    known_by = embed([np.resize(np.arange(251, dtype=np.uint8), (TEMPLATE_SIDE, TEMPLATE_SIDE, 3))]).tobytes()
+    file = cache_folder() / "probes" / hashlib.sha256(known_by + f"{side},{__version__}".encode()).hexdigest()
+    with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile), np.load(file) as arrays:
+        return arrays["rows"], float(arrays["kept"])
     from ..data.synthetic_photos import stranger_crops
 
     crops = stranger_crops(PROBES)
+    rows = embed([each for crop in crops for each in (crop, *_degraded(crop))])
     kept = np.mean([pixel_statistics(resize(crop, side))[0] / pixel_statistics(crop)[0] for crop in crops])
-    return embed([each for crop in crops for each in (crop, *_degraded(crop))]), float(kept)
-
-
-def _cached_probes(embed: Embed, side: int) -> tuple[np.ndarray, float]:
-    """Run `_probes` once for each model, which is known by its exact embedding of a fixed pattern."""
-    known_by = embed([np.resize(np.arange(251, dtype=np.uint8), (TEMPLATE_SIDE, TEMPLATE_SIDE, 3))]).tobytes()
-    file = cache_folder() / "probes" / hashlib.sha256(known_by + f"{side} {__version__}".encode()).hexdigest()
-    with suppress(OSError, ValueError, EOFError), file.open("rb") as opened:
-        rows, kept = np.load(opened), float(np.load(opened))
-        if kept and rows.any(1).all():  # a crash can leave zeros
-            return rows, kept
-    probes = _probes(embed, side)
     remove_old(file.parent.glob("*"))
     with suppress(InputError), atomic(file) as draft, draft.open("wb") as new:
-        for each in probes:
-            np.save(new, each)
-    return probes
+        np.savez(new, rows=rows, kept=kept)
+    return rows, float(kept)
 
 
 def _degraded(crop: np.ndarray) -> list[np.ndarray]:

@@ -32,7 +32,7 @@ class Arrays:
         return values
 
     def zeros(self, shape: int | tuple[int, int], dtype: Any) -> Array:
-        return np.zeros(shape, dtype)
+        return self.xp.zeros(shape, dtype=dtype, device=str(self.device))
 
     def matmul(self, left: Array, right: Array, out: Array) -> None:
         np.matmul(left, right, out=out)
@@ -67,9 +67,6 @@ class TorchArrays(Arrays):
 
     def fetch(self, values: Array) -> np.ndarray:
         return values.cpu().numpy()
-
-    def zeros(self, shape: int | tuple[int, int], dtype: Any) -> Array:
-        return self.xp.zeros(shape, dtype=dtype, device=self.device)
 
     def matmul(self, left: Array, right: Array, out: Array) -> None:
         from ..runtime.hardware.precision import full_precision

@@ -52,10 +52,8 @@ class Errors:
         if (rate := self.rate) is None:
             return None
         size = self._effective_size(rate)
-        centre, reach = (
-            rate + Z**2 / (2 * size),
-            Z * math.sqrt(rate * (1 - rate) / size + (Z / size / 2) ** 2),
-        )
+        centre = rate + Z**2 / (2 * size)
+        reach = Z * math.sqrt(rate * (1 - rate) / size + (Z / size / 2) ** 2)
         low, high = ((centre + side * reach) / (1 + Z**2 / size) for side in (-1, 1))
         return (low if rate > 0 else 0.0), (high if rate < 1 else 1.0)
 

@@ -17,19 +17,11 @@ Rule = Literal["default", "blufr", "nearest"]
 
 @dataclass(frozen=True)
 class Roc:
-    """A ROC curve from (0, 0), with one point for each distinct score in descending order."""
+    """The figures of a ROC curve that has one point for each distinct score."""
 
-    far: np.ndarray
-    tar: np.ndarray
-
-    @property
-    def auc(self) -> float:
-        return float(np.trapezoid(self.tar, self.far))
-
-    @property
-    def eer(self) -> float:
-        """The FAR at which the straight segments cross FAR = 1 - TAR."""
-        return float(np.interp(1, self.far + self.tar, self.far))  # the sum rises at every point
+    auc: float
+    eer: float
+    """The FAR at which its straight segments cross FAR = 1 - TAR."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +77,8 @@ def roc(genuine: np.ndarray, impostor: np.ndarray) -> Roc:
         counts = len(scores) - np.searchsorted(np.sort(scores), thresholds)
         return np.concatenate([[0], counts]) / len(scores)
 
-    return Roc(far=accepted(impostor), tar=accepted(genuine))
+    far, tar = accepted(impostor), accepted(genuine)  # their sum rises at every point
+    return Roc(auc=float(np.trapezoid(tar, far)), eer=float(np.interp(1, far + tar, far)))
 
 
 def tar_at_far(

@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator
 from functools import cached_property
 
-import numpy as np
-
 from ..runtime.job import Job
 from ..runtime.progress import progress
 from .arrays import Array, Arrays, TorchArrays
@@ -70,9 +68,8 @@ def score_tiles(
 
     for columns in _cut(diagonal or 0, len(right), width)[share]:
         second = block(right[columns], 1)
-        for rows in _cut(
-            0, len(left) if diagonal is None else min(len(left), columns.stop - diagonal), height
-        ):
+        needed = len(left) if diagonal is None else min(len(left), columns.stop - diagonal)
+        for rows in _cut(0, needed, height):
             first = block(left[rows], 0)
             scores = buffer[: len(first) * len(second)].reshape(len(first), -1)
             arrays.matmul(first, second.T, scores)
@@ -89,7 +86,9 @@ class Scorer:
     def __init__(self, rows: int, columns: int, job: Job) -> None:
         most_rows, most_columns = MOST_ROWS_AND_COLUMNS[job.device.type]
         self.job, self.arrays = job, arrays_for(max(rows, columns) ** 2, job)
-        if self.arrays.xp is np:  # square tiles leave out most of what lies below the diagonal
+        if not isinstance(
+            self.arrays, TorchArrays
+        ):  # square tiles leave out most of what lies below the diagonal
             most_columns = min(most_rows, most_columns)
         self.shape = _even_part(rows, most_rows), _even_part(columns, most_columns)
 

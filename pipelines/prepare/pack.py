@@ -6,6 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ..data.formats.aligned import (
@@ -57,21 +58,15 @@ def pack(
     paths, job = [data] if isinstance(data, Path) else data, job or Job.without_torch()
     reading = reading or Reading()
     job.on_main(lambda: check_packing(paths, out, folders=folders))
-    return scan_sets(
-        paths, reading, job, lambda scans: _write(scans, out, reading.same_names, folders), with_files=True
-    )
+    write = partial(_write, out=out, same_names=reading.same_names, folders=folders)
+    return scan_sets(paths, reading, job, write, with_files=True)
 
 
 def check_packing(paths: Sequence[Path], out: Path, *, folders: bool) -> None:
     """Raise the errors that can be found without opening a set."""
     require_unused(out)
     path, *others = paths
-    if (
-        not (others or folders)
-        and holds_records(path)
-        and not is_aligned_set(path)
-        and not holds_shards(path)
-    ):
+    if not (others or folders) and holds_records(path) and not (is_aligned_set(path) or holds_shards(path)):
         raise InputError(
             f"{path}: is a RecordIO set already, and `train` reads it as it is. Give one folder per "
             "identity, a list, tars, Parquet, a set from `svface align` or several sets, or add --folders."
@@ -159,7 +154,7 @@ class _Packing:
                 if len(scans) > 1:
                     person = plain_name(names.person(number, str(person), self._same_names))
                 if self._lists_sources:
-                    self._paths.append(names.prefix(number) + scan.name(image))
+                    self._paths.append(names.prefix(number) + image.name)
                     self._sets.append(number)
                 self.sizes[image.size] += 1
                 self.people.add(person)

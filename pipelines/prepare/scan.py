@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -18,8 +18,8 @@ from ..data.photos.images import DECODERS, JPEG_OR_PNG, CorruptImage, check_head
 from ..data.photos.names import plain_name
 from ..data.photos.reading import Reading
 from ..data.record_images import Records
-from ..inference.passes import cache_until_done, cached_in
-from ..runtime.blocks import Advance, one_by_one, ranges, run_blocks, stop_if_asked
+from ..inference.passes import cache_until_done
+from ..runtime.blocks import Advance, cached, one_by_one, ranges, run_blocks, stop_if_asked
 from ..runtime.job import Job
 from ..runtime.threads import in_order
 from .several_sets import readings_of
@@ -42,8 +42,7 @@ class Usable(NamedTuple):
     """Such as "112x112", the width first."""
     file: bytes
     """As JPEG or PNG, if it was asked for."""
-    place: int | str
-    """Its position in an `ImageSet`, or its name in a stream."""
+    name: str
 
 
 class Scan:
@@ -52,9 +51,7 @@ class Scan:
     def __init__(self, path: Path, reading: Reading, job: Job, with_files: bool) -> None:
         self.path, self._job, self._with_files = path, job, with_files
         self._title = f"{'Packing' if with_files else 'Checking'} {path}"
-        has_options = (
-            reading.images or (reading.person_depth or 1) > 1
-        )  # `open_images` refuses those for shards
+        has_options = reading.images or (reading.person_depth or 1) > 1  # `open_images` refuses them
         shards = None if has_options else reading.patience.retry_on_outage(partial(shards_at, path))
         self.stream = Stream(shards, self._title, reading.patience) if shards else None
         self.cache: Path | None = None
@@ -68,8 +65,7 @@ class Scan:
     def decoded(self) -> Iterator[Decoded]:
         """Decode the `images` across the ranks, which all call it, except for the blocks in `cache`."""
         images, files = self.images, dict[int, bytes]()
-        if not images:
-            return
+        assert images
 
         def size(at: int) -> tuple[int, ...]:
             try:
@@ -83,9 +79,8 @@ class Scan:
             return np.array(list(in_order(size, block, DECODERS, SIZES_PER_TASK)), np.uint32)
 
         def work(own: Sequence[range], advance: Advance) -> Generator[list[Decoded], None, None]:
-            for block, rows in zip(
-                own, cached_in(self.cache, images, one_by_one(sizes))(own, advance), strict=True
-            ):
+            all_sizes = cached(one_by_one(sizes), self.cache, images.fingerprint)(own, advance)
+            for block, rows in zip(own, all_sizes, strict=True):
                 yield [(at, row, files.pop(at, b"")) for at, row in zip(block, rows.tolist(), strict=True)]
 
         for _, some in run_blocks(self._job, self._title, ranges(len(images), IMAGES_PER_BLOCK), work):
@@ -96,9 +91,6 @@ class Scan:
         for result in self._of_stream(self.stream) if self.stream else self._of_images():
             stop_if_asked(self._job)
             yield result
-
-    def name(self, image: Usable) -> str:
-        return self.images.name(int(image.place)) if self.images else str(image.place)
 
     def notes(self) -> list[str]:
         """Return the problems that belong to no single image. They are complete after the pass."""
@@ -129,7 +121,7 @@ class Scan:
                 encoded = encoded or (images.read(at) if self._with_files or not width else b"")
                 size = f"{width}x{height}" if width else _size_of(encoded)  # or the cause, if it is corrupt
                 file = as_jpeg_or_png(encoded) if self._with_files else b""
-                return Usable(images.people[images.labels[at]], size, file, at)
+                return Usable(images.people[images.labels[at]], size, file, images.name(at))
             except CorruptImage as cause:
                 return f"{images.describe(at)}: {cause}"
 
@@ -143,19 +135,17 @@ def scan_sets(
 
     Decoding resumes from svface's cache until that has succeeded.
     """
-
-    @cache
-    def scans() -> list[Scan]:
-        return [Scan(*each, job, with_files) for each in zip(paths, readings_of(paths, reading), strict=True)]
-
-    job.agreed(lambda: [len(scan.images or ()) for scan in scans()], paths[0])
     with ExitStack() as caches, job.failing_together():
-        for scan in scans():
+        scans = [
+            Scan(*each, job, with_files) for each in zip(paths, readings_of(paths, reading), strict=True)
+        ]
+        job.agreed(lambda: [len(scan.images or ()) for scan in scans], paths[0])
+        for scan in scans:
             if scan.images:
                 scan.cache = caches.enter_context(cache_until_done(scan.images, "check", lambda: "sizes"))
-            if not job.is_main:
-                deque(scan.decoded(), maxlen=0)
-        value = [use(scans())] if job.is_main else []
+                if not job.is_main:
+                    deque(scan.decoded(), maxlen=0)
+        value = [use(scans)] if job.is_main else []
         return job.on_main(value.pop)
 
 

@@ -125,12 +125,8 @@ class RunFootprint:
         if not self.cluster.on_cpu:
             return own + HOST_BESIDE_A_GPU
         memory = self.memory()
-        return (
-            own
-            + HOST_ON_A_CPU
-            + sum(memory.values())
-            + int((BACKWARD_PEAK - 1) * memory["backbone_activations"])
-        )
+        backward = int((BACKWARD_PEAK - 1) * memory["backbone_activations"])
+        return own + HOST_ON_A_CPU + sum(memory.values()) + backward
 
     def fits(self) -> bool:
         return sum(self.memory().values()) <= self.cluster.gpu_bytes
@@ -186,30 +182,24 @@ def _trace(network: nn.Module, side: int, recompute: bool, batch: int) -> _Netwo
     """Run the network at two batch sizes, and add up the bytes that autograd saves for the backward pass."""
     weight = next(network.parameters())
     # The tensors kept outside the blocks, then inside each. Blocks that recompute hold theirs one at a time.
+    # A block's group comes first while it runs.
     groups: list[dict[torch.UntypedStorage, int]] = []
-    current = 0
 
     def note(tensor: Tensor) -> Tensor:
         # In 16 bits the weights count too: there they stand for autocast's copies.
         if weight.dtype != torch.float32 or not isinstance(tensor, nn.Parameter):
-            groups[current][tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+            groups[0][tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
         return tensor
 
     def enter(_: object, inputs: tuple[object, ...]) -> None:
-        nonlocal current
         for tensor in inputs:
             if isinstance(tensor, Tensor):
                 note(tensor)
-        groups.append({})
-        current = len(groups) - 1
-
-    def leave(*_: object) -> None:
-        nonlocal current
-        current = 0
+        groups.insert(0, {})
 
     for block in blocks_of(network) if recompute else ():
         block.register_forward_pre_hook(enter)
-        block.register_forward_hook(leave)
+        block.register_forward_hook(lambda *_: groups.append(groups.pop(0)))
 
     def kept(size: int) -> int:
         groups[:] = [{}]

@@ -78,14 +78,15 @@ def one_by_one(compute: Callable[[T], R]) -> Work[T, R]:
     return lambda blocks, _: (compute(block) for block in blocks)
 
 
-def cached(work: Work[T, np.ndarray], file_of: Callable[[T], Path]) -> Work[T, np.ndarray]:
-    """Return `work` with each result kept in a file, and taken from there if that exists."""
+def cached(work: Work[T, np.ndarray], folder: Path | None, digest: Callable[[T], str]) -> Work[T, np.ndarray]:
+    """Return `work` with each result kept in `folder` under its block's digest, and reused from there."""
 
     def run(blocks: Sequence[T], advance: Advance) -> Generator[np.ndarray, None, None]:
+        assert folder
         files, can_write = [], True
         for block in blocks:
             advance(0)
-            files.append(file_of(block))
+            files.append(folder / f"{digest(block)[:24]}.npy")
         is_new = [not is_complete(file) for file in files]
         with closing(work(list(itertools.compress(blocks, is_new)), advance)) as fresh:
             for block, file, new in zip(blocks, files, is_new, strict=True):
@@ -103,7 +104,7 @@ def cached(work: Work[T, np.ndarray], file_of: Callable[[T], Path]) -> Work[T, n
                     can_write = False
                 yield rows
 
-    return run
+    return run if folder else work
 
 
 def stop_if_asked(job: Job) -> None:

@@ -21,7 +21,7 @@ from .threshold import USUAL_RATES, SearchThreshold, search_threshold, stranger_
 
 log = logging.getLogger(__name__)
 
-FEW_NEIGHBOURS = 1 << 16  # of all queries together: they cost less to sort than a second search
+FEW_NEIGHBOURS = 1024  # of all queries together: they cost less to sort than a second search
 REENROLL = "Or embed all faces in one way: svface enroll MODEL GALLERY --rebuild"
 
 
@@ -129,22 +129,15 @@ class OpenGallery:
     def nearest_people(self, queries: np.ndarray, count: int) -> list[list[Candidate]]:
         """Return the `count` people who are most similar to each unit row, the best first."""
         gallery, found = self.populated(), dict[int, list[Candidate]]()
-        left, keep, enough = list(range(len(queries))), count, 1
-        if count > 1:  # so many faces cannot all be of fewer people
-            enough = int(np.sort(np.bincount(gallery.people))[1 - count :].sum()) + 1
-
-        def best_of_each(people: np.ndarray, scores: np.ndarray) -> list[Candidate]:
-            best = dict[int, float]()
-            for person, score in zip(people.tolist(), scores.tolist(), strict=True):
-                best.setdefault(person, score)
-            return [Candidate(gallery.names[person], best[person]) for person in list(best)[:count]]
-
-        while left:  # most queries need far fewer faces than that
-            keep = min(max(4 * keep, FEW_NEIGHBOURS // len(left)), enough, len(gallery.people))
+        left, keep = list(range(len(queries))), count
+        while left:  # a query whose nearest faces are of too few people is asked again, for more faces
+            keep = 1 if count == 1 else min(max(4 * keep, FEW_NEIGHBOURS // len(left)), len(gallery.people))
             faces = nearest(queries[left], gallery.embeddings, keep=keep)
-            found.update(
-                zip(left, map(best_of_each, gallery.people[faces["index"]], faces["score"]), strict=True)
-            )
+            for at, people, scores in zip(left, gallery.people[faces["index"]], faces["score"], strict=True):
+                best = dict[int, float]()
+                for person, score in zip(people.tolist(), scores.tolist(), strict=True):
+                    best.setdefault(person, score)
+                found[at] = [Candidate(gallery.names[person], best[person]) for person in list(best)[:count]]
             left = [at for at in left if len(found[at]) < count and keep < len(gallery.people)]
         return list(found.values())
 

@@ -82,7 +82,7 @@ def test_names_of_an_earlier_attempt_leave_the_cache(tmp_path, monkeypatch, endi
 
 
 def test_a_block_that_is_removed_during_a_pass_is_computed_again(tmp_path):
-    work = cached(one_by_one(np.arange), lambda block: tmp_path / f"blocks/{block}.npy")
+    work = cached(one_by_one(np.arange), tmp_path / "blocks", str)
     list(work([1, 2], lambda _: None))
     next(again := work([1, 2], lambda _: None))
     shutil.rmtree(tmp_path / "blocks")
