@@ -24,7 +24,7 @@ class Settings(BaseModel):
     The docstring under a field is its entry in the manual.
     """
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
     PRESETS: ClassVar[str] = ""  # their folder below configs
     OTHER_KEYS: ClassVar[dict[str, str]] = {}  # advice for those that people know from elsewhere
 
