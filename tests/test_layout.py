@@ -114,3 +114,16 @@ def test_no_two_classes_share_a_name():
             if isinstance(node, ast.ClassDef):
                 files[node.name].append(str(path.relative_to(ROOT)))
     assert "PartialFC" in files and not {name: found for name, found in files.items() if len(found) > 1}
+
+
+def test_scripts_import_only_names_that_exist():
+    """No test runs the studies, so a rename would break one in silence."""
+    scripts = (
+        path for path in (ROOT / "scripts").rglob("*") if path.suffix in ("", ".py") and path.is_file()
+    )
+    programs = (path for path in scripts if path.suffix or b"python" in path.read_bytes().partition(b"\n")[0])
+    nodes = (node for path in programs for node in ast.walk(ast.parse(path.read_text())))
+    wanted = [node for node in nodes if isinstance(node, ast.ImportFrom)]
+    own = [node for node in wanted if node.module.startswith(("svface", "partial_fc"))]
+    assert len(own) > 100
+    exec("\n".join(map(ast.unparse, own)), {})
