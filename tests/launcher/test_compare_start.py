@@ -2,6 +2,7 @@
 
 import json
 import sys
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from PIL import Image
 from support.models import THRESHOLDS, pooling_model
 from support.photos import portraits
 from support.processes import run
+from svface.pipelines.data.photos.given import named_pixels
+from svface.pipelines.data.photos.images import encode_jpeg
 from svface.pipelines.models.files.thresholds import store_thresholds
 
 COMMAND = """
@@ -53,3 +56,9 @@ def test_a_heic_photo_decodes_in_a_process_that_has_not_set_pillow_up(tmp_path):
     code = "from svface.pipelines.data.photos.images import decode_image as decode\n"
     done = run([sys.executable, "-c", code + "print(decode(open('a.heic', 'rb').read()).shape)"], tmp_path)
     assert done.stdout == "(48, 64, 3)\n", done.stderr
+
+
+def test_a_photo_decodes_while_another_thread_is_still_importing_pillow(monkeypatch):
+    monkeypatch.setitem(sys.modules, "PIL.Image", ModuleType("PIL.Image"))
+    ((_, pixels),) = named_pixels(encode_jpeg(np.zeros((48, 64, 3), np.uint8)))
+    assert pixels.shape == (48, 64, 3)

@@ -37,8 +37,9 @@ def named_pixels(photos: Any) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def _pixels(photo: Any) -> np.ndarray:
-    pillow = sys.modules.get("PIL.Image")  # whoever has such an image has imported it
-    if isinstance(photo, np.ndarray) or (pillow and isinstance(photo, pillow.Image)):
+    # Whoever has a PIL image has imported its class. Another thread may be halfway through that import.
+    pil_image = getattr(sys.modules.get("PIL.Image"), "Image", ())
+    if isinstance(photo, (np.ndarray, pil_image)):
         return as_rgb(photo)
     if isinstance(photo, str | PathLike):
         if os.path.isdir(expand_user(photo)):  # noqa: PTH112 (Path's can raise)
