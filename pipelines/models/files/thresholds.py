@@ -128,7 +128,7 @@ def read_thresholds(model: Path) -> Thresholds | None:
         fields = json.loads(text)
         refuse_newer(file, "thresholds", int(fields["format"]), FORMAT)
         thresholds, digest = Thresholds.model_validate(fields), fields["weights"]
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise InputError(
             f"{file}: its thresholds are corrupt. Replace them with {HOW_TO_MEASURE} and --overwrite."
         ) from error

@@ -97,6 +97,11 @@ def test_format_1_is_read():
     assert read_thresholds(HERE / "thresholds_v1.safetensors") == THRESHOLDS
 
 
+def test_an_infinite_format_is_explained(tmp_path):
+    with pytest.raises(InputError, match=r"a\.safetensors"):
+        read_thresholds(with_text(tmp_path, '{"format": 1e999}'))
+
+
 def test_unusable_files_are_explained(tmp_path):
     for text, cause in ('{"format": 2}', "Upgrade"), ('{"format": 1}', "corrupt"), ("[", "corrupt"):
         with pytest.raises(InputError, match=cause):
