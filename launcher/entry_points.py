@@ -32,13 +32,7 @@ def plain(result: object) -> Any:
     return json.loads(json.dumps(result, default=convert))
 
 
-def on_ranks(
-    work: Callable[..., Any],
-    nproc: int,
-    *,
-    needs_torch: bool = False,
-    trains: bool = False,
-) -> Any:
+def on_ranks(work: Callable[..., Any], nproc: int, *, needs_torch: bool = False, trains: bool = False) -> Any:
     """Call `work(job=...)` on each rank, after checking its GPU, and return the `plain` result."""
     return launch(partial(_on_rank, work, trains), nproc, needs_torch=needs_torch or trains)
 

@@ -68,9 +68,8 @@ class QueuedRun:
     @property
     def staging(self) -> list[str]:
         """The override that `submit` adds to its command line."""
-        return ["data.stage=auto"] * (
-            self.trains_faces and "stage" not in self.settings.data.model_fields_set
-        )
+        is_unset = self.trains_faces and "stage" not in self.settings.data.model_fields_set
+        return ["data.stage=auto"] if is_unset else []
 
     def denied_to_log(self, inputs: Sequence[Path], log: Path) -> int:
         """Return the mode bits that its job's log must lack, to be as private as what the job reads."""

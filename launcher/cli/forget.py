@@ -53,8 +53,9 @@ def forget(
         flags.model(model) if model else None, threshold, pictures and expand_user(pictures),
     )  # fmt: skip
     done = plain(forget(options))
-    lines = "They may still be in these places. Mend each, and run this again:", *done["failures"]
-    return Printout(done, *_lines(name, done), failure=InputError("\n  ".join(lines)) if lines[1:] else None)
+    failures = done["failures"]
+    text = "\n  ".join(["They may still be in these places. Mend each, and run this again:", *failures])
+    return Printout(done, *_lines(name, done), failure=InputError(text) if failures else None)
 
 
 def _lines(name: str, done: Mapping[str, Any]) -> Iterator[str]:

@@ -83,8 +83,9 @@ def _collect_garbage_late() -> None:
     """Skip the collections at the start and the exit, which would take a fifth of the time of the imports."""
 
     def enable_after_imports() -> None:
-        modules = 0
-        while modules < (modules := len(sys.modules)):
+        imported = 0
+        while len(sys.modules) > imported:  # until a second passes without an import
+            imported = len(sys.modules)
             time.sleep(1)
         gc.enable()
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 from ...pipelines.runtime.errors import InputError, Stopped, SvfaceError
 from ...pipelines.runtime.job import Job
@@ -19,9 +19,6 @@ from ...pipelines.runtime.libraries import require_torch
 from .rank_environment import RankEnvironment, own_rank, read_rank_environment
 from .signals import INTERRUPTED, STACK_SIGNAL, STOPPED_EARLY, follow_launcher, on_stop_signal
 from .timeouts import Timeouts
-
-if TYPE_CHECKING:
-    pass
 
 T = TypeVar("T")
 

@@ -128,7 +128,8 @@ def _joined(new: Embeddings, images: ImageSet, is_kept: np.ndarray, stored: list
     if stored:
         log.info("%s of %s images are unchanged, and keep their embeddings.", is_kept.sum(), len(images))
         raw[np.flatnonzero(~is_kept)[new.found]] = new.unit()
-        facts["rating"]["quality"][is_kept], raw[is_kept] = stored.pop(), stored.pop()
+        raw[is_kept], facts["rating"]["quality"][is_kept] = stored
+        stored.clear()
     return Embeddings(images, raw, facts)
 
 

@@ -252,8 +252,7 @@ def refuse_collapse(
     if isinstance(faces, ImageSet):
         if not embedder.collapse(1.0):
             return
-        sample = faces.take(np.arange(0, len(faces), len(faces) // SAMPLED + 1))
-        faces = embed_images(Extractor(embedder), sample, Job.without_torch(), show=False)
+        faces = embed_images(Extractor(embedder), faces.sample(SAMPLED), Job.without_torch(), show=False)
     rows = normalise(faces.raw[faces.found[:ROWS_AT_ONCE]])
     if cause := embedder.collapse(mean_cosine(rows.sum(0), len(rows)) if len(rows) > 1 else 1.0):
         raise InputError(f"{subject}: {cause.replace('--', prefix)}")

@@ -86,9 +86,8 @@ class Scorer:
     def __init__(self, rows: int, columns: int, job: Job) -> None:
         most_rows, most_columns = MOST_ROWS_AND_COLUMNS[job.device.type]
         self.job, self.arrays = job, arrays_for(max(rows, columns) ** 2, job)
-        if not isinstance(
-            self.arrays, TorchArrays
-        ):  # square tiles leave out most of what lies below the diagonal
+        # Square tiles leave out most of what lies below the diagonal.
+        if not isinstance(self.arrays, TorchArrays):
             most_columns = min(most_rows, most_columns)
         self.shape = _even_part(rows, most_rows), _even_part(columns, most_columns)
 

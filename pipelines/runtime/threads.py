@@ -19,9 +19,8 @@ def in_order(
     """
     pool = ThreadPoolExecutor(threads, "svface-work")
     try:
-        for pending in ahead(
-            (pool.submit(list, map(work, task)) for task in batched(items, per_task)), 2 * threads
-        ):
+        submitted = (pool.submit(list, map(work, task)) for task in batched(items, per_task))
+        for pending in ahead(submitted, 2 * threads):
             yield from pending.result()
     finally:
         pool.shutdown(cancel_futures=True)
