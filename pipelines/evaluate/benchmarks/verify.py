@@ -104,7 +104,7 @@ def _verify(evaluation: Evaluation, job: Job, asked: Verifying, caches: ExitStac
             baseline, images, None if images.are_crops else asked.detector, evaluation.flip, job, caches
         )
         pictures = evaluation.pictures and isinstance(source, ModelEmbeddings)
-        found = _compare(faces, old, images, people, groups, results.figures["far"], pictures, job)
+        found = _compare(faces, old, images, people, groups, evaluation.far, pictures, job)
         add_comparison(results, found, baseline, evaluation)
     if asked.store_thresholds:
         assert isinstance(source, ModelEmbeddings)
@@ -158,7 +158,7 @@ def _compare(
     images: ImageSet,
     people: list[str],
     groups: np.ndarray,
-    far: float,
+    far: float | None,
     pictures: bool,
     job: Job,
 ) -> Comparison:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...metrics.intervals import Errors
 from ...metrics.paired import Difference, Estimate, leave_one_out
-from ...metrics.roc import needed_for, resolves
+from ...metrics.roc import needed_for, resolves, usual_far
 from ...metrics.tiles import Scorer
 from ...metrics.verification import fold_margins
 from ...report.results import Comparison, WorstPair
@@ -54,7 +54,7 @@ def compare_all_pairs(
     new: EmbeddedFaces,
     old: EmbeddedFaces,
     people: np.ndarray,
-    far: float,
+    far: float | None,
     groups: Mapping[str, np.ndarray],
     describe: Describe,
     job: Job,
@@ -62,10 +62,12 @@ def compare_all_pairs(
     """Compare two models' TAR over all pairs, each at its own threshold for `far`.
 
     `people` numbers each image's person, and `groups` lists each group's images. A face that only one
-    model has counts against the other, which rejects all its genuine pairs.
+    model has counts against the other, which rejects all its genuine pairs. The default rate is one
+    that the faces of both resolve.
     """
     found = np.union1d(new.images, old.images)
     scorer = Scorer(len(found), len(found), job)
+    far = far or usual_far(min(_impostor_pairs(people[faces.images]) for faces in (new, old)))
     models = [_AtThreshold(faces, people, far, scorer) for faces in (new, old)]
 
     def difference(images: np.ndarray) -> Difference | None:
@@ -80,6 +82,10 @@ def compare_all_pairs(
     }
     changes = _changed_pairs(new, old, people, [each.threshold for each in models], scorer)
     return _comparison("tar", f"TAR at FAR {far:g}", overall, by_group, *changes, describe)
+
+
+def _impostor_pairs(people: np.ndarray) -> int:
+    return (len(people) ** 2 - int(np.square(np.bincount(people)).sum())) // 2
 
 
 def compare_listed_pairs(

@@ -100,6 +100,13 @@ def test_a_comparison_that_cannot_be_made_is_refused(svface, rows, words, messag
         svface("eval", "verify", "new.npz", "people", *words)
 
 
+def test_the_default_rate_is_one_that_the_baselines_fewer_faces_resolve(svface, rows, tmp_path):
+    np.savez(tmp_path / "few.npz", paths=NAMES[:44], embeddings=rows[1][:44])  # 880 impostor pairs
+    words = "eval", "verify", "new.npz", "people", "--baseline", "few.npz", "--json"
+    found = svface(*words).json
+    assert found["far"] == 0.001 and found["baseline"] == svface(*words, "--far", 0.002).json["baseline"]
+
+
 def test_the_report_shows_what_got_worse_and_only_a_real_difference_is_bold(svface, rows, tmp_path):
     def page(*files):
         svface("report", *files, "--out", "page.html", "--overwrite")
