@@ -68,7 +68,7 @@ def _lines(name: str, done: Mapping[str, Any]) -> Iterator[str]:
         f"{each['flag']} {shlex.quote(each['value'])}  {each['why']}" for each in done["to_confirm"]
     ]
     for title, entries in (
-        ("Caches and unfinished work, which go whole", done["caches"]),
+        ("Caches and unfinished work, to delete whole", done["caches"]),
         (
             "Perhaps them too, and not erased until you add the flag (--show FILE.html has pictures)",
             to_confirm,

@@ -18,7 +18,7 @@ THOUSANDS = re.compile(r"[1-9],\d{3}")
 COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])(\s|$|[^/.]*$)")  # but not #REF!, or a folder such as #1/
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the second stand for bytes that did not decode
 MAX_TITLE_ROWS, MAX_LINE, LARGEST_NUMBER = 5, 1 << 16, 1e9
-SAVE_AS_TEXT = "Save it as UTF-8, from a spreadsheet as CSV."
+SAVE_AS_TEXT = 'Save it as UTF-8, from a spreadsheet as "CSV UTF-8".'
 NO_VALUE = re.compile(r"#N/A|#[A-Z/0]+[!?]|N/A|n/a|NA|<NA>|NaN|nan|NULL")
 # What a spreadsheet does to a cell, which a message would otherwise show as if nothing were wrong.
 CAUSES = {

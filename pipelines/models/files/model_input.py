@@ -37,7 +37,7 @@ def resolve_preprocessing(
             model, found, guess, asked, flags,
         )  # fmt: skip
     else:
-        log.info("%s is given %s.", model, used)
+        log.info("Preprocessing for %s: %s.", model, used)
     if overrides and min(rgb(used.mean)) > 0 and max(*rgb(used.mean), *rgb(used.std)) <= 1:
         mean, std = (per_channel([round(255 * x, 3) for x in rgb(each)]) for each in (used.mean, used.std))
         raise InputError(
