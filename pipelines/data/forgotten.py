@@ -1,4 +1,4 @@
-"""forgotten.json: whom `svface forget` has erased from a set, so that no update brings them back.
+"""forgotten.json: whom `svface forget` has erased from a set or a gallery, so that they do not return.
 
 It holds salted hashes, and so no name or path. Whoever guesses one can check the guess.
 """
@@ -7,7 +7,7 @@ import hashlib
 import logging
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -58,15 +58,17 @@ def read_forgotten(folder: Path) -> Forgotten:
     return read_stored(file, "erasure record", VERSION, Forgotten.model_validate, remedy)
 
 
-def without_forgotten(images: ImageSet, out: Path) -> ImageSet:
-    """Return labelled images without the people and the images that were erased from the set `out`."""
+def without_forgotten(
+    images: ImageSet, out: Path, name_in_out: Callable[[ImageSet, int], str] = ImageSet.name
+) -> ImageSet:
+    """Return labelled images without the people and the images that were erased from `out`."""
     forgotten = read_forgotten(out)
     if not (forgotten.people or forgotten.images):
         return images
     # The extra last entry serves the label NOBODY.
     stays = np.array([not forgotten.has_person(name) for name in images.people] + [True])
     kept = stays[images.labels]
-    kept &= ~np.fromiter(map(forgotten.has_image, images.names()), bool, len(kept))
+    kept &= ~np.fromiter((forgotten.has_image(name_in_out(images, at)) for at in range(len(kept))), bool)
     strays = [name for name in images.without_person if not forgotten.has_image(name)]
     if kept.all() and len(strays) == len(images.without_person):
         return images

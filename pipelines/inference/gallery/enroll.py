@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from ...data.forgotten import without_forgotten
 from ...data.open_images import open_photos
 from ...data.photos.image_set import ImageSet
 from ...data.photos.names import plain_name
@@ -63,7 +64,7 @@ def enroll(
 ) -> Enrolled:
     """Embed people's photos across the ranks, and add them to the gallery in `folder`."""
     gallery = OpenGallery(folder, pipeline := open_pipeline(model, job))
-    images = open_photos(path, job, root, person_depth, people=True)
+    images = without_forgotten(open_photos(path, job, root, person_depth, people=True), folder, photo_of)
     with embedded(model, pipeline, images, folder, job) as found:
         return job.on_main(partial(_add, gallery, found, replace, [root, *images.sources()]))
 

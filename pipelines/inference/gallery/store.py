@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from ...data.forgotten import FORGOTTEN
 from ...models.files.thresholds import ALIGNED
 from ...runtime.errors import InputError
 from ...runtime.files import DRAFT, atomic, drafts_of, make_folder, remove_drafts, writing
@@ -175,7 +176,7 @@ def _require_unused(folder: Path) -> None:
 
 
 def _is_own(path: Path) -> bool:
-    return path.name in (LOCK, FILE) or bool(DRAFT.fullmatch(path.name))
+    return path.name in (LOCK, FILE, FORGOTTEN) or bool(DRAFT.fullmatch(path.name))
 
 
 def _as_bytes(value: Any) -> np.ndarray:

@@ -1,21 +1,24 @@
 """What every place that can hold a person has in common, and the places that are no sets of svface's."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar, Self
 
 import numpy as np
 
+from ...data.forgotten import FORGOTTEN, read_forgotten
 from ...data.open_images import open_images
 from ...data.photos.image_set import ImageFiles, ImageSet, ImagesInMemory
 from ...data.photos.reading import Reading
+from ...inference.extraction import examples
 from ...inference.gallery.changes import existing, shrink, without_faces
 from ...inference.gallery.faces import list_faces
 from ...inference.gallery.store import FILE, Contents, read_gallery
-from ...runtime.files import drafts_of, is_abandoned
+from ...runtime.files import atomic, drafts_of, is_abandoned
 from ...runtime.outages import Patience
+from ...runtime.permissions import inherit_privacy
 from .person import Target
 
 
@@ -79,6 +82,15 @@ class Place:
             elif file.exists() and file.stat().st_nlink > 1:
                 self.beyond_reach.append(f"{file}: has hard links elsewhere, which keep its old contents")
 
+    def note_photos(self, photos: Iterable[str]) -> None:
+        """Note their source photos that still exist, since a path need not show whose it is."""
+        if there := sorted(filter(os.path.isfile, photos)):
+            folder = os.path.commonpath([Path(photo).parent for photo in there])
+            self.beyond_reach.append(
+                f"{folder}: has {len(there):,} source photo(s) of theirs for {self.path} "
+                f"({examples([os.path.relpath(photo, folder) for photo in there])}). Delete them yourself"
+            )
+
 
 class GalleryPlace(Place):
     kind = "gallery"
@@ -88,16 +100,26 @@ class GalleryPlace(Place):
         self.contents = existing(self.path, read_gallery(self.path))
         self.images = _faces_of(self.path, self.contents)
         self.theirs = self.target.select(self.images)
+        self.was_erased = any(map(read_forgotten(self.path).has_person, self.target.names))
         if self.has_them:
             self.note_links((self.path / FILE).resolve())  # a gallery is written through a link
+            self.note_photos(self.their_images())
 
     def unfinished_work(self) -> list[Path]:
         return list(filter(is_abandoned, drafts_of(self.path / FILE)))
 
     def erase(self) -> None:
-        shrink(
-            self.path, lambda now: without_faces(now, self.target.select(_faces_of(self.path, now)).tolist())
-        )
+        shrink(self.path, self._without_them)
+
+    def _without_them(self, gallery: Contents) -> Contents:
+        """Write the record that keeps `enroll` from bringing them back, and return the gallery's rest."""
+        faces, forgotten = _faces_of(self.path, gallery), read_forgotten(self.path)
+        theirs = self.target.select(faces)
+        forgotten.add(self.target.names, faces.take(np.flatnonzero(theirs)).names())
+        with atomic(self.path / FORGOTTEN) as draft:
+            draft.write_text(forgotten.model_dump_json())
+            inherit_privacy(self.path / FILE, draft)
+        return without_faces(gallery, theirs.tolist())
 
 
 def _faces_of(folder: Path, gallery: Contents) -> ImageSet:

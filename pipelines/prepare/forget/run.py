@@ -107,6 +107,7 @@ def forget(options: ForgetOptions) -> Erasure:
     )  # fmt: skip
     if options.show:
         write_pictures(options.show, places, suspects, search)
+        log.info("Wrote their pictures, and those to confirm, to %s.", options.show)
     if not options.erase:
         return result
     # Caches go first: after a kill, it is the places that show that there is more to do.

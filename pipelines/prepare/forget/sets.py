@@ -1,5 +1,6 @@
 """Erasing from aligned and packed sets. Everybody else keeps their label, and their images byte for byte."""
 
+import codecs
 import itertools
 import os
 import re
@@ -178,10 +179,9 @@ class AlignedPlace(OwnSet):
         if self.theirs.any():
             tables = (self.path / name for name in (NAMES_FILE, SOURCES_FILE, SHEET_FILE))
             self.note_links(*tables, *(part_file(self.path, part) for part, _ in self._cuts_by_part()))
-            if os.path.isdir(photos := self.manifest.recipe.get("PHOTOS", "")):  # noqa: PTH112 (Path's can raise)
-                self.beyond_reach.append(
-                    f"{photos}: has the source photos of {self.path}. Delete theirs yourself"
-                )
+            inputs = (self.manifest.recipe.get(key, "") for key in ("PHOTOS", "--images"))
+            for root in filter(os.path.isabs, (codecs.decode(each, "unicode_escape") for each in inputs)):
+                self.note_photos(str(Path(root, name)) for name in self.their_images())
 
     def their_images(self) -> set[str]:
         return super().their_images() | {path for path, _ in self.skipped.values()}

@@ -122,6 +122,8 @@ class Survey:
                 self.caches.append(file)
             elif mentions(file, self._target.names):
                 self.beyond_reach.append(f"{file}: has their name. Saved results can also have their face")
+            elif suffix == ".npz" and mentions(file, ["embeddings.npy"]):
+                self.beyond_reach.append(f"{file}: may hold their embeddings, under paths without their name")
 
     def _visit_run(self, run: Path) -> None:
         """Note a run's training sets, and its caches wherever they are."""

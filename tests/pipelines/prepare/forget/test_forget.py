@@ -291,6 +291,35 @@ def test_what_is_not_svfaces_to_change_is_named_and_left(svface, aligned, tmp_pa
     assert files_below("out").items() >= kept.items() and not files_below("far")
 
 
+def test_photos_from_a_list_are_named_and_do_not_return_to_a_gallery(svface, tmp_path):
+    pooling_model(tmp_path / "m.onnx")
+    owners = {f"{who}-{shot}.jpg": (who, shot) for who in (HER, 1, 2) for shot in range(2)}
+    add_photos({name: face(*each) for name, each in owners.items()})
+    rows = (f"{name},{NAME if who == HER else f'p{who}'}\n" for name, (who, _) in owners.items())
+    Path("photos").rename("März")
+    Path("staff.csv").write_text("".join(rows), "utf-8")
+    enroll = "enroll", "m.onnx", "staff.csv", "out/gallery", "--images", "März", "--aligned", "--json"
+    assert svface(*enroll).json["faces"] == 6
+    svface("align", "staff.csv", "out/aligned", "--images", "März", "--landmarks", "landmarks.txt")
+    svface("embed", "m.onnx", "März", "out/saved.npz", "--aligned")
+
+    notes = svface("forget", NAME, "out", "--yes", "--json").json["cannot_erase"]
+    assert notes == [
+        *(
+            f"{tmp_path}/März: has 2 source photo(s) of theirs for out/{place} (77-0.jpg, 77-1.jpg). "
+            "Delete them yourself"
+            for place in ("aligned", "gallery")
+        ),
+        "out/saved.npz: may hold their embeddings, under paths without their name",
+    ]
+    svface("forget", NAME, "out/gallery", "--image", tmp_path / "März/1-0.jpg", "--yes")
+    again = svface(*enroll)
+    assert (again.json["added"], again.json["faces"]) == ([], 3) and "still has 3 image(s)" in again.err
+    assert holders("out/gallery", SPELLINGS) == []
+    Path("out/gallery/forgotten.json").unlink()
+    assert svface(*enroll).json["added"] == [NAME]
+
+
 def test_what_lies_within_a_set_is_erased_or_named_too(svface, aligned):
     svface(*CLEAN)
     svface("pack", "out/aligned", "out/cleaned/packed")
