@@ -20,9 +20,8 @@ WEIGHT_PREFIX = "network."
 def graph_with_weights(weights: Path) -> bytes:
     """Return the shipped graph as a serialised model, with the weights of a safetensors file."""
     model = load_graph(GRAPH)
-    inputs = model.graph.input[1:]
     with reading_weights(weights), safe_open(weights, "numpy") as file:
-        for entry in inputs:
+        for entry in model.graph.input[1:]:
             value = file.get_tensor(entry.name.removeprefix(WEIGHT_PREFIX)).astype("<f4")
             if value.shape != tuple(axis.dim_value for axis in entry.type.tensor_type.shape.dim):
                 raise RuntimeError(f"{entry.name} has the shape {value.shape}")

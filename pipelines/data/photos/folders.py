@@ -30,13 +30,14 @@ def walk(
     above: tuple[str, ...] = (),
 ) -> Iterator[os.DirEntry[str]]:
     """Yield every visible file below a folder in the order of the names, but for the folders it `skips`."""
-    if (real := os.path.realpath(folder)) in above:  # a symbolic link back to a parent
-        return
-    for entry in visible_entries(folder, was_there=bool(above)):
+    above = above or (os.path.realpath(folder),)  # the real paths down to `folder`
+    for entry in visible_entries(folder, was_there=len(above) > 1):
         if not is_folder(entry):
             yield entry
         elif not skips(entry):
-            yield from walk(entry.path, skips, (*above, real))
+            real = os.path.realpath(entry) if entry.is_symlink() else f"{above[-1].rstrip('/')}/{entry.name}"
+            if real not in above:  # a symbolic link back to a parent
+                yield from walk(entry.path, skips, (*above, real))
 
 
 def visible_entries(folder: Path | str, was_there: bool = False) -> list[os.DirEntry[str]]:
