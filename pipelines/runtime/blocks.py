@@ -88,6 +88,8 @@ def cached(work: Work[T, np.ndarray], folder: Path | None, digest: Callable[[T],
             advance(0)
             files.append(folder / f"{digest(block)[:24]}.npy")
         is_new = [not is_complete(file) for file in files]
+        if not all(is_new):
+            log.info("Reusing the work that an earlier command left in the cache.")
         with closing(work(list(itertools.compress(blocks, is_new)), advance)) as fresh:
             for block, file, new in zip(blocks, files, is_new, strict=True):
                 if new:

@@ -100,8 +100,9 @@ def test_two_ranks_give_what_one_does(folder, expected, tmp_path):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_stopped_command_resumes_and_leaves_nothing_in_the_cache(
-    folder, expected, tmp_path, monkeypatch, reads, command
+    folder, expected, tmp_path, monkeypatch, reads, caplog, command
 ):
+    caplog.set_level("INFO", "svface")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(passes, "LONG_WORK", 1)
     monkeypatch.setattr("svface.pipelines.inference.embed.require_readable", lambda *_: None)
@@ -112,7 +113,8 @@ def test_a_stopped_command_resumes_and_leaves_nothing_in_the_cache(
     with pytest.raises(Stopped):
         command(folder, tmp_path, Job(should_stop=lambda: bool(blocks())))
     reads.clear()
-    assert command(folder, tmp_path, Job()) == expected[command]
+    assert "Reusing" not in caplog.text
+    assert command(folder, tmp_path, Job()) == expected[command] and "Reusing" in caplog.text
     digested = PEOPLE * SHOTS * (command is embedded)  # to tell which images have changed
     assert len(reads) == digested + PEOPLE * SHOTS - passes.USUAL_BATCH and not blocks()
 
