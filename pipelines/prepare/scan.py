@@ -1,7 +1,7 @@
 """A pass over every image of some sets, also of those that can only be read from start to end."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from ..data.photos.names import plain_name
 from ..data.photos.reading import Reading
 from ..data.record_images import Records
 from ..inference.passes import cache_until_done
-from ..runtime.blocks import Advance, cached, one_by_one, ranges, run_blocks, stop_if_asked
+from ..runtime.blocks import cached, one_by_one, ranges, run_blocks, stop_if_asked
 from ..runtime.job import Job
 from ..runtime.threads import in_order
 from .several_sets import readings_of
@@ -27,7 +27,7 @@ from .several_sets import readings_of
 T = TypeVar("T")
 
 FILES_PER_TASK, SIZES_PER_TASK, IMAGES_PER_BLOCK = 8, 64, 1024
-LARGEST_SENT = 32 << 10  # bytes. Rank 0 reads a larger file again, so that a block stays small
+LARGEST_KEPT = 32 << 10  # bytes. A larger file is read again, so that a block stays small
 
 Decoded = tuple[int, list[int], bytes]
 """An image's position, its height and width or zeros if it is corrupt, and its file if that is at hand."""
@@ -69,7 +69,7 @@ class Scan:
 
         def size(at: int) -> tuple[int, ...]:
             try:
-                if len(file := images.read(at)) <= LARGEST_SENT and self._with_files:
+                if len(file := images.read(at)) <= LARGEST_KEPT and self._with_files and self._job.is_main:
                     files[at] = file
                 return decode_image(file).shape[:2]
             except CorruptImage:
@@ -78,13 +78,9 @@ class Scan:
         def sizes(block: range) -> np.ndarray:
             return np.array(list(in_order(size, block, DECODERS, SIZES_PER_TASK)), np.uint32)
 
-        def work(own: Sequence[range], advance: Advance) -> Generator[list[Decoded], None, None]:
-            all_sizes = cached(one_by_one(sizes), self.cache, images.fingerprint)(own, advance)
-            for block, rows in zip(own, all_sizes, strict=True):
-                yield [(at, row, files.pop(at, b"")) for at, row in zip(block, rows.tolist(), strict=True)]
-
-        for _, some in run_blocks(self._job, self._title, ranges(len(images), IMAGES_PER_BLOCK), work):
-            yield from some
+        work = cached(one_by_one(sizes), self.cache, images.fingerprint)
+        for block, rows in run_blocks(self._job, self._title, ranges(len(images), IMAGES_PER_BLOCK), work):
+            yield from ((at, row, files.pop(at, b"")) for at, row in zip(block, rows.tolist(), strict=True))
 
     def results(self) -> Iterator[Usable | str]:
         """Yield each usable image, and for any other its place and the cause. Rank 0 calls it."""

@@ -123,14 +123,15 @@ def pack_counting(data, out, job):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_killed_pack_resumes_on_any_ranks_and_reads_each_image_once(tmp_path, ranks):
+def test_a_killed_pack_resumes_on_any_ranks_and_decodes_each_image_once(tmp_path, ranks):
     files = {f"{number // 100:02}/{number:04}.jpg": FILES[number % 6] for number in range(2100)}
     data, out = write_files(tmp_path / "set", files), tmp_path / "out"
     killed = run([sys.executable, "-c", KILLED_PACK, "pack", data, out], tmp_path)
     assert killed.returncode == -signal.SIGKILL and not out.exists()
 
     resumed, fresh = run_all(ranks, *(partial(pack_counting, data, each) for each in (out, tmp_path / "new")))
-    assert resumed.value[1:] == (2100, 2100 - scan.IMAGES_PER_BLOCK) and fresh.value[1:] == (2100, 2100)
+    reads = 2100 + (ranks - 1) * scan.IMAGES_PER_BLOCK  # rank 0 copies what rank 1 has decoded
+    assert resumed.value[1:] == (reads, 2100 - scan.IMAGES_PER_BLOCK) and fresh.value[1:] == (reads, 2100)
     assert [each.read() for each in open_dataset([out])] == list(files.values())
     assert sorted(path.name for path in tmp_path.iterdir()) == ["new", "out", "set"]
 
