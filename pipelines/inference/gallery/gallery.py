@@ -2,12 +2,14 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ...data.forgotten import FORGOTTEN, read_forgotten
 from ...data.photos.given import Photo, is_one_photo, named_pixels
 from ...data.photos.names import plain_name
 from ...runtime.errors import InputError
@@ -54,14 +56,16 @@ class Gallery:
 
         A face that is too poor, does not fit the person's others or is enrolled under another name is left
         out. It returns those photos, each with the cause. If that leaves none, it raises `PoorFace`, and if a
-        photo has no face, `NoFace`. Both change nothing.
+        photo has no face, `NoFace`. A person or a photo that `svface forget` has erased from the gallery
+        raises `InputError`. All three change nothing.
         """
         if not (isinstance(person, str) and person.strip()):
             raise InputError(f"person: {person!r} is no name. Give text.")
         if not (named := list(named_pixels(photos))):
             raise InputError(f"photos: there is none of {person!r}. Give at least one.")
-        found = subjects(self._open.pipeline, named)
         files = {name: file for name, _ in named if os.path.exists(file := expand_user(name).resolve())}  # noqa: PTH110
+        self._refuse_erased(person, files)
+        found = subjects(self._open.pipeline, named)
         entries = [
             Entry(
                 plain_name(person), photo_digest(pixels), face.embedding, name, detected.contested,
@@ -129,3 +133,12 @@ class Gallery:
                 f"embeddings: row {bad[0]} is zero or not finite. Leave out photos without a face."
             )
         return self._open.nearest_people(rows / norms[:, None], int(k))
+
+    def _refuse_erased(self, person: str, files: Mapping[str, Path]) -> None:
+        forgotten = read_forgotten(folder := self._open.folder)
+        erased = [repr(person)] * forgotten.has_person(person)
+        if erased := erased + [name for name, file in files.items() if forgotten.has_image(str(file))]:
+            raise InputError(
+                f"{erased[0]}: was erased from {folder} by `svface forget`, so nothing was enrolled. "
+                f"If they have agreed again, delete {folder / FORGOTTEN}."
+            )

@@ -21,7 +21,7 @@ from support.cleaning import decided, face, people, pooling_model, write_files
 from support.datasets import recordio_set
 from support.photos import TEMPLATE
 from support.processes import run
-from svface import InputError, Outage
+from svface import Gallery, InputError, Outage, Recognizer
 from svface.pipelines.data.dataset import open_dataset
 from svface.pipelines.data.open_images import open_images
 from svface.pipelines.data.photos.reading import Reading
@@ -315,6 +315,11 @@ def test_photos_from_a_list_are_named_and_do_not_return_to_a_gallery(svface, tmp
     svface("forget", NAME, "out/gallery", "--image", tmp_path / "März/1-0.jpg", "--yes")
     again = svface(*enroll)
     assert (again.json["added"], again.json["faces"]) == ([], 3) and "still has 3 image(s)" in again.err
+    gallery = Gallery("out/gallery", Recognizer("m.onnx", aligned=True))
+    for person, photo in (NAME, face(HER, 3)), ("p1", "März/1-0.jpg"):
+        with pytest.raises(InputError, match=r"was erased from .*forgotten\.json"):
+            gallery.enroll(person, photo)
+    assert gallery.enroll("p1", face(1, 3)) == [] and len(gallery.faces()) == 4
     assert holders("out/gallery", SPELLINGS) == []
     Path("out/gallery/forgotten.json").unlink()
     assert svface(*enroll).json["added"] == [NAME]
