@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..data.photos.images import as_rgb, resize
+from ..data.photos.given import Photo, named_pixels
+from ..data.photos.images import resize
 from ..models.files.model_input import scaled
 from ..models.preprocessing import PerChannel, Preprocessing
 from ..models.settings import ModelSettings
@@ -22,7 +23,6 @@ from .quality import QualityModel
 
 if TYPE_CHECKING:
     import torch
-    from PIL import Image
     from torch import nn
 
     from ..models.files.thresholds import Thresholds
@@ -74,10 +74,9 @@ class Embedder:
     def quality(self) -> QualityModel:
         return QualityModel.probe(partial(self.raw, flip=False), self.side)
 
-    def __call__(self, images: Sequence[np.ndarray | Image.Image], *, flip: bool = True) -> np.ndarray:
+    def __call__(self, images: Photo | Sequence[Photo], *, flip: bool = True) -> np.ndarray:
         """L2-normalised embeddings. A row whose raw embedding is zero or not finite holds NaN."""
-        arrays = (image if isinstance(image, np.ndarray) else as_rgb(image) for image in images)
-        return self.unit(self.raw(arrays, flip=flip))
+        return self.unit(self.raw((pixels for _, pixels in named_pixels(images)), flip=flip))
 
     def raw(self, images: Iterable[np.ndarray], *, flip: bool = True) -> np.ndarray:
         """The network's output for RGB uint8 crops; with `flip`, plus that for the flipped crops."""

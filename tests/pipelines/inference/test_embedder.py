@@ -106,3 +106,13 @@ def test_a_gpu_that_onnxruntime_cannot_use_is_pointed_out(tmp_path, monkeypatch,
     assert open_embedder(path, "cpu").dim == 16 and not caplog.text
     assert open_embedder(path, "cuda").dim == 16
     assert "m.onnx runs on the CPU although there is a GPU" in caplog.text and cause in caplog.text
+
+
+@pytest.mark.parametrize(
+    "crops", [CROPS / 255, CROPS.transpose(0, 3, 1, 2), CROPS[..., 0], torch.from_numpy(CROPS)]
+)
+def test_crops_of_another_scale_layout_or_type_are_refused(crops):
+    embedder = torch_embedder(*settled_model(), CPU)
+    with pytest.raises(InputError, match=r"photo 0: .* Give .*(uint8|RGB array)"):
+        embedder(crops)
+    np.testing.assert_allclose(embedder(CROPS[0]), embedder(CROPS)[:1], atol=1e-5)
