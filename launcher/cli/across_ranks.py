@@ -25,7 +25,7 @@ Arguments = Mapping[str, Any]
 INPUT_ARGUMENTS = (
     "config", "model", "gallery_model", "detector", "landmark_cnn", "data", "against", "photos", "images",
     "landmarks", "file", "folder", "probes", "labelled", "distractors", "distractor_images", "people",
-    "groups", "root", "add", "baseline",
+    "groups", "root", "add", "baseline", "labels",
 )  # fmt: skip
 INPUT_KEYS = "data.train", "data.val", "data.images", "data.exclude", "distill.teacher"
 
@@ -123,6 +123,7 @@ PROTOCOLS = "verify", "pairs", "blufr", "megaface", "trillion", "ijb"
 ACROSS_RANKS: dict[tuple[str, ...], RankCommand] = {
     ("train",): RankCommand(_config(face_config), _check_faces, resumes=True),
     ("detector", "train"): RankCommand(_config(detector_config), _check_detector, resumes=True),
+    ("detector", "eval"): RankCommand(),
     ("align",): RankCommand(align_options, _check_alignment, resumes=True),
     ("clean",): RankCommand(clean_options, _check_cleaning, resumes=True),
     **{("eval", name): RankCommand() for name in PROTOCOLS},

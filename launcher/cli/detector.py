@@ -47,25 +47,27 @@ def evaluate(
     landmark_cnn: LandmarkCnn = None,
     detect_side: DetectSide = SIDE,
     min_score: MinScore = MIN_SCORE,
+    nproc: Nproc = 1,
     overwrite: Overwrite = False,
 ) -> Printout:
     """Score a detector: its average precision by the WIDER FACE protocol, and its landmark error."""
-    from ...pipelines.detect.scoring import score_detector
+    from ...pipelines.evaluate.detection import score_detector
     from ...pipelines.models.files import replacing
 
     if curves and not overwrite:
         replacing.require_free(curves, replacing.CURVES)
     choice = DetectorChoice(detector, landmark_cnn, detect_side, min_score)
-    scores = score_detector(choice, labels, images, curves)
-    lines = [f"{scores.photos:,} photos, at a longer side of at most {scores.side}"]
-    lines += [f"AP {name}: {value:.4f}" for name, value in scores.ap.items()]
-    if scores.found is not None:
-        lines.append(f"Found the face in {scores.found:.2%}")
-    if error := scores.landmarks:
+    scores = on_ranks(partial(score_detector, choice, labels, images, curves), nproc)
+    lines = [f"{scores['photos']:,} photos, at a longer side of at most {scores['side']}"]
+    lines += [f"AP {name}: {value:.4f}" for name, value in scores["ap"].items()]
+    if scores["found"] is not None:
+        lines.append(f"Found the face in {scores['found']:.2%}")
+    if error := scores["landmarks"]:
         lines += [
-            f"Landmark error, over the inter-ocular distance: median {error.median:.2%}, "
-            f"mean {error.mean:.2%}, above 10% in {error.failures:.1%} of the faces",
-            f"{error.faces:,} faces; left out: {error.missed:,} missed, {error.unlabelled:,} unlabelled",
+            f"Landmark error, over the inter-ocular distance: median {error['median']:.2%}, "
+            f"mean {error['mean']:.2%}, above 10% in {error['failures']:.1%} of the faces",
+            f"{error['faces']:,} faces; left out: {error['missed']:,} missed, "
+            f"{error['unlabelled']:,} unlabelled",
         ]
     return Printout(scores, *lines)
 

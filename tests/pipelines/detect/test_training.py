@@ -9,11 +9,11 @@ from support.training import CPU, metrics, run_all
 from svface.pipelines.detect.choice import DetectorChoice
 from svface.pipelines.detect.export import export_detector
 from svface.pipelines.detect.opening import open_detector
-from svface.pipelines.detect.scoring import score_detector
 from svface.pipelines.detect.training.config import BoxLossName, DetectorConfig
 from svface.pipelines.detect.training.run import train_detector
 from svface.pipelines.detect.training.task import DetectorTask, open_photos
 from svface.pipelines.detect.weights import load_network
+from svface.pipelines.evaluate.detection import score_detector
 from svface.pipelines.runtime.config import load_config, presets
 from svface.pipelines.runtime.errors import InputError, Outage, Stopped
 from svface.pipelines.runtime.job import Job
