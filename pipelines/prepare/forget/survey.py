@@ -43,6 +43,7 @@ TEACHER_CACHE, STAGED = re.compile(r"[0-9a-f]{16}-([0-9a-f]{16})"), re.compile(r
 BLOCK_OR_COPY = re.compile(r"\d{6}\.npy|digests|[0-9a-f]{24}(-temporary)?(\.lock)?")
 MODELS = ".onnx", ".safetensors", ".pt", ".pth"
 RESULTS = ".npz", ".json", ".jsonl", ".html", ".csv", ".tsv", ".txt", ".lst", ".log", ".yaml"
+INLINE_JPEG = "/9j/4AAQ"  # how one starts in base64, as in a report or in saved results
 OWN_ENTRIES = {  # of a set or a gallery, which its `Place` sees to
     GALLERY, CLEANED, ALIGNED, FORGOTTEN, RECORDS, PARTS, NAMES_FILE, SOURCES_FILE, SKIPPED_FILE,
     DECISIONS_FILE, REVIEW_FILE,
@@ -124,6 +125,8 @@ class Survey:
                 self.beyond_reach.append(f"{file}: has their name. Saved results can also have their face")
             elif suffix == ".npz" and mentions(file, ["embeddings.npy"]):
                 self.beyond_reach.append(f"{file}: may hold their embeddings, under paths without their name")
+            elif mentions(file, [INLINE_JPEG]):
+                self.beyond_reach.append(f"{file}: may show their face, under a path without their name")
 
     def _visit_run(self, run: Path) -> None:
         """Note a run's training sets, and its caches wherever they are."""

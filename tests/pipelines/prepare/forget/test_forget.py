@@ -302,6 +302,11 @@ def test_photos_from_a_list_are_named_and_do_not_return_to_a_gallery(svface, tmp
     assert svface(*enroll).json["faces"] == 6
     svface("align", "staff.csv", "out/aligned", "--images", "März", "--landmarks", "landmarks.txt")
     svface("embed", "m.onnx", "März", "out/saved.npz", "--aligned")
+    Path("pairs.txt").write_text("77-0.jpg 77-1.jpg 1\n77-0.jpg 1-0.jpg 0\n" * 10)
+    for name, *flags in ("pictured", "--pictures"), ("plain",):
+        svface(
+            "eval", "pairs", "m.onnx", "pairs.txt", "--images", "März", "--save", f"out/{name}.json", *flags
+        )
 
     notes = svface("forget", NAME, "out", "--yes", "--json").json["cannot_erase"]
     assert notes == [
@@ -310,6 +315,7 @@ def test_photos_from_a_list_are_named_and_do_not_return_to_a_gallery(svface, tmp
             "Delete them yourself"
             for place in ("aligned", "gallery")
         ),
+        "out/pictured.json: may show their face, under a path without their name",
         "out/saved.npz: may hold their embeddings, under paths without their name",
     ]
     svface("forget", NAME, "out/gallery", "--image", tmp_path / "März/1-0.jpg", "--yes")
