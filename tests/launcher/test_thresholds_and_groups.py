@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
+from support.cleaning import write_files
 from support.datasets import encode, picture, write_records
 from support.models import pooling_model, settled_model
 from support.photos import portraits
@@ -175,6 +176,18 @@ def test_a_set_without_both_kinds_of_pair_is_refused(svface, tmp_path):
         write_records(tmp_path / str(labels[1]), [(label, encode(picture(label))) for label in labels])
         with pytest.raises(InputError, match="at least two people"):
             svface("eval", "verify", "m.onnx", labels[1], "--aligned")
+
+
+@pytest.mark.parametrize(
+    ("file", "ending"),
+    [(b"no image", r"cannot be read \(.*\)"), (encode(np.zeros((128, 128, 3), np.uint8)), "add --aligned")],
+    ids=["corrupt", "no face"],
+)
+def test_a_set_that_loses_its_pairs_is_refused_with_the_cause(svface, tmp_path, file, ending):
+    pooling_model(tmp_path / "m.onnx")
+    write_files(tmp_path / "people", dict.fromkeys(["a/0.jpg", "a/1.jpg", "b/0.jpg"], file))
+    with pytest.raises(InputError, match=rf"once 3 images are skipped.*{ending}\.$"):
+        svface("eval", "verify", "m.onnx", "people")
 
 
 def test_a_few_people_neither_replace_good_thresholds_nor_raise_the_default_rate(svface, crops, tmp_path):

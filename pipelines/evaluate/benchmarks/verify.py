@@ -80,7 +80,9 @@ def _verify(evaluation: Evaluation, job: Job, asked: Verifying, caches: ExitStac
     skipped = gallery.skipped | queries.skipped
     skipped |= {len(images) + at: Skip(photo.reason, "") for at, photo in enumerate(unaligned)}
     kept = np.setdiff1d(np.arange(len(names)), list(skipped))
-    remedy = " If the images are aligned crops, add --aligned." if choice else ""
+    remedy = "".join(f" {line}." for line in _left_out(names, skipped))
+    if choice and any(skip.reason == NO_FACE for skip in skipped.values()):
+        remedy += " If the images are aligned crops, add --aligned."
     _require_pairs(images, [people[at] for at in kept], f" once {len(skipped):,} images are skipped", remedy)
 
     no_face = [at for at, skip in skipped.items() if skip.reason != UNREADABLE]
