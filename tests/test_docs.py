@@ -1,6 +1,7 @@
 """The manual's commands, links and names are the product's."""
 
 import importlib
+import itertools
 import re
 import shlex
 import shutil
@@ -131,6 +132,27 @@ def test_the_tutorial_from_start_to_finish(svface, photos, tmp_path):
     ):
         assert part in printed
     assert "Stored thresholds" in (tmp_path / "runs/ours/report.html").read_text()
+
+
+def test_the_second_model_from_start_to_finish(svface, real_data, tmp_path):
+    people = iter(sorted((real_data / "lfw/photos").iterdir()))
+
+    def arrive(folder, count):
+        for person in itertools.islice(people, count):
+            shutil.copytree(person, tmp_path / folder / person.name)
+
+    for folder in "photos", "dev", "test", "sent":
+        arrive(folder, 6)
+    first, *rest = blocks("docs/second-model.md", "sh")
+    follow(svface, tmp_path, first)
+
+    arrive("photos", 1)
+    svface("align", "sent", "sent-crops")
+    svface("pack", "sent-crops", "vendor", "--folders")
+    shutil.copy(tmp_path / "runs/v1/model.onnx", tmp_path / "public.onnx")
+    # Which of two such brief runs is better is chance.
+    printed = follow(svface, tmp_path, *(block.replace(" --fail-if worse", "") for block in rest))
+    assert "faces of 7 people" in printed and "v1/best" in (tmp_path / "runs/v2/report.html").read_text()
 
 
 def test_own_code_trains_as_the_manual_says(tmp_path):
