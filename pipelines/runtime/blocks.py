@@ -18,7 +18,7 @@ from .job import Job
 from .outages import Patience, raise_if_outage
 from .progress import progress
 from .requeueing import note_progress
-from .threads import batched
+from .threads import batched, in_order
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 USUAL_BLOCKS, LARGEST_BLOCK = 256, 8192
+DIGEST_THREADS = 32  # a digest asks for each file's date, and threads hide the storage's latency
 
 Advance = Callable[[int], None]
 """Is told how many more items are done, and raises `Stopped` if the job must stop."""
@@ -84,9 +85,9 @@ def cached(work: Work[T, np.ndarray], folder: Path | None, digest: Callable[[T],
     def run(blocks: Sequence[T], advance: Advance) -> Generator[np.ndarray, None, None]:
         assert folder
         files, can_write = [], True
-        for block in blocks:
+        for name in in_order(digest, blocks, DIGEST_THREADS):
             advance(0)
-            files.append(folder / f"{digest(block)[:24]}.npy")
+            files.append(folder / f"{name[:24]}.npy")
         is_new = [not is_complete(file) for file in files]
         if not all(is_new):
             log.info("Reusing the work that an earlier command left in the cache.")
