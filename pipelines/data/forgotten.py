@@ -30,7 +30,7 @@ class Forgotten(BaseModel):
     people: set[str] = set()
     images: set[str] = set()
     files: set[str] = set()
-    """Of the digests of the photos' files, by which `align` knows one that has moved."""
+    """Of the digests by which a photo that has moved is known: of its file, or in a gallery its pixels."""
 
     def has_person(self, name: str) -> bool:
         return self._hash(plain_name(name)) in self.people

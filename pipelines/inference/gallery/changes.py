@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...data.forgotten import FORGOTTEN, read_forgotten
 from ...data.photos.names import plain_name
 from ...runtime.errors import InputError
 from ..extraction import examples
@@ -40,6 +41,17 @@ class Entry(NamedTuple):
 
 def photo_digest(pixels: np.ndarray) -> bytes:
     return hashlib.sha256(pixels.tobytes()).digest()[:DIGEST_BYTES]
+
+
+def unerased(folder: Path, entries: Sequence[Entry]) -> tuple[list[Entry], list[str]]:
+    """Return the entries whose person and pixels were not erased from the gallery, and name the rest."""
+    forgotten, kept, erased = read_forgotten(folder), [], []
+    for entry in entries:
+        if forgotten.has_person(entry.person) or forgotten.has_file(entry.digest):
+            erased.append(f"{entry.name}: `svface forget` has erased it or its person ({FORGOTTEN})")
+        else:
+            kept.append(entry)
+    return kept, erased
 
 
 def fitting(gallery: Contents, entries: Sequence[Entry]) -> tuple[list[Entry], list[str]]:

@@ -105,10 +105,10 @@ def _add(gallery: OpenGallery, found: Embeddings, replace: bool, sources: Source
     skipped = [f"{images.name(at)}: {skip}" for at, skip in (found.skipped() | found.poor()).items()]
     skipped += [f"{photo.path}: {photo.reason}" for photo in unaligned]
     with working("Writing the gallery"):
-        before, after, given, misfiled = gallery.add(
+        before, after, given, left_out = gallery.add(
             entries_of(found), replace=replace, sources=sources, are_crops=not are_photos
         )
-    skipped, known = skipped + misfiled, set(before.names)
+    skipped, known = skipped + left_out, set(before.names)
     if not given:
         raise InputError(
             f"{images.path}: none of its photos can be enrolled ({examples(skipped)}). Give clear photos "

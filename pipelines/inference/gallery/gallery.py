@@ -64,18 +64,19 @@ class Gallery:
         if not (named := list(named_pixels(photos))):
             raise InputError(f"photos: there is none of {person!r}. Give at least one.")
         files = {name: file for name, _ in named if os.path.exists(file := expand_user(name).resolve())}  # noqa: PTH110
-        self._refuse_erased(person, files)
+        digests = {name: photo_digest(pixels) for name, pixels in named}
+        self._refuse_erased(person, digests, files)
         found = subjects(self._open.pipeline, named)
         entries = [
             Entry(
-                plain_name(person), photo_digest(pixels), face.embedding, name, detected.contested,
+                plain_name(person), digests[name], face.embedding, name, detected.contested,
                 str(files.get(name, "")),
             )
-            for (_, pixels), (name, face, detected) in zip(named, found, strict=True)
+            for name, face, detected in found
             if not face.poor
         ]  # fmt: skip
         change = self._open.add(entries, replace=replace, sources=files.values()) if entries else None
-        left_out = poor_among(found) + (change.misfiled if change else [])
+        left_out = poor_among(found) + (change.left_out if change else [])
         if not (change and change.people):
             raise PoorFace(
                 f"{'; '.join(left_out)}. Nothing was enrolled. Give a clear photo of {person!r} alone."
@@ -134,9 +135,10 @@ class Gallery:
             )
         return self._open.nearest_people(rows / norms[:, None], int(k))
 
-    def _refuse_erased(self, person: str, files: Mapping[str, Path]) -> None:
+    def _refuse_erased(self, person: str, digests: Mapping[str, bytes], files: Mapping[str, Path]) -> None:
         forgotten = read_forgotten(folder := self._open.folder)
         erased = [repr(person)] * forgotten.has_person(person)
+        erased += [name for name, digest in digests.items() if forgotten.has_file(digest)]
         if erased := erased + [name for name, file in files.items() if forgotten.has_image(str(file))]:
             raise InputError(
                 f"{erased[0]}: was erased from {folder} by `svface forget`, so nothing was enrolled. "

@@ -15,7 +15,7 @@ from ...runtime.errors import InputError
 from ...runtime.permissions import Sources
 from ..face_pipeline import Face, FacePipeline, NoThreshold, require_rate
 from ..space import share_space, spaces_of
-from .changes import Entry, existing, fitting, save, unshared, with_faces, without
+from .changes import Entry, existing, fitting, save, unerased, unshared, with_faces, without
 from .store import Contents, Writer, changing, read_gallery, stamp_of
 from .threshold import USUAL_RATES, SearchThreshold, search_threshold, stranger_cosine
 
@@ -47,8 +47,8 @@ class Change(NamedTuple):
     after: Contents
     people: set[str]
     """Those of whom a face was accepted."""
-    misfiled: list[str]
-    """Each photo whose face does not fit its person or is another's too, with the cause."""
+    left_out: list[str]
+    """Each photo that was erased, does not fit its person or is another's too, with the cause."""
 
 
 def writer_of(pipeline: FacePipeline, are_crops: bool, spaces: np.ndarray | None = None) -> Writer:
@@ -89,6 +89,7 @@ class OpenGallery:
             empty = Contents.empty(self.pipeline.embedder.dim)
             if not (before := self.contents() or empty).names:  # it may have had another dimension
                 before = dataclasses.replace(empty, waiting=before.waiting)
+            entries, erased = unerased(self.folder, entries)  # under the lock: `forget` may just have run
             entries, misfiled = fitting(empty if replace else before, entries)
             others = without(before, {entry.person for entry in entries}) if replace else before
             entries, shared = unshared(others, entries)
@@ -100,7 +101,7 @@ class OpenGallery:
         if difference := self._difference(after):
             text = "%s: also has faces that were embedded %s, so `identify` will need --threshold. %s"
             log.warning(text, self.folder, difference, REENROLL)
-        return Change(before, after, people, misfiled + shared)
+        return Change(before, after, people, erased + misfiled + shared)
 
     def threshold(self, far: float | None, cosine: float | None) -> SearchThreshold:
         scores = (gallery := self.populated()).impostor_scores

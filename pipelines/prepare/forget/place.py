@@ -115,11 +115,14 @@ class GalleryPlace(Place):
         """Write the record that keeps `enroll` from bringing them back, and return the gallery's rest."""
         faces, forgotten = _faces_of(self.path, gallery), read_forgotten(self.path)
         theirs = self.target.select(faces)
-        forgotten.add(self.target.names, faces.take(np.flatnonzero(theirs)).names())
+        rest = without_faces(gallery, theirs.tolist())
+        digests = {face.digest for face in gallery.origins()} - {face.digest for face in rest.origins()}
+        photos = faces.take(np.flatnonzero(theirs)).names()
+        forgotten.add(self.target.names, photos, map(bytes.fromhex, digests))
         with atomic(self.path / FORGOTTEN) as draft:
             draft.write_text(forgotten.model_dump_json())
             inherit_privacy(self.path / FILE, draft)
-        return without_faces(gallery, theirs.tolist())
+        return rest
 
 
 def _faces_of(folder: Path, gallery: Contents) -> ImageSet:

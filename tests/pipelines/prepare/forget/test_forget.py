@@ -331,6 +331,25 @@ def test_photos_from_a_list_are_named_and_do_not_return_to_a_gallery(svface, tmp
     assert svface(*enroll).json["added"] == [NAME]
 
 
+def test_an_erased_photo_does_not_return_to_a_gallery_under_another_path_and_name(svface, tmp_path):
+    pooling_model(tmp_path / "m.onnx")
+    add_photos({"a/0.jpg": face(HER, 0), "b/0.jpg": face(1, 0)})
+    assert svface("enroll", "m.onnx", "photos", "gallery", "--aligned", "--json").json["faces"] == 2
+    gallery = Gallery("gallery", Recognizer("m.onnx", aligned=True))
+    gallery.enroll("a", face(HER, 1))
+    svface("forget", "a", "gallery", "--yes")
+
+    Path("photos/a").rename("photos/visitor")
+    for photo in "photos/visitor/0.jpg", Path("photos/visitor/0.jpg").read_bytes(), face(HER, 1):
+        with pytest.raises(InputError, match=r"was erased from .*forgotten\.json"):
+            gallery.enroll("visitor", [face(2, 0), photo])
+    again = svface("enroll", "m.onnx", "photos", "gallery", "--aligned", "--json").json
+    assert again["without_a_face"] == ["visitor"] and gallery.people == ["b"]
+    assert again["skipped"] == ["visitor/0.jpg: `svface forget` has erased it or its person (forgotten.json)"]
+    Path("gallery/forgotten.json").unlink()
+    assert svface("enroll", "m.onnx", "photos", "gallery", "--aligned", "--json").json["added"] == ["visitor"]
+
+
 def test_what_lies_within_a_set_is_erased_or_named_too(svface, aligned):
     svface(*CLEAN)
     svface("pack", "out/aligned", "out/cleaned/packed")
