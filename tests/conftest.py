@@ -14,6 +14,8 @@ else:
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
     settings.load_profile("seeded")
 
+pytest_plugins = ["support.collection"]
+
 torch.set_num_threads(1)
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # some tests import onnxruntime before svface
 os.environ["WANDB_MODE"] = "offline"

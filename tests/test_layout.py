@@ -107,6 +107,16 @@ def test_a_wheel_holds_every_file_under_its_installed_name(tmp_path):
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
 
 
+def test_the_suite_runs_in_a_folder_whose_name_has_dots(tmp_path):
+    checkout = tmp_path / "svface-0.2.0"
+    shutil.copytree(ROOT / "tests/support", checkout / "tests/support")
+    for name in "pyproject.toml", "__init__.py", "tests/conftest.py":
+        shutil.copy(ROOT / name, checkout / name)
+    (checkout / "tests/test_one.py").write_text("def test_one(): pass")
+    ran = subprocess.run([sys.executable, "-m", "pytest"], cwd=checkout, capture_output=True, text=True)
+    assert "1 passed" in ran.stdout, ran.stdout
+
+
 def test_no_two_classes_share_a_name():
     files = defaultdict(list)
     for _, path in modules():
