@@ -64,15 +64,15 @@ class Gallery:
         if not (named := list(named_pixels(photos))):
             raise InputError(f"photos: there is none of {person!r}. Give at least one.")
         files = {name: file for name, _ in named if os.path.exists(file := expand_user(name).resolve())}  # noqa: PTH110
-        digests = {name: photo_digest(pixels) for name, pixels in named}
+        digests = [(name, photo_digest(pixels)) for name, pixels in named]
         self._refuse_erased(person, digests, files)
         found = subjects(self._open.pipeline, named)
         entries = [
             Entry(
-                plain_name(person), digests[name], face.embedding, name, detected.contested,
+                plain_name(person), digest, face.embedding, name, detected.contested,
                 str(files.get(name, "")),
             )
-            for name, face, detected in found
+            for (_, digest), (name, face, detected) in zip(digests, found, strict=True)
             if not face.poor
         ]  # fmt: skip
         change = self._open.add(entries, replace=replace, sources=files.values()) if entries else None
@@ -135,10 +135,12 @@ class Gallery:
             )
         return self._open.nearest_people(rows / norms[:, None], int(k))
 
-    def _refuse_erased(self, person: str, digests: Mapping[str, bytes], files: Mapping[str, Path]) -> None:
+    def _refuse_erased(
+        self, person: str, digests: list[tuple[str, bytes]], files: Mapping[str, Path]
+    ) -> None:
         forgotten = read_forgotten(folder := self._open.folder)
         erased = [repr(person)] * forgotten.has_person(person)
-        erased += [name for name, digest in digests.items() if forgotten.has_file(digest)]
+        erased += [name for name, digest in digests if forgotten.has_file(digest)]
         if erased := erased + [name for name, file in files.items() if forgotten.has_image(str(file))]:
             raise InputError(
                 f"{erased[0]}: was erased from {folder} by `svface forget`, so nothing was enrolled. "

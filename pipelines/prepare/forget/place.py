@@ -115,14 +115,13 @@ class GalleryPlace(Place):
         """Write the record that keeps `enroll` from bringing them back, and return the gallery's rest."""
         faces, forgotten = _faces_of(self.path, gallery), read_forgotten(self.path)
         theirs = self.target.select(faces)
-        rest = without_faces(gallery, theirs.tolist())
-        digests = {face.digest for face in gallery.origins()} - {face.digest for face in rest.origins()}
-        photos = faces.take(np.flatnonzero(theirs)).names()
-        forgotten.add(self.target.names, photos, map(bytes.fromhex, digests))
+        digests = np.array([face.digest for face in gallery.origins()])
+        only_theirs = map(bytes.fromhex, np.setdiff1d(digests[theirs], digests[~theirs]))
+        forgotten.add(self.target.names, faces.take(np.flatnonzero(theirs)).names(), only_theirs)
         with atomic(self.path / FORGOTTEN) as draft:
             draft.write_text(forgotten.model_dump_json())
             inherit_privacy(self.path / FILE, draft)
-        return rest
+        return without_faces(gallery, theirs.tolist())
 
 
 def _faces_of(folder: Path, gallery: Contents) -> ImageSet:
